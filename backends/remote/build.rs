@@ -1,0 +1,3 @@
+//! Generates the messages and services of the protocol.
+
+fn main() {}
