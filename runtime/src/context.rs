@@ -145,7 +145,7 @@ impl Context {
             self.wants[ports.output(name)?] = Want::Fetch;
         }
         self.order_inputs(signature)?;
-        signature.bind(&self.bound_inputs, &mut self.sizes).map_err(Error::from_binding)
+        Ok(signature.bind(&self.bound_inputs, &mut self.sizes)?)
     }
 
     fn order_inputs(&mut self, signature: &Signature) -> Result<()> {
@@ -164,7 +164,7 @@ impl Context {
         }
         missing.map_or(Ok(()), |port| {
             let problem = format!("is missing; the model takes {}", port.ty());
-            Err(Error::InvalidInput { name: port.name().to_owned(), problem })
+            Err(Error::input(port.name(), problem))
         })
     }
 
@@ -175,7 +175,7 @@ impl Context {
         match extra.first() {
             Some(&name) => {
                 let problem = format!("does not exist; the model takes {}", list(signature.inputs()));
-                Error::InvalidInput { name: name.to_owned(), problem }
+                Error::input(name, problem)
             }
             None => Error::FoldedInput(folded.first().copied().unwrap_or_default().to_owned()),
         }

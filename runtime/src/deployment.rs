@@ -191,7 +191,7 @@ impl Deployment {
             };
             let has_symbol = |dims: &[Dim]| dims.iter().any(|dim| dim.as_symbol() == Some(symbol));
             let input = self.ports.signature.inputs().iter().find(|port| port.ty().shape().is_some_and(has_symbol));
-            return Err(Error::InvalidInput { name: input.map_or("", |port| port.name()).to_owned(), problem });
+            return Err(Error::input(input.map_or("", |port| port.name()), problem));
         }
         Ok(())
     }

@@ -96,6 +96,53 @@ impl Devices {
         })
     }
 
+    /// A copy to a peer is its receiver's work, but a sender that is lost is the cause.
+    pub(crate) fn copy_error(&self, from: usize, to: Option<usize>, cause: tindra_backend::Error) -> Error {
+        self.all[to.filter(|_| !self.all[from].device.is_lost()).unwrap_or(from)].error(cause)
+    }
+
+    /// Plans leave out lost devices, so a network that finds no place while one is lost may only have to wait for it.
+    pub(crate) fn blame_the_lost(&self, error: Error) -> Error {
+        let lacks_a_place = matches!(error, Error::OutOfMemory { .. } | Error::Partition(_) | Error::Unsupported(_));
+        match self.all.iter().find(|host| lacks_a_place && host.device.is_lost()) {
+            Some(lost) => {
+                lost.error(tindra_backend::Error::Failed(format!("the device is lost, and without it: {error}")))
+            }
+            None => error,
+        }
+    }
+
+    /// Whether values can go from one device to another without passing through the host.
+    pub(crate) fn are_peers(&self, from: usize, to: usize) -> bool {
+        let (sender, receiver) = (&self.all[from], &self.all[to]);
+        let both_keep_values = sender.info.keeps_values() && receiver.info.keeps_values();
+        from != to && both_keep_values && receiver.device.reaches(&*sender.device)
+    }
+
+    /// Claims memory on one device, for `what`.
+    pub(crate) fn reserve(self: &Arc<Self>, device: usize, needed: usize, what: &str) -> Result<Reservation> {
+        let (host, mut reserved) = (&self.all[device], lock(&self.reserved));
+        if let Some(limit) = host.free(reserved[device]).filter(|&free| needed > free) {
+            drop(reserved);
+            return Err(Error::OutOfMemory {
+                what: format!("{what} on device {:?}", host.device.name()),
+                needed,
+                limit,
+            });
+        }
+        Ok(self.claim(&mut reserved, vec![(device, needed)]))
+    }
+
+    /// Records claims that are known to fit.
+    pub(crate) fn claim(self: &Arc<Self>, reserved: &mut [Reserved], mut claims: Vec<(usize, usize)>) -> Reservation {
+        for (device, bytes) in &mut claims {
+            let reserved = &mut reserved[*device];
+            *bytes = (*bytes).min(usize::MAX - reserved.bytes);
+            *reserved = Reserved { bytes: reserved.bytes + *bytes, networks: reserved.networks + 1 };
+        }
+        Reservation { devices: self.clone(), claims }
+    }
+
     pub(crate) fn statistics(&self) -> Vec<DeviceStatistics> {
         let reserved = lock(&self.reserved).clone();
         let describe = |(host, reserved): (&HostDevice, Reserved)| DeviceStatistics {
@@ -114,9 +161,9 @@ impl Devices {
 
 /// One network's claim on devices' memory, which ends when it is dropped.
 pub(crate) struct Reservation {
-    pub(crate) devices: Arc<Devices>,
+    devices: Arc<Devices>,
     /// Devices and their bytes.
-    pub(crate) claims: Vec<(usize, usize)>,
+    claims: Vec<(usize, usize)>,
 }
 
 impl Drop for Reservation {

@@ -25,26 +25,10 @@ pub enum Error {
     /// The host has been shut down.
     #[error("the host has been shut down")]
     ShutDown,
-    /// An input is missing, unknown, or of the wrong type or shape.
-    #[error("input {name:?} {problem}")]
-    InvalidInput {
-        /// The input's name.
-        name: String,
-        /// What is wrong with it, as the rest of a sentence.
-        problem: String,
-    },
-    /// Inputs that share a symbol give it different sizes.
-    #[error("input {name:?} has {symbol:?} = {size}, but an earlier dimension of that name has size {earlier}")]
-    SymbolMismatch {
-        /// The input that disagrees.
-        name: String,
-        /// The shared symbol.
-        symbol: String,
-        /// Its size in this input.
-        size: usize,
-        /// Its size where it first appeared.
-        earlier: usize,
-    },
+    /// Inputs or operands break a rule. A request's input that is missing, unknown, or of the wrong type or shape is
+    /// an [`Input`](tindra_ir::Error::Input) error.
+    #[error(transparent)]
+    Ir(#[from] tindra_ir::Error),
     /// The request feeds an input whose default the network holds as a constant.
     #[error("input {0:?} was compiled as a constant, so it cannot be fed")]
     FoldedInput(String),
@@ -108,15 +92,17 @@ impl Error {
         }
     }
 
-    pub(crate) fn from_binding(error: tindra_ir::Error) -> Self {
-        match error {
-            tindra_ir::Error::Input { name, problem } => Self::InvalidInput { name, problem },
-            tindra_ir::Error::SymbolMismatch { name, symbol, size, earlier } => {
-                Self::SymbolMismatch { name, symbol, size, earlier }
-            }
-            other => Self::Settings(other.to_string()),
-        }
+    pub(crate) fn input(name: &str, problem: String) -> Self {
+        Self::Ir(tindra_ir::Error::Input { name: name.to_owned(), problem })
     }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::Ir(tindra_ir::Error::Invalid(message.into()))
+    }
+}
+
+pub(crate) fn wrong_outputs() -> tindra_backend::Error {
+    tindra_backend::Error::Failed("the device returned a wrong number of outputs".into())
 }
 
 /// Calls code that is not ours, turning its panic into a failure. The panic hook has printed the message.

@@ -3,6 +3,7 @@
 //! A [`Host`] owns devices, a thread pool and named [`Network`]s. A request carries a reusable [`Context`] of inputs
 //! and outputs, and can be [waited for](Network::run), [awaited](Network::submit) or given a
 //! [callback](Network::submit_with). The runtime knows no concrete backend, and rewrites no graph itself.
+//! A [`parallel::ParallelDevice`] drives several of a host's devices as one.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -32,8 +33,11 @@ mod devices;
 mod directory;
 mod error;
 mod host;
+mod lending;
+mod nesting;
 mod network;
 mod options;
+pub mod parallel;
 mod pending;
 mod provision;
 mod registry;

@@ -15,6 +15,7 @@
 //! | `shapes::Add::f32::broadcast` | The same, compiled once and run at several sizes |
 //! | `device::…` | Stopping, freeing memory, resident values, and results that no thread count changes |
 //! | `host::…`, `partitions::…` | Admission, priorities, deadlines, replacement, and graphs cut over several devices |
+//! | `parallel::…` | Several devices driven as one |
 //!
 //! A backend says where it falls short, and the suite holds it to that:
 //!

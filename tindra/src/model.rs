@@ -93,12 +93,14 @@ impl Model {
     /// used again lends the memory of its outputs to the next run.
     pub fn run_with(&self, context: &mut Context, options: &RunOptions) -> Result<()> {
         let breach = match self.network().run(context, options) {
-            Err(breach @ (runtime::Error::SymbolMismatch { .. } | runtime::Error::FoldedInput(_))) => breach,
+            Err(
+                breach @ (runtime::Error::Ir(tindra_ir::Error::SymbolMismatch { .. }) | runtime::Error::FoldedInput(_)),
+            ) => breach,
             other => return Ok(other?),
         };
         let Some(variant) = self.variant(context)? else { return Err(breach.into()) };
         variant.network.run(context, options).map_err(|cause| match (&breach, &cause) {
-            (runtime::Error::SymbolMismatch { .. }, runtime::Error::Device { .. }) => {
+            (runtime::Error::Ir(tindra_ir::Error::SymbolMismatch { .. }), runtime::Error::Device { .. }) => {
                 Error::Disagreement { mismatch: Box::new(breach), cause: Box::new(cause.into()) }
             }
             _ => cause.into(),

@@ -78,6 +78,10 @@ impl Directory {
         }
     }
 
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed
+    }
+
     pub(crate) fn not_found(&self, name: &str) -> Error {
         if self.closed { Error::ShutDown } else { Error::NotFound(name.to_owned()) }
     }

@@ -10,6 +10,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use loading_threads::LoadingThreads;
+pub(crate) use placement::weight_bytes;
+pub(crate) use planning::supports;
 use tindra_backend::{CompileOptions, Program};
 use tindra_ir::{Graph, Symbol};
 use tindra_partitioner::{Partition, Source};
@@ -26,12 +28,13 @@ use crate::{Error, LoadOptions, Result};
 const MOST_COPIES: usize = 4096;
 
 pub(crate) fn provision(host: &Shared, graph: Graph, options: &LoadOptions) -> Result<Deployment> {
-    let plan = planning::plan(&host.devices, host.pool.threads(), graph, options)?;
+    let blame = |error| host.devices.blame_the_lost(error);
+    let plan = planning::plan(&host.devices, host.pool.threads(), graph, options).map_err(blame)?;
     let replications = plan.partitions().iter().map(|partition| partition.outline().replication());
     if let Some(count) = replications.chain(plan.slots()).find(|&count| count > MOST_COPIES) {
         return Err(Error::Settings(format!("there can be at most {MOST_COPIES} slots or replicas, not {count}")));
     }
-    let (reservation, placements) = placement::reserve(&host.devices, &plan)?;
+    let (reservation, placements) = placement::reserve(&host.devices, &plan).map_err(blame)?;
 
     let mut deployment = Deployment {
         ports: Arc::new(Ports::new(plan.signature())),
@@ -102,7 +105,7 @@ impl Deployment {
 }
 
 /// Compiles a partition once, for all its devices. Symbols that get compiled in are added to `fixed`.
-fn compile(
+pub(crate) fn compile(
     host: &Shared,
     device: &HostDevice,
     mut graph: Graph,
@@ -124,14 +127,11 @@ fn compile(
 fn load(devices: &Devices, index: usize, program: &Arc<dyn Program>, replication: usize) -> Result<Site> {
     let host = &devices.all[index];
     let replica = |_| guarded(|| host.device.load(program)).map_err(|cause| host.error(cause));
-    let reaches = |(other, peer): (usize, &HostDevice)| {
-        other != index && host.info.keeps_values() && peer.info.keeps_values() && host.device.reaches(&*peer.device)
-    };
     Ok(Site {
         device: index,
         replicas: (0..replication).map(replica).collect::<Result<_>>()?,
         turn: AtomicUsize::new(0),
-        reaches: devices.all.iter().enumerate().map(reaches).collect(),
+        reaches: (0..devices.all.len()).map(|peer| devices.are_peers(peer, index)).collect(),
     })
 }
 

@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use tindra_ir::Graph;
 use tindra_partitioner::{Partition, Plan};
 
-use crate::devices::{Devices, Reservation, Reserved};
+use crate::devices::{Devices, Reservation};
 use crate::sync::lock;
 use crate::{Error, Result};
 
@@ -62,26 +63,25 @@ pub(super) fn reserve(devices: &Arc<Devices>, plan: &Plan) -> Result<(Reservatio
         };
         taken[device] = true;
         physical.insert(*id, device);
-        claims.push((device, tenant.bytes.min(usize::MAX - reserved[device].bytes)));
+        claims.push((device, tenant.bytes));
     }
-    for &(device, bytes) in &claims {
-        reserved[device] = Reserved { bytes: reserved[device].bytes + bytes, networks: reserved[device].networks + 1 };
-    }
+    let reservation = devices.claim(&mut reserved, claims);
     drop(reserved);
 
     let place = |(partition, bytes): (&Partition, usize)| Placement {
         devices: partition.outline().logical_devices().iter().map(|id| physical[id]).collect(),
         bytes,
     };
-    Ok((Reservation { devices: devices.clone(), claims }, plan.partitions().iter().zip(bytes).map(place).collect()))
+    Ok((reservation, plan.partitions().iter().zip(bytes).map(place).collect()))
 }
 
 /// The footprint if it was measured. Otherwise memory is unlimited, and the weights serve to spread networks out.
 fn bytes_of(partition: &Partition, slots: Option<usize>) -> usize {
-    let (outline, graph) = (partition.outline(), partition.graph());
-    let weights = || {
-        let constants = graph.values().filter_map(|value| graph.constant(value));
-        constants.fold(0usize, |sum, constant| sum.saturating_add(constant.byte_length()))
-    };
+    let (outline, weights) = (partition.outline(), || weight_bytes(partition.graph()));
     outline.footprint().map_or_else(weights, |footprint| footprint.bytes(slots.unwrap_or(1), outline.replication()))
+}
+
+pub(crate) fn weight_bytes(graph: &Graph) -> usize {
+    let constants = graph.values().filter_map(|value| graph.constant(value));
+    constants.fold(0, |sum, constant| sum.saturating_add(constant.byte_length()))
 }

@@ -62,6 +62,20 @@ fn describe_backend(host: &HostDevice, threads: usize, options: &LoadOptions) ->
     host.info.peer_inputs().into_iter().fold(backend, partitioner::Backend::with_peer_input_limit)
 }
 
+/// Whether a backend runs a node, given the sizes that would be set if it wants fixed shapes.
+pub(crate) fn supports(backend: &dyn Backend, graph: &Graph, node: NodeId, sizes: &Bindings) -> Result<(), String> {
+    guarded(|| Ok(backend.supports(graph, node))).map_err(|error| error.to_string())??;
+    if !backend.wants_fixed_shapes() {
+        return Ok(());
+    }
+    let unfixed = |reason: &dyn std::fmt::Display| format!("it needs fixed shapes, but {reason}");
+    for &value in graph.operands(node).iter().chain(graph.results(node)) {
+        let ty = graph.fact(value).ty().tensor().map_err(|error| unfixed(&error))?;
+        ty.bytes(sizes).map_err(|error| unfixed(&error))?;
+    }
+    Ok(())
+}
+
 /// Puts the partitioner's questions to a backend.
 struct Asker {
     backend: Arc<dyn Backend>,
@@ -84,16 +98,7 @@ impl Parallel for Lanes {
 
 impl Capabilities for Asker {
     fn supports(&self, graph: &Graph, node: NodeId) -> Result<(), String> {
-        guarded(|| Ok(self.backend.supports(graph, node))).map_err(|error| error.to_string())??;
-        if !self.backend.wants_fixed_shapes() {
-            return Ok(());
-        }
-        let unfixed = |reason: &dyn std::fmt::Display| format!("it needs fixed shapes, but {reason}");
-        for &value in graph.operands(node).iter().chain(graph.results(node)) {
-            let ty = graph.fact(value).ty().tensor().map_err(|error| unfixed(&error))?;
-            ty.bytes(&self.options.sizes).map_err(|error| unfixed(&error))?;
-        }
-        Ok(())
+        supports(&*self.backend, graph, node, &self.options.sizes)
     }
 
     fn memory(&self, graph: &Graph, sizes: &Bindings) -> Result<Demand, String> {

@@ -4,7 +4,6 @@
 //! be launched; the launching happens after the lock is released. Whoever brings the count of launches in flight to
 //! zero concludes the request. After an error or a stop, nothing more is launched.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,18 +14,11 @@ use super::{Answer, Request, State, take_span};
 use crate::deployment::Slot;
 use crate::devices::HostDevice;
 use crate::directory::Ended;
-use crate::error::contained;
+use crate::error::wrong_outputs;
+use crate::nesting::{self, DEEPEST_NESTING, nested};
 use crate::statistics::RouteCounts;
-use crate::sync::{MutexGuard, has_passed, lock, thread_local};
+use crate::sync::{MutexGuard, has_passed, lock};
 use crate::{Error, Outcome};
-
-/// Devices may finish within the call that launches them. Past this depth, launching moves to a fresh stack.
-const DEEPEST_NESTING: usize = 8;
-
-thread_local! {
-    #[allow(clippy::missing_const_for_thread_local, reason = "loom's macro has no const form")]
-    static NESTING: Cell<usize> = Cell::new(0);
-}
 
 pub(super) struct Execution {
     pub(super) slot: Slot,
@@ -80,8 +72,8 @@ impl Request {
             let outputs = self.deployment.stages[stage].outputs.len();
             let is_whole = operands.outputs.len() == outputs && operands.stays.len() == outputs;
             berth.operands = if is_whole { operands } else { Operands::new(operands.inputs, outputs) };
-            let misshapen = || tindra_backend::Error::Failed("the device returned a wrong number of outputs".into());
-            execution.fail_if(result.and_then(|()| is_whole.then_some(()).ok_or_else(misshapen)), device);
+            let result = result.and_then(|()| is_whole.then_some(()).ok_or_else(wrong_outputs));
+            execution.fail_if(result.map_err(|cause| device.error(cause)));
         }
         self.advance(state, |flow| flow.pass_on(stage));
     }
@@ -93,9 +85,9 @@ impl Request {
         to: Option<usize>,
         copy: tindra_backend::Result<Datum>,
     ) {
+        let copy = copy.map_err(|cause| self.host.devices.copy_error(from, to, cause));
         let mut state = lock(&self.state);
-        let device = &self.host.devices.all[to.unwrap_or(from)];
-        let copy = state.execution.as_mut().and_then(|execution| execution.fail_if(copy, device));
+        let copy = state.execution.as_mut().and_then(|execution| execution.fail_if(copy));
         self.advance(state, |flow| copy.iter().for_each(|copy| flow.hand_out(origin, copy, to)));
     }
 
@@ -113,7 +105,7 @@ impl Request {
         if execution.in_flight == 0 {
             return self.conclude(state);
         }
-        let depth = NESTING.with(Cell::get);
+        let depth = nesting::depth();
         let elsewhere = (depth >= DEEPEST_NESTING).then(|| state.threads());
         drop(state);
         for launch in launches {
@@ -126,7 +118,6 @@ impl Request {
         }
     }
 
-    /// A device that panics drops its job or callback, which then reports the failure.
     fn launch(self: &Arc<Self>, launch: Launch, depth: usize) {
         let devices = &self.host.devices.all;
         nested(depth, || match launch {
@@ -170,7 +161,7 @@ impl Request {
         let result = error.map_or(Ok(()), Err);
         let ended = Ended { waited: started - self.submitted, ran: started.elapsed(), routes };
         // Ending starts the next waiter, which concludes at once if it is overdue, and so on down the queue.
-        let depth = NESTING.with(Cell::get);
+        let depth = nesting::depth();
         if depth > DEEPEST_NESTING {
             let request = self.clone();
             return self.host.pool.acquire(self.priority).spawn(move |_| request.end(&ended, answer, result, 0));
@@ -193,15 +184,9 @@ impl Request {
     }
 }
 
-fn nested(depth: usize, call: impl FnOnce()) {
-    let outer = NESTING.with(|nesting| nesting.replace(depth));
-    contained(call);
-    NESTING.with(|nesting| nesting.set(outer));
-}
-
 impl Execution {
     /// Keeps the first error.
-    fn fail_if<T>(&mut self, result: tindra_backend::Result<T>, device: &HostDevice) -> Option<T> {
-        result.map_err(|cause| _ = self.error.get_or_insert_with(|| device.error(cause))).ok()
+    fn fail_if<T>(&mut self, result: crate::Result<T>) -> Option<T> {
+        result.map_err(|error| _ = self.error.get_or_insert(error)).ok()
     }
 }

@@ -23,7 +23,7 @@ use crate::deployment::Deployment;
 use crate::directory::{Admitted, NetworkId};
 use crate::error::contained;
 use crate::shared::Shared;
-use crate::sync::{AtomicBool, Condvar, Mutex, MutexGuard, has_passed, lock};
+use crate::sync::{AtomicBool, Condvar, Mutex, MutexGuard, lock};
 use crate::{Completion, Context, Error, Network, Outcome, RequestId, Result, RunOptions};
 
 /// How the submitter wants its answer.
@@ -171,11 +171,6 @@ impl Request {
             drop(state);
             armed.unwrap_or_else(|error| self.stop(error));
         }
-    }
-
-    #[inline]
-    fn is_stopped(&self) -> bool {
-        self.stopped.load(Ordering::Relaxed) || has_passed(self.deadline)
     }
 
     /// Answers with `reason` now, unless there has been an answer, and has the work stop.

@@ -18,6 +18,7 @@ macro_rules! cases {
 mod device;
 mod host;
 mod operators;
+mod parallel;
 mod partitions;
 
 pub(crate) type Checked<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -43,5 +44,8 @@ impl Case {
 }
 
 pub(crate) fn all() -> Vec<Case> {
-    [operators::cases, device::cases, host::cases, partitions::cases].into_iter().flat_map(|cases| cases()).collect()
+    [operators::cases, device::cases, host::cases, partitions::cases, parallel::cases]
+        .into_iter()
+        .flat_map(|cases| cases())
+        .collect()
 }

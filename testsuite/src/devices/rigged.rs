@@ -22,7 +22,7 @@ pub enum Fault {
     Panic,
     /// Every copy fails.
     Copy,
-    /// It says that it is lost, and every run fails.
+    /// It says that it is lost, and every load, run and copy fails.
     Lost,
 }
 
@@ -42,11 +42,16 @@ struct Controls {
     /// The runs given to each instance, and whether it is still loaded.
     instances: Mutex<Vec<(usize, bool)>>,
     compilations: Mutex<usize>,
+    stopped_runs: Mutex<usize>,
 }
 
 impl Controls {
     fn check(&self, fault: Fault) -> Result<()> {
         if *lock(&self.fault) == Some(fault) { Err(Error::Failed(format!("rigged fault: {fault:?}"))) } else { Ok(()) }
+    }
+
+    fn check_reachable(&self, fault: Fault) -> Result<()> {
+        self.check(fault).and_then(|()| self.check(Fault::Lost))
     }
 }
 
@@ -88,6 +93,11 @@ impl Rigged {
         lock(&self.controls.instances).iter().map(|&(runs, _)| runs).collect()
     }
 
+    /// How many runs had been told to stop by the time that they passed the gate.
+    pub fn stopped_runs(&self) -> usize {
+        *lock(&self.controls.stopped_runs)
+    }
+
     /// How many instances are loaded now.
     pub fn loaded(&self) -> usize {
         lock(&self.controls.instances).iter().filter(|&&(_, is_loaded)| is_loaded).count()
@@ -127,7 +137,7 @@ impl Device for Rigged {
 
     fn load(&self, program: &Arc<dyn Program>) -> Result<Box<dyn Instance>> {
         self.controls.loads.wait();
-        self.controls.check(Fault::Load)?;
+        self.controls.check_reachable(Fault::Load)?;
         let inner = self.inner.load(program)?.into();
         let mut instances = lock(&self.controls.instances);
         instances.push((0, true));
@@ -157,7 +167,7 @@ impl Device for Rigged {
 
 impl Rigged {
     fn copy<T>(&self, done: Done<T>, copy: impl FnOnce(Done<T>)) {
-        match self.controls.check(Fault::Copy) {
+        match self.controls.check_reachable(Fault::Copy) {
             Ok(()) => copy(done),
             Err(error) => done.finish(Err(error)),
         }
@@ -185,7 +195,8 @@ impl Instance for RiggedInstance {
         }
         let (inner, controls) = (self.inner.clone(), self.controls.clone());
         self.controls.runs.arrive(move || {
-            match controls.check(Fault::Run).and_then(|()| controls.check(Fault::Lost)) {
+            *lock(&controls.stopped_runs) += usize::from(job.is_stopped());
+            match controls.check_reachable(Fault::Run) {
                 Ok(()) => inner.run(job),
                 Err(error) => job.finish(Err(error)),
             }

@@ -2,5 +2,6 @@
 #![cfg(not(loom))]
 
 mod broken;
+mod parallel;
 mod routes;
 mod spans;

@@ -5,13 +5,14 @@ use std::sync::{Arc, mpsc};
 use std::task::{self, Poll, Wake};
 use std::thread::{self, Thread};
 
+use tindra_ir::Error::Input;
 use tindra_ir::{Bindings, Dim, Symbol, Tensor};
 use tindra_runtime::{Context, Error, Limits, LoadOptions, Network, Outcome, RunOptions};
 
 use crate::cases::{Checked, Subject};
 use crate::devices::Fault;
 use crate::fixtures::{SQUARES, X, assert_y, context, powers, square};
-use crate::rig::{Rig, eventually, expect, expect_all, on_threads, submit, submit_many, two_threads};
+use crate::rig::{Rig, expect, expect_all, on_threads, submit, submit_many, two_threads};
 
 cases! { "host":
     h4_a_context_is_reused,
@@ -25,7 +26,6 @@ cases! { "host":
     a_completion_may_block_and_submit_again,
     everything_can_run_on_the_caller,
     a_failing_or_panicking_device_fails_one_request,
-    a_saturated_network_avoids_a_lost_device,
 }
 
 fn h4_a_context_is_reused(subject: &Subject) -> Checked {
@@ -77,7 +77,7 @@ fn h18_invalid_inputs_are_named(subject: &Subject) -> Checked {
     let misspelt = Context::from_iter([("z", Tensor::vector(X.to_vec()))]);
     for (given, culprit) in [(Context::new(), "x"), (context(&[1.0; 4]), "x"), (integers, "x"), (misspelt, "z")] {
         let mut completion = network.submit(given.clone(), &RunOptions::new()).wait();
-        assert!(matches!(&completion.result, Err(Error::InvalidInput { name, .. }) if name == culprit));
+        assert!(matches!(&completion.result, Err(Error::Ir(Input { name, .. })) if name == culprit));
         assert!(completion.context.inputs().eq(given.inputs()) && completion.context.output("y").is_err());
         completion.context.clear_inputs();
         completion.context.set_input("x", Tensor::vector(X.to_vec()));
@@ -112,12 +112,12 @@ fn sizes_beyond_those_loaded_for_are_refused(subject: &Subject) -> Checked {
         expect(&network, &SQUARES)?;
         Ok(network.run(&mut context(&[1.0; 100_000]), &RunOptions::new()))
     };
-    assert!(matches!(too_large(subject.rig(1)?)?, Err(Error::InvalidInput { name, .. }) if name == "x"));
+    assert!(matches!(too_large(subject.rig(1)?)?, Err(Error::Ir(Input { name, .. })) if name == "x"));
     let rig = subject.rig_with_memory(1, 1 << 26)?;
     let is_fixed = rig.host.devices().any(|device| device.backend().wants_fixed_shapes());
     match too_large(rig)? {
         Err(Error::OutOfMemory { needed, limit, .. }) => assert!(needed >= 800_000 && limit < needed),
-        other => assert!(is_fixed && matches!(other, Err(Error::InvalidInput { .. })), "{other:?}"),
+        other => assert!(is_fixed && matches!(other, Err(Error::Ir(Input { .. }))), "{other:?}"),
     }
     Ok(())
 }
@@ -190,18 +190,5 @@ fn a_failing_or_panicking_device_fails_one_request(subject: &Subject) -> Checked
         expect(&network, &SQUARES)?;
     }
     assert_eq!(rig.host.statistics().total.count(Outcome::Failed), 2);
-    Ok(())
-}
-
-fn a_saturated_network_avoids_a_lost_device(subject: &Subject) -> Checked {
-    for options in [LoadOptions::new(), LoadOptions::new().resident_transfers(true)] {
-        let rig = subject.rig(2)?;
-        let network = rig.host.add("main", square()?, &options.saturate(true))?;
-        rig.devices[0].set_fault(Some(Fault::Lost));
-        expect_all(submit_many(&network, 10), &SQUARES)?;
-        assert_eq!(rig.runs(), [0, 10]);
-        rig.devices[0].set_fault(None);
-        eventually("it is used again", || expect(&network, &SQUARES).is_ok() && rig.runs()[0] > 0);
-    }
     Ok(())
 }

@@ -1,0 +1,164 @@
+//! Whole graphs on a parallel device. A single operator is a graph too, and runs the same way.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use tindra_backend::Program;
+use tindra_backend::device::Instance;
+use tindra_ir::{Bindings, Dim, Graph, Op, Port, Signature, TensorType};
+
+use super::{Operand, ParallelDevice, ParallelTensor};
+use crate::devices::Reservation;
+use crate::error::{contained, guarded};
+use crate::provision::{compile, supports, weight_bytes};
+use crate::{Error, LoadOptions, Result};
+
+/// A graph that is loaded on every component. Clones are cheap; it is unloaded once they and their runs are gone.
+#[derive(Clone)]
+pub struct ParallelProgram {
+    device: ParallelDevice,
+    components: Vec<Arc<Loaded>>,
+}
+
+pub(super) struct Compiled {
+    program: Arc<dyn Program>,
+    /// With any sizes that were compiled in.
+    signature: Signature,
+}
+
+/// A graph on one component.
+pub(super) struct Loaded {
+    pub(super) instance: Box<dyn Instance>,
+    pub(super) signature: Signature,
+    _reservation: Option<Reservation>,
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        contained(|| self.instance.evict());
+    }
+}
+
+impl ParallelProgram {
+    /// What it takes and gives on each component.
+    pub fn signature(&self) -> &Signature {
+        &self.components[0].signature
+    }
+
+    /// Queues a run on every component. Inputs and outputs are in the order of the signature, and each component gives
+    /// the symbols its own sizes. The run has the priority and timeout of the handle that compiled the graph.
+    pub fn run(&self, inputs: impl IntoIterator<Item = impl Into<Operand>>) -> Result<Vec<ParallelTensor>> {
+        self.device.run(&self.components, &self.device.operands(inputs)?)
+    }
+}
+
+impl fmt::Debug for ParallelProgram {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ParallelProgram").field("device", &self.device).finish_non_exhaustive()
+    }
+}
+
+impl ParallelDevice {
+    /// Compiles a graph once for each backend, and loads all of it on every component, where its weights are reserved.
+    /// Its inputs and outputs must be tensors.
+    ///
+    /// Of the options, only [`rewrite`](LoadOptions::rewrite), [`optimize`](LoadOptions::optimize),
+    /// [`largest_tensor`](LoadOptions::largest_tensor) and [`sizes`](LoadOptions::sizes) apply. The sizes are no
+    /// bound here, but a backend that wants fixed shapes takes no others.
+    pub fn compile(&self, graph: Graph, options: &LoadOptions) -> Result<ParallelProgram> {
+        let graph = match &options.rewrite {
+            Some(rewrite) => (rewrite.0)(graph)?,
+            None => graph,
+        };
+        let (mut by_backend, mut components, weights) = (HashMap::new(), Vec::new(), weight_bytes(&graph));
+        for (component, &device) in self.queue.devices.iter().enumerate() {
+            let reservation = self.queue.host.devices.reserve(device, weights, "the graph")?;
+            let backend = self.queue.device(component).backend.name();
+            if !by_backend.contains_key(backend) {
+                by_backend.insert(backend, self.compile_for(component, graph.clone(), options)?);
+            }
+            components.push(self.load(component, &by_backend[backend], Some(reservation))?);
+        }
+        Ok(ParallelProgram { device: self.clone(), components })
+    }
+
+    pub(super) fn compile_for(&self, component: usize, graph: Graph, options: &LoadOptions) -> Result<Compiled> {
+        let (device, signature) = (self.queue.device(component), graph.signature());
+        if let Some(port) =
+            signature.inputs().iter().chain(signature.outputs()).find(|port| port.ty().tensor().is_err())
+        {
+            let (name, ty) = (port.name(), port.ty());
+            return Err(Error::Unsupported(format!("{name:?} is {ty}, but a parallel device holds only tensors")));
+        }
+        tindra_pool::step_aside();
+        for node in graph.nodes().filter(|&node| !matches!(graph.op(node), Op::Constant(_) | Op::Dims(_))) {
+            supports(&*device.backend, &graph, node, &options.sizes).map_err(|reason| {
+                let (name, node) = (device.device.name(), graph.describe(node));
+                Error::Unsupported(format!("device {name:?} cannot run {node}: {reason}"))
+            })?;
+        }
+        let graph = if device.backend.wants_fixed_shapes() { graph.with_sizes(&options.sizes)? } else { graph };
+        let signature = graph.signature().clone();
+        Ok(Compiled { program: compile(&self.queue.host, device, graph, options, &mut Vec::new())?, signature })
+    }
+
+    pub(super) fn load(
+        &self,
+        component: usize,
+        compiled: &Compiled,
+        claim: Option<Reservation>,
+    ) -> Result<Arc<Loaded>> {
+        let device = self.queue.device(component);
+        let instance = guarded(|| device.device.load(&compiled.program)).map_err(|cause| device.error(cause))?;
+        Ok(Arc::new(Loaded { instance, signature: compiled.signature.clone(), _reservation: claim }))
+    }
+
+    /// Queues one program on each component. Nothing is queued unless the operands suit them all.
+    pub(super) fn run(&self, programs: &[Arc<Loaded>], operands: &[Operand]) -> Result<Vec<ParallelTensor>> {
+        let typed = programs.iter().enumerate().map(|(component, loaded)| {
+            output_types(&loaded.signature, &operands.iter().map(|operand| operand.ty(component)).collect::<Vec<_>>())
+        });
+        let types: Vec<_> = typed.collect::<Result<_>>()?;
+        let call = self.call()?;
+        let mut results = vec![Vec::new(); types[0].len()];
+        for (component, (turn, types)) in self.queue.take_turns(programs.len()).into_iter().zip(types).enumerate() {
+            let inputs = operands.iter().map(|operand| operand.part(component)).collect();
+            let parts = call.run(component, programs[component].clone(), inputs, turn);
+            results.iter_mut().zip(types.into_iter().zip(parts)).for_each(|(result, typed)| result.push(typed));
+        }
+        Ok(results.into_iter().map(|components| self.tensor(components)).collect())
+    }
+}
+
+/// Checks inputs as far as their types are known. The device checks the rest when it has the values.
+pub(super) fn output_types(signature: &Signature, inputs: &[TensorType]) -> Result<Vec<TensorType>> {
+    let wanted = signature.inputs().len();
+    if inputs.len() != wanted {
+        return Err(Error::invalid(format!("the graph takes {wanted} inputs, but was given {}", inputs.len())));
+    }
+    let mut sizes = Bindings::new();
+    signature.inputs().iter().zip(inputs).try_for_each(|(port, given)| bind(port, given, &mut sizes))?;
+    let resolve = |_, dim: &Dim| sizes.size(dim).map_or(Dim::UNKNOWN, Dim::from);
+    signature.outputs().iter().map(|port| Ok(port.ty().clone().map_dims(resolve).tensor()?.clone())).collect()
+}
+
+fn bind(port: &Port, given: &TensorType, sizes: &mut Bindings) -> Result<()> {
+    let wanted = port.ty().tensor()?;
+    let mut agrees = wanted.dtype() == given.dtype();
+    if let Some((wanted, given)) = wanted.shape().zip(given.shape()) {
+        agrees &= wanted.len() == given.len();
+        for (dim, size) in wanted.iter().zip(given).filter_map(|(dim, size)| Some((dim, size.size()?))) {
+            match (sizes.size(dim), dim.as_symbol()) {
+                (Ok(expected), _) => agrees &= size == expected,
+                (Err(_), Some(symbol)) => sizes.set(symbol, size)?,
+                (Err(_), None) => {}
+            }
+        }
+    }
+    if agrees {
+        return Ok(());
+    }
+    let known = if sizes.iter().next().is_some() { format!(" where {sizes}") } else { String::new() };
+    Err(Error::input(port.name(), format!("is {given}, but the graph takes {wanted}{known}")))
+}
