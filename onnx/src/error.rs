@@ -3,7 +3,7 @@ use std::{fmt, io, path::PathBuf};
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a model was not imported.
+/// Why a model was not imported or exported.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -12,6 +12,17 @@ pub enum Error {
     #[non_exhaustive]
     Io {
         /// The file.
+        path: PathBuf,
+        /// The kind of failure.
+        kind: io::ErrorKind,
+        /// The system's description of it.
+        reason: String,
+    },
+    /// The model's file, or the one for its weights, cannot be written.
+    #[error("cannot write {path:?}: {reason}")]
+    #[non_exhaustive]
+    Write {
+        /// The model's file.
         path: PathBuf,
         /// The kind of failure.
         kind: io::ErrorKind,
@@ -30,6 +41,9 @@ pub enum Error {
     /// The model exceeds one of the [`Limits`](crate::Limits).
     #[error("{0}")]
     TooLarge(String),
+    /// The graph holds what no model can, such as a probe. The text names the node.
+    #[error("cannot export the graph: {0}")]
+    Unexportable(String),
 }
 
 fn join(missing: &[Missing]) -> String {
@@ -41,11 +55,16 @@ impl Error {
         Self::Io { path: path.into(), kind: error.kind(), reason: error.to_string() }
     }
 
+    pub(crate) fn write(path: impl Into<PathBuf>, error: &io::Error) -> Self {
+        Self::Write { path: path.into(), kind: error.kind(), reason: error.to_string() }
+    }
+
     /// Says where the error arose: `place: message`.
     pub(crate) fn at(self, place: impl fmt::Display) -> Self {
         match self {
             Self::Invalid(message) => Self::Invalid(format!("{place}: {message}")),
             Self::TooLarge(message) => Self::TooLarge(format!("{place}: {message}")),
+            Self::Unexportable(message) => Self::Unexportable(format!("{place}: {message}")),
             Self::Unsupported(mut missing) => {
                 for each in missing.iter_mut().filter(|each| each.operator.is_none()) {
                     each.description = format!("{place}: {}", each.description);
@@ -64,6 +83,11 @@ impl From<tindra_ir::Error> for Error {
             other => Self::Invalid(other.to_string()),
         }
     }
+}
+
+/// For exporting what a later version of the IR adds.
+pub(crate) fn unknown(what: impl fmt::Debug) -> Error {
+    Error::Unexportable(format!("ONNX has no {what:?}"))
 }
 
 /// One thing that a model uses and Tindra lacks: an operator, an option of one, an opset or a type.
@@ -98,6 +122,11 @@ macro_rules! unsupported {
     };
 }
 
+/// Makes an [`Error::Unexportable`] from a format string.
+macro_rules! unexportable {
+    ($($message:tt)*) => { $crate::Error::Unexportable(format!($($message)*)) };
+}
+
 /// Returns an [`Error::Invalid`] unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($message:tt)*) => {
@@ -108,4 +137,4 @@ macro_rules! ensure {
     };
 }
 
-pub(crate) use {ensure, invalid, unsupported};
+pub(crate) use {ensure, invalid, unexportable, unsupported};

@@ -1,4 +1,4 @@
-//! Reads ONNX models into Tindra's IR.
+//! Reads ONNX models into Tindra's IR, and writes graphs as ONNX models.
 //!
 //! A [`ModelFile`] holds a model's structure; its large weights stay in their file until a backend reads them.
 //! [`ModelFile::import`] then lowers each node to the IR's few operators, so that nothing after it knows an opset.
@@ -13,9 +13,31 @@
 //! assert_eq!(graph.signature().outputs()[0].ty().to_string(), "f32[3]");
 //! # Ok::<(), tindra_onnx::Error>(())
 //! ```
+//!
+//! [`export`] goes the other way. The result can be [saved](Export::save), or sent as a small protobuf and then its
+//! weights one by one, which the other side takes back without a copy and without opening a file.
+//!
+//! ```
+//! use tindra_ir::{Builder, DType, Dim, Tensor, TensorType};
+//! use tindra_onnx::{ExportOptions, ImportOptions, Limits, ModelFile};
+//!
+//! let mut builder = Builder::new();
+//! let x = builder.input("x", TensorType::new(DType::F32, [Dim::symbol("batch"), 64.into()]))?;
+//! let weights = builder.constant(Tensor::zeros(DType::F32, &[64, 10])?)?;
+//! let y = builder.matmul(x, weights)?;
+//! builder.output("y", y)?;
+//! let graph = builder.finish()?;
+//!
+//! let export = tindra_onnx::export(&graph, &ExportOptions::new())?;
+//! let file = ModelFile::from_bytes(export.protobuf(), &Limits::default())?.with_weights(export.into_weights());
+//! assert_eq!(file.import(&ImportOptions::new())?.signature(), graph.signature());
+//! # Ok::<(), tindra_onnx::Error>(())
+//! ```
 #![forbid(unsafe_code)]
 
 mod error;
+mod export;
+mod expression;
 mod file;
 mod import;
 mod limits;
@@ -26,6 +48,7 @@ mod proto;
 mod values;
 
 pub use error::{Error, Missing, Result};
+pub use export::{Export, ExportOptions, export};
 pub use file::ModelFile;
 pub use limits::Limits;
 pub use metadata::Metadata;

@@ -1,4 +1,4 @@
-use crate::proto::{ModelProto, standard_as};
+use crate::proto::{ModelProto, ValueInfo, standard_as};
 
 /// What a model's file says about it. All of it is the author's text.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -12,12 +12,17 @@ pub struct Metadata {
     ir_version: i64,
     opsets: Vec<(String, i64)>,
     properties: Vec<(String, String)>,
+    output_ranks: Vec<(String, usize)>,
 }
 
 impl Metadata {
     pub(crate) fn of(model: &ModelProto) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let rank = |port: &ValueInfo| {
+            Some((port.name.clone(), port.ty.as_ref()?.tensor_type.as_ref()?.shape.as_ref()?.dim.len()))
+        };
         Self {
+            output_ranks: model.graph.iter().flat_map(|graph| &graph.output).filter_map(rank).collect(),
             name: model.graph.as_ref().map(|graph| text(&graph.name)).unwrap_or_default(),
             description: text(&model.doc_string),
             producer: text(&model.producer_name),
@@ -73,6 +78,11 @@ impl Metadata {
     /// The free-form keys and values, in the file's order.
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
         self.properties.iter().map(|(key, value)| (key.as_str(), value.as_str()))
+    }
+
+    /// The rank that each output is declared with, where it has one.
+    pub(crate) fn output_ranks(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.output_ranks.iter().map(|(name, rank)| (name.as_str(), *rank))
     }
 
     /// The value of one key.

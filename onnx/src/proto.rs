@@ -1,9 +1,36 @@
-//! The fields of ONNX's protobuf messages that the importer reads. Free text is bytes, since it need not be UTF-8.
+//! The fields of ONNX's protobuf messages that are read or written. Free text is bytes, since it need not be UTF-8.
 
 use prost::Message;
 
 /// The name of the standard domain, which files also write as the empty string.
 pub const STANDARD: &str = "ai.onnx";
+
+/// The domain of what an export cannot say in the standard one. It has the standard operators, in the model's standard
+/// opset, without their limits on types and attributes.
+pub const PRIVATE: &str = "tindra";
+
+/// The fields on the way to a weight's bytes: of a model, a graph and a tensor.
+pub const GRAPH_FIELD: u32 = 7;
+pub const INITIALIZER_FIELD: u32 = 5;
+pub const RAW_DATA_FIELD: u32 = 9;
+
+/// The `data_location` of a tensor whose bytes are in another file.
+pub const EXTERNAL: i32 = 1;
+
+/// ONNX's `AttributeType` numbers.
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Float = 1,
+    Int = 2,
+    String = 3,
+    Tensor = 4,
+    Graph = 5,
+    Floats = 6,
+    Ints = 7,
+    Strings = 8,
+    SparseTensor = 11,
+    Type = 13,
+}
 
 pub fn standard_as(domain: &str) -> &str {
     if domain.is_empty() { STANDARD } else { domain }
@@ -220,10 +247,12 @@ pub struct ShapeProto {
 
 #[derive(Message)]
 pub struct Dimension {
-    #[prost(int64, tag = "1")]
-    pub dim_value: i64,
+    #[prost(int64, optional, tag = "1")]
+    pub dim_value: Option<i64>,
     #[prost(string, tag = "2")]
     pub dim_param: String,
+    #[prost(bytes, tag = "3")]
+    pub denotation: Vec<u8>,
 }
 
 #[derive(Message)]

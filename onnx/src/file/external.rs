@@ -5,6 +5,8 @@ use std::io;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use tindra_ir::Constant;
+
 use super::source::Source;
 use crate::error::{Error, Result, ensure, invalid};
 
@@ -18,6 +20,8 @@ enum Place {
     /// Locations are relative to the first directory, and must end up under one of them.
     Directories(Vec<PathBuf>),
     Resolver(Resolver),
+    /// A location is an index into these, and no file is opened.
+    Weights(Vec<Constant>),
 }
 
 pub struct ExternalData {
@@ -38,6 +42,10 @@ impl ExternalData {
         Self::new(Place::Resolver(resolver))
     }
 
+    pub fn among(weights: Vec<Constant>) -> Self {
+        Self::new(Place::Weights(weights))
+    }
+
     pub fn within(directory: &Path) -> io::Result<Self> {
         Ok(Self::new(Place::Directories(vec![directory.canonicalize()?])))
     }
@@ -48,6 +56,14 @@ impl ExternalData {
         let paths = [std::path::absolute(model)?, model.canonicalize()?];
         let directories = paths.iter().map(|path| path.parent().unwrap_or(path).canonicalize());
         Ok(Self::new(Place::Directories(directories.collect::<io::Result<_>>()?)))
+    }
+
+    /// The weight at a location, if weights were given in place of files.
+    pub fn weight(&self, location: &str) -> Result<Option<&Constant>> {
+        let Place::Weights(weights) = &self.place else { return Ok(None) };
+        let (weight, count) = (location.parse().ok().and_then(|index: usize| weights.get(index)), weights.len());
+        ensure!(weight.is_some(), "its location is {location:?}, which is no index among the {count} weights given");
+        Ok(weight)
     }
 
     pub fn open(&self, location: &str) -> Result<Source> {
@@ -61,7 +77,7 @@ impl ExternalData {
             "external data must lie under the model's directory, but its location is {location:?}"
         );
         let source = match &self.place {
-            Place::Nowhere => {
+            Place::Nowhere | Place::Weights(_) => {
                 return Err(invalid!(
                     "its data is in the file {location:?}; load the model from a path, or give a directory or resolver"
                 ));

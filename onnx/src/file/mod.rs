@@ -12,8 +12,8 @@ use std::{fmt, io, sync::Arc};
 use external::ExternalData;
 use prost::Message;
 use source::Source;
-pub(crate) use tensor::{Storage, element_type};
-use tindra_ir::{Graph, Tensor};
+pub(crate) use tensor::{Storage, element_code, element_type};
+use tindra_ir::{Constant, Graph, Tensor};
 
 use crate::error::{Error, Result, invalid};
 use crate::proto::{GraphProto, ModelProto};
@@ -60,6 +60,18 @@ impl ModelFile {
     ) -> Self {
         let resolver = Box::new(move |location: &str| resolver(location).map(Source::memory));
         self.storage.external = Arc::new(ExternalData::resolved_by(resolver));
+        self
+    }
+
+    /// Takes the external data from these constants, and opens no file. This is the way back from
+    /// [`Export::protobuf`](crate::Export::protobuf) and [`Export::weights`](crate::Export::weights): a location is an
+    /// index, and the constant there must have the type and shape that the model declares.
+    ///
+    /// Imported graphs share the handles. Drop this file after the import, so that a backend can free each weight as it
+    /// packs it.
+    #[must_use]
+    pub fn with_weights(mut self, weights: Vec<Constant>) -> Self {
+        self.storage.external = Arc::new(ExternalData::among(weights));
         self
     }
 

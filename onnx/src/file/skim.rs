@@ -7,13 +7,12 @@ use prost::encoding::{WireType, encode_key, encode_varint};
 use super::source::Source;
 use crate::Limits;
 use crate::error::{Error, Result};
-use crate::proto::Span;
+use crate::proto::{RAW_DATA_FIELD, Span};
 
 /// Shorter runs cost less to copy than to come back for.
 const SHORTEST_SKIPPED: u64 = 1025;
 const WINDOW: u64 = 8192;
 const FLOAT_DATA: u32 = 4;
-const RAW_DATA: u32 = 9;
 const SKIPPED: u32 = 536_870_911;
 /// Lengths are written at this width, so that they can be filled in afterwards.
 const LENGTH_BYTES: usize = 8;
@@ -141,7 +140,7 @@ impl Skimmer<'_> {
         while at < end {
             let field = self.field(at, end)?;
             at = field.end;
-            if matches!(field.number, FLOAT_DATA | RAW_DATA) && found.replace(field).is_some() {
+            if matches!(field.number, FLOAT_DATA | RAW_DATA_FIELD) && found.replace(field).is_some() {
                 return Ok(None);
             }
         }

@@ -1,5 +1,6 @@
 //! Stored tensors, in each of the forms that ONNX has for them.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use tindra_ir::{Constant, DType, Tensor};
@@ -8,42 +9,49 @@ use super::external::ExternalData;
 use super::source::Source;
 use crate::Limits;
 use crate::error::{Error, Result, ensure, invalid, unsupported};
-use crate::proto::{SparseTensor, TensorProto};
+use crate::proto::{EXTERNAL, SparseTensor, TensorProto};
 
-const EXTERNAL: i32 = 1;
+/// ONNX's `DataType` numbers.
+const CODES: &[(i32, DType)] = &[
+    (1, DType::F32),
+    (2, DType::U8),
+    (3, DType::I8),
+    (4, DType::U16),
+    (5, DType::I16),
+    (6, DType::I32),
+    (7, DType::I64),
+    (9, DType::Bool),
+    (10, DType::F16),
+    (11, DType::F64),
+    (12, DType::U32),
+    (13, DType::U64),
+    (16, DType::BF16),
+    (17, DType::F8E4M3FN),
+    (18, DType::F8E4M3FNUZ),
+    (19, DType::F8E5M2),
+    (20, DType::F8E5M2FNUZ),
+    (21, DType::U4),
+    (22, DType::I4),
+    (23, DType::F4E2M1),
+    (24, DType::F8E8M0),
+    (25, DType::U2),
+    (26, DType::I2),
+];
 
-/// The type that one of ONNX's `DataType` numbers stands for.
 pub fn element_type(code: i64) -> Result<DType> {
-    Ok(match code {
-        1 => DType::F32,
-        2 => DType::U8,
-        3 => DType::I8,
-        4 => DType::U16,
-        5 => DType::I16,
-        6 => DType::I32,
-        7 => DType::I64,
-        9 => DType::Bool,
-        10 => DType::F16,
-        11 => DType::F64,
-        12 => DType::U32,
-        13 => DType::U64,
-        16 => DType::BF16,
-        17 => DType::F8E4M3FN,
-        18 => DType::F8E4M3FNUZ,
-        19 => DType::F8E5M2,
-        20 => DType::F8E5M2FNUZ,
-        21 => DType::U4,
-        22 => DType::I4,
-        23 => DType::F4E2M1,
-        24 => DType::F8E8M0,
-        25 => DType::U2,
-        26 => DType::I2,
-        8 => return Err(unsupported!("string tensors")),
-        14 | 15 => return Err(unsupported!("complex tensors")),
-        27 | 28 => return Err(unsupported!("6-bit floats")),
-        29.. => return Err(unsupported!("element type {code}")),
-        _ => return Err(invalid!("{code} is no element type")),
+    let known = CODES.iter().find(|(own, _)| i64::from(*own) == code);
+    known.map(|(_, dtype)| *dtype).ok_or_else(|| match code {
+        8 => unsupported!("string tensors"),
+        14 | 15 => unsupported!("complex tensors"),
+        27 | 28 => unsupported!("6-bit floats"),
+        29.. => unsupported!("element type {code}"),
+        _ => invalid!("{code} is no element type"),
     })
+}
+
+/// 0, which stands for an undefined type, if ONNX lacks this one.
+pub fn element_code(dtype: DType) -> i32 {
+    CODES.iter().find(|(_, own)| *own == dtype).map_or(0, |(code, _)| *code)
 }
 
 /// The places where a model's tensors have their bytes.
@@ -76,7 +84,15 @@ impl Storage {
         let dtype = element_type(tensor.data_type.into())?;
         let (shape, needed) = self.layout(dtype, &tensor.dims)?;
         let (source, offset, length) = if tensor.data_location == EXTERNAL {
-            self.locate(tensor)?
+            let location = external_entry(tensor, "location").unwrap_or_default();
+            if let Some(weight) = self.external.weight(&location)? {
+                let is_declared = (weight.dtype(), weight.shape()) == (dtype, &shape);
+                let (given, sizes) = (weight.dtype(), weight.shape());
+                ensure!(is_declared, "it is {dtype}{shape:?}, but weight {location} is {given}{sizes:?}");
+                return Ok(weight.clone());
+            }
+            let (offset, length) = (external_number(tensor, "offset")?, external_number(tensor, "length")?);
+            (self.external.open(&location)?, offset.unwrap_or(0), length)
         } else if let Some(span) = &tensor.skipped {
             (self.own.clone(), span.offset, Some(span.length))
         } else {
@@ -92,19 +108,6 @@ impl Storage {
         let fits = offset.checked_add(needed).is_some_and(|last| last <= end);
         ensure!(fits, "its {needed} bytes at offset {offset} run past the end of their file, which has {end}");
         Ok(Constant::deferred(dtype, &shape, source.bytes, offset)?)
-    }
-
-    fn locate(&self, tensor: &TensorProto) -> Result<(Source, u64, Option<u64>)> {
-        let text = |key: &str| {
-            let entry = tensor.external_data.iter().rfind(|entry| entry.key == key.as_bytes())?;
-            Some(String::from_utf8_lossy(&entry.value))
-        };
-        let number = |key: &str| {
-            let parse = |text: &str| text.parse().map_err(|_| invalid!("the external data's {key} is {text:?}"));
-            text(key).as_deref().map(parse).transpose()
-        };
-        let (offset, length) = (number("offset")?, number("length")?);
-        Ok((self.external.open(&text("location").unwrap_or_default())?, offset.unwrap_or(0), length))
     }
 
     pub fn sparse(&self, sparse: &SparseTensor) -> Result<Constant> {
@@ -137,6 +140,16 @@ impl Storage {
         }
         Ok(dense)
     }
+}
+
+fn external_entry<'a>(tensor: &'a TensorProto, key: &str) -> Option<Cow<'a, str>> {
+    let entry = tensor.external_data.iter().rfind(|entry| entry.key == key.as_bytes())?;
+    Some(String::from_utf8_lossy(&entry.value))
+}
+
+fn external_number(tensor: &TensorProto, key: &str) -> Result<Option<u64>> {
+    let parse = |text: &str| text.parse().map_err(|_| invalid!("the external data's {key} is {text:?}"));
+    external_entry(tensor, key).as_deref().map(parse).transpose()
 }
 
 /// The bytes of elements that are listed as numbers. Narrow types are listed as bit patterns, those under a byte

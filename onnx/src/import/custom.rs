@@ -3,9 +3,9 @@ use std::sync::Arc;
 use tindra_ir::op::{Attribute, Attributes, Custom, CustomOperator, OptionalOp};
 use tindra_ir::{DType, Op, TensorType};
 
-use super::node::Kind;
 use super::{Node, Term};
 use crate::error::{Result, unsupported};
+use crate::proto::Kind;
 
 /// The node of a user's operator. An input that is left out before the last is an empty optional.
 pub fn lower<'a>(n: &Node<'_, 'a>, operator: &Arc<dyn CustomOperator>) -> Result<Vec<Term<'a>>> {

@@ -25,7 +25,7 @@ use tindra_ir::{Constant, Graph};
 pub use types::declared;
 
 use crate::error::{Result, ensure, invalid};
-use crate::proto::{FunctionProto, NodeProto, OperatorSetId, STANDARD, TensorProto, standard_as};
+use crate::proto::{FunctionProto, NodeProto, OperatorSetId, PRIVATE, STANDARD, TensorProto, standard_as};
 use crate::{ImportOptions, ModelFile};
 
 /// What is shared by every graph and function of one import.
@@ -57,6 +57,7 @@ impl<'a> Importer<'a> {
 
     /// The version of a domain, as a function or else the model imports it.
     fn opset(&self, own: &[OperatorSetId], domain: &str) -> Option<i64> {
+        let domain = if domain == PRIVATE { STANDARD } else { domain };
         let find = |sets: &[OperatorSetId]| Some(sets.iter().rfind(|set| standard_as(&set.domain) == domain)?.version);
         // ONNX Runtime's optimiser forgets to import its own domain.
         find(own).or_else(|| find(&self.file.proto.opset_import)).or((domain != STANDARD).then_some(1))

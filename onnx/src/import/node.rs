@@ -10,7 +10,7 @@ use super::scope::{Frame, Scope};
 use super::{Emitter, Term, declared, order};
 use crate::error::{Result, ensure, invalid, unsupported};
 use crate::file::element_type;
-use crate::proto::{AttributeProto, GraphProto, NodeProto};
+use crate::proto::{AttributeProto, GraphProto, Kind, NodeProto};
 
 /// `'a` is the life of the graph being built.
 pub struct Node<'m, 'a> {
@@ -23,21 +23,6 @@ pub struct Node<'m, 'a> {
     pub(super) attributes: Vec<(&'m str, &'m AttributeProto)>,
     /// The values that the node's graphs read from around it.
     pub(super) captures: BTreeMap<&'m str, Option<Term<'a>>>,
-}
-
-/// ONNX's `AttributeType` numbers.
-#[derive(Clone, Copy, Debug)]
-pub enum Kind {
-    Float = 1,
-    Int = 2,
-    String = 3,
-    Tensor = 4,
-    Graph = 5,
-    Floats = 6,
-    Ints = 7,
-    Strings = 8,
-    SparseTensor = 11,
-    Type = 13,
 }
 
 impl<'a> Deref for Node<'_, 'a> {

@@ -1,6 +1,6 @@
 //! Operators that work on each element alone.
 
-use tindra_ir::op::{BinaryOp, Cast, UnaryOp};
+use tindra_ir::op::{BinaryOp, Cast, Dims, UnaryOp};
 use tindra_ir::{DType, Op};
 
 use super::{Operator, one};
@@ -55,7 +55,6 @@ pub const TABLE: &[Operator] = &[
     unary!("Tanh", Tanh),
     binary!("Add", Add, legacy),
     binary!("And", And, legacy),
-    binary!("Div", Div, legacy),
     binary!("Equal", Equal, legacy),
     binary!("Greater", Greater, legacy),
     binary!("Less", Less, legacy),
@@ -82,6 +81,7 @@ pub const TABLE: &[Operator] = &[
         Ok(formula(n.input(0), |x| (x / alpha).unary(UnaryOp::Elu { alpha: 1.0 }).scaled(alpha)))
     }),
     one("Clip", "max min", clip),
+    one("Div", "axis broadcast", |n| Ok(divide(n, n.input(0), second_operand(n)))),
     one("Elu", "alpha", |n| n.pass(Op::Unary(UnaryOp::Elu { alpha: n.float("alpha").unwrap_or(1.0) }))),
     one("Erf", "", |n| match n.input(0) {
         x if x.dtype().is_float() => Ok(x.unary(UnaryOp::Erf)),
@@ -140,6 +140,22 @@ fn gelu(n: &Node<'_, '_>) -> Result<UnaryOp> {
 /// Before opset 7, an attribute said at which axis of the first operand the second one starts.
 fn second_operand<'a>(n: &Node<'_, 'a>) -> Term<'a> {
     n.int("axis").filter(|_| n.flag("broadcast", false)).map_or(n.input(1), |axis| n.input(1).aligned(n.input(0), axis))
+}
+
+/// The IR follows sizes through a division only if neither is negative. Where nothing remains, signs do not matter.
+fn divide<'a>(n: &Node<'_, 'a>, a: Term<'a>, b: Term<'a>) -> Term<'a> {
+    let quotient = a / b;
+    let size = |x: Term<'a>| match x.fact().elements().as_deref() {
+        Some([size]) if x.dtype() == DType::I64 && size.follows_from_inputs() => Some(size.clone()),
+        _ => None,
+    };
+    if let (Some(a), Some(b), None, Some(1)) = (size(a), size(b), size(quotient), quotient.rank()) {
+        let exact = a.div_floor(&b);
+        if &exact * b == a {
+            return n.apply(Op::Dims(Dims::vector(&[exact])), &[]);
+        }
+    }
+    quotient
 }
 
 fn fold<'a>(n: &Node<'_, 'a>, op: BinaryOp) -> Result<Term<'a>> {

@@ -3,6 +3,7 @@
 use tindra_ir::op::BinaryOp;
 use tindra_ir::{DType, Op};
 
+use super::spellings::REDUCTIONS;
 use super::{Operator, many, one};
 use crate::error::{Result, ensure};
 use crate::import::{Node, Term, list};
@@ -48,11 +49,7 @@ fn arg_extreme<'a>(n: &Node<'_, 'a>, greatest: bool) -> Result<Term<'a>> {
 }
 
 fn reduction(n: &Node<'_, '_>) -> Result<Option<BinaryOp>> {
-    use BinaryOp::{Add, Max, Min, Mul};
-    n.choice(
-        "reduction",
-        &[("none", None), ("add", Some(Add)), ("mul", Some(Mul)), ("max", Some(Max)), ("min", Some(Min))],
-    )
+    n.choice("reduction", REDUCTIONS)
 }
 
 fn non_max_suppression<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {

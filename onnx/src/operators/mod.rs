@@ -21,6 +21,7 @@ mod reductions;
 mod sampling;
 mod shapes;
 mod signal;
+pub(crate) mod spellings;
 mod windows;
 
 use std::collections::BTreeMap;
@@ -30,7 +31,7 @@ use std::sync::LazyLock;
 
 use crate::error::Result;
 use crate::import::{Node, Term};
-use crate::proto::{NodeProto, STANDARD};
+use crate::proto::{NodeProto, PRIVATE, STANDARD};
 
 /// The newest version of the standard operator set. A newer one may change what an operator means, and is refused.
 pub const NEWEST_OPSET: i64 = 29;
@@ -69,7 +70,7 @@ pub fn operators() -> impl Iterator<Item = &'static Operator> {
 
 pub(crate) fn find(domain: &str, name: &str) -> Option<&'static Operator> {
     let by_name: &BTreeMap<(&str, &str), &'static Operator> = &BY_NAME;
-    by_name.get(&(domain, name)).copied()
+    by_name.get(&(if domain == PRIVATE { STANDARD } else { domain }, name)).copied()
 }
 
 type LowerOne = for<'a> fn(&Node<'_, 'a>) -> Result<Term<'a>>;
@@ -154,7 +155,7 @@ impl Operator {
         let is_known = |name: &str| {
             name.starts_with('_') || name == "consumed_inputs" || self.attributes().any(|known| known == name)
         };
-        let unknown = node.attribute.iter().find(|attribute| !is_known(&attribute.name))?;
+        let unknown = node.attribute.iter().find(|attribute| !is_known(&attribute.name) && node.domain != PRIVATE)?;
         Some(format!(" with attribute {:?}", unknown.name))
     }
 

@@ -1,11 +1,13 @@
 //! Recurrent layers. The IR's take time first and every operand, so what a node leaves out is filled in here.
 
 use tindra_ir::Op;
-use tindra_ir::op::{Cell, Direction, Recurrent, UnaryOp};
+use tindra_ir::op::{Cell, Recurrent, UnaryOp};
 
+use super::spellings::{DIRECTIONS, PRIVATE_ACTIVATIONS};
 use super::{Operator, many};
-use crate::error::{Result, unsupported};
+use crate::error::{Result, invalid, unsupported};
 use crate::import::{Node, Term, list};
+use crate::proto::PRIVATE;
 
 macro_rules! attributes {
     ($own:literal) => {
@@ -45,15 +47,21 @@ pub fn activation(
 }
 
 fn layer<'a>(n: &Node<'_, 'a>, cell: Cell) -> Result<Vec<Term<'a>>> {
-    let directions =
-        [("forward", Direction::Forward), ("reverse", Direction::Reverse), ("bidirectional", Direction::Both)];
-    let mut layer = Recurrent::new(cell, n.choice("direction", &directions)?);
+    let mut layer = Recurrent::new(cell, n.choice("direction", DIRECTIONS)?);
     layer.clip = n.float("clip");
     if let Some(names) = n.texts("activations").filter(|names| !names.is_empty()) {
         let [mut alphas, mut betas] =
             ["activation_alpha", "activation_beta"].map(|name| n.floats(name).unwrap_or_default().iter());
         let names = names.iter().take(layer.activations.len());
-        layer.activations = names.map(|name| activation(name, &mut alphas, &mut betas)).collect::<Result<_>>()?;
+        let read = |name: &String| match PRIVATE_ACTIVATIONS.iter().find(|op| op.name() == name) {
+            Some(&op) if n.proto.domain == PRIVATE => Ok(op),
+            _ if n.proto.domain == PRIVATE && name == "Clip" => {
+                let bounds = alphas.next().zip(betas.next()).map(|(&min, &max)| UnaryOp::Clip { min, max });
+                bounds.ok_or_else(|| invalid!("the activation Clip lacks a bound"))
+            }
+            _ => activation(name, &mut alphas, &mut betas),
+        };
+        layer.activations = names.map(read).collect::<Result<_>>()?;
     }
 
     let is_batch_first = n.flag("layout", false);

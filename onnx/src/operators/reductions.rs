@@ -15,7 +15,8 @@ pub const TABLE: &[Operator] = &[
     one("CumSum", "exclusive reverse", |n| n.pass(cumulate(n, CumulateOp::Sum))),
     one("Hardmax", "axis", |n| along_axis(n, hardmax)),
     one("LogCumSumExp", "axis", |n| {
-        Ok(n.input(0).apply(cumulate(n, CumulateOp::LogSumExp), &[n.vector(&[n.axis(0)])]))
+        Ok(n.input(0)
+            .apply(cumulate(n, CumulateOp::LogSumExp), &[n.optional(1).unwrap_or_else(|| n.vector(&[n.axis(0)]))]))
     }),
     one("LogSoftmax", "axis", |n| along_axis(n, log_softmax)),
     one("ReduceL1", ATTRIBUTES, |n| Ok(reduce(n, ReduceOp::Sum, n.input(0).abs()))),

@@ -1,10 +1,11 @@
 //! Operators that read an image between its elements.
 
 use tindra_ir::op::{
-    BinaryOp, Coordinates, GridSample, Interpolation, PadMode, Resize, ResizeTarget, RoiMode, RoiPool, Rounding,
+    BinaryOp, Coordinates, GridSample, Interpolation, Resize, ResizeTarget, RoiMode, RoiPool, Rounding,
 };
 use tindra_ir::{DType, Op, Tensor};
 
+use super::spellings::{ASPECT_POLICIES, COORDINATES, CROP_AND_RESIZE, GRID_PADDINGS, ROUNDINGS};
 use super::{Operator, one};
 use crate::error::{Result, ensure, invalid, unsupported};
 use crate::import::{Node, Term, list};
@@ -55,33 +56,14 @@ fn upsample<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 
 fn resize<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let given = |index: usize| n.optional(index).filter(|list| list.fixed_size(0) != Some(0));
-    let policies = [
-        ("stretch", ResizeTarget::Sizes),
-        ("not_larger", ResizeTarget::SizesAtMost),
-        ("not_smaller", ResizeTarget::SizesAtLeast),
-    ];
     let (target, list) = match (given(3), given(2)) {
-        (Some(sizes), _) => (n.choice("keep_aspect_ratio_policy", &policies)?, sizes),
+        (Some(sizes), _) => (n.choice("keep_aspect_ratio_policy", ASPECT_POLICIES)?, sizes),
         (None, Some(scales)) => (ResizeTarget::Scales, scales),
         (None, None) => return Err(invalid!("it needs scales or sizes")),
     };
-    let roundings = [
-        ("round_prefer_floor", Rounding::HalfDown),
-        ("round_prefer_ceil", Rounding::HalfUp),
-        ("floor", Rounding::Down),
-        ("ceil", Rounding::Up),
-    ];
-    let coordinates = [
-        ("half_pixel", Coordinates::HalfPixel),
-        ("half_pixel_symmetric", Coordinates::HalfPixelSymmetric),
-        ("pytorch_half_pixel", Coordinates::PytorchHalfPixel),
-        ("tf_half_pixel_for_nn", Coordinates::HalfPixelForNearest),
-        ("align_corners", Coordinates::AlignCorners),
-        ("asymmetric", Coordinates::Asymmetric),
-        ("tf_crop_and_resize", Coordinates::CropAndResize(n.float("extrapolation_value").unwrap_or(0.0))),
-    ];
-    let mut resize = Resize::new(target, interpolation(n, "nearest", n.choice("nearest_mode", &roundings)?)?);
-    resize.coordinates = n.choice("coordinate_transformation_mode", &coordinates)?;
+    let cropped = (CROP_AND_RESIZE, Coordinates::CropAndResize(n.float("extrapolation_value").unwrap_or(0.0)));
+    let mut resize = Resize::new(target, interpolation(n, "nearest", n.choice("nearest_mode", ROUNDINGS)?)?);
+    resize.coordinates = n.choice("coordinate_transformation_mode", &[COORDINATES, &[cropped]].concat())?;
     resize.axes = n.ints("axes").unwrap_or_default().to_vec();
     resize.antialias = n.flag("antialias", false);
     resize.exclude_outside = n.flag("exclude_outside", false);
@@ -90,9 +72,8 @@ fn resize<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 }
 
 fn grid_sample<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let paddings = [("zeros", PadMode::Constant), ("border", PadMode::Edge), ("reflection", PadMode::Reflect)];
     let (interpolation, padding) =
-        (interpolation(n, "linear", Rounding::HalfDown)?, n.choice("padding_mode", &paddings)?);
+        (interpolation(n, "linear", Rounding::HalfDown)?, n.choice("padding_mode", GRID_PADDINGS)?);
     n.pass(Op::GridSample(GridSample::new(interpolation, padding, n.flag("align_corners", false))))
 }
 

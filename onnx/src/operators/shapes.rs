@@ -1,8 +1,9 @@
 //! Operators that rearrange elements by a pattern.
 
-use tindra_ir::op::{PadMode, ReduceOp};
+use tindra_ir::op::ReduceOp;
 use tindra_ir::{DType, Op};
 
+use super::spellings::PAD_MODES;
 use super::{Operator, many, one};
 use crate::error::{Result, ensure, invalid};
 use crate::import::{Node, Operand, Term, list};
@@ -52,16 +53,10 @@ fn slice<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 }
 
 fn pad<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let modes = [
-        ("constant", PadMode::Constant),
-        ("edge", PadMode::Edge),
-        ("reflect", PadMode::Reflect),
-        ("wrap", PadMode::Wrap),
-    ];
     let x = n.input(0);
     let value = n.optional(2).filter(|value| value.fixed_size(0) != Some(0));
     let operands = [listed(n, "pads", 1), value.unwrap_or_else(|| n.number(x.dtype(), n.real("value", 0.0)))];
-    Ok(x.apply(Op::Pad(n.choice("mode", &modes)?), &[&operands, n.optional(3).as_slice()].concat()))
+    Ok(x.apply(Op::Pad(n.choice("mode", PAD_MODES)?), &[&operands, n.optional(3).as_slice()].concat()))
 }
 
 fn center_crop_pad<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {

@@ -1,0 +1,96 @@
+//! From a graph to a model: each node is spelled in standard ONNX, in the oldest opset that can say them all.
+//!
+//! How some operators are spelled depends on the opset, and which opset is needed shows only while spelling them. So
+//! the graph is written in the oldest, and again in a newer one for as long as a node asks for that.
+
+mod draft;
+mod encode;
+mod names;
+mod operators;
+mod options;
+mod save;
+mod scope;
+mod sizes;
+mod support;
+mod types;
+mod writer;
+
+use std::fmt;
+
+pub use options::ExportOptions;
+use prost::Message;
+use tindra_ir::{Constant, Graph};
+use writer::Writer;
+
+use crate::error::Result;
+use crate::proto::{ModelProto, OperatorSetId, TensorProto};
+
+/// The first with quantization by channel, and with `Softmax` along one axis.
+const OLDEST_OPSET: i64 = 13;
+/// Constants up to this many bytes stay in the protobuf, where other tools look for shapes and axes.
+const LARGEST_INLINE: usize = 1024;
+
+/// A graph as an ONNX model, with its weights apart. It holds handles to them, and reads none until it is written.
+#[derive(Clone)]
+pub struct Export {
+    /// The encoded fields of the model, but for its graph.
+    header: Vec<u8>,
+    /// The encoded fields of the graph, but for its weights.
+    graph: Vec<u8>,
+    weights: Vec<Constant>,
+    weight_names: Vec<String>,
+    largest_file: u64,
+}
+
+/// Turns a graph into a standard ONNX model with the same inputs, outputs and results.
+///
+/// Fused operators may be spelled out, and [`tindra_ir::rewrite`] fuses them again after an import. A custom operator
+/// is written as the node it came from. A probe is refused with [`Error::Unexportable`](crate::Error::Unexportable).
+pub fn export(graph: &Graph, options: &ExportOptions) -> Result<Export> {
+    let mut opset = OLDEST_OPSET;
+    let (mut proto, writer) = loop {
+        let writer = Writer::new(graph, opset);
+        let proto = scope::main_graph(&writer, graph, &options.metadata)?;
+        if writer.needed_opset() == opset {
+            break (proto, writer);
+        }
+        opset = writer.needed_opset();
+    };
+
+    let mut opset_import = vec![OperatorSetId { domain: String::new(), version: opset }];
+    for domain in writer.domains() {
+        let version = options.metadata.opsets().find(|(other, _)| *other == domain).map_or(1, |(_, version)| version);
+        opset_import.push(OperatorSetId { domain, version });
+    }
+    let (mut weights, mut weight_names) = (Vec::new(), Vec::new());
+    for (name, constant) in writer.into_constants() {
+        if constant.byte_length() <= LARGEST_INLINE {
+            let raw_data = Some(constant.load()?.bytes().to_vec());
+            proto.initializer.push(TensorProto { raw_data, ..types::tensor(&name, &constant) });
+        } else {
+            weights.push(constant);
+            weight_names.push(name);
+        }
+    }
+    let header = ModelProto { ir_version: support::ir_version(opset), opset_import, ..options.header() };
+    let (header, graph) = (header.encode_to_vec(), proto.encode_to_vec());
+    Ok(Export { header, graph, weights, weight_names, largest_file: options.largest_file })
+}
+
+impl Export {
+    /// The constants of more than 1 KiB, each once. [`Constant::read`] gives one a piece at a time.
+    pub fn weights(&self) -> &[Constant] {
+        &self.weights
+    }
+
+    /// The same, for a caller who drops each once it has been sent.
+    pub fn into_weights(self) -> Vec<Constant> {
+        self.weights
+    }
+}
+
+impl fmt::Debug for Export {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Export").field("weights", &self.weight_names).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,46 @@
+//! Types, as a model declares them.
+
+use tindra_ir::{Constant, DType, Dim, Type};
+
+use crate::expression::EXACT;
+use crate::file::element_code;
+use crate::proto::{Dimension, ElementType, ShapeProto, TensorProto, TensorTypeProto, TypeProto};
+
+/// A tensor without its elements.
+pub fn tensor(name: &str, constant: &Constant) -> TensorProto {
+    TensorProto {
+        name: name.to_owned(),
+        data_type: element_code(constant.dtype()),
+        dims: constant.shape().iter().map(|&size| size as i64).collect(),
+        ..TensorProto::default()
+    }
+}
+
+/// The type of one of the main graph's ports.
+pub fn declare(ty: &Type) -> TypeProto {
+    let holding = |inner: TypeProto| Some(Box::new(ElementType { elem_type: Some(inner) }));
+    match ty {
+        Type::Sequence(dtype) => TypeProto { sequence_type: holding(of_tensor(*dtype, None)), ..TypeProto::default() },
+        Type::Optional(inner) => TypeProto { optional_type: holding(declare(inner)), ..TypeProto::default() },
+        _ => of_tensor(ty.dtype(), ty.shape()),
+    }
+}
+
+/// The type of a nested graph's port. Its symbols are its own, whereas ONNX's names hold for the whole model.
+pub fn declare_nested(ty: &Type) -> TypeProto {
+    declare(&ty.clone().map_dims(|_, size| size.fixed().map_or(Dim::UNKNOWN, Dim::from)))
+}
+
+fn of_tensor(dtype: DType, shape: Option<&[Dim]>) -> TypeProto {
+    let shape = shape.map(|shape| ShapeProto { dim: shape.iter().map(dimension).collect() });
+    TypeProto { tensor_type: Some(TensorTypeProto { elem_type: element_code(dtype), shape }), ..TypeProto::default() }
+}
+
+fn dimension(size: &Dim) -> Dimension {
+    let (dim_param, is_exact) = match size.as_symbol().and_then(|symbol| symbol.name()) {
+        Some(name) if !matches!(name, "" | "?") => (name.to_owned(), false),
+        _ if size.fixed().is_some() || !size.follows_from_inputs() => (String::new(), size.is(0)),
+        _ => (size.to_string(), true),
+    };
+    Dimension { dim_value: size.fixed(), dim_param, denotation: if is_exact { EXACT.into() } else { Vec::new() } }
+}

@@ -1,0 +1,58 @@
+//! The words by which attributes choose among alternatives, for import and export alike. The first is the default.
+
+use tindra_ir::op::{BinaryOp, Coordinates, Direction, PadMode, ResizeTarget, Rounding, UnaryOp};
+
+type Choices<T> = &'static [(&'static str, T)];
+
+pub const PAD_MODES: Choices<PadMode> =
+    &[("constant", PadMode::Constant), ("edge", PadMode::Edge), ("reflect", PadMode::Reflect), ("wrap", PadMode::Wrap)];
+
+pub const GRID_PADDINGS: Choices<PadMode> =
+    &[("zeros", PadMode::Constant), ("border", PadMode::Edge), ("reflection", PadMode::Reflect)];
+
+pub const REDUCTIONS: Choices<Option<BinaryOp>> = &[
+    ("none", None),
+    ("add", Some(BinaryOp::Add)),
+    ("mul", Some(BinaryOp::Mul)),
+    ("max", Some(BinaryOp::Max)),
+    ("min", Some(BinaryOp::Min)),
+    ("sub", Some(BinaryOp::Sub)),
+    ("div", Some(BinaryOp::Div)),
+];
+
+pub const DIRECTIONS: Choices<Direction> =
+    &[("forward", Direction::Forward), ("reverse", Direction::Reverse), ("bidirectional", Direction::Both)];
+
+pub const ASPECT_POLICIES: Choices<ResizeTarget> = &[
+    ("stretch", ResizeTarget::Sizes),
+    ("not_larger", ResizeTarget::SizesAtMost),
+    ("not_smaller", ResizeTarget::SizesAtLeast),
+];
+
+pub const ROUNDINGS: Choices<Rounding> = &[
+    ("round_prefer_floor", Rounding::HalfDown),
+    ("round_prefer_ceil", Rounding::HalfUp),
+    ("floor", Rounding::Down),
+    ("ceil", Rounding::Up),
+];
+
+/// All but [`CROP_AND_RESIZE`], which takes a further attribute.
+pub const COORDINATES: Choices<Coordinates> = &[
+    ("half_pixel", Coordinates::HalfPixel),
+    ("half_pixel_symmetric", Coordinates::HalfPixelSymmetric),
+    ("pytorch_half_pixel", Coordinates::PytorchHalfPixel),
+    ("tf_half_pixel_for_nn", Coordinates::HalfPixelForNearest),
+    ("align_corners", Coordinates::AlignCorners),
+    ("asymmetric", Coordinates::Asymmetric),
+];
+
+pub const CROP_AND_RESIZE: &str = "tf_crop_and_resize";
+
+/// The activations without parameters that only the private domain has. They go by the IR's names.
+pub const PRIVATE_ACTIVATIONS: &[UnaryOp] = {
+    use UnaryOp::*;
+    &[
+        Abs, Neg, Sign, Reciprocal, Sqrt, Exp, Log, Erf, Sin, Cos, Silu, Gelu, GeluTanh, HardSwish, Tan, Asin, Acos,
+        Atan, Sinh, Cosh, Asinh, Acosh, Atanh, Expm1, Log1p, Floor, Ceil, Round,
+    ]
+};
