@@ -67,7 +67,7 @@ fn pack(c: &mut Criterion) {
         |index: u64| Buffer::new(index..index + 1 + index * 7919 % 61, 64 * (1 + index * 104_729 % 97) as usize);
     let buffers: Vec<Buffer> = (0..300).map(buffer).collect();
     for effort in [0, 10] {
-        let packer = Packer::new().effort(effort);
+        let packer = Packer::new().with_effort(effort);
         c.bench_function(&format!("scheduler/pack/effort_{effort}"), |b| b.iter(|| packer.pack(&buffers)));
     }
 }

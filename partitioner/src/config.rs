@@ -118,26 +118,27 @@ impl Config {
     /// Reads a partitions file. An unknown key is an error that suggests the nearest.
     pub fn from_json(text: &str) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
-        let malformed = |error: serde_json::Error| Error::Config(format!("the partitions file is malformed: {error}"));
+        let malformed =
+            |error: serde_json::Error| Error::Settings(format!("the partitions file is malformed: {error}"));
         // Another version may have other keys, so the version is looked at first.
         if let Ok(Header { version: Some(version) }) = serde_json::from_str(text)
             && version != VERSION
         {
-            return Err(Error::Config(format!(
+            return Err(Error::Settings(format!(
                 "the partitions file has version {version}, but only {VERSION} is known"
             )));
         }
         let file: File = serde_json::from_str(text).map_err(malformed)?;
         refuse_other("the partitions file", &file.other, &["version", "partitions"])?;
         if file.version.is_none() {
-            return Err(Error::Config(format!("the partitions file has no version; add \"version\": {VERSION}")));
+            return Err(Error::Settings(format!("the partitions file has no version; add \"version\": {VERSION}")));
         }
         let mut config = Self::new([]);
         for (index, entry) in file.partitions.into_iter().enumerate() {
             let Entry { name, backend, nodes, logical_devices, device, replication, other } = entry;
             let place = format!("partitions[{index}]");
             refuse_other(&place, &other, &["name", "backend", "nodes", "logical_devices", "device", "replication"])?;
-            let name = name.ok_or_else(|| Error::Config(format!("{place} has no \"name\"")))?;
+            let name = name.ok_or_else(|| Error::Settings(format!("{place} has no \"name\"")))?;
             config.partitions.push(PartitionConfig { name, backend, logical_devices, device, replication });
             config.nodes.extend(nodes.into_iter().map(|node| (node, index)));
         }
@@ -161,11 +162,11 @@ impl Config {
             } else {
                 continue;
             };
-            return Err(Error::Config(format!("partition {name:?} {problem}")));
+            return Err(Error::Settings(format!("partition {name:?} {problem}")));
         }
         let count = self.partitions.len();
         match self.nodes.iter().find(|(_, partition)| *partition >= count) {
-            Some((node, index)) => Err(Error::Config(format!(
+            Some((node, index)) => Err(Error::Settings(format!(
                 "node {node:?} is mapped to partition {index}, but the partitions are numbered 0 to {}",
                 count - 1
             ))),
@@ -176,7 +177,7 @@ impl Config {
 
 fn refuse_other(place: &str, other: &BTreeMap<String, IgnoredAny>, keys: &[&str]) -> Result<()> {
     match other.keys().next() {
-        Some(key) => Err(Error::Config(format!("{place}: {}", unknown("key", key, keys.iter().copied())))),
+        Some(key) => Err(Error::Settings(format!("{place}: {}", unknown("key", key, keys.iter().copied())))),
         None => Ok(()),
     }
 }

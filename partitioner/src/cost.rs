@@ -7,12 +7,12 @@ use crate::cut::is_copied;
 
 /// What running a node involves.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Work {
+pub struct Cost {
     operations: f64,
     bytes: f64,
 }
 
-impl Work {
+impl Cost {
     /// So many arithmetic operations, and so many bytes read and written.
     pub fn new(operations: f64, bytes: f64) -> Self {
         Self { operations, bytes }
@@ -51,8 +51,8 @@ impl<'a> Costs<'a> {
     }
 
     pub fn seconds(&self, node: NodeId, backend: &Backend) -> f64 {
-        let work = backend.capabilities.work(self.graph, node, self.work(node));
-        let seconds = (work.operations / backend.operations_per_second).max(work.bytes / backend.bytes_per_second);
+        let cost = backend.capabilities.cost(self.graph, node, self.cost(node));
+        let seconds = (cost.operations / backend.operations_per_second).max(cost.bytes / backend.bytes_per_second);
         if seconds.is_nan() { 0.0 } else { seconds.clamp(0.0, 1e30) }
     }
 
@@ -65,17 +65,17 @@ impl<'a> Costs<'a> {
         self.shape(value).product()
     }
 
-    fn work(&self, node: NodeId) -> Work {
+    fn cost(&self, node: NodeId) -> Cost {
         let (op, operands, results) = (self.graph.op(node), self.graph.operands(node), self.graph.results(node));
         if is_copied(self.graph, node) || op.only_reshapes() || matches!(op, Op::Shape) {
-            return Work::default();
+            return Cost::default();
         }
         let bytes = |values: &[ValueId]| values.iter().map(|&value| self.bytes(value)).sum::<f64>();
         let produced = results.first().map_or(0.0, |&result| self.elements(result));
         let from_end = |value: ValueId, axis: usize| self.shape(value).nth_back(axis).unwrap_or(1.0);
         let operations = match (op, operands) {
             // These read only what they pick.
-            (Op::Gather { .. } | Op::GatherNd { .. } | Op::Slice, _) => return Work::new(0.0, 2.0 * bytes(results)),
+            (Op::Gather { .. } | Op::GatherNd { .. } | Op::Slice, _) => return Cost::new(0.0, 2.0 * bytes(results)),
             (Op::MatMul(_), &[a, ..]) => 2.0 * produced * from_end(a, 0),
             // Eight-bit products run at about twice the rate.
             (Op::MatMulInteger, &[a, ..]) => produced * from_end(a, 0),
@@ -87,11 +87,11 @@ impl<'a> Costs<'a> {
         let nested = op.bodies().into_iter().map(|body| {
             let costs = Costs::new(body, &self.sizes);
             body.nodes()
-                .map(|node| costs.work(node))
-                .fold(Work::default(), |sum, work| Work::new(sum.operations + work.operations, sum.bytes + work.bytes))
+                .map(|node| costs.cost(node))
+                .fold(Cost::default(), |sum, cost| Cost::new(sum.operations + cost.operations, sum.bytes + cost.bytes))
         });
-        nested.fold(Work::new(operations, bytes(operands) + bytes(results)), |most, work| {
-            Work::new(most.operations.max(work.operations), most.bytes.max(work.bytes))
+        nested.fold(Cost::new(operations, bytes(operands) + bytes(results)), |most, cost| {
+            Cost::new(most.operations.max(cost.operations), most.bytes.max(cost.bytes))
         })
     }
 }

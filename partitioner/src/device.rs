@@ -6,19 +6,29 @@ use std::sync::Arc;
 use tindra_ir::{Bindings, Graph, NodeId};
 use tindra_scheduler::{Binding, Scheduler};
 
-use crate::Work;
+use crate::Cost;
 
 /// The memory that a compiled graph needs, beside its inputs and outputs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Demand {
-    pub(crate) constants: usize,
-    pub(crate) scratch: usize,
+pub struct Memory {
+    constants: usize,
+    arena: usize,
 }
 
-impl Demand {
-    /// `constants` bytes held once, and `scratch` bytes of intermediates for each running request.
-    pub fn new(constants: usize, scratch: usize) -> Self {
-        Self { constants, scratch }
+impl Memory {
+    /// `constants` bytes held once, and `arena` bytes of intermediates for each running request.
+    pub fn new(constants: usize, arena: usize) -> Self {
+        Self { constants, arena }
+    }
+
+    /// The bytes of weights.
+    pub fn constants(&self) -> usize {
+        self.constants
+    }
+
+    /// The bytes of intermediates and scratch for one request.
+    pub fn arena(&self) -> usize {
+        self.arena
     }
 }
 
@@ -32,16 +42,16 @@ pub trait Capabilities: Send + Sync {
     /// The memory that `graph` takes at these sizes, as the backend will really hold it. It is asked only where memory
     /// matters, but then for some tens of candidate graphs. The default is the constants as they are, and the
     /// scheduler's arena.
-    fn memory(&self, graph: &Graph, sizes: &Bindings) -> Result<Demand, String> {
+    fn memory(&self, graph: &Graph, sizes: &Bindings) -> Result<Memory, String> {
         let constants = graph.values().filter_map(|value| graph.constant(value));
         let constants = constants.fold(0usize, |sum, constant| sum.saturating_add(constant.byte_length()));
         let mut binding = Binding::new();
         let planned = Scheduler::new().schedule(graph, sizes).and_then(|schedule| schedule.bind(sizes, &mut binding));
-        planned.map(|()| Demand::new(constants, binding.arena_bytes())).map_err(|error| error.to_string())
+        planned.map(|()| Memory::new(constants, binding.arena_bytes())).map_err(|error| error.to_string())
     }
 
-    /// Corrects the general `estimate` of a node's work, for a backend that fuses it or has a faster algorithm.
-    fn work(&self, _graph: &Graph, _node: NodeId, estimate: Work) -> Work {
+    /// Corrects the general `estimate` of a node's cost, for a backend that fuses it or has a faster algorithm.
+    fn cost(&self, _graph: &Graph, _node: NodeId, estimate: Cost) -> Cost {
         estimate
     }
 }
@@ -96,14 +106,14 @@ impl Backend {
 
     /// Sets the peak rate and the memory bandwidth of one device. Both must be positive.
     #[must_use]
-    pub fn with_rates(self, operations_per_second: f64, bytes_per_second: f64) -> Self {
+    pub fn with_speed(self, operations_per_second: f64, bytes_per_second: f64) -> Self {
         Self { operations_per_second, bytes_per_second, ..self }
     }
 
-    /// Limits each device's inputs from other partitions, times the slots. The default is 256 in peer mode, and
+    /// Limits each device's inputs from other partitions, times the slots. The default is 256 with peer transfers, and
     /// otherwise no limit.
     #[must_use]
-    pub fn with_peer_input_limit(self, limit: usize) -> Self {
+    pub fn with_peer_inputs(self, limit: usize) -> Self {
         Self { peer_input_limit: Some(limit), ..self }
     }
 

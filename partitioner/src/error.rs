@@ -7,7 +7,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// A setting or an entry of a configuration is wrong; the text names it.
     #[error("{0}")]
-    Config(String),
+    Settings(String),
     /// No backend that may take these nodes does. Each entry names a node and gives every backend's reason.
     #[error("no backend runs {}", abridged(.0, "; "))]
     Unsupported(Vec<String>),
@@ -24,25 +24,25 @@ pub enum Error {
     },
     /// Something does not fit.
     #[error(
-        "{what} needs {need} bytes, but the limit is {limit} bytes; use more or larger devices, fewer slots or smaller sizes"
+        "{what} needs {needed} bytes, but the limit is {limit} bytes; use more or larger devices, fewer slots or smaller sizes"
     )]
-    Memory {
+    OutOfMemory {
         /// The node, partition, logical device or model.
         what: String,
         /// The bytes that it needs.
-        need: usize,
+        needed: usize,
         /// The bytes that there are.
         limit: usize,
     },
     /// More logical devices than physical ones.
     #[error(
-        "the plan needs {need} devices of backend {backend:?}, but there are {limit}; let partitions share a logical device"
+        "the plan needs {needed} devices of backend {backend:?}, but there are {limit}; let partitions share a logical device"
     )]
     Count {
         /// The backend's name.
         backend: String,
         /// Its distinct logical devices.
-        need: usize,
+        needed: usize,
         /// Its physical devices.
         limit: usize,
     },
@@ -58,13 +58,13 @@ pub enum Error {
     },
     /// A logical device receives too many tensors from other partitions.
     #[error(
-        "logical device {device} needs {need} peer inputs, but the limit is {limit}; use fewer slots or cut fewer tensors"
+        "logical device {device} needs {needed} peer inputs, but the limit is {limit}; use fewer slots or cut fewer tensors"
     )]
     PeerInputs {
         /// The logical device.
         device: usize,
         /// Its inputs from other partitions, times the slots.
-        need: usize,
+        needed: usize,
         /// Its backend's limit.
         limit: usize,
     },
@@ -85,7 +85,7 @@ pub enum Error {
     Unplaceable(usize),
     /// A graph could not be built or rewritten.
     #[error(transparent)]
-    Graph(#[from] tindra_ir::Error),
+    Ir(#[from] tindra_ir::Error),
 }
 
 fn abridged(items: &[String], separator: &str) -> String {

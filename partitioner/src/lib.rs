@@ -40,8 +40,8 @@ mod plan;
 pub mod validate;
 
 pub use config::{Config, PartitionConfig};
-pub use cost::Work;
-pub use device::{Backend, Capabilities, Demand, Device};
+pub use cost::Cost;
+pub use device::{Backend, Capabilities, Device, Memory};
 pub use error::{Error, Result};
 pub use outline::{Footprint, Outline};
 pub use partitioner::{Mode, Partitioner};

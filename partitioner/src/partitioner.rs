@@ -8,7 +8,7 @@ use crate::device::{backends, devices_of};
 use crate::modes::{self, Draft};
 use crate::{Backend, Config, Device, Error, Footprint, Outline, Partition, Plan, Result, Source, validate};
 
-/// The slots where memory is limited or in peer mode, unless set.
+/// The slots where memory is limited or with peer transfers, unless set.
 const DEFAULT_SLOTS: usize = 2;
 
 /// How to choose the cut.
@@ -36,7 +36,7 @@ pub struct Partitioner {
     slots: Option<usize>,
     pub(crate) replication: usize,
     saturation: Option<usize>,
-    peer_mode: bool,
+    peer_transfers: bool,
     always_measures: bool,
 }
 
@@ -50,7 +50,7 @@ impl Partitioner {
             slots: None,
             replication: 1,
             saturation: None,
-            peer_mode: false,
+            peer_transfers: false,
             always_measures: false,
         }
     }
@@ -88,13 +88,13 @@ impl Partitioner {
 
     /// Says that tensors will go directly from device to device, which limits how many may.
     #[must_use]
-    pub fn with_peer_mode(self, peer_mode: bool) -> Self {
-        Self { peer_mode, ..self }
+    pub fn with_peer_transfers(self, peer_transfers: bool) -> Self {
+        Self { peer_transfers, ..self }
     }
 
     /// Measures footprints even where memory is unlimited. That takes time, and a size for every symbol.
     #[must_use]
-    pub fn with_footprints(self, always_measures: bool) -> Self {
+    pub fn with_measured_footprints(self, always_measures: bool) -> Self {
         Self { always_measures, ..self }
     }
 
@@ -142,12 +142,12 @@ impl Partitioner {
         } else {
             return Ok(());
         };
-        Err(Error::Config(problem))
+        Err(Error::Settings(problem))
     }
 
     fn fixed_slots(&self) -> Option<usize> {
         let limited = self.devices.iter().any(|device| device.memory().is_some());
-        self.slots.or((limited || self.peer_mode).then_some(DEFAULT_SLOTS))
+        self.slots.or((limited || self.peer_transfers).then_some(DEFAULT_SLOTS))
     }
 
     pub(crate) fn slots(&self) -> usize {
@@ -155,7 +155,7 @@ impl Partitioner {
     }
 
     fn validate(&self, outlines: &[Outline]) -> Result<()> {
-        validate::all(outlines, &self.devices, self.slots(), self.peer_mode)
+        validate::all(outlines, &self.devices, self.slots(), self.peer_transfers)
     }
 
     fn assemble(
@@ -220,8 +220,8 @@ impl Partitioner {
             let bytes = port.ty().tensor().and_then(|ty| ty.bytes(&self.sizes));
             ports = ports.saturating_add(bytes.map_err(|error| unmeasurable(format!("{:?}: {error}", port.name())))?);
         }
-        let demand = backend.capabilities.memory(graph, &self.sizes).map_err(unmeasurable)?;
-        Ok(Footprint::new(demand.constants, ports.saturating_add(demand.scratch)))
+        let memory = backend.capabilities.memory(graph, &self.sizes).map_err(unmeasurable)?;
+        Ok(Footprint::new(memory.constants(), ports.saturating_add(memory.arena())))
     }
 
     /// The most copies that are still valid. Copy k of logical device i is i + kL.

@@ -24,18 +24,21 @@
 //! assert_eq!(sum.into_inner(), 5000);
 //! # Ok::<(), std::io::Error>(())
 //! ```
-#![allow(unsafe_code)]
 
 mod assist;
 mod bell;
 mod builder;
+#[allow(unsafe_code)]
 mod fork;
+#[allow(unsafe_code)]
 mod os;
 mod places;
 mod pool;
 mod ranking;
 mod request;
+#[allow(unsafe_code)]
 mod scope;
+#[allow(unsafe_code)]
 mod seat;
 mod shared;
 mod sync;

@@ -105,9 +105,7 @@ impl Devices {
     pub(crate) fn blame_the_lost(&self, error: Error) -> Error {
         let lacks_a_place = matches!(error, Error::OutOfMemory { .. } | Error::Partition(_) | Error::Unsupported(_));
         match self.all.iter().find(|host| lacks_a_place && host.device.is_lost()) {
-            Some(lost) => {
-                lost.error(tindra_backend::Error::Failed(format!("the device is lost, and without it: {error}")))
-            }
+            Some(lost) => lost.error(tindra_backend::Error::Lost(format!("without it, {error}"))),
             None => error,
         }
     }

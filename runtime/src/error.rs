@@ -25,7 +25,7 @@ pub enum Error {
     /// The host has been shut down.
     #[error("the host has been shut down")]
     ShutDown,
-    /// Inputs or operands break a rule. A request's input that is missing, unknown, or of the wrong type or shape is
+    /// A graph or its inputs break a rule. A request's input that is missing, unknown, or of the wrong type or shape is
     /// an [`Input`](tindra_ir::Error::Input) error.
     #[error(transparent)]
     Ir(#[from] tindra_ir::Error),
@@ -34,6 +34,7 @@ pub enum Error {
     FoldedInput(String),
     /// There is no such output to fetch or read.
     #[error("output {name:?} {problem}")]
+    #[non_exhaustive]
     NoOutput {
         /// The name that was asked for.
         name: String,
@@ -44,6 +45,7 @@ pub enum Error {
     #[error(
         "{what} needs {needed} bytes of device memory, but the limit is {limit}; use more or larger devices, fewer slots or smaller sizes"
     )]
+    #[non_exhaustive]
     OutOfMemory {
         /// What needs the memory.
         what: String,
@@ -52,7 +54,7 @@ pub enum Error {
         /// The bytes that it may have.
         limit: usize,
     },
-    /// The graph cannot be rewritten, or cannot be cut to suit the devices.
+    /// The graph cannot be cut to suit the devices.
     #[error(transparent)]
     Partition(tindra_partitioner::Error),
     /// No backend runs some node. The text names it and gives the reason.
@@ -60,6 +62,7 @@ pub enum Error {
     Unsupported(String),
     /// A device or its backend failed: in starting, compiling, loading, copying or running.
     #[error("{cause} (on device {device:?})")]
+    #[non_exhaustive]
     Device {
         /// The device's name.
         device: String,
@@ -75,16 +78,22 @@ impl From<tindra_partitioner::Error> for Error {
     fn from(error: tindra_partitioner::Error) -> Self {
         match error {
             tindra_partitioner::Error::Unsupported(_) => Self::Unsupported(error.to_string()),
-            tindra_partitioner::Error::Memory { what, need, limit } => Self::OutOfMemory { what, needed: need, limit },
+            tindra_partitioner::Error::OutOfMemory { what, needed, limit } => Self::OutOfMemory { what, needed, limit },
+            tindra_partitioner::Error::Ir(error) => Self::Ir(error),
             error => Self::Partition(error),
         }
     }
 }
 
 impl Error {
+    /// Whether a device was lost, so that the same request may succeed if it is made again.
+    pub fn is_lost_device(&self) -> bool {
+        matches!(self, Self::Device { cause: tindra_backend::Error::Lost(_), .. })
+    }
+
     pub(crate) fn on_device(device: &str, cause: tindra_backend::Error) -> Self {
         match cause {
-            tindra_backend::Error::Unsupported(reason) => Self::Unsupported(reason),
+            tindra_backend::Error::Unsupported(reason) => Self::Unsupported(format!("{reason} (on device {device:?})")),
             tindra_backend::Error::OutOfMemory { needed, limit } => {
                 Self::OutOfMemory { what: format!("the work on device {device:?}"), needed, limit }
             }

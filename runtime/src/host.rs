@@ -55,6 +55,7 @@ impl HostBuilder {
     /// Starts the devices and the threads.
     pub fn build(self) -> Result<Host> {
         let directory = Directory::new(self.limits.check()?);
+        tindra_pool::step_aside();
         let devices = Devices::start(self.devices)?;
         // Admission bounds the requests, so the pool need never make one wait for a handle.
         let pool: std::io::Result<Pool> = self.pool.handles(usize::MAX).build();

@@ -28,7 +28,7 @@ fn main() -> ExitCode {
 fn pack(path: &str, effort: u32) -> Fallible<()> {
     let text = std::fs::read_to_string(path)?;
     let (ids, buffers) = parse(&text)?;
-    let packing = Packer::new().alignment(1).effort(effort).pack(&buffers)?;
+    let packing = Packer::new().with_alignment(1).with_effort(effort).pack(&buffers)?;
     let peak = check::packing(&buffers, packing.offsets(), packing.arena_bytes())?;
 
     let mut out = std::io::BufWriter::new(std::io::stdout().lock());

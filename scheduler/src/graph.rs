@@ -63,18 +63,21 @@ impl Scheduler {
     }
 
     /// Sets how nodes are ordered.
-    pub fn strategy(self, strategy: Strategy) -> Self {
+    #[must_use]
+    pub fn with_strategy(self, strategy: Strategy) -> Self {
         Self { strategy, ..self }
     }
 
     /// Whether values may share a buffer. A reshape is then a view, an element-wise operator may work in place, and
     /// an operand that is one contiguous run of a Concat's result is a part of it, after the operands before it.
-    pub fn sharing(self, sharing: bool) -> Self {
+    #[must_use]
+    pub fn with_sharing(self, sharing: bool) -> Self {
         Self { sharing, ..self }
     }
 
     /// Whether nodes that do not depend on each other may run at the same time.
-    pub fn concurrent(self, concurrent: bool) -> Self {
+    #[must_use]
+    pub fn with_concurrent(self, concurrent: bool) -> Self {
         Self { concurrent, ..self }
     }
 

@@ -108,7 +108,7 @@ fn h1_no_thread_is_left() -> Checked {
     eventually(|| threads() == 0)
 }
 
-fn f44_idle_threads_do_not_wake() -> Checked {
+fn idle_threads_do_not_wake() -> Checked {
     let network = host()?.add("main", layers(2, false)?, &LoadOptions::new())?;
     network.submit(rows(5000)?, &RunOptions::new().timeout(Duration::from_secs(600))).wait().into_result()?;
     let activity = || ["State:", "voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:"].map(of_threads);
@@ -123,7 +123,7 @@ fn f44_idle_threads_do_not_wake() -> Checked {
     Ok(())
 }
 
-fn f46_a_hundred_models_have_the_threads_of_one() -> Checked {
+fn a_hundred_models_have_the_threads_of_one() -> Checked {
     eventually(|| threads() == 0)?;
     let (host, graph) = (host()?, layers(2, false)?);
     let networks = host.add_module((0..100).map(|index| (index.to_string(), graph.clone())), &LoadOptions::new())?;
@@ -132,7 +132,7 @@ fn f46_a_hundred_models_have_the_threads_of_one() -> Checked {
     Ok(())
 }
 
-fn f48_memory_levels_off_and_its_peak_can_be_released() -> Checked {
+fn memory_levels_off_and_its_peak_can_be_released() -> Checked {
     let host = host()?;
     let network = host.add("main", layers(3, false)?, &LoadOptions::new())?;
     (1..=50).try_for_each(|count| run(&network, count))?;
@@ -172,9 +172,9 @@ fn main() -> ExitCode {
     }
     let on_linux = trials![
         h1_no_thread_is_left,
-        f44_idle_threads_do_not_wake,
-        f46_a_hundred_models_have_the_threads_of_one,
-        f48_memory_levels_off_and_its_peak_can_be_released
+        idle_threads_do_not_wake,
+        a_hundred_models_have_the_threads_of_one,
+        memory_levels_off_and_its_peak_can_be_released
     ];
     let mut trials = trials![a_warm_request_allocates_the_same_for_any_model];
     trials.extend(on_linux.into_iter().map(|trial| trial.with_ignored_flag(!cfg!(target_os = "linux"))));

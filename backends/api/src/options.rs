@@ -1,3 +1,5 @@
+use std::fmt;
+
 use tindra_ir::Bindings;
 
 use crate::{Parallel, Serial};
@@ -15,6 +17,16 @@ impl Default for CompileOptions<'_> {
     fn default() -> Self {
         let largest_tensor = usize::try_from(16u64 << 30).unwrap_or(usize::MAX);
         Self { optimize: true, sizes: Bindings::new(), parallel: &Serial, largest_tensor }
+    }
+}
+
+impl fmt::Debug for CompileOptions<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompileOptions")
+            .field("optimize", &self.optimize)
+            .field("sizes", &self.sizes)
+            .field("threads", &self.parallel.threads())
+            .finish_non_exhaustive()
     }
 }
 

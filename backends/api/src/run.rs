@@ -1,3 +1,4 @@
+use std::fmt;
 use std::sync::Arc;
 
 use crate::{Parallel, Serial};
@@ -13,6 +14,12 @@ pub struct Run<'a> {
 impl Default for Run<'_> {
     fn default() -> Self {
         Self::new(&Serial)
+    }
+}
+
+impl fmt::Debug for Run<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Run").field("threads", &self.parallel.threads()).finish_non_exhaustive()
     }
 }
 

@@ -63,7 +63,7 @@ pub(crate) fn automatic<'a>(settings: &'a Partitioner, graph: &Graph) -> Result<
     }
     let mut cutter = Cutter { settings, graph, backends: &backends, order, room: Vec::new(), measured: HashMap::new() };
     let mut stretches = match cutter.fill(&by_backend, Policy::Spread) {
-        Err(Error::Memory { .. }) => cutter.fill(&by_backend, Policy::Compact),
+        Err(Error::OutOfMemory { .. }) => cutter.fill(&by_backend, Policy::Compact),
         result => result,
     }?;
     cutter.narrow(&mut stretches)?;
@@ -180,11 +180,13 @@ impl Cutter<'_> {
         let need = (limit - total(&self.room[backend])).saturating_add(remainder);
         let name = self.backends[backend].name();
         Ok(match alone {
-            Some(need) if need > capacities[0] => Error::Memory { what: node, need, limit: capacities[0] },
-            _ if need > limit => Error::Memory { what: format!("on all devices of {name:?}, the model"), need, limit },
+            Some(need) if need > capacities[0] => Error::OutOfMemory { what: node, needed: need, limit: capacities[0] },
+            _ if need > limit => {
+                Error::OutOfMemory { what: format!("on all devices of {name:?}, the model"), needed: need, limit }
+            }
             _ => {
                 let what = format!("on the emptiest device of {name:?}, the model from {node} on");
-                Error::Memory { what, need: remainder, limit: room }
+                Error::OutOfMemory { what, needed: remainder, limit: room }
             }
         })
     }

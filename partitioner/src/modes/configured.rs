@@ -43,7 +43,7 @@ pub(crate) fn configured(
         let graph = rewrite(graph)?;
         if ports(&graph) != before {
             let name = outlines[index].name();
-            return Err(Error::Config(format!("rewriting partition {name:?} changed its inputs or outputs")));
+            return Err(Error::Settings(format!("rewriting partition {name:?} changed its inputs or outputs")));
         }
         choose_backends(&graph, &[backends[index]])?;
         partitions.push(settings.complete(outlines[index].clone(), backends[index], graph, inputs, None)?);
@@ -61,7 +61,7 @@ fn outlines<'a>(settings: &'a Partitioner, config: &Config) -> Result<(Vec<Outli
         let name = partition.backend.as_deref().unwrap_or(named.unwrap_or(&devices[0]).backend().name());
         let backend = backends.iter().find(|backend| backend.name() == name).ok_or_else(|| {
             let problem = unknown("backend", name, backends.iter().map(|backend| backend.name()));
-            Error::Config(format!("partition {:?}: {problem}", partition.name))
+            Error::Settings(format!("partition {:?}: {problem}", partition.name))
         })?;
         let outline = Outline { device: partition.device.clone(), ..Outline::new(&partition.name, name) };
         let outline = outline.with_replication(partition.replication.unwrap_or(settings.replication));
@@ -90,13 +90,13 @@ fn owners(graph: &Graph, config: &Config) -> Result<Vec<Option<usize>>> {
         let Some(nodes) = named.map(Vec::as_slice).or(producer.map(std::slice::from_ref)) else {
             let results = graph.nodes().filter_map(|node| graph.value_name(*graph.results(node).first()?));
             let problem = unknown("node", name, graph.nodes().filter_map(|node| graph.node_name(node)).chain(results));
-            return Err(Error::Config(format!("partition {:?}: {problem}", config.partitions[*partition].name)));
+            return Err(Error::Settings(format!("partition {:?}: {problem}", config.partitions[*partition].name)));
         };
         given_nodes[*partition] = true;
         for node in nodes.iter().filter(|&&node| !is_copied(graph, node)) {
             if let Some(other) = owners[node.index()].replace(*partition).filter(|other| other != partition) {
                 let [first, second] = [other, *partition].map(|index| &config.partitions[index].name);
-                return Err(Error::Config(format!("node {name:?} is mapped to both {first:?} and {second:?}")));
+                return Err(Error::Settings(format!("node {name:?} is mapped to both {first:?} and {second:?}")));
             }
         }
     }
@@ -106,7 +106,7 @@ fn owners(graph: &Graph, config: &Config) -> Result<Vec<Option<usize>>> {
             (Some(_), _) => {}
             (owner, &[rest]) => *owner = Some(rest),
             _ => {
-                return Err(Error::Config(format!(
+                return Err(Error::Settings(format!(
                     "{} is mapped to no partition, and {} partitions have no nodes; map it, or leave exactly one \
                      partition without nodes to take the rest",
                     graph.describe(node),

@@ -92,7 +92,7 @@ impl Workload {
     fn check(&self, node: usize) -> Result<()> {
         match self.consumers.len() {
             count if node < count => Ok(()),
-            count => Err(Error::Config(format!("there is no node {node} in a workload of {count} nodes"))),
+            count => Err(Error::Settings(format!("there is no node {node} in a workload of {count} nodes"))),
         }
     }
 }

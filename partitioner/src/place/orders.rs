@@ -42,8 +42,8 @@ fn post_order(edges: &[Vec<usize>], mirrored: bool) -> Result<Vec<usize>> {
     match flow.order(Strategy::Topological) {
         Ok(steps) => Ok(steps.into_iter().map(|step| step.index()).collect()),
         Err(tindra_scheduler::Error::Cycle(step)) => {
-            Err(Error::Config(format!("the workload has a cycle through node {}", step.index())))
+            Err(Error::Settings(format!("the workload has a cycle through node {}", step.index())))
         }
-        Err(error) => Err(Error::Config(error.to_string())),
+        Err(error) => Err(Error::Settings(error.to_string())),
     }
 }

@@ -34,7 +34,7 @@ fn checked(figure: f64, what: &str, index: usize) -> Result<f64> {
     if figure >= 0.0 && figure.is_finite() {
         return Ok(figure);
     }
-    Err(Error::Config(format!("the {what} {index} is {figure}, but it must be finite and not negative")))
+    Err(Error::Settings(format!("the {what} {index} is {figure}, but it must be finite and not negative")))
 }
 
 impl Problem {

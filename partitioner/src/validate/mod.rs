@@ -6,7 +6,7 @@
 //! let devices = [Device::new("npu0", &Backend::new("npu")).with_memory(1000)];
 //! let outlines = ["a", "b"].map(|name| Outline::new(name, "npu").with_footprint(Footprint::new(600, 0)));
 //! assert!(validate::count(&outlines, &devices).is_ok());
-//! assert!(matches!(validate::memory(&outlines, &devices, 1), Err(Error::Memory { need: 1200, limit: 1000, .. })));
+//! assert!(matches!(validate::memory(&outlines, &devices, 1), Err(Error::OutOfMemory { needed: 1200, limit: 1000, .. })));
 //! ```
 
 mod resources;
@@ -19,9 +19,9 @@ pub(crate) use shape::topological_order;
 use crate::{Device, Outline, Result};
 
 /// Checks every rule.
-pub fn all(outlines: &[Outline], devices: &[Device], slots: usize, peer_mode: bool) -> Result<()> {
+pub fn all(outlines: &[Outline], devices: &[Device], slots: usize, peer_transfers: bool) -> Result<()> {
     shape(outlines)?;
     count(outlines, devices)?;
     memory(outlines, devices, slots)?;
-    peer_inputs(outlines, devices, slots, peer_mode)
+    peer_inputs(outlines, devices, slots, peer_transfers)
 }

@@ -7,7 +7,7 @@ use crate::device::{backends, devices_of};
 use crate::error::unknown;
 use crate::{Device, Error, Outline, Result};
 
-const PEER_MODE_INPUT_LIMIT: usize = 256;
+const DEFAULT_PEER_INPUTS: usize = 256;
 
 /// The partitions on one logical device.
 struct Tenants<'a> {
@@ -32,7 +32,7 @@ fn tenants<'a>(outlines: &'a [Outline], devices: &[Device]) -> Result<Vec<Tenant
     let mut logical: BTreeMap<usize, Tenants<'a>> = BTreeMap::new();
     let mut pins: HashMap<&str, usize> = HashMap::new();
     for outline in outlines {
-        let refuse = |problem: String| Error::Config(format!("partition {:?}: {problem}", outline.name));
+        let refuse = |problem: String| Error::Settings(format!("partition {:?}: {problem}", outline.name));
         check_alone(outline, devices).map_err(refuse)?;
         for &id in &outline.logical_devices {
             let tenants = logical.entry(id).or_insert(Tenants { id, outlines: Vec::new(), pinned: None });
@@ -80,7 +80,7 @@ pub fn count(outlines: &[Outline], devices: &[Device]) -> Result<()> {
         let need = logical.iter().filter(|tenants| tenants.backend() == backend).count();
         let limit = devices_of(devices, backend).len();
         if need > limit {
-            return Err(Error::Count { backend: backend.to_owned(), need, limit });
+            return Err(Error::Count { backend: backend.to_owned(), needed: need, limit });
         }
     }
     Ok(())
@@ -102,11 +102,11 @@ pub fn memory(outlines: &[Outline], devices: &[Device], slots: usize) -> Result<
             let limit = index.map_or(largest, |index| free.remove(index).capacity());
             if let Some(outline) = tenants.outlines.iter().find(|outline| outline.bytes(slots) > limit) {
                 let what = format!("partition {:?}", outline.name);
-                return Err(Error::Memory { what, need: outline.bytes(slots), limit });
+                return Err(Error::OutOfMemory { what, needed: outline.bytes(slots), limit });
             }
             if need(tenants) > limit {
                 let what = format!("logical device {}, with its {} partitions,", tenants.id, tenants.outlines.len());
-                return Err(Error::Memory { what, need: need(tenants), limit });
+                return Err(Error::OutOfMemory { what, needed: need(tenants), limit });
             }
         }
     }
@@ -115,13 +115,14 @@ pub fn memory(outlines: &[Outline], devices: &[Device], slots: usize) -> Result<
 
 /// Checks that on each logical device, the inputs from other partitions times the slots stay within its backend's
 /// limit.
-pub fn peer_inputs(outlines: &[Outline], devices: &[Device], slots: usize, peer_mode: bool) -> Result<()> {
+pub fn peer_inputs(outlines: &[Outline], devices: &[Device], slots: usize, peer_transfers: bool) -> Result<()> {
     for tenants in tenants(outlines, devices)? {
         let backend = devices.iter().map(Device::backend).find(|backend| backend.name() == tenants.backend());
-        let limit = backend.and_then(|backend| backend.peer_input_limit).or(peer_mode.then_some(PEER_MODE_INPUT_LIMIT));
+        let limit =
+            backend.and_then(|backend| backend.peer_input_limit).or(peer_transfers.then_some(DEFAULT_PEER_INPUTS));
         let need = tenants.sum(|outline| outline.producers.len().saturating_mul(slots));
         if let Some(limit) = limit.filter(|&limit| need > limit) {
-            return Err(Error::PeerInputs { device: tenants.id, need, limit });
+            return Err(Error::PeerInputs { device: tenants.id, needed: need, limit });
         }
     }
     Ok(())

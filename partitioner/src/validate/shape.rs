@@ -23,7 +23,7 @@ pub(crate) fn topological_order(outlines: &[Outline]) -> Result<Vec<usize>> {
         for &producer in &outline.producers {
             let missing =
                 || format!("partition {:?} reads from partition {producer}, which does not exist", outline.name);
-            dag.add_edge(*ids.get(producer).ok_or_else(|| Error::Config(missing()))?, id, ());
+            dag.add_edge(*ids.get(producer).ok_or_else(|| Error::Settings(missing()))?, id, ());
         }
     }
     // Unlike petgraph's other algorithm for components, this one does not recurse.

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use tindra_ir::op::BinaryOp;
 use tindra_ir::{Bindings, Builder, DType, Dim, Graph, NodeId, Op, Symbol, TensorType};
-use tindra_partitioner::{Backend, Capabilities, Demand, Device, Error, Mode, Partitioner, Work};
+use tindra_partitioner::{Backend, Capabilities, Cost, Device, Error, Memory, Mode, Partitioner};
 
 use crate::fixtures::{devices_of, logical_devices, node_counts, products, w4};
 
@@ -17,9 +17,9 @@ fn m1_a_graph_is_cut_only_if_it_does_not_fit() {
 #[test]
 fn m2_too_little_memory_gives_the_need_and_the_limit() {
     let error = devices_of(&[40_000]).partition(w4()).unwrap_err();
-    assert!(matches!(error, Error::Memory { need: 65_536..70_000, limit: 40_000, .. }), "{error}");
+    assert!(matches!(error, Error::OutOfMemory { needed: 65_536..70_000, limit: 40_000, .. }), "{error}");
     let error = devices_of(&[10_000; 8]).partition(w4()).unwrap_err();
-    assert_eq!(error, Error::Memory { what: "MatMul \"m0\"".into(), need: 16_384 + 512, limit: 10_000 });
+    assert_eq!(error, Error::OutOfMemory { what: "MatMul \"m0\"".into(), needed: 16_384 + 512, limit: 10_000 });
 }
 
 #[test]
@@ -80,12 +80,12 @@ fn limited_memory_needs_a_bound_for_each_symbol() {
 struct Quirky;
 
 impl Capabilities for Quirky {
-    fn memory(&self, graph: &Graph, _: &Bindings) -> Result<Demand, String> {
-        Ok(Demand::new(graph.nodes().filter(|&node| matches!(graph.op(node), Op::Constant(_))).count() * 32_768, 0))
+    fn memory(&self, graph: &Graph, _: &Bindings) -> Result<Memory, String> {
+        Ok(Memory::new(graph.nodes().filter(|&node| matches!(graph.op(node), Op::Constant(_))).count() * 32_768, 0))
     }
 
-    fn work(&self, graph: &Graph, node: NodeId, estimate: Work) -> Work {
-        if graph.label(node) == Some("m0") { Work::new(0.0, 3.0 * estimate.bytes()) } else { estimate }
+    fn cost(&self, graph: &Graph, node: NodeId, estimate: Cost) -> Cost {
+        if graph.label(node) == Some("m0") { Cost::new(0.0, 3.0 * estimate.bytes()) } else { estimate }
     }
 }
 
@@ -113,15 +113,15 @@ fn unlimited_memory_is_not_measured_unless_asked() {
     let partitioner = Partitioner::new([Device::new("d", &Backend::new("cpu"))]);
     let plan = partitioner.partition(w4()).unwrap();
     assert_eq!((plan.slots(), plan.partitions()[0].outline().footprint()), (None, None));
-    let plan = partitioner.with_footprints(true).partition(w4()).unwrap();
+    let plan = partitioner.with_measured_footprints(true).partition(w4()).unwrap();
     assert_eq!(plan.partitions()[0].outline().footprint().unwrap().constants(), 65_536);
 }
 
 #[test]
 fn bad_settings_are_errors() {
-    let stalled = Partitioner::new([Device::new("d", &Backend::new("cpu").with_rates(0.0, f64::NAN))]);
+    let stalled = Partitioner::new([Device::new("d", &Backend::new("cpu").with_speed(0.0, f64::NAN))]);
     let roomy = || devices_of(&[1 << 20]);
     for partitioner in [devices_of(&[]), roomy().with_slots(0), roomy().with_replication(0), stalled] {
-        assert!(matches!(partitioner.partition(w4()), Err(Error::Config(_))));
+        assert!(matches!(partitioner.partition(w4()), Err(Error::Settings(_))));
     }
 }

@@ -118,7 +118,7 @@ fn bad_workloads_are_errors() {
     let mut workload = Workload::new(5);
     assert!(place(&Workload::new(0), 1.0, 1.0).unwrap().devices().is_empty());
     assert_eq!(place(&workload, 1.0, 1.0), Err(Error::Unplaceable(4)));
-    assert!(matches!(place(&workload, f64::NAN, 9.0), Err(Error::Config(_))));
+    assert!(matches!(place(&workload, f64::NAN, 9.0), Err(Error::Settings(_))));
     assert!(workload.connect(0, 5).is_err());
     workload.connect(1, 1).unwrap();
     assert!(place(&workload, 1.0, 9.0).unwrap_err().to_string().contains("cycle through node 1"));

@@ -105,8 +105,8 @@ proptest! {
 
         let plan = match partitioner.partition(graph.clone()) {
             Ok(plan) => plan,
-            Err(Error::Memory { need, limit, .. }) => {
-                prop_assert!(need > limit);
+            Err(Error::OutOfMemory { needed, limit, .. }) => {
+                prop_assert!(needed > limit);
                 return Ok(());
             }
             Err(Error::Unsupported(_) | Error::Isolated(_)) => return Ok(()),

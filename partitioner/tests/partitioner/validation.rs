@@ -28,13 +28,13 @@ fn cycle(members: &[&str]) -> Result<(), Error> {
 fn v1_logical_devices_may_not_outnumber_physical_ones() {
     let count = |ids: [usize; 3]| validate::count(&ids.map(|id| on(id, 0)), &cpus(&[1, 2]));
     assert_eq!(count([0, 1, 1]), Ok(()));
-    assert_eq!(count([0, 1, 2]), Err(Error::Count { backend: "cpu".into(), need: 3, limit: 2 }));
+    assert_eq!(count([0, 1, 2]), Err(Error::Count { backend: "cpu".into(), needed: 3, limit: 2 }));
 }
 
 #[test]
 fn backends_must_be_known_and_not_share_a_logical_device() {
     let outlines = [on(0, 0), Outline::new("q", "npu")];
-    assert!(matches!(validate::count(&outlines, &cpus(&[1])), Err(Error::Config(text)) if text.contains("npu")));
+    assert!(matches!(validate::count(&outlines, &cpus(&[1])), Err(Error::Settings(text)) if text.contains("npu")));
     let both = [cpus(&[1]), devices(Backend::new("npu"), &[2])].concat();
     assert!(matches!(validate::count(&outlines, &both), Err(Error::MixedBackends { device: 0, .. })));
 }
@@ -42,32 +42,35 @@ fn backends_must_be_known_and_not_share_a_logical_device() {
 #[test]
 fn v2_a_footprint_may_equal_the_limit() {
     assert_eq!(validate::memory(&[on(0, 1000)], &cpus(&[1000]), 1), Ok(()));
-    let error = Error::Memory { what: "partition \"p\"".into(), need: 1001, limit: 1000 };
+    let error = Error::OutOfMemory { what: "partition \"p\"".into(), needed: 1001, limit: 1000 };
     assert_eq!(validate::memory(&[on(0, 1001)], &cpus(&[1000]), 1), Err(error));
 }
 
 #[test]
 fn v3_partitions_on_one_device_add_up() {
     let result = validate::memory(&[on(0, 600), on(0, 600)], &cpus(&[1000]), 1);
-    assert!(matches!(result, Err(Error::Memory { need: 1200, limit: 1000, .. })));
+    assert!(matches!(result, Err(Error::OutOfMemory { needed: 1200, limit: 1000, .. })));
 }
 
 #[test]
 fn memory_counts_replicas_and_distinct_devices() {
     let replicated = [on(0, 0).with_footprint(Footprint::new(500, 100)).with_replication(3)];
-    assert!(matches!(validate::memory(&replicated, &cpus(&[1000]), 2), Err(Error::Memory { need: 1100, .. })));
+    assert!(matches!(validate::memory(&replicated, &cpus(&[1000]), 2), Err(Error::OutOfMemory { needed: 1100, .. })));
     let devices = cpus(&[500, 1000]);
     assert_eq!(validate::memory(&[on(0, 400), on(1, 900)], &devices, 1), Ok(()));
     for outlines in [[on(0, 600), on(1, 600)], [on(0, 400).with_device("d1000"), on(1, 600)]] {
-        assert!(matches!(validate::memory(&outlines, &devices, 1), Err(Error::Memory { need: 600, limit: 500, .. })));
+        assert!(matches!(
+            validate::memory(&outlines, &devices, 1),
+            Err(Error::OutOfMemory { needed: 600, limit: 500, .. })
+        ));
     }
 }
 
 #[test]
 fn v4_peer_inputs_are_limited() {
     let reading = |inputs: usize| on(0, 0).with_producers(vec![0; inputs]);
-    let limited = devices(Backend::new("cpu").with_peer_input_limit(256), &[1]);
-    let (two, error) = ([reading(3), reading(3)], Err(Error::PeerInputs { device: 0, need: 288, limit: 256 }));
+    let limited = devices(Backend::new("cpu").with_peer_inputs(256), &[1]);
+    let (two, error) = ([reading(3), reading(3)], Err(Error::PeerInputs { device: 0, needed: 288, limit: 256 }));
     assert_eq!(validate::peer_inputs(&[reading(5)], &limited, 48, false), Ok(()));
     assert_eq!(validate::peer_inputs(&two, &limited, 48, false), error);
     assert_eq!(validate::peer_inputs(&two, &cpus(&[1]), 48, false), Ok(()));
@@ -96,7 +99,7 @@ fn v7_a_detached_cycle_and_an_empty_plan_are_errors() {
 fn v8_an_isolated_partition_is_an_error() {
     assert_eq!(shape(&[&[], &[0], &[]]), Err(Error::Isolated("c".into())));
     assert_eq!(shape(&[&[], &[0, 2], &[]]), Err(Error::Unreachable("c".into())));
-    assert!(matches!(shape(&[&[], &[9]]), Err(Error::Config(_))));
+    assert!(matches!(shape(&[&[], &[9]]), Err(Error::Settings(_))));
 }
 
 #[test]

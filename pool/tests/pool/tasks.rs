@@ -73,7 +73,7 @@ fn p18_the_urgent_request_is_served_first() {
 }
 
 #[test]
-fn f44_idle_workers_park_and_stay_parked() {
+fn idle_workers_park_and_stay_parked() {
     let pool = pool(3);
     pool.acquire(0).run(|seat| seat.for_each(64, &|_, _| thread::yield_now()));
     eventually(|| pool.activity().parked == 3);
@@ -83,7 +83,7 @@ fn f44_idle_workers_park_and_stay_parked() {
 }
 
 #[test]
-fn f45_the_default_size_is_what_the_process_may_use() {
+fn the_default_size_is_what_the_process_may_use() {
     assert_eq!(Pool::builder().build().unwrap().threads(), thread::available_parallelism().unwrap().get());
 }
 

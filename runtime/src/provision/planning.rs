@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tindra_backend::{Backend, Parallel, Serial};
 use tindra_ir::{Bindings, Graph, NodeId};
-use tindra_partitioner::{self as partitioner, Capabilities, Demand, Partitioner, Plan, Work};
+use tindra_partitioner::{self as partitioner, Capabilities, Cost, Memory, Partitioner, Plan};
 
 use crate::devices::{Devices, HostDevice};
 use crate::error::guarded;
@@ -31,8 +31,8 @@ pub(super) fn plan(devices: &Devices, threads: usize, graph: Graph, options: &Lo
         .with_mode(options.mode.clone())
         .with_sizes(options.sizes.clone())
         .with_replication(options.replication)
-        .with_peer_mode(options.peer)
-        .with_footprints(options.measure);
+        .with_peer_transfers(options.peer)
+        .with_measured_footprints(options.measure);
     if let Some(slots) = options.slots.or(options.resident.then_some(RESIDENT_SLOTS)) {
         partitioner = partitioner.with_slots(slots);
     }
@@ -57,9 +57,9 @@ fn describe_backend(host: &HostDevice, threads: usize, options: &LoadOptions) ->
         backend = backend.with_denied(operators);
     }
     if let Some((operations, bytes)) = host.info.speed() {
-        backend = backend.with_rates(operations, bytes);
+        backend = backend.with_speed(operations, bytes);
     }
-    host.info.peer_inputs().into_iter().fold(backend, partitioner::Backend::with_peer_input_limit)
+    host.info.peer_inputs().into_iter().fold(backend, partitioner::Backend::with_peer_inputs)
 }
 
 /// Whether a backend runs a node, given the sizes that would be set if it wants fixed shapes.
@@ -101,18 +101,18 @@ impl Capabilities for Asker {
         supports(&*self.backend, graph, node, &self.options.sizes)
     }
 
-    fn memory(&self, graph: &Graph, sizes: &Bindings) -> Result<Demand, String> {
+    fn memory(&self, graph: &Graph, sizes: &Bindings) -> Result<Memory, String> {
         let options = self.options.for_compiling().with_sizes(sizes.clone()).with_parallel(&self.threads);
         let memory = guarded(|| match self.backend.wants_fixed_shapes() {
             true => self.backend.estimate_memory(&graph.with_sizes(sizes)?, &options),
             false => self.backend.estimate_memory(graph, &options),
         });
-        memory.map(|memory| Demand::new(memory.constants(), memory.arena())).map_err(|error| error.to_string())
+        memory.map(|memory| Memory::new(memory.constants(), memory.arena())).map_err(|error| error.to_string())
     }
 
-    fn work(&self, graph: &Graph, node: NodeId, estimate: Work) -> Work {
+    fn cost(&self, graph: &Graph, node: NodeId, estimate: Cost) -> Cost {
         let (operations, bytes) = guarded(|| Ok(self.backend.cost_factors(graph, node))).unwrap_or((1.0, 1.0));
         let scaled = |plain: f64, factor: f64| if factor.is_finite() && factor >= 0.0 { plain * factor } else { plain };
-        Work::new(scaled(estimate.operations(), operations), scaled(estimate.bytes(), bytes))
+        Cost::new(scaled(estimate.operations(), operations), scaled(estimate.bytes(), bytes))
     }
 }

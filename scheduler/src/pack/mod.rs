@@ -77,7 +77,8 @@ impl Packer {
     }
 
     /// Makes every offset a multiple of `bytes`, a power of two.
-    pub fn alignment(mut self, bytes: usize) -> Self {
+    #[must_use]
+    pub fn with_alignment(mut self, bytes: usize) -> Self {
         self.alignment = bytes;
         self
     }
@@ -85,13 +86,15 @@ impl Packer {
     /// Where the heuristics fall short of the peak of live bytes, searches for a smaller arena. Effort counts work, not
     /// time, so results repeat; a unit is a million inner-loop iterations, or a few milliseconds. The default is 0.
     /// There is no search where thousands of buffers are alive at once.
-    pub fn effort(mut self, units: u32) -> Self {
+    #[must_use]
+    pub fn with_effort(mut self, units: u32) -> Self {
         self.effort = units;
         self
     }
 
     /// Aims the search at an arena of this size, and ends it there. By default it aims at the peak of live bytes.
-    pub fn target(mut self, arena_bytes: usize) -> Self {
+    #[must_use]
+    pub fn with_target(mut self, arena_bytes: usize) -> Self {
         self.target = arena_bytes;
         self
     }

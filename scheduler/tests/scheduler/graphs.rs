@@ -39,14 +39,14 @@ fn branches() -> Graph {
 #[test]
 fn s1_memory_aware_runs_the_hungry_branch_first() {
     let graph = branches();
-    let (schedule, _, peak) = plan(Scheduler::new().sharing(false), &graph);
+    let (schedule, _, peak) = plan(Scheduler::new().with_sharing(false), &graph);
     assert_eq!((names(&graph, &schedule), peak), (vec!["Transpose", "Slice", "Concat", "Concat"], 6464));
 }
 
 #[test]
 fn s2_topological_goes_left_to_right() {
     let graph = branches();
-    let (schedule, _, peak) = plan(Scheduler::new().sharing(false).strategy(Strategy::Topological), &graph);
+    let (schedule, _, peak) = plan(Scheduler::new().with_sharing(false).with_strategy(Strategy::Topological), &graph);
     assert_eq!((names(&graph, &schedule), peak), (vec!["Concat", "Transpose", "Slice", "Concat"], 6592));
 }
 
@@ -70,10 +70,10 @@ fn s4_a_long_chain_needs_no_stack() {
     let last = (0..100_000).fold(first, |x, _| builder.unary(UnaryOp::Neg, x).unwrap());
     let graph = finish(builder, last);
     for strategy in [Strategy::Topological, Strategy::MemoryAware] {
-        let order = Scheduler::new().strategy(strategy).order(&graph, &Bindings::new()).unwrap();
+        let order = Scheduler::new().with_strategy(strategy).order(&graph, &Bindings::new()).unwrap();
         assert!(order.into_iter().eq(graph.nodes()));
     }
-    assert_eq!(plan(Scheduler::new().sharing(false), &graph).1.arena_bytes(), 128);
+    assert_eq!(plan(Scheduler::new().with_sharing(false), &graph).1.arena_bytes(), 128);
 }
 
 #[test]

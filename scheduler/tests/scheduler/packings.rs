@@ -9,7 +9,7 @@ proptest! {
     #[test]
     fn packings_are_sound(shapes in prop::collection::vec((0..30u64, 0..10u64, 0..500usize), 0..40)) {
         let buffers: Vec<_> = shapes.iter().map(|&(start, length, bytes)| Buffer::new(start..start + length, bytes)).collect();
-        let packing = Packer::new().alignment(1).pack(&buffers)?;
+        let packing = Packer::new().with_alignment(1).pack(&buffers)?;
         prop_assert_eq!(check::packing(&buffers, packing.offsets(), packing.arena_bytes())?, packing.peak_live_bytes());
         prop_assert!(Packer::new().pack(&buffers)?.offsets().iter().all(|offset| offset % 64 == 0));
     }
@@ -17,7 +17,7 @@ proptest! {
     #[test]
     fn the_search_finds_the_optimum(shapes in prop::collection::vec((0..6u64, 1..4u64, 1..9usize), 1..7)) {
         let buffers: Vec<_> = shapes.iter().map(|&(start, length, bytes)| Buffer::new(start..start + length, bytes)).collect();
-        let packing = Packer::new().alignment(1).effort(5).pack(&buffers)?;
+        let packing = Packer::new().with_alignment(1).with_effort(5).pack(&buffers)?;
         check::packing(&buffers, packing.offsets(), packing.arena_bytes())?;
         prop_assert_eq!(packing.arena_bytes(), least_height(&buffers, [0; 10]));
     }
@@ -56,8 +56,8 @@ fn tiling(mut seed: usize) -> Vec<Buffer> {
 fn the_search_rebuilds_tilings_that_defeat_the_heuristics() {
     let mut defeats = 0;
     for buffers in (0..10).map(tiling) {
-        defeats += usize::from(Packer::new().alignment(1).pack(&buffers).unwrap().arena_bytes() > 256);
-        let search = || Packer::new().alignment(1).effort(100).pack(&buffers).unwrap();
+        defeats += usize::from(Packer::new().with_alignment(1).pack(&buffers).unwrap().arena_bytes() > 256);
+        let search = || Packer::new().with_alignment(1).with_effort(100).pack(&buffers).unwrap();
         assert_eq!(check::packing(&buffers, search().offsets(), 256), Ok(256));
         assert_eq!(search(), search());
     }
@@ -77,6 +77,6 @@ fn thousands_alive_at_once_are_packed_soundly() {
 fn bad_input_is_an_error() {
     let backward = std::ops::Range { start: 2, end: 1 };
     assert_eq!(Packer::new().pack(&[Buffer::new(backward, 1)]), Err(Error::BackwardLifetime(0)));
-    assert_eq!(Packer::new().alignment(0).pack(&[]), Err(Error::BadAlignment(0)));
+    assert_eq!(Packer::new().with_alignment(0).pack(&[]), Err(Error::BadAlignment(0)));
     assert_eq!(Packer::new().pack(&[Buffer::new(0..1, usize::MAX)]), Err(Error::TooLarge));
 }

@@ -51,7 +51,7 @@ impl Controls {
     }
 
     fn check_reachable(&self, fault: Fault) -> Result<()> {
-        self.check(fault).and_then(|()| self.check(Fault::Lost))
+        self.check(Fault::Lost).map_err(|error| Error::Lost(error.to_string())).and_then(|()| self.check(fault))
     }
 }
 

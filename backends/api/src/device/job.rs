@@ -106,7 +106,8 @@ impl Job {
     }
 
     /// Has `hook` called when the request is stopped, or now if it has been, for a device that does not poll. The hook
-    /// must not block, and may be called after the job has finished.
+    /// must not block, and may be called after the job has finished. It need not be called for the
+    /// [deadline](Self::deadline), which the device can keep itself.
     pub fn on_stop(&self, hook: impl FnOnce() + Send + 'static) {
         if let Some(requester) = &self.requester {
             requester.on_stop(Box::new(hook));
@@ -125,7 +126,8 @@ impl Job {
         self.busy = Some(busy);
     }
 
-    /// Ends the job. The request may go on, and complete, on this thread, so hold no lock.
+    /// Ends the job. The request may go on and complete on this thread, and its callback may block. So hold no lock,
+    /// and use no thread that other jobs cannot do without.
     pub fn finish(mut self, result: Result<()>) {
         self.end(|| result);
     }

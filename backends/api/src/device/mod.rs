@@ -3,6 +3,9 @@
 //! A device is asynchronous. Runs and copies are handed over and complete by callback, on any thread, possibly before
 //! the call returns. The author of a blocking backend needs none of this: [`LocalDevice`] does it for them.
 //!
+//! Only [`Device::start`] and [`Device::load`] may wait for the hardware or the network. The other methods, and the
+//! destructors of instances and resident values, are also called on compute threads and inside the device's callbacks.
+//!
 //! ```
 //! use std::sync::Arc;
 //! use tindra_backend::device::{Device, LocalDevice};
@@ -48,6 +51,9 @@ pub trait Device: Any + Send + Sync {
     }
 
     /// Whether it is out of reach for now. A host then prefers other devices, and asks again for each run.
+    ///
+    /// A lost device must fail the runs and copies that it holds or is given, with [`Error::Lost`] and in bounded time.
+    /// Once it is back its instances must work again, though its resident values may be gone.
     fn is_lost(&self) -> bool {
         false
     }

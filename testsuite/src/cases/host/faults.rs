@@ -52,6 +52,7 @@ fn losing_a_device_under_load_answers_each_request_once(subject: &Subject) -> Ch
                 .iter()
                 .all(|answer| matches!(&answer.result, Err(Error::Device { device, .. }) if device == "device1"))
         );
+        assert!(failed.iter().all(|answer| answer.result.as_ref().is_err_and(Error::is_lost_device)));
         assert_eq!((succeeded.len(), failed.len(), rig.host.statistics().total.count(Outcome::Failed)), (18, 2, 2));
         rig.host.remove("main")?;
         rig.assert_empty();

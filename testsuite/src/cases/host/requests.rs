@@ -20,7 +20,7 @@ cases! { "host":
     h8_a_saturated_network_uses_both_devices,
     h12_replicas_take_turns,
     h18_invalid_inputs_are_named,
-    f47_eight_threads_share_one_network,
+    eight_threads_share_one_network,
     sizes_beyond_those_loaded_for_are_refused,
     a_request_can_be_awaited,
     a_completion_may_block_and_submit_again,
@@ -89,7 +89,7 @@ fn h18_invalid_inputs_are_named(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn f47_eight_threads_share_one_network(subject: &Subject) -> Checked {
+fn eight_threads_share_one_network(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
     let network = rig.host.add("main", crate::fixtures::products(2)?, &LoadOptions::new())?;
     let run = |seed: usize| -> Checked<_> {

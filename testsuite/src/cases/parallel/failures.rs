@@ -22,7 +22,7 @@ cases! { "parallel":
 fn assert_blames<T: std::fmt::Debug>(result: Result<T>, culprit: &str) {
     let is_root_cause = |cause: &_| *cause != tindra_backend::Error::Stopped;
     assert!(
-        matches!(&result, Err(Error::Device { device, cause }) if device == culprit && is_root_cause(cause)),
+        matches!(&result, Err(Error::Device { device, cause, .. }) if device == culprit && is_root_cause(cause)),
         "{result:?} does not blame {culprit}"
     );
 }

@@ -30,7 +30,10 @@ fn refusal(rig: &Rig, graph: Graph, options: &LoadOptions) -> Checked<Error> {
 fn v1_logical_devices_need_physical_ones(subject: &Subject) -> Checked {
     let (rig, graph) = (subject.rig(2)?, powers(3, &[2.0, 2.0])?);
     let on = |last| cut(&[(&["pow0"], &[0]), (&["pow1"], &[1]), (&["output"], &[last])]);
-    assert!(matches!(refusal(&rig, graph.clone(), &on(2))?, Error::Partition(Broken::Count { need: 3, limit: 2, .. })));
+    assert!(matches!(
+        refusal(&rig, graph.clone(), &on(2))?,
+        Error::Partition(Broken::Count { needed: 3, limit: 2, .. })
+    ));
     expect(&rig.host.add("main", graph, &on(1))?, &FOURTH_POWERS)
 }
 
@@ -65,7 +68,7 @@ fn v4_peer_inputs_are_limited(subject: &Subject) -> Checked {
     let options = |count: usize| cut(&[(&terms[..count], &[0]), (&[], &[1])]).slots(48);
     expect(&limited()?.host.add("main", sum_of(5)?, &options(5))?, &[6.0, 12.0, 18.0])?;
     let error = refusal(&limited()?, sum_of(6)?, &options(6))?;
-    assert!(matches!(error, Error::Partition(Broken::PeerInputs { need: 288, limit: 256, .. })));
+    assert!(matches!(error, Error::Partition(Broken::PeerInputs { needed: 288, limit: 256, .. })));
     let unlimited = subject.rigged(2).map(|device| device.with_info(|info| info.with_peer_inputs(usize::MAX)));
     expect(&Rig::new(two_threads(), unlimited)?.host.add("main", sum_of(6)?, &options(6))?, &[7.0, 14.0, 21.0])
 }
