@@ -1,6 +1,6 @@
 //! Comparing a result with the expected one.
 
-use tindra_ir::{DType, Value};
+use tindra_ir::{DType, Tensor, Value};
 
 use crate::cases::Checked;
 
@@ -30,7 +30,20 @@ impl Tolerance {
 }
 
 pub(crate) fn compare(actual: &Value, expected: &Value, tolerance: Option<Tolerance>) -> Checked {
-    let (actual, expected) = (actual.tensor()?, expected.tensor()?);
+    match (actual, expected) {
+        (Value::None, Value::None) => Ok(()),
+        (_, Value::Tensor(expected)) => compare_tensors(actual.tensor()?, expected, tolerance),
+        (Value::Sequence(a, actual), Value::Sequence(b, expected)) if a == b && actual.len() == expected.len() => {
+            actual
+                .iter()
+                .zip(&**expected)
+                .try_for_each(|(actual, expected)| compare_tensors(actual, expected, tolerance))
+        }
+        _ => Err(format!("got {actual:?}, but expected {expected:?}").into()),
+    }
+}
+
+fn compare_tensors(actual: &Tensor, expected: &Tensor, tolerance: Option<Tolerance>) -> Checked {
     let (dtype, shape) = (expected.dtype(), expected.shape());
     if (actual.dtype(), actual.shape()) != (dtype, shape) {
         return Err(format!("got {}{:?}, but expected {dtype}{shape:?}", actual.dtype(), actual.shape()).into());

@@ -13,5 +13,8 @@ fn main() -> std::process::ExitCode {
         .gap("*::NonZero::*", WHY)
         .gap("*::Unique::*", WHY)
         .gap("*::NonMaxSuppression::*", WHY)
+        .gap("*::by_data", WHY)
+        .gap("*Sequence*", "it holds only tensors")
+        .gap("*::Optional*", "it holds only tensors")
         .run()
 }

@@ -1,12 +1,12 @@
 //! The operator cases. Sizes are mostly odd, so that they leave a remainder for any tile or vector width.
 
 use tindra_ir::DType::{self, BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
-use tindra_ir::Op;
 use tindra_ir::op::{Attention, BinaryOp, Cast, Conv, MatMul, Norm, Padding, Pool, PoolOp, Reduce, ReduceOp};
 use tindra_ir::op::{UnaryOp, Window};
+use tindra_ir::{Builder, Op, Result, ValueId};
 
 use super::recipe::Numbers::{Any, Awkward, Positive, Whole};
-use super::recipe::{Operand, Recipe, input, ints, sizes, weights};
+use super::recipe::{Operand, Recipe, all_results, input, ints, sizes, weights};
 
 pub(super) const FLOATS: &[DType] = &[F32, F64, F16, BF16];
 const SIGNED: &[DType] = &[F32, F64, F16, BF16, I64, I32, I16, I8];
@@ -21,8 +21,21 @@ pub(super) struct Catalogue(Vec<Recipe>);
 
 impl Catalogue {
     pub(super) fn add(&mut self, op: Op, variant: &str, dtypes: &[DType], operands: impl Into<Vec<Operand>>) {
-        let (operator, variant) = (op.name().to_owned(), variant.to_owned());
-        self.0.push(Recipe { operator, variant, dtypes: dtypes.to_vec(), op, operands: operands.into() });
+        self.add_graph(op.clone().name(), variant, dtypes, operands, move |builder, operands| {
+            all_results(builder, op.clone(), operands)
+        });
+    }
+
+    pub(super) fn add_graph(
+        &mut self,
+        operator: &str,
+        variant: &str,
+        dtypes: &[DType],
+        operands: impl Into<Vec<Operand>>,
+        build: impl Fn(&mut Builder, &[ValueId]) -> Result<Vec<ValueId>> + Send + Sync + 'static,
+    ) {
+        let (operator, variant, build) = (operator.to_owned(), variant.to_owned(), Box::new(build));
+        self.0.push(Recipe { operator, variant, dtypes: dtypes.to_vec(), build, operands: operands.into() });
     }
 }
 
@@ -32,6 +45,7 @@ pub(super) fn all() -> Vec<Recipe> {
         part(&mut catalogue);
     }
     super::rarer::add_to(&mut catalogue);
+    super::composite::add_to(&mut catalogue);
     catalogue.0
 }
 

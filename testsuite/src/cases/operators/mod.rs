@@ -4,8 +4,10 @@
 //! cases compile once, and run at several sizes with one context.
 
 mod catalogue;
+mod composite;
 mod rarer;
 mod recipe;
+mod repeated;
 
 use std::sync::Arc;
 
@@ -35,6 +37,7 @@ pub(super) fn cases() -> Vec<Case> {
             }
         }
     }
+    cases.extend(repeated::cases());
     cases
 }
 

@@ -1,6 +1,6 @@
-//! How an operator case is written down: one node, and a description of each operand.
+//! How an operator case is written down: a description of each operand, and the nodes that read them.
 
-use tindra_ir::{Bindings, Builder, DType, Dim, Graph, Op, Tensor, TensorType};
+use tindra_ir::{Bindings, Builder, DType, Dim, Graph, Op, Result, Tensor, TensorType, ValueId};
 
 use crate::cases::Checked;
 use crate::random::{Random, convert};
@@ -91,12 +91,20 @@ impl Operand {
     }
 }
 
+/// Adds the nodes, and gives the outputs.
+pub(super) type Build = dyn Fn(&mut Builder, &[ValueId]) -> Result<Vec<ValueId>> + Send + Sync;
+
+pub(super) fn all_results(builder: &mut Builder, op: Op, operands: &[ValueId]) -> Result<Vec<ValueId>> {
+    let node = builder.node(op, operands)?;
+    Ok(builder.graph().results(node).to_vec())
+}
+
 pub(super) struct Recipe {
     pub(super) operator: String,
     pub(super) variant: String,
     /// The first is also run at many sizes.
     pub(super) dtypes: Vec<DType>,
-    pub(super) op: Op,
+    pub(super) build: Box<Build>,
     pub(super) operands: Vec<Operand>,
 }
 
@@ -121,8 +129,7 @@ impl Recipe {
                 Kind::Sizes => builder.dims(&operand.dims())?,
             });
         }
-        let node = builder.node(self.op.clone(), &operands)?;
-        for (index, result) in builder.graph().results(node).to_vec().into_iter().enumerate() {
+        for (index, result) in (self.build)(&mut builder, &operands)?.into_iter().enumerate() {
             builder.output(&format!("y{index}"), result)?;
         }
         Ok(Sample { graph: builder.finish()?, inputs })
