@@ -158,6 +158,16 @@ impl Writer {
         self.node("Shape", &[x]).giving(DType::I64).add()
     }
 
+    /// Vectors, one after another.
+    pub fn join(&self, vectors: &[Wire]) -> Draft<'_> {
+        self.node("Concat", vectors).int("axis", 0)
+    }
+
+    /// To exactly the sizes that these vectors list.
+    pub fn reshaping(&self, x: Wire, sizes: &[Wire]) -> Draft<'_> {
+        self.node("Reshape", &[x, self.join(sizes).add()]).flag("allowzero", true).since(14)
+    }
+
     /// A function of several steps. On 16-bit floats it is computed in `f32`, and so rounded only once.
     pub fn formula<'w>(&'w self, operands: &[Wire], steps: impl FnOnce(&[Wire]) -> Draft<'w>) -> Draft<'w> {
         let dtype = operands[0].dtype;

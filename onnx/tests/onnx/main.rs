@@ -1,7 +1,8 @@
-//! The importer with the interpreter behind it. The pitfalls of the format are tested in the `tindra` crate, on every
+//! Import and export, with the interpreter behind them. The pitfalls of the format are tested in the `tindra` crate, on every
 //! backend.
 
 mod cases;
+mod export;
 mod mutation;
 mod table;
 mod wire;

@@ -1,4 +1,5 @@
-//! Attention, spelled out. ONNX's own operator needs opset 23, and treats a row that is all masked in only one way.
+//! Attention. ONNX's own operator needs opset 23 and treats a row that is all masked in only one way, so it is kept for
+//! where the formula, spelled out, could not be recognised again.
 
 use tindra_ir::DType;
 use tindra_ir::op::Attention;
@@ -7,7 +8,38 @@ use super::Site;
 use crate::export::draft::Draft;
 use crate::export::writer::Wire;
 
-pub fn spelled_out<'a>(n: &Site<'a>, attention: &Attention) -> Draft<'a> {
+pub fn attention<'a>(n: &Site<'a>, attention: &Attention) -> Draft<'a> {
+    let is_standard = attention.nan_to_zero == n.has(3) && attention.scale > 0.0;
+    if is_standard && !is_recognisable(n) {
+        // The standard operator does not broadcast a mask along the keys.
+        let mask = n.has(3).then(|| n.apply("Expand", &[n.operand(3), n.join(&[size(n, 0, 2), size(n, 1, 2)]).add()]));
+        let draft = n.node("Attention", &[0, 1, 2].map(|index| n.operand(index))).inputs([mask]);
+        return draft.float("scale", attention.scale).since(23);
+    }
+    let result = spelled_out(n, attention);
+    if (0..n.values().len()).all(|index| n.fact(index).rank().is_some()) {
+        return result;
+    }
+    // The products would lose the rank.
+    n.reshaping(result.add(), &[size(n, 0, 0), size(n, 0, 1), size(n, 0, 2), size(n, 2, 3)])
+}
+
+/// Whether the shapes show that the operands agree, which a rewrite must see before it fuses the formula.
+fn is_recognisable(n: &Site<'_>) -> bool {
+    let [Some(query), Some(key), Some(value)] = [0, 1, 2].map(|index| n.fact(index).shape()) else { return false };
+    let are_heads_known = query[1] == key[1] || query[1].fixed().and(key[1].fixed()).is_some();
+    query[0] == key[0] && key[..3] == value[..3] && are_heads_known && (!n.has(3) || n.fact(3).rank().is_some())
+}
+
+/// The size of an operand's axis, as a vector.
+fn size(n: &Site<'_>, index: usize, axis: usize) -> Wire {
+    match n.fact(index).shape().and_then(|shape| shape[axis].fixed()) {
+        Some(fixed) => n.ints(&[fixed]),
+        None => n.apply("Gather", &[n.shape(n.operand(index)), n.ints(&[axis as i64])]),
+    }
+}
+
+fn spelled_out<'a>(n: &Site<'a>, attention: &Attention) -> Draft<'a> {
     n.formula(&n.operands(), |operands| {
         let [key, value] = [1, 2].map(|index| with_repeated_heads(n, index, operands[index]));
         let key = n.node("Transpose", &[key]).ints("perm", &[0, 1, 3, 2]).add();
@@ -33,14 +65,8 @@ fn with_repeated_heads(n: &Site<'_>, index: usize, x: Wire) -> Wire {
     if heads(index).is_some_and(|own| own.is(1) || Some(own) == heads(0)) {
         return x;
     }
-    let size = |operand: usize, axis: usize| match n.fact(operand).shape().and_then(|shape| shape[axis].fixed()) {
-        Some(fixed) => n.ints(&[fixed]),
-        None => n.apply("Gather", &[n.shape(n.operand(operand)), n.ints(&[axis as i64])]),
-    };
-    let join = |sizes: &[Wire]| n.node("Concat", sizes).int("axis", 0).add();
-    let (one, wanted) = (n.ints(&[1]), size(0, 1));
-    let group = n.apply("Div", &[wanted, size(index, 1)]);
-    let repeated = n.apply("Expand", &[n.apply("Unsqueeze", &[x, n.ints(&[2])]), join(&[group, one, one])]);
-    let shape = join(&[size(index, 0), wanted, size(index, 2), size(index, 3)]);
-    n.node("Reshape", &[repeated, shape]).flag("allowzero", true).since(14).add()
+    let (one, wanted) = (n.ints(&[1]), size(n, 0, 1));
+    let group = n.apply("Div", &[wanted, size(n, index, 1)]);
+    let repeated = n.apply("Expand", &[n.apply("Unsqueeze", &[x, n.ints(&[2])]), n.join(&[group, one, one]).add()]);
+    n.reshaping(repeated, &[size(n, index, 0), wanted, size(n, index, 2), size(n, index, 3)]).add()
 }

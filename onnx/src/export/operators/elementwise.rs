@@ -30,7 +30,11 @@ pub fn unary<'a>(n: &Site<'a>, op: UnaryOp) -> Draft<'a> {
         UnaryOp::Clip { min, max } => {
             n.pass("Clip").inputs([min, max].map(|bound| Some(n.number(x.dtype, bound.into()))))
         }
-        UnaryOp::Expm1 | UnaryOp::Log1p => n.pass(op.name()).since(29),
+        UnaryOp::Expm1 if n.opset < 29 => n.formula(&[x], |x| {
+            let tangent = n.apply("Tanh", &[n.with_number("Mul", x[0], 0.5).add()]);
+            n.node("Mul", &[tangent, n.with_number("Add", n.apply("Exp", x), 1.0).add()])
+        }),
+        UnaryOp::Log1p if n.opset < 29 => n.formula(&[x], |x| log_one_plus(n, x[0])),
         UnaryOp::IsNan => n.pass("IsNaN"),
         _ => n.pass(op.name()),
     }
@@ -39,6 +43,14 @@ pub fn unary<'a>(n: &Site<'a>, op: UnaryOp) -> Draft<'a> {
 /// `x * (gate + 1) / 2`.
 fn gelu<'a>(n: &Site<'a>, x: Wire, gate: Wire) -> Draft<'a> {
     n.with_number("Mul", n.apply("Mul", &[x, n.with_number("Add", gate, 1.0).add()]), 0.5)
+}
+
+/// Near 0 the sum is rounded much, so what that adds to the logarithm is taken off again.
+fn log_one_plus<'a>(n: &Site<'a>, x: Wire) -> Draft<'a> {
+    let sum = n.with_number("Add", x, 1.0).add();
+    let excess = n.apply("Div", &[n.apply("Sub", &[n.with_number("Sub", sum, 1.0).add(), x]), sum]);
+    let is_small = n.with_number("Less", n.apply("Abs", &[x]), 0.5).giving(DType::Bool).add();
+    n.node("Sub", &[n.apply("Log", &[sum]), n.apply("Where", &[is_small, excess, n.number(x.dtype, 0.0)])])
 }
 
 pub fn binary<'a>(n: &Site<'a>, op: BinaryOp) -> Draft<'a> {

@@ -5,6 +5,7 @@ use tindra_ir::{Graph, NodeId, Op};
 
 use super::Site;
 use crate::export::draft::Draft;
+use crate::export::writer::Wire;
 
 fn multiplies_float_matrices(graph: &Graph, product: NodeId) -> bool {
     graph.operands(product).iter().all(|&x| graph.fact(x).rank() == Some(2) && graph.fact(x).dtype().is_float())
@@ -49,13 +50,10 @@ pub fn matmul<'a>(n: &Site<'a>, matmul: &MatMul) -> Draft<'a> {
 }
 
 /// A permutation lists every axis, so the leading ones are merged for it.
-fn swap_last_two_of_any_rank(n: &Site<'_>) -> crate::export::writer::Wire {
+fn swap_last_two_of_any_rank(n: &Site<'_>) -> Wire {
     let shape = n.shape(n.operand(1));
     let sizes = |start: i64, end: i64| n.apply("Slice", &[shape, n.ints(&[start]), n.ints(&[end])]);
-    let reshape = |x, sizes: &[_]| {
-        n.node("Reshape", &[x, n.node("Concat", sizes).int("axis", 0).add()]).flag("allowzero", true).since(14).add()
-    };
     let (leading, rows, columns) = (sizes(0, -2), sizes(-2, -1), sizes(-1, i64::MAX));
-    let matrices = reshape(n.operand(1), &[n.apply("ReduceProd", &[leading]), rows, columns]);
-    reshape(n.node("Transpose", &[matrices]).ints("perm", &[0, 2, 1]).add(), &[leading, columns, rows])
+    let matrices = n.reshaping(n.operand(1), &[n.apply("ReduceProd", &[leading]), rows, columns]).add();
+    n.reshaping(n.node("Transpose", &[matrices]).ints("perm", &[0, 2, 1]).add(), &[leading, columns, rows]).add()
 }

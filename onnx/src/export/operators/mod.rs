@@ -30,7 +30,7 @@ pub fn spell<'a>(n: &Site<'a>) -> Result<Draft<'a>> {
             let pieces = n.scope.sizes.borrow_mut().pieces(n, dims.elements())?;
             match dims.shape().is_empty() {
                 true => n.node("Squeeze", &[pieces[0], n.ints(&[0])]),
-                false => n.node("Concat", &pieces).int("axis", 0),
+                false => n.join(&pieces),
             }
         }
         Op::Identity => n.identity(),
@@ -104,7 +104,7 @@ pub fn spell<'a>(n: &Site<'a>) -> Result<Draft<'a>> {
         Op::Softmax { axis } => n.pass("Softmax").int("axis", *axis),
         Op::LayerNorm(norm) => reductions::layer_norm(n, norm),
         Op::RmsNorm(norm) => reductions::rms_norm(n, norm),
-        Op::Attention(attributes) => attention::spelled_out(n, attributes),
+        Op::Attention(attributes) => attention::attention(n, attributes),
 
         Op::Quantize(quantization) => quantized::quantize(n, quantization),
         Op::Dequantize(quantization) => quantized::dequantize(n, quantization),

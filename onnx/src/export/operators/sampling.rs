@@ -1,5 +1,6 @@
 //! Operators that read an image between its elements.
 
+use tindra_ir::DType;
 use tindra_ir::op::{Coordinates, GridSample, Interpolation, Resize, ResizeTarget, RoiMode, RoiPool};
 
 use super::Site;
@@ -42,7 +43,9 @@ pub fn resize<'a>(n: &Site<'a>, resize: &Resize) -> Result<Draft<'a>> {
 }
 
 pub fn grid_sample<'a>(n: &Site<'a>, sample: &GridSample) -> Result<Draft<'a>> {
-    let draft = n.pass("GridSample").since(if n.fact(0).rank() == Some(4) { 16 } else { 20 });
+    // Before opset 20 it takes only planes, and ONNX Runtime has no kernel for `f64`.
+    let is_plain = n.fact(0).rank() == Some(4) && n.fact(0).dtype() != DType::F64;
+    let draft = n.pass("GridSample").since(if is_plain { 16 } else { 20 });
     let prefix = if n.opset < 20 { "bi" } else { "" };
     let draft = match sample.interpolation {
         Interpolation::Nearest(_) => draft.text("mode", "nearest"),

@@ -8,6 +8,7 @@
 
 mod attention;
 mod dice;
+mod exported;
 mod grower;
 mod layers;
 mod spelled;
