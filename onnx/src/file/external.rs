@@ -58,6 +58,12 @@ impl ExternalData {
         Ok(Self::new(Place::Directories(directories.collect::<io::Result<_>>()?)))
     }
 
+    /// The path that a location stands for, if locations are paths.
+    pub fn path(&self, location: &str) -> Option<PathBuf> {
+        let Place::Directories(directories) = &self.place else { return None };
+        Some(directories[0].join(location))
+    }
+
     /// The weight at a location, if weights were given in place of files.
     pub fn weight(&self, location: &str) -> Result<Option<&Constant>> {
         let Place::Weights(weights) = &self.place else { return Ok(None) };

@@ -5,8 +5,8 @@ mod skim;
 mod source;
 mod tensor;
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::path::{Path, PathBuf};
 use std::{fmt, io, sync::Arc};
 
 use external::ExternalData;
@@ -16,7 +16,7 @@ pub(crate) use tensor::{Storage, element_code, element_type};
 use tindra_ir::{Constant, Graph, Tensor};
 
 use crate::error::{Error, Result, invalid};
-use crate::proto::{GraphProto, ModelProto};
+use crate::proto::{GraphProto, ModelProto, NodeProto};
 use crate::{ImportOptions, Limits, Metadata};
 
 /// An ONNX model that has been opened, and can be imported any number of times. Clones are cheap.
@@ -102,11 +102,8 @@ impl ModelFile {
     /// How often the file uses each operator, nested graphs and functions included. Operators outside the standard
     /// domain are named `domain.Name`.
     pub fn operator_counts(&self) -> BTreeMap<String, usize> {
-        let functions = self.proto.functions.iter().flat_map(|function| &function.node);
-        let mut pending: Vec<_> = self.graph().node.iter().chain(functions).collect();
         let mut counts = BTreeMap::new();
-        while let Some(node) = pending.pop() {
-            pending.extend(node.graphs().flat_map(|graph| &graph.node));
+        for node in self.all_nodes() {
             let name = match node.domain() {
                 crate::proto::STANDARD => node.op_type.clone(),
                 domain => format!("{domain}.{}", node.op_type),
@@ -114,6 +111,35 @@ impl ModelFile {
             *counts.entry(name).or_default() += 1;
         }
         counts
+    }
+
+    /// What each node goes by, which is its name or else its first output's, and its operator. Nested graphs and
+    /// functions are included.
+    pub fn nodes(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.all_nodes().map(|node| (node.label(), node.op_type.as_str()))
+    }
+
+    /// The files in which the model says that it has external data, used or not, each once. There are none unless it
+    /// was opened from a path or given a directory.
+    pub fn data_files(&self) -> Vec<PathBuf> {
+        let defaults = self.proto.functions.iter().flat_map(|function| &function.attribute_proto);
+        let attributes: Vec<_> = self.all_nodes().flat_map(|node| &node.attribute).chain(defaults).collect();
+        let graphs = || attributes.iter().filter_map(|attribute| attribute.g.as_deref()).chain([self.graph()]);
+        let sparse = attributes.iter().filter_map(|attribute| attribute.sparse_tensor.as_deref());
+        let sparse = sparse.chain(graphs().flat_map(|graph| &graph.sparse_initializer));
+        let tensors = (graphs().flat_map(|graph| &graph.initializer))
+            .chain(attributes.iter().filter_map(|attribute| attribute.t.as_deref()))
+            .chain(sparse.flat_map(|sparse| sparse.values.iter().chain(&sparse.indices)));
+        let locations: BTreeSet<_> = tensors.filter_map(tensor::location).collect();
+        locations.iter().filter_map(|location| self.storage.external.path(location)).collect()
+    }
+
+    fn all_nodes(&self) -> impl Iterator<Item = &NodeProto> {
+        let functions = self.proto.functions.iter().flat_map(|function| &function.node);
+        let mut pending: VecDeque<_> = self.graph().node.iter().chain(functions).collect();
+        std::iter::from_fn(move || {
+            pending.pop_front().inspect(|node| pending.extend(node.graphs().flat_map(|graph| &graph.node)))
+        })
     }
 
     /// Reads the main graph's initializer of this name: the default of an input that need not be fed.

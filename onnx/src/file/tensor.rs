@@ -83,8 +83,7 @@ impl Storage {
     fn dense(&self, tensor: &TensorProto) -> Result<Constant> {
         let dtype = element_type(tensor.data_type.into())?;
         let (shape, needed) = self.layout(dtype, &tensor.dims)?;
-        let (source, offset, length) = if tensor.data_location == EXTERNAL {
-            let location = external_entry(tensor, "location").unwrap_or_default();
+        let (source, offset, length) = if let Some(location) = location(tensor) {
             if let Some(weight) = self.external.weight(&location)? {
                 let is_declared = (weight.dtype(), weight.shape()) == (dtype, &shape);
                 let (given, sizes) = (weight.dtype(), weight.shape());
@@ -140,6 +139,11 @@ impl Storage {
         }
         Ok(dense)
     }
+}
+
+/// Where the tensor's bytes are, if they are external.
+pub fn location(tensor: &TensorProto) -> Option<Cow<'_, str>> {
+    (tensor.data_location == EXTERNAL).then(|| external_entry(tensor, "location").unwrap_or_default())
 }
 
 fn external_entry<'a>(tensor: &'a TensorProto, key: &str) -> Option<Cow<'a, str>> {

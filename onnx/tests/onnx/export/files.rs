@@ -90,6 +90,8 @@ fn a_model_is_saved_in_pieces_with_its_weights_in_it_or_beside_it() {
 
     assert_eq!(with_largest_file(&graph, 1 << 20).save(&path).unwrap(), length("m.onnx") + length("m.onnx.data"));
     assert!(length("m.onnx") < 400 && source.longest_read.load(Relaxed) <= 1 << 20);
+    let data_files = ModelFile::open(&path, &Limits::default()).unwrap().data_files();
+    assert_eq!(data_files, [directory.path().canonicalize().unwrap().join("m.onnx.data")]);
     for back in [inside, load(&path).unwrap()] {
         assert_eq!(run(&back, &[]).unwrap(), run(&graph, &[]).unwrap());
     }

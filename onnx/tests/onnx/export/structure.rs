@@ -82,6 +82,7 @@ fn ports_and_names_are_kept_however_they_repeat() -> Outcome {
     let layers: Vec<_> = back.nodes().filter(|&node| *back.op(node) == Op::Unary(UnaryOp::Gelu)).collect();
     assert_eq!([named("twin"), named("Erf")], [1, 3].map(|layer| back.results(layers[layer])[0]));
     assert_eq!(back.node_name(layers[0]), Some("layer"));
+    assert!(exported(&graph).nodes().any(|node| node == ("layer", "Mul")));
     Ok(())
 }
 
