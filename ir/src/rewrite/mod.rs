@@ -16,6 +16,7 @@ mod nested;
 mod norms;
 mod padding;
 mod pattern;
+mod quantized;
 mod sweep;
 mod views;
 
@@ -50,6 +51,8 @@ const AFTER_FOLDING: &[Rule] = &[
     padding::nothing_added,
     padding::into_convolution,
     broadcasts::expand_last,
+    quantized::round_trip,
+    quantized::dequantize_last,
     iota::never_negative,
     activations::gated,
     norms::root_mean_square,
@@ -60,7 +63,8 @@ const AFTER_FOLDING: &[Rule] = &[
 
 /// Rules that would repeat work if another node read what they absorb. They wait for the second sweep, before which
 /// the readers that only wanted a shape have gone.
-const FUSIONS: &[Rule] = &[norms::scale_and_bias, attention::spelled_out, views::unflattened_product];
+const FUSIONS: &[Rule] =
+    &[norms::scale_and_bias, attention::spelled_out, views::unflattened_product, quantized::quantize_first];
 
 /// Simplifies a graph, and those nested in it, without changing its inputs or what it computes, rounding apart.
 ///

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use tindra::ir::op::BinaryOp::{self, Add, Div, Mul, Pow, Sub};
-use tindra::ir::op::{Cast, Conv, PadMode, Probe, ReduceOp, UnaryOp, Window};
-use tindra::ir::{Builder, ByteSource, Constant, DType, Dim, Graph, Op, Result, Tensor, TensorType, ValueId};
+use tindra::ir::op::{Cast, Conv, PadMode, Pool, PoolOp, Probe, Quantization, ReduceOp, UnaryOp, Window};
+use tindra::ir::{Builder, ByteSource, Constant, DType, Dim, Graph, Op, Result, Tensor, TensorType, Value, ValueId};
+use tindra_backend::{Backend, CompileOptions, Run};
+use tindra_interpreter::Interpreter;
 
 fn dims(shape: &str) -> Vec<Dim> {
     shape.split_whitespace().map(|size| size.parse::<i64>().map_or(Dim::symbol(size), Dim::from)).collect()
@@ -280,4 +282,54 @@ fn a_product_of_flattened_rows_is_done_on_their_own_axes() {
         b.reshape(biased, &dims("b s 400"))
     });
     assert_eq!(lines[1..], ["%1 = MatMul %x, %0: f32[b, s, 400]  // \"dense\"", "%2 = Add %1, 2.0: f32[b, s, 400]"]);
+}
+
+fn converted(b: &mut Builder, op: fn(Quantization) -> Op, x: ValueId, scale: f64) -> Result<ValueId> {
+    let parameters = [b.scalar(DType::F32, scale)?, b.constant(Tensor::scalar(-3i8))?];
+    b.add(op(Quantization::along(1)), &[x, parameters[0], parameters[1]])
+}
+
+fn operators(lines: &[String]) -> Vec<&str> {
+    let names = lines.iter().filter_map(|line| line.split([' ', '(']).nth(2));
+    names.filter(|&name| name != "Constant").collect()
+}
+
+#[test]
+fn integers_stay_integers_while_they_are_only_moved() {
+    let moved = |last_scale: f64| {
+        rewritten("1 2 4 4", |b, x| {
+            let bytes = converted(b, Op::Quantize, x, 0.3)?;
+            let x = converted(b, Op::Dequantize, bytes, 0.3)?;
+            let x = b.transpose(x, &[0, 1, 3, 2])?;
+            let x = b.add(Op::Pool(Pool::new(PoolOp::Max, &[2, 2], Window::default())), &[x])?;
+            converted(b, Op::Quantize, x, last_scale)
+        })
+    };
+    assert_eq!(operators(&moved(0.3)), ["Quantize", "Transpose", "MaxPool"]);
+    assert_eq!(operators(&moved(0.4)), ["Quantize", "Transpose", "Dequantize", "Quantize", "MaxPool"]);
+}
+
+#[test]
+fn a_quantized_table_is_looked_up_before_it_is_widened() {
+    for (axis, scales, expected) in [
+        (0, vec![0.5f32], [2.0, 2.5, 0.0, 0.5]),
+        (0, vec![1.0, 2.0, 4.0], [16.0, 20.0, 0.0, 1.0]),
+        (1, vec![1.0, 2.0], [4.0, 10.0, 0.0, 2.0]),
+    ] {
+        let mut b = Builder::new();
+        let ids = b.input("ids", TensorType::new(DType::I64, dims("1 n"))).unwrap();
+        let table = Tensor::from_vec(&[3, 2], vec![1i8, 2, 3, 4, 5, 6]).unwrap();
+        let zero_points = Tensor::vector(vec![1i8; scales.len()]);
+        let operands = [table, Tensor::vector(scales), zero_points].map(|tensor| b.constant(tensor).unwrap());
+        let table = b.add(Op::Dequantize(Quantization::along(axis)), &operands).unwrap();
+        let y = b.add(Op::Gather { axis: 0 }, &[table, ids]).unwrap();
+        b.output("y", y).unwrap();
+        let graph = tindra::optimize(b.finish().unwrap());
+        assert!(!graph.to_string().contains("f32[3, 2]"), "{graph}");
+
+        let program = Interpreter::new().compile(graph, &CompileOptions::default()).unwrap();
+        let (ids, mut outputs) = (Tensor::from_vec(&[1, 2], vec![-1i64, 0]).unwrap(), [Value::None]);
+        program.runner().run(&[ids.into()], &mut outputs, &Run::default()).unwrap();
+        assert_eq!(outputs[0].tensor().unwrap().as_slice::<f32>().unwrap(), expected);
+    }
 }

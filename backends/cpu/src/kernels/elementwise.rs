@@ -4,8 +4,9 @@ use tindra_backend::Result;
 use tindra_ir::DType;
 
 use super::convert::{read_floats, write_floats};
-use super::formula::{Formula, Slot};
-use super::function::{Block, Source};
+use super::formula::Formula;
+use super::function::{Function, Source};
+use super::int8::{as_byte, store_bytes};
 use super::walk::{Patch, Walk};
 use super::{Call, Kernel, MOST_OPERANDS, Operands, Rows, Scratch};
 use crate::simd::{LANES, Vector, dispatch};
@@ -55,19 +56,15 @@ impl Elementwise {
             };
         }
         let last = self.formula.instructions.len() - 1;
-        for (index, instruction) in self.formula.instructions.iter().enumerate() {
-            let sources = instruction.operands.map(|slot| match slot {
-                Slot::Input(k) => sources[k],
-                Slot::Number(k) => self.formula.splat(k),
-                Slot::Result(k) => Source::rows(register(inputs + k)),
-            });
+        for index in 0..=last {
             let target = if index == last && is_direct(inputs) { direct(inputs) } else { register(inputs + index) };
-            instruction.function.apply(call.isa, &Block { sources, target, rows, columns });
+            self.formula.apply(call.isa, index, (target, rows, columns), |k| sources[k], |k| register(inputs + k));
         }
         if !is_direct(inputs) {
             let (dtype, from, to) = (self.dtypes[inputs], register(inputs + last), start(inputs));
             let strides = (walk.row_stride(inputs), walk.column_stride(inputs));
-            dispatch!(call.isa, unstage(dtype, from, to, strides, rows, columns));
+            let is_quantized = matches!(self.formula.instructions[last].function, Function::Quantize(..));
+            dispatch!(call.isa, unstage((dtype, is_quantized), from, to, strides, rows, columns));
         }
     }
 }
@@ -81,20 +78,11 @@ impl Kernel for Flat {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (instruction, output) = (&self.0.instructions[0], call.operands.last());
-        call.for_ranges(output.shape[0], instruction.function.cost(), |part, _| {
+        let output = call.operands.last();
+        call.for_ranges(output.shape[0], self.0.instructions[0].function.cost(), |part, _| {
             let from_start = |start: *mut f32| Rows { start: start.add(part.start), stride: 0 };
-            let target = from_start(output.start());
-            let mut block = Block { sources: [Source::rows(target); 3], target, rows: 1, columns: part.len() };
-            // Filled in place: building the array first and moving it stalls on its own stores.
-            for (source, &slot) in block.sources.iter_mut().zip(&instruction.operands).take(instruction.arity) {
-                *source = match slot {
-                    Slot::Input(k) => Source::rows(from_start(call.operand(k).start())),
-                    Slot::Number(k) => self.0.splat(k),
-                    Slot::Result(_) => unreachable!("there is one instruction"),
-                };
-            }
-            instruction.function.apply(call.isa, &block);
+            let input = |k: usize| Source::rows(from_start(call.operand(k).start()));
+            self.0.apply(call.isa, 0, (from_start(output.start()), 1, part.len()), input, |_| Rows::NONE);
         })
     }
 }
@@ -150,7 +138,7 @@ unsafe fn stage<V: Vector>(
 
 #[inline(always)]
 unsafe fn unstage<V: Vector>(
-    dtype: DType,
+    (dtype, is_quantized): (DType, bool),
     from: Rows,
     to: *mut u8,
     (row_stride, column_stride): (usize, usize),
@@ -164,6 +152,11 @@ unsafe fn unstage<V: Vector>(
             V::load(from.add(done)).store_f16(to.cast::<u16>().add(done));
             done += LANES;
         }
-        write_floats(dtype, from.add(done), to.add(done * 2), column_stride, columns - done);
+        while is_quantized && dtype.bits() == 8 && column_stride == 1 && done + 2 * LANES <= columns {
+            let pair = [as_byte(V::load(from.add(done))), as_byte(V::load(from.add(done + LANES)))];
+            store_bytes(pair, to.add(done), 2 * LANES);
+            done += 2 * LANES;
+        }
+        write_floats(dtype, from.add(done), to.add(done * (dtype.bits() / 8)), column_stride, columns - done);
     }
 }

@@ -1,7 +1,8 @@
 //! A fused chain of element-wise functions, as a short program over numbered slots.
 
 use super::Rows;
-use super::function::{Function, Source};
+use super::function::{Block, Function, Source};
+use crate::simd::Isa;
 
 /// Where an instruction finds an operand.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -15,9 +16,7 @@ pub enum Slot {
 #[derive(Clone, Debug)]
 pub struct Instruction {
     pub function: Function,
-    /// Unused ones repeat the first.
-    pub operands: [Slot; 3],
-    pub arity: usize,
+    pub operands: Vec<Slot>,
 }
 
 /// Its value is that of its last instruction.
@@ -41,14 +40,31 @@ impl Formula {
         Slot::Number(self.numbers.len() - 1)
     }
 
-    /// One of the numbers, as an operand.
-    pub fn splat(&self, number: usize) -> Source {
-        Source::splats(Rows { start: self.numbers[number].as_ptr().cast_mut(), stride: 0 })
+    /// Runs an instruction on a block, given where its inputs and the earlier results lie.
+    #[inline(always)]
+    pub unsafe fn apply(
+        &self,
+        isa: Isa,
+        index: usize,
+        (target, rows, columns): (Rows, usize, usize),
+        input: impl Fn(usize) -> Source,
+        result: impl Fn(usize) -> Rows,
+    ) {
+        let instruction = &self.instructions[index];
+        let mut block = Block { sources: [Source::rows(target); 3], target, rows, columns };
+        // Filled in place: building the array first and moving it stalls on its own stores.
+        for (source, &slot) in block.sources.iter_mut().zip(&instruction.operands) {
+            *source = match slot {
+                Slot::Input(k) => input(k),
+                Slot::Number(k) => Source::splats(Rows { start: self.numbers[k].as_ptr().cast_mut(), stride: 0 }),
+                Slot::Result(k) => Source::rows(result(k)),
+            };
+        }
+        instruction.function.apply(isa, &block);
     }
 
     pub fn push(&mut self, function: Function, operands: &[Slot]) -> Slot {
-        let (arity, operands) = (operands.len(), std::array::from_fn(|k| *operands.get(k).unwrap_or(&operands[0])));
-        self.instructions.push(Instruction { function, operands, arity });
+        self.instructions.push(Instruction { function, operands: operands.to_vec() });
         Slot::Result(self.instructions.len() - 1)
     }
 

@@ -12,6 +12,10 @@ pub enum Function {
     Binary(BinaryOp),
     /// `b` where `a` is true, and `c` elsewhere.
     Select,
+    /// `a` in steps of `b`, rounded, plus `c`, and kept within these bounds. NaN becomes 0.
+    Quantize(f32, f32),
+    /// `(a - c) * b`.
+    Dequantize,
 }
 
 /// An operand of a function.
@@ -49,7 +53,7 @@ impl Function {
     pub fn is_supported(self) -> bool {
         use {BinaryOp as B, UnaryOp as U};
         match self {
-            Self::Copy | Self::Select => true,
+            Self::Copy | Self::Select | Self::Quantize(..) | Self::Dequantize => true,
             Self::Unary(U::Clip { min, max }) => !min.is_nan() && !max.is_nan(),
             Self::Unary(op) => {
                 matches!(op, U::Abs | U::Neg | U::Sign | U::Relu | U::Reciprocal | U::Sqrt | U::Exp | U::Log | U::Erf)
@@ -153,6 +157,11 @@ unsafe fn combine<V: Vector>(function: Function, block: &Block) {
     match function {
         Function::Copy => map!(block, |a| a),
         Function::Select => map!(block, |a, b, c| a.equal(zero).select(c, b)),
+        Function::Quantize(low, high) => map!(block, |a, b, c| {
+            let steps = (a / b).round() + c;
+            steps.and(steps.equal(steps)).at_least(V::splat(low)).at_most(V::splat(high))
+        }),
+        Function::Dequantize => map!(block, |a, b, c| (a - c) * b),
         Function::Binary(BinaryOp::Add) => map!(block, |a, b| a + b),
         Function::Binary(BinaryOp::Sub) => map!(block, |a, b| a - b),
         Function::Binary(BinaryOp::Mul | BinaryOp::And) => map!(block, |a, b| a * b),

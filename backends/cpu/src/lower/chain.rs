@@ -6,12 +6,15 @@ use tindra_ir::{DType, Dim, Graph, NodeId, Op, ValueId};
 
 use super::Compiler;
 use super::constants::constant_shape;
+use super::integers::Integers;
+use super::quantization::grid_of;
 use super::segment::Lowering;
 use super::stages::Place;
 use super::view::View;
 use crate::kernels::convert::is_float;
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::function::Function;
+use crate::kernels::int8::ByteEpilogue;
 
 /// A number for each column.
 #[derive(Clone)]
@@ -26,6 +29,9 @@ pub struct Chain {
     pub result: ValueId,
     /// The axis of the result that holds the product's columns.
     pub axis: usize,
+    /// What it multiplies, if that is bytes. Only then can the epilogue take and give bytes, on these `grids`.
+    pub integers: Option<Integers>,
+    pub grids: ByteEpilogue,
     columns: usize,
     scale: Option<PerColumn>,
     bias: Option<PerColumn>,
@@ -46,25 +52,14 @@ impl Chain {
         let (result, weights) = (graph.results(node)[0], constant_shape(graph, stages, operands[1]));
         let Some(weights) = weights.filter(|shape| !shape.contains(&0)) else { return Ok(None) };
         let (fact, rank) = (graph.fact(result), graph.fact(result).rank().unwrap_or(0));
-        let is_single =
-            |value: ValueId| graph.fact(value).shape().is_some_and(|shape| shape.iter().all(|size| size.is(1)));
-        let is_cast = |&reader: &NodeId| matches!(graph.op(reader), Op::Cast(cast) if cast.to == DType::F32);
-        let cast = graph.sole_reader(result).filter(|reader| is_cast(reader) && compiler.options.optimize());
+        let (is_conv, is_integer) =
+            (matches!(op, Op::Conv(_) | Op::ConvInteger(_)), matches!(op, Op::ConvInteger(_) | Op::MatMulInteger));
+        let integers = Integers::of_operator(compiler, node).filter(|_| is_integer);
         let is_packable = match op {
-            Op::Conv(conv) => is_float(fact.dtype()) && rank <= 5 && !conv.window.ceil_mode,
-            // Sums that are rounded to floats at once may as well be made in floats.
-            Op::ConvInteger(conv) => {
-                let is_usual = rank <= 5 && !conv.window.ceil_mode && is_single(operands[2]);
-                is_usual && stages.is_constant(graph, operands[3]) && cast.is_some()
-            }
-            Op::MatMul(_) => is_float(fact.dtype()) && weights.len() == 2,
-            _ => {
-                let by_column = constant_shape(graph, stages, operands[3])
-                    .is_some_and(|shape| shape.iter().rev().skip(1).all(|&n| n == 1));
-                weights.len() == 2 && is_single(operands[2]) && by_column
-            }
-        };
-        let axis = if matches!(op, Op::Conv(_) | Op::ConvInteger(_)) { 1 } else { rank.saturating_sub(1) };
+            Op::Conv(conv) | Op::ConvInteger(conv) => rank <= 5 && !conv.window.ceil_mode,
+            _ => weights.len() == 2,
+        } && (is_float(fact.dtype()) || integers.is_some());
+        let axis = if is_conv { 1 } else { rank.saturating_sub(1) };
         let Some(columns) = fact.shape().filter(|_| is_packable).and_then(|shape| shape[axis].size()) else {
             return Ok(None);
         };
@@ -72,12 +67,18 @@ impl Chain {
             nodes: vec![node],
             result,
             axis,
+            integers,
+            grids: ByteEpilogue::default(),
             columns,
             scale: None,
             bias: None,
             residual: None,
             activation: None,
         };
+        let column_axis = usize::from(matches!(op, Op::MatMul(matmul) if !matmul.transpose_b));
+        if !is_integer && let Some((integers, scales)) = Integers::behind(compiler, node, column_axis)? {
+            (chain.integers, chain.scale) = (Some(integers), Some(PerColumn::Fixed(scales)));
+        }
         if let (Op::Conv(_), Some(&bias)) = (op, operands.get(2)) {
             chain.bias = Some(match stages.is_constant(graph, bias) {
                 true => PerColumn::Fixed(compiler.constants.floats(graph, bias)?),
@@ -87,19 +88,42 @@ impl Chain {
         Ok(Some(chain))
     }
 
-    /// Takes on the one reader of the result, if the epilogue can do it.
-    pub fn absorb(&mut self, compiler: &mut Compiler<'_>, node: NodeId) -> Result<bool> {
-        let graph = compiler.graph;
-        let (fact, Some(&result)) = (graph.fact(self.result), graph.results(node).first()) else { return Ok(false) };
-        if self.activation.is_some() || graph.fact(result).shape() != fact.shape() {
-            return Ok(false);
-        }
+    /// Takes on the one reader of the result, if it `is_free` and the epilogue can do it.
+    pub fn grow(&mut self, compiler: &mut Compiler<'_>, is_free: impl Fn(NodeId) -> bool) -> Result<bool> {
+        let (graph, stages, place) = (compiler.graph, compiler.stages, compiler.stages.place(self.nodes[0]));
+        let fact = graph.fact(self.result);
+        let next = |value: ValueId| {
+            let node = graph.sole_reader(value).filter(|&node| is_free(node) && stages.place(node) == place)?;
+            let &result = graph.results(node).first()?;
+            (graph.fact(result).shape() == fact.shape()).then_some((node, result))
+        };
+        let Some((mut node, mut result)) = next(self.result) else { return Ok(false) };
         let absorbed = match (graph.op(node), graph.operands(node)) {
+            (Op::Quantize(_), &[x, ..]) if x == self.result && self.integers.is_some() => {
+                self.grids.output = grid_of(graph, node);
+                self.grids.output.is_some()
+            }
+            // Quantizers round a product before they add to it. Without the sum, its readers want the bytes.
+            (Op::Dequantize(_), _) if self.grids.output.is_some() && grid_of(graph, node) == self.grids.output => {
+                let Some((sum, total)) = next(result).filter(|_| self.activation.is_none()) else { return Ok(false) };
+                let (Op::Binary(BinaryOp::Add), &[a, b]) = (graph.op(sum), graph.operands(sum)) else {
+                    return Ok(false);
+                };
+                if a == b || !self.take_residual(compiler, if a == result { b } else { a }) {
+                    return Ok(false);
+                }
+                self.grids.rounding = self.grids.output.take();
+                self.nodes.push(node);
+                (node, result) = (sum, total);
+                true
+            }
+            _ if self.activation.is_some() => false,
             (Op::Cast(cast), _) => fact.dtype() == DType::I32 && cast.to == DType::F32,
             _ if !is_float(fact.dtype()) || graph.fact(result).dtype() != fact.dtype() => false,
             (&Op::Unary(op), _) if Function::Unary(op).is_supported() => self.activation.replace(op).is_none(),
             (&Op::Binary(op), &[a, b]) if a != b && (a == self.result || op.is_commutative()) => {
-                self.absorb_binary(compiler, op, if a == self.result { b } else { a })?
+                self.grids.rounding.is_none()
+                    && self.absorb_binary(compiler, op, if a == self.result { b } else { a })?
             }
             _ => false,
         };
@@ -110,14 +134,26 @@ impl Chain {
         Ok(absorbed)
     }
 
+    /// Takes a term that has the result's shape, or else a whole row of it.
+    fn take_residual(&mut self, compiler: &Compiler<'_>, term: ValueId) -> bool {
+        let graph = compiler.graph;
+        let is_row = || self.is_per_column(graph, term) && graph.fact(term).scalar().is_none();
+        if self.residual.is_some() || !(graph.fact(term).shape() == graph.fact(self.result).shape() || is_row()) {
+            return false;
+        }
+        let bytes = compiler.dequantized(term, self.nodes[0]).filter(|_| self.integers.is_some() && !is_row());
+        (self.residual, self.grids.residual) =
+            (Some(bytes.map_or(term, |(bytes, _)| bytes)), bytes.map(|(_, grid)| grid));
+        true
+    }
+
     fn absorb_binary(&mut self, compiler: &mut Compiler<'_>, op: BinaryOp, other: ValueId) -> Result<bool> {
         let graph = compiler.graph;
         if !matches!(op, BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Div) {
             return Ok(false);
         }
         if !self.is_per_column(graph, other) {
-            let is_residual = op == BinaryOp::Add && graph.fact(other).shape() == graph.fact(self.result).shape();
-            return Ok(is_residual && self.residual.is_none() && self.residual.replace(other).is_none());
+            return Ok(op == BinaryOp::Add && self.take_residual(compiler, other));
         }
         if !compiler.stages.is_constant(graph, other) {
             let slot = match op {
@@ -125,7 +161,7 @@ impl Chain {
                 BinaryOp::Add
                     if self.bias.is_some() && graph.fact(other).shape() == graph.fact(self.result).shape() =>
                 {
-                    return Ok(self.residual.is_none() && self.residual.replace(other).is_none());
+                    return Ok(self.take_residual(compiler, other));
                 }
                 BinaryOp::Add => &mut self.bias,
                 _ => return Ok(false),
@@ -187,8 +223,13 @@ impl Lowering<'_, '_> {
             });
         }
         if let Some(residual) = chain.residual {
-            let view = self.view(residual)?.permute(order);
-            inputs.push(self.fitted(&view, DType::F32, View::as_rows)?);
+            let (view, shape) = (self.view(residual)?, self.shape(chain.result));
+            inputs.push(if view.shape == shape {
+                self.fitted(&view.permute(order), self.stored_dtype(residual), View::as_rows)?
+            } else {
+                self.expect_broadcast(&view.shape, shape);
+                self.vector_of(&view, &chain.columns.into())?.with_rank(0, 2)
+            });
         }
         let [has_scale, has_bias] = [&chain.scale, &chain.bias].map(Option::is_some);
         Ok(Epilogue { has_scale, has_bias, has_residual: chain.residual.is_some(), activation: chain.activation })

@@ -10,6 +10,7 @@ use tindra_ir::{Bindings, ByteSource, Constant, Graph, NodeId, Tensor, Value, Va
 
 use super::stages::Stages;
 use crate::kernels::gemm::{Matrix, Packer, Weights};
+use crate::kernels::int8::ByteWeights;
 use crate::memory::{Block, Store};
 use crate::simd::Isa;
 
@@ -18,6 +19,8 @@ pub struct Constants<'a> {
     handles: HashMap<ValueId, Constant>,
     /// By value, the readers that have not been lowered yet.
     readers_left: Vec<usize>,
+    /// By value, whether it is a constant or is made from constants while compiling.
+    is_constant: Vec<bool>,
     stored: Stored<ValueId>,
     /// What all nested graphs have stored, by the handles' identities, so that branches share their weights. Their
     /// operators keep those handles alive until compiling ends.
@@ -33,11 +36,13 @@ pub struct Constants<'a> {
 pub struct Stored<K> {
     copies: HashMap<K, Block>,
     packed: HashMap<(K, Matrix), Weights>,
+    /// By their zero points too.
+    bytes: HashMap<(K, Matrix, Vec<i32>), Arc<ByteWeights>>,
 }
 
 impl<K> Default for Stored<K> {
     fn default() -> Self {
-        Self { copies: HashMap::new(), packed: HashMap::new() }
+        Self { copies: HashMap::new(), packed: HashMap::new(), bytes: HashMap::new() }
     }
 }
 
@@ -58,7 +63,13 @@ impl ByteSource for Zeros {
 }
 
 impl<'a> Constants<'a> {
-    pub fn take_from(graph: &mut Graph, isa: Isa, options: &CompileOptions<'a>, only_counts: bool) -> Self {
+    pub fn take_from(
+        graph: &mut Graph,
+        stages: &Stages,
+        isa: Isa,
+        options: &CompileOptions<'a>,
+        only_counts: bool,
+    ) -> Self {
         let handles: HashMap<ValueId, Constant> =
             graph.values().filter_map(|value| Some((value, graph.take_constant(value)?))).collect();
         let expected = handles.values().fold(0usize, |sum, constant| sum.saturating_add(constant.byte_length()));
@@ -66,6 +77,7 @@ impl<'a> Constants<'a> {
             packer: Packer::new(isa, Store::new(expected, only_counts), options.parallel()),
             handles,
             readers_left: graph.values().map(|x| graph.readers(x).len() + usize::from(graph.is_output(x))).collect(),
+            is_constant: graph.values().map(|value| stages.is_constant(graph, value)).collect(),
             stored: Stored::default(),
             nested: Stored::default(),
             is_nested: false,
@@ -92,7 +104,6 @@ impl<'a> Constants<'a> {
             } else {
                 let derived = self.derive(graph, node).map_err(|error| error.at(graph.describe(node)))?;
                 self.handles.insert(next, derived);
-                self.release_operands(graph, node);
             }
         }
         Ok(self.handles[&value].clone())
@@ -115,15 +126,20 @@ impl<'a> Constants<'a> {
         Ok(results.swap_remove(0).into_tensor()?.into())
     }
 
-    /// Notes that a node needs its operands no more.
+    /// Notes that a node needs its operands no more. A derived constant keeps its own operands as long as it lasts,
+    /// since a kernel may take those instead.
     pub fn release_operands(&mut self, graph: &Graph, node: NodeId) {
-        let mut operands = graph.operands(node).to_vec();
-        operands.sort_unstable();
-        operands.dedup();
-        for operand in operands {
-            self.readers_left[operand.index()] -= 1;
-            if self.readers_left[operand.index()] == 0 {
-                self.handles.remove(&operand);
+        let mut finished = vec![node];
+        while let Some(node) = finished.pop() {
+            let mut operands = graph.operands(node).to_vec();
+            operands.sort_unstable();
+            operands.dedup();
+            for operand in operands {
+                self.readers_left[operand.index()] -= 1;
+                if self.readers_left[operand.index()] == 0 {
+                    self.handles.remove(&operand);
+                    finished.extend(graph.producer(operand).filter(|_| self.is_constant[operand.index()]));
+                }
             }
         }
     }
@@ -154,6 +170,22 @@ impl<'a> Constants<'a> {
         match self.is_nested && graph.constant(value).is_some() {
             true => cached(&mut self.nested.packed, (constant.identity(), matrix), pack),
             false => cached(&mut self.stored.packed, (value, matrix), pack),
+        }
+    }
+
+    /// The constant as panels of bytes, in the store.
+    pub fn byte_weights(
+        &mut self,
+        graph: &Graph,
+        value: ValueId,
+        matrix: Matrix,
+        zero_points: Vec<i32>,
+    ) -> Result<Arc<ByteWeights>> {
+        let constant = self.get(graph, value)?;
+        let pack = || ByteWeights::pack(&mut self.packer, &constant, matrix, &zero_points).map(Arc::new);
+        match self.is_nested && graph.constant(value).is_some() {
+            true => cached(&mut self.nested.bytes, (constant.identity(), matrix, zero_points.clone()), pack),
+            false => cached(&mut self.stored.bytes, (value, matrix, zero_points.clone()), pack),
         }
     }
 

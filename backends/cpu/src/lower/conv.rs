@@ -1,18 +1,17 @@
 //! Convolutions and pools, whose images are channels-last.
 
 use tindra_backend::Result;
-use tindra_ir::op::{self, BinaryOp, Padding, Window};
-use tindra_ir::{DType, Dim, Graph, NodeId, Op, Tensor, ValueId};
+use tindra_ir::op::{self, Padding, PoolOp, Window};
+use tindra_ir::{DType, Dim, Graph, NodeId, Op, ValueId};
 
 use super::chain::Chain;
+use super::quantization::flip_of;
 use super::segment::{Lowered, Lowering};
 use super::view::{View, row_major, with_innermost};
 use crate::kernels::conv::{Conv, Depthwise, Pool, Stencil};
 use crate::kernels::convert::is_float;
-use crate::kernels::elementwise::Elementwise;
-use crate::kernels::formula::{Formula, Slot};
-use crate::kernels::function::Function;
 use crate::kernels::gemm::Matrix;
+use crate::kernels::int8::Grid;
 
 /// With fewer channels than this, a tap is too short a run, and a row of the kernel becomes one tap.
 const FEW_CHANNELS: usize = 12;
@@ -41,9 +40,54 @@ pub fn stencil(window: &Window, kernel: &[usize]) -> Stencil {
 /// Whether a convolution may run by Winograd's algorithm.
 pub fn suits_winograd(graph: &Graph, node: NodeId) -> bool {
     let Op::Conv(conv) = graph.op(node) else { return false };
-    graph.constant(graph.operands(node)[1]).map(|weights| weights.shape()).is_some_and(|shape| {
-        shape.len() == 4 && Conv::suits_winograd(&stencil(&conv.window, &shape[2..]), conv.groups, shape[1], shape[0])
-    })
+    let weights = graph.fact(graph.operands(node)[1]).shape().unwrap_or_default();
+    weights.len() == 4
+        && weights.iter().all(|size| size.size().is_some())
+        && ConvShape::new(conv, weights).suits_winograd()
+}
+
+/// What decides how a convolution is done.
+pub struct ConvShape {
+    groups: usize,
+    filters: usize,
+    /// The channels that each filter reads.
+    depth: usize,
+    kernel: Vec<usize>,
+    pub stencil: Stencil,
+}
+
+impl ConvShape {
+    pub fn new(conv: &op::Conv, weights: &[Dim]) -> Self {
+        let sizes: Vec<usize> = weights.iter().filter_map(Dim::size).collect();
+        let (kernel, stencil) = (sizes[2..].to_vec(), stencil(&conv.window, &sizes[2..]));
+        Self { groups: conv.groups, filters: sizes[0], depth: sizes[1], kernel, stencil }
+    }
+
+    pub fn is_depthwise(&self) -> bool {
+        self.depth == 1 && self.filters == self.groups && self.filters > 1
+    }
+
+    pub fn suits_winograd(&self) -> bool {
+        Conv::suits_winograd(&self.stencil, self.groups, self.depth, self.filters)
+    }
+
+    pub fn matrix(&self) -> Matrix {
+        let (taps, columns) = (self.kernel.iter().product(), self.filters / self.groups);
+        let may_narrow = !self.suits_winograd();
+        Matrix { groups: self.groups, lines: self.depth * taps, columns, transposed_taps: Some(taps), may_narrow }
+    }
+
+    /// The result's axes, from the outermost in memory.
+    pub fn order(&self) -> Vec<usize> {
+        channels_last(self.kernel.len() + 2)
+    }
+
+    pub fn name(&self) -> String {
+        match self.is_depthwise() {
+            true => "DepthwiseConv".to_owned(),
+            false => format!("Conv{}", self.kernel.iter().map(usize::to_string).collect::<Vec<_>>().join("x")),
+        }
+    }
 }
 
 impl Lowering<'_, '_> {
@@ -52,80 +96,34 @@ impl Lowering<'_, '_> {
         self.contiguous_along(value, 1).map(|view| as_image(&view))
     }
 
-    /// An integer convolution whose result is cast to floats, as a float one of its operands less their zero points.
-    pub fn lower_byte_conv(&mut self, conv: &op::Conv, operands: &[ValueId], chain: &Chain) -> Result<()> {
-        let (constants, graph) = (&mut self.compiler.constants, self.graph);
-        let (mut weights, zero_points) = (constants.floats(graph, operands[1])?, constants.floats(graph, operands[3])?);
-        let each = weights.len() / self.shape(operands[1])[0].size().unwrap_or(1);
-        for (filter, zero) in weights.chunks_mut(each).zip(zero_points.iter().cycle()) {
-            filter.iter_mut().for_each(|weight| *weight -= zero);
-        }
-        let (bytes, zero) = (self.view(operands[0])?, self.view(operands[2])?.reshape(&[]).expect("it is one element"));
-        let (order, mut formula) = (self.order_of(&bytes), Formula::default());
-        formula.push(Function::Binary(BinaryOp::Sub), &[Slot::Input(0), Slot::Input(1)]);
-        let image = self.fresh(DType::F32, &bytes.shape, &order);
-        let kernel = Elementwise::new(formula, vec![bytes.dtype, zero.dtype, DType::F32]);
-        self.emit("Sub", kernel, vec![bytes.permute(&order), zero.with_rank(0, order.len())], image.permute(&order));
-        self.lower_conv(conv, image, operands[1], Some(weights), chain)
-    }
-
-    /// The weights have the shape of the constant `filter_bank`, and its elements unless others are `given`.
-    pub fn lower_conv(
-        &mut self,
-        conv: &op::Conv,
-        input: View,
-        filter_bank: ValueId,
-        given: Option<Vec<f32>>,
-        chain: &Chain,
-    ) -> Result<()> {
-        let graph = self.graph;
-        let sizes: Vec<usize> = self.shape(filter_bank).iter().filter_map(Dim::size).collect();
-        let (filters, depth, kernel, order) = (sizes[0], sizes[1], &sizes[2..], channels_last(sizes.len()));
-        let (channels, taps, mut stencil) =
-            (depth * conv.groups, kernel.iter().product(), stencil(&conv.window, kernel));
+    /// A convolution's image, whose `padding` is 0 unless given. The shape's stencil may change to suit it.
+    pub fn conv_image(&mut self, value: ValueId, shape: &mut ConvShape, padding: Option<View>) -> Result<View> {
+        let (input, channels) = (self.view(value)?, shape.depth * shape.groups);
         self.expect_equal(&input.shape[1], &channels.into());
-        let is_depthwise = depth == 1 && filters == conv.groups && filters > 1;
-        let merged = match conv.groups == 1 && channels < FEW_CHANNELS {
-            true => self.image_of_kernel_rows(&input, &mut stencil)?,
+        let merged = match shape.groups == 1 && channels < FEW_CHANNELS {
+            true => self.image_of_kernel_rows(&input, &mut shape.stencil, padding)?,
             false => None,
         };
-        let zeros = self
-            .compiler
-            .constants
-            .packer
-            .store
-            .allocate(channels * taps / stencil.kernel.iter().product::<usize>() * size_of::<f32>())?;
-        let mut inputs = vec![match (merged, &given) {
-            (Some(image), _) => image,
-            (None, Some(_)) => {
-                self.fitted(&as_image(&input), DType::F32, |view| view.is_contiguous_along(4).then(|| view.clone()))?
-            }
-            (None, None) => self.image(graph.operands(chain.nodes[0])[0])?,
-        }];
+        merged.map_or_else(|| self.image(value), Ok)
+    }
+
+    pub fn lower_conv(&mut self, conv: &op::Conv, operands: &[ValueId], chain: &Chain) -> Result<()> {
+        let (graph, mut shape) = (self.graph, ConvShape::new(conv, self.shape(operands[1])));
+        let (mut inputs, order) = (vec![self.conv_image(operands[0], &mut shape, None)?], shape.order());
+        let (matrix, name) = (shape.matrix(), chain.name(graph, &shape.name()));
+        let pixel = matrix.lines * shape.groups / shape.stencil.taps();
+        let zeros = self.compiler.constants.packer.store.allocate(pixel * size_of::<f32>())?;
         let epilogue = self.epilogue(chain, &order, &mut inputs)?;
         let (output, count) = (self.allocate_rows(chain.result, &order, order.len() - 1), inputs.len());
 
-        let constants = &mut self.compiler.constants;
-        let suits_winograd = Conv::suits_winograd(&stencil, conv.groups, channels, filters);
-        if is_depthwise {
-            let arranged = Depthwise::arrange(&given.map_or_else(|| constants.floats(graph, filter_bank), Ok)?, taps);
+        let (constants, suits_winograd) = (&mut self.compiler.constants, shape.suits_winograd());
+        if shape.is_depthwise() {
+            let arranged = Depthwise::arrange(&constants.floats(graph, operands[1])?, matrix.lines);
             let weights = constants.packer.store.copy(&arranged)?;
-            self.emit(
-                &chain.name(graph, "DepthwiseConv"),
-                Depthwise { stencil, weights, zeros, epilogue },
-                inputs,
-                output,
-            );
+            self.emit(&name, Depthwise { stencil: shape.stencil, weights, zeros, epilogue }, inputs, output);
         } else {
-            let (groups, lines, columns) = (conv.groups, depth * taps, filters / conv.groups);
-            let matrix = Matrix { groups, lines, columns, transposed_taps: Some(taps), may_narrow: !suits_winograd };
-            let weights = match given {
-                Some(given) => constants.packer.pack(&Tensor::vector(given).into(), matrix)?,
-                None => constants.weights(graph, filter_bank, matrix)?,
-            };
-            let name = chain
-                .name(graph, &format!("Conv{}", kernel.iter().map(usize::to_string).collect::<Vec<_>>().join("x")));
-            self.emit(&name, Conv { stencil, weights, zeros, epilogue, suits_winograd }, inputs, output);
+            let weights = constants.weights(graph, operands[1], matrix)?;
+            self.emit(&name, Conv { stencil: shape.stencil, weights, zeros, epilogue, suits_winograd }, inputs, output);
         }
         if !suits_winograd {
             self.allow_overwriting_residual(&epilogue, count);
@@ -134,7 +132,12 @@ impl Lowering<'_, '_> {
     }
 
     /// An image whose pixels are the overlapping runs that a row of the kernel covers, and the stencil to match.
-    fn image_of_kernel_rows(&mut self, input: &View, stencil: &mut Stencil) -> Result<Option<View>> {
+    fn image_of_kernel_rows(
+        &mut self,
+        input: &View,
+        stencil: &mut Stencil,
+        padding: Option<View>,
+    ) -> Result<Option<View>> {
         let image = as_image(input);
         let mut pads = Vec::new();
         for axis in 0..3 {
@@ -151,12 +154,14 @@ impl Lowering<'_, '_> {
             return Ok(None);
         }
         let (before, after) = std::mem::take(&mut pads[2]);
-        let is_ready = before + after == 0 && image.dtype == DType::F32 && image.merge(&[1, 2, 3]).is_some();
+        let is_ready = before + after == 0
+            && matches!(image.dtype, DType::F32 | DType::I8 | DType::U8)
+            && image.merge(&[1, 2, 3]).is_some();
         let mut padded = image.clone();
         if !is_ready {
             let mut margins = vec![(Dim::from(0), Dim::from(0)); 5];
             margins[3] = (before.into(), after.into());
-            let zero = self.stored(&[0.0f32])?;
+            let zero = padding.map_or_else(|| self.stored(&[0.0f32]), Ok)?;
             padded = self.padded(&image, &margins, &zero, &row_major(5));
         }
         padded.strides[3..].clone_from_slice(&[padded.shape[4].clone(), 1.into()]);
@@ -166,18 +171,50 @@ impl Lowering<'_, '_> {
         Ok(Some(padded))
     }
 
-    pub fn lower_pool(&mut self, pool: &op::Pool, input: ValueId, result: ValueId) -> Lowered {
-        if !is_float(self.graph.fact(input).dtype()) || pool.kernel.len() > 3 || !Pool::supports(pool.op) {
-            return Ok(false);
-        }
+    pub fn lower_pool(&mut self, pool: &op::Pool, node: NodeId) -> Lowered {
+        let (input, result) = (self.graph.operands(node)[0], self.graph.results(node)[0]);
+        let dtype = self.graph.fact(input).dtype();
+        let (input, grid) = match (pool.op, flip_of(dtype), self.compiler.dequantized(input, node)) {
+            _ if pool.kernel.len() > 3 || !Pool::supports(pool.op) => return Ok(false),
+            (PoolOp::Max, Some(flip), _) => (input, Some(Grid { flip, ..Grid::UNSIGNED })),
+            _ if !is_float(dtype) => return Ok(false),
+            (op, _, Some((bytes, grid))) if op != PoolOp::Max => (bytes, Some(grid)),
+            _ => (input, None),
+        };
         let (image, order) = (self.image(input)?, channels_last(pool.kernel.len() + 2));
         let output = self.allocate_rows(result, &order, order.len() - 1);
+        let (op, stencil) = (pool.op, stencil(&pool.window, &pool.kernel));
         self.emit(
-            pool.op.name(),
-            Pool { op: pool.op, stencil: stencil(&pool.window, &pool.kernel) },
+            &format!("{}{}", if grid.is_some() { "Int8" } else { "" }, op.name()),
+            Pool { op, stencil, grid },
             vec![image],
             output,
         );
         Ok(true)
+    }
+
+    /// The mean of each channel of a channels-last image of bytes, as a pool over all of it.
+    pub fn lower_byte_mean(&mut self, axes: &[usize], node: NodeId) -> Lowered {
+        // A plain sum of more would be slow, and then inexact.
+        const MOST_PIXELS: usize = 1 << 16;
+        let (input, result) = (self.graph.operands(node)[0], self.graph.results(node)[0]);
+        let (Some((bytes, grid)), shape) = (self.compiler.dequantized(input, node), self.shape(input)) else {
+            return Ok(false);
+        };
+        let kernel: Vec<usize> = shape.iter().skip(2).filter_map(Dim::size).collect();
+        let is_spatial =
+            (3..=5).contains(&shape.len()) && axes.len() + 2 == shape.len() && axes.iter().all(|&axis| axis >= 2);
+        let pixels = kernel.iter().fold(1usize, |pixels, &size| pixels.saturating_mul(size));
+        if !is_spatial
+            || kernel.len() != axes.len()
+            || !(1..=MOST_PIXELS).contains(&pixels)
+            || !self.view(bytes)?.is_contiguous_along(1)
+        {
+            return Ok(false);
+        }
+        let (image, output) = (self.image(bytes)?, self.fresh(DType::F32, &shape[..2], &[0, 1]));
+        let pool = Pool { op: PoolOp::Average, stencil: stencil(&Window::default(), &kernel), grid: Some(grid) };
+        self.emit("Int8AveragePool", pool, vec![image], output.clone());
+        self.define(result, output.reshape(self.shape(result)).expect("a dense buffer takes any shape"))
     }
 }

@@ -6,6 +6,7 @@ use tindra_backend::Result;
 use tindra_ir::op::{BinaryOp, UnaryOp};
 use tindra_ir::{DType, Graph, NodeId, Op, ValueId};
 
+use super::quantization::conversion;
 use super::segment::{Lowered, Lowering};
 use super::view::{View, row_major};
 use crate::kernels::convert::{is_float, is_integer, reads_as_float};
@@ -26,6 +27,9 @@ fn function_of(op: &Op) -> Option<Function> {
 
 /// What a node computes, if `f32` is exact enough for it.
 pub fn float_function(graph: &Graph, node: NodeId) -> Option<Function> {
+    if let Some(function) = conversion(graph, node) {
+        return graph.operands(node)[1..].iter().all(|&parameter| is_number(graph, parameter)).then_some(function);
+    }
     let function = function_of(graph.op(node)).filter(|function| function.is_supported())?;
     let dtype = |k: usize| graph.fact(graph.operands(node)[k]).dtype();
     let (result, is_held) =
@@ -75,12 +79,16 @@ impl Lowering<'_, '_> {
         for &node in nodes {
             let mut arguments = Vec::new();
             for &operand in graph.operands(node) {
-                arguments.push(*slots.entry(operand).or_insert_with(|| match graph.fact(operand).scalar() {
-                    Some(number) => formula.number(number as f32),
-                    None => {
-                        operands.push(operand);
-                        Slot::Input(operands.len() - 1)
+                arguments.push(*slots.entry(operand).or_insert_with(|| {
+                    if let Some(number) = graph.fact(operand).scalar() {
+                        return formula.number(number as f32);
                     }
+                    let (input, bytes) = (Slot::Input(operands.len()), self.compiler.dequantized(operand, node));
+                    operands.push(bytes.map_or(operand, |(bytes, _)| bytes));
+                    let Some((_, grid)) = bytes else { return input };
+                    let zero_point = f32::from(grid.zero_point) - f32::from(grid.flip);
+                    let parameters = [formula.number(grid.scale), formula.number(zero_point)];
+                    formula.push(Function::Dequantize, &[input, parameters[0], parameters[1]])
                 }));
             }
             let slot = match float_function(graph, node).expect("only such nodes are grouped") {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use tindra_backend::Result;
-use tindra_ir::{NodeId, ValueId};
+use tindra_ir::{NodeId, Op, ValueId};
 
 use super::Compiler;
 use super::chain::Chain;
@@ -44,11 +44,7 @@ impl Fusion {
         // Going backward gives a sum of two products to the later, so that the earlier's inputs are freed sooner.
         for node in compiler.graph.nodes().rev() {
             let Some(mut chain) = Chain::start(compiler, node)? else { continue };
-            while let Some(next) = compiler.graph.sole_reader(chain.result)
-                && !fusion.roles.contains_key(&next)
-                && compiler.stages.place(next) == compiler.stages.place(node)
-                && chain.absorb(compiler, next)?
-            {}
+            while chain.grow(compiler, |next| !fusion.roles.contains_key(&next))? {}
             fusion.add(chain.nodes.clone(), Role::Chain(chain));
         }
         fusion.group_formulas(compiler);
@@ -84,6 +80,8 @@ impl Fusion {
                 let Group { members, inputs } = &groups[index];
                 readers.iter().all(|reader| group_of.get(reader) == Some(&index))
                     && !graph.is_output(result)
+                    // Its readers may take the bytes instead, which must then exist.
+                    && !matches!(graph.op(members[0]), Op::Dequantize(_))
                     && can_stay_in_register(graph, node)
                     && stages.place(node) == stages.place(members[0])
                     && graph.fact(result).shape() == graph.fact(graph.results(members[0])[0]).shape()

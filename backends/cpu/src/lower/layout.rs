@@ -98,7 +98,7 @@ impl Lowering<'_, '_> {
         self.allocate_nested(joined, self.stored_dtype(joined), &order, &|_| true, depth)
     }
 
-    /// Room for an `f32` value, as a matrix whose columns are the axes of `order` from `cut` on.
+    /// Room for a value, as a matrix whose columns are the axes of `order` from `cut` on.
     pub fn allocate_rows(&mut self, value: ValueId, order: &[usize], cut: usize) -> View {
         let as_matrix = |view: &View| view.permute(order).merge(&[cut]);
         if let Some(padded) = self.allocate_padded(value, order) {
@@ -154,13 +154,14 @@ impl Lowering<'_, '_> {
         Ok(fit(&copy).expect("a row-major copy fits every kernel"))
     }
 
-    /// A value as `f32` that is contiguous along `axis`. Later readers get the same copy, if one was made.
+    /// A value in its [stored type](Self::stored_dtype), contiguous along `axis`. Later readers get the same copy, if
+    /// one was made.
     pub fn contiguous_along(&mut self, value: ValueId, axis: usize) -> Result<View> {
-        let view = self.view(value)?;
-        if view.dtype == DType::F32 && view.is_contiguous_along(axis) {
+        let (view, dtype) = (self.view(value)?, self.stored_dtype(value));
+        if view.dtype == dtype && view.is_contiguous_along(axis) {
             return Ok(view);
         }
-        let copy = self.copy_of(&view, DType::F32, &with_innermost(&self.order_of(&view), &[axis]))?;
+        let copy = self.copy_of(&view, dtype, &with_innermost(&self.order_of(&view), &[axis]))?;
         if !self.escapes(value) && !self.draft.is_part(&view) {
             self.views.insert(value, copy.clone());
         }

@@ -9,6 +9,7 @@ mod draft;
 mod elementwise;
 mod enlarging;
 mod fusion;
+mod integers;
 mod layout;
 mod movement;
 mod product;
@@ -58,7 +59,7 @@ fn compile_within(
     outer: Option<Stored<usize>>,
 ) -> Result<(CpuProgram, Stored<usize>)> {
     let stages = Stages::new(&graph, options.sizes(), options.optimize());
-    let mut constants = Constants::take_from(&mut graph, isa, options, only_counts);
+    let mut constants = Constants::take_from(&mut graph, &stages, isa, options, only_counts);
     if let Some(outer) = outer {
         constants = constants.within(outer);
     }

@@ -1,4 +1,4 @@
-//! Matrix products, of floats and of bytes.
+//! Matrix products.
 
 use tindra_backend::Result;
 use tindra_ir::{DType, Dim, NodeId, Op, ValueId};
@@ -7,11 +7,7 @@ use super::chain::Chain;
 use super::segment::{Lowered, Lowering};
 use super::view::{View, row_major, with_innermost};
 use crate::kernels::convert::is_float;
-use crate::kernels::elementwise::Elementwise;
-use crate::kernels::formula::{Formula, Slot};
-use crate::kernels::function::Function;
 use crate::kernels::gemm::Matrix;
-use crate::kernels::int8::{ByteLinear, ByteWeights, QUAD};
 use crate::kernels::matmul::{Linear, MatMul};
 
 /// How the `[rows, columns]` constant on the right of a product is read.
@@ -35,13 +31,10 @@ impl Lowering<'_, '_> {
     pub fn lower_chain(&mut self, chain: &Chain) -> Result<()> {
         self.node = Some(chain.nodes[0]);
         let operands = self.graph.operands(chain.nodes[0]);
-        match self.graph.op(chain.nodes[0]) {
-            Op::Conv(conv) => {
-                self.view(operands[0]).and_then(|image| self.lower_conv(conv, image, operands[1], None, chain))
-            }
-            Op::ConvInteger(conv) => self.lower_byte_conv(conv, operands, chain),
-            Op::MatMul(matmul) => self.lower_linear(matmul.transpose_b, operands, chain),
-            _ => self.lower_byte_linear(operands, chain),
+        match (&chain.integers, self.graph.op(chain.nodes[0])) {
+            (Some(integers), _) => self.lower_integers(integers, chain),
+            (None, Op::Conv(conv)) => self.lower_conv(conv, operands, chain),
+            (None, op) => self.lower_linear(matches!(op, Op::MatMul(matmul) if matmul.transpose_b), operands, chain),
         }
     }
 
@@ -93,44 +86,5 @@ impl Lowering<'_, '_> {
         let is_transposed = !b.is_contiguous_along(b.rank() - 1);
         self.emit("MatMul", MatMul { is_transposed }, vec![a, b], output);
         Ok(true)
-    }
-
-    fn lower_byte_linear(&mut self, operands: &[ValueId], chain: &Chain) -> Result<()> {
-        let (graph, order) = (self.graph, row_major(chain.axis + 1));
-        let [matrix, zero_points] = [1, 3].map(|k| self.compiler.constants.get(graph, operands[k]));
-        let zero_points: Vec<i32> = zero_points?.load()?.to_floats()?.into_iter().map(|zero| zero as i32).collect();
-        let weights = ByteWeights::pack(&mut self.compiler.constants.packer, &matrix?, &zero_points)?;
-
-        let input = self.view(operands[0])?;
-        self.expect_equal(&input.shape[chain.axis], &weights.depth.into());
-        let input = self.fitted(&input, input.dtype, View::as_rows)?;
-        let zero_point = self.view(operands[2])?.reshape(&[]).expect("one element takes any shape");
-        let mut inputs = vec![self.unsigned(input, weights.depth.next_multiple_of(QUAD)), self.unsigned(zero_point, 0)];
-
-        let is_float = graph.fact(chain.result).dtype() == DType::F32;
-        let epilogue = is_float.then(|| self.epilogue(chain, &order, &mut inputs)).transpose()?;
-        let (output, count) = (self.allocate_rows(chain.result, &order, chain.axis), inputs.len());
-        self.emit(&chain.name(graph, "MatMulInteger"), ByteLinear { weights, epilogue }, inputs, output);
-        if epilogue.is_some_and(|epilogue| epilogue.has_residual) {
-            self.draft.allow_overwriting(count - 1);
-        }
-        Ok(())
-    }
-
-    /// Bytes as `u8`, shifted by 128 if they were signed. A matrix's rows can be read up to `readable` columns.
-    fn unsigned(&mut self, bytes: View, readable: usize) -> View {
-        let mut shape = bytes.shape.clone();
-        if let Some(columns) = shape.last_mut() {
-            *columns = readable.into();
-        }
-        if bytes.dtype == DType::U8 && shape == bytes.shape {
-            return bytes;
-        }
-        let target = View { shape: bytes.shape.clone(), ..self.fresh(DType::U8, &shape, &row_major(shape.len())) };
-        let mut formula = Formula::default();
-        let shift = formula.number(if bytes.dtype == DType::I8 { 128.0 } else { 0.0 });
-        formula.push(Function::Binary(tindra_ir::op::BinaryOp::Add), &[Slot::Input(0), shift]);
-        self.emit("Cast", Elementwise::new(formula, vec![bytes.dtype, DType::U8]), vec![bytes], target.clone());
-        target
     }
 }

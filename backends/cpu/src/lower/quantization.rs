@@ -1,30 +1,70 @@
 //! Conversions between floats and small integers.
 
 use tindra_backend::Step;
-use tindra_ir::op::{BinaryOp, Quantization, UnaryOp, resolve_axis};
-use tindra_ir::{DType, NodeId, ValueId};
+use tindra_ir::op::{Quantization, resolve_axis};
+use tindra_ir::{DType, Graph, NodeId, Op, ValueId};
 
+use super::Compiler;
 use super::segment::{Lowered, Lowering};
 use super::view::row_major;
 use crate::kernels::formula::{Formula, Slot};
 use crate::kernels::function::Function;
-use crate::kernels::int8::DynamicQuantize;
+use crate::kernels::int8::{DynamicQuantize, Grid};
+
+/// What makes elements of this type unsigned bytes, if they are bytes.
+pub fn flip_of(dtype: DType) -> Option<u8> {
+    match dtype {
+        DType::U8 => Some(0),
+        DType::I8 => Some(0x80),
+        _ => None,
+    }
+}
+
+/// What a `Quantize` or a `Dequantize` computes, if it is between `f32` and small integers.
+pub fn conversion(graph: &Graph, node: NodeId) -> Option<Function> {
+    let &[_, scale, zero_point] = graph.operands(node) else { return None };
+    let (low, high) = match graph.fact(zero_point).dtype() {
+        DType::I8 => (i8::MIN.into(), i8::MAX.into()),
+        DType::U8 => (0.0, u8::MAX.into()),
+        DType::I16 => (i16::MIN.into(), i16::MAX.into()),
+        DType::U16 => (0.0, u16::MAX.into()),
+        _ => return None,
+    };
+    match graph.op(node) {
+        _ if graph.fact(scale).dtype() != DType::F32 => None,
+        Op::Quantize(_) => Some(Function::Quantize(low, high)),
+        Op::Dequantize(_) => Some(Function::Dequantize),
+        _ => None,
+    }
+}
+
+/// The grid of such a node, if it has one constant scale and zero point, and its integers are bytes.
+pub fn grid_of(graph: &Graph, node: NodeId) -> Option<Grid> {
+    conversion(graph, node)?;
+    let [scale, zero_point] = [1, 2].map(|k| graph.fact(graph.operands(node)[k]));
+    let (flip, scale) = (flip_of(zero_point.dtype())?, scale.scalar()? as f32);
+    let zero_point = zero_point.scalar()? as i32 as u8 ^ flip;
+    // Kernels multiply by the inverse, and by up to 255 steps.
+    (1e-35..1e35).contains(&scale).then_some(Grid { scale, zero_point, flip })
+}
+
+impl Compiler<'_> {
+    /// The bytes that a value was just made of, if `reader` can take those instead.
+    pub fn dequantized(&self, value: ValueId, reader: NodeId) -> Option<(ValueId, Grid)> {
+        let node = self.graph.producer(value).filter(|&node| matches!(self.graph.op(node), Op::Dequantize(_)))?;
+        let grid = grid_of(self.graph, node)?;
+        (self.options.optimize() && self.stages.place(node) == self.stages.place(reader))
+            .then_some((self.graph.operands(node)[0], grid))
+    }
+}
 
 impl Lowering<'_, '_> {
-    pub fn lower_quantization(
-        &mut self,
-        spread: &Quantization,
-        quantizes: bool,
-        operands: &[ValueId],
-        result: ValueId,
-    ) -> Lowered {
-        let (graph, shape) = (self.graph, self.shape(result));
-        let dtype = |value: ValueId| graph.fact(value).dtype();
-        let (floats, integers) = if quantizes { (operands[0], result) } else { (result, operands[0]) };
-        let is_small = matches!(dtype(integers), DType::I8 | DType::U8 | DType::I16 | DType::U16);
-        if spread.block > 0 || !is_small || [dtype(floats), dtype(operands[1])] != [DType::F32; 2] {
+    /// A conversion whose parameters are computed, or vary along an axis.
+    pub fn lower_quantization(&mut self, spread: &Quantization, node: NodeId) -> Lowered {
+        let (graph, operands, result) = (self.graph, self.graph.operands(node), self.graph.results(node)[0]);
+        let (Some(function), 0, shape) = (conversion(graph, node), spread.block, self.shape(result)) else {
             return Ok(false);
-        }
+        };
         let mut views = self.views_of(operands)?;
         for view in &mut views[1..] {
             *view = match view.reshape(&[]).filter(|_| view.count().is(1)) {
@@ -35,17 +75,9 @@ impl Lowering<'_, '_> {
                 None => return Ok(false),
             };
         }
-        let (mut formula, [x, scale, zero]) = (Formula::default(), [0, 1, 2].map(Slot::Input));
-        if quantizes {
-            let steps = formula.push(Function::Binary(BinaryOp::Div), &[x, scale]);
-            let rounded = formula.push(Function::Unary(UnaryOp::Round), &[steps]);
-            formula.push(Function::Binary(BinaryOp::Add), &[rounded, zero]);
-        } else {
-            let steps = formula.push(Function::Binary(BinaryOp::Sub), &[x, zero]);
-            formula.push(Function::Binary(BinaryOp::Mul), &[steps, scale]);
-        }
-        let name = if quantizes { "Quantize" } else { "Dequantize" };
-        self.emit_formula(name, formula, views, result, dtype(result)).map(|()| true)
+        let mut formula = Formula::default();
+        formula.push(function, &[0, 1, 2].map(Slot::Input));
+        self.emit_formula(graph.op(node).name(), formula, views, result, graph.fact(result).dtype()).map(|()| true)
     }
 
     pub fn lower_dynamic_quantize(&mut self, node: NodeId) -> Lowered {

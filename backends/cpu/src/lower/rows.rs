@@ -2,7 +2,7 @@
 
 use tindra_backend::Result;
 use tindra_ir::op::{self, BinaryOp, resolve_axis};
-use tindra_ir::{DType, Dim, ValueId};
+use tindra_ir::{DType, Dim, NodeId, ValueId};
 
 use super::segment::{Lowered, Lowering};
 use super::view::{View, with_innermost};
@@ -105,13 +105,17 @@ impl Lowering<'_, '_> {
         Ok(true)
     }
 
-    pub fn lower_reduce(&mut self, reduce: &op::Reduce, operands: &[ValueId], result: ValueId) -> Lowered {
+    pub fn lower_reduce(&mut self, reduce: &op::Reduce, node: NodeId) -> Lowered {
+        let (operands, result) = (self.graph.operands(node), self.graph.results(node)[0]);
         let listed = operands.get(1).map(|&axes| self.graph.fact(axes).ints());
         if !is_float(self.graph.fact(result).dtype()) || !Reduce::supports(reduce.op) || listed == Some(None) {
             return Ok(false);
         }
         let view = self.view(operands[0])?;
         let axes = reduce.axes(listed.flatten().as_deref(), view.rank())?;
+        if reduce.op == op::ReduceOp::Mean && self.lower_byte_mean(&axes, node)? {
+            return Ok(true);
+        }
         let is_reduced = |axis: &usize| axes.contains(axis);
         // The reduced axes gather where the innermost of them lies, which moves nothing if they are neighbours.
         let own = self.order_of(&view);

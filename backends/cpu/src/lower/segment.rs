@@ -77,7 +77,7 @@ impl<'c, 'a> Lowering<'c, 'a> {
             Op::Resize(resize) => self.lower_resize(resize, operands, result)?,
             Op::ConvTranspose(op) => self.lower_conv_transpose(op, operands, result)?,
             Op::Recurrent(layer) => self.lower_recurrent(layer, node)?,
-            Op::Reduce(reduce) => self.lower_reduce(reduce, operands, result)?,
+            Op::Reduce(reduce) => self.lower_reduce(reduce, node)?,
             &Op::ArgExtreme { axis, greatest, last } => {
                 self.lower_search(axis, Search { greatest, last }, operands[0], result)?
             }
@@ -85,9 +85,10 @@ impl<'c, 'a> Lowering<'c, 'a> {
             Op::LayerNorm(norm) => self.lower_norm(norm, true, operands, result)?,
             Op::RmsNorm(norm) => self.lower_norm(norm, false, operands, result)?,
             Op::Attention(attention) => self.lower_attention(attention, operands, result)?,
-            Op::Pool(pool) => self.lower_pool(pool, operands[0], result)?,
-            Op::Quantize(spread) => self.lower_quantization(spread, true, operands, result)?,
-            Op::Dequantize(spread) => self.lower_quantization(spread, false, operands, result)?,
+            Op::Pool(pool) => self.lower_pool(pool, node)?,
+            Op::Quantize(spread) | Op::Dequantize(spread) => {
+                self.lower_elementwise(node)? || self.lower_quantization(spread, node)?
+            }
             Op::DynamicQuantize => self.lower_dynamic_quantize(node)?,
             Op::MatMul(_) | Op::MatMulInteger | Op::Conv(_) | Op::ConvInteger(_) => self.lower_product(node)?,
             _ => self.lower_elementwise(node)?,

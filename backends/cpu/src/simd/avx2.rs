@@ -19,6 +19,13 @@ macro_rules! avx2 {
     };
 }
 
+/// Applies an integer intrinsic to the vectors' bits.
+macro_rules! integers {
+    ($intrinsic:expr, $($vector:expr),+) => {
+        avx2!(_mm256_castsi256_ps($intrinsic($($vector.ints()),+)))
+    };
+}
+
 impl Avx2 {
     #[inline(always)]
     unsafe fn ints(self) -> __m256i {
@@ -73,10 +80,8 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn store_u8(self, to: *mut u8) {
-        let ints = _mm256_cvtps_epi32(self.0);
-        let words = _mm_packs_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256::<1>(ints));
-        _mm_storel_epi64(to.cast(), _mm_packus_epi16(words, words));
+    unsafe fn from_bytes(bytes: [u8; LANES]) -> Self {
+        Self(_mm256_castsi256_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_ne_bytes(bytes)))))
     }
 
     #[inline(always)]
@@ -179,12 +184,12 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     fn shift_left<const BITS: i32>(self) -> Self {
-        avx2!(_mm256_castsi256_ps(_mm256_slli_epi32::<BITS>(self.ints())))
+        integers!(_mm256_slli_epi32::<BITS>, self)
     }
 
     #[inline(always)]
     fn shift_right<const BITS: i32>(self) -> Self {
-        avx2!(_mm256_castsi256_ps(_mm256_srli_epi32::<BITS>(self.ints())))
+        integers!(_mm256_srli_epi32::<BITS>, self)
     }
 
     #[inline(always)]
@@ -218,17 +223,82 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     fn add_i32(self, other: Self) -> Self {
-        avx2!(_mm256_castsi256_ps(_mm256_add_epi32(self.ints(), other.ints())))
+        integers!(_mm256_add_epi32, self, other)
     }
 
     #[inline(always)]
     fn mul_i32(self, other: Self) -> Self {
-        avx2!(_mm256_castsi256_ps(_mm256_mullo_epi32(self.ints(), other.ints())))
+        integers!(_mm256_mullo_epi32, self, other)
     }
 
     #[inline(always)]
     fn i32_to_float(self) -> Self {
         avx2!(_mm256_cvtepi32_ps(self.ints()))
+    }
+
+    #[inline(always)]
+    fn sub_i32(self, other: Self) -> Self {
+        integers!(_mm256_sub_epi32, self, other)
+    }
+
+    #[inline(always)]
+    fn sum_i32(self) -> i32 {
+        // SAFETY: a vector exists, so the processor has the instructions.
+        unsafe {
+            let four = _mm_add_epi32(_mm256_castsi256_si128(self.ints()), _mm256_extracti128_si256::<1>(self.ints()));
+            let two = _mm_add_epi32(four, _mm_shuffle_epi32::<0x4e>(four));
+            _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_shuffle_epi32::<0xb1>(two)))
+        }
+    }
+
+    #[inline(always)]
+    fn shift_right_i32<const BITS: i32>(self) -> Self {
+        integers!(_mm256_srai_epi32::<BITS>, self)
+    }
+
+    #[inline(always)]
+    fn add_i16(self, other: Self) -> Self {
+        integers!(_mm256_add_epi16, self, other)
+    }
+
+    #[inline(always)]
+    fn sub_i16(self, other: Self) -> Self {
+        integers!(_mm256_sub_epi16, self, other)
+    }
+
+    #[inline(always)]
+    fn shift_left_i16<const BITS: i32>(self) -> Self {
+        integers!(_mm256_slli_epi16::<BITS>, self)
+    }
+
+    #[inline(always)]
+    fn shift_right_i16<const BITS: i32>(self) -> Self {
+        integers!(_mm256_srai_epi16::<BITS>, self)
+    }
+
+    #[inline(always)]
+    fn dot2(self, other: Self) -> Self {
+        integers!(_mm256_madd_epi16, self, other)
+    }
+
+    #[inline(always)]
+    fn maximum_u8(self, other: Self) -> Self {
+        integers!(_mm256_max_epu8, self, other)
+    }
+
+    #[inline(always)]
+    fn low_bytes(pair: [Self; 2]) -> [u8; 2 * LANES] {
+        // SAFETY: a vector exists, so the processor has the instructions.
+        unsafe {
+            let lowest = _mm256_set1_epi32(0x0c08_0400);
+            let (first, second) =
+                (_mm256_shuffle_epi8(pair[0].ints(), lowest), _mm256_shuffle_epi8(pair[1].ints(), lowest));
+            let both = _mm256_blend_epi32::<0b1100_1100>(first, second);
+            std::mem::transmute(_mm_blend_epi32::<0b1010>(
+                _mm256_castsi256_si128(both),
+                _mm256_extracti128_si256::<1>(both),
+            ))
+        }
     }
 
     #[inline(always)]

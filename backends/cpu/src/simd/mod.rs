@@ -29,6 +29,13 @@ pub enum Isa {
     Portable,
 }
 
+impl Isa {
+    /// Whether [`Vector::dot4`] is exact for any weights, and several times as fast as a product of 16-bit numbers.
+    pub fn has_byte_dot_product(self) -> bool {
+        cfg!(target_arch = "aarch64") && self != Self::Portable
+    }
+}
+
 impl InstructionSet {
     /// Those that can run here, the fastest first. The last is always the portable one.
     pub fn available() -> Vec<Self> {
@@ -108,8 +115,8 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     unsafe fn load_f16(from: *const u16) -> Self;
     /// Rounds to eight half-precision floats.
     unsafe fn store_f16(self, to: *mut u16);
-    /// Stores the lanes as bytes. They must be integers from 0 to 255.
-    unsafe fn store_u8(self, to: *mut u8);
+    /// Each byte in the low end of a lane.
+    unsafe fn from_bytes(bytes: [u8; LANES]) -> Self;
 
     /// Loads the first `count` lanes, at most eight, and zeroes the rest.
     #[inline(always)]
@@ -140,6 +147,11 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     #[inline(always)]
     unsafe fn zero() -> Self {
         Self::splat(0.0)
+    }
+
+    #[inline(always)]
+    unsafe fn splat_bits(bits: i32) -> Self {
+        Self::splat(f32::from_bits(bits as u32))
     }
 
     /// Another vector, with `value` in each lane.
@@ -188,12 +200,32 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
 
     /// Adds `i32` lanes, wrapping.
     fn add_i32(self, other: Self) -> Self;
+    /// Subtracts `i32` lanes, wrapping.
+    fn sub_i32(self, other: Self) -> Self;
     /// Multiplies `i32` lanes, wrapping.
     fn mul_i32(self, other: Self) -> Self;
     /// Converts `i32` lanes to floats.
     fn i32_to_float(self) -> Self;
+    /// The sum of the `i32` lanes, wrapping.
+    fn sum_i32(self) -> i32;
+    /// Shifts `i32` lanes right, and keeps their sign.
+    fn shift_right_i32<const BITS: i32>(self) -> Self;
+
+    /// Adds sixteen `i16` halves of lanes, wrapping.
+    fn add_i16(self, other: Self) -> Self;
+    fn sub_i16(self, other: Self) -> Self;
+    fn shift_left_i16<const BITS: i32>(self) -> Self;
+    fn shift_right_i16<const BITS: i32>(self) -> Self;
+    /// In each `i32` lane, the dot product of its two `i16` halves in `self` and in `other`, wrapping.
+    fn dot2(self, other: Self) -> Self;
+
+    /// The greater of each of the 32 unsigned bytes.
+    fn maximum_u8(self, other: Self) -> Self;
+    /// The lowest byte of each lane.
+    fn low_bytes(pair: [Self; 2]) -> [u8; 2 * LANES];
     /// Adds to each `i32` lane the dot product of its four unsigned bytes in `inputs` and four signed ones in
-    /// `weights`. In each pair of adjacent weights, neither the positive nor the negative ones may sum beyond 128.
+    /// `weights`. In each pair of adjacent weights, neither the positive nor the negative ones may sum beyond 128,
+    /// unless the set [has such an instruction](Isa::has_byte_dot_product).
     fn dot4(self, inputs: Self, weights: Self) -> Self;
 
     /// Two [`Self::dot4`]s, where the limit holds for each pair of one together with the same pair of the other.

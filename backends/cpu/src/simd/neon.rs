@@ -31,6 +31,11 @@ unsafe fn floats(lanes: uint32x4_t) -> float32x4_t {
     vreinterpretq_f32_u32(lanes)
 }
 
+#[inline(always)]
+unsafe fn words(lanes: float32x4_t) -> int16x8_t {
+    vreinterpretq_s16_f32(lanes)
+}
+
 /// The intrinsic for `sdot` is not stable.
 #[target_feature(enable = "neon,dotprod")]
 #[inline]
@@ -93,9 +98,9 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    unsafe fn store_u8(self, to: *mut u8) {
-        let words = vcombine_u16(vqmovn_u32(vcvtnq_u32_f32(self.0[0])), vqmovn_u32(vcvtnq_u32_f32(self.0[1])));
-        vst1_u8(to, vqmovn_u16(words));
+    unsafe fn from_bytes(bytes: [u8; LANES]) -> Self {
+        let wide = vmovl_u8(vld1_u8(bytes.as_ptr()));
+        Self([floats(vmovl_u16(vget_low_u16(wide))), floats(vmovl_high_u16(wide))])
     }
 
     #[inline(always)]
@@ -216,6 +221,64 @@ impl Vector for Neon {
     #[inline(always)]
     fn i32_to_float(self) -> Self {
         halves!(a = self => vcvtq_f32_s32(vreinterpretq_s32_f32(a)))
+    }
+
+    #[inline(always)]
+    fn sub_i32(self, other: Self) -> Self {
+        halves!(a = self, b = other => floats(vsubq_u32(bits(a), bits(b))))
+    }
+
+    #[inline(always)]
+    fn sum_i32(self) -> i32 {
+        // SAFETY: a vector exists, so the processor has the instructions.
+        unsafe { vaddvq_u32(vaddq_u32(bits(self.0[0]), bits(self.0[1]))) as i32 }
+    }
+
+    #[inline(always)]
+    fn shift_right_i32<const BITS: i32>(self) -> Self {
+        halves!(a = self => vreinterpretq_f32_s32(vshrq_n_s32::<BITS>(vreinterpretq_s32_f32(a))))
+    }
+
+    #[inline(always)]
+    fn add_i16(self, other: Self) -> Self {
+        halves!(a = self, b = other => vreinterpretq_f32_s16(vaddq_s16(words(a), words(b))))
+    }
+
+    #[inline(always)]
+    fn sub_i16(self, other: Self) -> Self {
+        halves!(a = self, b = other => vreinterpretq_f32_s16(vsubq_s16(words(a), words(b))))
+    }
+
+    #[inline(always)]
+    fn shift_left_i16<const BITS: i32>(self) -> Self {
+        halves!(a = self => vreinterpretq_f32_s16(vshlq_n_s16::<BITS>(words(a))))
+    }
+
+    #[inline(always)]
+    fn shift_right_i16<const BITS: i32>(self) -> Self {
+        halves!(a = self => vreinterpretq_f32_s16(vshrq_n_s16::<BITS>(words(a))))
+    }
+
+    #[inline(always)]
+    fn dot2(self, other: Self) -> Self {
+        halves!(a = self, b = other => {
+            let (a, b) = (words(a), words(b));
+            vreinterpretq_f32_s32(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
+        })
+    }
+
+    #[inline(always)]
+    fn maximum_u8(self, other: Self) -> Self {
+        halves!(a = self, b = other => vreinterpretq_f32_u8(vmaxq_u8(vreinterpretq_u8_f32(a), vreinterpretq_u8_f32(b))))
+    }
+
+    #[inline(always)]
+    fn low_bytes(pair: [Self; 2]) -> [u8; 2 * LANES] {
+        // SAFETY: a vector exists, so the processor has the instructions.
+        unsafe {
+            let narrow = |vector: Self| vmovn_u16(vmovn_high_u32(vmovn_u32(bits(vector.0[0])), bits(vector.0[1])));
+            std::mem::transmute(vcombine_u8(narrow(pair[0]), narrow(pair[1])))
+        }
     }
 
     #[inline(always)]

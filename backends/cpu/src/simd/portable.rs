@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 
+use bytemuck::{Pod, cast};
 use half::f16;
 
 use super::{LANES, Vector, operators};
@@ -30,6 +31,21 @@ macro_rules! bitwise {
             f32::from_bits($bits)
         })
     };
+}
+
+impl Portable {
+    /// A function of each pair of elements, where the lanes are read as `N` elements of type `T`.
+    #[inline]
+    fn zip_as<T: Pod, const N: usize>(self, other: Self, function: impl Fn(T, T) -> T) -> Self
+    where
+        [T; N]: Pod,
+    {
+        let (mut a, b): ([T; N], [T; N]) = (cast(self.0), cast(other.0));
+        for k in 0..N {
+            a[k] = function(a[k], b[k]);
+        }
+        Self(cast(a))
+    }
 }
 
 const TRUE: f32 = f32::from_bits(u32::MAX);
@@ -79,11 +95,10 @@ impl Vector for Portable {
     }
 
     #[inline]
-    unsafe fn store_u8(self, to: *mut u8) {
-        to.cast::<[u8; LANES]>().write(self.0.map(|x| x as u8));
+    unsafe fn from_bytes(bytes: [u8; LANES]) -> Self {
+        Self(bytes.map(|byte| f32::from_bits(byte.into())))
     }
 
-    // Without the instruction, a fused multiply-add is a slow call.
     #[inline]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
         self * factor + addend
@@ -183,6 +198,58 @@ impl Vector for Portable {
     #[inline]
     fn i32_to_float(self) -> Self {
         lanes!(a = self => a.to_bits() as i32 as f32)
+    }
+
+    #[inline]
+    fn sub_i32(self, other: Self) -> Self {
+        bitwise!(a = self, b = other => a.wrapping_sub(b))
+    }
+
+    #[inline]
+    fn sum_i32(self) -> i32 {
+        self.0.iter().fold(0, |sum, lane| sum.wrapping_add(lane.to_bits() as i32))
+    }
+
+    #[inline]
+    fn shift_right_i32<const BITS: i32>(self) -> Self {
+        bitwise!(a = self => (a as i32 >> BITS) as u32)
+    }
+
+    #[inline]
+    fn add_i16(self, other: Self) -> Self {
+        self.zip_as::<i16, 16>(other, i16::wrapping_add)
+    }
+
+    #[inline]
+    fn sub_i16(self, other: Self) -> Self {
+        self.zip_as::<i16, 16>(other, i16::wrapping_sub)
+    }
+
+    #[inline]
+    fn shift_left_i16<const BITS: i32>(self) -> Self {
+        self.zip_as::<i16, 16>(self, |a, _| a << BITS)
+    }
+
+    #[inline]
+    fn shift_right_i16<const BITS: i32>(self) -> Self {
+        self.zip_as::<i16, 16>(self, |a, _| a >> BITS)
+    }
+
+    #[inline]
+    fn dot2(self, other: Self) -> Self {
+        bitwise!(a = self, b = other => {
+            (i32::from(a as i16) * i32::from(b as i16)).wrapping_add((a as i32 >> 16) * (b as i32 >> 16)) as u32
+        })
+    }
+
+    #[inline]
+    fn maximum_u8(self, other: Self) -> Self {
+        self.zip_as::<u8, 32>(other, u8::max)
+    }
+
+    #[inline]
+    fn low_bytes(pair: [Self; 2]) -> [u8; 2 * LANES] {
+        from_fn(|k| pair[k / LANES].0[k % LANES].to_bits() as u8)
     }
 
     #[inline(never)]

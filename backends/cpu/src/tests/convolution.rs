@@ -103,7 +103,7 @@ fn pools() {
 }
 
 #[test]
-fn integer_convolutions_that_are_cast_to_floats() {
+fn integer_convolutions() {
     check(60, |case| {
         let rank = case.pick(&[1, 2]);
         let (window, kernel, image) = window(case, rank);
@@ -118,8 +118,7 @@ fn integer_convolutions_that_are_cast_to_floats() {
             case.builder.constant(tensor).unwrap()
         });
         let sums = case.add(Op::ConvInteger(Conv::new(window, groups)), &[x, weights, x_zero, zero]);
-        let y = case.builder.cast(sums, DType::F32).unwrap();
-        case.may_fall_back = !case.optimizes;
+        let y = if case.rng.bool() { case.builder.cast(sums, DType::F32).unwrap() } else { sums };
         case.output(y);
     });
 }

@@ -7,6 +7,7 @@ mod enlarging;
 mod harness;
 mod movement;
 mod products;
+mod quantized;
 mod recurrent;
 mod rows;
 mod runs;

@@ -6,7 +6,8 @@ use tindra_backend::{Error, Result};
 use tindra_ir::op::{AxisWindow, Window};
 
 use crate::kernels::gemm::RowSource;
-use crate::kernels::{Operand, Operands};
+use crate::kernels::int8::Grid;
+use crate::kernels::{Call, Operand, Operands};
 
 /// A window over three spatial axes.
 #[derive(Clone)]
@@ -15,15 +16,22 @@ pub struct Stencil {
     pub window: Window,
 }
 
+impl Stencil {
+    pub fn taps(&self) -> usize {
+        self.kernel.iter().product()
+    }
+}
+
 /// A stencil on an image of known size. A *line* is the outputs that differ only in the last spatial axis.
-pub struct Geometry {
+pub struct Geometry<T = f32> {
     pub batch: usize,
     pub channels: usize,
     pub axes: [AxisWindow; 3],
-    pub image: *const f32,
+    pub image: *const T,
     /// Of the batch and of each spatial axis.
     pub strides: [usize; 4],
-    pub zeros: *const f32,
+    /// A pixel that stands for the padding.
+    pub zeros: *const T,
 }
 
 /// The index in the image of a tap of a window, if it is not in the padding.
@@ -32,8 +40,8 @@ pub fn tap_index(axis: &AxisWindow, window: usize, tap: usize) -> Option<usize> 
     Some((window * axis.stride + tap * axis.dilation).wrapping_sub(axis.before)).filter(|&index| index < axis.input)
 }
 
-impl Geometry {
-    pub fn new(stencil: &Stencil, image: Operand<'_>, zeros: *const f32) -> Result<Self> {
+impl<T> Geometry<T> {
+    pub fn new(stencil: &Stencil, image: Operand<'_>, zeros: *const T) -> Result<Self> {
         let [batch, depth, height, width, channels] = image.sizes();
         let along = |axis: usize, size: usize| stencil.window.along(axis, size, stencil.kernel[axis]);
         let axes = [along(0, depth)?, along(1, height)?, along(2, width)?];
@@ -48,7 +56,7 @@ impl Geometry {
     }
 
     /// As [`Self::new`], and checks that the output has a row for each window.
-    pub fn for_output(stencil: &Stencil, operands: Operands<'_>, zeros: *const f32) -> Result<Self> {
+    pub fn for_output(stencil: &Stencil, operands: Operands<'_>, zeros: *const T) -> Result<Self> {
         let (geometry, rows) = (Self::new(stencil, operands.get(0), zeros)?, operands.last().shape[0]);
         match geometry.pixels() {
             pixels if pixels == rows => Ok(geometry),
@@ -79,7 +87,7 @@ impl Geometry {
 
     /// The row of the image that a line's windows meet with these taps of the first two axes, if it is not padding.
     #[inline(always)]
-    pub fn image_row(&self, [image, plane, row]: [usize; 3], deep: usize, down: usize) -> Option<*const f32> {
+    pub fn image_row(&self, [image, plane, row]: [usize; 3], deep: usize, down: usize) -> Option<*const T> {
         let (z, y) = (tap_index(&self.axes[0], plane, deep)?, tap_index(&self.axes[1], row, down)?);
         Some(self.image.wrapping_add(image * self.strides[0] + z * self.strides[1] + y * self.strides[2]))
     }
@@ -88,11 +96,11 @@ impl Geometry {
     #[inline(always)]
     pub unsafe fn list_pixels(
         &self,
-        row: Option<*const f32>,
+        row: Option<*const T>,
         first: usize,
         step: usize,
         count: usize,
-        to: *mut *const f32,
+        to: *mut *const T,
     ) {
         let (start, width) = row.map_or((self.zeros, 0), |start| (start, self.axes[2].input));
         let mut x = first.wrapping_sub(self.axes[2].before);
@@ -102,10 +110,9 @@ impl Geometry {
             (x, pixel) = (x.wrapping_add(step), pixel.wrapping_add(step * self.strides[3]));
         }
     }
-}
 
-impl RowSource for Geometry {
-    unsafe fn list(&self, pixels: Range<usize>, taps: Range<usize>, table: *mut *const f32) {
+    /// Writes, for each of `taps` in turn, a pointer for each of the output's `pixels`.
+    pub unsafe fn list_taps(&self, pixels: Range<usize>, taps: Range<usize>, table: *mut *const T) {
         let [_, tall, wide] = &self.axes;
         let first_tap = [
             taps.start / (tall.kernel * wide.kernel),
@@ -129,5 +136,21 @@ impl RowSource for Geometry {
             }
             (line, x, done) = (line + 1, 0, done + count);
         }
+    }
+}
+
+impl Geometry<u8> {
+    /// For a kernel whose second operand is the image's zero point. The shared scratch starts with a pixel of it.
+    pub unsafe fn of_bytes(stencil: &Stencil, call: &Call<'_>, flip: u8) -> Result<(Self, Grid)> {
+        let (padding, zero_byte) = (call.shared_scratch::<u8>(), *call.operand(1).start::<u8>());
+        let geometry = Self::for_output(stencil, call.operands, padding)?;
+        padding.write_bytes(zero_byte, geometry.channels);
+        Ok((geometry, Grid { scale: 1.0, zero_point: zero_byte ^ flip, flip }))
+    }
+}
+
+impl RowSource for Geometry {
+    unsafe fn list(&self, rows: Range<usize>, taps: Range<usize>, table: *mut *const f32) {
+        self.list_taps(rows, taps, table);
     }
 }

@@ -6,13 +6,16 @@
 
 mod depthwise;
 mod geometry;
+mod pixel;
 mod pool;
+mod tiling;
 mod winograd;
 
-pub use depthwise::Depthwise;
-use geometry::Geometry;
-pub use geometry::Stencil;
+pub use depthwise::{ByteDepthwise, Depthwise};
+pub use geometry::{Geometry, Stencil};
+use pixel::Pixel;
 pub use pool::Pool;
+pub use tiling::{OUT, POINTS, SIDE, Tiling};
 use tindra_backend::Result;
 use winograd::Winograd;
 

@@ -1,12 +1,14 @@
 //! Maximum and average pools.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use tindra_backend::Result;
 use tindra_ir::op::{AxisWindow, PoolOp};
 
 use super::geometry::tap_index;
-use super::{Geometry, Stencil};
+use super::{Geometry, Pixel, Stencil};
+use crate::kernels::int8::{Grid, VECTOR_BYTES, copy_short};
 use crate::kernels::{Call, Kernel, Operands, Rows, Scratch};
 use crate::simd::{LANES, Vector, dispatch};
 
@@ -14,6 +16,8 @@ use crate::simd::{LANES, Vector, dispatch};
 pub struct Pool {
     pub op: PoolOp,
     pub stencil: Stencil,
+    /// Of the image, if it is bytes. The greatest of them are bytes too, and their averages floats.
+    pub grid: Option<Grid>,
 }
 
 impl Pool {
@@ -33,16 +37,23 @@ impl Kernel for Pool {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
+        match (self.op, self.grid) {
+            (PoolOp::Max, None) => self.run_as::<Greatest>(call),
+            (PoolOp::Max, Some(_)) => self.run_as::<GreatestByte>(call),
+            (_, None) => self.run_as::<Average<f32>>(call),
+            (_, Some(_)) => self.run_as::<Average<u8>>(call),
+        }
+    }
+}
+
+impl Pool {
+    unsafe fn run_as<C: Combination>(&self, call: &Call<'_>) -> Result<()> {
         let geometry = &Geometry::for_output(&self.stencil, call.operands, std::ptr::null())?;
-        let (op, target) = (self.op, call.operands.last().rows());
-        let cost = self.operations(call.operands) / geometry.pixels() / 4 + LANES;
+        let (target, cost) =
+            (call.operands.last().rows(), self.operations(call.operands) / geometry.pixels() / 4 + LANES);
         call.for_ranges(geometry.pixels(), cost, |pixels, lane| {
             let table = call.lane_scratch(lane);
-            if op == PoolOp::Max {
-                dispatch!(call.isa, pool::<true>(op, geometry, pixels, table, target));
-            } else {
-                dispatch!(call.isa, pool::<false>(op, geometry, pixels, table, target));
-            }
+            dispatch!(call.isa, pool::<C>(self, geometry, pixels, table, target));
         })
     }
 }
@@ -58,14 +69,14 @@ fn taps_within(axis: &AxisWindow, window: usize, start: usize, end: usize) -> Ra
 }
 
 #[inline(always)]
-unsafe fn pool<V: Vector, const IS_MAX: bool>(
-    op: PoolOp,
-    geometry: &Geometry,
+unsafe fn pool<V: Vector, C: Combination>(
+    kernel: &Pool,
+    geometry: &Geometry<C::Input>,
     pixels: Range<usize>,
-    table: *mut *const f32,
-    target: Rows,
+    table: *mut *const C::Input,
+    target: Rows<C::Output>,
 ) {
-    const STRIP: usize = 4;
+    let (op, grid) = (kernel.op, kernel.grid.unwrap_or(Grid::UNSIGNED));
     let (axes, channels) = (&geometry.axes, geometry.channels);
     let (mut line, mut x) = (pixels.start / axes[2].output, pixels.start % axes[2].output);
     let mut place = geometry.locate(line);
@@ -85,17 +96,7 @@ unsafe fn pool<V: Vector, const IS_MAX: bool>(
             taps_within(&axes[k], windows[k], 0, axes[k].before + axes[k].input + axes[k].after).len() as f32
         };
         let divisor = if op == PoolOp::AverageWithPadding { padded(0) * padded(1) * padded(2) } else { count as f32 };
-        let taps = std::slice::from_raw_parts(table, count);
-
-        let mut channel = 0;
-        while channel + STRIP * LANES <= channels {
-            combine::<V, IS_MAX, STRIP>(taps, channel, LANES, divisor, target.at(pixel, channel));
-            channel += STRIP * LANES;
-        }
-        while channel < channels {
-            combine::<V, IS_MAX, 1>(taps, channel, channels - channel, divisor, target.at(pixel, channel));
-            channel += LANES;
-        }
+        C::combine::<V>(std::slice::from_raw_parts(table, count), channels, grid, divisor, target.at(pixel, 0));
         x += 1;
         if x == axes[2].output {
             (line, x) = (line + 1, 0);
@@ -104,22 +105,96 @@ unsafe fn pool<V: Vector, const IS_MAX: bool>(
     }
 }
 
+/// Makes one pixel of those in a window.
+trait Combination {
+    type Input;
+    type Output: Copy;
+
+    unsafe fn combine<V: Vector>(
+        taps: &[*const Self::Input],
+        channels: usize,
+        grid: Grid,
+        divisor: f32,
+        to: *mut Self::Output,
+    );
+}
+
+struct Greatest;
+struct GreatestByte;
+struct Average<T>(PhantomData<T>);
+
+impl Combination for Greatest {
+    type Input = f32;
+    type Output = f32;
+
+    #[inline(always)]
+    unsafe fn combine<V: Vector>(taps: &[*const f32], channels: usize, grid: Grid, _: f32, to: *mut f32) {
+        combine_floats::<V, f32, true>(taps, channels, grid, 1.0, to);
+    }
+}
+
+impl<T: Pixel> Combination for Average<T> {
+    type Input = T;
+    type Output = f32;
+
+    #[inline(always)]
+    unsafe fn combine<V: Vector>(taps: &[*const T], channels: usize, grid: Grid, divisor: f32, to: *mut f32) {
+        combine_floats::<V, T, false>(taps, channels, grid, divisor / grid.scale, to);
+    }
+}
+
+impl Combination for GreatestByte {
+    type Input = u8;
+    type Output = u8;
+
+    #[inline(always)]
+    unsafe fn combine<V: Vector>(taps: &[*const u8], channels: usize, grid: Grid, _: f32, to: *mut u8) {
+        let flip = V::splat_bits(i32::from_ne_bytes([grid.flip; 4]));
+        for channel in (0..channels).step_by(VECTOR_BYTES) {
+            let (count, mut greatest, mut few) = (VECTOR_BYTES.min(channels - channel), V::zero(), [0; VECTOR_BYTES]);
+            for tap in taps {
+                let mut from = tap.add(channel);
+                if count < VECTOR_BYTES {
+                    copy_short(from, few.as_mut_ptr(), count);
+                    from = few.as_ptr();
+                }
+                greatest = greatest.maximum_u8(V::load(from.cast()).xor(flip));
+            }
+            copy_short(greatest.xor(flip).to_array().as_ptr().cast(), to.add(channel), count);
+        }
+    }
+}
+
 #[inline(always)]
-unsafe fn combine<V: Vector, const IS_MAX: bool, const WIDE: usize>(
-    taps: &[*const f32],
-    channel: usize,
-    lanes: usize,
+unsafe fn combine_floats<V: Vector, T: Pixel, const IS_MAX: bool>(
+    taps: &[*const T],
+    channels: usize,
+    grid: Grid,
     divisor: f32,
     to: *mut f32,
 ) {
-    let mut results = [V::splat(if IS_MAX { f32::NEG_INFINITY } else { 0.0 }); WIDE];
-    for tap in taps {
-        for j in 0..WIDE {
-            let x = V::load_up_to(tap.add(channel + j * LANES), lanes);
-            results[j] = if IS_MAX { results[j].maximum(x) } else { results[j] + x };
-        }
+    const STRIP: usize = 4;
+    let (decoder, mut channel) = (grid.decoder::<V>(), 0);
+    macro_rules! strip {
+        ($wide:expr, $lanes:expr) => {{
+            let mut results = [V::splat(if IS_MAX { f32::NEG_INFINITY } else { 0.0 }); $wide];
+            for tap in taps {
+                for j in 0..$wide {
+                    let x = T::load(tap.add(channel + j * LANES), $lanes, decoder);
+                    results[j] = if IS_MAX { results[j].maximum(x) } else { results[j] + x };
+                }
+            }
+            for j in 0..$wide {
+                let result = if IS_MAX { results[j] } else { results[j] / V::splat(divisor) };
+                result.store_up_to(to.add(channel + j * LANES), $lanes);
+            }
+            channel += $wide * LANES;
+        }};
     }
-    for j in 0..WIDE {
-        (if IS_MAX { results[j] } else { results[j] / V::splat(divisor) }).store_up_to(to.add(j * LANES), lanes);
+    while channel + STRIP * LANES <= channels {
+        strip!(STRIP, LANES);
+    }
+    while channel < channels {
+        strip!(1, channels - channel);
     }
 }

@@ -10,30 +10,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use tindra_backend::Result;
 
-use super::Geometry;
+use super::{Geometry, OUT, POINTS, SIDE, Tiling};
 use crate::kernels::epilogue::Finish;
 use crate::kernels::gemm::{PANEL, TILE_ROWS, Weights};
-use crate::kernels::{Call, Rows, Scratch, share};
+use crate::kernels::{Call, Rows, Scratch};
 use crate::simd::{Isa, LANES, Vector, dispatch, prefetch};
 
-/// The sides of a tile's input and output.
-const SIDE: usize = 6;
-const OUT: usize = 4;
-const POINTS: usize = SIDE * SIDE;
 /// The input channels whose weights are transformed at once.
 const SLAB: usize = 32;
 /// The most tiles that share one transform of the weights.
 const BATCH: usize = 54;
 
 pub struct Winograd<'a> {
-    geometry: &'a Geometry,
+    tiling: Tiling<'a, f32>,
     weights: &'a Weights,
-    down: usize,
-    across: usize,
-    tiles: usize,
-    batches: usize,
-    /// The batches whose inputs are transformed together, so that there are pieces for all threads.
-    batches_at_once: usize,
     /// The floats between the points of transformed inputs and of sums. Padding spreads them over the cache's sets.
     input_stride: usize,
     sum_stride: usize,
@@ -41,79 +31,51 @@ pub struct Winograd<'a> {
 
 impl<'a> Winograd<'a> {
     pub fn if_faster(geometry: &'a Geometry, weights: &'a Weights, threads: usize) -> Option<Self> {
-        let [deep, tall, wide] = geometry.axes;
-        let (down, across) = (tall.output.div_ceil(OUT), wide.output.div_ceil(OUT));
-        let tiles = geometry.batch * deep.output * down * across;
-        let batches = tiles.div_ceil(BATCH);
+        let tiling = Tiling::new(geometry, BATCH, weights.panel_count(), threads);
         // In cycles for each channel and panel.
-        let transforms = batches * 100 + tiles * (20 / weights.panel_count() + 300 / geometry.channels);
-        let tallest = tiles.div_ceil(batches.max(1));
-        (tiles * POINTS * 11 / 10 + transforms < geometry.pixels() * 9).then(|| Self {
-            geometry,
+        let transforms = tiling.batches * 100 + tiling.tiles * (20 / weights.panel_count() + 300 / geometry.channels);
+        (tiling.tiles * POINTS * 11 / 10 + transforms < geometry.pixels() * 9).then(|| Self {
             weights,
-            down,
-            across,
-            tiles,
-            batches,
-            batches_at_once: (2 * threads).div_ceil(weights.panel_count()).min(threads).min(batches),
-            input_stride: ((tallest * SLAB / PANEL) | 1) * PANEL,
-            sum_stride: (tallest | 1) * PANEL,
+            input_stride: ((tiling.tallest() * SLAB / PANEL) | 1) * PANEL,
+            sum_stride: (tiling.tallest() | 1) * PANEL,
+            tiling,
         })
     }
 
     /// The floats of one batch's transformed inputs, in the order `[slab, point, tile, channel]`.
     fn batch_length(&self) -> usize {
-        self.geometry.channels.div_ceil(SLAB) * POINTS * self.input_stride
+        self.tiling.geometry.channels.div_ceil(SLAB) * POINTS * self.input_stride
     }
 
     pub fn scratch(&self) -> Scratch {
         let per_lane = SIDE * SLAB * PANEL + POINTS * self.sum_stride;
         Scratch {
-            shared: self.batches_at_once * self.batch_length() * size_of::<f32>(),
+            shared: self.tiling.batches_at_once * self.batch_length() * size_of::<f32>(),
             per_lane: per_lane * size_of::<f32>(),
         }
     }
 
     /// Whether every sum was finite. If not, the output holds nothing of use.
     pub unsafe fn run(&self, call: &Call<'_>, finish: &Finish, target: Rows) -> Result<bool> {
-        let (isa, panels, is_finite) = (call.isa, self.weights.panel_count(), AtomicBool::new(true));
-        let (tallest, channels) = (self.tiles.div_ceil(self.batches), self.geometry.channels);
-        for first in (0..self.batches).step_by(self.batches_at_once) {
-            let count = self.batches_at_once.min(self.batches - first);
-            let batch = |slot: usize| {
-                (
-                    share(self.tiles, self.batches, first + slot),
-                    call.shared_scratch::<f32>().add(slot * self.batch_length()),
-                )
-            };
-            call.for_ranges(count * tallest, POINTS * channels, |items, _| {
-                for item in items {
-                    let ((tiles, inputs), index) = (batch(item / tallest), item % tallest);
-                    if index < tiles.len() {
-                        let (tile, to) = (tiles.start + index, inputs.add(index * SLAB));
-                        dispatch!(isa, transform_input(self, tile, to));
-                    }
-                }
-            })?;
-            call.for_each(count * panels, |piece, lane| {
-                let ((tiles, inputs), panel) = (batch(piece / panels), piece % panels);
+        let (isa, is_finite) = (call.isa, AtomicBool::new(true));
+        let inputs = |slot: usize| call.shared_scratch::<f32>().add(slot * self.batch_length());
+        self.tiling.run(
+            call,
+            self.weights.panel_count(),
+            |slot, index, tile| {
+                let to = inputs(slot).add(index * SLAB);
+                dispatch!(isa, transform_input(self, tile, to));
+            },
+            |slot, tiles, panel, lane| {
                 let transformed = call.lane_scratch::<f32>(lane);
                 let sums = transformed.add(SIDE * SLAB * PANEL);
-                self.multiply(isa, inputs, tiles.len(), panel, transformed, sums);
+                self.multiply(isa, inputs(slot), tiles.len(), panel, transformed, sums);
                 if !dispatch!(isa, transform_outputs(self, isa, sums, tiles, panel * PANEL, finish, target)) {
                     is_finite.store(false, Ordering::Relaxed);
                 }
-            })?;
-        }
+            },
+        )?;
         Ok(is_finite.into_inner())
-    }
-
-    /// The line of the output in which a tile starts, its row within its image, and its column.
-    #[inline(always)]
-    fn locate(&self, tile: usize) -> (usize, usize, usize) {
-        let (strip, x) = (tile / self.across, tile % self.across * OUT);
-        let y = strip % self.down * OUT;
-        (strip / self.down * self.geometry.axes[1].output + y, y, x)
     }
 
     /// Fills `sums`, in the order `[point, tile, column]`, for one panel.
@@ -126,7 +88,7 @@ impl<'a> Winograd<'a> {
         transformed: *mut f32,
         sums: *mut f32,
     ) {
-        let channels = self.geometry.channels;
+        let channels = self.tiling.geometry.channels;
         let lines = |panel: usize, first: usize| Rows {
             start: self.weights.group(0).from(panel, first).start.cast(),
             stride: channels * PANEL,
@@ -278,12 +240,7 @@ fn spread<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
 
 #[inline(always)]
 unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, tile: usize, to: *mut f32) {
-    let (geometry, stride) = (winograd.geometry, winograd.input_stride);
-    let (line, _, x) = winograd.locate(tile);
-    let (place, mut pixels) = (geometry.locate(line), [[std::ptr::null(); SIDE]; SIDE]);
-    for i in 0..SIDE {
-        geometry.list_pixels(geometry.image_row(place, 0, i), x, 1, SIDE, pixels[i].as_mut_ptr());
-    }
+    let (geometry, stride, pixels) = (winograd.tiling.geometry, winograd.input_stride, winograd.tiling.pixels_of(tile));
     for channel in (0..geometry.channels).step_by(LANES) {
         let (lanes, to) = (geometry.channels - channel, to.add(channel / SLAB * POINTS * stride + channel % SLAB));
         let mut rows = [[V::zero(); SIDE]; SIDE];
@@ -327,11 +284,10 @@ unsafe fn transform_outputs<V: Vector>(
     finish: &Finish,
     target: Rows,
 ) -> bool {
-    let ([_, tall, wide], stride) = (winograd.geometry.axes, winograd.sum_stride);
+    let (wide, stride) = (winograd.tiling.geometry.axes[2], winograd.sum_stride);
     let (columns, mut witness) = (PANEL.min(winograd.weights.columns - first_column), V::zero());
     for (index, tile) in tiles.enumerate() {
-        let (line, y, x) = winograd.locate(tile);
-        let (pixel, height, width) = (line * wide.output + x, OUT.min(tall.output - y), OUT.min(wide.output - x));
+        let (pixel, height, width) = winograd.tiling.outputs_of(tile);
         let (finish, target) = (finish.from(pixel, first_column), target.from(pixel, first_column));
         for i in 0..height {
             for j in 0..width {

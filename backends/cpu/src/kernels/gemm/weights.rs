@@ -56,7 +56,7 @@ impl Weights {
     }
 }
 
-/// How a float constant is to be read as matrices.
+/// How a constant is to be read as matrices.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Matrix {
     pub groups: usize,
@@ -64,14 +64,14 @@ pub struct Matrix {
     pub columns: usize,
     /// `None` if it is stored line by line. Otherwise column by column, with this many taps for each channel.
     pub transposed_taps: Option<usize>,
-    /// Whether its reader understands the 16-bit formats.
+    /// Whether its reader understands the 16-bit formats, or can multiply bytes as they are.
     pub may_narrow: bool,
 }
 
 /// Moves constants into a program's store.
 pub struct Packer<'a> {
     pub store: Store,
-    isa: Isa,
+    pub isa: Isa,
     parallel: &'a dyn Parallel,
     /// For each thread, the bytes as read and as floats.
     buffers: Vec<Mutex<(Vec<f32>, Vec<f32>)>>,

@@ -1,99 +1,64 @@
-//! Exact 8-bit matrix products.
+//! Exact 8-bit products and convolutions.
 //!
-//! AVX2's fast instruction sums pairs of byte products in 16 bits, where they can saturate. Packing therefore splits
-//! the weights into a main part, in which no input can make a sum overflow, and a short list of what was left over.
-//! Where few weights are large, two such sums are even added before they are widened.
+//! A product copies a block of its rows together, sums tiles of it in `i32` by one of two [methods](weights::Method),
+//! and hands the sums, still in the first cache, to an [`Ending`] that makes floats or bytes of them. Inputs are made
+//! unsigned and weights signed, by flipping their top bit where need be.
 
-mod pack;
+mod byte_tile;
+mod ending;
+mod grid;
+mod product;
 mod quantize;
-mod tile;
+mod rows;
+mod weights;
+mod winograd;
+mod word_tile;
 
-pub use pack::ByteWeights;
+pub use ending::{ByteEpilogue, Ending};
+pub use grid::{Decoder, Grid, as_byte, copy_short, load_bytes, store_bytes};
+pub use product::ByteProduct;
 pub use quantize::DynamicQuantize;
-use tile::{Tiles, sweep};
-use tindra_backend::Result;
+pub use weights::ByteWeights;
 
-use super::epilogue::Epilogue;
-use super::gemm::PANEL;
-use super::{Call, Kernel, Operands, PIECE_PRODUCTS, Rows, Scratch, piece_count, share};
-use crate::simd::dispatch;
+use crate::simd::{LANES, Vector};
 
-/// The inputs that one lane multiplies at once.
-pub const QUAD: usize = 4;
+/// The inputs that one lane multiplies at once, and so the lines in one step of a product.
+const QUAD: usize = 4;
+/// The bytes in a vector.
+pub const VECTOR_BYTES: usize = LANES * QUAD;
 const TILE_ROWS: usize = 4;
-/// The most rows in a block.
-const TALLEST: usize = 32 * TILE_ROWS;
 
-/// `(u8 input [rows, depth], u8 zero point [], epilogue..., output [rows, columns])`, with contiguous rows. The input's
-/// rows can be read up to a multiple of four. The output is `f32`, or else `i32` without an epilogue.
-pub struct ByteLinear {
-    pub weights: ByteWeights,
-    pub epilogue: Option<Epilogue>,
+/// A number for each column of a panel.
+#[inline(always)]
+unsafe fn load_pair<V: Vector, T>(from: *const T) -> [V; 2] {
+    [V::load(from.cast()), V::load(from.cast::<f32>().add(LANES))]
 }
 
-impl Kernel for ByteLinear {
-    fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
-        let rows = if self.weights.has_zero_points() { operands.get(0).shape[0] } else { 0 };
-        Scratch { shared: rows * size_of::<i32>(), per_lane: 0 }
-    }
+#[inline(always)]
+unsafe fn store_pair<V: Vector, T>(pair: [V; 2], to: *mut T) {
+    pair[0].store(to.cast());
+    pair[1].store(to.cast::<f32>().add(LANES));
+}
 
-    fn operations(&self, operands: Operands<'_>) -> usize {
-        2 * operands.last().count() * self.weights.depth
-    }
+/// The same four bytes in each lane.
+#[inline(always)]
+unsafe fn splat_quad<V: Vector>(from: *const u8) -> V {
+    V::splat(from.cast::<f32>().read_unaligned())
+}
 
-    fn weight_bytes(&self) -> usize {
-        self.weights.depth * self.weights.columns
-    }
-
-    unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (input, zero_point): (Rows<u8>, i32) = (call.operand(0).rows(), (*call.operand(1).start::<u8>()).into());
-        let ([rows, depth], columns, row_sums) =
-            (call.operand(0).sizes(), self.weights.columns, call.shared_scratch::<i32>());
-        if self.weights.has_zero_points() {
-            call.for_ranges(rows, depth / 2, |rows, _| {
-                for row in rows {
-                    let bytes = std::slice::from_raw_parts(input.at(row, 0), depth);
-                    *row_sums.add(row) = bytes.iter().fold(0i32, |sum, &x| sum.wrapping_add(i32::from(x) - zero_point));
-                }
-            })?;
+/// Calls `$function::<V, ROWS>($job, first row, tiles)` for the whole tiles of `$rows` rows, and for what remains.
+macro_rules! cover_rows {
+    ($isa:expr, $function:ident($job:expr), $rows:expr) => {{
+        let (job, whole) = ($job, $rows / TILE_ROWS);
+        let rest = whole * TILE_ROWS;
+        dispatch!($isa, $function::<TILE_ROWS>(job, 0, whole));
+        match $rows - rest {
+            0 => {}
+            1 => dispatch!($isa, $function::<1>(job, rest, 1)),
+            2 => dispatch!($isa, $function::<2>(job, rest, 1)),
+            _ => dispatch!($isa, $function::<3>(job, rest, 1)),
         }
-        let finish = self.epilogue.map(|epilogue| epilogue.bind(call.operands));
-        let (target, panels, blocks) = (call.operands.last().rows(), columns.div_ceil(PANEL), rows.div_ceil(TALLEST));
-        let block_work = rows.clamp(12, TALLEST) * depth.max(1) * panels * PANEL / 2;
-        let across = piece_count(panels, block_work, PIECE_PRODUCTS, call.threads);
-        call.for_each(blocks * across, |piece, _| {
-            let (first, height) = (piece / across * TALLEST, TALLEST.min(rows - piece / across * TALLEST));
-            for panel in share(panels, across, piece % across) {
-                let mut tiles = Tiles {
-                    weights: &self.weights,
-                    panel,
-                    input,
-                    zero_point,
-                    row_sums,
-                    finish: finish.as_ref(),
-                    target,
-                    rows: first..first,
-                };
-                tiles.rows.end += height / TILE_ROWS * TILE_ROWS;
-                let whole = &tiles;
-                dispatch!(call.isa, sweep::<TILE_ROWS>(whole));
-                tiles.rows = tiles.rows.end..first + height;
-                let rest = &tiles;
-                match rest.rows.len() {
-                    0 => {}
-                    1 => dispatch!(call.isa, sweep::<1>(rest)),
-                    2 => dispatch!(call.isa, sweep::<2>(rest)),
-                    _ => dispatch!(call.isa, sweep::<3>(rest)),
-                }
-                if let Some(finish) = &finish {
-                    finish.activate(
-                        call.isa,
-                        target.from(first, panel * PANEL),
-                        height,
-                        PANEL.min(columns - panel * PANEL),
-                    );
-                }
-            }
-        })
-    }
+    }};
 }
+
+use cover_rows;

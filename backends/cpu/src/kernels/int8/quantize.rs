@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use tindra_backend::Result;
 
+use super::grid::{as_byte, store_bytes};
 use crate::kernels::softmax::greatest_lane;
 use crate::kernels::{Call, Kernel, Operands};
 use crate::simd::{LANES, Vector, dispatch};
@@ -54,15 +55,13 @@ unsafe fn reach_of<V: Vector>(from: *const f32, length: usize) -> [f32; 2] {
 
 #[inline(always)]
 unsafe fn quantize<V: Vector>(from: *const f32, to: *mut u8, length: usize, scale: f32, zero_point: f32) {
-    for at in (0..length).step_by(LANES) {
-        let steps = (V::load_up_to(from.add(at), length - at) / V::splat(scale)).round() + V::splat(zero_point);
-        let steps = steps.at_least(V::zero()).at_most(V::splat(255.0));
-        if length - at >= LANES {
-            steps.store_u8(to.add(at));
-        } else {
-            let mut last = [0; LANES];
-            steps.store_u8(last.as_mut_ptr());
-            to.add(at).copy_from_nonoverlapping(last.as_ptr(), length - at);
+    for at in (0..length).step_by(2 * LANES) {
+        let mut pair = [V::zero(); 2];
+        for j in 0..2 {
+            let x = V::load_up_to(from.wrapping_add(at + j * LANES), (length - at).saturating_sub(j * LANES));
+            let steps = (x / V::splat(scale)).round() + V::splat(zero_point);
+            pair[j] = as_byte(steps.and(steps.equal(steps)).at_least(V::zero()).at_most(V::splat(255.0)));
         }
+        store_bytes(pair, to.add(at), length - at);
     }
 }

@@ -1,0 +1,308 @@
+//! Winograd's F(4x4, 3x3) in integers, and exact.
+//!
+//! With the points 0, ±1, ±2 and infinity, a transformed input is at most 100 × 255 and a transformed weight at most
+//! 49 × 128, so even their sum fits 16 bits. All divisions are put off: the output's transform gives 576 times the
+//! result, modulo 2³². Multiplying by the inverse of 9 leaves 64 times the result, which is right if that is below 2²⁵.
+
+use std::ops::Range;
+
+use tindra_backend::Result;
+
+use super::weights::{Method, Quads};
+use super::word_tile::{WordTiles, Words, split_signed, split_unsigned};
+use super::{ByteWeights, Ending, Grid, QUAD, TILE_ROWS, VECTOR_BYTES};
+use crate::kernels::conv::{Geometry, OUT, POINTS, SIDE, Tiling};
+use crate::kernels::gemm::PANEL;
+use crate::kernels::{Call, Rows, Scratch, share};
+use crate::simd::{Isa, LANES, Vector, dispatch};
+
+/// The input channels whose weights are transformed at once, and the steps that they make.
+const SLAB: usize = 64;
+const STEPS: usize = SLAB / QUAD;
+/// The most tiles that share one transform of the weights.
+const BATCH: usize = 13 * TILE_ROWS;
+/// The tiles whose outputs are ended together.
+const ENDED_AT_ONCE: usize = 8;
+const INVERSE_OF_NINE: i32 = 0x38e3_8e39;
+
+pub struct Winograd<'a> {
+    tiling: Tiling<'a, u8>,
+    weights: &'a ByteWeights,
+    /// The bytes between the points of transformed inputs, and the floats between those of sums.
+    input_stride: usize,
+    sum_stride: usize,
+}
+
+/// The start of a thread's scratch. The sums follow it, in the order `[point, tile, column]`.
+#[repr(C)]
+struct Workspace {
+    transformed: [[Words; STEPS]; SIDE],
+    column_terms: [[i32; PANEL]; SIDE],
+    outputs: [[f32; PANEL]; ENDED_AT_ONCE * OUT * OUT],
+    pixels: [usize; ENDED_AT_ONCE * OUT * OUT],
+}
+
+/// One batch's transformed inputs.
+#[derive(Clone, Copy)]
+struct Inputs {
+    /// In the order `[slab, point, tile, even or odd, channel / 2]`.
+    words: *mut u8,
+    /// In the order `[point, tile]`.
+    terms: *mut i32,
+}
+
+impl<'a> Winograd<'a> {
+    pub fn is_exact(weights: &ByteWeights) -> bool {
+        let has_whole_steps = weights.lines.is_multiple_of(9 * QUAD);
+        weights.method == Method::Words && has_whole_steps && !weights.has_zero_points && weights.reach() < 1 << 25
+    }
+
+    pub fn if_faster(geometry: &'a Geometry<u8>, weights: &'a ByteWeights, threads: usize) -> Option<Self> {
+        let tiling = Tiling::new(geometry, BATCH, weights.panel_count(), threads);
+        // In units of one row's product with a panel, for each channel.
+        let transforms = tiling.batches * 110 + tiling.tiles * (20 / weights.panel_count() + 500 / geometry.channels);
+        (tiling.tiles * POINTS * 11 / 10 + transforms < geometry.pixels() * 9).then(|| Self {
+            weights,
+            input_stride: (2 * tiling.tallest() + 1) * SLAB,
+            sum_stride: (tiling.tallest() | 1) * PANEL,
+            tiling,
+        })
+    }
+
+    fn word_bytes(&self) -> usize {
+        self.tiling.geometry.channels.div_ceil(SLAB) * POINTS * self.input_stride
+    }
+
+    fn batch_bytes(&self) -> usize {
+        self.word_bytes() + POINTS * BATCH * size_of::<i32>()
+    }
+
+    pub fn scratch(&self) -> Scratch {
+        Scratch {
+            shared: self.tiling.batches_at_once * self.batch_bytes(),
+            per_lane: size_of::<Workspace>() + POINTS * self.sum_stride * size_of::<f32>(),
+        }
+    }
+
+    pub unsafe fn run(&self, call: &Call<'_>, shared: *mut u8, grid: Grid, ending: &Ending) -> Result<()> {
+        let isa = call.isa;
+        let inputs = |slot: usize| {
+            let words = shared.add(slot * self.batch_bytes());
+            Inputs { words, terms: words.add(self.word_bytes()).cast() }
+        };
+        self.tiling.run(
+            call,
+            self.weights.panel_count(),
+            |slot, index, tile| {
+                let inputs = inputs(slot);
+                dispatch!(isa, transform_input(self, grid, tile, inputs, index));
+            },
+            |slot, tiles, panel, lane| {
+                let space = call.lane_scratch::<Workspace>(lane);
+                let sums = Rows { start: space.add(1).cast(), stride: self.sum_stride };
+                self.multiply(isa, inputs(slot), tiles.len(), panel, space, sums);
+                let (columns, parts) = (self.weights.columns_of(panel), tiles.len().div_ceil(ENDED_AT_ONCE));
+                for part in (0..parts).map(|part| share(tiles.len(), parts, part)) {
+                    let (sums, tiles) =
+                        (sums.from(0, part.start * PANEL), tiles.start + part.start..tiles.start + part.end);
+                    let count = dispatch!(isa, transform_outputs(self, sums, tiles, space));
+                    let outputs = Rows { start: (&raw mut (*space).outputs).cast(), stride: PANEL };
+                    let pixels = std::slice::from_raw_parts((&raw const (*space).pixels).cast::<usize>(), count);
+                    ending.end(isa, outputs, pixels.iter().copied(), columns.start, columns.len());
+                }
+            },
+        )
+    }
+
+    unsafe fn multiply(&self, isa: Isa, inputs: Inputs, tiles: usize, panel: usize, space: *mut Workspace, sums: Rows) {
+        let steps = self.tiling.geometry.channels / QUAD;
+        // The next panel is fetched evenly over all tiles of this one.
+        let runs = tiles.div_ceil(TILE_ROWS);
+        let (mut fetch, fetches) =
+            (self.weights.panel(panel + 1), (9 * steps).div_ceil(steps.div_ceil(STEPS) * POINTS * runs));
+        for first in (0..steps).step_by(STEPS) {
+            let (taps, count) =
+                (Rows { start: self.weights.panel(panel).add(first), stride: steps }, STEPS.min(steps - first));
+            for i in 0..SIDE {
+                match i {
+                    0 => dispatch!(isa, transform_weights::<0>(taps, count, space)),
+                    1 => dispatch!(isa, transform_weights::<1>(taps, count, space)),
+                    2 => dispatch!(isa, transform_weights::<2>(taps, count, space)),
+                    3 => dispatch!(isa, transform_weights::<3>(taps, count, space)),
+                    4 => dispatch!(isa, transform_weights::<4>(taps, count, space)),
+                    _ => dispatch!(isa, transform_weights::<5>(taps, count, space)),
+                }
+                for j in 0..SIDE {
+                    let point = i * SIDE + j;
+                    let start = inputs.words.add((first / STEPS * POINTS + point) * self.input_stride);
+                    let job = WordTiles {
+                        inputs: Rows { start, stride: 2 * SLAB },
+                        odd_offset: SLAB,
+                        weights: (&raw const (*space).transformed[j]).cast(),
+                        steps: count,
+                        column_terms: (&raw const (*space).column_terms[j]).cast(),
+                        row_terms: if first == 0 { inputs.terms.add(point * BATCH) } else { std::ptr::null() },
+                        sums: Rows { start: sums.at(point, 0), stride: PANEL },
+                        fetch,
+                        fetches,
+                    };
+                    job.multiply(isa, tiles);
+                    fetch = fetch.wrapping_add(runs * fetches);
+                }
+            }
+        }
+    }
+}
+
+/// Evaluates three taps at each point.
+#[inline(always)]
+fn evaluate<V: Vector>([a, b, c]: [V; 3]) -> [V; SIDE] {
+    let (near, far, twice) = (a.add_i16(c), a.add_i16(c.shift_left_i16::<2>()), b.add_i16(b));
+    [a, near.add_i16(b), near.sub_i16(b), far.add_i16(twice), far.sub_i16(twice), c]
+}
+
+/// Writes row `I` of the transformed kernels, and its terms for the columns. `taps` has a row for each tap.
+#[inline(always)]
+unsafe fn transform_weights<V: Vector, const I: usize>(taps: Rows<Quads>, steps: usize, space: *mut Workspace) {
+    for half in [0, LANES] {
+        let mut terms = [V::zero(); SIDE];
+        for step in 0..steps {
+            let mut row = [[V::zero(); 3]; 2];
+            for x in 0..3 {
+                let mut column = [[V::zero(); 2]; 3];
+                for y in 0..3 {
+                    column[y] = split_signed(V::load(taps.at(3 * y + x, step).cast::<f32>().add(half)));
+                }
+                for k in 0..2 {
+                    row[k][x] = evaluate([column[0][k], column[1][k], column[2][k]])[I];
+                }
+            }
+            let [even, odd] = [evaluate(row[0]), evaluate(row[1])];
+            for j in 0..SIDE {
+                let words = (&raw mut (*space).transformed[j]).cast::<Words>().add(step);
+                even[j].store((&raw mut (*words).even).cast::<f32>().add(half));
+                odd[j].store((&raw mut (*words).odd).cast::<f32>().add(half));
+                terms[j] = terms[j].add_i32(even[j].dot2(odd[j]));
+            }
+        }
+        for j in 0..SIDE {
+            terms[j].store((&raw mut (*space).column_terms[j]).cast::<f32>().add(half));
+        }
+    }
+}
+
+#[inline(always)]
+fn spread<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
+    let (near_even, near_odd) = (d[4].sub_i16(d[2].shift_left_i16::<2>()), d[3].sub_i16(d[1].shift_left_i16::<2>()));
+    let (far_even, odd) = (d[4].sub_i16(d[2]), d[3].sub_i16(d[1]));
+    let far_odd = odd.add_i16(odd);
+    [
+        d[0].sub_i16(d[2]).shift_left_i16::<2>().add_i16(far_even),
+        near_even.add_i16(near_odd),
+        near_even.sub_i16(near_odd),
+        far_even.add_i16(far_odd),
+        far_even.sub_i16(far_odd),
+        d[5].sub_i16(d[3]).sub_i16(odd.shift_left_i16::<2>()),
+    ]
+}
+
+/// Transforms one tile, which is number `index` in its batch.
+#[inline(always)]
+unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, grid: Grid, tile: usize, to: Inputs, index: usize) {
+    let (pixels, channels) = (winograd.tiling.pixels_of(tile), winograd.tiling.geometry.channels);
+    let in_each_byte = |byte: u8| i32::from_ne_bytes([byte; 4]);
+    let (flip, zero_byte) = (V::splat_bits(in_each_byte(grid.flip)), V::splat_bits(in_each_byte(grid.zero_byte())));
+    let (zero_point, mut terms) = (V::splat_bits(i32::from(grid.zero_point) * 0x1_0001), [V::zero(); POINTS]);
+    for channel in (0..channels).step_by(VECTOR_BYTES) {
+        let (lanes, mut rows) = ((channels - channel) / QUAD, [[[V::zero(); SIDE]; SIDE]; 2]);
+        // Lanes beyond the channels must come out as 0, to leave the terms alone.
+        let ones = [f32::from_bits(u32::MAX); LANES];
+        let is_channel = V::load_up_to(ones.as_ptr(), lanes);
+        for i in 0..SIDE {
+            let mut row = [[V::zero(); SIDE]; 2];
+            for j in 0..SIDE {
+                let from = pixels[i][j].add(channel);
+                let bytes = if lanes >= LANES {
+                    V::load(from.cast())
+                } else {
+                    let mut few = [0.0f32; LANES];
+                    few.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(from, lanes * QUAD);
+                    is_channel.select(V::load(few.as_ptr()), zero_byte)
+                };
+                [row[0][j], row[1][j]] = split_unsigned(bytes.xor(flip), zero_point);
+            }
+            (rows[0][i], rows[1][i]) = (spread(row[0]), spread(row[1]));
+        }
+        let words = to.words.add(channel / SLAB * POINTS * winograd.input_stride + index * 2 * SLAB + channel % SLAB);
+        for j in 0..SIDE {
+            let mut columns = [[V::zero(); SIDE]; 2];
+            for k in 0..2 {
+                let rows = &rows[k];
+                columns[k] = spread([rows[0][j], rows[1][j], rows[2][j], rows[3][j], rows[4][j], rows[5][j]]);
+            }
+            for i in 0..SIDE {
+                let point = i * SIDE + j;
+                columns[0][i].store(words.add(point * winograd.input_stride).cast());
+                columns[1][i].store(words.add(point * winograd.input_stride + SLAB).cast());
+                terms[point] = terms[point].add_i32(columns[0][i].dot2(columns[1][i]));
+            }
+        }
+    }
+    for point in 0..POINTS {
+        *to.terms.add(point * BATCH + index) = terms[point].sum_i32();
+    }
+}
+
+/// Interpolates, and gives 24 times the values. Lagrange's divisors are 4, -6, -6, 24, 24 and 1.
+#[inline(always)]
+fn gather<V: Vector>(m: [V; SIDE]) -> [V; OUT] {
+    let (near_even, near_odd) = (m[1].add_i32(m[2]).shift_left::<2>(), m[1].sub_i32(m[2]).shift_left::<2>());
+    let (far_even, far_odd) = (m[3].add_i32(m[4]), m[3].sub_i32(m[4]));
+    let (first, last) = (m[0].add_i32(m[0]), m[5].add_i32(m[5]).add_i32(m[5]));
+    [
+        first.add_i32(first).add_i32(first).add_i32(far_even).sub_i32(near_even),
+        far_odd.add_i32(far_odd).sub_i32(near_odd),
+        far_even.shift_left::<2>().sub_i32(near_even),
+        far_odd.add_i32(last).shift_left::<3>().sub_i32(near_odd),
+    ]
+}
+
+/// Lists the sums and the pixels of these tiles' outputs in the workspace, and says how many they are.
+#[inline(always)]
+unsafe fn transform_outputs<V: Vector>(
+    winograd: &Winograd<'_>,
+    sums: Rows,
+    tiles: Range<usize>,
+    space: *mut Workspace,
+) -> usize {
+    let (outputs, pixels) = ((&raw mut (*space).outputs).cast::<f32>(), (&raw mut (*space).pixels).cast::<usize>());
+    let (line_length, mut count) = (winograd.tiling.geometry.axes[2].output, 0);
+    for (index, tile) in tiles.enumerate() {
+        let (pixel, height, width) = winograd.tiling.outputs_of(tile);
+        for half in [0, LANES] {
+            let mut columns = [[V::zero(); OUT]; SIDE];
+            for j in 0..SIDE {
+                let mut points = [V::zero(); SIDE];
+                for i in 0..SIDE {
+                    points[i] = V::load(sums.at(i * SIDE + j, index * PANEL + half));
+                }
+                columns[j] = gather(points);
+            }
+            for i in 0..height {
+                let row =
+                    gather([columns[0][i], columns[1][i], columns[2][i], columns[3][i], columns[4][i], columns[5][i]]);
+                // What lies beyond the width is written over by the next row, or never read.
+                for j in 0..OUT {
+                    let at = count + i * width + j;
+                    row[j]
+                        .mul_i32(V::splat_bits(INVERSE_OF_NINE))
+                        .shift_right_i32::<6>()
+                        .store(outputs.add(at * PANEL + half));
+                    *pixels.add(at) = pixel + i * line_length + j;
+                }
+            }
+        }
+        count += height * width;
+    }
+    count
+}
