@@ -290,7 +290,7 @@ fn converted(b: &mut Builder, op: fn(Quantization) -> Op, x: ValueId, scale: f64
 }
 
 fn operators(lines: &[String]) -> Vec<&str> {
-    let names = lines.iter().filter_map(|line| line.split([' ', '(']).nth(2));
+    let names = lines.iter().filter_map(|line| line.split([' ', '(', '[']).nth(2));
     names.filter(|&name| name != "Constant").collect()
 }
 
