@@ -144,7 +144,7 @@ impl Deployment {
         let mut slot = idle.unwrap_or_else(|| self.new_slot(0));
         for (berth, stage) in slot.iter_mut().zip(&self.stages) {
             berth.site = berth.home;
-            if stage.sites.len() > 1 && devices.all[stage.sites[berth.site].device].device.is_lost() {
+            if stage.sites.len() > 1 && devices.all[stage.sites[berth.site].device].is_lost() {
                 berth.site = devices.choose(stage.sites.iter().map(|site| site.device));
             }
         }

@@ -40,6 +40,11 @@ impl HostDevice {
         Error::on_device(self.device.name(), cause)
     }
 
+    /// It is asked in the middle of a request's changes of state, which a panic would leave half made.
+    pub(crate) fn is_lost(&self) -> bool {
+        guarded(|| Ok(self.device.is_lost())).unwrap_or(true)
+    }
+
     pub(crate) fn run_began(&self) {
         self.outstanding.fetch_add(1, Relaxed);
     }
@@ -87,8 +92,7 @@ impl Devices {
         if candidates.len() == 1 {
             return 0;
         }
-        let rank =
-            |host: &HostDevice| (host.device.is_lost(), host.outstanding.load(Relaxed), host.last_chosen.load(Relaxed));
+        let rank = |host: &HostDevice| (host.is_lost(), host.outstanding.load(Relaxed), host.last_chosen.load(Relaxed));
         let best = candidates.map(|device| &self.all[device]).enumerate().min_by_key(|(_, device)| rank(device));
         best.map_or(0, |(position, device)| {
             device.last_chosen.store(self.choices.fetch_add(1, Relaxed) + 1, Relaxed);
@@ -98,13 +102,13 @@ impl Devices {
 
     /// A copy to a peer is its receiver's work, but a sender that is lost is the cause.
     pub(crate) fn copy_error(&self, from: usize, to: Option<usize>, cause: tindra_backend::Error) -> Error {
-        self.all[to.filter(|_| !self.all[from].device.is_lost()).unwrap_or(from)].error(cause)
+        self.all[to.filter(|_| !self.all[from].is_lost()).unwrap_or(from)].error(cause)
     }
 
     /// Plans leave out lost devices, so a network that finds no place while one is lost may only have to wait for it.
     pub(crate) fn blame_the_lost(&self, error: Error) -> Error {
         let lacks_a_place = matches!(error, Error::OutOfMemory { .. } | Error::Partition(_) | Error::Unsupported(_));
-        match self.all.iter().find(|host| lacks_a_place && host.device.is_lost()) {
+        match self.all.iter().find(|host| lacks_a_place && host.is_lost()) {
             Some(lost) => lost.error(tindra_backend::Error::Lost(format!("without it, {error}"))),
             None => error,
         }

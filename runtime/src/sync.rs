@@ -13,7 +13,7 @@ pub(crate) use base::sync::atomic::AtomicBool;
 pub(crate) use base::sync::{Condvar, Mutex, MutexGuard};
 pub(crate) use base::{thread, thread_local};
 
-/// No callback, device or backend code runs under the host's locks, so poisoning carries no information.
+/// Nothing that runs under the host's locks lets a panic out, so poisoning carries no information.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,4 +1,4 @@
-//! Models of the shipped host and executor. The command is in `docs/hosting.md`.
+//! Models of the shipped host, executor and parallel device. The command is in `docs/hosting.md`.
 //!
 //! Most hosts here have no workers, so a stage runs on the thread that opens its gate.
 #![cfg(loom)]
@@ -10,6 +10,7 @@ use loom::thread::{self, JoinHandle};
 use tindra_interpreter::Interpreter;
 use tindra_ir::op::BinaryOp;
 use tindra_ir::{Builder, DType, Graph, Tensor, TensorType};
+use tindra_runtime::parallel::{ParallelDevice, ParallelTensor};
 use tindra_runtime::{Completion, Config, Context, Device, Error, Host, Limits, LoadOptions, LocalDevice, Mode};
 use tindra_runtime::{Network, Outcome, PartitionConfig, Pending, RunOptions};
 use tindra_testsuite::devices::{Fault, Rigged};
@@ -194,4 +195,53 @@ fn failure_against_completion() {
         assert!(matches!(result, Err(Error::Device { device, .. }) if device == "0"));
     }
     model(2, || assert_eq!(two_branches(Some(Fault::Run), is_the_fault), 0));
+}
+
+/// A parallel device with `[1, 2]` on it, whose runs are held.
+fn gated_parallel() -> (ParallelDevice, [Arc<Rigged>; 2], ParallelTensor) {
+    let (host, devices) = host(0, Limits::default());
+    let parallel = ParallelDevice::new(&host, ["0", "1"]).unwrap();
+    let v = parallel.pack([1f32, 2.0].map(Tensor::scalar)).unwrap();
+    devices.iter().for_each(|device| device.runs().close());
+    (parallel, devices, v)
+}
+
+#[test]
+fn parallel_calls_against_their_operands() {
+    model(2, || {
+        let (parallel, devices, v) = gated_parallel();
+        let doubled = parallel.binary(BinaryOp::Add, &v, &v).unwrap();
+        let openers = devices.each_ref().map(open_elsewhere);
+        assert_eq!(parallel.unpack(&parallel.sum(&doubled).unwrap()).unwrap(), [6f32; 2].map(Tensor::scalar));
+        parallel.synchronize().unwrap();
+        openers.into_iter().for_each(|opener| opener.join().unwrap());
+    });
+}
+
+#[test]
+fn parallel_failure_against_its_sibling() {
+    model(2, || {
+        let (parallel, devices, v) = gated_parallel();
+        let doubled = parallel.binary(BinaryOp::Add, &v, &v).unwrap();
+        devices[1].set_fault(Some(Fault::Run));
+        let openers = devices.each_ref().map(open_elsewhere);
+        for result in [parallel.unpack(&doubled).map(drop), parallel.synchronize()] {
+            assert!(matches!(&result, Err(Error::Device { device, .. }) if device == "1"), "{result:?}");
+        }
+        openers.into_iter().for_each(|opener| opener.join().unwrap());
+    });
+}
+
+#[test]
+fn parallel_cancellation_against_completion() {
+    model(2, || {
+        let (parallel, devices, v) = gated_parallel();
+        let doubled = parallel.binary(BinaryOp::Add, &v, &v).unwrap();
+        let openers = devices.each_ref().map(open_elsewhere);
+        parallel.cancel();
+        let read = parallel.unpack(&doubled);
+        assert!(read == Err(Error::Cancelled) || read == Ok([2f32, 4.0].map(Tensor::scalar).to_vec()), "{read:?}");
+        assert!(matches!(parallel.synchronize(), Ok(()) | Err(Error::Cancelled)));
+        openers.into_iter().for_each(|opener| opener.join().unwrap());
+    });
 }

@@ -44,7 +44,7 @@ pub(super) fn reserve(devices: &Arc<Devices>, plan: &Plan) -> Result<(Reservatio
         let suits = |&device: &usize| {
             let host = &devices.all[device];
             let is_named = tenant.pinned.is_none_or(|name| name == host.device.name());
-            host.backend.name() == tenant.backend && is_named && !host.device.is_lost()
+            host.backend.name() == tenant.backend && is_named && !host.is_lost()
         };
         (0..devices.all.len()).filter(suits).collect()
     };

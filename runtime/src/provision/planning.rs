@@ -21,7 +21,7 @@ pub(super) fn plan(devices: &Devices, threads: usize, graph: Graph, options: &Lo
         return Err(Error::Settings(format!("operators are listed for backend {name:?}, which no device has")));
     }
     let reserved = lock(&devices.reserved).clone();
-    let usable = devices.all.iter().zip(reserved).filter(|(host, _)| !host.device.is_lost());
+    let usable = devices.all.iter().zip(reserved).filter(|(host, _)| !host.is_lost());
     let described = usable.map(|(host, reserved)| {
         let device = partitioner::Device::new(host.device.name(), &describe_backend(host, threads, options));
         host.free(reserved).into_iter().fold(device, partitioner::Device::with_memory)
