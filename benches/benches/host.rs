@@ -4,8 +4,9 @@
 use std::sync::Arc;
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use tindra::ir::op::UnaryOp;
+use tindra::ir::op::{BinaryOp, UnaryOp};
 use tindra::ir::{Builder, Graph, TensorType};
+use tindra::runtime::parallel::ParallelDevice;
 use tindra::runtime::{LocalDevice, Network};
 use tindra::{Context, Cpu, DType, Host, LoadOptions, RunOptions, Tensor};
 
@@ -53,5 +54,21 @@ fn submitted(c: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, blocking, submitted);
+/// A chain of single operators on two components, read at its end.
+fn parallel(c: &mut Criterion) {
+    let device = |name| LocalDevice::new(name, Arc::new(Cpu::new()));
+    let host = Host::builder().threads(2).device(device("a")).device(device("b")).build().expect("it starts");
+    let both = ParallelDevice::new(&host, ["a", "b"]).expect("the devices exist");
+    let x = both.broadcast(Tensor::vector(vec![0f32; 4])).expect("it fits");
+    for calls in [1, 101] {
+        c.bench_function(&format!("host/parallel/{calls}_calls"), |b| {
+            b.iter(|| {
+                let y = (0..calls).try_fold(x.clone(), |y, _| both.binary(BinaryOp::Add, y, &x));
+                y.and_then(|y| both.unpack(&y)).expect("it runs")
+            });
+        });
+    }
+}
+
+criterion_group!(benches, blocking, submitted, parallel);
 criterion_main!(benches);

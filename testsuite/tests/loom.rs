@@ -224,11 +224,12 @@ fn parallel_failure_against_its_sibling() {
         let (parallel, devices, v) = gated_parallel();
         let doubled = parallel.binary(BinaryOp::Add, &v, &v).unwrap();
         devices[1].set_fault(Some(Fault::Run));
-        let openers = devices.each_ref().map(open_elsewhere);
+        let opener = open_elsewhere(&devices[1]);
+        devices[0].runs().open();
         for result in [parallel.unpack(&doubled).map(drop), parallel.synchronize()] {
             assert!(matches!(&result, Err(Error::Device { device, .. }) if device == "1"), "{result:?}");
         }
-        openers.into_iter().for_each(|opener| opener.join().unwrap());
+        opener.join().unwrap();
     });
 }
 
@@ -237,11 +238,11 @@ fn parallel_cancellation_against_completion() {
     model(2, || {
         let (parallel, devices, v) = gated_parallel();
         let doubled = parallel.binary(BinaryOp::Add, &v, &v).unwrap();
-        let openers = devices.each_ref().map(open_elsewhere);
+        let opener = spawn(move || devices.iter().for_each(|device| device.runs().open()));
         parallel.cancel();
         let read = parallel.unpack(&doubled);
         assert!(read == Err(Error::Cancelled) || read == Ok([2f32, 4.0].map(Tensor::scalar).to_vec()), "{read:?}");
         assert!(matches!(parallel.synchronize(), Ok(()) | Err(Error::Cancelled)));
-        openers.into_iter().for_each(|opener| opener.join().unwrap());
+        opener.join().unwrap();
     });
 }
