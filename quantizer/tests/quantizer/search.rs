@@ -1,0 +1,69 @@
+//! Choosing by the error on the samples.
+
+use tindra_ir::Graph;
+use tindra_ir::op::BinaryOp;
+use tindra_quantizer::{Error, Method, Outcome, Quantizer, Settings};
+
+use crate::net::{Interpreted, Net, Sample, edited, quantize, random, samples};
+
+/// Two branches lose much of their own result, to a channel that is huge and unused. Only `harmful` matters to the sum.
+fn uneven() -> Graph {
+    let mut net = Net::new(&[8]);
+    let first = net.dense("first", net.x, 8);
+    let [harmful, harmless] = [("harmful", 60.0, 1.0), ("harmless", 600.0, 1e-4)].map(|(name, gain, share)| {
+        let gains = net.constant(edited(random(1, &[8]), |gains| gains[0] = gain));
+        let input = net.binary(&format!("{name}.input"), BinaryOp::Mul, first, gains);
+        let quieten = |w: &mut [f32]| w.iter_mut().enumerate().for_each(|(i, w)| *w *= if i < 8 { 0.0 } else { share });
+        let weights = net.constant(edited(random(2, &[8, 8]), quieten));
+        net.product(name, input, weights)
+    });
+    let sum = net.binary("sum", BinaryOp::Add, harmful, harmless);
+    let y = net.dense("last", sum, 8);
+    net.finish(y)
+}
+
+#[test]
+fn the_report_lists_the_layers_that_lose_most_first() {
+    let report = quantize(&uneven(), &samples(&[8]), &Settings::new()).report;
+    let layers: Vec<_> = report.layers().iter().map(|layer| (layer.name(), layer.error().unwrap() > 0.05)).collect();
+    assert_eq!(layers[..2], [("harmless", true), ("harmful", true)]);
+    assert!(layers.len() == 4 && !layers[2].1);
+}
+
+#[test]
+fn a_limit_keeps_in_float_only_what_harms_the_output() {
+    let in_float = |limit: f64| {
+        let quantized = quantize(&uneven(), &samples(&[8]), &Settings::new().max_error(limit));
+        assert!(quantized.error <= limit, "{} exceeds {limit}", quantized.error);
+        let layers = ["first", "harmful", "harmless", "last"];
+        Vec::from_iter(layers.into_iter().filter(|layer| quantized.outcome(layer) == Outcome::Harmful))
+    };
+    assert_eq!(in_float(1.0), [""; 0]);
+    assert_eq!(in_float(0.02), ["harmful"]);
+    assert_eq!(in_float(1e-3), ["first", "harmful", "last"]);
+    assert_eq!(in_float(0.0).len(), 4);
+}
+
+#[test]
+fn outliers_are_clipped_only_if_that_helps() {
+    let method = |outlier_weight: f32| {
+        let mut net = Net::new(&[32]);
+        let weights = net.constant(edited(random(1, &[32, 4]), |w| w[..4].fill(outlier_weight)));
+        let y = net.product("y", net.x, weights);
+        let samples = vec![vec![("x", edited(random(2, &[400, 32]), |x| x[0] = 9.0))]];
+        quantize(&net.finish(y), &samples, &Settings::new()).report.method()
+    };
+    assert_ne!(method(0.0), Method::MinMax);
+    assert_eq!(method(1.0), Method::MinMax);
+}
+
+#[test]
+fn without_samples_nothing_is_measured() {
+    let (quantizer, none) = (Quantizer::new(uneven(), Interpreted).unwrap(), Vec::<Sample>::new());
+    let profile = quantizer.profile(&samples(&[8])).unwrap();
+    let (graph, report) = quantizer.quantize(&profile, &none, &Settings::new()).unwrap();
+    let measured = quantize(&uneven(), &samples(&[8]), &Settings::new().method(Method::MinMax));
+    assert_eq!((graph.to_string(), report.outputs().count()), (measured.graph.to_string(), 0));
+    assert!(matches!(quantizer.quantize(&profile, &none, &Settings::new().max_error(0.1)), Err(Error::Settings(_))));
+    assert!(quantizer.check_settings(&Settings::new().max_error(f64::NAN)).is_err());
+}
