@@ -9,6 +9,7 @@ mod inspect;
 mod numbers;
 mod options;
 mod plan;
+mod quantize;
 mod run;
 mod terminal;
 mod trace;
@@ -32,6 +33,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Show the memory that a request takes, and the model's partitions
     Plan(plan::Args),
+    /// Quantize a model to int8, and report what that cost
+    Quantize(quantize::Args),
 }
 
 fn main() -> ExitCode {
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args, out),
         Command::Inspect(args) => inspect::run(&args, out),
         Command::Plan(args) => plan::run(&args, out),
+        Command::Quantize(args) => quantize::run(&args, out),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` that has seen enough needs no message.

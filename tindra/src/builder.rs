@@ -112,7 +112,7 @@ fn start_host(threads: Option<usize>, mut devices: Vec<Arc<dyn Device>>) -> Resu
     Ok(threads.into_iter().fold(builder, |builder, threads| builder.threads(threads)).build()?)
 }
 
-fn shared_host() -> Result<Host> {
+pub fn shared_host() -> Result<Host> {
     static SHARED: Mutex<Option<Host>> = Mutex::new(None);
     let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
     let host = shared.take().map_or_else(|| start_host(None, Vec::new()), Ok)?;

@@ -14,6 +14,10 @@ pub enum Error {
     /// A tensor was made or read with the wrong type or shape.
     #[error(transparent)]
     Ir(#[from] tindra_ir::Error),
+    /// A model could not be profiled or quantized.
+    #[cfg(feature = "quantizer")]
+    #[error(transparent)]
+    Quantizer(#[from] tindra_quantizer::Error),
     /// Inputs disagree on a size that the model gives one name, and it cannot run on them as they are.
     #[error("{mismatch}, and the model cannot take that: {cause}")]
     #[non_exhaustive]

@@ -24,6 +24,8 @@ mod error;
 mod model;
 mod optimize;
 mod outputs;
+#[cfg(feature = "quantizer")]
+mod quantize;
 mod variants;
 
 pub use builder::ModelBuilder;
@@ -31,6 +33,8 @@ pub use error::{Error, Result};
 pub use model::Model;
 pub use optimize::optimize;
 pub use outputs::Outputs;
+#[cfg(feature = "quantizer")]
+pub use quantize::{Quantizer, quantize};
 pub use tindra_backend as backend;
 pub use tindra_cpu as cpu;
 pub use tindra_cpu::Cpu;
@@ -41,6 +45,8 @@ pub use tindra_ir::op::CustomOperator;
 pub use tindra_ir::{DType, Tensor, Value};
 pub use tindra_onnx as onnx;
 pub use tindra_partitioner as partitioner;
+#[cfg(feature = "quantizer")]
+pub use tindra_quantizer as quantizer;
 pub use tindra_runtime as runtime;
 pub use tindra_runtime::{Context, Host, LoadOptions, RunOptions};
 pub use tindra_scheduler as scheduler;

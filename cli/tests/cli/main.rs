@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod inspect;
 mod plan;
+mod quantize;
 mod run;
 
 use std::fs;
