@@ -13,9 +13,8 @@ import numpy as np
 import timm
 import torch
 import transformers
-from build import BATCH, PROSE, Builder, Feeds, Positional, export, main, photos
-
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+from build import BATCH, PROSE, Builder, Positional, export, main, photos
+from samples import IMAGENET, Feeds
 
 
 def trace(module: Any, path: Path, feeds: Feeds, outputs: list[str], axes: dict[str, Any], opset: int) -> None:
