@@ -44,6 +44,7 @@ mod copier;
 mod engine;
 mod error;
 mod fold;
+mod gauge;
 mod layer;
 mod lower;
 mod measure;

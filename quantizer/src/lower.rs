@@ -2,14 +2,13 @@
 //! read their operands through a `Dequantize`.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
 
-use tindra_ir::op::{BinaryOp, Probe, Quantization};
+use tindra_ir::op::{BinaryOp, Quantization};
 use tindra_ir::{Constant, DType, Graph, NodeId, Op, Result, Tensor, ValueId};
 
 use crate::copier::Copier;
+use crate::gauge::Gauge;
 use crate::layer::Role;
-use crate::measure::Distance;
 use crate::regions::{Regions, already_quantized};
 use crate::scope::{Scope, Site};
 use crate::weights::{Bias, Rounded, Weights};
@@ -24,6 +23,8 @@ pub struct Recipe<'a> {
     pub method: Method,
     /// Whether each layer is quantized, by its number.
     pub chosen: Vec<bool>,
+    /// What to take off the biases of some layers, by their numbers.
+    pub drifts: &'a HashMap<usize, Vec<f32>>,
 }
 
 impl Recipe<'_> {
@@ -33,11 +34,8 @@ impl Recipe<'_> {
     }
 }
 
-/// For each layer, how far its quantized result is from its float one.
-pub type Gauges = [Arc<Mutex<Distance>>];
-
-/// The quantized graph. With gauges it is the float graph instead, with each chosen layer quantized on the side.
-pub fn lower(scope: &Scope, recipe: &Recipe<'_>, rounded: &mut Rounded, gauges: Option<&Gauges>) -> Result<Graph> {
+/// The quantized graph. With a gauge for each layer it is the float graph instead, with each chosen layer quantized on the side.
+pub fn lower(scope: &Scope, recipe: &Recipe<'_>, rounded: &mut Rounded, gauges: Option<&[Gauge]>) -> Result<Graph> {
     let (copier, regions) = (Copier::new(&scope.graph)?, Regions::new(scope, recipe));
     let (activations, constants, biases) = Default::default();
     let mut lowering =
@@ -117,9 +115,12 @@ impl Lowering<'_> {
         let (graph, layer) = (self.graph, &site.layer);
         let (op, old) = (graph.op(layer.node).clone(), graph.operands(layer.node));
         let input_scale = self.regions.read(layer.node, old[0]).map(|parameters| parameters.scale());
-        let bias = layer
+        let mut bias = layer
             .bias(graph)
             .filter(|(adder, bias)| bias.iter().all(|x| x.is_finite()) && !self.recipe.excludes(graph, *adder));
+        if let Some(((_, bias), drift)) = bias.as_mut().zip(self.recipe.drifts.get(&site.number)) {
+            bias.iter_mut().zip(drift).for_each(|(bias, drift)| *bias -= drift);
+        }
         let biased = input_scale.zip(bias.as_ref().map(|(_, bias)| &bias[..]));
         let scales = weights.scales(self.recipe.settings, biased);
         let mut integer_bias = biased.and_then(|(input_scale, bias)| Bias::new(bias, input_scale, &scales));
@@ -180,20 +181,14 @@ impl Lowering<'_> {
         Ok((Op::Binary(BinaryOp::Mul), vec![builder.cast(rows, DType::F32)?, factors]))
     }
 
-    fn gauge(&mut self, site: &Site, weights: &Weights, gauge: &Arc<Mutex<Distance>>) -> Result<()> {
+    fn gauge(&mut self, site: &Site, weights: &Weights, gauge: &Gauge) -> Result<()> {
         let exact = self.copier.value(site.layer.result(self.graph))?;
         let (op, operands) = self.layer(site, weights)?;
         let builder = &mut self.copier.builder;
         let rounded = builder.add(op, &operands)?;
         let difference = builder.binary(BinaryOp::Sub, rounded, exact)?;
-        for (value, add) in [(exact, Distance::add_reference as fn(&mut _, &_)), (difference, Distance::add_difference)]
-        {
-            let gauge = gauge.clone();
-            let probe = Probe::new(move |tensor| {
-                add(&mut gauge.lock().unwrap_or_else(PoisonError::into_inner), tensor.as_slice().unwrap_or_default());
-            });
-            builder.node(Op::Probe(probe), &[value])?;
-        }
+        builder.node(Op::Probe(gauge.of_reference()), &[exact])?;
+        builder.node(Op::Probe(gauge.of_difference(site.layer.is_convolution(self.graph))), &[difference])?;
         Ok(())
     }
 }

@@ -11,21 +11,13 @@ use crate::{Engine, Error, Result, Samples, Session};
 const MOST_REMEMBERED: usize = 1 << 30;
 
 /// Sums of squares.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default)]
 pub struct Distance {
-    reference: f64,
-    difference: f64,
+    pub reference: f64,
+    pub difference: f64,
 }
 
 impl Distance {
-    pub fn add_reference(&mut self, elements: &[f32]) {
-        self.reference += finite_squares(elements);
-    }
-
-    pub fn add_difference(&mut self, elements: &[f32]) {
-        self.difference += finite_squares(elements);
-    }
-
     fn compare(&mut self, expected: &Value, actual: &Value) {
         let (expected, actual) = (tensors(expected), tensors(actual));
         if !expected.iter().map(Tensor::shape).eq(actual.iter().map(Tensor::shape)) {
@@ -49,10 +41,6 @@ impl Distance {
         let ratio = if self.difference == 0.0 { 0.0 } else { self.difference / self.reference };
         if ratio.is_nan() { f64::INFINITY } else { ratio.sqrt() }
     }
-}
-
-fn finite_squares(elements: &[f32]) -> f64 {
-    elements.iter().filter(|x| x.is_finite()).map(|&x| f64::from(x) * f64::from(x)).sum()
 }
 
 fn tensors(value: &Value) -> &[Tensor] {

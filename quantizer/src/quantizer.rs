@@ -3,6 +3,7 @@ use std::fmt;
 
 use tindra_ir::Graph;
 
+use crate::gauge::Gauge;
 use crate::layer::Role;
 use crate::lower::Recipe;
 use crate::measure::Bench;
@@ -111,7 +112,9 @@ impl Quantizer {
         let excluded_nodes = settings.excluded_nodes.iter().flat_map(|name| self.labels[name].clone()).collect();
         let settings = &Settings { excluded_nodes, ..settings.clone() };
         let method = settings.method.unwrap_or(Method::MinMax);
-        let mut recipe = Recipe { profile, settings, method, chosen: Vec::new() };
+        let no_drifts = HashMap::new();
+        let drifts;
+        let mut recipe = Recipe { profile, settings, method, chosen: Vec::new(), drifts: &no_drifts };
         let mut layers = Vec::new();
         survey(&self.scope, &recipe, false, &mut layers);
         recipe.chosen = layers.iter().map(|layer| layer.outcome == Outcome::WeightsOnly).collect();
@@ -121,9 +124,16 @@ impl Quantizer {
         let mut errors = Vec::new();
         if samples.count() > 0 {
             if settings.method.is_none() {
-                recipe.method = search.best_method(&recipe)?;
+                let clipped = [Method::LeastSquares, Method::Kl].map(|method| Recipe { method, ..recipe.clone() });
+                recipe = search.best("Comparing calibrations", recipe, clipped.into())?;
             }
-            let own_errors = search.layer_errors(&recipe)?;
+            let gauges = search.gauges(&recipe)?;
+            let own_errors: Vec<_> = gauges.iter().map(Gauge::error).collect();
+            if !settings.keeps_biases {
+                drifts = gauges.iter().enumerate().filter_map(|(layer, gauge)| Some((layer, gauge.drift()?))).collect();
+                let corrected = Recipe { drifts: &drifts, ..recipe.clone() };
+                recipe = search.best("Correcting biases", recipe, vec![corrected])?;
+            }
             errors = search.errors(&recipe)?;
             if let Some(limit) = settings.max_error.filter(|&limit| errors.iter().any(|&error| error > limit)) {
                 errors = search.limit_error(&mut recipe, &own_errors, limit)?;

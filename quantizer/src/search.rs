@@ -1,21 +1,20 @@
-//! Tries quantized graphs on the samples, to choose the calibration and the layers that stay float.
-
-use std::sync::{Arc, Mutex, PoisonError};
+//! Tries quantized graphs on the samples, to choose between recipes and to find the layers that stay float.
 
 use tindra_ir::Graph;
 
+use crate::gauge::Gauge;
 use crate::lower::{Recipe, lower};
-use crate::measure::{Bench, Distance};
+use crate::measure::Bench;
 use crate::quantizer::Progress;
 use crate::samples::spread;
 use crate::scope::Scope;
 use crate::weights::Rounded;
-use crate::{Error, Method, Result, Samples};
+use crate::{Error, Result, Samples};
 
-/// How many of the samples serve to compare methods, and how many to compare layers.
-const SAMPLES_FOR_METHODS: usize = 16;
+/// How many of the samples serve to compare recipes, and how many to rank layers, which takes many more trials.
+const SAMPLES_FOR_CHOICES: usize = 16;
 const SAMPLES_FOR_LAYERS: usize = 4;
-/// A method that clips must lower the error to this share, since it may clip what other inputs need.
+/// Clipping and correcting must lower the error to this share, since they fit the model more closely to the samples.
 const CLEAR_GAIN: f64 = 0.95;
 /// So many layers, those with the largest errors of their own, have their harm measured. Each takes a compilation.
 const MOST_TRIED_ALONE: usize = 128;
@@ -49,28 +48,27 @@ impl Search<'_> {
         self.errors_on(recipe, &all, self.progress.stage("Measuring the error", all.len()))
     }
 
-    pub fn best_method(&mut self, recipe: &Recipe<'_>) -> Result<Method> {
-        const METHODS: [Method; 3] = [Method::MinMax, Method::LeastSquares, Method::Kl];
-        let indices = spread(self.samples, SAMPLES_FOR_METHODS);
-        let mut tick = self.progress.stage("Comparing calibrations", METHODS.len() * indices.len());
-        let mut best = (f64::INFINITY, Method::MinMax);
-        for method in METHODS {
-            let error = overall(&self.errors_on(&Recipe { method, ..recipe.clone() }, &indices, &mut tick)?);
+    /// The recipe with the least error. One that comes later must be clearly better.
+    pub fn best<'r>(&mut self, stage: &'static str, first: Recipe<'r>, others: Vec<Recipe<'r>>) -> Result<Recipe<'r>> {
+        let indices = spread(self.samples, SAMPLES_FOR_CHOICES);
+        let mut tick = self.progress.stage(stage, (1 + others.len()) * indices.len());
+        let mut best = (overall(&self.errors_on(&first, &indices, &mut tick)?), first);
+        for recipe in others {
+            let error = overall(&self.errors_on(&recipe, &indices, &mut tick)?);
             if error < CLEAR_GAIN * best.0 {
-                best = (error, method);
+                best = (error, recipe);
             }
         }
         Ok(best.1)
     }
 
-    /// The error of each layer's own result, for those that are chosen and that the samples reach.
-    pub fn layer_errors(&mut self, recipe: &Recipe<'_>) -> Result<Vec<Option<f64>>> {
-        let gauges: Vec<Arc<Mutex<Distance>>> = recipe.chosen.iter().map(|_| Arc::default()).collect();
+    /// Each layer's own result, measured if it is chosen and the samples reach it.
+    pub fn gauges(&mut self, recipe: &Recipe<'_>) -> Result<Vec<Gauge>> {
+        let gauges: Vec<Gauge> = recipe.chosen.iter().map(|_| Gauge::default()).collect();
         let graph = lower(self.scope, recipe, &mut self.rounded, Some(&gauges))?;
-        let indices = spread(self.samples, SAMPLES_FOR_METHODS);
+        let indices = spread(self.samples, SAMPLES_FOR_CHOICES);
         self.bench.observe(graph, &indices, self.progress.stage("Measuring the layers", indices.len()))?;
-        let errors = gauges.iter().map(|gauge| *gauge.lock().unwrap_or_else(PoisonError::into_inner));
-        Ok(errors.map(|distance| (distance != Distance::default()).then(|| distance.relative())).collect())
+        Ok(gauges)
     }
 
     /// The chosen layers, by how much each alone changes the outputs, the worst first.

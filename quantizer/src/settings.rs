@@ -10,6 +10,7 @@ pub struct Settings {
     pub(crate) scheme: Scheme,
     pub(crate) method: Option<Method>,
     pub(crate) is_per_tensor: bool,
+    pub(crate) keeps_biases: bool,
     pub(crate) excluded_kinds: BTreeSet<String>,
     pub(crate) excluded_nodes: BTreeSet<String>,
     pub(crate) max_error: Option<f64>,
@@ -34,6 +35,11 @@ impl Settings {
     /// Whether weights have a scale for each output channel, or only one.
     pub fn per_channel(self, per_channel: bool) -> Self {
         Self { is_per_tensor: !per_channel, ..self }
+    }
+
+    /// Whether biases may be shifted to cancel the mean error of their layers on the samples. The default is yes.
+    pub fn correct_biases(self, correct_biases: bool) -> Self {
+        Self { keeps_biases: !correct_biases, ..self }
     }
 
     /// Keeps all operators of this kind in float, such as `Conv` or `Add`.

@@ -44,6 +44,9 @@ pub struct Args {
     /// Give weights one scale, rather than one for each output channel
     #[arg(long)]
     per_tensor: bool,
+    /// Do not shift biases to cancel the mean error of their layers
+    #[arg(long)]
+    keep_biases: bool,
     /// Keep operators of this kind in float, such as Conv; repeatable
     #[arg(long, value_name = "KIND", value_delimiter = ',')]
     exclude_op: Vec<String>,
@@ -85,7 +88,8 @@ fn error_limit(text: &str) -> Result<f64, &'static str> {
 
 impl Args {
     fn settings(&self) -> Settings {
-        let settings = Settings::new().per_channel(!self.per_tensor).scheme(match self.scheme {
+        let settings = Settings::new().per_channel(!self.per_tensor).correct_biases(!self.keep_biases);
+        let settings = settings.scheme(match self.scheme {
             SchemeName::Asymmetric => Scheme::Asymmetric,
             SchemeName::Symmetric => Scheme::Symmetric,
             SchemeName::PowerOfTwo => Scheme::PowerOfTwo,

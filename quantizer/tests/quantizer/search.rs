@@ -58,11 +58,26 @@ fn outliers_are_clipped_only_if_that_helps() {
 }
 
 #[test]
+fn biases_cancel_the_drift_of_rounded_weights() {
+    let mut net = Net::new(&[16, 4, 4]);
+    let y = net.conv("y", net.x, 4);
+    // Pixels far from 0, on a grid that quantizing keeps exactly.
+    let bright =
+        |seed| edited(random(seed, &[1, 16, 4, 4]), |x| x.iter_mut().for_each(|x| *x = (245.0 + 10.0 * *x).round()));
+    let [seen, unseen] = [0..4, 4..8].map(|seeds| Vec::from_iter(seeds.map(|seed| vec![("x", bright(seed))])));
+    let graph = net.finish(y);
+    let [corrected, kept] = [true, false].map(|correct| {
+        crate::net::error(&graph, &quantize(&graph, &seen, &Settings::new().correct_biases(correct)).graph, &unseen)
+    });
+    assert!(corrected < 0.8 * kept, "{corrected} against {kept}");
+}
+
+#[test]
 fn without_samples_nothing_is_measured() {
     let (quantizer, none) = (Quantizer::new(uneven(), Interpreted).unwrap(), Vec::<Sample>::new());
     let profile = quantizer.profile(&samples(&[8])).unwrap();
     let (graph, report) = quantizer.quantize(&profile, &none, &Settings::new()).unwrap();
-    let measured = quantize(&uneven(), &samples(&[8]), &Settings::new().method(Method::MinMax));
+    let measured = quantize(&uneven(), &samples(&[8]), &Settings::new().method(Method::MinMax).correct_biases(false));
     assert_eq!((graph.to_string(), report.outputs().count()), (measured.graph.to_string(), 0));
     assert!(matches!(quantizer.quantize(&profile, &none, &Settings::new().max_error(0.1)), Err(Error::Settings(_))));
     assert!(quantizer.check_settings(&Settings::new().max_error(f64::NAN)).is_err());
