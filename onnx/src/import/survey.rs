@@ -8,7 +8,7 @@ use prost::Message;
 use super::Importer;
 use crate::error::{Error, Missing, Result, invalid};
 use crate::operators;
-use crate::proto::{FunctionProto, NodeProto, OperatorSetId};
+use crate::proto::{FunctionProto, NodeProto, OperatorSetId, PRIVATE};
 
 /// A function's node counts once more for each so many bytes, since each call works through them again.
 const BYTES_PER_NODE: usize = 512;
@@ -94,8 +94,12 @@ impl<'a> Survey<'a> {
     }
 
     fn operator(&mut self, node: &'a NodeProto, opsets: &[OperatorSetId]) -> Result<()> {
+        let is_newer = |set: &OperatorSetId| set.domain == PRIVATE && set.version > 1;
         let reason = match operators::find(node.domain(), &node.op_type) {
             None => Some(String::new()),
+            Some(_) if node.domain == PRIVATE && self.importer.file.proto.opset_import.iter().any(is_newer) => {
+                Some(" as a newer Tindra wrote it".to_owned())
+            }
             Some(operator) => {
                 let undeclared = || invalid!("{}: the model imports no opset of {}", node.describe(), node.domain());
                 operator.objection(node, self.importer.opset(opsets, node.domain()).ok_or_else(undeclared)?)

@@ -155,7 +155,9 @@ impl Operator {
         let is_known = |name: &str| {
             name.starts_with('_') || name == "consumed_inputs" || self.attributes().any(|known| known == name)
         };
-        let unknown = node.attribute.iter().find(|attribute| !is_known(&attribute.name) && node.domain != PRIVATE)?;
+        let is_private = |name: &str| node.domain == PRIVATE && spellings::PRIVATE_ATTRIBUTES.contains(&name);
+        let unknown =
+            node.attribute.iter().find(|attribute| !is_known(&attribute.name) && !is_private(&attribute.name))?;
         Some(format!(" with attribute {:?}", unknown.name))
     }
 

@@ -10,6 +10,7 @@ pub const PAD_MODES: Choices<PadMode> =
 pub const GRID_PADDINGS: Choices<PadMode> =
     &[("zeros", PadMode::Constant), ("border", PadMode::Edge), ("reflection", PadMode::Reflect)];
 
+/// Only the private domain needs the last two.
 pub const REDUCTIONS: Choices<Option<BinaryOp>> = &[
     ("none", None),
     ("add", Some(BinaryOp::Add)),
@@ -47,6 +48,9 @@ pub const COORDINATES: Choices<Coordinates> = &[
 ];
 
 pub const CROP_AND_RESIZE: &str = "tf_crop_and_resize";
+
+/// The attributes that the private domain allows on further operators, such as `ceil_mode` on `Conv`.
+pub const PRIVATE_ATTRIBUTES: &[&str] = &["ceil_mode", "cubic_coeff_a", "exclusive", "reverse"];
 
 /// The activations without parameters that only the private domain has. They go by the IR's names.
 pub const PRIVATE_ACTIVATIONS: &[UnaryOp] = {

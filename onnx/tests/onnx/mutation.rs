@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use tindra_backend::{Backend, CompileOptions, Error, Parallel, Run, Serial};
 use tindra_interpreter::{Interpreter, evaluate};
 use tindra_ir::{Bindings, Op, Value};
-use tindra_onnx::{ImportOptions, Limits, ModelFile, Operator};
+use tindra_onnx::{ExportOptions, ImportOptions, Limits, ModelFile, Operator};
 
 use crate::cases::{files, folders, own_folders};
 use crate::wire::{Field, Kind, Payload, encode, parse, visit_messages};
@@ -140,6 +140,10 @@ fn runs(model: Vec<u8>, inputs: &[Vec<u8>], rewrites: bool) -> Option<()> {
             evaluate(op, operands, &Bindings::new(), LARGEST_TENSOR, &Run::new(&budget)).ok()
         };
         graph = tindra_ir::rewrite(graph, &fold);
+    }
+    if let Ok(export) = tindra_onnx::export(&graph, &ExportOptions::new()) {
+        let file = ModelFile::from_bytes(export.protobuf(), &Limits::default()).unwrap();
+        _ = file.with_weights(export.into_weights()).import(&ImportOptions::new());
     }
     let ports = graph.signature().inputs().iter().zip(inputs);
     let inputs: Vec<_> =

@@ -8,11 +8,12 @@ mod structure;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
+use std::sync::Arc;
 
 use tindra_backend::{Backend, CompileOptions, Run};
 use tindra_interpreter::{Interpreter, evaluate};
-use tindra_ir::op::Cast;
-use tindra_ir::{Bindings, Builder, DType, Graph, Op, Port, Tensor, Value, ValueId};
+use tindra_ir::op::{Attributes, Cast, Custom, CustomOperator};
+use tindra_ir::{Bindings, Builder, DType, Fact, Graph, Op, Port, Tensor, Value, ValueId};
 use tindra_onnx::{ExportOptions, ImportOptions, Limits, ModelFile, export, read_value};
 
 use crate::cases::{files, folders, own_folders};
@@ -27,9 +28,26 @@ fn exported(graph: &Graph) -> ModelFile {
     ModelFile::from_bytes(export.protobuf(), &Limits::default()).unwrap().with_weights(export.into_weights())
 }
 
+/// The code of a graph's custom operator, which an import must be given again.
+struct Lent(Custom);
+
+impl CustomOperator for Lent {
+    fn infer(&self, attributes: &Attributes, operands: &[&Fact]) -> tindra_ir::Result<Vec<Fact>> {
+        self.0.operator().infer(attributes, operands)
+    }
+
+    fn run(&self, attributes: &Attributes, operands: &[Value]) -> tindra_ir::Result<Vec<Value>> {
+        self.0.operator().run(attributes, operands)
+    }
+}
+
 /// The graph that comes back, whose ports are checked. An import may know an output's sizes better.
 fn round_trip(graph: &Graph) -> Graph {
-    let back = exported(graph).import(&ImportOptions::new()).unwrap_or_else(|error| panic!("{error}\n{graph}"));
+    let options = graph.nodes().fold(ImportOptions::new(), |options, node| match graph.op(node) {
+        Op::Custom(custom) => options.with_operator(custom.domain(), custom.name(), Arc::new(Lent(custom.clone()))),
+        _ => options,
+    });
+    let back = exported(graph).import(&options).unwrap_or_else(|error| panic!("{error}\n{graph}"));
     assert_eq!(back.signature().inputs(), graph.signature().inputs());
     assert_eq!(back.outputs().len(), graph.outputs().len());
     for (new, old) in back.signature().outputs().iter().zip(graph.signature().outputs()) {

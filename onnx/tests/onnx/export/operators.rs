@@ -7,6 +7,7 @@ use tindra_interpreter::Interpreter;
 use tindra_ir::DType::{self, Bool, F32, I8, I32, I64, U8};
 use tindra_ir::op::*;
 use tindra_ir::{Builder, Graph, NodeId, Op, Tensor, TensorType, Value};
+use tindra_onnx::{ExportOptions, ImportOptions, Limits, ModelFile, export};
 use tindra_testsuite::Suite;
 
 use super::{assert_survives, converted, exported, finish, round_trip, run};
@@ -316,8 +317,21 @@ fn a_seeded_stream_starts_again() {
 }
 
 #[test]
+fn a_newer_private_domain_is_refused() {
+    let operands = [0, 1].map(|offset| numbers(I64, &[1, 1, 2], offset));
+    let (graph, _) = one_node(&Op::Conv(Conv::new(Window::default(), 1)), &operands, Known::Values).unwrap();
+    let mut model = export(&graph, &ExportOptions::new()).unwrap().protobuf();
+    let import = model.windows(8).position(|bytes| bytes == b"tindra\x10\x01").unwrap();
+    model[import + 7] = 2;
+    let error = ModelFile::from_bytes(model, &Limits::default()).unwrap().import(&ImportOptions::new()).unwrap_err();
+    assert!(error.to_string().contains("tindra.Conv as a newer Tindra wrote it"), "{error}");
+}
+
+#[test]
 fn the_opset_is_the_oldest_that_serves() {
-    let cases: [(Op, &[(DType, &[usize])], &[(&str, i64)]); 7] = [
+    type Operands<'a> = &'a [(DType, &'a [usize])];
+    type Opsets<'a> = &'a [(&'a str, i64)];
+    let cases: [(Op, Operands<'_>, Opsets<'_>); 7] = [
         (Op::Unary(UnaryOp::Gelu), &[(F32, &[2])], &[("ai.onnx", 13)]),
         (Op::Attention(Attention::new(0.5)), &[(F32, &[1, 2, 2, 2][..]); 3], &[("ai.onnx", 13)]),
         (Op::Dequantize(Quantization::along(0)), &[(I8, &[2, 2]), (F32, &[2]), (I8, &[2])], &[("ai.onnx", 13)]),
