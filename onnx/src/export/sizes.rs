@@ -35,13 +35,16 @@ impl Sizes {
         for run in runs.chain(sizes.is_empty().then_some(sizes)) {
             let piece = match run.iter().map(Dim::fixed).collect::<Option<Vec<_>>>() {
                 Some(fixed) => Some(writer.ints(&fixed)),
-                None => self
-                    .at_hand(writer, &run[0])
-                    .or_else(|| Some(self.compute(writer, &Expression::parse(&run[0].to_string())?)?.1)),
+                None => self.one(writer, &run[0]),
             };
             pieces.push(piece.ok_or_else(|| unexportable!("the size {} does not follow from the inputs", run[0]))?);
         }
         Ok(pieces)
+    }
+
+    /// One size, if it follows from the inputs.
+    pub fn one(&mut self, writer: &Writer, size: &Dim) -> Option<Wire> {
+        self.at_hand(writer, size).or_else(|| Some(self.compute(writer, &Expression::parse(&size.to_string())?)?.1))
     }
 
     /// A size that takes no arithmetic.

@@ -33,10 +33,9 @@ fn is_recognisable(n: &Site<'_>) -> bool {
 
 /// The size of an operand's axis, as a vector.
 fn size(n: &Site<'_>, index: usize, axis: usize) -> Wire {
-    match n.fact(index).shape().and_then(|shape| shape[axis].fixed()) {
-        Some(fixed) => n.ints(&[fixed]),
-        None => n.apply("Gather", &[n.shape(n.operand(index)), n.ints(&[axis as i64])]),
-    }
+    // One that follows from the inputs is computed once for all layers.
+    let shared = n.fact(index).shape().and_then(|shape| n.scope.sizes.borrow_mut().one(n, &shape[axis]));
+    shared.unwrap_or_else(|| n.apply("Gather", &[n.shape(n.operand(index)), n.ints(&[axis as i64])]))
 }
 
 fn spelled_out<'a>(n: &Site<'a>, attention: &Attention) -> Draft<'a> {

@@ -43,9 +43,13 @@ pub fn resize<'a>(n: &Site<'a>, resize: &Resize) -> Result<Draft<'a>> {
 }
 
 pub fn grid_sample<'a>(n: &Site<'a>, sample: &GridSample) -> Result<Draft<'a>> {
-    // Before opset 20 it takes only planes, and ONNX Runtime has no kernel for `f64`.
-    let is_plain = n.fact(0).rank() == Some(4) && n.fact(0).dtype() != DType::F64;
-    let draft = n.pass("GridSample").since(if is_plain { 16 } else { 20 });
+    // ONNX Runtime wants one type for the image and the grid, and has `f64` only from opset 20 on.
+    let types = [0, 1].map(|index| n.fact(index).dtype());
+    let wider = if types.contains(&DType::F64) { DType::F64 } else { DType::F32 };
+    let is_mixed = types[0].is_float() && types[0] != types[1];
+    let inputs = [0, 1].map(|index| n.cast(n.operand(index), if is_mixed { wider } else { types[index] }));
+    let is_plain = n.fact(0).rank() == Some(4) && wider == DType::F32;
+    let draft = n.node("GridSample", &inputs).since(if is_plain { 16 } else { 20 });
     let prefix = if n.opset < 20 { "bi" } else { "" };
     let draft = match sample.interpolation {
         Interpolation::Nearest(_) => draft.text("mode", "nearest"),
@@ -55,7 +59,9 @@ pub fn grid_sample<'a>(n: &Site<'a>, sample: &GridSample) -> Result<Draft<'a>> {
             .when(coefficient != USUAL_CUBIC, |draft| draft.float("cubic_coeff_a", coefficient).private()),
         other => return Err(unknown(other)),
     };
-    draft.flag("align_corners", sample.align_corners).choice("padding_mode", GRID_PADDINGS, sample.padding)
+    let draft =
+        draft.flag("align_corners", sample.align_corners).choice("padding_mode", GRID_PADDINGS, sample.padding)?;
+    Ok(draft.when(inputs[0].dtype != types[0], |draft| n.casting(draft.add(), types[0])))
 }
 
 pub fn roi_pool<'a>(n: &Site<'a>, pool: &RoiPool) -> Result<Draft<'a>> {
