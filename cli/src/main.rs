@@ -13,6 +13,7 @@ mod quantize;
 mod run;
 mod terminal;
 mod trace;
+mod worker;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -35,6 +36,8 @@ enum Command {
     Plan(plan::Args),
     /// Quantize a model to int8, and report what that cost
     Quantize(quantize::Args),
+    /// Serve this machine's devices to other processes
+    Worker(worker::Args),
 }
 
 fn main() -> ExitCode {
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Command::Inspect(args) => inspect::run(&args, out),
         Command::Plan(args) => plan::run(&args, out),
         Command::Quantize(args) => quantize::run(&args, out),
+        Command::Worker(args) => worker::run(&args, out),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` that has seen enough needs no message.

@@ -2,12 +2,16 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use tindra::backend::Backend;
+use tindra::remote::Connector;
 use tindra::runtime::{Config, Device, LocalDevice, Mode};
 use tindra::{Cpu, Host, Interpreter, LoadOptions, Model, ModelBuilder};
+
+use crate::files::read_text;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum BackendName {
@@ -27,23 +31,42 @@ pub struct Compiling {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Hosting")]
-pub struct Options {
+#[command(next_help_heading = "Devices")]
+pub struct Machine {
     /// The most threads that compute at once [default: as many as the process may use]
     #[arg(long, value_name = "N", value_parser = count(0, 4096))]
     pub threads: Option<usize>,
+    /// How many devices there are
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count(1, 1024))]
+    devices: usize,
+    /// The memory of each device, such as 64MB or 1GiB [default: unlimited]
+    #[arg(long, value_name = "SIZE", value_parser = bytes)]
+    device_memory: Option<usize>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connections")]
+pub struct Access {
+    /// A file with the secret that workers and their clients share [default: the variable TINDRA_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Reach workers over TLS, trusting only these certificates
+    #[arg(long, value_name = "FILE.pem")]
+    tls_ca: Option<PathBuf>,
+    /// Seconds of silence after which the other end is lost [default: 10 for a worker, 30 for a client]
+    #[arg(long, value_name = "S", value_parser = patience)]
+    pub patience: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Hosting")]
+pub struct Options {
     /// The size to plan for along the axes of that name, and the most allowed; repeatable
     #[arg(long = "dim", value_name = "NAME=SIZE", value_parser = dim)]
     pub dims: Vec<(String, usize)>,
     /// How many requests can be in flight
     #[arg(long, value_name = "N", value_parser = count(1, 4096))]
     pub slots: Option<usize>,
-    /// How many devices there are
-    #[arg(long, value_name = "N", default_value = "1", value_parser = count(1, 1024))]
-    pub devices: usize,
-    /// The memory of each device, such as 64MB or 1GiB [default: unlimited]
-    #[arg(long, value_name = "SIZE", value_parser = bytes)]
-    pub device_memory: Option<usize>,
     /// Cut the model so that all devices are equally busy
     #[arg(long, conflicts_with = "partitions")]
     pub balance: bool,
@@ -53,40 +76,89 @@ pub struct Options {
     /// Cut the model where this file says
     #[arg(long, value_name = "FILE.json")]
     pub partitions: Option<PathBuf>,
+    /// Use this worker's devices instead of local ones; repeatable
+    #[arg(long = "remote", value_name = "HOST:PORT", conflicts_with_all = ["devices", "device_memory", "backend"])]
+    remotes: Vec<String>,
+    /// Leave tensors on their devices between partitions, and send them straight from one to the next
+    #[arg(long)]
+    peer_transfers: bool,
+    #[command(flatten)]
+    machine: Machine,
+    #[command(flatten)]
+    access: Access,
     #[command(flatten)]
     pub compiling: Compiling,
 }
 
+impl BackendName {
+    fn backend(self) -> Arc<dyn Backend> {
+        match self {
+            Self::Cpu => Arc::new(Cpu::new()),
+            Self::Interpreter => Arc::new(Interpreter::new()),
+        }
+    }
+}
+
 impl Compiling {
     pub fn backend(&self) -> Arc<dyn Backend> {
-        match self.backend {
-            BackendName::Cpu => Arc::new(Cpu::new()),
-            BackendName::Interpreter => Arc::new(Interpreter::new()),
-        }
+        self.backend.backend()
+    }
+}
+
+impl Machine {
+    pub fn devices(&self, backend: BackendName) -> Vec<Arc<dyn Device>> {
+        let backend = backend.backend();
+        let device = |number| {
+            let device = LocalDevice::new(&format!("{}{number}", backend.name()), backend.clone());
+            Arc::new(self.device_memory.into_iter().fold(device, LocalDevice::with_memory)) as Arc<dyn Device>
+        };
+        (0..self.devices).map(device).collect()
+    }
+}
+
+impl Access {
+    /// Never from the command line, which other users can see.
+    pub fn token(&self) -> Result<Option<String>> {
+        let token = match &self.token_file {
+            Some(path) => Some(read_text(path)?),
+            None => std::env::var_os("TINDRA_TOKEN").map(|token| token.to_string_lossy().into_owned()),
+        };
+        Ok(token.map(|token| token.trim().to_owned()))
+    }
+
+    pub fn connector(&self, token: Option<&str>) -> Result<Connector> {
+        let connector = token.into_iter().fold(Connector::new(), Connector::token);
+        let connector = self.patience.into_iter().fold(connector, Connector::patience);
+        Ok(self.tls_ca.as_deref().map(read_text).transpose()?.into_iter().fold(connector, Connector::tls))
     }
 }
 
 impl Options {
     pub fn host(&self) -> Result<Host> {
-        let backend = self.compiling.backend();
-        let devices = (0..self.devices).map(|number| {
-            let device = LocalDevice::new(&format!("{}{number}", backend.name()), backend.clone());
-            Arc::new(self.device_memory.into_iter().fold(device, LocalDevice::with_memory)) as Arc<dyn Device>
-        });
-        let builder = Host::builder().devices(devices);
-        Ok(self.threads.into_iter().fold(builder, |builder, threads| builder.threads(threads)).build()?)
+        let builder = Host::builder().devices(self.devices()?);
+        Ok(self.machine.threads.into_iter().fold(builder, |builder, threads| builder.threads(threads)).build()?)
+    }
+
+    fn devices(&self) -> Result<Vec<Arc<dyn Device>>> {
+        if self.remotes.is_empty() {
+            return Ok(self.machine.devices(self.compiling.backend));
+        }
+        let connector = self.access.connector(self.access.token()?.as_deref())?;
+        let workers = self.remotes.iter().map(|address| connector.devices(address)).collect::<Result<Vec<_>, _>>()?;
+        Ok(workers.into_iter().flatten().map(|device| Arc::new(device) as Arc<dyn Device>).collect())
     }
 
     pub fn mode(&self) -> Result<Mode> {
         let Some(path) = &self.partitions else {
             return Ok(if self.balance { Mode::Balanced } else { Mode::Automatic });
         };
-        let config = Config::from_json(&crate::files::read_text(path)?).with_context(|| format!("in {path:?}"))?;
+        let config = Config::from_json(&read_text(path)?).with_context(|| format!("in {path:?}"))?;
         Ok(Mode::Configured(config))
     }
 
     pub fn builder(&self, host: &Host) -> Result<ModelBuilder> {
         let load = LoadOptions::new().saturate(self.saturate).partitioning(self.mode()?);
+        let load = load.peer_transfers(self.peer_transfers).resident_transfers(self.peer_transfers);
         let load = self.slots.into_iter().fold(load, LoadOptions::slots);
         let builder = Model::builder().host(host).optimize(!self.compiling.no_optimize).load_options(load);
         Ok(self.dims.iter().fold(builder, |builder, (name, size)| builder.dim(name, *size)))
@@ -99,6 +171,15 @@ impl Options {
 
 fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least..=most)
+}
+
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected from 0 to 1000000 seconds, such as 2 or 0.5")
+}
+
+fn patience(text: &str) -> Result<Duration, &'static str> {
+    seconds(text).ok().filter(|time| time.as_millis() >= 10).ok_or("expected from 0.01 to 1000000 seconds")
 }
 
 fn dim(text: &str) -> Result<(String, usize), &'static str> {

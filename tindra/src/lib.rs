@@ -47,6 +47,8 @@ pub use tindra_onnx as onnx;
 pub use tindra_partitioner as partitioner;
 #[cfg(feature = "quantizer")]
 pub use tindra_quantizer as quantizer;
+#[cfg(feature = "remote")]
+pub use tindra_remote as remote;
 pub use tindra_runtime as runtime;
 pub use tindra_runtime::{Context, Host, LoadOptions, RunOptions};
 pub use tindra_scheduler as scheduler;

@@ -15,7 +15,7 @@ use serde_json::json;
 use subject::Subject;
 use tindra::RunOptions;
 
-use crate::options::Options;
+use crate::options::{Options, seconds};
 
 const FEWEST_REQUESTS: usize = 5;
 /// Bounds the memory that the times take.
@@ -40,11 +40,6 @@ pub struct Args {
     under: Option<PathBuf>,
     #[command(flatten)]
     options: Options,
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e6).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected from 0 to 1000000 seconds, such as 2 or 0.5")
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {

@@ -6,6 +6,8 @@ mod inspect;
 mod plan;
 mod quantize;
 mod run;
+#[cfg(unix)]
+mod worker;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,0 +1,170 @@
+//! A worker's backend. Compiling here only writes the graph as ONNX; the worker does the rest as it loads.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use tindra_backend::{Backend, CompileOptions, Error, Memory, PlannedBuffer, Program, Result, Run, Runner, Step};
+use tindra_ir::{Bindings, Builder, Constant, Graph, NodeId, Tensor, Value};
+use tindra_onnx::ExportOptions;
+
+use super::connection::{Connection, Handle};
+use super::link::Link;
+use super::probe::Probes;
+use crate::wire::proto::{self, reply, request};
+use crate::wire::{Packer, size};
+
+pub struct RemoteBackend {
+    name: String,
+    link: Arc<Link>,
+    probes: Probes,
+}
+
+impl RemoteBackend {
+    pub fn new(link: Arc<Link>) -> Self {
+        Self { name: format!("remote-{}", link.device.backend), link, probes: Probes::default() }
+    }
+}
+
+impl Backend for RemoteBackend {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn supports(&self, graph: &Graph, node: NodeId) -> Result<(), String> {
+        self.probes.ask(&self.link, graph, node).map(drop)
+    }
+
+    fn compile(&self, graph: Graph, options: &CompileOptions<'_>) -> Result<Arc<dyn Program>> {
+        let (model, link) = (Model::export(&graph, options)?, self.link.clone());
+        Ok(Arc::new(RemoteProgram { model, sizes: options.sizes().clone(), link, steps: OnceLock::new() }))
+    }
+
+    fn estimate_memory(&self, graph: &Graph, options: &CompileOptions<'_>) -> Result<Memory> {
+        Model::export(graph, options)?.measure(&self.link, options.sizes(), false)
+    }
+
+    fn cost_factors(&self, graph: &Graph, node: NodeId) -> (f64, f64) {
+        self.probes.ask(&self.link, graph, node).unwrap_or((1.0, 1.0))
+    }
+
+    fn wants_fixed_shapes(&self) -> bool {
+        self.link.device.wants_fixed_shapes
+    }
+}
+
+/// A graph as it travels. Weights that are in a file stay there, and are read again for each load.
+pub struct Model {
+    pub onnx: Tensor,
+    weights: Vec<Constant>,
+    as_written: bool,
+    largest_tensor: usize,
+}
+
+impl Model {
+    pub fn export(graph: &Graph, options: &CompileOptions<'_>) -> Result<Self> {
+        let padded = graph.outputs().is_empty().then(|| with_an_output(graph)).transpose()?;
+        let export = tindra_onnx::export(padded.as_ref().unwrap_or(graph), &ExportOptions::new());
+        let export = export.map_err(|error| Error::Unsupported(format!("it cannot be sent to a worker: {error}")))?;
+        let (as_written, largest_tensor) = (!options.optimize(), options.largest_tensor());
+        Ok(Self { onnx: Tensor::vector(export.protobuf()), weights: export.into_weights(), as_written, largest_tensor })
+    }
+
+    fn pack(&self, sizes: &Bindings, with_weights: bool) -> (Option<proto::Model>, Packer) {
+        let mut packer = Packer::default();
+        let onnx = packer.tensor(&self.onnx).data;
+        let weight = |weight: &Constant| match with_weights {
+            true => packer.weight(weight),
+            false => proto::Tensor::outline(weight.dtype(), weight.shape()),
+        };
+        let model = proto::Model {
+            onnx,
+            onnx_size: self.onnx.len() as u64,
+            weights: self.weights.iter().map(weight).collect(),
+            sizes: sizes.iter().filter_map(|(symbol, size)| Some((symbol.name()?.to_owned(), size as u64))).collect(),
+            as_written: self.as_written,
+            largest_tensor: Some(self.largest_tensor as u64),
+        };
+        (Some(model), packer)
+    }
+
+    /// `question` is sent with this model in it.
+    pub fn examine(&self, link: &Link, sizes: &Bindings, question: proto::Examine) -> Result<proto::Examined> {
+        let ((model, packer), connection) = (self.pack(sizes, false), link.connection());
+        match connection.ask(request::Kind::Examine(proto::Examine { model, ..question }), packer)?.kind {
+            reply::Kind::Examined(examined) => Ok(examined),
+            _ => Err(connection.unexpected()),
+        }
+    }
+
+    fn measure(&self, link: &Link, sizes: &Bindings, list_buffers: bool) -> Result<Memory> {
+        let examined = self.examine(link, sizes, proto::Examine { model: None, measure: true, list_buffers })?;
+        let buffer = |buffer: &proto::Buffer| {
+            let steps = size(buffer.first_step)..=size(buffer.last_step);
+            PlannedBuffer::new(&buffer.label, size(buffer.start)..size(buffer.end), steps)
+        };
+        let memory = Memory::new(size(examined.constants), size(examined.arena));
+        Ok(memory.with_buffers(examined.buffers.iter().map(buffer).collect()))
+    }
+}
+
+/// An ONNX model must have an output, but a partition of nodes that nobody reads has none.
+fn with_an_output(graph: &Graph) -> Result<Graph> {
+    let (mut builder, mut copies) = (Builder::new(), HashMap::new());
+    for (port, &input) in graph.signature().inputs().iter().zip(graph.inputs()) {
+        copies.insert(input, builder.input(port.name(), port.ty().clone())?);
+    }
+    for node in graph.nodes() {
+        let operands: Vec<_> = graph.operands(node).iter().map(|operand| copies[operand]).collect();
+        let copy = builder.copy_node(graph, node, &operands)?;
+        copies.extend(graph.results(node).iter().copied().zip(builder.graph().results(copy).iter().copied()));
+    }
+    let nothing = builder.ints(&[])?;
+    builder.output("nothing", nothing)?;
+    Ok(builder.finish()?)
+}
+
+pub struct RemoteProgram {
+    model: Model,
+    sizes: Bindings,
+    /// Whom to ask about it.
+    link: Arc<Link>,
+    /// Known once it has been loaded.
+    steps: OnceLock<Vec<Step>>,
+}
+
+impl RemoteProgram {
+    pub fn load(&self, connection: &Arc<Connection>) -> Result<Handle> {
+        let ((model, packer), list_steps) = (self.model.pack(&self.sizes, true), self.steps.get().is_none());
+        let answer = connection.ask(request::Kind::Load(proto::Load { model, list_steps }), packer)?;
+        let reply::Kind::Loaded(loaded) = answer.kind else { return Err(connection.unexpected()) };
+        let step = |step: &proto::Step| {
+            let plain = Step::new(&step.operator, &step.label);
+            if step.is_fallback { plain.as_fallback() } else { plain }
+        };
+        self.steps.get_or_init(|| loaded.steps.iter().map(step).collect());
+        Ok(Handle::new(connection, loaded.program, loaded.bytes))
+    }
+}
+
+impl Program for RemoteProgram {
+    fn runner(self: Arc<Self>) -> Box<dyn Runner> {
+        Box::new(NotHere)
+    }
+
+    fn memory(&self, sizes: &Bindings) -> Result<Memory> {
+        self.model.measure(&self.link, sizes, true)
+    }
+
+    fn steps(&self) -> Vec<Step> {
+        self.steps.get().cloned().unwrap_or_default()
+    }
+}
+
+/// A runner blocks its thread, which a compute thread must not do for the network.
+struct NotHere;
+
+impl Runner for NotHere {
+    fn run(&mut self, _: &[Value], _: &mut [Value], _: &Run<'_>) -> Result<()> {
+        Err(Error::Unsupported("a program for a worker runs only on a remote device".into()))
+    }
+}

@@ -1,0 +1,50 @@
+//! What both ends of a stream share.
+//!
+//! A message describes its tensors, and carries their bytes if they are few. The rest follows in chunks: a [`Packer`]
+//! sets it aside, an [`Outbox`] interleaves it with other messages by priority, and a [`Parcel`] collects it.
+
+mod failure;
+mod outbox;
+mod packer;
+mod parcel;
+
+use std::time::Duration;
+
+pub use outbox::{Letter, Outbox, Outgoing, Place, Rank};
+pub use packer::Packer;
+pub use parcel::{Manifest, Parcel, Unpacker, layout};
+
+#[allow(missing_docs, clippy::all, reason = "generated")]
+pub mod proto {
+    tonic::include_proto!("tindra.worker.v1");
+}
+
+/// gRPC's usual limit, which chunks keep out of the way.
+pub const LARGEST_REQUEST: usize = 4 << 20;
+/// Replies can list every step of a program.
+pub const LARGEST_REPLY: usize = 256 << 20;
+/// The bytes of tensors that travel inside a message.
+const MOST_INLINE: usize = 64 << 10;
+const CHUNK: usize = 256 << 10;
+/// The bytes that may be under way on a connection, which is also the most that an urgent message can be behind.
+pub const WINDOW: u32 = 4 << 20;
+/// Room for a chunk with its envelope.
+pub const LARGEST_FRAME: u32 = 2 * CHUNK as u32;
+
+/// When to ping a silent connection, and how long to wait for the answer.
+pub struct Keepalive {
+    pub interval: Duration,
+    pub timeout: Duration,
+}
+
+impl Keepalive {
+    pub fn within(patience: Duration) -> Self {
+        let patience = patience.clamp(Duration::from_millis(10), Duration::from_secs(86_400));
+        Self { interval: patience / 4, timeout: patience - patience / 4 }
+    }
+}
+
+/// A size from the wire. One that cannot be addressed exceeds every limit anyway.
+pub fn size(number: u64) -> usize {
+    usize::try_from(number).unwrap_or(usize::MAX)
+}

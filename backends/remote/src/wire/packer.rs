@@ -1,0 +1,107 @@
+//! Describing values for sending.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use prost::bytes::Bytes;
+use tindra_ir::{Constant, DType, Error, Result, Tensor, Value};
+
+use super::MOST_INLINE;
+use super::proto::{self, ElementType, value::Kind};
+
+/// Describes the tensors of one message, in order, and sets aside those that must follow it in chunks.
+#[derive(Default)]
+pub struct Packer {
+    inline: usize,
+    pub(super) later: VecDeque<Constant>,
+}
+
+impl Packer {
+    pub fn value(&mut self, value: &Value) -> Result<proto::Value> {
+        let kind = match value {
+            Value::Tensor(tensor) => Kind::Tensor(self.tensor(tensor)),
+            Value::Sequence(dtype, tensors) => Kind::Sequence(proto::Sequence {
+                element_type: element_type(*dtype),
+                tensors: tensors.iter().map(|tensor| self.tensor(tensor)).collect(),
+            }),
+            Value::None => Kind::Absent(proto::Empty {}),
+            _ => return Err(Error::Invalid("this kind of value cannot be sent to or from a worker".into())),
+        };
+        Ok(proto::Value { kind: Some(kind) })
+    }
+
+    pub fn tensor(&mut self, tensor: &Tensor) -> proto::Tensor {
+        if self.inline + tensor.bytes().len() > MOST_INLINE {
+            return self.weight(&tensor.clone().into());
+        }
+        self.inline += tensor.bytes().len();
+        let data = Bytes::from_owner(BytesOf(tensor.clone()));
+        proto::Tensor { data, ..proto::Tensor::outline(tensor.dtype(), tensor.shape()) }
+    }
+
+    /// Nothing is read until its turn comes.
+    pub fn weight(&mut self, weight: &Constant) -> proto::Tensor {
+        self.later.extend((weight.byte_length() > 0).then(|| weight.clone()));
+        proto::Tensor::outline(weight.dtype(), weight.shape())
+    }
+}
+
+impl proto::Tensor {
+    /// A description without data.
+    pub fn outline(dtype: DType, shape: &[usize]) -> Self {
+        let shape = shape.iter().map(|&size| size as u64).collect();
+        Self { element_type: element_type(dtype), shape, data: Bytes::new() }
+    }
+}
+
+impl proto::Value {
+    pub fn kept(handle: u64, bytes: usize) -> Self {
+        Self { kind: Some(Kind::Kept(proto::Kept { handle, bytes: bytes as u64 })) }
+    }
+}
+
+struct BytesOf(Tensor);
+
+impl AsRef<[u8]> for BytesOf {
+    fn as_ref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+/// Some of a constant's bytes, which are copied only if they are in a file.
+pub(super) fn read(constant: &Constant, range: Range<usize>) -> Result<Bytes> {
+    if let Some(tensor) = constant.in_memory() {
+        return Ok(Bytes::from_owner(BytesOf(tensor.clone())).slice(range));
+    }
+    let mut bytes = vec![0; range.len()];
+    constant.read(range.start, &mut bytes).map(|()| bytes.into())
+}
+
+macro_rules! element_types {
+    ($($dtype:ident $wire:ident,)*) => {
+        fn element_type(dtype: DType) -> i32 {
+            match dtype {
+                $(DType::$dtype => ElementType::$wire.into(),)*
+                _ => ElementType::Unspecified.into(),
+            }
+        }
+
+        pub(super) fn dtype(number: i32) -> Result<DType> {
+            match ElementType::try_from(number) {
+                $(Ok(ElementType::$wire) => Ok(DType::$dtype),)*
+                _ => Err(Error::Invalid(format!("{number} is no element type"))),
+            }
+        }
+    };
+}
+
+element_types! {
+    F32 F32, F64 F64, F16 F16, BF16 Bf16, F8E4M3FN F8e4m3fn, F8E4M3FNUZ F8e4m3fnuz, F8E5M2 F8e5m2,
+    F8E5M2FNUZ F8e5m2fnuz, F8E8M0 F8e8m0, F4E2M1 F4e2m1, I64 I64, I32 I32, I16 I16, I8 I8, I4 I4, I2 I2,
+    U64 U64, U32 U32, U16 U16, U8 U8, U4 U4, U2 U2, Bool Bool,
+}
+
+#[test]
+fn every_element_type_has_a_number() {
+    assert!(DType::ALL.iter().all(|&each| dtype(element_type(each)) == Ok(each)));
+}

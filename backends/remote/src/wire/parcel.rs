@@ -1,0 +1,143 @@
+//! Receiving values: what a message announces, the tensors as they fill, and the values that they make.
+
+use std::collections::VecDeque;
+
+use prost::bytes::Bytes;
+use tindra_ir::{DType, Error, Result, Tensor, Value};
+
+use super::packer::dtype;
+use super::proto::{self, value::Kind};
+use super::size;
+
+const HIGHEST_RANK: usize = 32;
+
+/// The type and shape of a tensor, and the bytes that it takes.
+pub fn layout(tensor: &proto::Tensor) -> Result<(DType, Vec<usize>, usize)> {
+    if tensor.shape.len() > HIGHEST_RANK {
+        return Err(Error::TooLarge(format!("rank {} exceeds the highest, {HIGHEST_RANK}", tensor.shape.len())));
+    }
+    let (dtype, shape) = (dtype(tensor.element_type)?, tensor.shape.iter().copied().map(size).collect::<Vec<_>>());
+    let bytes = dtype.bytes_for(&shape);
+    let bytes = bytes.ok_or_else(|| Error::TooLarge(format!("a tensor of type {dtype}{shape:?} is too large")))?;
+    Ok((dtype, shape, bytes))
+}
+
+/// The tensors that a message announces. They are checked and added up before any memory is taken for them.
+#[derive(Default)]
+pub struct Manifest {
+    entries: Vec<(DType, Vec<usize>, Bytes)>,
+    bytes: usize,
+}
+
+impl Manifest {
+    pub fn of(values: &mut [proto::Value]) -> Result<Self> {
+        let mut manifest = Self::default();
+        for value in values {
+            match &mut value.kind {
+                Some(Kind::Tensor(tensor)) => manifest.add(tensor)?,
+                Some(Kind::Sequence(list)) => list.tensors.iter_mut().try_for_each(|tensor| manifest.add(tensor))?,
+                _ => {}
+            }
+        }
+        Ok(manifest)
+    }
+
+    /// Takes the tensor's data, which would otherwise keep the whole message's buffer alive.
+    pub fn add(&mut self, tensor: &mut proto::Tensor) -> Result<()> {
+        let ((dtype, shape, needed), given) = (layout(tensor)?, tensor.data.len());
+        if given != 0 && given != needed {
+            return Err(Error::Invalid(format!("{dtype}{shape:?} needs {needed} bytes, but {given} were given")));
+        }
+        self.bytes = self.bytes.saturating_add(needed);
+        self.entries.push((dtype, shape, std::mem::take(&mut tensor.data)));
+        Ok(())
+    }
+
+    pub fn tensors(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn allocate(self) -> Result<Parcel> {
+        let mut parcel = Parcel::default();
+        for (dtype, shape, data) in self.entries {
+            let tensor = match data.is_empty() {
+                true => Tensor::zeros(dtype, &shape)?,
+                false => Tensor::from_bytes(dtype, &shape, &data)?,
+            };
+            parcel.missing.extend((data.len() < tensor.bytes().len()).then_some(parcel.tensors.len()));
+            parcel.tensors.push(tensor);
+        }
+        Ok(parcel)
+    }
+}
+
+/// The tensors of one message, some of which may still be arriving.
+#[derive(Default)]
+pub struct Parcel {
+    tensors: Vec<Tensor>,
+    missing: VecDeque<usize>,
+    /// How much of the first missing tensor has come.
+    filled: usize,
+}
+
+impl Parcel {
+    pub fn is_whole(&self) -> bool {
+        self.missing.is_empty()
+    }
+
+    pub fn fill(&mut self, chunk: &[u8]) -> Result<()> {
+        let overflow = || Error::Invalid("a chunk goes beyond the end of its tensor".into());
+        let tensor = &mut self.tensors[*self.missing.front().ok_or_else(overflow)?];
+        let (is_bool, end) = (tensor.dtype() == DType::Bool, self.filled + chunk.len());
+        let target = tensor.bytes_mut()?.get_mut(self.filled..end).ok_or_else(overflow)?;
+        target.copy_from_slice(chunk);
+        if is_bool {
+            target.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        self.filled = end;
+        if end == tensor.bytes().len() {
+            self.filled = 0;
+            self.missing.pop_front();
+        }
+        Ok(())
+    }
+
+    pub fn unpack(self) -> Unpacker {
+        Unpacker(self.tensors.into_iter())
+    }
+}
+
+/// Gives a message's tensors back in the order of its manifest.
+pub struct Unpacker(std::vec::IntoIter<Tensor>);
+
+impl Unpacker {
+    /// A value that was sent, rather than kept.
+    pub fn value(&mut self, value: &proto::Value) -> Result<Value> {
+        match &value.kind {
+            Some(Kind::Tensor(_)) => Ok(self.next().map_or(Value::None, Value::from)),
+            Some(Kind::Sequence(list)) => {
+                let (dtype, tensors) = (dtype(list.element_type)?, self.take(list.tensors.len()).collect::<Vec<_>>());
+                match tensors.iter().find(|tensor| tensor.dtype() != dtype) {
+                    Some(odd) => {
+                        Err(Error::Invalid(format!("a sequence of {dtype} holds a tensor of {}", odd.dtype())))
+                    }
+                    None => Ok(Value::Sequence(dtype, tensors.into())),
+                }
+            }
+            Some(Kind::Absent(_)) => Ok(Value::None),
+            Some(Kind::Kept(_)) | None => Err(Error::Invalid("expected a tensor, a sequence or `absent`".into())),
+        }
+    }
+}
+
+impl Iterator for Unpacker {
+    type Item = Tensor;
+
+    fn next(&mut self) -> Option<Tensor> {
+        self.0.next()
+    }
+}

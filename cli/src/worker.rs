@@ -1,0 +1,58 @@
+//! `tindra worker`: serves this machine's devices to other processes.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tindra::remote::Worker;
+
+use crate::files::read_text;
+use crate::options::{Access, BackendName, Machine, seconds};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to listen; port 0 picks a free one. Any address but loopback needs TLS and a token
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: String,
+    /// Serve only over TLS, with this certificate chain
+    #[arg(long, value_name = "FILE.pem", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The private key of that certificate
+    #[arg(long, value_name = "FILE.pem", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// A worker that this one may fetch tensors from, as HOST:PORT or HOST:*; repeatable
+    #[arg(long = "peer", value_name = "HOST:PORT")]
+    peers: Vec<String>,
+    /// How long to go on with open requests after SIGTERM [default: 30]
+    #[arg(long, value_name = "S", value_parser = seconds)]
+    drain_seconds: Option<Duration>,
+    /// The backend of every device
+    #[arg(long, value_enum, default_value = "cpu")]
+    backend: BackendName,
+    #[command(flatten)]
+    machine: Machine,
+    #[command(flatten)]
+    access: Access,
+}
+
+pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
+    ensure!(args.machine.threads != Some(0), "a worker needs at least one thread");
+    let mut builder = Worker::builder().devices(args.machine.devices(args.backend)).rewrite(tindra::optimize);
+    if let Some((certificates, key)) = args.tls_cert.as_ref().zip(args.tls_key.as_ref()) {
+        builder = builder.tls(read_text(certificates)?, read_text(key)?);
+    }
+    let token = args.access.token()?;
+    let connector = args.access.connector(token.as_deref())?;
+    builder = token.iter().fold(builder, |builder, token| builder.token(token));
+    builder = args.peers.iter().fold(builder, |builder, peer| builder.peer(peer, &connector));
+    builder = args.machine.threads.into_iter().fold(builder, |builder, threads| builder.threads(threads));
+    builder = args.access.patience.into_iter().fold(builder, |builder, patience| builder.patience(patience));
+    builder = args.drain_seconds.into_iter().fold(builder, |builder, limit| builder.drain_limit(limit));
+
+    let worker = builder.drain_on_signal(true).listen(&args.listen)?;
+    writeln!(out, "listening on {}", worker.address())?;
+    out.flush()?;
+    worker.wait();
+    Ok(())
+}
