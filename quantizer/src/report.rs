@@ -84,7 +84,7 @@ impl fmt::Display for Outcome {
             Self::WeightsOnly => "int8 weights on float input",
             Self::Harmful => "float, to limit the error",
             Self::Excluded => "float, excluded",
-            Self::Unsuitable => "float, not finite f32",
+            Self::Unsuitable => "float, unsuitable (not f32, or not finite)",
         })
     }
 }

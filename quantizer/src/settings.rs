@@ -10,6 +10,7 @@ pub struct Settings {
     pub(crate) scheme: Scheme,
     pub(crate) method: Option<Method>,
     pub(crate) is_per_tensor: bool,
+    pub(crate) reduces_range: bool,
     pub(crate) keeps_biases: bool,
     pub(crate) excluded_kinds: BTreeSet<String>,
     pub(crate) excluded_nodes: BTreeSet<String>,
@@ -35,6 +36,11 @@ impl Settings {
     /// Whether weights have a scale for each output channel, or only one.
     pub fn per_channel(self, per_channel: bool) -> Self {
         Self { is_per_tensor: !per_channel, ..self }
+    }
+
+    /// Whether weights stay within ±64, for engines whose kernels add pairs of products in 16 bits. The default is no.
+    pub fn reduce_range(self, reduces_range: bool) -> Self {
+        Self { reduces_range, ..self }
     }
 
     /// Whether biases may be shifted to cancel the mean error of their layers on the samples. The default is yes.

@@ -47,7 +47,7 @@ pub struct Quantizer {
     file: ModelFile,
     /// The model and its external data.
     sources: Vec<PathBuf>,
-    /// The names of the operators in the file and in its graph.
+    /// The kinds of operator that can be excluded: ONNX's, and any other in the file.
     kinds: HashSet<String>,
 }
 

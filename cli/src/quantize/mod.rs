@@ -44,6 +44,9 @@ pub struct Args {
     /// Give weights one scale, rather than one for each output channel
     #[arg(long)]
     per_tensor: bool,
+    /// Keep weights within 64 of 0, for engines whose int8 kernels can saturate
+    #[arg(long)]
+    reduce_range: bool,
     /// Do not shift biases to cancel the mean error of their layers
     #[arg(long)]
     keep_biases: bool,
@@ -89,7 +92,7 @@ fn error_limit(text: &str) -> Result<f64, &'static str> {
 impl Args {
     fn settings(&self) -> Settings {
         let settings = Settings::new().per_channel(!self.per_tensor).correct_biases(!self.keep_biases);
-        let settings = settings.scheme(match self.scheme {
+        let settings = settings.reduce_range(self.reduce_range).scheme(match self.scheme {
             SchemeName::Asymmetric => Scheme::Asymmetric,
             SchemeName::Symmetric => Scheme::Symmetric,
             SchemeName::PowerOfTwo => Scheme::PowerOfTwo,

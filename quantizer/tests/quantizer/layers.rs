@@ -64,6 +64,18 @@ fn a_bias_has_the_scale_of_the_input_times_the_weights() {
 }
 
 #[test]
+fn weights_fill_their_range_and_no_more() {
+    let graph = normalised(Op::MatMul(MatMul::default()), &[8], &[8, 6], 6);
+    for (reduce_range, largest) in [(false, 127.0), (true, 64.0)] {
+        let graph = quantize(&graph, &samples(&[8]), &Settings::new().reduce_range(reduce_range)).graph;
+        let weights = graph.values().filter_map(|value| graph.constant(value)).find(|own| own.shape() == [8, 6]);
+        let weights = weights.unwrap().load().unwrap().to_floats().unwrap();
+        let peak = |column: usize| weights[column..].iter().step_by(6).fold(0.0, |peak, x| x.abs().max(peak));
+        assert_eq!(Vec::from_iter((0..6).map(peak)), [largest; 6]);
+    }
+}
+
+#[test]
 fn a_dead_channel_keeps_its_bias() {
     for (tiny, bias) in [(0.0, 0.37), (1e-12, 5.0), (1e-42, -2.0), (1e-30, 1e-3), (1e-42, 0.0), (1.0, -1e9)] {
         let mut net = Net::new(&[8]);
