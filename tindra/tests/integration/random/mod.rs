@@ -11,6 +11,8 @@ mod dice;
 mod exported;
 mod grower;
 mod layers;
+#[cfg(feature = "quantizer")]
+mod quantized;
 mod spelled;
 mod views;
 
@@ -48,12 +50,16 @@ fn recipe(seed: u64) -> Vec<u64> {
     (0..1 + dice.below(7)).map(|_| dice.next()).collect()
 }
 
-fn explore(default_count: u64, backend: &dyn Backend) {
+fn seeds(default_count: u64) -> std::ops::Range<u64> {
     let chosen = std::env::var("TINDRA_SEEDS").ok().map(|range| {
         let (first, end) = range.split_once("..").expect("TINDRA_SEEDS is a range");
         first.parse().unwrap()..end.parse().unwrap()
     });
-    let seeds = chosen.unwrap_or(0..default_count);
+    chosen.unwrap_or(0..default_count)
+}
+
+fn explore(default_count: u64, backend: &dyn Backend) {
+    let seeds = seeds(default_count);
     let (mut compared, mut faults) = (0, Vec::new());
     for seed in seeds.clone() {
         match compare(&recipe(seed), seed, backend) {
