@@ -46,7 +46,12 @@ def row(name: str, model: Path, out: Path) -> str:
     expected = outputs(model, scoring)
     cells = []
     for quantize in QUANTIZERS.values():
-        quantize(model, calibration, out)
+        try:
+            quantize(model, calibration, out)
+        except ValueError as error:  # ONNX Runtime's histograms cannot hold a mask's range.
+            print(error, file=sys.stderr)
+            cells.append("fails")
+            continue
         onnx.checker.check_model(out, full_check=True)
         cells.append(f"{np.linalg.norm(outputs(out, scoring) - expected) / np.linalg.norm(expected):.4f}")
     return f"| {name} | {' | '.join(cells)} |"
