@@ -70,7 +70,7 @@ struct Lowering<'a> {
     activations: HashMap<ValueId, ValueId>,
     /// Rounded weights, by their identity.
     constants: HashMap<usize, ValueId>,
-    /// The two operands of each `Add` that gives a product its bias.
+    /// For each `Add` that gives a product its bias, that product and the rounded bias.
     biases: HashMap<NodeId, (ValueId, Bias)>,
 }
 

@@ -27,7 +27,8 @@ pub fn write(facts: &Facts<'_>, out: &mut impl Write) -> Result<()> {
     let ratio = written as f64 / read as f64;
     writeln!(out, "size         {} to {} ({ratio:.3})", DecimalBytes(read), DecimalBytes(written))?;
     let origin = if is_reused { "reused" } else { "new" };
-    writeln!(out, "calibration  {}, from a {origin} profile of {} samples", report.method(), profile.samples())?;
+    let samples = if profile.samples() == 1 { "1 sample".into() } else { format!("{} samples", profile.samples()) };
+    writeln!(out, "calibration  {}, from a {origin} profile of {samples}", report.method())?;
     let mut counts = BTreeMap::<Outcome, usize>::new();
     report.layers().iter().for_each(|layer| *counts.entry(layer.outcome()).or_default() += 1);
     let counts: Vec<_> = counts.iter().map(|(outcome, count)| format!("{count} {outcome}")).collect();
