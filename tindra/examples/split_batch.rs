@@ -45,13 +45,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     // These calls only queue work, and the tensors stay on the workers until they are unpacked.
     let images = parallel.pack(shares.collect::<Result<Vec<_>, _>>()?)?;
-    let probabilities = classify.run([&images])?.remove(0);
-    let counts = parallel.sum(&count.run([&probabilities])?[0])?;
+    let outputs = classify.run([&images])?;
+    let (digits, probabilities) = (&outputs[0], &outputs[1]);
+    let counts = parallel.sum(&count.run([probabilities])?[0])?;
 
-    for (address, share) in addresses.iter().zip(parallel.unpack(&probabilities)?) {
-        let likeliest = |row: &[f32]| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b]));
-        let digits: Vec<usize> = share.as_slice()?.chunks(10).filter_map(likeliest).collect();
-        println!("{address} read {digits:?}");
+    for (address, share) in addresses.iter().zip(parallel.unpack(digits)?) {
+        println!("{address} read {:?}", share.as_slice::<i64>()?);
     }
     println!("expected count of each digit in the batch: {:.1?}", parallel.unpack(&counts)?[0].as_slice::<f32>()?);
     Ok(())
