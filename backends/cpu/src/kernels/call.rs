@@ -161,6 +161,12 @@ impl<'a> Call<'a> {
         self.scratch_start.wrapping_add(self.scratch.shared + lane * self.scratch.per_lane).cast()
     }
 
+    /// The same call, for work that stays on the thread of this lane.
+    pub fn alone<'b>(&'b self, lane: usize, run: &'b Run<'b>) -> Call<'b> {
+        let scratch = Scratch { shared: self.scratch.shared + lane * self.scratch.per_lane, ..self.scratch };
+        Call { threads: 1, scratch, run, ..*self }
+    }
+
     /// Calls `work(piece, lane)` for each piece, on any of the request's threads.
     ///
     /// # Safety

@@ -23,6 +23,7 @@ pub mod function;
 pub mod gather;
 pub mod gemm;
 pub mod generate;
+pub mod group_norm;
 pub mod int8;
 pub mod integer;
 pub mod matmul;

@@ -1,14 +1,21 @@
 //! The sequential part of a recurrent layer. What the inputs add to the gates is one large product, done before.
 
-use tindra_backend::{Error, Result};
+use std::ops::Range;
+
+use tindra_backend::{Error, Result, Run};
 use tindra_ir::op::{Cell, UnaryOp};
 
 use super::convert::read_integers;
 use super::epilogue::Finish;
 use super::function::activate;
 use super::gemm::{Product, Weights};
-use super::{Call, Kernel, Operands, Rows, Scratch};
+use super::{Call, Kernel, Operands, PIECE_PRODUCTS, Rows, Scratch};
 use crate::memory::Block;
+
+/// Reading a weight from the cache takes as long as multiplying it with this many rows.
+const ROWS_PER_FETCH: usize = 3;
+/// A step with fewer multiply-adds than this is over before a second thread could help.
+const SHARED_STEP: usize = 400 << 10;
 
 /// One direction's parameters.
 pub struct Pass {
@@ -32,6 +39,63 @@ pub struct Recurrent {
 impl Recurrent {
     fn states(&self) -> usize {
         if matches!(self.cell, Cell::Lstm { .. }) { 2 } else { 1 }
+    }
+
+    /// The floats of scratch for each direction.
+    fn sums_length(&self, batch: usize, hidden: usize) -> usize {
+        (batch * self.cell.gates() * hidden).next_multiple_of(32)
+    }
+
+    unsafe fn length_of(&self, call: &Call<'_>, sequence: usize) -> i64 {
+        let (lengths, mut length) = (call.operand(1), 0);
+        read_integers(
+            self.lengths_dtype,
+            lengths.start::<u8>().add(sequence * lengths.element_bytes),
+            1,
+            &mut length,
+            1,
+        );
+        length
+    }
+
+    /// Takes some of one direction's steps, counted in its own order. The first sets the states.
+    unsafe fn advance(&self, call: &Call<'_>, direction: usize, stretch: Range<usize>) -> Result<()> {
+        let (pass, states, given) = (&self.passes[direction], self.states(), call.operand(0).rows::<f32>());
+        let ([steps, directions, batch, hidden], history) =
+            (call.operand(2 + states).sizes(), call.operand(2 + states).start::<f32>());
+        let width = self.cell.gates() * hidden;
+        let sums = Rows {
+            start: call.shared_scratch::<f32>().add(direction * self.sums_length(batch, hidden)),
+            stride: width,
+        };
+        let state_of = |operand: usize| Rows {
+            start: call.operand(operand).start::<f32>().wrapping_add(direction * batch * hidden),
+            stride: hidden,
+        };
+        let current = [state_of(3 + states), state_of(2 + 2 * states)];
+        for (k, sequence) in
+            (0..states).flat_map(|k| (0..batch).map(move |sequence| (k, sequence))).filter(|_| stretch.start == 0)
+        {
+            match self.length_of(call, sequence) {
+                0 => current[k].at(sequence, 0).write_bytes(0, hidden),
+                _ => current[k].at(sequence, 0).copy_from_nonoverlapping(state_of(2 + k).at(sequence, 0), hidden),
+            }
+        }
+        for step in stretch.map(|done| if pass.is_reversed { steps - 1 - done } else { done }) {
+            self.step(call, pass, given.from(step * batch, direction * width), current, sums, batch)?;
+            for sequence in 0..batch {
+                let recorded = history.add(((step * directions + direction) * batch + sequence) * hidden);
+                if (step as i64) < self.length_of(call, sequence) {
+                    recorded.copy_from_nonoverlapping(sums.at(sequence, 0), hidden);
+                    for k in 0..states {
+                        current[k].at(sequence, 0).copy_from_nonoverlapping(sums.at(sequence, 3 * k * hidden), hidden);
+                    }
+                } else {
+                    recorded.write_bytes(0, hidden);
+                }
+            }
+        }
+        Ok(())
     }
 
     unsafe fn activate(&self, call: &Call<'_>, op: UnaryOp, gates: Rows, rows: usize, columns: usize) {
@@ -101,7 +165,7 @@ impl Kernel for Recurrent {
             .iter()
             .flat_map(|pass| [&pass.weights].into_iter().chain(pass.candidate.iter().map(|last| &last.0)));
         Scratch {
-            shared: batch * self.cell.gates() * hidden * size_of::<f32>(),
+            shared: self.passes.len() * self.sums_length(batch, hidden) * size_of::<f32>(),
             per_lane: all_weights.map(|weights| Product::new(weights, batch, 1).lane_bytes()).max().unwrap_or(0),
         }
     }
@@ -111,51 +175,28 @@ impl Kernel for Recurrent {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (states, given, lengths) = (self.states(), call.operand(0).rows::<f32>(), call.operand(1));
-        let ([steps, directions, batch, hidden], history) =
-            (call.operand(2 + states).sizes(), call.operand(2 + states).start::<f32>());
-        let length_of = |sequence: usize| {
-            let mut length = 0;
-            read_integers(
-                self.lengths_dtype,
-                lengths.start::<u8>().add(sequence * lengths.element_bytes),
-                1,
-                &mut length,
-                1,
-            );
-            length
-        };
-        if let Some(length) = (0..batch).map(length_of).find(|length| !(0..=steps as i64).contains(length)) {
+        let [steps, directions, batch, hidden] = call.operand(2 + self.states()).sizes();
+        let mut lengths = (0..batch).map(|sequence| self.length_of(call, sequence));
+        if let Some(length) = lengths.find(|length| !(0..=steps as i64).contains(length)) {
             return Err(Error::invalid(format!("a sequence of {steps} steps cannot have length {length}")));
         }
-        let width = self.cell.gates() * hidden;
-        let sums = Rows { start: call.shared_scratch(), stride: width };
-        for (direction, pass) in self.passes.iter().enumerate() {
-            let state_of = |operand: usize| call.operand(operand).rows::<f32>().from(0, direction * batch * hidden);
-            let state_of = |operand: usize| Rows { stride: hidden, ..state_of(operand) };
-            let current = [state_of(3 + states), state_of(2 + 2 * states)];
-            for (k, sequence) in (0..states).flat_map(|k| (0..batch).map(move |sequence| (k, sequence))) {
-                match length_of(sequence) {
-                    0 => current[k].at(sequence, 0).write_bytes(0, hidden),
-                    _ => current[k].at(sequence, 0).copy_from_nonoverlapping(state_of(2 + k).at(sequence, 0), hidden),
-                }
-            }
-            for step in (0..steps).map(|done| if pass.is_reversed { steps - 1 - done } else { done }) {
+        let work = batch.max(ROWS_PER_FETCH) * self.cell.gates() * hidden * hidden;
+        // A direction for each thread needs no meeting after each step, and keeps its weights in that thread's cache.
+        let shares_steps = work >= if directions == 1 { SHARED_STEP } else { PIECE_PRODUCTS };
+        // One thread, too, finishes with one direction's weights before it fetches the other's.
+        let together = if shares_steps || call.threads == 1 { 1 } else { directions };
+        let each = (PIECE_PRODUCTS / work.max(1)).max(1);
+        for first in (0..directions).step_by(together) {
+            for stretch in (0..steps.max(1)).step_by(each).map(|start| start..steps.min(start + each)) {
                 call.run.parallel().checkpoint()?;
-                self.step(call, pass, given.from(step * batch, direction * width), current, sums, batch)?;
-                for sequence in 0..batch {
-                    let recorded = history.add(((step * directions + direction) * batch + sequence) * hidden);
-                    if (step as i64) < length_of(sequence) {
-                        recorded.copy_from_nonoverlapping(sums.at(sequence, 0), hidden);
-                        (0..states).for_each(|k| {
-                            current[k]
-                                .at(sequence, 0)
-                                .copy_from_nonoverlapping(sums.at(sequence, 3 * k * hidden), hidden)
-                        });
-                    } else {
-                        recorded.write_bytes(0, hidden);
-                    }
+                if shares_steps {
+                    self.advance(call, first, stretch)?;
+                    continue;
                 }
+                call.for_each(together, |piece, lane| {
+                    let outcome = self.advance(&call.alone(lane, &Run::default()), first + piece, stretch.clone());
+                    outcome.expect("only cancelling fails a step, and nobody can cancel this run");
+                })?;
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! A product with constant weights, and the nodes after it that its epilogue can do.
+//! A product with constant weights, or a norm of an image, and the nodes after it that its epilogue can do.
 
 use tindra_backend::Result;
 use tindra_ir::op::{BinaryOp, UnaryOp};
@@ -40,6 +40,18 @@ pub struct Chain {
 }
 
 impl Chain {
+    /// These nodes, which end with this scale and bias.
+    pub fn of(
+        nodes: Vec<NodeId>,
+        graph: &Graph,
+        axis: usize,
+        columns: usize,
+        [scale, bias]: [Option<PerColumn>; 2],
+    ) -> Self {
+        let (result, grids) = (graph.results(nodes[nodes.len() - 1])[0], ByteEpilogue::default());
+        Self { nodes, result, axis, integers: None, grids, columns, scale, bias, residual: None, activation: None }
+    }
+
     /// The chain of `node` alone, if it is a product whose weights can be packed.
     pub fn start(compiler: &mut Compiler<'_>, node: NodeId) -> Result<Option<Self>> {
         let (graph, stages) = (compiler.graph, compiler.stages);
@@ -63,18 +75,7 @@ impl Chain {
         let Some(columns) = fact.shape().filter(|_| is_packable).and_then(|shape| shape[axis].size()) else {
             return Ok(None);
         };
-        let mut chain = Self {
-            nodes: vec![node],
-            result,
-            axis,
-            integers,
-            grids: ByteEpilogue::default(),
-            columns,
-            scale: None,
-            bias: None,
-            residual: None,
-            activation: None,
-        };
+        let mut chain = Self { integers, ..Self::of(vec![node], graph, axis, columns, [None, None]) };
         let column_axis = usize::from(matches!(op, Op::MatMul(matmul) if !matmul.transpose_b));
         if !is_integer && let Some((integers, scales)) = Integers::behind(compiler, node, column_axis)? {
             (chain.integers, chain.scale) = (Some(integers), Some(PerColumn::Fixed(scales)));

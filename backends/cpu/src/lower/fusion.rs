@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use tindra_backend::Result;
 use tindra_ir::{NodeId, Op, ValueId};
 
-use super::Compiler;
 use super::chain::Chain;
 use super::elementwise::{can_stay_in_register, float_function, is_number};
 use super::stages::Place;
+use super::{Compiler, group_norm};
 use crate::kernels::MOST_OPERANDS;
 
 /// The most nodes in one formula. Its registers must stay in the first cache.
@@ -43,7 +43,11 @@ impl Fusion {
         let mut fusion = Self::default();
         // Going backward gives a sum of two products to the later, so that the earlier's inputs are freed sooner.
         for node in compiler.graph.nodes().rev() {
-            let Some(mut chain) = Chain::start(compiler, node)? else { continue };
+            let chain = match (compiler.graph.op(node), compiler.stages.place(node)) {
+                (Op::LayerNorm(_), Place::Segment(_)) => group_norm::start_chain(compiler, node)?,
+                _ => Chain::start(compiler, node)?,
+            };
+            let Some(mut chain) = chain else { continue };
             while chain.grow(compiler, |next| !fusion.roles.contains_key(&next))? {}
             fusion.add(chain.nodes.clone(), Role::Chain(chain));
         }

@@ -9,6 +9,7 @@ mod draft;
 mod elementwise;
 mod enlarging;
 mod fusion;
+mod group_norm;
 mod integers;
 mod layout;
 mod movement;

@@ -34,6 +34,7 @@ impl Lowering<'_, '_> {
         match (&chain.integers, self.graph.op(chain.nodes[0])) {
             (Some(integers), _) => self.lower_integers(integers, chain),
             (None, Op::Conv(conv)) => self.lower_conv(conv, operands, chain),
+            (None, Op::LayerNorm(norm)) => self.lower_group_norm(norm.epsilon, chain),
             (None, op) => self.lower_linear(matches!(op, Op::MatMul(matmul) if matmul.transpose_b), operands, chain),
         }
     }

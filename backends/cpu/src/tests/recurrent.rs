@@ -11,6 +11,8 @@ fn recurrent_layers() {
         let mut layer = Recurrent::new(cell, case.pick(&[Direction::Forward, Direction::Reverse, Direction::Both]));
         layer.clip = case.pick(&[None, Some(0.8)]);
         let (steps, batch, features, hidden) = (case.size(5), case.size(8), case.size(12), case.size(20));
+        // Now and then, large enough for several stretches of steps, or for threads to share a step.
+        let hidden = if case.rng.usize(..20) == 0 { case.pick(&[200, 370]) } else { hidden };
         let (directions, width) = (layer.direction.count(), cell.gates() * hidden);
         let lengths =
             Tensor::vector((0..batch).map(|_| case.rng.i32(0..=2 * steps as i32).min(steps as i32)).collect());

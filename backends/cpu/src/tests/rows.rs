@@ -1,5 +1,5 @@
-use tindra_ir::Op;
-use tindra_ir::op::{BinaryOp, Norm, ReduceOp};
+use tindra_ir::op::{BinaryOp, Norm, Pool, PoolOp, ReduceOp, Window};
+use tindra_ir::{DType, Dim, Op, TensorType};
 
 use super::harness::{Case, check};
 
@@ -13,7 +13,7 @@ fn softmax_along_any_axis() {
     check(150, |case| {
         let shape = shape(case);
         let (x, spread) = (case.input(&shape), case.pick(&[1.0, 20.0]));
-        let spread = case.builder.scalar(tindra_ir::DType::F32, spread).unwrap();
+        let spread = case.builder.scalar(DType::F32, spread).unwrap();
         let (x, axis) = (case.builder.binary(BinaryOp::Mul, x, spread).unwrap(), case.rng.i64(0..shape.len() as i64));
         let y = case.add(Op::Softmax { axis }, &[x]);
         case.output(y);
@@ -32,6 +32,32 @@ fn norms() {
         }
         let norm = Norm::new(axis as i64, 1e-3);
         let y = case.add(if is_centred { Op::LayerNorm(norm) } else { Op::RmsNorm(norm) }, &operands);
+        case.output(y);
+    });
+}
+
+#[test]
+fn group_and_instance_norms_of_images() {
+    check(80, |case| {
+        let (batch, groups, each, height, width) =
+            (case.pick(&[1, 2]), case.size(9), case.pick(&[1, 3, 8]), case.size(20), case.size(20));
+        let shape = [batch, groups * each, height, width];
+        let (tensor, size) =
+            (case.floats(&shape), |k: usize| if k == 1 { shape[k].into() } else { Dim::symbol(&format!("d{k}")) });
+        let dims: Vec<Dim> = (0..4).map(size).collect();
+        let x = case.feed_as(tensor, TensorType::new(DType::F32, dims.clone()));
+        let x = case.add(Op::Pool(Pool::new(PoolOp::Max, &[1, 1], Window::default())), &[x]);
+        let (pixels, lead) = (&dims[2] * &dims[3], vec![dims[0].clone(), groups.into()]);
+        let (grouped, own) = match case.rng.usize(..3) {
+            _ if each == 1 => (dims.clone(), vec![groups, 1, 1]),
+            0 => ([lead, vec![pixels * each]].concat(), vec![groups, 1]),
+            _ => ([lead, vec![each.into(), pixels]].concat(), case.pick(&[vec![groups, each, 1], vec![each, 1]])),
+        };
+        let mut operands = vec![if each == 1 { x } else { case.builder.reshape(x, &grouped).unwrap() }];
+        (0..case.rng.usize(..3)).for_each(|_| operands.push(case.constant(&own)));
+        let y = case.add(Op::LayerNorm(Norm::new(2, 1e-2)), &operands);
+        let y = if each == 1 { y } else { case.builder.reshape(y, &dims).unwrap() };
+        let y = case.epilogue(y, 1);
         case.output(y);
     });
 }
