@@ -36,11 +36,18 @@ pub struct Operand<'a> {
 }
 
 /// A matrix whose rows are contiguous.
-#[derive(Clone, Copy)]
 pub struct Rows<T = f32> {
     pub start: *mut T,
     pub stride: usize,
 }
+
+impl<T> Clone for Rows<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Rows<T> {}
 
 impl<T> Rows<T> {
     pub const NONE: Self = Self { start: std::ptr::null_mut(), stride: 0 };

@@ -1,11 +1,24 @@
 //! AVX2 with FMA and F16C: x86-64 processors since 2013.
 
 use std::arch::x86_64::*;
+use std::sync::LazyLock;
 
 use super::{LANES, Vector, operators};
 
 pub fn is_available() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+}
+
+/// Whether this is AMD's Zen or Zen+, which does each instruction as two of half the width.
+pub fn is_half_width() -> bool {
+    // Asking traps to the hypervisor, if there is one.
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        let (vendor, signature) = (__cpuid(0), __cpuid(1).eax);
+        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+        let model = (signature >> 12 & 0xf0) + (signature >> 4 & 0xf);
+        vendor.ebx.to_le_bytes() == *b"Auth" && family == 0x17 && model < 0x30
+    });
+    *ANSWER
 }
 
 #[derive(Clone, Copy)]

@@ -23,7 +23,7 @@ pub struct InstructionSet(pub(crate) Isa);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isa {
     #[cfg(target_arch = "x86_64")]
-    Avx2,
+    Avx2 { is_half_width: bool },
     #[cfg(target_arch = "aarch64")]
     Neon,
     Portable,
@@ -34,6 +34,25 @@ impl Isa {
     pub fn has_byte_dot_product(self) -> bool {
         cfg!(target_arch = "aarch64") && self != Self::Portable
     }
+
+    /// Whether a load costs as much as arithmetic, unless it is an operand of that.
+    pub fn favours_memory_operands(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 { is_half_width } => is_half_width,
+            _ => false,
+        }
+    }
+
+    /// The same instructions as tuned for other processors.
+    #[cfg(test)]
+    pub fn retuned(self) -> Option<Self> {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 { is_half_width } => Some(Self::Avx2 { is_half_width: !is_half_width }),
+            _ => None,
+        }
+    }
 }
 
 impl InstructionSet {
@@ -41,7 +60,7 @@ impl InstructionSet {
     pub fn available() -> Vec<Self> {
         let mut sets = Vec::new();
         #[cfg(target_arch = "x86_64")]
-        sets.extend(avx2::is_available().then_some(Self(Isa::Avx2)));
+        sets.extend(avx2::is_available().then(|| Self(Isa::Avx2 { is_half_width: avx2::is_half_width() })));
         #[cfg(target_arch = "aarch64")]
         sets.extend(neon::is_available().then_some(Self(Isa::Neon)));
         sets.push(Self(Isa::Portable));
@@ -52,7 +71,7 @@ impl InstructionSet {
     pub fn name(self) -> &'static str {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => "avx2",
+            Isa::Avx2 { .. } => "avx2",
             #[cfg(target_arch = "aarch64")]
             Isa::Neon => "neon",
             Isa::Portable => "portable",
@@ -80,7 +99,7 @@ macro_rules! dispatch {
 
         match $isa {
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Isa::Avx2 => with_features(
+            $crate::simd::Isa::Avx2 { .. } => with_features(
                 #[inline(always)]
                 move || $function::<$crate::simd::avx2::Avx2 $($(, $constant)+)?>($($argument),*),
             ),

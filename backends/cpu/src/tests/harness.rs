@@ -175,8 +175,10 @@ pub fn check(seeds: u64, build: impl Fn(&mut Case)) {
         let graph = std::mem::take(&mut case.builder).finish().unwrap();
         let expected = run(&Interpreter::new(), &graph, &case.inputs)
             .unwrap_or_else(|error| panic!("seed {seed}: {error}\n{graph}"));
-        for instructions in InstructionSet::available() {
-            let context = format!("seed {seed} on {}\n{graph}", instructions.name());
+        // Each tuning takes every other seed.
+        let tune = |set: InstructionSet| InstructionSet(set.0.retuned().filter(|_| seed % 2 == 1).unwrap_or(set.0));
+        for instructions in InstructionSet::available().into_iter().map(tune) {
+            let context = format!("seed {seed} on {instructions:?}\n{graph}");
             let options = CompileOptions::default().with_parallel(&Shuffled).with_optimize(case.optimizes);
             let program = Cpu::with_instructions(instructions).compile(graph.clone(), &options).expect(&context);
             assert!(

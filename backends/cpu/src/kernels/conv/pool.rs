@@ -108,7 +108,7 @@ unsafe fn pool<V: Vector, C: Combination>(
 /// Makes one pixel of those in a window.
 trait Combination {
     type Input;
-    type Output: Copy;
+    type Output;
 
     unsafe fn combine<V: Vector>(
         taps: &[*const Self::Input],

@@ -46,17 +46,17 @@ unsafe fn splat_quad<V: Vector>(from: *const u8) -> V {
     V::splat(from.cast::<f32>().read_unaligned())
 }
 
-/// Calls `$function::<V, ROWS>($job, first row, tiles)` for the whole tiles of `$rows` rows, and for what remains.
+/// Calls `$function::<V, ROWS, ...>($job, first row, tiles)` for the whole tiles of `$rows` rows, and for what remains.
 macro_rules! cover_rows {
-    ($isa:expr, $function:ident($job:expr), $rows:expr) => {{
+    ($isa:expr, $function:ident $(::<$($constant:tt),+>)? ($job:expr), $rows:expr) => {{
         let (job, whole) = ($job, $rows / TILE_ROWS);
         let rest = whole * TILE_ROWS;
-        dispatch!($isa, $function::<TILE_ROWS>(job, 0, whole));
+        dispatch!($isa, $function::<TILE_ROWS $($(, $constant)+)?>(job, 0, whole));
         match $rows - rest {
             0 => {}
-            1 => dispatch!($isa, $function::<1>(job, rest, 1)),
-            2 => dispatch!($isa, $function::<2>(job, rest, 1)),
-            _ => dispatch!($isa, $function::<3>(job, rest, 1)),
+            1 => dispatch!($isa, $function::<1 $($(, $constant)+)?>(job, rest, 1)),
+            2 => dispatch!($isa, $function::<2 $($(, $constant)+)?>(job, rest, 1)),
+            _ => dispatch!($isa, $function::<3 $($(, $constant)+)?>(job, rest, 1)),
         }
     }};
 }

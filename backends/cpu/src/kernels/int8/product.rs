@@ -21,8 +21,10 @@ const TALLEST: usize = 32 * TILE_ROWS;
 const SHORTEST: usize = 13 * TILE_ROWS;
 /// The bytes of staged rows that stay in the second cache.
 const RESIDENT_INPUTS: usize = 256 << 10;
-/// The most steps that are widened at once. They stay in the first cache.
-const DEEPEST: usize = 96;
+/// The most steps that are widened at once, over all panels. They stay in the first cache.
+const DEEPEST: usize = 128;
+/// The most panels that are multiplied at once.
+const WIDEST: usize = 2;
 /// Reading a weight from memory takes as long as multiplying it with this many rows.
 const ROWS_PER_FETCH: usize = 8;
 
@@ -51,8 +53,8 @@ struct Blocking {
 #[repr(C)]
 struct Workspace {
     widened: [Words; DEEPEST],
-    sums: [[f32; PANEL]; TALLEST],
-    column_terms: [i32; PANEL],
+    sums: [[f32; WIDEST * PANEL]; TALLEST],
+    column_terms: [[i32; PANEL]; WIDEST],
     row_terms: [i32; TALLEST],
     totals: [i32; TALLEST],
     table: [*const u8; TALLEST],
@@ -122,14 +124,15 @@ impl Kernel for ByteProduct {
         let job =
             Job { call, geometry, grid: *grid, weights, ending, blocking: Blocking::new(weights, geometry.pixels()) };
         (0..call.threads).for_each(|lane| (*call.lane_scratch::<Workspace>(lane)).staged_block = usize::MAX);
-        // An item is one panel of one block of one group.
+        // An item is one or two panels of one block of one group.
+        let width = if weights.method == Method::Words && call.isa.favours_memory_operands() { WIDEST } else { 1 };
         let (panels, blocks) = (weights.panel_count(), job.blocking.blocks * weights.groups);
-        let (items, item_work) =
-            (blocks * panels, job.blocking.tallest.max(ROWS_PER_FETCH) * (weights.lines + 16) * PANEL);
-        let pieces = piece_count(items, items.saturating_mul(item_work), PIECE_PRODUCTS * 3 / 2, call.threads);
+        let (across, rows) = (panels.div_ceil(width), job.blocking.tallest.max(ROWS_PER_FETCH));
+        let work = (blocks * panels).saturating_mul(rows * (weights.lines + 16) * PANEL);
+        let pieces = piece_count(blocks * across, work, PIECE_PRODUCTS * 3 / 2, call.threads);
         call.for_each(pieces, |piece, lane| {
-            for item in share(items, pieces, piece) {
-                job.run(item / panels, item % panels, call.lane_scratch(lane));
+            for (block, first) in share(blocks * across, pieces, piece).map(|item| (item / across, item % across * width)) {
+                job.run(block, first..panels.min(first + width), call.lane_scratch(lane));
             }
         })
     }
@@ -145,7 +148,7 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    unsafe fn run(&self, block: usize, panel: usize, space: *mut Workspace) {
+    unsafe fn run(&self, block: usize, panels: Range<usize>, space: *mut Workspace) {
         let Job { call: &Call { isa, .. }, geometry, grid, weights, .. } = *self;
         let (group, rows) = (block % weights.groups, self.blocking.rows_of(block / weights.groups));
         let staged = &Staged {
@@ -161,41 +164,44 @@ impl Job<'_> {
             (*space).staged_block = block;
         }
 
-        let (panel, sums) =
-            (group * weights.panel_count() + panel, Rows { start: (&raw mut (*space).sums).cast(), stride: PANEL });
+        let (panel, count) = (group * weights.panel_count() + panels.start, panels.len());
+        let sums = Rows { start: (&raw mut (*space).sums).cast(), stride: count * PANEL };
         match weights.method {
             Method::Bytes => {
-                ByteTiles { weights, panel, inputs: staged.inputs, zero_point: grid.zero_point, sums }
-                    .multiply(isa, rows.len());
+                ByteTiles { weights, panel, inputs: staged.inputs, zero_point: grid.zero_point, sums }.multiply(isa, rows.len());
             }
-            Method::Words => self.multiply_words(panel, rows.len(), staged, sums, space),
+            Method::Words => self.multiply_words(panel..panel + count, rows.len(), staged, sums, space),
         }
-        if weights.has_zero_points {
-            let (zero_points, totals, count) = (&weights.panels[panel].zero_points, staged.totals, rows.len());
-            dispatch!(isa, subtract_products(sums, count, totals, zero_points));
+        for p in (0..count).filter(|_| weights.has_zero_points) {
+            let (zero_points, totals, count) = (&weights.panels[panel + p].zero_points, staged.totals, rows.len());
+            dispatch!(isa, subtract_products(sums.from(0, p * PANEL), count, totals, zero_points));
         }
-        let columns = weights.columns_of(panel);
+        let columns = weights.columns_of(panel).start..weights.columns_of(panel + count - 1).end;
         self.ending.end(isa, sums, rows, columns.start, columns.len());
     }
 
-    unsafe fn multiply_words(&self, panel: usize, rows: usize, staged: &Staged, sums: Rows, space: *mut Workspace) {
-        let (isa, steps) = (self.call.isa, self.weights.lines.div_ceil(QUAD));
-        let (widened, column_terms) = ((&raw mut (*space).widened).cast(), (&raw mut (*space).column_terms).cast());
-        let slabs = steps.div_ceil(DEEPEST);
+    unsafe fn multiply_words(&self, panels: Range<usize>, rows: usize, staged: &Staged, sums: Rows, space: *mut Workspace) {
+        let (isa, steps, count) = (self.call.isa, self.weights.lines.div_ceil(QUAD), panels.len());
+        let widened = Rows { start: (&raw mut (*space).widened).cast(), stride: count };
+        let (column_terms, slabs) = ((&raw mut (*space).column_terms).cast::<i32>(), steps.div_ceil(DEEPEST / count));
         for slab in (0..slabs).map(|slab| share(steps, slabs, slab)) {
-            let (from, count) = (self.weights.panel(panel).add(slab.start), slab.len());
-            dispatch!(isa, widen(from, count, widened, column_terms));
+            for (p, panel) in panels.clone().enumerate() {
+                let (from, length) = (self.weights.panel(panel).add(slab.start), slab.len());
+                dispatch!(isa, widen(from, length, widened.from(0, p), column_terms.add(p * PANEL)));
+            }
             let tiles = WordTiles {
                 inputs: staged.inputs.from(0, slab.start * QUAD),
                 odd_offset: staged.odd_offset,
-                weights: widened,
-                steps: count,
+                weights: widened.start,
+                panels: count,
+                steps: slab.len(),
                 column_terms,
                 row_terms: if slab.start == 0 { staged.terms } else { std::ptr::null() },
                 sums,
-                fetch: from.wrapping_add(count),
+                // The next panels are fetched evenly over all tiles of these.
+                fetch: self.weights.panel(panels.end).wrapping_add(slab.start * count),
                 // Too few tiles would wait for their fetches, where the processor's own run ahead of the widening.
-                fetches: if rows < ROWS_PER_FETCH { 0 } else { count.div_ceil(rows / TILE_ROWS) },
+                fetches: if rows < ROWS_PER_FETCH { 0 } else { slab.len().div_ceil(rows / TILE_ROWS) },
             };
             tiles.multiply(isa, rows);
         }

@@ -139,6 +139,7 @@ impl<'a> Winograd<'a> {
                         inputs: Rows { start, stride: 2 * SLAB },
                         odd_offset: SLAB,
                         weights: (&raw const (*space).transformed[j]).cast(),
+                        panels: 1,
                         steps: count,
                         column_terms: (&raw const (*space).column_terms[j]).cast(),
                         row_terms: if first == 0 { inputs.terms.add(point * BATCH) } else { std::ptr::null() },
