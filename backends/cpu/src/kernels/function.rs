@@ -3,7 +3,7 @@
 use tindra_ir::op::{BinaryOp, UnaryOp};
 
 use super::Rows;
-use crate::simd::{Isa, LANES, Vector, dispatch, math};
+use crate::simd::{Four, Isa, LANES, Vector, dispatch, math};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Function {
@@ -114,6 +114,38 @@ macro_rules! map {
     }};
 }
 
+/// As [`map!`], for a long function of one source. It takes two runs of two vectors at a time.
+macro_rules! map_long {
+    ($block:expr, |$x:ident| $result:expr) => {{
+        let Block { sources: [source, ..], target, rows, columns } = *$block;
+        let whole = if V::INTERLEAVES { columns / (2 * LANES) * (2 * LANES) } else { 0 };
+        let after = |(row, column): (usize, usize)| {
+            if column + 2 * LANES < whole { (row, column + 2 * LANES) } else { (row + 1, 0) }
+        };
+        let mut first = (0, 0);
+        while first.0 < rows && whole > 0 {
+            // An odd run is done twice, which reads before it writes.
+            let second = if after(first).0 < rows { after(first) } else { first };
+            let mut $x = Four([V::zero(); 4]);
+            for k in 0..4 {
+                let (row, column) = if k < 2 { first } else { second };
+                $x.0[k] = V::load(source.at(row, column + k % 2 * LANES));
+            }
+            let Four(results) = $result;
+            for k in 0..4 {
+                let (row, column) = if k < 2 { first } else { second };
+                results[k].store(target.at(row, column + k % 2 * LANES));
+            }
+            first = after(second);
+        }
+        if whole < columns {
+            let source = Source { rows: source.rows.from(0, whole & source.column_mask), ..source };
+            let rest = &Block { sources: [source; 3], target: target.from(0, whole), rows, columns: columns - whole };
+            map!(rest, |$x| $result);
+        }
+    }};
+}
+
 #[inline(always)]
 unsafe fn unary<V: Vector>(op: UnaryOp, block: &Block) {
     let (zero, one) = (V::zero(), V::splat(1.0));
@@ -124,20 +156,20 @@ unsafe fn unary<V: Vector>(op: UnaryOp, block: &Block) {
         UnaryOp::Relu => map!(block, |x| x.at_least(zero)),
         UnaryOp::Reciprocal => map!(block, |x| one / x),
         UnaryOp::Sqrt => map!(block, |x| x.sqrt()),
-        UnaryOp::Exp => map!(block, |x| math::exp(x)),
+        UnaryOp::Exp => map_long!(block, |x| math::exp(x)),
         UnaryOp::Log => map!(block, |x| math::log(x)),
         UnaryOp::Expm1 => map!(block, |x| math::expm1(x)),
         UnaryOp::Log1p => map!(block, |x| math::log1p(x)),
         UnaryOp::Softplus => map!(block, |x| x.at_least(zero) + math::log1p(math::exp(x.abs().negate()))),
         UnaryOp::Elu { alpha } => map!(block, |x| x.less(zero).select(math::expm1(x) * V::splat(alpha), x)),
-        UnaryOp::Erf => map!(block, |x| math::erf(x)),
+        UnaryOp::Erf => map_long!(block, |x| math::erf(x)),
         UnaryOp::Sin => map!(block, |x| mend_large_angles(math::sin(x), x, f32::sin)),
         UnaryOp::Cos => map!(block, |x| mend_large_angles(math::cos(x), x, f32::cos)),
-        UnaryOp::Tanh => map!(block, |x| math::tanh(x)),
-        UnaryOp::Sigmoid => map!(block, |x| math::sigmoid(x)),
-        UnaryOp::Silu => map!(block, |x| math::times_sigmoid(x, x)),
-        UnaryOp::Gelu => map!(block, |x| math::gelu(x)),
-        UnaryOp::GeluTanh => map!(block, |x| math::gelu_tanh(x)),
+        UnaryOp::Tanh => map_long!(block, |x| math::tanh(x)),
+        UnaryOp::Sigmoid => map_long!(block, |x| math::sigmoid(x)),
+        UnaryOp::Silu => map_long!(block, |x| math::times_sigmoid(x, x)),
+        UnaryOp::Gelu => map_long!(block, |x| math::gelu(x)),
+        UnaryOp::GeluTanh => map_long!(block, |x| math::gelu_tanh(x)),
         UnaryOp::HardSwish => map!(block, |x| x * hard_sigmoid(x, 1.0 / 6.0, 0.5)),
         UnaryOp::HardSigmoid { alpha, beta } => map!(block, |x| hard_sigmoid(x, alpha, beta)),
         UnaryOp::LeakyRelu { alpha } => map!(block, |x| x.less(zero).select(x * V::splat(alpha), x)),

@@ -3,7 +3,7 @@
 use tindra_backend::Result;
 
 use super::{Call, Kernel, Operands, Rows};
-use crate::simd::{LANES, Vector, dispatch, math};
+use crate::simd::{Four, LANES, Vector, dispatch, math};
 
 /// `(input [rows, length], output [rows, length])`, with contiguous rows. The output may lie over the input.
 pub struct Softmax;
@@ -66,7 +66,19 @@ pub unsafe fn greatest<V: Vector>(row: *const f32, length: usize) -> f32 {
 #[inline(always)]
 pub unsafe fn exponentiate<V: Vector>(from: *const f32, to: *mut f32, length: usize, top: f32) -> f32 {
     let (top, mut sum, whole) = (V::splat(top), V::zero(), length / LANES * LANES);
-    for at in (0..whole).step_by(LANES) {
+    let interleaved = if V::INTERLEAVES { length / (4 * LANES) * (4 * LANES) } else { 0 };
+    for at in (0..interleaved).step_by(4 * LANES) {
+        let mut x = Four([top; 4]);
+        for k in 0..4 {
+            x.0[k] = V::load(from.add(at + k * LANES)) - top;
+        }
+        let Four(weights) = math::exp_of_negative(x);
+        for k in 0..4 {
+            weights[k].store(to.add(at + k * LANES));
+        }
+        sum = sum + ((weights[0] + weights[1]) + (weights[2] + weights[3]));
+    }
+    for at in (interleaved..whole).step_by(LANES) {
         let weights = math::exp_of_negative(V::load(from.add(at)) - top);
         weights.store(to.add(at));
         sum = sum + weights;

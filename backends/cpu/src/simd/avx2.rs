@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::sync::LazyLock;
 
-use super::{LANES, Vector, operators};
+use super::{LANES, Lanewise, Vector, operators};
 
 pub fn is_available() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
@@ -66,6 +66,90 @@ operators! {
     Div div avx2!(_mm256_div_ps(a.0, b.0));
 }
 
+impl Lanewise for Avx2 {
+    #[inline(always)]
+    fn all(self, value: f32) -> Self {
+        // SAFETY: `self` shows that the instructions are there.
+        unsafe { Self::splat(value) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        avx2!(_mm256_fmadd_ps(self.0, factor.0, addend.0))
+    }
+
+    // These two instructions give their second operand if either is NaN.
+    #[inline(always)]
+    fn at_least(self, bound: Self) -> Self {
+        avx2!(_mm256_max_ps(bound.0, self.0))
+    }
+
+    #[inline(always)]
+    fn at_most(self, bound: Self) -> Self {
+        avx2!(_mm256_min_ps(bound.0, self.0))
+    }
+
+    #[inline(always)]
+    fn round(self) -> Self {
+        avx2!(_mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0))
+    }
+
+    #[inline(always)]
+    fn floor(self) -> Self {
+        avx2!(_mm256_floor_ps(self.0))
+    }
+
+    #[inline(always)]
+    fn less(self, other: Self) -> Self {
+        avx2!(_mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0))
+    }
+
+    #[inline(always)]
+    fn equal(self, other: Self) -> Self {
+        avx2!(_mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0))
+    }
+
+    #[inline(always)]
+    fn select(self, yes: Self, no: Self) -> Self {
+        avx2!(_mm256_blendv_ps(no.0, yes.0, self.0))
+    }
+
+    #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        avx2!(_mm256_and_ps(self.0, other.0))
+    }
+
+    #[inline(always)]
+    fn or(self, other: Self) -> Self {
+        avx2!(_mm256_or_ps(self.0, other.0))
+    }
+
+    #[inline(always)]
+    fn xor(self, other: Self) -> Self {
+        avx2!(_mm256_xor_ps(self.0, other.0))
+    }
+
+    #[inline(always)]
+    fn shift_left<const BITS: i32>(self) -> Self {
+        integers!(_mm256_slli_epi32::<BITS>, self)
+    }
+
+    #[inline(always)]
+    fn shift_right<const BITS: i32>(self) -> Self {
+        integers!(_mm256_srli_epi32::<BITS>, self)
+    }
+
+    #[inline(always)]
+    fn add_i32(self, other: Self) -> Self {
+        integers!(_mm256_add_epi32, self, other)
+    }
+
+    #[inline(always)]
+    fn i32_to_float(self) -> Self {
+        avx2!(_mm256_cvtepi32_ps(self.ints()))
+    }
+}
+
 impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
@@ -120,22 +204,6 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        avx2!(_mm256_fmadd_ps(self.0, factor.0, addend.0))
-    }
-
-    // These two instructions give their second operand if either is NaN.
-    #[inline(always)]
-    fn at_least(self, bound: Self) -> Self {
-        avx2!(_mm256_max_ps(bound.0, self.0))
-    }
-
-    #[inline(always)]
-    fn at_most(self, bound: Self) -> Self {
-        avx2!(_mm256_min_ps(bound.0, self.0))
-    }
-
-    #[inline(always)]
     fn maximum(self, other: Self) -> Self {
         avx2!(_mm256_or_ps(_mm256_max_ps(self.0, other.0), _mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, other.0)))
     }
@@ -151,58 +219,8 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    fn round(self) -> Self {
-        avx2!(_mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0))
-    }
-
-    #[inline(always)]
-    fn floor(self) -> Self {
-        avx2!(_mm256_floor_ps(self.0))
-    }
-
-    #[inline(always)]
-    fn less(self, other: Self) -> Self {
-        avx2!(_mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0))
-    }
-
-    #[inline(always)]
     fn less_or_equal(self, other: Self) -> Self {
         avx2!(_mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0))
-    }
-
-    #[inline(always)]
-    fn equal(self, other: Self) -> Self {
-        avx2!(_mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0))
-    }
-
-    #[inline(always)]
-    fn select(self, yes: Self, no: Self) -> Self {
-        avx2!(_mm256_blendv_ps(no.0, yes.0, self.0))
-    }
-
-    #[inline(always)]
-    fn and(self, other: Self) -> Self {
-        avx2!(_mm256_and_ps(self.0, other.0))
-    }
-
-    #[inline(always)]
-    fn or(self, other: Self) -> Self {
-        avx2!(_mm256_or_ps(self.0, other.0))
-    }
-
-    #[inline(always)]
-    fn xor(self, other: Self) -> Self {
-        avx2!(_mm256_xor_ps(self.0, other.0))
-    }
-
-    #[inline(always)]
-    fn shift_left<const BITS: i32>(self) -> Self {
-        integers!(_mm256_slli_epi32::<BITS>, self)
-    }
-
-    #[inline(always)]
-    fn shift_right<const BITS: i32>(self) -> Self {
-        integers!(_mm256_srli_epi32::<BITS>, self)
     }
 
     #[inline(always)]
@@ -235,18 +253,8 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    fn add_i32(self, other: Self) -> Self {
-        integers!(_mm256_add_epi32, self, other)
-    }
-
-    #[inline(always)]
     fn mul_i32(self, other: Self) -> Self {
         integers!(_mm256_mullo_epi32, self, other)
-    }
-
-    #[inline(always)]
-    fn i32_to_float(self) -> Self {
-        avx2!(_mm256_cvtepi32_ps(self.ints()))
     }
 
     #[inline(always)]

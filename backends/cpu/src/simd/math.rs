@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_1_PI, LN_2, LOG2_E, SQRT_2};
 
-use super::Vector;
+use super::Lanewise;
 
 /// Adding this rounds a small float to an integer, and leaves that integer in the lowest bits.
 const ROUNDER: f32 = 12_582_912.0;
@@ -10,9 +10,16 @@ const ROUNDER: f32 = 12_582_912.0;
 /// `2^x` from -1/2 to 1/2.
 const EXP2: [f32; 6] = [1.0, LN_2 - 1.8e-7, 0.240_222_42, 0.055_507_336, 0.009_671_518, 0.001_326_474_2];
 
+/// `e^x` from -ln 2 / 2 to ln 2 / 2.
+const EXP: [f32; 6] = [1.0, 0.999_999_7, 0.499_991_5, 0.166_676_36, 0.041_897_953, 0.008_290_324];
+
+/// ln 2 in two parts, the first so short that its product with an exponent is exact.
+const LN_2_HIGH: f32 = 355.0 / 512.0;
+const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+
 /// `coefficients[0] + coefficients[1] * x + ...`
 #[inline(always)]
-fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
+fn polynomial<V: Lanewise, const N: usize>(x: V, coefficients: [f32; N]) -> V {
     let mut sum = x.all(coefficients[N - 1]);
     for k in (0..N - 1).rev() {
         sum = sum.mul_add(x, x.all(coefficients[k]));
@@ -22,7 +29,7 @@ fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
 
 /// `2^x`, for `x` from -126 to 127. NaN gives any value.
 #[inline(always)]
-fn exp2_of_normal<V: Vector>(x: V) -> V {
+fn exp2_of_normal<V: Lanewise>(x: V) -> V {
     let shifted = x + x.all(ROUNDER);
     let fraction = x - (shifted - x.all(ROUNDER));
     polynomial(fraction, EXP2).add_i32(shifted.shift_left::<23>())
@@ -30,45 +37,47 @@ fn exp2_of_normal<V: Vector>(x: V) -> V {
 
 /// Splits `x` into `n * ln 2`, for an integer `n`, and a small rest.
 #[inline(always)]
-fn reduce<V: Vector>(x: V) -> (V, V) {
-    // ln 2 in two parts, the first so short that its product with n is exact.
-    const LN_2_HIGH: f32 = 355.0 / 512.0;
-    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+fn reduce<V: Lanewise>(x: V) -> (V, V) {
     let n = x.mul_add(x.all(LOG2_E), x.all(ROUNDER)) - x.all(ROUNDER);
     (n, n.mul_add(x.all(-LN_2_LOW), n.mul_add(x.all(-LN_2_HIGH), x)))
 }
 
 /// Splits `e^x` into an integer `n` and a factor near 1, whose product with `2^n` it is.
 #[inline(always)]
-fn split_exp<V: Vector>(x: V) -> (V, V) {
+fn split_exp<V: Lanewise>(x: V) -> (V, V) {
     let (n, rest) = reduce(x);
-    (n, polynomial(rest, [1.0, 0.999_999_7, 0.499_991_5, 0.166_676_36, 0.041_897_953, 0.008_290_324]))
+    (n, polynomial(rest, EXP))
 }
 
 /// `2^n` for an integer from -126 to 127; 0 for -127, and infinity for 128.
 #[inline(always)]
-fn power_of_two<V: Vector>(n: V) -> V {
+fn power_of_two<V: Lanewise>(n: V) -> V {
     (n + n.all(ROUNDER + 127.0)).shift_left::<23>()
 }
 
 /// `e^x` over the whole range.
 #[inline(always)]
-pub fn exp<V: Vector>(x: V) -> V {
+pub fn exp<V: Lanewise>(x: V) -> V {
     let (n, factor) = split_exp(x.at_least(x.all(-105.0)).at_most(x.all(89.5)));
     let half = (n * n.all(0.5)).floor();
     factor * power_of_two(half) * power_of_two(n - half)
 }
 
-/// `e^x`, which reaches 0 below -87.7 and infinity above 88.4, a little early.
+/// `e^-x`, which reaches 0 above 87.7 and infinity below -88.4, a little early.
 #[inline(always)]
-fn exp_of_moderate<V: Vector>(x: V) -> V {
-    let (n, factor) = split_exp(x.at_least(x.all(-88.0)).at_most(x.all(88.7)));
-    factor * power_of_two(n)
+fn exp_of_minus<V: Lanewise>(x: V) -> V {
+    const BIASED: f32 = ROUNDER + 127.0;
+    let x = x.at_least(x.all(-88.7)).at_most(x.all(88.0));
+    let shifted = x.mul_add(x.all(-LOG2_E), x.all(BIASED));
+    let n = shifted - x.all(BIASED);
+    let rest = n.mul_add(x.all(LN_2_LOW), n.mul_add(x.all(LN_2_HIGH), x));
+    let [a, b, c, d, e, f] = EXP;
+    polynomial(rest, [a, -b, c, -d, e, -f]) * shifted.shift_left::<23>()
 }
 
 /// `e^x` for `x <= 0`, as softmax needs it. What is below 1e-30 becomes 0, so that no product with it is subnormal.
 #[inline(always)]
-pub fn exp_of_negative<V: Vector>(x: V) -> V {
+pub fn exp_of_negative<V: Lanewise>(x: V) -> V {
     let exponent = x * x.all(LOG2_E);
     let is_negligible = exponent.less(x.all(-100.0));
     let shifted = exponent + x.all(ROUNDER + 127.0);
@@ -79,7 +88,7 @@ pub fn exp_of_negative<V: Vector>(x: V) -> V {
 
 /// The natural logarithm.
 #[inline(always)]
-pub fn log<V: Vector>(x: V) -> V {
+pub fn log<V: Lanewise>(x: V) -> V {
     let is_subnormal = x.less(x.all(f32::MIN_POSITIVE));
     let normal = is_subnormal.select(x * x.all(16_777_216.0), x);
     let exponent = normal.shift_right::<23>().i32_to_float() - is_subnormal.select(x.all(151.0), x.all(127.0));
@@ -95,7 +104,7 @@ pub fn log<V: Vector>(x: V) -> V {
 
 /// `e^x - 1`, exact near 0.
 #[inline(always)]
-pub fn expm1<V: Vector>(x: V) -> V {
+pub fn expm1<V: Lanewise>(x: V) -> V {
     let (n, rest) = reduce(x.at_least(x.all(-80.0)).at_most(x.all(88.8)));
     let excess =
         rest * polynomial(rest, [1.0, 1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0]);
@@ -105,7 +114,7 @@ pub fn expm1<V: Vector>(x: V) -> V {
 
 /// `log(1 + x)`, exact near 0.
 #[inline(always)]
-pub fn log1p<V: Vector>(x: V) -> V {
+pub fn log1p<V: Lanewise>(x: V) -> V {
     let sum = x + x.all(1.0);
     let correction = (x - (sum - x.all(1.0))) / sum;
     log(sum) + correction.and(correction.abs().less(x.all(1.0)))
@@ -116,7 +125,7 @@ pub const LARGEST_ANGLE: f32 = 8192.0;
 
 /// `sin(x - turns * pi)`, negated where `flips` is odd.
 #[inline(always)]
-fn reduced_sine<V: Vector>(x: V, turns: V, flips: V) -> V {
+fn reduced_sine<V: Lanewise>(x: V, turns: V, flips: V) -> V {
     // Pi in four parts, the first three so short that their products with `turns` are exact.
     const PARTS: [f64; 3] = [201.0 / 64.0, 507.0 / 524_288.0, 673.0 / 1_073_741_824.0];
     let last = std::f64::consts::PI - PARTS[0] - PARTS[1] - PARTS[2];
@@ -130,39 +139,39 @@ fn reduced_sine<V: Vector>(x: V, turns: V, flips: V) -> V {
 
 /// The sine, up to [`LARGEST_ANGLE`].
 #[inline(always)]
-pub fn sin<V: Vector>(x: V) -> V {
+pub fn sin<V: Lanewise>(x: V) -> V {
     let turns = (x * x.all(FRAC_1_PI)).round();
     reduced_sine(x, turns, turns)
 }
 
 /// The cosine, up to [`LARGEST_ANGLE`].
 #[inline(always)]
-pub fn cos<V: Vector>(x: V) -> V {
+pub fn cos<V: Lanewise>(x: V) -> V {
     let flips = x.mul_add(x.all(FRAC_1_PI), x.all(0.5)).round();
     reduced_sine(x, flips - x.all(0.5), flips)
 }
 
 #[inline(always)]
-pub fn sigmoid<V: Vector>(x: V) -> V {
+pub fn sigmoid<V: Lanewise>(x: V) -> V {
     times_sigmoid(x.all(1.0), x)
 }
 
 /// `factor * sigmoid(x)`.
 #[inline(always)]
-pub fn times_sigmoid<V: Vector>(factor: V, x: V) -> V {
-    factor / (x.all(1.0) + exp_of_moderate(x.negate()))
+pub fn times_sigmoid<V: Lanewise>(factor: V, x: V) -> V {
+    factor / (x.all(1.0) + exp_of_minus(x))
 }
 
 /// Near 0 the general formulas cancel, and an odd polynomial takes over.
 const NEAR_ZERO: f32 = 0.6;
 
 #[inline(always)]
-fn with_sign_of<V: Vector>(magnitude: V, x: V) -> V {
+fn with_sign_of<V: Lanewise>(magnitude: V, x: V) -> V {
     magnitude.or(x.and(x.all(-0.0)))
 }
 
 #[inline(always)]
-pub fn tanh<V: Vector>(x: V) -> V {
+pub fn tanh<V: Lanewise>(x: V) -> V {
     let size = x.abs();
     let near = x * polynomial(x * x, [1.0, -0.333_325_98, 0.133_131_15, -0.052_211_706, 0.015_612_467]);
     let growth = exp2_of_normal(size.at_most(x.all(10.0)) * x.all(2.0 * LOG2_E));
@@ -172,7 +181,7 @@ pub fn tanh<V: Vector>(x: V) -> V {
 
 /// The normal distribution's mass beyond `size`, for `size` from 0 to [`FARTHEST_TAIL`].
 #[inline(always)]
-fn normal_tail<V: Vector>(size: V) -> V {
+fn normal_tail<V: Lanewise>(size: V) -> V {
     let logarithm = [-1.0, -1.151_121_9, -0.459_041_5, -0.053_027_682, 0.007_823_522, -0.000_689_349_7, 2.386_294_7e-5];
     exp2_of_normal(polynomial(size, logarithm))
 }
@@ -180,7 +189,7 @@ fn normal_tail<V: Vector>(size: V) -> V {
 const FARTHEST_TAIL: f32 = 9.0;
 
 #[inline(always)]
-pub fn erf<V: Vector>(x: V) -> V {
+pub fn erf<V: Lanewise>(x: V) -> V {
     let size = x.abs();
     let near = x * polynomial(
         x * x,
@@ -191,13 +200,13 @@ pub fn erf<V: Vector>(x: V) -> V {
 }
 
 #[inline(always)]
-pub fn gelu<V: Vector>(x: V) -> V {
+pub fn gelu<V: Lanewise>(x: V) -> V {
     let size = x.abs().at_most(x.all(FARTHEST_TAIL));
     size.negate().mul_add(normal_tail(size), x.at_least(x.all(0.0)))
 }
 
 #[inline(always)]
-pub fn gelu_tanh<V: Vector>(x: V) -> V {
+pub fn gelu_tanh<V: Lanewise>(x: V) -> V {
     // (1 + tanh(u)) / 2 is sigmoid(2 * u).
     const SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * SQRT_2;
     times_sigmoid(x, x * (x * x).mul_add(x.all(SLOPE * 0.044_715), x.all(SLOPE)))

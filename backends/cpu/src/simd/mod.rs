@@ -6,12 +6,13 @@
 
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
+mod lanewise;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
 pub mod portable;
 
-use std::ops::{Add, Div, Mul, Sub};
+pub use lanewise::{Four, Lanewise};
 
 /// The lanes of a [`Vector`].
 pub const LANES: usize = 8;
@@ -23,7 +24,9 @@ pub struct InstructionSet(pub(crate) Isa);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isa {
     #[cfg(target_arch = "x86_64")]
-    Avx2 { is_half_width: bool },
+    Avx2 {
+        is_half_width: bool,
+    },
     #[cfg(target_arch = "aarch64")]
     Neon,
     Portable,
@@ -118,12 +121,14 @@ macro_rules! dispatch {
 
 pub(crate) use dispatch;
 
-/// Eight 32-bit lanes, which are floats unless a method says otherwise. A mask has all bits of a lane set or clear.
+/// Eight lanes.
 ///
 /// # Safety of the unsafe methods
 /// Making a vector asserts that the processor has its instructions; all others are then safe. Pointers need no
 /// alignment beyond their type's, and must be valid for the lanes that are touched.
-pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
+pub trait Vector: Lanewise {
+    /// Whether long formulas are faster on [`Four`] of these.
+    const INTERLEAVES: bool = true;
     /// What [`Self::dot4`] subtracts from each unsigned byte before it multiplies.
     const DOT_BIAS: i32 = 0;
 
@@ -173,13 +178,6 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         Self::splat(f32::from_bits(bits as u32))
     }
 
-    /// Another vector, with `value` in each lane.
-    #[inline(always)]
-    fn all(self, value: f32) -> Self {
-        // SAFETY: `self` shows that the instructions are there.
-        unsafe { Self::splat(value) }
-    }
-
     #[inline(always)]
     fn to_array(self) -> [f32; LANES] {
         let mut lanes = [0.0; LANES];
@@ -188,43 +186,17 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         lanes
     }
 
-    /// `self * factor + addend`, rounded once or twice.
-    fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// The greater, or NaN where `self` is NaN. `bound` must not be NaN.
-    fn at_least(self, bound: Self) -> Self;
-    /// The lesser, or NaN where `self` is NaN. `bound` must not be NaN.
-    fn at_most(self, bound: Self) -> Self;
     fn sqrt(self) -> Self;
-    /// Rounds to the nearest integer, ties to even.
-    fn round(self) -> Self;
-    fn floor(self) -> Self;
-
-    fn less(self, other: Self) -> Self;
     fn less_or_equal(self, other: Self) -> Self;
-    fn equal(self, other: Self) -> Self;
-    /// `yes` where this mask is set, and `no` elsewhere.
-    fn select(self, yes: Self, no: Self) -> Self;
-    fn and(self, other: Self) -> Self;
-    fn or(self, other: Self) -> Self;
-    fn xor(self, other: Self) -> Self;
-    /// Shifts the bits of each lane toward the sign.
-    fn shift_left<const BITS: i32>(self) -> Self;
-    /// Shifts the bits of each lane away from the sign, and fills with zeros.
-    fn shift_right<const BITS: i32>(self) -> Self;
-
     /// The sum of the lanes.
     fn sum(self) -> f32;
     /// Lane `j` of vector `i` becomes lane `i` of vector `j`.
     fn transpose(rows: [Self; LANES]) -> [Self; LANES];
 
-    /// Adds `i32` lanes, wrapping.
-    fn add_i32(self, other: Self) -> Self;
     /// Subtracts `i32` lanes, wrapping.
     fn sub_i32(self, other: Self) -> Self;
     /// Multiplies `i32` lanes, wrapping.
     fn mul_i32(self, other: Self) -> Self;
-    /// Converts `i32` lanes to floats.
-    fn i32_to_float(self) -> Self;
     /// The sum of the `i32` lanes, wrapping.
     fn sum_i32(self) -> i32;
     /// Shifts `i32` lanes right, and keeps their sign.
@@ -251,16 +223,6 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     #[inline(always)]
     fn dot8(self, inputs: [Self; 2], weights: [Self; 2]) -> Self {
         self.dot4(inputs[0], weights[0]).dot4(inputs[1], weights[1])
-    }
-
-    #[inline(always)]
-    fn abs(self) -> Self {
-        self.and(self.all(f32::from_bits(0x7fff_ffff)))
-    }
-
-    #[inline(always)]
-    fn negate(self) -> Self {
-        self.xor(self.all(-0.0))
     }
 
     /// The greater, or NaN if either is.

@@ -4,7 +4,7 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::{LANES, Vector, operators};
+use super::{LANES, Lanewise, Vector, operators};
 
 pub fn is_available() -> bool {
     std::arch::is_aarch64_feature_detected!("dotprod")
@@ -59,6 +59,89 @@ operators! {
     Div div halves!(a = x, b = y => vdivq_f32(a, b));
 }
 
+impl Lanewise for Neon {
+    #[inline(always)]
+    fn all(self, value: f32) -> Self {
+        // SAFETY: `self` shows that the instructions are there.
+        unsafe { Self::splat(value) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        halves!(a = self, b = factor, c = addend => vfmaq_f32(c, a, b))
+    }
+
+    #[inline(always)]
+    fn at_least(self, bound: Self) -> Self {
+        self.maximum(bound)
+    }
+
+    #[inline(always)]
+    fn at_most(self, bound: Self) -> Self {
+        self.minimum(bound)
+    }
+
+    #[inline(always)]
+    fn round(self) -> Self {
+        halves!(a = self => vrndnq_f32(a))
+    }
+
+    #[inline(always)]
+    fn floor(self) -> Self {
+        halves!(a = self => vrndmq_f32(a))
+    }
+
+    #[inline(always)]
+    fn less(self, other: Self) -> Self {
+        halves!(a = self, b = other => floats(vcltq_f32(a, b)))
+    }
+
+    #[inline(always)]
+    fn equal(self, other: Self) -> Self {
+        halves!(a = self, b = other => floats(vceqq_f32(a, b)))
+    }
+
+    #[inline(always)]
+    fn select(self, yes: Self, no: Self) -> Self {
+        halves!(mask = self, a = yes, b = no => vbslq_f32(bits(mask), a, b))
+    }
+
+    #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        halves!(a = self, b = other => floats(vandq_u32(bits(a), bits(b))))
+    }
+
+    #[inline(always)]
+    fn or(self, other: Self) -> Self {
+        halves!(a = self, b = other => floats(vorrq_u32(bits(a), bits(b))))
+    }
+
+    #[inline(always)]
+    fn xor(self, other: Self) -> Self {
+        halves!(a = self, b = other => floats(veorq_u32(bits(a), bits(b))))
+    }
+
+    #[inline(always)]
+    fn shift_left<const BITS: i32>(self) -> Self {
+        halves!(a = self => floats(vshlq_n_u32::<BITS>(bits(a))))
+    }
+
+    #[inline(always)]
+    fn shift_right<const BITS: i32>(self) -> Self {
+        halves!(a = self => floats(vshrq_n_u32::<BITS>(bits(a))))
+    }
+
+    #[inline(always)]
+    fn add_i32(self, other: Self) -> Self {
+        halves!(a = self, b = other => floats(vaddq_u32(bits(a), bits(b))))
+    }
+
+    #[inline(always)]
+    fn i32_to_float(self) -> Self {
+        halves!(a = self => vcvtq_f32_s32(vreinterpretq_s32_f32(a)))
+    }
+}
+
 impl Vector for Neon {
     const DOT_BIAS: i32 = 128;
 
@@ -104,21 +187,6 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        halves!(a = self, b = factor, c = addend => vfmaq_f32(c, a, b))
-    }
-
-    #[inline(always)]
-    fn at_least(self, bound: Self) -> Self {
-        self.maximum(bound)
-    }
-
-    #[inline(always)]
-    fn at_most(self, bound: Self) -> Self {
-        self.minimum(bound)
-    }
-
-    #[inline(always)]
     fn maximum(self, other: Self) -> Self {
         halves!(a = self, b = other => vmaxq_f32(a, b))
     }
@@ -134,58 +202,8 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    fn round(self) -> Self {
-        halves!(a = self => vrndnq_f32(a))
-    }
-
-    #[inline(always)]
-    fn floor(self) -> Self {
-        halves!(a = self => vrndmq_f32(a))
-    }
-
-    #[inline(always)]
-    fn less(self, other: Self) -> Self {
-        halves!(a = self, b = other => floats(vcltq_f32(a, b)))
-    }
-
-    #[inline(always)]
     fn less_or_equal(self, other: Self) -> Self {
         halves!(a = self, b = other => floats(vcleq_f32(a, b)))
-    }
-
-    #[inline(always)]
-    fn equal(self, other: Self) -> Self {
-        halves!(a = self, b = other => floats(vceqq_f32(a, b)))
-    }
-
-    #[inline(always)]
-    fn select(self, yes: Self, no: Self) -> Self {
-        halves!(mask = self, a = yes, b = no => vbslq_f32(bits(mask), a, b))
-    }
-
-    #[inline(always)]
-    fn and(self, other: Self) -> Self {
-        halves!(a = self, b = other => floats(vandq_u32(bits(a), bits(b))))
-    }
-
-    #[inline(always)]
-    fn or(self, other: Self) -> Self {
-        halves!(a = self, b = other => floats(vorrq_u32(bits(a), bits(b))))
-    }
-
-    #[inline(always)]
-    fn xor(self, other: Self) -> Self {
-        halves!(a = self, b = other => floats(veorq_u32(bits(a), bits(b))))
-    }
-
-    #[inline(always)]
-    fn shift_left<const BITS: i32>(self) -> Self {
-        halves!(a = self => floats(vshlq_n_u32::<BITS>(bits(a))))
-    }
-
-    #[inline(always)]
-    fn shift_right<const BITS: i32>(self) -> Self {
-        halves!(a = self => floats(vshrq_n_u32::<BITS>(bits(a))))
     }
 
     #[inline(always)]
@@ -209,18 +227,8 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    fn add_i32(self, other: Self) -> Self {
-        halves!(a = self, b = other => floats(vaddq_u32(bits(a), bits(b))))
-    }
-
-    #[inline(always)]
     fn mul_i32(self, other: Self) -> Self {
         halves!(a = self, b = other => floats(vmulq_u32(bits(a), bits(b))))
-    }
-
-    #[inline(always)]
-    fn i32_to_float(self) -> Self {
-        halves!(a = self => vcvtq_f32_s32(vreinterpretq_s32_f32(a)))
     }
 
     #[inline(always)]

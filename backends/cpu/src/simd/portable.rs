@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::{Pod, cast};
 use half::f16;
 
-use super::{LANES, Vector, operators};
+use super::{LANES, Lanewise, Vector, operators};
 
 #[derive(Clone, Copy)]
 pub struct Portable([f32; LANES]);
@@ -58,7 +58,92 @@ operators! {
     Div div lanes!(a = x, b = y => a / b);
 }
 
+impl Lanewise for Portable {
+    #[inline]
+    fn all(self, value: f32) -> Self {
+        Self([value; LANES])
+    }
+
+    #[inline]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        self * factor + addend
+    }
+
+    #[inline]
+    fn at_least(self, bound: Self) -> Self {
+        lanes!(x = self, bound = bound => if bound > x { bound } else { x })
+    }
+
+    #[inline]
+    fn at_most(self, bound: Self) -> Self {
+        lanes!(x = self, bound = bound => if bound < x { bound } else { x })
+    }
+
+    #[inline(never)]
+    fn round(self) -> Self {
+        Self(self.0.map(f32::round_ties_even))
+    }
+
+    #[inline(never)]
+    fn floor(self) -> Self {
+        Self(self.0.map(f32::floor))
+    }
+
+    #[inline]
+    fn less(self, other: Self) -> Self {
+        lanes!(a = self, b = other => if a < b { TRUE } else { 0.0 })
+    }
+
+    #[inline]
+    fn equal(self, other: Self) -> Self {
+        lanes!(a = self, b = other => if a == b { TRUE } else { 0.0 })
+    }
+
+    #[inline]
+    fn select(self, yes: Self, no: Self) -> Self {
+        no.xor(no.xor(yes).and(self))
+    }
+
+    #[inline]
+    fn and(self, other: Self) -> Self {
+        bitwise!(a = self, b = other => a & b)
+    }
+
+    #[inline]
+    fn or(self, other: Self) -> Self {
+        bitwise!(a = self, b = other => a | b)
+    }
+
+    #[inline]
+    fn xor(self, other: Self) -> Self {
+        bitwise!(a = self, b = other => a ^ b)
+    }
+
+    #[inline]
+    fn shift_left<const BITS: i32>(self) -> Self {
+        bitwise!(a = self => a << BITS)
+    }
+
+    #[inline]
+    fn shift_right<const BITS: i32>(self) -> Self {
+        bitwise!(a = self => a >> BITS)
+    }
+
+    #[inline]
+    fn add_i32(self, other: Self) -> Self {
+        bitwise!(a = self, b = other => a.wrapping_add(b))
+    }
+
+    #[inline]
+    fn i32_to_float(self) -> Self {
+        lanes!(a = self => a.to_bits() as i32 as f32)
+    }
+}
+
 impl Vector for Portable {
+    // Its lanes are separate chains already.
+    const INTERLEAVES: bool = false;
+
     #[inline]
     unsafe fn splat(value: f32) -> Self {
         Self([value; LANES])
@@ -100,78 +185,13 @@ impl Vector for Portable {
     }
 
     #[inline]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        self * factor + addend
-    }
-
-    #[inline]
-    fn at_least(self, bound: Self) -> Self {
-        lanes!(x = self, bound = bound => if bound > x { bound } else { x })
-    }
-
-    #[inline]
-    fn at_most(self, bound: Self) -> Self {
-        lanes!(x = self, bound = bound => if bound < x { bound } else { x })
-    }
-
-    #[inline]
     fn sqrt(self) -> Self {
         Self(self.0.map(f32::sqrt))
-    }
-
-    #[inline(never)]
-    fn round(self) -> Self {
-        Self(self.0.map(f32::round_ties_even))
-    }
-
-    #[inline(never)]
-    fn floor(self) -> Self {
-        Self(self.0.map(f32::floor))
-    }
-
-    #[inline]
-    fn less(self, other: Self) -> Self {
-        lanes!(a = self, b = other => if a < b { TRUE } else { 0.0 })
     }
 
     #[inline]
     fn less_or_equal(self, other: Self) -> Self {
         lanes!(a = self, b = other => if a <= b { TRUE } else { 0.0 })
-    }
-
-    #[inline]
-    fn equal(self, other: Self) -> Self {
-        lanes!(a = self, b = other => if a == b { TRUE } else { 0.0 })
-    }
-
-    #[inline]
-    fn select(self, yes: Self, no: Self) -> Self {
-        no.xor(no.xor(yes).and(self))
-    }
-
-    #[inline]
-    fn and(self, other: Self) -> Self {
-        bitwise!(a = self, b = other => a & b)
-    }
-
-    #[inline]
-    fn or(self, other: Self) -> Self {
-        bitwise!(a = self, b = other => a | b)
-    }
-
-    #[inline]
-    fn xor(self, other: Self) -> Self {
-        bitwise!(a = self, b = other => a ^ b)
-    }
-
-    #[inline]
-    fn shift_left<const BITS: i32>(self) -> Self {
-        bitwise!(a = self => a << BITS)
-    }
-
-    #[inline]
-    fn shift_right<const BITS: i32>(self) -> Self {
-        bitwise!(a = self => a >> BITS)
     }
 
     #[inline]
@@ -186,18 +206,8 @@ impl Vector for Portable {
     }
 
     #[inline]
-    fn add_i32(self, other: Self) -> Self {
-        bitwise!(a = self, b = other => a.wrapping_add(b))
-    }
-
-    #[inline]
     fn mul_i32(self, other: Self) -> Self {
         bitwise!(a = self, b = other => a.wrapping_mul(b))
-    }
-
-    #[inline]
-    fn i32_to_float(self) -> Self {
-        lanes!(a = self => a.to_bits() as i32 as f32)
     }
 
     #[inline]

@@ -131,7 +131,9 @@ impl Kernel for ByteProduct {
         let work = (blocks * panels).saturating_mul(rows * (weights.lines + 16) * PANEL);
         let pieces = piece_count(blocks * across, work, PIECE_PRODUCTS * 3 / 2, call.threads);
         call.for_each(pieces, |piece, lane| {
-            for (block, first) in share(blocks * across, pieces, piece).map(|item| (item / across, item % across * width)) {
+            for (block, first) in
+                share(blocks * across, pieces, piece).map(|item| (item / across, item % across * width))
+            {
                 job.run(block, first..panels.min(first + width), call.lane_scratch(lane));
             }
         })
@@ -168,7 +170,8 @@ impl Job<'_> {
         let sums = Rows { start: (&raw mut (*space).sums).cast(), stride: count * PANEL };
         match weights.method {
             Method::Bytes => {
-                ByteTiles { weights, panel, inputs: staged.inputs, zero_point: grid.zero_point, sums }.multiply(isa, rows.len());
+                ByteTiles { weights, panel, inputs: staged.inputs, zero_point: grid.zero_point, sums }
+                    .multiply(isa, rows.len());
             }
             Method::Words => self.multiply_words(panel..panel + count, rows.len(), staged, sums, space),
         }
@@ -180,7 +183,14 @@ impl Job<'_> {
         self.ending.end(isa, sums, rows, columns.start, columns.len());
     }
 
-    unsafe fn multiply_words(&self, panels: Range<usize>, rows: usize, staged: &Staged, sums: Rows, space: *mut Workspace) {
+    unsafe fn multiply_words(
+        &self,
+        panels: Range<usize>,
+        rows: usize,
+        staged: &Staged,
+        sums: Rows,
+        space: *mut Workspace,
+    ) {
         let (isa, steps, count) = (self.call.isa, self.weights.lines.div_ceil(QUAD), panels.len());
         let widened = Rows { start: (&raw mut (*space).widened).cast(), stride: count };
         let (column_terms, slabs) = ((&raw mut (*space).column_terms).cast::<i32>(), steps.div_ceil(DEEPEST / count));

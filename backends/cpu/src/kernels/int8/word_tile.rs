@@ -53,7 +53,11 @@ impl WordTiles {
 
 /// With `REREADS`, each row reads the weights for itself, as operands of its sums.
 #[inline(always)]
-unsafe fn sweep<V: Vector, const ROWS: usize, const PANELS: usize, const REREADS: bool>(job: &WordTiles, first: usize, tiles: usize) {
+unsafe fn sweep<V: Vector, const ROWS: usize, const PANELS: usize, const REREADS: bool>(
+    job: &WordTiles,
+    first: usize,
+    tiles: usize,
+) {
     // The compiler must not see that these are the same.
     let weights = if REREADS { std::hint::black_box([job.weights; ROWS]) } else { [job.weights; ROWS] };
     let mut fetch = job.fetch.wrapping_add(first * PANELS / TILE_ROWS * job.fetches);
@@ -80,7 +84,8 @@ unsafe fn sweep<V: Vector, const ROWS: usize, const PANELS: usize, const REREADS
                 let x = [splat_quad::<V>(from), splat_quad::<V>(from.add(job.odd_offset))];
                 for p in 0..PANELS {
                     let words = weights[i].add(step * PANELS + p);
-                    let (even, odd) = (load_pair::<V, _>(&raw const (*words).even), load_pair::<V, _>(&raw const (*words).odd));
+                    let (even, odd) =
+                        (load_pair::<V, _>(&raw const (*words).even), load_pair::<V, _>(&raw const (*words).odd));
                     for j in 0..2 {
                         sums[i][p][j] = sums[i][p][j].add_i32(x[0].add_i16(odd[j]).dot2(x[1].add_i16(even[j])));
                     }
