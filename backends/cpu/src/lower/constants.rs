@@ -6,7 +6,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use tindra_backend::{CompileOptions, Result, Run};
-use tindra_ir::{Bindings, ByteSource, Constant, Graph, NodeId, Tensor, Value, ValueId};
+use tindra_ir::{Bindings, ByteSource, Constant, Graph, NodeId, Op, Tensor, Value, ValueId};
 
 use super::stages::Stages;
 use crate::kernels::gemm::{Matrix, Packer, Weights};
@@ -156,7 +156,8 @@ impl<'a> Constants<'a> {
     /// The constant as it is, in the store.
     pub fn block(&mut self, graph: &Graph, value: ValueId) -> Result<Block> {
         let constant = self.get(graph, value)?;
-        let copy = || self.packer.copy(&constant);
+        let is_table = graph.readers(value).iter().all(|&reader| matches!(graph.op(reader), Op::Gather { .. }));
+        let copy = || self.packer.copy(&constant, is_table);
         match self.is_nested && graph.constant(value).is_some() {
             true => cached(&mut self.nested.copies, constant.identity(), copy),
             false => cached(&mut self.stored.copies, value, copy),

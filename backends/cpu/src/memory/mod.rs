@@ -4,5 +4,5 @@
 mod pages;
 mod store;
 
-pub use pages::Pages;
+pub use pages::{Pages, prefault};
 pub use store::{Block, Store};

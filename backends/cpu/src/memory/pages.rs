@@ -27,10 +27,20 @@ unsafe impl Sync for Pages {}
 
 impl Pages {
     pub fn new(length: usize) -> Result<Self> {
+        Self::with(length, true)
+    }
+
+    /// For what is seldom read, and so gains nothing from huge pages. A virtual machine that hands free memory back to
+    /// its host takes four times as long to first touch those.
+    pub fn small(length: usize) -> Result<Self> {
+        Self::with(length, false)
+    }
+
+    fn with(length: usize, _wants_huge: bool) -> Result<Self> {
         let failure = || Error::Ir(tindra_ir::Error::TooLarge(format!("cannot allocate {length} bytes")));
         #[cfg(target_os = "linux")]
         if length >= HUGE_PAGE / 8 {
-            return Self::map(length).ok_or_else(failure);
+            return Self::map(length, _wants_huge).ok_or_else(failure);
         }
         let layout = Layout::from_size_align(length.max(1), CACHE_LINE).map_err(|_| failure())?;
         // SAFETY: the size is not zero.
@@ -39,9 +49,9 @@ impl Pages {
     }
 
     #[cfg(target_os = "linux")]
-    fn map(length: usize) -> Option<Self> {
+    fn map(length: usize, wants_huge: bool) -> Option<Self> {
         // A last huge page is worth having only if most of it is used.
-        let huge_length = length.checked_add(HUGE_PAGE / 2)? / HUGE_PAGE * HUGE_PAGE;
+        let huge_length = if wants_huge { length.checked_add(HUGE_PAGE / 2)? / HUGE_PAGE * HUGE_PAGE } else { 0 };
         let reserved = length.max(huge_length).checked_add(HUGE_PAGE)?;
         let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: a fresh anonymous mapping aliases nothing, and the advice covers a part of it and is only a hint.
@@ -62,6 +72,15 @@ impl Pages {
 
     pub fn len(&self) -> usize {
         self.length
+    }
+}
+
+/// Has the system provide the pages of a part that is about to be filled in one go, not fault by fault.
+pub fn prefault(_part: &mut [u8]) {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the advice changes no byte, and fails harmlessly on older kernels or off a page's boundary.
+    unsafe {
+        libc::madvise(_part.as_mut_ptr().cast(), _part.len(), libc::MADV_POPULATE_WRITE);
     }
 }
 

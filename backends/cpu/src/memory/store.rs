@@ -48,6 +48,13 @@ impl Store {
         Ok(block)
     }
 
+    /// A block on [small pages](Pages::small) of its own.
+    pub fn allocate_apart(&mut self, length: usize) -> Result<Block> {
+        self.total += length.next_multiple_of(ALIGNMENT);
+        let pages = if self.only_counts { None } else { Some(Arc::new(Pages::small(length)?)) };
+        Ok(Block { pages, offset: 0, length })
+    }
+
     /// A block that holds these elements.
     pub fn copy<T: bytemuck::NoUninit>(&mut self, elements: &[T]) -> Result<Block> {
         let bytes: &[u8] = bytemuck::cast_slice(elements);

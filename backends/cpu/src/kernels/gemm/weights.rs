@@ -11,7 +11,7 @@ use super::tile::load_line;
 use super::{Format, PANEL, Panels, pack_columns, pack_rows, with_format};
 use crate::kernels::Rows;
 use crate::kernels::convert::read_floats;
-use crate::memory::{Block, Store};
+use crate::memory::{Block, Store, prefault};
 use crate::simd::portable::Portable;
 use crate::simd::{Isa, LANES, Vector};
 
@@ -98,15 +98,20 @@ impl<'a> Packer<'a> {
         failure.into_inner().map_or(Ok(()), Err)
     }
 
-    /// The constant's bytes as they are.
-    pub fn copy(&mut self, constant: &Constant) -> Result<Block> {
-        const PIECE_BYTES: usize = 2 << 20;
-        let block = self.store.allocate(constant.byte_length())?;
+    /// The constant's bytes as they are. Of a table, each run reads only a few rows.
+    pub fn copy(&mut self, constant: &Constant, is_table: bool) -> Result<Block> {
+        const PIECE_BYTES: usize = 256 << 10;
+        let (length, store) = (constant.byte_length(), &mut self.store);
+        let is_apart = is_table && length > PIECE_BYTES;
+        let block = if is_apart { store.allocate_apart(length)? } else { store.allocate(length)? };
         if !self.store.only_counts() {
             self.try_each(block.len().div_ceil(PIECE_BYTES), |piece, _| {
                 let (start, end) = (piece * PIECE_BYTES, block.len().min((piece + 1) * PIECE_BYTES));
                 // SAFETY: the block is new, and each piece has its own part of it.
                 let part = unsafe { std::slice::from_raw_parts_mut(block.start::<u8>().add(start), end - start) };
+                if is_apart {
+                    prefault(part);
+                }
                 constant.read(start, part)?;
                 if constant.dtype() == DType::Bool {
                     part.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
