@@ -4,7 +4,7 @@
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use tindra::backend::{Backend, CompileOptions, Run};
-use tindra::ir::op::{Attention, Conv, Norm, Padding, Pool, PoolOp, UnaryOp, Window};
+use tindra::ir::op::{Attention, Conv, Norm, Padding, Pool, PoolOp, Quantization, UnaryOp, Window};
 use tindra::ir::{Builder, Graph, Op, Result, TensorType, ValueId};
 use tindra::{Cpu, DType, Tensor, Value};
 
@@ -39,6 +39,22 @@ impl Case {
         operands.extend(weights.map(|weights| self.builder.constant(weights)).transpose()?);
         let result = self.builder.add(op, &operands)?;
         self.builder.transpose(result, &[0, 2, 3, 1])
+    }
+
+    /// As [`Self::on_image`], in the quantized form, with weights of the full range.
+    fn on_bytes(&mut self, op: Op, side: usize, channels: usize, weights: &Tensor) -> Result<ValueId> {
+        let (how, stored) = (Quantization::along(0), self.feed(Tensor::zeros(DType::I8, &[1, side, side, channels])?)?);
+        let integers = weights.as_slice::<f32>()?.iter().map(|weight| (127.0 * weight.powi(5)) as i8).collect();
+        let builder = &mut self.builder;
+        let (scale, zero) = (builder.scalar(DType::F32, 0.01)?, builder.constant(Tensor::scalar(0i8))?);
+        let (image, weights) = (
+            builder.transpose(stored, &[0, 3, 1, 2])?,
+            builder.constant(Tensor::from_vec(weights.shape(), integers)?)?,
+        );
+        let [image, weights] = [image, weights].map(|bytes| builder.add(Op::Dequantize(how), &[bytes, scale, zero]));
+        let real = builder.add(op, &[image?, weights?])?;
+        let bytes = builder.add(Op::Quantize(how), &[real, scale, zero])?;
+        builder.transpose(bytes, &[0, 2, 3, 1])
     }
 
     fn of(build: impl FnOnce(&mut Self) -> Result<ValueId>) -> (Graph, Vec<Value>) {
@@ -109,9 +125,10 @@ fn convolutions(c: &mut Criterion) {
     for (side, channels, filters, kernel, stride, groups) in layers.into_iter().chain(more) {
         let name = format!("conv/{side}x{side}x{channels}_to_{filters}/{kernel}x{kernel}_by_{stride}_in_{groups}");
         let weights = floats(&[filters, channels / groups, kernel, kernel], 1.0, !0);
-        time(c, &name, products(side * side / stride / stride * weights.len()), |case| {
-            case.on_image(Op::Conv(Conv::new(same_size(stride), groups)), side, channels, Some(weights))
-        });
+        let (work, op) =
+            (products(side * side / stride / stride * weights.len()), Op::Conv(Conv::new(same_size(stride), groups)));
+        time(c, &format!("int8/{name}"), work.clone(), |case| case.on_bytes(op.clone(), side, channels, &weights));
+        time(c, &name, work, |case| case.on_image(op, side, channels, Some(weights)));
     }
     // These two must take the same time.
     for (name, scale) in [("normal", 1.0), ("subnormal", 1e-40)] {
