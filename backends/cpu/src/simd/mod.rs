@@ -178,6 +178,12 @@ pub trait Vector: Lanewise {
         Self::splat(f32::from_bits(bits as u32))
     }
 
+    /// The same byte 32 times.
+    #[inline(always)]
+    unsafe fn splat_byte(byte: u8) -> Self {
+        Self::splat_bits(i32::from_ne_bytes([byte; 4]))
+    }
+
     #[inline(always)]
     fn to_array(self) -> [f32; LANES] {
         let mut lanes = [0.0; LANES];

@@ -17,6 +17,22 @@ pub fn window(case: &mut Case, rank: usize) -> (Window, Vec<usize>, Vec<usize>) 
     (window, kernel, image)
 }
 
+/// A convolution, and the shapes of its image and its weights.
+pub fn any_geometry(case: &mut Case) -> (Conv, Vec<usize>, Vec<usize>) {
+    let rank = case.pick(&[1, 2, 2, 3]);
+    let (window, kernel, image) = window(case, rank);
+    let (batch, groups, depth, filters) = (case.pick(&[1, 2]), case.pick(&[1, 1, 3]), case.size(14), case.size(18));
+    let image = [vec![batch, groups * depth], image].concat();
+    (Conv::new(window, groups), image, [vec![groups * filters, depth], kernel].concat())
+}
+
+/// As [`any_geometry`], with a group for each channel.
+pub fn depthwise(case: &mut Case) -> (Conv, Vec<usize>, Vec<usize>) {
+    let rank = case.pick(&[1, 2, 2, 3]);
+    let ((window, kernel, image), batch, channels) = (window(case, rank), case.pick(&[1, 2]), 1 + case.size(34));
+    (Conv::new(window, channels), [vec![batch, channels], image].concat(), [vec![channels, 1], kernel].concat())
+}
+
 fn convolve(case: &mut Case, conv: Conv, image: &[usize], weights: &[usize]) {
     let mut operands = vec![case.input(image), case.weights(weights, weights[1..].iter().product())];
     if case.rng.bool() {
@@ -30,12 +46,8 @@ fn convolve(case: &mut Case, conv: Conv, image: &[usize], weights: &[usize]) {
 #[test]
 fn convolutions_of_any_geometry() {
     check(200, |case| {
-        let rank = case.pick(&[1, 2, 2, 3]);
-        let (window, kernel, image) = window(case, rank);
-        let (batch, groups, depth, filters) = (case.pick(&[1, 2]), case.pick(&[1, 1, 3]), case.size(14), case.size(18));
-        let (image, weights) =
-            ([vec![batch, groups * depth], image].concat(), [vec![groups * filters, depth], kernel].concat());
-        convolve(case, Conv::new(window, groups), &image, &weights);
+        let (conv, image, weights) = any_geometry(case);
+        convolve(case, conv, &image, &weights);
     });
 }
 
@@ -51,10 +63,8 @@ fn convolutions_whose_taps_are_cut_into_slabs() {
 #[test]
 fn depthwise_convolutions() {
     check(250, |case| {
-        let rank = case.pick(&[1, 2, 2, 3]);
-        let ((window, kernel, image), batch, channels) = (window(case, rank), case.pick(&[1, 2]), 1 + case.size(34));
-        let (image, weights) = ([vec![batch, channels], image].concat(), [vec![channels, 1], kernel].concat());
-        convolve(case, Conv::new(window, channels), &image, &weights);
+        let (conv, image, weights) = depthwise(case);
+        convolve(case, conv, &image, &weights);
     });
 }
 

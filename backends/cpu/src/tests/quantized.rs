@@ -4,7 +4,7 @@ use tindra_backend::{Backend, CompileOptions};
 use tindra_ir::op::{BinaryOp, Conv, MatMul, Padding, Pool, PoolOp, Quantization, ReduceOp, UnaryOp, Window};
 use tindra_ir::{Bindings, DType, Op, Tensor, ValueId};
 
-use super::convolution::window;
+use super::convolution::{any_geometry, depthwise, window};
 use super::harness::{Case, check};
 use super::products::bytes;
 use crate::Cpu;
@@ -104,22 +104,16 @@ fn convolve(case: &mut Case, conv: Conv, image: &[usize], weights: &[usize]) {
 #[test]
 fn quantized_convolutions_of_any_geometry() {
     check(160, |case| {
-        let rank = case.pick(&[1, 2, 2, 3]);
-        let (window, kernel, image) = window(case, rank);
-        let (batch, groups, depth, filters) = (case.pick(&[1, 2]), case.pick(&[1, 1, 3]), case.size(14), case.size(18));
-        let (image, weights) =
-            ([vec![batch, groups * depth], image].concat(), [vec![groups * filters, depth], kernel].concat());
-        convolve(case, Conv::new(window, groups), &image, &weights);
+        let (conv, image, weights) = any_geometry(case);
+        convolve(case, conv, &image, &weights);
     });
 }
 
 #[test]
 fn quantized_depthwise_convolutions() {
     check(120, |case| {
-        let rank = case.pick(&[1, 2, 2, 3]);
-        let ((window, kernel, image), channels) = (window(case, rank), 1 + case.size(34));
-        let (image, weights) = ([vec![1, channels], image].concat(), [vec![channels, 1], kernel].concat());
-        convolve(case, Conv::new(window, channels), &image, &weights);
+        let (conv, image, weights) = depthwise(case);
+        convolve(case, conv, &image, &weights);
     });
 }
 

@@ -149,7 +149,7 @@ impl Combination for GreatestByte {
 
     #[inline(always)]
     unsafe fn combine<V: Vector>(taps: &[*const u8], channels: usize, grid: Grid, _: f32, to: *mut u8) {
-        let flip = V::splat_bits(i32::from_ne_bytes([grid.flip; 4]));
+        let flip = V::splat_byte(grid.flip);
         for channel in (0..channels).step_by(VECTOR_BYTES) {
             let (count, mut greatest, mut few) = (VECTOR_BYTES.min(channels - channel), V::zero(), [0; VECTOR_BYTES]);
             for tap in taps {

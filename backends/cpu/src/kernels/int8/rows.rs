@@ -49,8 +49,7 @@ pub unsafe fn stage<V: Vector>(
             copy_short((*table.add(row)).add(channels.start), bytes.at(row, tap * depth), depth);
         }
     }
-    let in_each_byte = |byte: u8| i32::from_ne_bytes([byte; 4]);
-    let (flip, filler) = (V::splat_bits(in_each_byte(grid.flip)), V::splat_bits(in_each_byte(grid.zero_byte())));
+    let (flip, filler) = (V::splat_byte(grid.flip), V::splat_byte(grid.zero_byte()));
     let (zero_point, ones) = (V::splat_bits(i32::from(grid.zero_point) * 0x1_0001), V::splat_bits(0x1_0001));
     let lines = taps * depth;
     for row in 0..pixels.len() {

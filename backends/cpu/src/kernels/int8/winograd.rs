@@ -211,8 +211,7 @@ fn spread<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
 #[inline(always)]
 unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, grid: Grid, tile: usize, to: Inputs, index: usize) {
     let (pixels, channels) = (winograd.tiling.pixels_of(tile), winograd.tiling.geometry.channels);
-    let in_each_byte = |byte: u8| i32::from_ne_bytes([byte; 4]);
-    let (flip, zero_byte) = (V::splat_bits(in_each_byte(grid.flip)), V::splat_bits(in_each_byte(grid.zero_byte())));
+    let (flip, zero_byte) = (V::splat_byte(grid.flip), V::splat_byte(grid.zero_byte()));
     let (zero_point, mut terms) = (V::splat_bits(i32::from(grid.zero_point) * 0x1_0001), [V::zero(); POINTS]);
     for channel in (0..channels).step_by(VECTOR_BYTES) {
         let (lanes, mut rows) = ((channels - channel) / QUAD, [[[V::zero(); SIDE]; SIDE]; 2]);
