@@ -72,6 +72,12 @@ fn share(total: usize, parts: usize, part: usize) -> std::ops::Range<usize> {
     start..start + each + usize::from(part < extra)
 }
 
+/// As [`share`], for rows that are cut only between tiles of `tile_rows`.
+fn share_tiles(rows: usize, tile_rows: usize, parts: usize, part: usize) -> std::ops::Range<usize> {
+    let tiles = share(rows.div_ceil(tile_rows), parts, part);
+    tiles.start * tile_rows..rows.min(tiles.end * tile_rows)
+}
+
 /// Into how many pieces to cut `items` that together cost `work`, where a piece should cost `per_piece`. Work that
 /// is worth a hand-off is cut finer, and into a multiple of the threads, so that they all finish together.
 #[inline]

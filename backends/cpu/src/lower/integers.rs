@@ -11,7 +11,7 @@ use super::conv::{ConvShape, stencil};
 use super::product::right_side;
 use super::quantization::flip_of;
 use super::segment::Lowering;
-use super::view::{View, with_innermost};
+use super::view::View;
 use crate::kernels::conv::{ByteDepthwise, Depthwise};
 use crate::kernels::int8::{ByteEpilogue, ByteProduct, Grid};
 
@@ -89,10 +89,7 @@ impl Lowering<'_, '_> {
             }
             op => {
                 let matrix = right_side(self.shape(integers.weights), matches!(op, Op::MatMul(how) if how.transpose_b));
-                let input = self.contiguous_along(integers.input, chain.axis)?;
-                self.expect_equal(&input.shape[chain.axis], &matrix.lines.into());
-                let order = with_innermost(&self.order_of(&input), &[chain.axis]);
-                let rows = self.fitted(&input.permute(&order), dtype, View::as_rows)?;
+                let (rows, order) = self.left_side(integers.input, chain.axis, matrix.lines)?;
                 ("MatMul".to_owned(), rows.with_rank(0, 5), order, stencil(&Window::default(), &[1]), matrix, None)
             }
         };

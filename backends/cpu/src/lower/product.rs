@@ -39,13 +39,19 @@ impl Lowering<'_, '_> {
         }
     }
 
+    /// The input of a product as rows of `depth` along `axis`, and the order of its axes. The rows may come in any
+    /// order, so long as the result's follow them.
+    pub fn left_side(&mut self, value: ValueId, axis: usize, depth: usize) -> Result<(View, Vec<usize>)> {
+        let input = self.contiguous_along(value, axis)?;
+        self.expect_equal(&input.shape[axis], &depth.into());
+        let order = with_innermost(&self.order_of(&input), &[axis]);
+        Ok((self.fitted(&input.permute(&order), input.dtype, View::as_rows)?, order))
+    }
+
     fn lower_linear(&mut self, is_transposed: bool, operands: &[ValueId], chain: &Chain) -> Result<()> {
         let matrix = right_side(self.shape(operands[1]), is_transposed);
-        let input = self.contiguous_along(operands[0], chain.axis)?;
-        self.expect_equal(&input.shape[chain.axis], &matrix.lines.into());
-        // The rows may come in any order, so long as the result's follow them.
-        let order = with_innermost(&self.order_of(&input), &[chain.axis]);
-        let mut inputs = vec![self.fitted(&input.permute(&order), DType::F32, View::as_rows)?];
+        let (rows, order) = self.left_side(operands[0], chain.axis, matrix.lines)?;
+        let mut inputs = vec![rows];
         let weights = self.compiler.constants.weights(self.graph, operands[1], matrix)?;
         let epilogue = self.epilogue(chain, &order, &mut inputs)?;
         let (output, count) = (self.allocate_rows(chain.result, &order, chain.axis), inputs.len());

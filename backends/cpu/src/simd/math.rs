@@ -5,7 +5,7 @@ use std::f32::consts::{FRAC_1_PI, LN_2, LOG2_E, SQRT_2};
 use super::Lanewise;
 
 /// Adding this rounds a small float to an integer, and leaves that integer in the lowest bits.
-const ROUNDER: f32 = 12_582_912.0;
+pub const ROUNDER: f32 = 12_582_912.0;
 
 /// `2^x` from -1/2 to 1/2.
 const EXP2: [f32; 6] = [1.0, LN_2 - 1.8e-7, 0.240_222_42, 0.055_507_336, 0.009_671_518, 0.001_326_474_2];

@@ -9,7 +9,7 @@ use tindra_backend::Result;
 
 use super::{Block, Left, PANEL, TILE_ROWS, Weights, multiply};
 use crate::kernels::epilogue::Finish;
-use crate::kernels::{Call, PIECE_PRODUCTS, Rows, piece_count, share};
+use crate::kernels::{Call, PIECE_PRODUCTS, Rows, piece_count, share, share_tiles};
 
 /// The most bytes of weights that count as few.
 const RESIDENT_WEIGHTS: usize = 160 << 10;
@@ -90,12 +90,6 @@ impl<'a> Product<'a> {
         if self.widens { self.weights.lines.min(DEEPEST) * PANEL } else { 0 }
     }
 
-    /// Blocks are whole tiles, but for the last.
-    fn block_rows(&self, block: usize) -> Range<usize> {
-        let tiles = share(self.rows.div_ceil(TILE_ROWS), self.row_blocks, block);
-        tiles.start * TILE_ROWS..self.rows.min(tiles.end * TILE_ROWS)
-    }
-
     /// The taps of a slab, and its part of each.
     fn slab(&self, slab: usize) -> (Range<usize>, Range<usize>) {
         let part = share(self.depth.div_ceil(PANEL), self.depth_cuts, slab % self.depth_cuts);
@@ -113,7 +107,7 @@ impl<'a> Product<'a> {
             for block in blocks {
                 self.run_block(
                     &mut job,
-                    self.block_rows(block / groups),
+                    share_tiles(self.rows, TILE_ROWS, self.row_blocks, block / groups),
                     block % groups,
                     panels.clone(),
                     slabs.clone(),

@@ -1,8 +1,9 @@
 //! The real numbers that a byte can stand for, and conversions to and from them.
 
+use crate::simd::math::ROUNDER;
 use crate::simd::{LANES, Vector};
 
-/// A float of this size has an integer in its lowest bits, so adding it rounds and setting those bits converts.
+/// A float of this size has an integer in its lowest bits, so setting those bits converts.
 const TWO_TO_23: f32 = 8_388_608.0;
 
 /// `real = scale * (byte - zero_point)`, with a positive scale.
@@ -88,7 +89,7 @@ impl<V: Vector> Encoder<V> {
 /// Rounds lanes of at most 2²² either way, to lanes whose lowest byte is that of the integer.
 #[inline(always)]
 pub fn as_byte<V: Vector>(x: V) -> V {
-    x + x.all(1.5 * TWO_TO_23)
+    x + x.all(ROUNDER)
 }
 
 /// Eight bytes, or `remaining` if that is fewer, each in a lane.

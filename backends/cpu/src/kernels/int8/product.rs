@@ -13,7 +13,7 @@ use super::word_tile::{WordTiles, Words, widen};
 use super::{ByteEpilogue, ByteWeights, Ending, Grid, QUAD, TILE_ROWS, load_pair, store_pair};
 use crate::kernels::conv::{Geometry, Stencil};
 use crate::kernels::gemm::PANEL;
-use crate::kernels::{Call, Kernel, Operands, PIECE_PRODUCTS, Rows, Scratch, piece_count, share};
+use crate::kernels::{Call, Kernel, Operands, PIECE_PRODUCTS, Rows, Scratch, piece_count, share, share_tiles};
 use crate::simd::{Vector, dispatch};
 
 /// The most rows in a block, and the fewest that pay for widening the weights.
@@ -69,12 +69,6 @@ impl Blocking {
         let blocks = rows.div_ceil(TILE_ROWS).div_ceil(most).max(1);
         let tallest = (rows.div_ceil(TILE_ROWS).div_ceil(blocks) * TILE_ROWS).min(rows);
         Self { rows, blocks, tallest, row_bytes, odd_offset }
-    }
-
-    /// Blocks are whole tiles, but for the last.
-    fn rows_of(&self, block: usize) -> Range<usize> {
-        let tiles = share(self.rows.div_ceil(TILE_ROWS), self.blocks, block);
-        tiles.start * TILE_ROWS..self.rows.min(tiles.end * TILE_ROWS)
     }
 }
 
@@ -152,7 +146,8 @@ struct Job<'a> {
 impl Job<'_> {
     unsafe fn run(&self, block: usize, panels: Range<usize>, space: *mut Workspace) {
         let Job { call: &Call { isa, .. }, geometry, grid, weights, .. } = *self;
-        let (group, rows) = (block % weights.groups, self.blocking.rows_of(block / weights.groups));
+        let group = block % weights.groups;
+        let rows = share_tiles(self.blocking.rows, TILE_ROWS, self.blocking.blocks, block / weights.groups);
         let staged = &Staged {
             inputs: Rows { start: space.add(1).cast(), stride: self.blocking.row_bytes },
             odd_offset: self.blocking.odd_offset,
