@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tindra_backend::{Result, Run};
 use tindra_ir::Bindings;
 
-use super::{piece_count, share};
+use super::cuts::{PIECE_ELEMENTS, piece_count, share};
 use crate::simd::Isa;
 
 /// Where an operand lies: in which buffer, and where its offset, sizes and strides are listed.
@@ -95,11 +95,14 @@ impl Operand<'_> {
         self.shape.iter().product()
     }
 
+    /// The elements from its first to its last, if it has any.
+    pub fn span(&self) -> usize {
+        1 + self.shape.iter().zip(self.strides).map(|(size, stride)| size.saturating_sub(1) * stride).sum::<usize>()
+    }
+
     /// About how many distinct bytes it covers.
     pub fn touched_bytes(&self) -> usize {
-        let span: usize =
-            self.shape.iter().zip(self.strides).map(|(size, stride)| size.saturating_sub(1) * stride).sum();
-        self.count().min(span + 1) * self.element_bytes
+        self.count().min(self.span()) * self.element_bytes
     }
 
     /// The sizes of an operand whose rank is `N`.
@@ -235,7 +238,7 @@ impl<'a> Call<'a> {
         elements_each: usize,
         work: impl Fn(Range<usize>, usize),
     ) -> Result<()> {
-        match piece_count(items, items.saturating_mul(elements_each), super::PIECE_ELEMENTS, self.threads) {
+        match piece_count(items, items.saturating_mul(elements_each), PIECE_ELEMENTS, self.threads) {
             1 => work(0..items, 0),
             pieces => self.for_each(pieces, |piece, lane| work(share(items, pieces, piece), lane))?,
         }
@@ -275,7 +278,7 @@ mod tests {
     fn a_piece_never_starts_on_a_lane_that_is_in_use() {
         let (parallel, second_ran) = (OneLane(Barrier::new(2)), AtomicBool::new(false));
         let call = Call {
-            isa: Isa::Portable,
+            isa: Isa::PORTABLE,
             operands: Operands { extents: &[], numbers: &[], buffers: &[] },
             threads: 2,
             lanes: &[LaneLock::default(), LaneLock::default()],

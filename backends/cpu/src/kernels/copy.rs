@@ -2,12 +2,15 @@
 
 use tindra_backend::Result;
 
+use super::transpose::transpose;
 use super::walk::Walk;
 use super::{Call, Kernel, Rows};
-use crate::simd::{LANES, Vector, dispatch};
 
 /// `(source, target)`, of one rank and element size. The source broadcasts; the target's axes go from outer to inner.
 pub struct Copy;
+
+/// A row of fewer elements than this is not worth a call.
+const SHORT_ROW: usize = 8;
 
 /// A block's start, and its strides by row and by column.
 type Plane<T> = (*mut T, usize, usize);
@@ -32,17 +35,17 @@ unsafe fn copy<T: std::marker::Copy>(call: &Call<'_>) -> Result<()> {
     }
     // A transposed block must stay in the cache while it is read one way and written the other.
     let columns = walk.columns().min(if is_gathering { 64 } else { BLOCK });
-    let tiling = walk.tiling(BLOCK / columns.next_multiple_of(LANES), columns);
+    let tiling = walk.tiling(BLOCK / columns.next_multiple_of(SHORT_ROW), columns);
     let (source, target) = (call.operand(0).start::<T>(), call.operand(1).start::<T>());
     call.for_ranges(tiling.count, tiling.rows * tiling.columns, |blocks, _| {
         walk.visit(tiling, blocks, |patch| {
             let from = (source.add(patch.offsets[0]), walk.row_stride(0), walk.column_stride(0));
             let to = (target.add(patch.offsets[1]), walk.row_stride(1), walk.column_stride(1));
             let (rows, columns) = (patch.rows, patch.columns);
-            if size_of::<T>() == 4 && is_gathering && from.1 == 1 && to.2 == 1 && rows.min(columns) >= LANES / 2 {
+            if size_of::<T>() == 4 && is_gathering && from.1 == 1 && to.2 == 1 {
                 let (from, to) =
                     (Rows { start: from.0.cast(), stride: from.2 }, Rows { start: to.0.cast(), stride: to.1 });
-                dispatch!(call.isa, transpose(from, to, rows, columns));
+                transpose(call.isa, from, to, rows, columns);
             } else {
                 copy_block(from, to, rows, columns);
             }
@@ -52,7 +55,7 @@ unsafe fn copy<T: std::marker::Copy>(call: &Call<'_>) -> Result<()> {
 
 unsafe fn copy_block<T: std::marker::Copy>(from: Plane<T>, to: Plane<T>, rows: usize, columns: usize) {
     // A call for each short row costs more than it copies, so then the long way round is innermost.
-    if columns < LANES && rows > columns {
+    if columns < SHORT_ROW && rows > columns {
         return copy_block((from.0, from.2, from.1), (to.0, to.2, to.1), columns, rows);
     }
     for row in 0..rows {
@@ -63,37 +66,4 @@ unsafe fn copy_block<T: std::marker::Copy>(from: Plane<T>, to: Plane<T>, rows: u
             (read, write) => (0..columns).for_each(|column| *target.add(column * write) = *source.add(column * read)),
         }
     }
-}
-
-/// Writes `rows` by `columns` elements to `to`, from their transpose.
-#[inline(always)]
-unsafe fn transpose<V: Vector>(from: Rows, to: Rows, rows: usize, columns: usize) {
-    for row in (0..rows).step_by(LANES) {
-        for column in (0..columns).step_by(LANES) {
-            let square = load_transposed::<V>(from.from(column, row), columns - column, rows - row);
-            for i in 0..LANES {
-                if row + i < rows {
-                    square[i].store_up_to(to.at(row + i, column), columns - column);
-                }
-            }
-        }
-    }
-}
-
-/// The first eight columns of a matrix of this size, cut or padded with zeros to eight rows.
-#[inline(always)]
-pub unsafe fn load_transposed<V: Vector>(from: Rows, rows: usize, columns: usize) -> [V; LANES] {
-    let mut square = [V::zero(); LANES];
-    if rows >= LANES && columns >= LANES {
-        for i in 0..LANES {
-            square[i] = V::load(from.at(i, 0));
-        }
-    } else {
-        for i in 0..LANES {
-            if i < rows {
-                square[i] = V::load_up_to(from.at(i, 0), columns);
-            }
-        }
-    }
-    V::transpose(square)
 }

@@ -6,10 +6,10 @@ use tindra_ir::DType;
 use super::convert::{read_floats, write_floats};
 use super::formula::Formula;
 use super::function::{Function, Source};
-use super::int8::{as_byte, store_bytes};
+use super::int8::load_strip;
 use super::walk::{Patch, Walk};
 use super::{Call, Kernel, MOST_OPERANDS, Operands, Rows, Scratch};
-use crate::simd::{LANES, Vector, dispatch};
+use crate::simd::{Isa, MOST_LANES, Vector, dispatch};
 
 /// The floats in a block.
 const BLOCK: usize = 512;
@@ -30,14 +30,15 @@ impl Elementwise {
 
     /// The floats in one register. Padding keeps registers from being a multiple of a page apart.
     fn register_length(operands: Operands<'_>) -> usize {
-        operands.last().count().saturating_mul(LANES).min(BLOCK) + 2 * LANES
+        operands.last().count().saturating_mul(MOST_LANES).min(BLOCK) + MOST_LANES
     }
 
     /// Runs one block. There is a register for each input, then one for each instruction.
     #[inline(always)]
     unsafe fn run_block(&self, call: &Call<'_>, walk: &Walk, patch: &Patch, registers: Rows) {
         let (rows, columns, inputs) = (patch.rows, patch.columns, self.dtypes.len() - 1);
-        let register = |index: usize| Rows { start: registers.at(index, 0), stride: columns.next_multiple_of(LANES) };
+        let stride = padded(columns, call.isa);
+        let register = |index: usize| Rows { start: registers.at(index, 0), stride };
         let start = |k: usize| {
             let operand = call.operand(k);
             operand.start::<u8>().add(patch.offsets[k] * operand.element_bytes)
@@ -100,13 +101,19 @@ impl Kernel for Elementwise {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let walk = Walk::new(call.operands);
         let columns = walk.columns().min(BLOCK);
-        let tiling = walk.tiling((BLOCK as u32 / columns.next_multiple_of(LANES) as u32) as usize, columns);
+        let tiling = walk.tiling((BLOCK as u32 / padded(columns, call.isa) as u32) as usize, columns);
         let stride = Self::register_length(call.operands);
         call.for_ranges(tiling.count, tiling.rows * tiling.columns * self.cost, |blocks, lane| {
             let registers = Rows { start: call.lane_scratch(lane), stride };
             walk.visit(tiling, blocks, |patch| self.run_block(call, &walk, patch, registers));
         })
     }
+}
+
+/// Rounds up to whole vectors, without a division.
+#[inline(always)]
+fn padded(columns: usize, isa: Isa) -> usize {
+    (columns + isa.lanes() - 1) & !(isa.lanes() - 1)
 }
 
 /// Brings a block that is strided, broadcast or not `f32` into a register.
@@ -123,9 +130,9 @@ unsafe fn stage<V: Vector>(
     for row in 0..rows {
         let (from, to) = (from.add(row * row_stride * (dtype.bits() / 8)), to.at(row, 0));
         let mut done = 0;
-        while dtype == DType::F16 && column_stride == 1 && done + LANES <= columns {
+        while dtype == DType::F16 && column_stride == 1 && done + V::LANES <= columns {
             V::load_f16(from.cast::<u16>().add(done)).store(to.add(done));
-            done += LANES;
+            done += V::LANES;
         }
         let count = if column_stride == 0 { 1 } else { columns - done };
         read_floats(dtype, from.add(done * 2), column_stride, to.add(done), count);
@@ -148,14 +155,17 @@ unsafe fn unstage<V: Vector>(
     for row in 0..rows {
         let (from, to) = (from.at(row, 0), to.add(row * row_stride * (dtype.bits() / 8)));
         let mut done = 0;
-        while dtype == DType::F16 && column_stride == 1 && done + LANES <= columns {
+        while dtype == DType::F16 && column_stride == 1 && done + V::LANES <= columns {
             V::load(from.add(done)).store_f16(to.cast::<u16>().add(done));
-            done += LANES;
+            done += V::LANES;
         }
-        while is_quantized && dtype.bits() == 8 && column_stride == 1 && done + 2 * LANES <= columns {
-            let pair = [as_byte(V::load(from.add(done))), as_byte(V::load(from.add(done + LANES)))];
-            store_bytes(pair, to.add(done), 2 * LANES);
-            done += 2 * LANES;
+        if is_quantized && dtype.bits() == 8 && column_stride == 1 {
+            let flip = if dtype == DType::I8 { 0x80 } else { 0 };
+            for at in (0..columns).step_by(V::BYTES) {
+                let bytes = V::round_to_bytes(load_strip(from.add(at), columns - at), flip).xor(V::splat_byte(flip));
+                bytes.store_bytes_up_to(to.add(at), columns - at);
+            }
+            continue;
         }
         write_floats(dtype, from.add(done), to.add(done * (dtype.bits() / 8)), column_stride, columns - done);
     }

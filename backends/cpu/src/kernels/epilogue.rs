@@ -4,7 +4,7 @@ use tindra_ir::op::UnaryOp;
 
 use super::function::activate;
 use super::{Operands, Rows};
-use crate::simd::{Isa, LANES, Vector};
+use crate::simd::{Isa, Vector};
 
 /// Which parts there are. They are operands, in this order, just before the output: scale and bias are contiguous,
 /// with an element for each column, and the residual has the output's shape. Without a scale, the output may lie
@@ -29,8 +29,17 @@ pub struct Finish {
 }
 
 impl Epilogue {
+    /// How many operands it has.
+    pub fn operands(&self) -> usize {
+        usize::from(self.has_scale) + usize::from(self.has_bias) + usize::from(self.has_residual)
+    }
+
     pub fn bind(&self, operands: Operands<'_>) -> Finish {
-        let mut next = operands.len() - 1;
+        self.bind_before(operands, operands.len() - 1)
+    }
+
+    /// For a kernel with several epilogues, where this one's operands end before number `next`.
+    pub fn bind_before(&self, operands: Operands<'_>, mut next: usize) -> Finish {
         let mut take = |present: bool| {
             next -= usize::from(present);
             present.then(|| operands.get(next))
@@ -63,14 +72,14 @@ impl Finish {
         }
     }
 
-    /// Finishes `sums` in registers, all but the activation. Each has at least eight columns if `FULL`, and otherwise
-    /// `columns` remain from the first. Only the first `rows` rows of the residual are read.
+    /// Finishes `sums` in registers, all but the activation. A row's vectors are whole, but for the last, from
+    /// which `remaining` columns remain. Only the first `rows` rows of the residual are read.
     #[inline(always)]
-    pub unsafe fn apply<V: Vector, const ROWS: usize, const WIDE: usize, const FULL: bool>(
+    pub unsafe fn apply<V: Vector, const ROWS: usize, const WIDE: usize>(
         &self,
         sums: &mut [[V; WIDE]; ROWS],
         (row, column): (usize, usize),
-        (rows, columns): (usize, usize),
+        (rows, remaining): (usize, usize),
     ) {
         macro_rules! update {
             (|$sum:ident, $i:ident, $j:ident| $new:expr) => {
@@ -84,21 +93,27 @@ impl Finish {
         }
         macro_rules! load {
             ($start:expr, $j:expr) => {{
-                let from = $start.wrapping_add(column + $j * LANES);
-                if FULL { V::load(from) } else { V::load_up_to(from, columns.saturating_sub($j * LANES)) }
+                let from = $start.wrapping_add(column + $j * V::LANES);
+                if $j + 1 < WIDE { V::load(from) } else { V::load_up_to(from, remaining) }
             }};
         }
-        if !self.scale.is_null() {
-            update!(|sum, i, j| sum * load!(self.scale, j));
-        }
-        if !self.bias.is_null() {
-            update!(|sum, i, j| sum + load!(self.bias, j));
+        if !self.scale.is_null() || !self.bias.is_null() {
+            for j in 0..WIDE {
+                let scale = if self.scale.is_null() { V::splat(1.0) } else { load!(self.scale, j) };
+                let bias = if self.bias.is_null() { V::splat(-0.0) } else { load!(self.bias, j) };
+                for i in 0..ROWS {
+                    sums[i][j] = sums[i][j].mul_add(scale, bias);
+                }
+            }
         }
         if !self.residual.start.is_null() {
             update!(|sum, i, j| if i < rows { sum + load!(self.residual.at(row + i, 0), j) } else { sum });
         }
         if let Some((low, high)) = self.clamp {
-            update!(|sum, i, j| sum.at_least(V::splat(low)).at_most(V::splat(high)));
+            update!(|sum, i, j| sum.at_least(V::splat(low)));
+            if high < f32::INFINITY {
+                update!(|sum, i, j| sum.at_most(V::splat(high)));
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::Rows;
 use super::function::{Block, Function, Source};
-use crate::simd::Isa;
+use crate::simd::{Isa, MOST_LANES};
 
 /// Where an instruction finds an operand.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +24,7 @@ pub struct Instruction {
 pub struct Formula {
     pub instructions: Vec<Instruction>,
     /// Each number fills a vector.
-    pub numbers: Vec<[f32; crate::simd::LANES]>,
+    pub numbers: Vec<[f32; MOST_LANES]>,
 }
 
 impl Formula {
@@ -36,7 +36,7 @@ impl Formula {
     }
 
     pub fn number(&mut self, value: f32) -> Slot {
-        self.numbers.push([value; crate::simd::LANES]);
+        self.numbers.push([value; MOST_LANES]);
         Slot::Number(self.numbers.len() - 1)
     }
 

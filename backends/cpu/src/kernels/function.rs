@@ -3,7 +3,7 @@
 use tindra_ir::op::{BinaryOp, UnaryOp};
 
 use super::Rows;
-use crate::simd::{Four, Isa, LANES, Vector, dispatch, math};
+use crate::simd::{Four, Isa, MOST_LANES, Vector, dispatch, math};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Function {
@@ -100,9 +100,9 @@ pub unsafe fn activate(isa: Isa, op: UnaryOp, target: Rows, rows: usize, columns
 macro_rules! map {
     ($block:expr, |$($name:ident),+| $result:expr) => {{
         let Block { sources: [$($name,)+ ..], target, rows, columns } = *$block;
-        let whole = columns / LANES * LANES;
+        let whole = columns / V::LANES * V::LANES;
         for row in 0..rows {
-            for column in (0..whole).step_by(LANES) {
+            for column in (0..whole).step_by(V::LANES) {
                 $(let $name = V::load($name.at(row, column));)+
                 $result.store(target.at(row, column));
             }
@@ -118,9 +118,9 @@ macro_rules! map {
 macro_rules! map_long {
     ($block:expr, |$x:ident| $result:expr) => {{
         let Block { sources: [source, ..], target, rows, columns } = *$block;
-        let whole = if V::INTERLEAVES { columns / (2 * LANES) * (2 * LANES) } else { 0 };
+        let whole = if V::INTERLEAVES { columns / (2 * V::LANES) * (2 * V::LANES) } else { 0 };
         let after = |(row, column): (usize, usize)| {
-            if column + 2 * LANES < whole { (row, column + 2 * LANES) } else { (row + 1, 0) }
+            if column + 2 * V::LANES < whole { (row, column + 2 * V::LANES) } else { (row + 1, 0) }
         };
         let mut first = (0, 0);
         while first.0 < rows && whole > 0 {
@@ -129,12 +129,12 @@ macro_rules! map_long {
             let mut $x = Four([V::zero(); 4]);
             for k in 0..4 {
                 let (row, column) = if k < 2 { first } else { second };
-                $x.0[k] = V::load(source.at(row, column + k % 2 * LANES));
+                $x.0[k] = V::load(source.at(row, column + k % 2 * V::LANES));
             }
             let Four(results) = $result;
             for k in 0..4 {
                 let (row, column) = if k < 2 { first } else { second };
-                results[k].store(target.at(row, column + k % 2 * LANES));
+                results[k].store(target.at(row, column + k % 2 * V::LANES));
             }
             first = after(second);
         }
@@ -198,7 +198,9 @@ unsafe fn combine<V: Vector>(function: Function, block: &Block) {
         Function::Binary(BinaryOp::Sub) => map!(block, |a, b| a - b),
         Function::Binary(BinaryOp::Mul | BinaryOp::And) => map!(block, |a, b| a * b),
         Function::Binary(BinaryOp::Div) => map!(block, |a, b| a / b),
-        Function::Binary(BinaryOp::Pow) => map!(block, |a, b| V::load(powers(a.to_array(), b.to_array()).as_ptr())),
+        Function::Binary(BinaryOp::Pow) => {
+            map!(block, |a, b| V::load(powers(a.to_array(), &b.to_array()[..V::LANES]).as_ptr()))
+        }
         Function::Binary(BinaryOp::Min) => map!(block, |a, b| a.minimum(b)),
         Function::Binary(BinaryOp::Max | BinaryOp::Or) => map!(block, |a, b| a.maximum(b)),
         Function::Binary(BinaryOp::Xor) => map!(block, |a, b| (a - b).abs()),
@@ -218,8 +220,9 @@ fn hard_sigmoid<V: Vector>(x: V, alpha: f32, beta: f32) -> V {
 }
 
 #[inline(never)]
-fn powers(bases: [f32; LANES], exponents: [f32; LANES]) -> [f32; LANES] {
-    std::array::from_fn(|lane| bases[lane].powf(exponents[lane]))
+fn powers(mut bases: [f32; MOST_LANES], exponents: &[f32]) -> [f32; MOST_LANES] {
+    bases.iter_mut().zip(exponents).for_each(|(base, &exponent)| *base = base.powf(exponent));
+    bases
 }
 
 /// Recomputes the lanes whose angle is too large for the polynomial.

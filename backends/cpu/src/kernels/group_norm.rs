@@ -7,7 +7,7 @@ use tindra_backend::Result;
 
 use super::epilogue::{Epilogue, Finish};
 use super::{Call, Kernel, Operands, Rows, Scratch};
-use crate::simd::{LANES, Vector, dispatch};
+use crate::simd::{Vector, dispatch};
 
 /// The pixels in a run. They are read twice, the second time from the cache.
 const RUN: usize = 128;
@@ -77,12 +77,12 @@ impl Kernel for GroupNorm {
 #[inline(always)]
 unsafe fn measure<V: Vector>(from: Rows, rows: usize, columns: usize, to: Rows) {
     const STRIP: usize = 4;
-    for first in (0..columns).step_by(STRIP * LANES) {
-        let remaining = |j: usize| columns.saturating_sub(first + j * LANES);
+    for first in (0..columns).step_by(STRIP * V::LANES) {
+        let remaining = |j: usize| columns.saturating_sub(first + j * V::LANES);
         let (mut means, mut squares) = ([V::zero(); STRIP], [V::zero(); STRIP]);
         for row in 0..rows {
             for j in 0..STRIP {
-                means[j] = means[j] + V::load_up_to(from.at(row, first + j * LANES), remaining(j));
+                means[j] = means[j] + V::load_up_to(from.at(row, first + j * V::LANES), remaining(j));
             }
         }
         for j in 0..STRIP {
@@ -90,13 +90,13 @@ unsafe fn measure<V: Vector>(from: Rows, rows: usize, columns: usize, to: Rows) 
         }
         for row in 0..rows {
             for j in 0..STRIP {
-                let distance = V::load_up_to(from.at(row, first + j * LANES), remaining(j)) - means[j];
+                let distance = V::load_up_to(from.at(row, first + j * V::LANES), remaining(j)) - means[j];
                 squares[j] = distance.mul_add(distance, squares[j]);
             }
         }
         for j in 0..STRIP {
-            means[j].store_up_to(to.at(0, first + j * LANES), remaining(j));
-            squares[j].store_up_to(to.at(1, first + j * LANES), remaining(j));
+            means[j].store_up_to(to.at(0, first + j * V::LANES), remaining(j));
+            squares[j].store_up_to(to.at(1, first + j * V::LANES), remaining(j));
         }
     }
 }
@@ -105,11 +105,11 @@ unsafe fn measure<V: Vector>(from: Rows, rows: usize, columns: usize, to: Rows) 
 unsafe fn normalize<V: Vector>(from: Rows, moments: Rows, finish: &Finish, to: Rows, rows: usize, columns: usize) {
     let finish = *finish;
     for row in 0..rows {
-        for at in (0..columns).step_by(LANES) {
+        for at in (0..columns).step_by(V::LANES) {
             let remaining = columns - at;
             let distance = V::load_up_to(from.at(row, at), remaining) - V::load_up_to(moments.at(0, at), remaining);
             let mut normal = [[distance * V::load_up_to(moments.at(1, at), remaining)]];
-            finish.apply::<V, 1, 1, false>(&mut normal, (row, at), (1, remaining));
+            finish.apply(&mut normal, (row, at), (1, remaining));
             normal[0][0].store_up_to(to.at(row, at), remaining);
         }
     }

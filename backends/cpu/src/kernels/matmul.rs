@@ -1,140 +1,178 @@
 //! Matrix products of floats: with weights that were packed at load, or with a right side that is packed as it comes.
 
+use std::ops::Range;
+
+use smallvec::SmallVec;
 use tindra_backend::Result;
 
+use super::cuts::{by_owner, piece_count, row_blocks, share, share_tiles};
 use super::epilogue::Epilogue;
-use super::gemm::{Block, Left, PANEL, Panels, Product, TILE_ROWS, Weights, multiply, pack_columns, pack_rows};
-use super::{Call, Kernel, Operand, Operands, PIECE_PRODUCTS, Rows, Scratch, piece_count, share};
+use super::gemm::{Block, Left, Panels, Product, Projection, Weights, multiply};
+use super::{Call, Kernel, Operand, Operands, Rows, Scratch};
+use crate::simd::Isa;
 
-/// `(input [rows, depth], epilogue..., output [rows, columns])`, all with contiguous rows.
+/// Products of one input, such as attention's three projections, which run as one.
+///
+/// `(input [rows, depth], each one's epilogue..., each one's output [rows, columns]...)`, all with contiguous rows.
+#[derive(Clone)]
 pub struct Linear {
-    pub weights: Weights,
-    pub epilogue: Epilogue,
+    /// At most [`Self::MOST_PARTS`].
+    pub parts: Vec<(Weights, Epilogue)>,
+}
+
+impl Linear {
+    pub const MOST_PARTS: usize = 4;
 }
 
 impl Kernel for Linear {
     fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
-        Scratch { shared: 0, per_lane: Product::new(&self.weights, operands.get(0).shape[0], 1).lane_bytes() }
+        let rows = operands.get(0).shape[0];
+        let needs = self.parts.iter().map(|(weights, _)| Product::new(weights, rows, 1).lane_bytes());
+        Scratch { shared: 0, per_lane: needs.max().unwrap_or(0) }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
-        2 * operands.last().count() * self.weights.lines
+        let columns: usize = self.parts.iter().map(|(weights, _)| weights.columns).sum();
+        2 * operands.get(0).count() * columns
     }
 
     fn weight_bytes(&self) -> usize {
-        self.weights.bytes()
+        self.parts.iter().map(|(weights, _)| weights.bytes()).sum()
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (input, finish) = (call.operand(0), self.epilogue.bind(call.operands));
-        Product::new(&self.weights, input.shape[0], 1).run(call, &input.rows(), &finish, call.operands.last().rows())
+        let input = call.operand(0);
+        let first_output = call.operands.len() - self.parts.len();
+        let mut projections = SmallVec::<[Projection<'_>; Self::MOST_PARTS]>::new();
+        let mut epilogue_end = 1;
+        for (index, (weights, epilogue)) in self.parts.iter().enumerate() {
+            epilogue_end += epilogue.operands();
+            projections.push(Projection {
+                product: Product::new(weights, input.shape[0], 1),
+                finish: epilogue.bind_before(call.operands, epilogue_end),
+                target: call.operand(first_output + index).rows(),
+            });
+        }
+        let mut alike = projections.chunk_by(|a, b| a.product.is_like(&b.product));
+        alike.try_for_each(|parts| Product::run_all(call, &input.rows(), parts))
     }
 }
 
 /// `(a [..., rows, depth], b [..., depth, columns], output [..., rows, columns])`, of one rank. The leading axes
 /// broadcast. Rows are contiguous, except that `b`'s columns are instead if it `is_transposed`.
 pub struct MatMul {
+    pub isa: Isa,
     pub is_transposed: bool,
 }
 
-/// The most rows in one block.
-const TALLEST: usize = 16 * TILE_ROWS;
-/// The most lines of a panel that are used at once.
-const DEEPEST: usize = 384;
-/// About how many bytes are packed before they are used.
+/// The most tiles in one block of rows.
+const TALLEST: usize = 16;
+/// About how many bytes each thread packs before they are used.
 const WAVE_BYTES: usize = 384 << 10;
 
 /// The panels of all right sides, numbered through, are packed and used in waves that fit the cache.
 struct Waves {
     matrices: usize,
     rows: usize,
-    depth: usize,
-    columns: usize,
-    panels_each: usize,
+    /// The shape of each right side.
+    packed: Panels,
     panels_per_wave: usize,
 }
 
 impl Waves {
-    fn new(operands: Operands<'_>, threads: usize) -> Self {
+    fn new(isa: Isa, operands: Operands<'_>, threads: usize) -> Self {
         let (a, output) = (operands.get(0), operands.get(2));
-        let [batch @ .., rows, columns] = output.shape else { unreachable!("lowering gives matrices") };
-        let (matrices, depth, panels_each) =
-            (batch.iter().product::<usize>(), a.shape[batch.len() + 1], columns.div_ceil(PANEL));
-        let fitting = (threads * WAVE_BYTES / (depth.max(1) * PANEL * size_of::<f32>())).max(threads);
-        Self {
-            matrices,
-            rows: *rows,
-            depth,
-            columns: *columns,
-            panels_each,
-            panels_per_wave: fitting.min(matrices * panels_each),
-        }
+        let &[ref batch @ .., rows, columns] = output.shape else { unreachable!("lowering gives matrices") };
+        let matrices = batch.iter().product();
+        let packed = Panels::of_floats(isa, std::ptr::null_mut(), a.shape[batch.len() + 1], columns);
+        let fitting = threads * (WAVE_BYTES / packed.kernel.bytes(packed.lines.max(1), packed.width)).max(1);
+        Self { matrices, rows, packed, panels_per_wave: fitting.min(matrices * packed.count()) }
     }
 
-    /// Splits a range of panels by matrix: `(matrix, first panel in it, columns, place in the range)`.
-    fn runs(&self, panels: std::ops::Range<usize>) -> impl Iterator<Item = (usize, usize, usize, usize)> {
-        (panels.start / self.panels_each..panels.end.div_ceil(self.panels_each)).map(move |matrix| {
-            let base = matrix * self.panels_each;
-            let (first, end) = (panels.start.max(base) - base, (panels.end - base).min(self.panels_each));
-            (matrix, first, self.columns.min(end * PANEL) - first * PANEL, base + first - panels.start)
-        })
+    fn panel_bytes(&self) -> usize {
+        self.packed.kernel.bytes(self.packed.lines, self.packed.width)
+    }
+
+    /// A matrix's panels, as they lie while the wave that starts with panel `wave_start` is in `scratch`.
+    fn panels_of(&self, matrix: usize, wave_start: usize, scratch: *mut u8) -> Panels {
+        let before_wave = scratch.wrapping_sub(wave_start * self.panel_bytes());
+        Panels { start: before_wave.wrapping_add(matrix * self.packed.count() * self.panel_bytes()), ..self.packed }
     }
 }
 
 impl Kernel for MatMul {
     fn scratch(&self, operands: Operands<'_>, threads: usize) -> Scratch {
-        let waves = Waves::new(operands, threads);
-        let shared = waves.panels_per_wave * waves.depth * PANEL * size_of::<f32>();
-        Scratch { shared, per_lane: TALLEST * size_of::<*const f32>() }
+        let waves = Waves::new(self.isa, operands, threads);
+        let tallest = TALLEST * waves.packed.kernel.tiles.rows();
+        Scratch { shared: waves.panels_per_wave * waves.panel_bytes(), per_lane: tallest * size_of::<*const f32>() }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
-        2 * operands.get(2).count() * Waves::new(operands, 1).depth
+        2 * operands.get(2).count() * Waves::new(self.isa, operands, 1).packed.lines
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let (a, b, output) = (call.operand(0), call.operand(1), call.operand(2));
-        let waves = Waves::new(call.operands, call.threads);
-        let (batch, depth) = (&output.shape[..output.shape.len() - 2], waves.depth);
+        let waves = Waves::new(self.isa, call.operands, call.threads);
+        let batch = &output.shape[..output.shape.len() - 2];
         let matrix_of = |operand: &Operand<'_>, matrix: usize| -> Rows {
             Rows { start: operand.start::<f32>().wrapping_add(operand.offset_within(batch, matrix)), ..operand.rows() }
         };
-        let packed = Panels::of_floats(call.shared_scratch(), depth);
-        let (tiles, total) = (waves.rows.div_ceil(TILE_ROWS), waves.matrices * waves.panels_each);
-        let (row_blocks, slabs) = (waves.rows.div_ceil(TALLEST), depth.div_ceil(DEEPEST).max(1));
+        let Panels { kernel, lines: depth, width, .. } = waves.packed;
+        let panels_each = waves.packed.count();
+        let total = waves.matrices * panels_each;
+        let tiles = waves.rows.div_ceil(kernel.tiles.rows());
+        let slabs = depth.div_ceil(self.isa.floats.deepest).max(1);
 
         for start in (0..total).step_by(waves.panels_per_wave) {
             let count = waves.panels_per_wave.min(total - start);
-            call.for_ranges(count, 2 * depth * PANEL, |part, _| {
-                for (matrix, first, columns, place) in waves.runs(start + part.start..start + part.end) {
-                    let (from, to) = (matrix_of(&b, matrix), packed.from(part.start + place, 0));
-                    if self.is_transposed {
-                        let from = Rows { stride: b.strides[batch.len() + 1], ..from };
-                        pack_columns::<false>(call.isa, from.from(first * PANEL, 0), (depth, 1), columns, to);
-                    } else {
-                        pack_rows::<false>(call.isa, from.from(0, first * PANEL), depth, columns, to);
+            let runs = |part: Range<usize>| by_owner(start + part.start..start + part.end, panels_each);
+
+            // Pack the wave.
+            call.for_ranges(count, 2 * depth * width, |part, _| {
+                for (matrix, panels) in runs(part) {
+                    let (from, packed) = (matrix_of(&b, matrix), waves.panels_of(matrix, start, call.shared_scratch()));
+                    for panel in panels {
+                        if self.is_transposed {
+                            let from = Rows { stride: b.strides[batch.len() + 1], ..from };
+                            packed.pack_transposed(call.isa, panel, from.from(panel * width, 0));
+                        } else {
+                            packed.pack(panel, 0..depth, from.from(0, panel * width), false);
+                        }
                     }
                 }
             })?;
-            let block_work = waves.rows.div_ceil(row_blocks) * depth.max(1) * count * PANEL;
-            let across = piece_count(count, block_work, PIECE_PRODUCTS, call.threads);
-            call.for_each(row_blocks * across, |piece, lane| {
-                let (tiles, part) = (share(tiles, row_blocks, piece / across), share(count, across, piece % across));
-                let (row, rows) =
-                    (tiles.start * TILE_ROWS, waves.rows.min(tiles.end * TILE_ROWS) - tiles.start * TILE_ROWS);
-                for (matrix, first, columns, place) in waves.runs(start + part.start..start + part.end) {
-                    let left = Left::of_rows(matrix_of(&a, matrix).from(row, 0), rows, depth, call.lane_scratch(lane));
-                    let target = matrix_of(&output, matrix).from(row, first * PANEL);
-                    for slab in 0..slabs {
-                        let lines = share(depth, slabs, slab);
-                        let left = Left { offset: lines.start, depth: lines.len(), ..left };
-                        let block =
-                            Block::new(left, rows, packed.from(part.start + place, lines.start), columns, target);
-                        multiply(call.isa, &Block { addend: if slab == 0 { Rows::NONE } else { target }, ..block });
+
+            // Multiply by it.
+            let blocks = row_blocks(tiles, tiles.div_ceil(TALLEST), count, 1, call.threads);
+            let work = (waves.rows * depth.max(1)).saturating_mul(count * width);
+            let pieces = piece_count(blocks * count, work, self.isa.floats.piece, call.threads);
+            call.for_each(pieces, |piece, lane| {
+                for (block, part) in by_owner(share(blocks * count, pieces, piece), count) {
+                    let rows = share_tiles(waves.rows, kernel.tiles.rows(), blocks, block);
+                    for (matrix, panels) in runs(part) {
+                        let left = matrix_of(&a, matrix).from(rows.start, 0);
+                        let left = Left::of_rows(left, rows.len(), depth, call.lane_scratch(lane));
+                        let packed = waves.panels_of(matrix, start, call.shared_scratch());
+                        let target = matrix_of(&output, matrix).from(rows.start, 0);
+                        let whole = Block { panels, ..Block::new(left, rows.len(), packed, target) };
+                        multiply_by_slabs(call.isa, whole, slabs);
                     }
                 }
             })?;
         }
         Ok(())
+    }
+}
+
+unsafe fn multiply_by_slabs(isa: Isa, mut block: Block, slabs: usize) {
+    let depth = block.left.depth;
+    for slab in 0..slabs {
+        let lines = share(depth, slabs, slab);
+        block.left.offset = lines.start;
+        block.left.depth = lines.len();
+        block.first_line = lines.start;
+        multiply(isa, &block);
+        block.addend = block.target;
     }
 }

@@ -15,6 +15,7 @@ mod call;
 pub mod conv;
 pub mod convert;
 pub mod copy;
+mod cuts;
 pub mod elementwise;
 pub mod epilogue;
 pub mod fallback;
@@ -33,18 +34,15 @@ pub mod reduce;
 pub mod resize;
 pub mod search;
 pub mod softmax;
+mod transpose;
 mod walk;
 
 pub use call::{Call, Extent, LaneLock, Operand, Operands, Rows, Scratch};
 use tindra_backend::Result;
 pub use walk::{HIGHEST_RANK, MOST_OPERANDS};
 
-/// The multiply-adds in a piece of about 100 µs.
-const PIECE_PRODUCTS: usize = 4 << 20;
-/// The elements that a simple pass handles in a piece.
-const PIECE_ELEMENTS: usize = 48 << 10;
-
-pub trait Kernel: Send + Sync {
+/// Lowering looks at a kernel's type to join it with its neighbours.
+pub trait Kernel: std::any::Any + Send + Sync {
     /// The working memory that a call needs. Only the operands' shapes may be read.
     fn scratch(&self, _operands: Operands<'_>, _threads: usize) -> Scratch {
         Scratch::default()
@@ -63,27 +61,4 @@ pub trait Kernel: Send + Sync {
     /// # Safety
     /// The operands must be as the kernel states, with some output not empty, and the scratch as it asked for.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()>;
-}
-
-/// Cuts `0..total` into `parts` ranges whose lengths differ by at most one, and gives one of them.
-fn share(total: usize, parts: usize, part: usize) -> std::ops::Range<usize> {
-    let (each, extra) = (total / parts, total % parts);
-    let start = part * each + part.min(extra);
-    start..start + each + usize::from(part < extra)
-}
-
-/// As [`share`], for rows that are cut only between tiles of `tile_rows`.
-fn share_tiles(rows: usize, tile_rows: usize, parts: usize, part: usize) -> std::ops::Range<usize> {
-    let tiles = share(rows.div_ceil(tile_rows), parts, part);
-    tiles.start * tile_rows..rows.min(tiles.end * tile_rows)
-}
-
-/// Into how many pieces to cut `items` that together cost `work`, where a piece should cost `per_piece`. Work that
-/// is worth a hand-off is cut finer, and into a multiple of the threads, so that they all finish together.
-#[inline]
-fn piece_count(items: usize, work: usize, per_piece: usize, threads: usize) -> usize {
-    if work < per_piece / 12 {
-        return 1;
-    }
-    work.div_ceil(per_piece).next_multiple_of(threads).min(work / (per_piece / 24)).min(items).max(1)
 }

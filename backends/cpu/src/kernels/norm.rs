@@ -5,7 +5,7 @@ use tindra_backend::Result;
 use super::epilogue::{Epilogue, Finish};
 use super::reduce::sum_of;
 use super::{Call, Kernel, Operands, Rows};
-use crate::simd::{LANES, Vector, dispatch};
+use crate::simd::{Vector, dispatch};
 
 /// `(input [rows, length], epilogue..., output [rows, length])`, with contiguous rows. The output may lie over the
 /// input.
@@ -36,21 +36,21 @@ impl Kernel for Norm {
 
 #[inline(always)]
 unsafe fn normalize<V: Vector>(norm: &Norm, input: Rows, finish: &Finish, output: Rows, rows: usize, length: usize) {
-    let (finish, whole) = (*finish, length / LANES * LANES);
+    let (finish, whole) = (*finish, length / V::LANES * V::LANES);
     for row in 0..rows {
         let (from, to) = (input.at(row, 0), output.at(row, 0));
         // Centring before squaring keeps a large mean from swallowing the variance.
         let mean = if norm.is_centred { sum_of::<V, false>(from, length, 0.0) / length as f32 } else { 0.0 };
         let variance = sum_of::<V, true>(from, length, mean) / length as f32;
         let (mean, factor) = (V::splat(mean), V::splat(1.0 / (variance + norm.epsilon).sqrt()));
-        for at in (0..whole).step_by(LANES) {
+        for at in (0..whole).step_by(V::LANES) {
             let mut normal = [[(V::load(from.add(at)) - mean) * factor]];
-            finish.apply::<V, 1, 1, true>(&mut normal, (row, at), (1, LANES));
+            finish.apply(&mut normal, (row, at), (1, V::LANES));
             normal[0][0].store(to.add(at));
         }
         if whole < length {
             let mut normal = [[(V::load_first(from.add(whole), length - whole) - mean) * factor]];
-            finish.apply::<V, 1, 1, false>(&mut normal, (row, whole), (1, length - whole));
+            finish.apply(&mut normal, (row, whole), (1, length - whole));
             normal[0][0].store_first(to.add(whole), length - whole);
         }
     }

@@ -9,13 +9,15 @@ use super::convert::read_integers;
 use super::epilogue::Finish;
 use super::function::activate;
 use super::gemm::{Product, Weights};
-use super::{Call, Kernel, Operands, PIECE_PRODUCTS, Rows, Scratch};
+use super::{Call, Kernel, Operands, Rows, Scratch};
 use crate::memory::Block;
 
 /// Reading a weight from the cache takes as long as multiplying it with this many rows.
 const ROWS_PER_FETCH: usize = 3;
 /// A step with fewer multiply-adds than this is over before a second thread could help.
 const SHARED_STEP: usize = 400 << 10;
+/// The same, where each thread could take a direction of its own instead.
+const SHARED_STEP_OF_TWO: usize = 4 << 20;
 
 /// One direction's parameters.
 pub struct Pass {
@@ -182,10 +184,10 @@ impl Kernel for Recurrent {
         }
         let work = batch.max(ROWS_PER_FETCH) * self.cell.gates() * hidden * hidden;
         // A direction for each thread needs no meeting after each step, and keeps its weights in that thread's cache.
-        let shares_steps = work >= if directions == 1 { SHARED_STEP } else { PIECE_PRODUCTS };
+        let shares_steps = work >= if directions == 1 { SHARED_STEP } else { SHARED_STEP_OF_TWO };
         // One thread, too, finishes with one direction's weights before it fetches the other's.
         let together = if shares_steps || call.threads == 1 { 1 } else { directions };
-        let each = (PIECE_PRODUCTS / work.max(1)).max(1);
+        let each = (call.isa.floats.piece / work.max(1)).max(1);
         for first in (0..directions).step_by(together) {
             for stretch in (0..steps.max(1)).step_by(each).map(|start| start..steps.min(start + each)) {
                 call.run.parallel().checkpoint()?;

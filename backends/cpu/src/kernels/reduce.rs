@@ -3,9 +3,8 @@
 use tindra_backend::Result;
 use tindra_ir::op::ReduceOp;
 
-use super::softmax::first_lanes;
 use super::{Call, Kernel, Operands, Rows};
-use crate::simd::{LANES, Vector, dispatch};
+use crate::simd::{MOST_LANES, Vector, dispatch};
 
 /// Sums are taken over this many vectors at a time, and those sums added, so that long ones lose little.
 const RUN: usize = 256;
@@ -26,19 +25,19 @@ impl Kernel for Reduce {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        const STRIP: usize = 4 * LANES;
+        let strip = 4 * call.isa.lanes();
         let (input, output, op) = (call.operand(0), call.operand(1).rows(), self.0);
         let [outer, reduced, inner] = input.sizes();
         if inner == 1 && (input.strides[1] == 1 || reduced <= 1) {
-            return call.for_ranges(outer, reduced + LANES, |rows, _| {
+            return call.for_ranges(outer, reduced + MOST_LANES, |rows, _| {
                 let (from, to) = (Rows { start: input.start(), stride: input.strides[0] }, output);
                 dispatch!(call.isa, along_rows(op, from, to, rows, reduced));
             });
         }
-        let strips = inner.div_ceil(STRIP);
-        call.for_ranges(outer * strips, reduced * STRIP, |items, _| {
+        let strips = inner.div_ceil(strip);
+        call.for_ranges(outer * strips, reduced * strip, |items, _| {
             for item in items {
-                let (row, column) = (item / strips, item % strips * STRIP);
+                let (row, column) = (item / strips, item % strips * strip);
                 let from = Rows {
                     start: input.start::<f32>().wrapping_add(row * input.strides[0] + column),
                     stride: input.strides[1],
@@ -55,18 +54,18 @@ impl Kernel for Reduce {
 pub unsafe fn sum_of<V: Vector, const SQUARES: bool>(row: *const f32, length: usize, centre: f32) -> f32 {
     let (centre, mut total, mut at) = (V::splat(centre), 0.0f64, 0);
     while at < length {
-        let (end, mut sums) = (length.min(at + RUN * LANES), [V::zero(); 4]);
-        while at + 4 * LANES <= end {
+        let (end, mut sums) = (length.min(at + RUN * V::LANES), [V::zero(); 4]);
+        while at + 4 * V::LANES <= end {
             for j in 0..4 {
-                let x = V::load(row.add(at + j * LANES)) - centre;
+                let x = V::load(row.add(at + j * V::LANES)) - centre;
                 sums[j] = if SQUARES { x.mul_add(x, sums[j]) } else { x + sums[j] };
             }
-            at += 4 * LANES;
+            at += 4 * V::LANES;
         }
         while at < end {
-            let x = (V::load_up_to(row.add(at), end - at) - centre).and(first_lanes(end - at));
+            let x = (V::load_up_to(row.add(at), end - at) - centre).and(V::first_lanes(end - at));
             sums[0] = if SQUARES { x.mul_add(x, sums[0]) } else { x + sums[0] };
-            at += LANES;
+            at += V::LANES;
         }
         total += f64::from(((sums[0] + sums[1]) + (sums[2] + sums[3])).sum());
     }
@@ -99,11 +98,11 @@ unsafe fn along_rows<V: Vector>(op: ReduceOp, from: Rows, to: Rows, rows: std::o
             ReduceOp::Mean => sum_of::<V, false>(start, length, 0.0) / length as f32,
             _ => {
                 let mut best = V::splat(neutral(op));
-                for at in (0..length).step_by(LANES) {
-                    let x = first_lanes::<V>(length - at).select(V::load_up_to(start.add(at), length - at), best);
+                for at in (0..length).step_by(V::LANES) {
+                    let x = V::first_lanes(length - at).select(V::load_up_to(start.add(at), length - at), best);
                     best = combine(op, best, x);
                 }
-                for lane in best.to_array() {
+                for &lane in &best.to_array()[..V::LANES] {
                     best = combine(op, best, V::splat(lane));
                 }
                 best.to_array()[0]
@@ -120,8 +119,8 @@ unsafe fn down_columns<V: Vector>(op: ReduceOp, from: Rows, to: *mut f32, rows: 
         let mut run = [V::splat(neutral(op)); 4];
         for row in first..rows.min(first + RUN) {
             for j in 0..4 {
-                if j * LANES < remaining {
-                    run[j] = combine(op, run[j], V::load_up_to(from.at(row, j * LANES), remaining - j * LANES));
+                if j * V::LANES < remaining {
+                    run[j] = combine(op, run[j], V::load_up_to(from.at(row, j * V::LANES), remaining - j * V::LANES));
                 }
             }
         }
@@ -130,9 +129,9 @@ unsafe fn down_columns<V: Vector>(op: ReduceOp, from: Rows, to: *mut f32, rows: 
         }
     }
     for j in 0..4 {
-        if j * LANES < remaining {
+        if j * V::LANES < remaining {
             let result = if op == ReduceOp::Mean { totals[j] / V::splat(rows as f32) } else { totals[j] };
-            result.store_up_to(to.add(j * LANES), remaining - j * LANES);
+            result.store_up_to(to.add(j * V::LANES), remaining - j * V::LANES);
         }
     }
 }

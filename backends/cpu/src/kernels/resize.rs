@@ -5,7 +5,7 @@ use tindra_ir::op::{Dims, Resize};
 use tindra_ir::{Bindings, Dim, Tensor};
 
 use super::{Call, Kernel, Operands};
-use crate::simd::{LANES, Vector, dispatch};
+use crate::simd::{MOST_LANES, Vector, dispatch};
 
 /// The scales or sizes of a resize.
 #[derive(Clone)]
@@ -69,7 +69,7 @@ impl Kernel for Blend {
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let [outer, positions, inner] = call.operand(3).sizes();
-        call.for_ranges(outer * positions, inner + LANES, |slices, _| dispatch!(call.isa, blend(call, slices)))
+        call.for_ranges(outer * positions, inner + MOST_LANES, |slices, _| dispatch!(call.isa, blend(call, slices)))
     }
 }
 
@@ -90,7 +90,7 @@ unsafe fn blend<V: Vector>(call: &Call<'_>, slices: std::ops::Range<usize>) {
             *to = taps.map(|(element, weight)| *element * weight).sum();
         } else {
             for (k, (slice, weight)) in taps.enumerate() {
-                for at in (0..inner).step_by(LANES) {
+                for at in (0..inner).step_by(V::LANES) {
                     let sum = if k == 0 { V::zero() } else { V::load_up_to(to.add(at), inner - at) };
                     V::load_up_to(slice.add(at), inner - at)
                         .mul_add(V::splat(weight), sum)

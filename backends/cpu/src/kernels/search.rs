@@ -2,9 +2,8 @@
 
 use tindra_backend::{Error, Result};
 
-use super::softmax::greatest_lane;
 use super::{Call, Kernel, Operands};
-use crate::simd::{LANES, Vector, dispatch};
+use crate::simd::{MOST_LANES, Vector, dispatch};
 
 /// `(f32 input [rows, length], i64 output [rows])`, contiguous in their last axes. A NaN beats any number.
 pub struct Search {
@@ -23,7 +22,7 @@ impl Kernel for Search {
         if length == 0 {
             return Err(Error::invalid("cannot search an axis of size 0"));
         }
-        call.for_ranges(rows, 2 * length + LANES, |rows, _| {
+        call.for_ranges(rows, 2 * length + MOST_LANES, |rows, _| {
             for row in rows {
                 let elements = std::slice::from_raw_parts(input.at(row, 0), length);
                 let sign = if self.greatest { 1.0 } else { -1.0 };
@@ -39,7 +38,8 @@ impl Kernel for Search {
 
 #[inline(always)]
 unsafe fn greatest_or_nan<V: Vector>(elements: &[f32], sign: f32) -> f32 {
-    let (vectors, rest) = elements.as_chunks::<LANES>();
+    let vectors = elements.chunks_exact(V::LANES);
+    let rest = vectors.remainder();
     let mut best = V::splat(f32::NEG_INFINITY);
     for vector in vectors {
         best = best.maximum(V::load(vector.as_ptr()) * V::splat(sign));
@@ -47,5 +47,5 @@ unsafe fn greatest_or_nan<V: Vector>(elements: &[f32], sign: f32) -> f32 {
     for &element in rest {
         best = best.maximum(V::splat(element * sign));
     }
-    if best.to_array().iter().any(|lane| lane.is_nan()) { f32::NAN } else { greatest_lane(best) }
+    if best.to_array().iter().any(|lane| lane.is_nan()) { f32::NAN } else { best.greatest_lane() }
 }

@@ -3,7 +3,7 @@
 use tindra_backend::Result;
 
 use super::{Call, Kernel, Operands, Rows};
-use crate::simd::{Four, LANES, Vector, dispatch, math};
+use crate::simd::{Four, Vector, dispatch, math};
 
 /// `(input [rows, length], output [rows, length])`, with contiguous rows. The output may lie over the input.
 pub struct Softmax;
@@ -31,54 +31,39 @@ unsafe fn softmax<V: Vector>(input: Rows, output: Rows, rows: usize, length: usi
     }
 }
 
-/// A mask of the first `count` lanes.
-#[inline(always)]
-pub unsafe fn first_lanes<V: Vector>(count: usize) -> V {
-    V::load([0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0].as_ptr()).less(V::splat(count as f32))
-}
-
-/// The greatest lane. Where there is a NaN, any lane.
-#[inline(always)]
-pub fn greatest_lane<V: Vector>(lanes: V) -> f32 {
-    let x = lanes.to_array();
-    let greater = |a: f32, b: f32| if a > b { a } else { b };
-    greater(greater(greater(x[0], x[4]), greater(x[1], x[5])), greater(greater(x[2], x[6]), greater(x[3], x[7])))
-}
-
 /// The greatest element of a row. Where there is a NaN, any element.
 #[inline(always)]
 pub unsafe fn greatest<V: Vector>(row: *const f32, length: usize) -> f32 {
     let lowest = V::splat(f32::NEG_INFINITY);
     let (mut best, mut at) = ([lowest; 2], 0);
-    while at + 2 * LANES <= length {
-        best = [best[0].at_least(V::load(row.add(at))), best[1].at_least(V::load(row.add(at + LANES)))];
-        at += 2 * LANES;
+    while at + 2 * V::LANES <= length {
+        best = [best[0].at_least(V::load(row.add(at))), best[1].at_least(V::load(row.add(at + V::LANES)))];
+        at += 2 * V::LANES;
     }
     while at < length {
-        best[0] =
-            best[0].at_least(first_lanes::<V>(length - at).select(V::load_up_to(row.add(at), length - at), lowest));
-        at += LANES;
+        best[0] = best[0].at_least(V::first_lanes(length - at).select(V::load_up_to(row.add(at), length - at), lowest));
+        at += V::LANES;
     }
-    greatest_lane(best[0].at_least(best[1]))
+    best[0].at_least(best[1]).greatest_lane()
 }
 
 /// Writes `exp(x - top)` for each element, and returns their sum.
 #[inline(always)]
 pub unsafe fn exponentiate<V: Vector>(from: *const f32, to: *mut f32, length: usize, top: f32) -> f32 {
-    let (top, mut sum, whole) = (V::splat(top), V::zero(), length / LANES * LANES);
-    let interleaved = if V::INTERLEAVES { length / (4 * LANES) * (4 * LANES) } else { 0 };
-    for at in (0..interleaved).step_by(4 * LANES) {
+    let (top, mut sum, whole) = (V::splat(top), V::zero(), length / V::LANES * V::LANES);
+    let interleaved = if V::INTERLEAVES { length / (4 * V::LANES) * (4 * V::LANES) } else { 0 };
+    for at in (0..interleaved).step_by(4 * V::LANES) {
         let mut x = Four([top; 4]);
         for k in 0..4 {
-            x.0[k] = V::load(from.add(at + k * LANES)) - top;
+            x.0[k] = V::load(from.add(at + k * V::LANES)) - top;
         }
         let Four(weights) = math::exp_of_negative(x);
         for k in 0..4 {
-            weights[k].store(to.add(at + k * LANES));
+            weights[k].store(to.add(at + k * V::LANES));
         }
         sum = sum + ((weights[0] + weights[1]) + (weights[2] + weights[3]));
     }
-    for at in (interleaved..whole).step_by(LANES) {
+    for at in (interleaved..whole).step_by(V::LANES) {
         let weights = math::exp_of_negative(V::load(from.add(at)) - top);
         weights.store(to.add(at));
         sum = sum + weights;
@@ -86,14 +71,14 @@ pub unsafe fn exponentiate<V: Vector>(from: *const f32, to: *mut f32, length: us
     if whole < length {
         let weights = math::exp_of_negative(V::load_first(from.add(whole), length - whole) - top);
         weights.store_first(to.add(whole), length - whole);
-        sum = sum + weights.and(first_lanes(length - whole));
+        sum = sum + weights.and(V::first_lanes(length - whole));
     }
     sum.sum()
 }
 
 #[inline(always)]
 pub unsafe fn scale<V: Vector>(from: *const f32, to: *mut f32, length: usize, factor: f32) {
-    for at in (0..length).step_by(LANES) {
+    for at in (0..length).step_by(V::LANES) {
         (V::load_up_to(from.add(at), length - at) * V::splat(factor)).store_up_to(to.add(at), length - at);
     }
 }

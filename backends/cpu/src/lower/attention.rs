@@ -45,7 +45,7 @@ impl Lowering<'_, '_> {
         let output = self.allocate(result, DType::F32, &order, &|view: &View| view.is_contiguous_along(3));
         self.emit(
             "Attention",
-            Attention { scale: attention.scale, nan_to_zero: attention.nan_to_zero },
+            Attention { isa: self.compiler.isa, scale: attention.scale, nan_to_zero: attention.nan_to_zero },
             inputs,
             output,
         );

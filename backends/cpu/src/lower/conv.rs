@@ -73,8 +73,8 @@ impl ConvShape {
 
     pub fn matrix(&self) -> Matrix {
         let (taps, columns) = (self.kernel.iter().product(), self.filters / self.groups);
-        let may_narrow = !self.suits_winograd();
-        Matrix { groups: self.groups, lines: self.depth * taps, columns, transposed_taps: Some(taps), may_narrow }
+        let is_for_winograd = self.suits_winograd();
+        Matrix { groups: self.groups, lines: self.depth * taps, columns, transposed_taps: Some(taps), is_for_winograd }
     }
 
     /// The result's axes, from the outermost in memory.
@@ -118,7 +118,8 @@ impl Lowering<'_, '_> {
 
         let (constants, suits_winograd) = (&mut self.compiler.constants, shape.suits_winograd());
         if shape.is_depthwise() {
-            let arranged = Depthwise::arrange(&constants.floats(graph, operands[1])?, matrix.lines);
+            let arranged =
+                Depthwise::arrange(constants.packer.isa, &constants.floats(graph, operands[1])?, matrix.lines);
             let weights = constants.packer.store.copy(&arranged)?;
             self.emit(&name, Depthwise { stencil: shape.stencil, weights, zeros, epilogue }, inputs, output);
         } else {

@@ -99,7 +99,7 @@ impl Lowering<'_, '_> {
                 lines.extend(of_channel.chunks(kernel).map(|weights| element.map_or(0.0, |element| weights[element])));
             }
         }
-        let matrix = Matrix { groups, lines: taps * depth, columns, transposed_taps: None, may_narrow: true };
+        let matrix = Matrix { groups, lines: taps * depth, columns, transposed_taps: None, is_for_winograd: false };
         let weights = constants.packer.pack(&Tensor::vector(lines).into(), matrix)?;
         let zeros = constants.packer.store.allocate(sizes[0] * size_of::<f32>())?;
         let bias = operands.get(2).map(|&bias| constants.floats(graph, bias)).transpose()?;

@@ -107,7 +107,8 @@ impl Lowering<'_, '_> {
             for (filter, zero) in weights.chunks_mut(matrix.lines).zip(zero_points.iter().cycle()) {
                 filter.iter_mut().for_each(|weight| *weight -= zero);
             }
-            let weights = constants.packer.store.copy(&Depthwise::arrange(&weights, matrix.lines))?;
+            let weights =
+                constants.packer.store.copy(&Depthwise::arrange(constants.packer.isa, &weights, matrix.lines))?;
             self.emit(&name, ByteDepthwise { stencil, flip, weights, epilogue }, inputs, output);
         } else {
             let zero_points = zero_points.into_iter().map(|zero| zero as i32).collect();

@@ -14,7 +14,7 @@ use crate::kernels::matmul::{Linear, MatMul};
 pub fn right_side(shape: &[Dim], is_transposed: bool) -> Matrix {
     let [rows, columns] = [0, 1].map(|axis| shape[axis].size().expect("a constant has a fixed shape"));
     let (lines, columns) = if is_transposed { (columns, rows) } else { (rows, columns) };
-    Matrix { groups: 1, lines, columns, transposed_taps: is_transposed.then_some(1), may_narrow: true }
+    Matrix { groups: 1, lines, columns, transposed_taps: is_transposed.then_some(1), is_for_winograd: false }
 }
 
 impl Lowering<'_, '_> {
@@ -55,7 +55,7 @@ impl Lowering<'_, '_> {
         let weights = self.compiler.constants.weights(self.graph, operands[1], matrix)?;
         let epilogue = self.epilogue(chain, &order, &mut inputs)?;
         let (output, count) = (self.allocate_rows(chain.result, &order, chain.axis), inputs.len());
-        self.emit(&chain.name(self.graph, "MatMul"), Linear { weights, epilogue }, inputs, output);
+        self.emit(&chain.name(self.graph, "MatMul"), Linear { parts: vec![(weights, epilogue)] }, inputs, output);
         self.allow_overwriting_residual(&epilogue, count);
         Ok(())
     }
@@ -91,7 +91,7 @@ impl Lowering<'_, '_> {
             (a, b, output) = (rows, b.permute(&[batch, batch + 1]), output.as_rows().expect("as above"));
         }
         let is_transposed = !b.is_contiguous_along(b.rank() - 1);
-        self.emit("MatMul", MatMul { is_transposed }, vec![a, b], output);
+        self.emit("MatMul", MatMul { isa: self.compiler.isa, is_transposed }, vec![a, b], output);
         Ok(true)
     }
 }

@@ -37,7 +37,7 @@ impl Lowering<'_, '_> {
             lines,
             columns,
             transposed_taps: Some(1),
-            may_narrow: true,
+            is_for_winograd: false,
         };
         // A GRU's last gate keeps its recurrent part apart.
         let plain = if matches!(layer.cell, Cell::Gru { .. }) { 2 * hidden } else { width };
@@ -75,7 +75,7 @@ impl Lowering<'_, '_> {
         let inputs = vec![self.fitted(&input, DType::F32, View::as_rows)?, self.stored(&bias)?];
         let gates = self.fresh(DType::F32, &[inputs[0].shape[0].clone(), (directions * width).into()], &[0, 1]);
         let epilogue = Epilogue { has_bias: true, ..Epilogue::default() };
-        self.emit("MatMul+Add", Linear { weights, epilogue }, inputs, gates.clone());
+        self.emit("MatMul+Add", Linear { parts: vec![(weights, epilogue)] }, inputs, gates.clone());
         let mut inputs = vec![gates, self.as_written(operands[4])?];
         for &state in &operands[5..] {
             let view = self.view(state)?;

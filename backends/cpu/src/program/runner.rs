@@ -159,6 +159,7 @@ impl State {
         for buffer in &segment.buffers {
             let (start, bytes) = match &buffer.location {
                 Location::Arena(data) => (arena.wrapping_add(bound.placement.offset(*data).unwrap_or(0)), usize::MAX),
+                Location::Kernel => (std::ptr::null_mut(), usize::MAX),
                 Location::Constant(block) => (block.start(), block.len()),
                 Location::Input(register) => {
                     let bytes = self.registers[*register].tensor()?.bytes();

@@ -44,6 +44,8 @@ pub struct Buffer {
 
 pub enum Location {
     Arena(DataId),
+    /// Only its shape is given. The one kernel that uses it keeps it in scratch.
+    Kernel,
     Constant(Block),
     /// A register's tensor, which is only read.
     Input(usize),

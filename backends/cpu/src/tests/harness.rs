@@ -154,6 +154,18 @@ pub fn run(backend: &dyn Backend, graph: &Graph, inputs: &[Value]) -> Result<Vec
     Ok(outputs)
 }
 
+/// The fastest set takes every seed, and each of the others every other one.
+fn sets_for(seed: u64) -> Vec<InstructionSet> {
+    let mut sets = InstructionSet::testable();
+    // An emulator is asked only for the sets that the machine lacks.
+    if let Ok(names) = std::env::var("TINDRA_TESTED_SETS") {
+        sets.retain(|set| names.split(',').any(|name| name == set.name()));
+        assert_eq!(sets.len(), names.split(',').count(), "not all of {names} are available");
+    }
+    let takes_turn = |&(index, _): &(usize, InstructionSet)| index == 0 || index % 2 == seed.count_ones() as usize % 2;
+    sets.into_iter().enumerate().filter(takes_turn).map(|(_, set)| set).collect()
+}
+
 /// For each seed, builds a case and compares every instruction set with the interpreter, and one thread with several.
 pub fn check(seeds: u64, build: impl Fn(&mut Case)) {
     // An emulator is too slow for all of them.
@@ -175,9 +187,7 @@ pub fn check(seeds: u64, build: impl Fn(&mut Case)) {
         let graph = std::mem::take(&mut case.builder).finish().unwrap();
         let expected = run(&Interpreter::new(), &graph, &case.inputs)
             .unwrap_or_else(|error| panic!("seed {seed}: {error}\n{graph}"));
-        // Each tuning takes every other seed.
-        let tune = |set: InstructionSet| InstructionSet(set.0.retuned().filter(|_| seed % 2 == 1).unwrap_or(set.0));
-        for instructions in InstructionSet::available().into_iter().map(tune) {
+        for instructions in sets_for(seed / stride as u64) {
             let context = format!("seed {seed} on {instructions:?}\n{graph}");
             let options = CompileOptions::default().with_parallel(&Shuffled).with_optimize(case.optimizes);
             let program = Cpu::new().with_instructions(instructions).compile(graph.clone(), &options).expect(&context);

@@ -3,12 +3,15 @@
 use tindra_backend::Result;
 
 use super::{Attention, Problem};
-use crate::kernels::softmax::exponentiate;
+use crate::kernels::softmax::{exponentiate, scale};
 use crate::kernels::{Call, Rows, Scratch};
-use crate::simd::{LANES, Vector, dispatch};
+use crate::simd::{MOST_LANES, Vector, dispatch};
+
+/// The keys whose scores are summed together.
+const KEYS_AT_ONCE: usize = 8;
 
 pub fn scratch(problem: &Problem<'_>) -> Scratch {
-    Scratch { shared: 0, per_lane: problem.keys.next_multiple_of(LANES) * size_of::<f32>() }
+    Scratch { shared: 0, per_lane: problem.keys.next_multiple_of(MOST_LANES) * size_of::<f32>() }
 }
 
 pub unsafe fn run(attention: &Attention, problem: &Problem<'_>, call: &Call<'_>) -> Result<()> {
@@ -26,36 +29,61 @@ unsafe fn attend<V: Vector>(attention: &Attention, problem: &Problem<'_>, head: 
     let Problem { keys, depth, value_depth, .. } = *problem;
     let [key, value] = [&problem.key, &problem.value].map(|operand| problem.of_key_head(operand, head / problem.group));
     let [input, output] = [&problem.query, &problem.output].map(|operand| problem.of_head(operand, head).at(query, 0));
-    for first in (0..keys).step_by(LANES) {
-        dot_products::<V>(input, key.from(first, 0), keys - first, depth).store(scores.add(first));
+    for first in (0..keys).step_by(KEYS_AT_ONCE) {
+        dot_products::<V>(input, key.from(first, 0), keys - first, depth, scores.add(first));
     }
-    let top = attention.prepare::<V>(scores, problem.mask_of(head).from(query, 0).start, keys);
-    let sum = if keys == 0 { 1.0 } else { exponentiate::<V>(scores, scores, keys.next_multiple_of(LANES), top) };
+    let top = scale_and_mask::<V>(scores, attention.scale, problem.mask_of(head).from(query, 0).start, keys);
+    let sum = if keys == 0 { 1.0 } else { exponentiate::<V>(scores, scores, keys.next_multiple_of(V::LANES), top) };
 
+    let wide = if V::HAS_MASKS { 4 } else { 8 };
     let mut column = 0;
-    while column + 8 * LANES <= value_depth {
-        weighted_sum::<V, 8>(scores, value.from(0, column), keys, output.add(column), LANES);
-        column += 8 * LANES;
+    while column + wide * V::LANES <= value_depth {
+        match wide {
+            4 => weighted_sum::<V, 4>(scores, value.from(0, column), keys, output.add(column), V::LANES),
+            _ => weighted_sum::<V, 8>(scores, value.from(0, column), keys, output.add(column), V::LANES),
+        }
+        column += wide * V::LANES;
     }
     while column < value_depth {
         weighted_sum::<V, 1>(scores, value.from(0, column), keys, output.add(column), value_depth - column);
-        column += LANES;
+        column += V::LANES;
     }
-    attention.conclude::<V>(output, value_depth, sum);
+    if sum > 0.0 {
+        scale::<V>(output, output, value_depth, 1.0 / sum);
+    } else {
+        std::slice::from_raw_parts_mut(output, value_depth).fill(attention.undefined());
+    }
 }
 
-/// The products of `query` with eight keys, or with the `remaining` ones.
+/// Writes the products of `query` with eight keys, or with the `remaining` ones.
 #[inline(always)]
-unsafe fn dot_products<V: Vector>(query: *const f32, keys: Rows, remaining: usize, depth: usize) -> V {
-    let mut sums = [V::zero(); LANES];
-    for at in (0..depth).step_by(LANES) {
+unsafe fn dot_products<V: Vector>(query: *const f32, keys: Rows, remaining: usize, depth: usize, to: *mut f32) {
+    let mut sums = [V::zero(); KEYS_AT_ONCE];
+    for at in (0..depth).step_by(V::LANES) {
         let part = V::load_up_to(query.add(at), depth - at);
-        for i in 0..LANES {
+        for i in 0..KEYS_AT_ONCE {
             sums[i] = part.mul_add(V::load_up_to(keys.at(i.min(remaining - 1), at), depth - at), sums[i]);
         }
     }
-    let x = V::transpose(sums);
-    ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]))
+    V::store_sums(sums, to);
+}
+
+/// Scales a row of scores and adds its mask, which may be null. Returns the greatest. The row has room for whole
+/// vectors, and its last is filled up with negative infinity.
+#[inline(always)]
+unsafe fn scale_and_mask<V: Vector>(scores: *mut f32, scale: f32, mask: *const f32, length: usize) -> f32 {
+    let lowest = V::splat(f32::NEG_INFINITY);
+    let mut best = lowest;
+    for at in (0..length).step_by(V::LANES) {
+        let added = if mask.is_null() { V::zero() } else { V::load_up_to(mask.add(at), length - at) };
+        let mut score = V::load(scores.add(at)).mul_add(V::splat(scale), added);
+        if length - at < V::LANES {
+            score = V::first_lanes(length - at).select(score, lowest);
+        }
+        score.store(scores.add(at));
+        best = best.at_least(score);
+    }
+    best.greatest_lane()
 }
 
 /// Sums `WIDE` vectors of each row, each of them at most `lanes` long.
@@ -71,10 +99,10 @@ unsafe fn weighted_sum<V: Vector, const WIDE: usize>(
     for row in 0..count {
         let weight = V::splat(*weights.add(row));
         for j in 0..WIDE {
-            sums[j] = weight.mul_add(V::load_up_to(rows.at(row, j * LANES), lanes), sums[j]);
+            sums[j] = weight.mul_add(V::load_up_to(rows.at(row, j * V::LANES), lanes), sums[j]);
         }
     }
     for j in 0..WIDE {
-        sums[j].store_up_to(to.add(j * LANES), lanes);
+        sums[j].store_up_to(to.add(j * V::LANES), lanes);
     }
 }

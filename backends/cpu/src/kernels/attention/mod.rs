@@ -6,19 +6,19 @@ mod tiled;
 
 use tindra_backend::Result;
 
-use super::softmax::{first_lanes, greatest_lane};
 use super::{Call, Kernel, Operand, Operands, Rows, Scratch};
-use crate::simd::{LANES, Vector};
+use crate::simd::Isa;
 
 /// `(query, key, value, [mask], output)`, shaped as for the IR's operator and contiguous in their last axes. The
 /// mask has rank 4, and broadcasts on its first three axes.
 pub struct Attention {
+    pub isa: Isa,
     pub scale: f32,
     pub nan_to_zero: bool,
 }
 
-/// Packing keys and values pays only if more queries than this read them.
-const MOST_DECODED: usize = 6;
+/// Tiles have a query in each lane, and pay only if more queries than this read the same keys.
+const MOST_DECODED: usize = 4;
 
 struct Problem<'a> {
     query: Operand<'a>,
@@ -67,7 +67,7 @@ impl<'a> Problem<'a> {
 impl Kernel for Attention {
     fn scratch(&self, operands: Operands<'_>, threads: usize) -> Scratch {
         let problem = Problem::new(operands);
-        if problem.is_decoding() { decode::scratch(&problem) } else { tiled::scratch(&problem, threads) }
+        if problem.is_decoding() { decode::scratch(&problem) } else { tiled::scratch(self.isa, &problem, threads) }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
@@ -82,34 +82,8 @@ impl Kernel for Attention {
 }
 
 impl Attention {
-    /// Scales a row of scores and adds its mask, which may be null. Returns the greatest. The row has room for whole
-    /// vectors, and its last is filled up with negative infinity.
-    #[inline(always)]
-    unsafe fn prepare<V: Vector>(&self, scores: *mut f32, mask: *const f32, length: usize) -> f32 {
-        let (scale, lowest) = (V::splat(self.scale), V::splat(f32::NEG_INFINITY));
-        let (mut best, whole) = (lowest, length / LANES * LANES);
-        for at in (0..whole).step_by(LANES) {
-            let x = V::load(scores.add(at));
-            let x = if mask.is_null() { x * scale } else { x.mul_add(scale, V::load(mask.add(at))) };
-            x.store(scores.add(at));
-            best = best.at_least(x);
-        }
-        if whole < length {
-            let added = if mask.is_null() { V::zero() } else { V::load_first(mask.add(whole), length - whole) };
-            let x = first_lanes::<V>(length - whole).select(V::load(scores.add(whole)).mul_add(scale, added), lowest);
-            x.store(scores.add(whole));
-            best = best.at_least(x);
-        }
-        greatest_lane(best)
-    }
-
-    /// Divides a row of the output by the sum of its weights. A sum that is 0 or NaN means weights of NaN.
-    #[inline(always)]
-    unsafe fn conclude<V: Vector>(&self, row: *mut f32, length: usize, sum: f32) {
-        if sum > 0.0 {
-            super::softmax::scale::<V>(row, row, length, 1.0 / sum);
-        } else {
-            std::slice::from_raw_parts_mut(row, length).fill(if self.nan_to_zero { 0.0 } else { f32::NAN });
-        }
+    /// What fills the output for a query whose weights sum to 0 or NaN, and so are NaN themselves.
+    fn undefined(&self) -> f32 {
+        if self.nan_to_zero { 0.0 } else { f32::NAN }
     }
 }

@@ -1,186 +1,359 @@
-//! Attention for many queries. Keys and values are packed once for each head. A few queries at a time then meet a
-//! block of keys, so that their scores stay in the first cache, and keep a running maximum and sum across blocks.
+//! Attention for many queries, computed transposed: each query has a lane of its own.
+//!
+//! The scores are `K · Qᵀ` and the output is `Vᵀ · weights`. So keys and values are both left sides, which are read
+//! where they lie, and softmax never sums across lanes. A *strip* of queries meets one block of keys at a time, so that
+//! its scores stay in L1, and keeps a running maximum and sum from block to block.
 
 use std::ops::Range;
 
 use tindra_backend::Result;
 
 use super::{Attention, Problem};
-use crate::kernels::gemm::{Block, Left, PANEL, Panels, TILE_ROWS, multiply, pack_columns, pack_rows};
-use crate::kernels::softmax::{exponentiate, scale};
-use crate::kernels::{Call, PIECE_PRODUCTS, Rows, Scratch, share};
-use crate::simd::{LANES, Vector, dispatch};
+use crate::kernels::cuts::{by_owner, piece_count, share, share_tiles};
+use crate::kernels::gemm::{Block, Left, Panels, multiply};
+use crate::kernels::transpose::transpose;
+use crate::kernels::{Call, Rows, Scratch};
+use crate::simd::{CACHE_LINE, Four, Isa, Vector, dispatch, math, prefetch_l2};
 
-/// The most keys in a block.
-const KEY_BLOCK: usize = 16 * PANEL;
-/// The most queries whose scores exist at once.
-const BAND: usize = 3 * TILE_ROWS;
-/// The most queries in a piece.
-const TALLEST: usize = 8 * BAND;
-/// Scores are not a multiple of a page apart.
-const SCORE_STRIDE: usize = KEY_BLOCK + PANEL;
-/// About how many bytes each thread packs before they are used.
-const WAVE_BYTES: usize = 192 << 10;
+/// The most queries in a strip.
+const STRIP: usize = 64;
+/// The most keys in a block. Whole tiles of any set fill it.
+const KEY_BLOCK: usize = 72;
+/// Softmax costs each score as much as this many multiply-adds.
+const SOFTMAX_COST: usize = 20;
+/// The strips for each thread that are under way at once, if each takes several pieces.
+const STRIPS_IN_FLIGHT: usize = 2;
 
-#[repr(C)]
-struct Lane {
-    scores: [f32; BAND * SCORE_STRIDE],
-    tops: [f32; TALLEST],
-    sums: [f32; TALLEST],
-    query_rows: [*const f32; BAND],
-    score_rows: [*const f32; BAND],
+/// How the work is cut. The heads that share a key head lay their queries side by side, as *columns*.
+struct Plan {
+    isa: Isa,
+    columns: usize,
+    strips_each: usize,
+    key_blocks: usize,
+    /// The multiply-adds in one strip.
+    strip_work: usize,
+    /// The pieces that one strip takes, one after another.
+    phases: usize,
+    /// The bytes of a strip's [`Running`] panels.
+    running_bytes: usize,
 }
 
-/// The floats of one head's packed keys, and of its keys and values together.
-fn packed_lengths(problem: &Problem<'_>) -> (usize, usize) {
-    let keys = problem.keys.next_multiple_of(PANEL) * problem.depth;
-    (keys, keys + problem.keys * problem.value_depth.next_multiple_of(PANEL))
+/// The start of a thread's scratch. After it come the rows of `Vᵀ`, and a strip that takes only one piece.
+#[repr(C, align(64))]
+struct Workspace {
+    scores: [f32; KEY_BLOCK * STRIP],
+    mask: [f32; KEY_BLOCK * STRIP],
+    key_rows: [*const f32; KEY_BLOCK],
 }
 
-/// The key heads that are packed at once.
-fn wave(problem: &Problem<'_>, threads: usize) -> usize {
-    let each = WAVE_BYTES / (packed_lengths(problem).1 * size_of::<f32>()).max(1);
-    (each * threads).min(problem.heads / problem.group).max(1)
+/// What one panel of a strip keeps from block to block. All of it has a column for each query.
+struct Running {
+    columns: Range<usize>,
+    /// The columns with their padding.
+    width: usize,
+    queries: Rows,
+    output: Rows,
+    tops: *mut f32,
+    sums: *mut f32,
 }
 
-pub fn scratch(problem: &Problem<'_>, threads: usize) -> Scratch {
-    Scratch {
-        shared: wave(problem, threads) * packed_lengths(problem).1 * size_of::<f32>(),
-        per_lane: size_of::<Lane>(),
+impl Plan {
+    fn new(isa: Isa, problem: &Problem<'_>) -> Self {
+        let columns = problem.group * problem.queries;
+        let key_blocks = problem.keys.div_ceil(KEY_BLOCK);
+        let lines = problem.depth + problem.value_depth;
+        let strip_work = columns.min(STRIP).next_multiple_of(isa.lanes()) * problem.keys * (lines + SOFTMAX_COST);
+        Self {
+            isa,
+            columns,
+            strips_each: columns.div_ceil(STRIP),
+            key_blocks,
+            strip_work,
+            phases: strip_work.div_ceil(2 * isa.floats.piece).min(key_blocks),
+            running_bytes: (lines + 2) * STRIP * size_of::<f32>(),
+        }
+    }
+
+    /// Strips differ by at most one vector, since a narrow one is slow.
+    fn columns_of(&self, strip: usize) -> Range<usize> {
+        let lanes = self.isa.lanes();
+        let vectors = share(self.columns.div_ceil(lanes), self.strips_each, strip);
+        vectors.start * lanes..self.columns.min(vectors.end * lanes)
+    }
+}
+
+fn value_table_bytes(problem: &Problem<'_>) -> usize {
+    (problem.value_depth * size_of::<*const f32>()).next_multiple_of(CACHE_LINE)
+}
+
+pub fn scratch(isa: Isa, problem: &Problem<'_>, threads: usize) -> Scratch {
+    let plan = Plan::new(isa, problem);
+    let fixed = size_of::<Workspace>() + value_table_bytes(problem);
+    match plan.phases {
+        1 => Scratch { shared: 0, per_lane: fixed + plan.running_bytes },
+        _ => Scratch { shared: STRIPS_IN_FLIGHT * threads * plan.running_bytes, per_lane: fixed },
     }
 }
 
 pub unsafe fn run(attention: &Attention, problem: &Problem<'_>, call: &Call<'_>) -> Result<()> {
-    let Problem { heads, group, queries, keys, depth, value_depth, .. } = *problem;
-    let ((key_length, head_length), wave) = (packed_lengths(problem), wave(problem, call.threads));
-    let packed = |slot: usize| {
-        let start = call.shared_scratch::<f32>().add(slot * head_length);
-        (Panels::of_floats(start, depth), Panels::of_floats(start.add(key_length), keys))
+    let plan = &Plan::new(call.isa, problem);
+    let strips = problem.heads / problem.group * plan.strips_each;
+    let strip = |index: usize, lane: usize, running: *mut u8| Strip {
+        attention,
+        problem,
+        plan,
+        key_head: index / plan.strips_each,
+        columns: plan.columns_of(index % plan.strips_each),
+        running: running.cast(),
+        space: call.lane_scratch(lane),
     };
-    let (key_blocks, bands) = (keys.div_ceil(KEY_BLOCK), queries.div_ceil(BAND));
-    let band_work = queries.div_ceil(bands) * keys * (depth + value_depth + PANEL);
-    let pieces_each = bands.div_ceil((2 * PIECE_PRODUCTS / band_work).clamp(1, TALLEST / BAND));
 
-    for first in (0..heads / group).step_by(wave) {
-        let count = wave.min(heads / group - first);
-        call.for_ranges(count * key_blocks, 2 * keys.min(KEY_BLOCK) * (depth + value_depth), |blocks, _| {
-            for block in blocks {
-                let (slot, part) = (block / key_blocks, key_block(keys, block % key_blocks));
-                let [key, value] =
-                    [&problem.key, &problem.value].map(|x| problem.of_key_head(x, first + slot).from(part.start, 0));
-                let (key_panels, value_panels) = packed(slot);
-                pack_columns::<false>(call.isa, key, (depth, 1), part.len(), key_panels.from(part.start / PANEL, 0));
-                pack_rows::<false>(call.isa, value, part.len(), value_depth, value_panels.from(0, part.start));
-            }
-        })?;
-        // Splitting a head further is free, and only evens out the threads.
-        let pieces_each = pieces_each.max((2 * (call.threads - 1)).div_ceil(count * group)).min(bands);
-        call.for_each(count * group * pieces_each, |piece, lane| {
-            let (head, bands) = (piece / pieces_each, share(bands, pieces_each, piece % pieces_each));
-            attend(
-                attention,
-                problem,
-                call,
-                first * group + head,
-                bands,
-                packed(head / group),
-                &mut *call.lane_scratch(lane),
-            );
-        })?;
+    if plan.phases == 1 {
+        let pieces = piece_count(strips, strips.saturating_mul(plan.strip_work), call.isa.floats.piece, call.threads);
+        return call.for_each(pieces, |piece, lane| {
+            let running = call.lane_scratch::<u8>(lane).add(size_of::<Workspace>() + value_table_bytes(problem));
+            share(strips, pieces, piece).for_each(|index| strip(index, lane, running).advance(0..plan.key_blocks));
+        });
+    }
+    let in_flight = STRIPS_IN_FLIGHT * call.threads;
+    for first in (0..strips).step_by(in_flight) {
+        for phase in 0..plan.phases {
+            call.for_each(in_flight.min(strips - first), |slot, lane| {
+                let running = call.shared_scratch::<u8>().add(slot * plan.running_bytes);
+                strip(first + slot, lane, running).advance(share(plan.key_blocks, plan.phases, phase));
+            })?;
+        }
     }
     Ok(())
 }
 
-fn key_block(keys: usize, block: usize) -> Range<usize> {
-    let panels = share(keys.div_ceil(PANEL), keys.div_ceil(KEY_BLOCK), block);
-    panels.start * PANEL..keys.min(panels.end * PANEL)
+struct Strip<'a> {
+    attention: &'a Attention,
+    problem: &'a Problem<'a>,
+    plan: &'a Plan,
+    key_head: usize,
+    columns: Range<usize>,
+    running: *mut f32,
+    space: *mut Workspace,
 }
 
-unsafe fn attend(
-    attention: &Attention,
-    problem: &Problem<'_>,
-    call: &Call<'_>,
-    head: usize,
-    bands: Range<usize>,
-    (key_panels, value_panels): (Panels, Panels),
-    lane: &mut Lane,
-) {
-    let Problem { queries, keys, depth, value_depth, .. } = *problem;
-    let (input, mask, output) =
-        (problem.of_head(&problem.query, head), problem.mask_of(head), problem.of_head(&problem.output, head));
-    let scores = Rows { start: lane.scores.as_mut_ptr(), stride: SCORE_STRIDE };
-    let weights = Left::of_rows(scores, BAND, 0, lane.score_rows.as_mut_ptr());
-    let key_blocks = keys.div_ceil(KEY_BLOCK);
-    for block in 0..key_blocks {
-        let part = key_block(keys, block);
-        for (slot, band) in bands.clone().enumerate() {
-            let rows = share(queries, queries.div_ceil(BAND), band);
-            let (height, target) = (rows.len(), output.from(rows.start, 0));
-            let left = Left::of_rows(input.from(rows.start, 0), height, depth, lane.query_rows.as_mut_ptr());
-            // The padding of the last panel is zeros, and whole tiles are faster than cut ones.
-            let width = part.len().next_multiple_of(PANEL);
-            multiply(call.isa, &Block::new(left, height, key_panels.from(part.start / PANEL, 0), width, scores));
+impl Strip<'_> {
+    /// Takes in these blocks of keys. The first block begins the strip, and the last writes its output.
+    unsafe fn advance(&self, blocks: Range<usize>) {
+        let Self { problem, plan, .. } = *self;
+        if blocks.start == 0 {
+            self.panels().for_each(|panel| self.begin(&panel));
+        }
+        let key = problem.of_key_head(&problem.key, self.key_head);
+        let value = problem.of_key_head(&problem.value, self.key_head);
+        for block in blocks.clone() {
+            let keys = share_tiles(problem.keys, plan.isa.floats.f32.tiles.rows(), plan.key_blocks, block);
+            let key_rows = (&raw mut (*self.space).key_rows).cast();
+            let key_side = Left::of_rows(key.from(keys.start, 0), keys.len(), problem.depth, key_rows);
+            let value_columns = Rows { start: value.at(keys.start, 0), stride: 1 };
+            let value_side = Left::of_rows(value_columns, problem.value_depth, keys.len(), self.space.add(1).cast());
+            let value_side = Left { step: value.stride, ..value_side };
+            for panel in self.panels() {
+                self.take_block(&panel, &keys, [key_side, value_side], [key, value]);
+            }
+        }
+        if blocks.end == plan.key_blocks {
+            self.panels().for_each(|panel| self.conclude(&panel));
+        }
+    }
 
-            let running = Running {
-                tops: &mut lane.tops[slot * BAND..][..height],
-                sums: &mut lane.sums[slot * BAND..][..height],
-                is_first: block == 0,
-                output: target,
-                value_depth,
-            };
-            let (mask, length) = (mask.from(rows.start, part.start), part.len());
-            dispatch!(call.isa, weigh(attention, scores, mask, length, running));
+    unsafe fn panels(&self) -> impl Iterator<Item = Running> {
+        let Problem { depth, value_depth, .. } = *self.problem;
+        let widest = self.plan.isa.floats.f32.columns;
+        self.columns.clone().step_by(widest).map(move |first| {
+            let columns = first..self.columns.end.min(first + widest);
+            let width = columns.len().next_multiple_of(self.plan.isa.lanes());
+            let start = self.running.add((first - self.columns.start) * (depth + value_depth + 2));
+            let queries = Rows { start, stride: width };
+            let output = queries.from(depth, 0);
+            let (tops, sums) = (output.at(value_depth, 0), output.at(value_depth + 1, 0));
+            Running { columns, width, queries, output, tops, sums }
+        })
+    }
 
-            let product = Block::new(
-                Left { depth: length, ..weights },
-                height,
-                value_panels.from(0, part.start),
-                value_depth,
-                target,
-            );
-            multiply(call.isa, &Block { addend: if block == 0 { Rows::NONE } else { target }, ..product });
-            if block + 1 == key_blocks {
-                let sums = &lane.sums[slot * BAND..][..height];
-                dispatch!(call.isa, conclude(attention, target, value_depth, sums));
+    /// For each head with queries in this panel: the head, its queries, and the place of the first in the panel.
+    fn heads_in(&self, panel: &Running) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
+        let Problem { queries: each, group, .. } = *self.problem;
+        let (first_head, first_column) = (self.key_head * group, panel.columns.start);
+        by_owner(panel.columns.clone(), each).map(move |(head, queries)| {
+            let place = head * each + queries.start - first_column;
+            (first_head + head, queries, place)
+        })
+    }
+
+    unsafe fn begin(&self, panel: &Running) {
+        let problem = self.problem;
+        if panel.columns.len() < panel.width {
+            panel.queries.start.write_bytes(0, problem.depth * panel.width);
+        }
+        for (head, queries, place) in self.heads_in(panel) {
+            let from = problem.of_head(&problem.query, head).from(queries.start, 0);
+            transpose(self.plan.isa, from, panel.queries.from(0, place), problem.depth, queries.len());
+        }
+        // Starting from a finite top makes a block that is wholly masked weigh 0, not NaN.
+        std::slice::from_raw_parts_mut(panel.tops, panel.width).fill(f32::MIN);
+        panel.sums.write_bytes(0, panel.width);
+    }
+
+    unsafe fn take_block(&self, panel: &Running, keys: &Range<usize>, sides: [Left; 2], [key, value]: [Rows; 2]) {
+        let Problem { depth, value_depth, .. } = *self.problem;
+        let isa = self.plan.isa;
+        let is_first = keys.start == 0;
+        let scores = Rows { start: (&raw mut (*self.space).scores).cast(), stride: panel.width };
+
+        let queries = Panels::of_floats(isa, panel.queries.start, depth, panel.width);
+        let scoring = Block::new(sides[0], keys.len(), queries, scores);
+        multiply(isa, &Block { ahead: value.from(keys.start, 0), ..scoring });
+
+        let weighing = &Weighing {
+            panel,
+            scores,
+            keys: keys.len(),
+            scale: self.attention.scale,
+            mask: self.mask(panel, keys),
+            output_rows: if is_first { 0 } else { value_depth },
+            next_keys: key.from(keys.end, 0),
+            fetched_floats: if panel.columns.start == self.columns.start { depth } else { 0 },
+        };
+        dispatch!(isa, weigh(weighing));
+
+        let weights = Panels::of_floats(isa, scores.start, keys.len(), panel.width);
+        let summing = Block::new(sides[1], value_depth, weights, panel.output);
+        multiply(isa, &Block { addend: if is_first { Rows::NONE } else { panel.output }, ..summing });
+    }
+
+    unsafe fn mask(&self, panel: &Running, keys: &Range<usize>) -> Mask {
+        let problem = self.problem;
+        let Some(mask) = &problem.mask else { return Mask::Absent };
+        let is_broadcast = |axis: usize| mask.shape[axis] == 1 || mask.strides[axis] == 0;
+        if is_broadcast(2) && (problem.group == 1 || is_broadcast(1)) {
+            return Mask::ByKey(problem.mask_of(self.key_head * problem.group).at(0, keys.start));
+        }
+        let to = Rows { start: (&raw mut (*self.space).mask).cast::<f32>(), stride: panel.width };
+        if panel.columns.len() < panel.width {
+            to.start.write_bytes(0, keys.len() * panel.width);
+        }
+        for (head, queries, place) in self.heads_in(panel) {
+            let from = problem.mask_of(head).from(queries.start, keys.start);
+            transpose(self.plan.isa, from, to.from(0, place), keys.len(), queries.len());
+        }
+        Mask::ByScore(to)
+    }
+
+    unsafe fn conclude(&self, panel: &Running) {
+        let Self { problem, plan, .. } = *self;
+        dispatch!(plan.isa, divide_by_sums(panel, problem.value_depth, self.attention.undefined()));
+        for (head, queries, place) in self.heads_in(panel) {
+            let to = problem.of_head(&problem.output, head).from(queries.start, 0);
+            transpose(plan.isa, panel.output.from(0, place), to, queries.len(), problem.value_depth);
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Mask {
+    Absent,
+    /// The same for all queries.
+    ByKey(*const f32),
+    ByScore(Rows),
+}
+
+struct Weighing<'a> {
+    panel: &'a Running,
+    scores: Rows,
+    keys: usize,
+    scale: f32,
+    mask: Mask,
+    /// Those that hold sums from earlier blocks.
+    output_rows: usize,
+    next_keys: Rows,
+    /// How much of each of the next keys to prefetch.
+    fetched_floats: usize,
+}
+
+/// Turns scores into weights relative to the greatest score so far, and brings what came before to the same scale.
+#[inline(always)]
+unsafe fn weigh<V: Vector>(job: &Weighing<'_>) {
+    let Weighing { panel, keys, next_keys, fetched_floats, .. } = *job;
+    for column in (0..panel.width).step_by(V::LANES) {
+        let scores = job.scores.from(0, column);
+        let old_top = V::load(panel.tops.add(column));
+        let top = scale_and_mask(job, column, old_top);
+        top.store(panel.tops.add(column));
+
+        // Each vector of queries prefetches its share of the next keys' cache lines.
+        let fetched = (column..fetched_floats).step_by(panel.width.max(CACHE_LINE / size_of::<f32>()));
+        let mut sum = V::zero();
+        let mut key = 0;
+        while key + 4 <= keys {
+            let mut four = Four([top; 4]);
+            for k in 0..4 {
+                four.0[k] = V::load(scores.at(key + k, 0)) - top;
+            }
+            for at in fetched.clone() {
+                (0..4).for_each(|k| prefetch_l2(next_keys.at(key + k, at)));
+            }
+            let Four(weights) = math::exp_of_negative(four);
+            for k in 0..4 {
+                weights[k].store(scores.at(key + k, 0));
+            }
+            sum = sum + ((weights[0] + weights[1]) + (weights[2] + weights[3]));
+            key += 4;
+        }
+        for key in key..keys {
+            let weight = math::exp_of_negative(V::load(scores.at(key, 0)) - top);
+            weight.store(scores.at(key, 0));
+            sum = sum + weight;
+        }
+
+        let shrink = math::exp_of_negative(old_top - top);
+        V::load(panel.sums.add(column)).mul_add(shrink, sum).store(panel.sums.add(column));
+        if (top - old_top).sum() != 0.0 {
+            for row in 0..job.output_rows {
+                let output = panel.output.at(row, column);
+                (V::load(output) * shrink).store(output);
             }
         }
     }
 }
 
-/// What a band has gathered from the blocks before this one.
-struct Running<'a> {
-    tops: &'a mut [f32],
-    sums: &'a mut [f32],
-    is_first: bool,
-    output: Rows,
-    value_depth: usize,
+/// Scales one vector's scores and adds their mask. Returns the greatest, or `top` if that is greater.
+#[inline(always)]
+unsafe fn scale_and_mask<V: Vector>(job: &Weighing<'_>, column: usize, top: V) -> V {
+    let (scores, scale) = (job.scores.from(0, column), V::splat(job.scale));
+    // Four maxima in turn hide each other's latency.
+    let mut tops = [top; 4];
+    macro_rules! pass {
+        (|$key:ident| $added:expr) => {
+            for $key in 0..job.keys {
+                let score = V::load(scores.at($key, 0)).mul_add(scale, $added);
+                score.store(scores.at($key, 0));
+                tops = [tops[1], tops[2], tops[3], tops[0].at_least(score)];
+            }
+        };
+    }
+    match job.mask {
+        Mask::Absent => pass!(|key| V::zero()),
+        Mask::ByKey(mask) => pass!(|key| V::splat(*mask.add(key))),
+        Mask::ByScore(mask) => pass!(|key| V::load(mask.at(key, column))),
+    }
+    tops[0].at_least(tops[1]).at_least(tops[2].at_least(tops[3]))
 }
 
-/// Turns scores into weights relative to the greatest score so far, and brings what came before to the same scale.
 #[inline(always)]
-unsafe fn weigh<V: Vector>(attention: &Attention, scores: Rows, mask: Rows, length: usize, running: Running<'_>) {
-    let Running { tops, sums, is_first, output, value_depth } = running;
-    // One pass over all rows at a time lets the rows' long chains overlap.
-    let mut new_tops = [0.0; BAND];
-    for row in 0..tops.len() {
-        new_tops[row] = attention.prepare::<V>(scores.at(row, 0), mask.from(row, 0).start, length);
-    }
-    for row in 0..tops.len() {
-        if is_first {
-            // Starting from a finite top makes a block that is wholly masked weigh 0, not NaN.
-            (tops[row], sums[row]) = (new_tops[row].max(f32::MIN), 0.0);
-        } else if new_tops[row] > tops[row] {
-            let shrink = crate::simd::math::exp_of_negative(V::splat(tops[row] - new_tops[row])).to_array()[0];
-            scale::<V>(output.at(row, 0), output.at(row, 0), value_depth, shrink);
-            (tops[row], sums[row]) = (new_tops[row], sums[row] * shrink);
+unsafe fn divide_by_sums<V: Vector>(panel: &Running, rows: usize, undefined: f32) {
+    for column in (0..panel.width).step_by(V::LANES) {
+        let sum = V::load(panel.sums.add(column));
+        let is_defined = V::zero().less(sum);
+        let factor = V::splat(1.0) / sum;
+        for row in 0..rows {
+            let output = panel.output.at(row, column);
+            is_defined.select(V::load(output) * factor, V::splat(undefined)).store(output);
         }
-        sums[row] += exponentiate::<V>(scores.at(row, 0), scores.at(row, 0), length.next_multiple_of(LANES), tops[row]);
-    }
-}
-
-#[inline(always)]
-unsafe fn conclude<V: Vector>(attention: &Attention, output: Rows, length: usize, sums: &[f32]) {
-    for (row, &sum) in sums.iter().enumerate() {
-        attention.conclude::<V>(output.at(row, 0), length, sum);
     }
 }

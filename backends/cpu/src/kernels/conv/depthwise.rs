@@ -6,18 +6,17 @@ use std::ops::Range;
 use tindra_backend::Result;
 
 use super::{Geometry, Pixel, Stencil};
+use crate::kernels::cuts::by_owner;
 use crate::kernels::epilogue::{Epilogue, Finish};
-use crate::kernels::gemm::PANEL;
-use crate::kernels::int8::{ByteEpilogue, Decoder, Ending, Grid};
+use crate::kernels::int8::{ByteEpilogue, Decoder, Ending, Grid, OutputRows, STRIP};
 use crate::kernels::{Call, Kernel, Operands, Rows, Scratch};
 use crate::memory::Block;
-use crate::simd::{LANES, Vector, dispatch, prefetch};
+use crate::simd::{CACHE_LINE, Isa, MOST_LANES, Vector, dispatch, l2_bytes, prefetch};
 
 /// The windows that are summed together. The sides of most networks' images are multiples of seven.
 const WINDOWS: usize = 7;
-
-/// A larger image does not stay in the second cache, and is read in an order that processors do not foresee.
-const CACHED_BYTES: usize = 384 << 10;
+/// The runs of windows whose pixels are listed at once.
+const LISTED_RUNS: usize = 8;
 
 pub struct Depthwise {
     pub stencil: Stencil,
@@ -43,25 +42,41 @@ impl ByteDepthwise {
 
     /// The floats between the sums of two windows.
     fn sum_stride(operands: Operands<'_>) -> usize {
-        (operands.get(0).shape[4].div_ceil(PANEL) | 1) * PANEL
+        operands.get(0).shape[4].next_multiple_of(STRIP) + MOST_LANES
     }
 }
 
 impl Depthwise {
-    /// Brings `[channels, taps]` weights into the order `[channels / 8, taps, 8]`, without subnormal numbers.
-    pub fn arrange(weights: &[f32], taps: usize) -> Vec<f32> {
-        let mut arranged = vec![0.0; (weights.len() / taps).next_multiple_of(LANES) * taps];
+    /// Brings `[channels, taps]` weights into the order `[channels / lanes, taps, lanes]`, without subnormal numbers.
+    pub fn arrange(isa: Isa, weights: &[f32], taps: usize) -> Vec<f32> {
+        let lanes = isa.lanes();
+        let mut arranged = vec![0.0; (weights.len() / taps).next_multiple_of(lanes) * taps];
         for (channel, kernel) in weights.chunks_exact(taps).enumerate() {
+            let first = channel / lanes * taps * lanes + channel % lanes;
             for (tap, &weight) in kernel.iter().enumerate().filter(|(_, weight)| !weight.is_subnormal()) {
-                arranged[(channel / LANES * taps + tap) * LANES + channel % LANES] = weight;
+                arranged[first + tap * lanes] = weight;
             }
         }
         arranged
     }
+
+    /// Computes whole lines from an image that is in the cache, on this thread. `table` is scratch as for a call.
+    pub(super) unsafe fn run_lines(
+        &self,
+        isa: Isa,
+        geometry: &Geometry,
+        lines: Range<usize>,
+        (finish, target): (Finish, Rows),
+        table: *mut u8,
+    ) {
+        let weights = self.weights.start();
+        let job = Job { isa, geometry, weights, grid: Grid::UNSIGNED, output: Output::Floats(finish, target) };
+        job.convolve(lines.start * job.runs_each()..lines.end * job.runs_each(), table, false);
+    }
 }
 
-fn table_bytes(stencil: &Stencil) -> usize {
-    (stencil.taps() * WINDOWS * size_of::<*const f32>()).next_multiple_of(64)
+pub(super) fn table_bytes(stencil: &Stencil) -> usize {
+    (stencil.taps() * LISTED_RUNS * WINDOWS * size_of::<*const f32>()).next_multiple_of(CACHE_LINE)
 }
 
 impl Kernel for Depthwise {
@@ -79,8 +94,8 @@ impl Kernel for Depthwise {
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let geometry = &Geometry::<f32>::for_output(&self.stencil, call.operands, self.zeros.start())?;
-        let (finish, target) = (self.epilogue.bind(call.operands), call.operands.last().rows());
-        Job { call, geometry, weights: self.weights.start(), grid: Grid::UNSIGNED, finish, target, ending: None }.run()
+        let output = Output::Floats(self.epilogue.bind(call.operands), call.operands.last().rows());
+        Job { isa: call.isa, geometry, weights: self.weights.start(), grid: Grid::UNSIGNED, output }.run(call)
     }
 }
 
@@ -100,108 +115,154 @@ impl Kernel for ByteDepthwise {
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let (geometry, grid) = &Geometry::of_bytes(&self.stencil, call, self.flip)?;
-        let sums = call.lane_scratch::<f32>(0).byte_add(table_bytes(&self.stencil));
-        let target = Rows { start: sums, stride: Self::sum_stride(call.operands) };
-        let ending = Some(&self.epilogue.bind(call.operands, true));
-        Job { call, geometry, weights: self.weights.start(), grid: *grid, finish: Finish::NONE, target, ending }.run()
+        let output = Output::Ended {
+            ending: &self.epilogue.bind(call.operands, true),
+            sums_offset: table_bytes(&self.stencil),
+            sum_stride: Self::sum_stride(call.operands),
+        };
+        Job { isa: call.isa, geometry, weights: self.weights.start(), grid: *grid, output }.run(call)
     }
 }
 
 struct Job<'a, T> {
-    call: &'a Call<'a>,
+    isa: Isa,
     geometry: &'a Geometry<T>,
     weights: *const f32,
     grid: Grid,
-    finish: Finish,
-    /// The output or, if there is an `ending`, the first thread's room for one run's sums.
-    target: Rows,
-    ending: Option<&'a Ending>,
+    output: Output<'a>,
+}
+
+#[derive(Clone, Copy)]
+enum Output<'a> {
+    Floats(Finish, Rows),
+    /// Each run's sums go through the thread's scratch.
+    Ended {
+        ending: &'a Ending,
+        sums_offset: usize,
+        sum_stride: usize,
+    },
 }
 
 impl<T: Pixel> Job<'_, T> {
-    unsafe fn run(&self) -> Result<()> {
-        let Self { call, geometry, .. } = *self;
-        let (wide, cost) = (geometry.axes[2], WINDOWS * geometry.channels * geometry.taps().div_ceil(8));
-        // Runs of windows are numbered through all lines.
-        call.for_ranges(geometry.lines() * wide.output.div_ceil(WINDOWS), cost, |runs, lane| {
-            match (wide.kernel, wide.stride, wide.dilation) {
-                (3, 1, 1) => dispatch!(call.isa, convolve::<T, 3, 1>(self, runs, lane)),
-                (3, 2, 1) => dispatch!(call.isa, convolve::<T, 3, 2>(self, runs, lane)),
-                (5, 1, 1) => dispatch!(call.isa, convolve::<T, 5, 1>(self, runs, lane)),
-                (5, 2, 1) => dispatch!(call.isa, convolve::<T, 5, 2>(self, runs, lane)),
-                (7, 1, 1) => dispatch!(call.isa, convolve::<T, 7, 1>(self, runs, lane)),
-                _ => dispatch!(call.isa, convolve::<T, 1, 1>(self, runs, lane)),
-            }
+    /// The runs of windows in a line. They are numbered through all lines.
+    fn runs_each(&self) -> usize {
+        self.geometry.axes[2].output.div_ceil(WINDOWS)
+    }
+
+    unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
+        let geometry = self.geometry;
+        let cost = WINDOWS * geometry.channels * geometry.taps().div_ceil(8);
+        // A large image does not stay in L2, and is read in an order that processors do not foresee.
+        let pixels = geometry.batch * geometry.axes[1].input * geometry.axes[2].input;
+        let is_large = pixels * geometry.channels * size_of::<T>() > l2_bytes() * 3 / 4;
+        let prefetches = is_large && matches!(self.output, Output::Floats(..));
+        call.for_ranges(geometry.lines() * self.runs_each(), cost, |runs, lane| {
+            self.convolve(runs, call.lane_scratch(lane), prefetches);
         })
     }
-}
 
-/// `TAPS` and `STRIDE` are those of the last axis. With `TAPS` of 1, any geometry is taken one tap at a time.
-#[inline(always)]
-unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
-    job: &Job<'_, T>,
-    runs: Range<usize>,
-    lane: usize,
-) {
-    let Job { call, geometry, finish, .. } = *job;
-    let ([deep, tall, wide], channels, table) = (geometry.axes, geometry.channels, call.lane_scratch::<*const T>(lane));
-    let (decoder, own_sums) =
-        (job.grid.decoder::<V>(), job.target.from(0, lane * call.scratch.per_lane / size_of::<f32>()));
-    let (span, runs_each, kernel_rows) =
-        ((WINDOWS - 1) * STRIDE + TAPS, wide.output.div_ceil(WINDOWS), geometry.taps() / TAPS);
-    let (mut line, mut x) = (runs.start / runs_each, runs.start % runs_each * WINDOWS);
-    let mut place = geometry.locate(line);
-    let is_large =
-        job.ending.is_none() && geometry.batch * tall.input * wide.input * channels * size_of::<T>() > CACHED_BYTES;
-    for _ in runs {
-        let mut next = table;
+    unsafe fn convolve(&self, runs: Range<usize>, scratch: *mut u8, prefetches: bool) {
+        let wide = self.geometry.axes[2];
+        for (line, runs) in by_owner(runs, self.runs_each()) {
+            for first in runs.clone().step_by(LISTED_RUNS) {
+                let windows = first * WINDOWS..wide.output.min(runs.end.min(first + LISTED_RUNS) * WINDOWS);
+                let part = &LinePart { line, windows, scratch, prefetches };
+                match (wide.kernel, wide.stride, wide.dilation) {
+                    (3, 1, 1) => dispatch!(self.isa, convolve::<T, 3, 1>(self, part)),
+                    (3, 2, 1) => dispatch!(self.isa, convolve::<T, 3, 2>(self, part)),
+                    (5, 1, 1) => dispatch!(self.isa, convolve::<T, 5, 1>(self, part)),
+                    (5, 2, 1) => dispatch!(self.isa, convolve::<T, 5, 2>(self, part)),
+                    (7, 1, 1) => dispatch!(self.isa, convolve::<T, 7, 1>(self, part)),
+                    _ => dispatch!(self.isa, convolve::<T, 1, 1>(self, part)),
+                }
+            }
+        }
+    }
+
+    /// Lists the pixels under some windows, for each row of the kernel, or with `taps` of 1 for each tap. Returns how
+    /// many each has.
+    #[inline(never)]
+    unsafe fn list(&self, part: &LinePart, taps: usize, stride: usize) -> usize {
+        let geometry = self.geometry;
+        let [deep, tall, wide] = geometry.axes;
+        let place = geometry.locate(part.line);
+        let span = (part.windows.len().next_multiple_of(WINDOWS) - 1) * stride + taps;
+        let (rows_each, step) = if taps == 1 { (wide.kernel, wide.stride) } else { (1, 1) };
+        let mut next = part.scratch.cast::<*const T>();
         for z in 0..deep.kernel {
             for y in 0..tall.kernel {
                 let row = geometry.image_row(place, z, y);
-                for tap in 0..if TAPS == 1 { wide.kernel } else { 1 } {
-                    let step = if TAPS == 1 { wide.stride } else { 1 };
-                    geometry.list_pixels(row, x * wide.stride + tap * wide.dilation, step, span, next);
+                for tap in 0..rows_each {
+                    geometry.list_pixels(row, part.windows.start * wide.stride + tap * wide.dilation, step, span, next);
                     next = next.add(span);
                 }
             }
         }
-        let (pixel, count, whole) = (line * wide.output + x, WINDOWS.min(wide.output - x), channels / LANES * LANES);
-        let (finish, target) =
-            (finish.from(pixel, 0), if job.ending.is_some() { own_sums } else { job.target.from(pixel, 0) });
-        let run = Run { table, kernel_rows, weights: job.weights, decoder, finish, target, count };
-        // The image's rows that this line is the first to read, and the output, from where the next run begins.
-        let ahead = |down: usize| {
-            geometry.image_row(place, deep.kernel - 1, tall.kernel.saturating_sub(down)).unwrap_or(geometry.zeros)
+        span
+    }
+}
+
+struct LinePart {
+    line: usize,
+    windows: Range<usize>,
+    scratch: *mut u8,
+    prefetches: bool,
+}
+
+/// `TAPS` and `STRIDE` are those of the last axis. With `TAPS` of 1, any geometry is taken one tap at a time.
+#[inline(always)]
+unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(job: &Job<'_, T>, part: &LinePart) {
+    let channels = job.geometry.channels;
+    let kernel_rows = job.geometry.taps() / TAPS;
+    let listed = job.list(part, TAPS, STRIDE);
+    let decoder = job.grid.decoder::<V>();
+    let line_start = part.line * job.geometry.axes[2].output;
+
+    for x in part.windows.clone().step_by(WINDOWS) {
+        let (pixel, count) = (line_start + x, WINDOWS.min(part.windows.end - x));
+        let (finish, target) = match job.output {
+            Output::Floats(finish, target) => (finish.from(pixel, 0), target.from(pixel, 0)),
+            Output::Ended { sums_offset, sum_stride, .. } => {
+                (Finish::NONE, Rows { start: part.scratch.add(sums_offset).cast(), stride: sum_stride })
+            }
         };
-        let skipped = ((x + WINDOWS) * wide.stride + TAPS / 2) * geometry.strides[3];
-        let mut fetch =
-            [ahead(1).wrapping_add(skipped), ahead(STRIDE).wrapping_add(skipped), target.at(WINDOWS, 0).cast()];
-        for channel in (0..whole).step_by(LANES) {
-            if is_large {
+        let table = part.scratch.cast::<*const T>().add((x - part.windows.start) * STRIDE);
+        let run = Run { table, listed, kernel_rows, weights: job.weights, decoder, finish, target, count };
+
+        // The image's rows that this line is the first to read, and the output, from where the next run begins.
+        let after = |down: usize| {
+            let last_pixel = *table.add(kernel_rows.saturating_sub(down) * listed + (WINDOWS - 1) * STRIDE);
+            last_pixel.wrapping_add(TAPS * channels).cast::<u8>()
+        };
+        let mut fetch = [after(1), after(STRIDE), target.at(WINDOWS, 0).cast()];
+        let whole = if V::HAS_MASKS { channels } else { channels / V::LANES * V::LANES };
+        for channel in (0..whole).step_by(V::LANES) {
+            if part.prefetches {
                 for (stream, pixels) in [(0, WINDOWS * STRIDE), (1, WINDOWS * STRIDE * (STRIDE - 1)), (2, WINDOWS)] {
-                    (0..pixels.div_ceil(2)).for_each(|line| prefetch(fetch[stream].wrapping_add(line * 2 * LANES)));
-                    fetch[stream] = fetch[stream].wrapping_add(pixels * LANES);
+                    for line in 0..(pixels * V::BYTES).div_ceil(CACHE_LINE) {
+                        prefetch(fetch[stream].wrapping_add(line * CACHE_LINE));
+                    }
+                    fetch[stream] = fetch[stream].wrapping_add(pixels * V::BYTES);
                 }
             }
-            run.sum::<TAPS, STRIDE, true>(channel, LANES);
+            run.sum::<TAPS, STRIDE>(channel, if V::HAS_MASKS { channels - channel } else { V::LANES });
         }
-        if whole < channels {
-            run.sum::<TAPS, STRIDE, false>(whole, channels - whole);
+        if !V::HAS_MASKS && whole < channels {
+            run.sum::<TAPS, STRIDE>(whole, channels - whole);
         }
-        match job.ending {
-            Some(ending) => ending.end(call.isa, target, pixel..pixel + count, 0, channels),
-            None => finish.activate(call.isa, target, count, channels),
-        }
-        x += WINDOWS;
-        if x >= wide.output {
-            (line, x) = (line + 1, 0);
-            place = geometry.locate(line);
+        match job.output {
+            Output::Floats(..) => finish.activate(job.isa, target, count, channels),
+            Output::Ended { ending, .. } => {
+                ending.end(job.isa, target, &OutputRows::consecutive(pixel..pixel + count), 0..channels);
+            }
         }
     }
 }
 
 struct Run<V, T> {
     table: *const *const T,
+    /// The pixels from one row of the table to the next.
+    listed: usize,
     kernel_rows: usize,
     weights: *const f32,
     decoder: Decoder<V>,
@@ -212,21 +273,21 @@ struct Run<V, T> {
 
 impl<V: Vector, T: Pixel> Run<V, T> {
     #[inline(always)]
-    unsafe fn sum<const TAPS: usize, const STRIDE: usize, const FULL: bool>(&self, channel: usize, lanes: usize) {
+    unsafe fn sum<const TAPS: usize, const STRIDE: usize>(&self, channel: usize, lanes: usize) {
         let span = (WINDOWS - 1) * STRIDE + TAPS;
         let mut sums = [[V::zero(); 1]; WINDOWS];
         for row in 0..self.kernel_rows {
-            let (pixels, mut weights) = (self.table.add(row * span), [V::zero(); TAPS]);
+            let (pixels, mut weights) = (self.table.add(row * self.listed), [V::zero(); TAPS]);
             for tap in 0..TAPS {
                 weights[tap] =
-                    V::load(self.weights.add((channel * self.kernel_rows + row * LANES) * TAPS + tap * LANES));
+                    V::load(self.weights.add((channel * self.kernel_rows + row * V::LANES) * TAPS + tap * V::LANES));
             }
             // Unrolled by hand, because the sums stay in registers only if every index is a constant.
             macro_rules! take_pixels {
                 ($($x:literal)*) => {$(
                     if $x < span {
                         let from = (*pixels.add($x)).add(channel);
-                        let pixel = T::load(from, if FULL { LANES } else { lanes }, self.decoder);
+                        let pixel = T::load(from, lanes, self.decoder);
                         for window in 0..WINDOWS {
                             let tap = usize::wrapping_sub($x, window * STRIDE);
                             if tap < TAPS {
@@ -239,7 +300,7 @@ impl<V: Vector, T: Pixel> Run<V, T> {
             take_pixels!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
             const { assert!((WINDOWS - 1) * STRIDE + TAPS <= 17) };
         }
-        self.finish.apply::<V, WINDOWS, 1, FULL>(&mut sums, (0, channel), (self.count, lanes));
+        self.finish.apply(&mut sums, (0, channel), (self.count, lanes));
         for window in 0..WINDOWS {
             if window < self.count {
                 sums[window][0].store_up_to(self.target.at(window, channel), lanes);

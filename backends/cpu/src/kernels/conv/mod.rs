@@ -4,6 +4,7 @@
 //! Each kernel takes `(image [batch, depth, height, width, channels], epilogue..., output [pixels, channels])`, whose
 //! channels are contiguous.
 
+mod banded;
 mod depthwise;
 mod geometry;
 mod pixel;
@@ -11,13 +12,15 @@ mod pool;
 mod tiling;
 mod winograd;
 
+pub use banded::Banded;
 pub use depthwise::{ByteDepthwise, Depthwise};
 pub use geometry::{Geometry, Stencil};
 use pixel::Pixel;
 pub use pool::Pool;
-pub use tiling::{OUT, POINTS, SIDE, Tiling};
+pub use tiling::{Batching, OUT, POINTS, SIDE, Tiling};
 use tindra_backend::Result;
 use winograd::Winograd;
+pub use winograd::{Points, WinogradKernel, multiply_points};
 
 use super::epilogue::Epilogue;
 use super::gemm::{Product, Weights};

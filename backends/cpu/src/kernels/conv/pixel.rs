@@ -1,10 +1,10 @@
 //! Lets one kernel read images of floats and images of bytes.
 
-use crate::kernels::int8::{Decoder, load_bytes};
+use crate::kernels::int8::Decoder;
 use crate::simd::Vector;
 
 pub trait Pixel {
-    /// Eight channels as floats, or `remaining` if that is fewer. Bytes become their distance from the zero point.
+    /// A vector of channels as floats, or `remaining` if that is fewer. Bytes become their distance from the zero point.
     unsafe fn load<V: Vector>(from: *const Self, remaining: usize, decoder: Decoder<V>) -> V;
 }
 
@@ -18,6 +18,6 @@ impl Pixel for f32 {
 impl Pixel for u8 {
     #[inline(always)]
     unsafe fn load<V: Vector>(from: *const u8, remaining: usize, decoder: Decoder<V>) -> V {
-        decoder.steps(load_bytes(from, remaining))
+        decoder.steps(V::widen_bytes_up_to(from, remaining))
     }
 }

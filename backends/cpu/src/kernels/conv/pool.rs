@@ -8,9 +8,9 @@ use tindra_ir::op::{AxisWindow, PoolOp};
 
 use super::geometry::tap_index;
 use super::{Geometry, Pixel, Stencil};
-use crate::kernels::int8::{Grid, VECTOR_BYTES, copy_short};
+use crate::kernels::int8::Grid;
 use crate::kernels::{Call, Kernel, Operands, Rows, Scratch};
-use crate::simd::{LANES, Vector, dispatch};
+use crate::simd::{MOST_LANES, Vector, dispatch};
 
 /// It has no epilogue.
 pub struct Pool {
@@ -50,7 +50,7 @@ impl Pool {
     unsafe fn run_as<C: Combination>(&self, call: &Call<'_>) -> Result<()> {
         let geometry = &Geometry::for_output(&self.stencil, call.operands, std::ptr::null())?;
         let (target, cost) =
-            (call.operands.last().rows(), self.operations(call.operands) / geometry.pixels() / 4 + LANES);
+            (call.operands.last().rows(), self.operations(call.operands) / geometry.pixels() / 4 + MOST_LANES);
         call.for_ranges(geometry.pixels(), cost, |pixels, lane| {
             let table = call.lane_scratch(lane);
             dispatch!(call.isa, pool::<C>(self, geometry, pixels, table, target));
@@ -150,17 +150,13 @@ impl Combination for GreatestByte {
     #[inline(always)]
     unsafe fn combine<V: Vector>(taps: &[*const u8], channels: usize, grid: Grid, _: f32, to: *mut u8) {
         let flip = V::splat_byte(grid.flip);
-        for channel in (0..channels).step_by(VECTOR_BYTES) {
-            let (count, mut greatest, mut few) = (VECTOR_BYTES.min(channels - channel), V::zero(), [0; VECTOR_BYTES]);
+        for channel in (0..channels).step_by(V::BYTES) {
+            let remaining = channels - channel;
+            let mut greatest = V::zero();
             for tap in taps {
-                let mut from = tap.add(channel);
-                if count < VECTOR_BYTES {
-                    copy_short(from, few.as_mut_ptr(), count);
-                    from = few.as_ptr();
-                }
-                greatest = greatest.maximum_u8(V::load(from.cast()).xor(flip));
+                greatest = greatest.maximum_u8(V::load_bytes_up_to(tap.add(channel), remaining).xor(flip));
             }
-            copy_short(greatest.xor(flip).to_array().as_ptr().cast(), to.add(channel), count);
+            greatest.xor(flip).store_bytes_up_to(to.add(channel), remaining);
         }
     }
 }
@@ -180,19 +176,19 @@ unsafe fn combine_floats<V: Vector, T: Pixel, const IS_MAX: bool>(
             let mut results = [V::splat(if IS_MAX { f32::NEG_INFINITY } else { 0.0 }); $wide];
             for tap in taps {
                 for j in 0..$wide {
-                    let x = T::load(tap.add(channel + j * LANES), $lanes, decoder);
+                    let x = T::load(tap.add(channel + j * V::LANES), $lanes, decoder);
                     results[j] = if IS_MAX { results[j].maximum(x) } else { results[j] + x };
                 }
             }
             for j in 0..$wide {
                 let result = if IS_MAX { results[j] } else { results[j] / V::splat(divisor) };
-                result.store_up_to(to.add(channel + j * LANES), $lanes);
+                result.store_up_to(to.add(channel + j * V::LANES), $lanes);
             }
-            channel += $wide * LANES;
+            channel += $wide * V::LANES;
         }};
     }
-    while channel + STRIP * LANES <= channels {
-        strip!(STRIP, LANES);
+    while channel + STRIP * V::LANES <= channels {
+        strip!(STRIP, V::LANES);
     }
     while channel < channels {
         strip!(1, channels - channel);

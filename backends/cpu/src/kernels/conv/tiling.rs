@@ -5,32 +5,62 @@ use std::ops::Range;
 use tindra_backend::Result;
 
 use super::Geometry;
-use crate::kernels::{Call, share};
+use crate::kernels::Call;
+use crate::kernels::cuts::{row_blocks, share};
 
 /// The sides of a tile's input and output.
 pub const SIDE: usize = 6;
 pub const OUT: usize = 4;
 pub const POINTS: usize = SIDE * SIDE;
 
+/// Transforming the weights for a batch takes as long as multiplying them with this many tiles.
+const TILES_PER_TRANSFORM: usize = 3;
+/// With fewer tiles than this in a batch, threads do better to share batches and take a panel each.
+const SHORTEST_PRIVATE: usize = 12;
+
 pub struct Tiling<'a, T> {
     pub geometry: &'a Geometry<T>,
     down: usize,
     across: usize,
     pub tiles: usize,
+    panels: usize,
     /// The tiles of a batch share one transform of the weights.
-    pub batches: usize,
-    /// The batches whose inputs are transformed together, so that there are pieces for all threads.
-    pub batches_at_once: usize,
+    batches: usize,
+    /// Whether one piece does all of a batch, so that its transformed inputs never leave that thread's cache.
+    is_private: bool,
+    /// The batches whose transformed inputs exist at once.
+    pub slots: usize,
+}
+
+/// What decides the size of a batch.
+pub struct Batching {
+    /// The most tiles that the cache holds.
+    pub largest: usize,
+    /// The most that one piece may multiply with all panels.
+    pub largest_private: usize,
+    pub panels: usize,
 }
 
 impl<'a, T> Tiling<'a, T> {
-    pub fn new(geometry: &'a Geometry<T>, largest_batch: usize, panels: usize, threads: usize) -> Self {
+    pub fn new(geometry: &'a Geometry<T>, batching: &Batching, threads: usize) -> Self {
+        let Batching { largest, largest_private, panels } = *batching;
         let [deep, tall, wide] = geometry.axes;
         let (down, across) = (tall.output.div_ceil(OUT), wide.output.div_ceil(OUT));
         let tiles = geometry.batch * deep.output * down * across;
-        let batches = tiles.div_ceil(largest_batch);
-        let batches_at_once = (2 * threads).div_ceil(panels).min(threads).min(batches);
-        Self { geometry, down, across, tiles, batches, batches_at_once }
+
+        let fewest_private = tiles.div_ceil(largest.min(largest_private).max(1));
+        let private_batches = row_blocks(tiles, fewest_private, 1, TILES_PER_TRANSFORM, threads);
+        let fills_threads = private_batches >= threads && tiles >= SHORTEST_PRIVATE * private_batches;
+        let is_private = fills_threads && 2 * largest_private >= largest;
+        let (batches, slots) = if is_private {
+            (private_batches, threads)
+        } else {
+            let batches = row_blocks(tiles, tiles.div_ceil(largest), panels, TILES_PER_TRANSFORM, threads);
+            // Enough batches at once that their panels go evenly among the threads.
+            let even = (1..=threads).find(|slots| (slots * panels).is_multiple_of(threads)).unwrap_or(threads);
+            (batches, even.min(batches).max(1))
+        };
+        Self { geometry, down, across, tiles, panels, batches, is_private, slots }
     }
 
     /// The most tiles in a batch.
@@ -40,17 +70,24 @@ impl<'a, T> Tiling<'a, T> {
 
     /// For the batches in each slot, calls `transform(slot, index in the batch, tile)` for each tile, and then
     /// `multiply(slot, tiles, panel, lane)` for each panel.
-    #[inline]
     pub unsafe fn run(
         &self,
         call: &Call<'_>,
-        panels: usize,
-        transform: impl Fn(usize, usize, usize),
-        multiply: impl Fn(usize, Range<usize>, usize, usize),
+        transform: &dyn Fn(usize, usize, usize),
+        multiply: &dyn Fn(usize, Range<usize>, usize, usize),
     ) -> Result<()> {
-        let (tallest, cost) = (self.tallest(), POINTS * self.geometry.channels * size_of::<T>().max(2) / 4);
-        for first in (0..self.batches).step_by(self.batches_at_once) {
-            let count = self.batches_at_once.min(self.batches - first);
+        let panels = self.panels;
+        if self.is_private {
+            return call.for_each(self.batches, |batch, lane| {
+                let tiles = share(self.tiles, self.batches, batch);
+                tiles.clone().enumerate().for_each(|(index, tile)| transform(lane, index, tile));
+                (0..panels).for_each(|panel| multiply(lane, tiles.clone(), panel, lane));
+            });
+        }
+        let tallest = self.tallest();
+        let cost = POINTS * self.geometry.channels * size_of::<T>().max(2) / 4;
+        for first in (0..self.batches).step_by(self.slots) {
+            let count = self.slots.min(self.batches - first);
             let tiles = |slot: usize| share(self.tiles, self.batches, first + slot);
             call.for_ranges(count * tallest, cost, |items, _| {
                 for (slot, index) in items.map(|item| (item / tallest, item % tallest)) {

@@ -1,15 +1,16 @@
 //! Covers a block of a product with tiles, on one thread.
 
-use super::lean::{self, lean_sweep};
-use super::tile::{Sweep, UNROLL, sweep, widen};
-use super::{Format, PANEL, Panels, TILE_ROWS, with_format};
+use std::ops::Range;
+
+use super::tile::{AHEAD_LINES, Sweep};
+use super::{Panels, Tiles, heights};
 use crate::kernels::Rows;
 use crate::kernels::epilogue::Finish;
-use crate::simd::{Isa, LANES, dispatch};
+use crate::simd::{CACHE_LINE, Isa};
 
-const CACHE_LINE: usize = 64;
-/// How far a single tile, which uses each weight once, fetches ahead of itself.
+/// How far a single tile, which uses each weight once, prefetches ahead of itself.
 const STREAM_AHEAD: usize = 2048;
+const LINE_FLOATS: usize = CACHE_LINE / size_of::<f32>();
 
 /// The left side of a product. Row `i` is, for each tap, `depth` floats from `table[tap * stride + i] + offset`.
 #[derive(Clone, Copy)]
@@ -19,23 +20,26 @@ pub struct Left {
     pub taps: usize,
     pub offset: usize,
     pub depth: usize,
+    /// From one float of a row to the next. Only `f32` panels allow another than 1.
+    pub step: usize,
 }
 
 impl Left {
     /// Lists the rows of a matrix in `table`.
     pub unsafe fn of_rows(matrix: Rows, rows: usize, depth: usize, table: *mut *const f32) -> Self {
         (0..rows).for_each(|row| *table.add(row) = matrix.at(row, 0));
-        Self { table, stride: rows, taps: 1, offset: 0, depth }
+        Self { table, stride: rows, taps: 1, offset: 0, depth, step: 1 }
     }
 }
 
-/// `target = finish(left * panels + addend)`.
-#[derive(Clone, Copy)]
+/// `target = finish(left * weights + addend)`, in the columns of some panels. All matrices start at column 0.
+#[derive(Clone)]
 pub struct Block {
     pub left: Left,
     pub rows: usize,
-    pub panels: Panels,
-    pub columns: usize,
+    pub weights: Panels,
+    pub panels: Range<usize>,
+    pub first_line: usize,
     /// May be absent, and may be the target.
     pub addend: Rows,
     pub finish: Finish,
@@ -44,122 +48,167 @@ pub struct Block {
     pub goes_across: bool,
     /// The weights that will be wanted after the last panel, or null if the panels are in the cache anyway.
     pub next: *const u8,
+    /// Rows to prefetch in place of the next part of the target; may be absent.
+    pub ahead: Rows,
     /// Room for one panel as `f32`, or null. With it, a 16-bit panel is widened once for all rows, not by each tile.
     pub widened: *mut f32,
 }
 
 impl Block {
     /// A plain product of operands that are in the cache.
-    pub fn new(left: Left, rows: usize, panels: Panels, columns: usize, target: Rows) -> Self {
-        let (addend, finish, next) = (Rows::NONE, Finish::NONE, std::ptr::null());
+    pub fn new(left: Left, rows: usize, weights: Panels, target: Rows) -> Self {
         Self {
             left,
             rows,
-            panels,
-            columns,
-            addend,
-            finish,
+            weights,
+            panels: 0..weights.count(),
+            first_line: 0,
+            addend: Rows::NONE,
+            finish: Finish::NONE,
             target,
             goes_across: false,
-            next,
+            next: std::ptr::null(),
+            ahead: Rows::NONE,
             widened: std::ptr::null_mut(),
         }
+    }
+
+    fn lines(&self) -> usize {
+        self.left.taps * self.left.depth
     }
 }
 
 pub unsafe fn multiply(isa: Isa, block: &Block) {
-    let Block { left, rows, panels, columns, target, .. } = *block;
+    let tiles = if block.left.step == 1 { &block.weights.kernel.tiles } else { &isa.floats.strided };
+    let sweep = &mut first_sweep(isa, block, tiles.rows());
+    if block.goes_across || block.rows <= tiles.rows() {
+        go_across(block, tiles, sweep);
+    } else {
+        go_down(block, tiles, sweep);
+    }
+}
+
+fn first_sweep(isa: Isa, block: &Block, tile_rows: usize) -> Sweep {
     // Without a scale before it, the bias costs nothing as the sums' start.
     let mut finish = block.finish;
     let start =
         if finish.scale.is_null() { std::mem::replace(&mut finish.bias, std::ptr::null()) } else { std::ptr::null() };
-    let mut tiles = Sweep {
-        table: left.table,
-        table_stride: left.stride,
-        taps: left.taps,
-        offset: left.offset,
-        depth: left.depth,
-        panels,
-        start,
-        addend: block.addend,
-        finish: &finish,
-        target,
-        row: 0,
-        panel: 0,
-        width: PANEL,
-        tiles: 0,
-        goes_across: true,
-        fetch: panels.start,
-        fetch_step: 0,
-    };
-    // Tiles differ in height by at most one row, since a short one is slow: 16 rows are 6 + 5 + 5.
-    let down = rows.div_ceil(TILE_ROWS);
-    let (height, taller) = (rows / down, rows % down);
-    let heights = [(height + 1, taller), (height, down - taller)];
 
-    if block.goes_across || down == 1 {
-        if down == 1 && !block.next.is_null() {
-            (tiles.fetch, tiles.fetch_step) = (panels.start.wrapping_add(STREAM_AHEAD), 2 * panels.format.line_bytes());
+    // A tile waits for what it adds, and only queues what it stores. A shallow tile is over before its own lines could
+    // arrive, so each asks for those of the tile below it.
+    let read = [block.addend, finish.residual].into_iter().find(|rows| !rows.start.is_null());
+    let ahead = match block.ahead.start.is_null() {
+        true => read.unwrap_or(block.target).from(tile_rows, 0),
+        false => block.ahead,
+    };
+    let mut ahead_offsets = [0; AHEAD_LINES];
+    let last_line = (block.weights.width - 1) / LINE_FLOATS;
+    if !isa.floats.keeps_panel_in_l1 {
+        for (index, offset) in ahead_offsets.iter_mut().enumerate() {
+            let (row, line) = ((index / 4).min(tile_rows - 1), (index % 4).min(last_line));
+            *offset = (row * ahead.stride + line * LINE_FLOATS) as u32;
         }
-        for height in heights.into_iter().flat_map(|(height, count)| std::iter::repeat_n(height, count)) {
-            let whole = columns / PANEL;
-            for (panel, count, width) in [(0, whole, PANEL), (whole, 1, columns % PANEL)] {
-                (tiles.panel, tiles.tiles, tiles.width) = (panel, count, width);
-                tiles.fetch = run(isa, height, &tiles);
-            }
-            block.finish.activate(isa, target.from(tiles.row, 0), height, columns);
-            tiles.row += height;
-        }
-        return;
     }
 
-    // The next panel's lines are fetched evenly over all tiles of this one, so that its first tile takes no misses.
-    let fetches = (down * left.taps * (left.depth / UNROLL) * 2).max(1);
-    let step = (left.taps * left.depth * panels.format.line_bytes()).div_ceil(fetches).min(CACHE_LINE);
-    let across = columns.div_ceil(PANEL);
-    tiles.goes_across = false;
-    for panel in 0..across {
-        if !block.next.is_null() {
-            tiles.fetch = if panel + 1 < across { panels.from(panel + 1, 0).start } else { block.next };
-            tiles.fetch_step = step;
-        }
-        if !block.widened.is_null() {
-            let (from, lines, to) = (panels.from(panel, 0).start, left.taps * left.depth, block.widened);
-            with_format!(panels.format, FORMAT => dispatch!(isa, widen::<FORMAT>(from, lines, to)));
-            tiles.panels = Panels::of_floats(to, 0);
-        }
-        (tiles.row, tiles.panel, tiles.width) = (0, panel, PANEL.min(columns - panel * PANEL));
-        for (height, count) in heights {
-            tiles.tiles = count;
-            tiles.fetch = run(isa, height, &tiles);
-            tiles.row += height * count;
-        }
-        block.finish.activate(isa, target.from(0, panel * PANEL), rows, tiles.width);
+    Sweep {
+        isa,
+        left: block.left,
+        start,
+        addend: block.addend,
+        finish,
+        target: block.target,
+        panel: std::ptr::null(),
+        panel_step: 0,
+        row: 0,
+        column: 0,
+        rows: 0,
+        columns: 0,
+        tiles: 0,
+        fetch: block.weights.start,
+        fetch_step: 0,
+        ahead,
+        ahead_offsets,
+        widened: block.widened,
     }
 }
 
-#[inline(always)]
-unsafe fn run(isa: Isa, height: usize, tiles: &Sweep<'_>) -> *const u8 {
-    const F32: u8 = Format::F32 as u8;
-    if tiles.tiles == 0 || tiles.width == 0 {
-        tiles.fetch
-    } else if height >= 5 && lean::suits(tiles) {
-        if height == 5 {
-            dispatch!(isa, lean_sweep::<5>(tiles))
-        } else {
-            dispatch!(isa, lean_sweep::<6>(tiles))
+unsafe fn go_across(block: &Block, tiles: &Tiles<Sweep>, sweep: &mut Sweep) {
+    let Block { weights, ref panels, .. } = *block;
+    // The last panel may be narrower, and then has a tile of its own.
+    let last = panels.end - 1;
+    let whole_end = if weights.columns_of(last).len() == weights.width { panels.end } else { last };
+    let columns = weights.columns_of(panels.start).start..weights.columns_of(last).end;
+    sweep.panel_step = weights.kernel.bytes(weights.lines, weights.width).max(1);
+
+    // Weights that come from memory are prefetched. If they are in the cache, the next rows are.
+    let streams_weights = !block.next.is_null();
+    sweep.fetch_step = match streams_weights {
+        true => weights.kernel.bytes(1, weights.width),
+        false if block.goes_across && block.left.taps == 1 => (tiles.rows() * size_of::<f32>()).div_ceil(panels.len()),
+        false => 0,
+    };
+    for (height, count) in heights(block.rows, tiles.rows()) {
+        let whole_tile = tiles.covering(height, weights.width);
+        let last_tile = tiles.covering(height, weights.width_of(last));
+        sweep.rows = height;
+        for _ in 0..count {
+            if !streams_weights {
+                sweep.fetch = after_rows(&block.left, sweep.row + height).cast();
+            }
+            for (tile, run) in [(whole_tile, panels.start..whole_end), (last_tile, whole_end..panels.end)] {
+                if run.is_empty() {
+                    continue;
+                }
+                sweep.panel = weights.at(run.start, block.first_line);
+                sweep.column = run.start * weights.width;
+                sweep.columns = weights.columns_of(run.start).len();
+                sweep.tiles = run.len();
+                if streams_weights {
+                    sweep.fetch = sweep.panel.wrapping_add(STREAM_AHEAD);
+                }
+                (tile.run)(sweep);
+            }
+            block.finish.activate(sweep.isa, block.target.from(sweep.row, columns.start), height, columns.len());
+            sweep.row += height;
         }
-        tiles.fetch
-    } else if tiles.width <= LANES && tiles.panels.format == Format::F32 && height == TILE_ROWS {
-        dispatch!(isa, sweep::<6, 2, 1, F32>(tiles))
-    } else {
-        with_format!(tiles.panels.format, FORMAT => match height {
-            1 => dispatch!(isa, sweep::<1, 4, 2, FORMAT>(tiles)),
-            2 => dispatch!(isa, sweep::<2, 2, 2, FORMAT>(tiles)),
-            3 => dispatch!(isa, sweep::<3, 2, 2, FORMAT>(tiles)),
-            4 => dispatch!(isa, sweep::<4, 1, 2, FORMAT>(tiles)),
-            5 => dispatch!(isa, sweep::<5, 1, 2, FORMAT>(tiles)),
-            _ => dispatch!(isa, sweep::<6, 1, 2, FORMAT>(tiles)),
-        })
+    }
+}
+
+/// Where the row after the first `rows` starts, if the rows are dense.
+unsafe fn after_rows(left: &Left, rows: usize) -> *const f32 {
+    (*left.table.add(rows - 1)).wrapping_add(left.offset + left.depth)
+}
+
+unsafe fn go_down(block: &Block, tiles: &Tiles<Sweep>, sweep: &mut Sweep) {
+    let Block { weights, rows, .. } = *block;
+    let widening = weights.kernel.widening.as_ref().filter(|_| !block.widened.is_null());
+    for panel in block.panels.clone() {
+        let (columns, width) = (weights.columns_of(panel), weights.width_of(panel));
+        // The next panel is prefetched evenly over all tiles of this one, so that its first tile takes no misses.
+        if !block.next.is_null() && block.lines() > 0 {
+            sweep.fetch =
+                if panel + 1 < block.panels.end { weights.at(panel + 1, block.first_line) } else { block.next };
+            sweep.fetch_step = weights.kernel.bytes(1, width).div_ceil(rows.div_ceil(tiles.rows()));
+        }
+        sweep.panel = weights.at(panel, block.first_line);
+        sweep.row = 0;
+        sweep.column = columns.start;
+        sweep.columns = columns.len();
+
+        let mut tiles = tiles;
+        for (height, count) in heights(rows, tiles.rows()) {
+            sweep.rows = height;
+            let mut remaining = count;
+            if let (Some(widening), 0) = (widening, sweep.row) {
+                sweep.tiles = 1;
+                (widening.first_tile.covering(height, width).run)(sweep);
+                sweep.panel = block.widened.cast();
+                tiles = &sweep.isa.floats.f32.tiles;
+                remaining -= 1;
+            }
+            sweep.tiles = remaining;
+            (tiles.covering(height, width).run)(sweep);
+        }
+        block.finish.activate(sweep.isa, block.target.from(0, columns.start), rows, columns.len());
     }
 }

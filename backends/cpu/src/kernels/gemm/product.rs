@@ -1,30 +1,24 @@
 //! Cuts a product with packed weights into pieces for the threads, and into blocks for the caches.
 //!
-//! Few weights stay in the second cache while rows stream past them. Many weights stream, once, past a block of rows
-//! that stays there, and the depth is cut so that one panel's part stays in the first cache.
+//! Few weights stay in L2 while rows stream past them. Many weights stream, once, past a block of rows that stays
+//! there, and K is cut into slabs so that the part of a panel that is in use stays near too.
 
 use std::ops::Range;
 
 use tindra_backend::Result;
 
-use super::{Block, Left, PANEL, TILE_ROWS, Weights, multiply};
+use super::{Block, Left, Weights, multiply};
+use crate::kernels::cuts::{by_owner, piece_count, row_blocks, share, share_tiles};
 use crate::kernels::epilogue::Finish;
-use crate::kernels::{Call, PIECE_PRODUCTS, Rows, piece_count, share, share_tiles};
+use crate::kernels::{Call, Rows};
+use crate::simd::{MOST_LANES, l2_bytes};
 
-/// The most bytes of weights that count as few.
-const RESIDENT_WEIGHTS: usize = 160 << 10;
-/// The most lines of a panel that are used at once.
-const DEEPEST: usize = 384;
-/// The most rows in a block that weights stream past.
-const TALLEST: usize = 34 * TILE_ROWS;
-/// The rows whose pointers are listed at once, when rows stream.
-const STREAMED_ROWS: usize = 8 * TILE_ROWS;
-/// The floats of the left side that stay in the second cache.
-const RESIDENT_INPUTS: usize = 80 << 10;
-/// With this many rows, widening a 16-bit panel once is cheaper than doing so in each tile.
-const WIDENING_ROWS: usize = 5 * TILE_ROWS;
-/// Reading a weight from memory takes as long as multiplying it with this many rows.
-const ROWS_PER_FETCH: usize = 12;
+/// The most tiles in a block that weights stream past.
+const TALLEST: usize = 34;
+/// The tiles whose pointers are listed at once, when rows stream.
+const STREAMED_TILES: usize = 8;
+/// Reading a weight from memory takes as long as multiplying it with this many tiles of rows.
+const TILES_PER_FETCH: usize = 2;
 
 /// Says where the rows of the left side lie.
 pub trait RowSource {
@@ -40,142 +34,226 @@ impl RowSource for Rows {
 
 /// `rows` rows, each of `taps` runs of floats, times the weights. Each group of the weights takes the next part of
 /// each run, and gives the next columns of the result.
+///
+/// Nothing here depends on the threads, since the slabs decide the order of each sum.
+#[derive(Clone, Copy)]
 pub struct Product<'a> {
     weights: &'a Weights,
     rows: usize,
     taps: usize,
     /// The floats that one group reads in one tap.
     depth: usize,
+    tile_rows: usize,
     streams_rows: bool,
     widens: bool,
-    /// The depth is cut into `tap_cuts * depth_cuts` slabs; one of the two is 1, or else `tap_cuts` is `taps`.
+    /// K is cut into `tap_cuts * depth_cuts` slabs; one of the two is 1, or else `tap_cuts` is `taps`.
     tap_cuts: usize,
     depth_cuts: usize,
-    row_blocks: usize,
+}
+
+/// A product with its epilogue and its output.
+#[derive(Clone, Copy)]
+pub struct Projection<'a> {
+    pub product: Product<'a>,
+    pub finish: Finish,
+    pub target: Rows,
 }
 
 /// What one thread works with during a piece.
-struct Job<'a> {
-    call: &'a Call<'a>,
+struct Lane<'a> {
     source: &'a dyn RowSource,
-    finish: &'a Finish,
-    target: Rows,
-    scratch: *mut f32,
+    /// The table of rows, and after it room for a widened slab.
+    scratch: *mut u8,
     /// The rows and taps in the table, which the groups of a convolution share.
     listed: (Range<usize>, Range<usize>),
 }
 
 impl<'a> Product<'a> {
     pub fn new(weights: &'a Weights, rows: usize, taps: usize) -> Self {
+        let (kernel, deepest) = (weights.kernel, weights.isa.floats.deepest);
+        let tile_rows = kernel.tiles.rows();
         let depth = weights.lines / taps;
-        let widens = weights.is_narrow() && rows >= WIDENING_ROWS;
-        let streams_rows = weights.bytes() / weights.groups <= RESIDENT_WEIGHTS && rows > STREAMED_ROWS && !widens;
-        let (tap_cuts, depth_cuts) = if streams_rows || rows <= TILE_ROWS {
+        let widens = kernel.widening.as_ref().is_some_and(|widening| rows >= widening.fewest_rows);
+        let is_resident = weights.bytes() / weights.groups <= l2_bytes().min(1 << 20) * 5 / 16;
+        let streams_rows = is_resident && rows > STREAMED_TILES * tile_rows && !widens;
+        let (tap_cuts, depth_cuts) = if streams_rows || rows <= tile_rows {
             (1, 1)
         } else {
-            (taps.div_ceil((DEEPEST / depth.max(1)).max(1)), depth.div_ceil(DEEPEST).max(1))
+            (taps.div_ceil((deepest / depth.max(1)).max(1)), depth.div_ceil(deepest).max(1))
         };
-        let row_blocks = rows.div_ceil(if streams_rows { STREAMED_ROWS } else { TALLEST });
-        Self { weights, rows, taps, depth, streams_rows, widens, tap_cuts, depth_cuts, row_blocks }
+        Self { weights, rows, taps, depth, tile_rows, streams_rows, widens, tap_cuts, depth_cuts }
+    }
+
+    /// As [`Self::new`], for a caller that comes back with more rows while the weights are still in L2.
+    pub fn resident(weights: &'a Weights, rows: usize, taps: usize) -> Self {
+        Self { streams_rows: true, widens: false, tap_cuts: 1, depth_cuts: 1, ..Self::new(weights, rows, taps) }
     }
 
     /// The bytes of scratch that each thread needs.
     pub fn lane_bytes(&self) -> usize {
-        let rows = self.rows.min(if self.streams_rows { STREAMED_ROWS } else { TALLEST });
-        self.widened_length() * size_of::<f32>() + rows * self.taps.div_ceil(self.tap_cuts) * size_of::<*const f32>()
+        let widened_lines = if self.widens { self.weights.lines.min(self.weights.isa.floats.deepest) } else { 0 };
+        self.table_bytes() + widened_lines * self.weights.width * size_of::<f32>()
     }
 
-    /// The floats at the start of a thread's scratch that hold a widened slab. The table of rows follows them.
-    fn widened_length(&self) -> usize {
-        if self.widens { self.weights.lines.min(DEEPEST) * PANEL } else { 0 }
+    fn tallest(&self) -> usize {
+        if self.streams_rows { STREAMED_TILES } else { TALLEST }
+    }
+
+    fn table_bytes(&self) -> usize {
+        let rows = self.rows.min(self.tallest() * self.tile_rows);
+        (rows * self.taps.div_ceil(self.tap_cuts) * size_of::<*const f32>()).next_multiple_of(64)
+    }
+
+    fn slabs(&self) -> usize {
+        self.tap_cuts * self.depth_cuts
     }
 
     /// The taps of a slab, and its part of each.
     fn slab(&self, slab: usize) -> (Range<usize>, Range<usize>) {
-        let part = share(self.depth.div_ceil(PANEL), self.depth_cuts, slab % self.depth_cuts);
-        (share(self.taps, self.tap_cuts, slab / self.depth_cuts), part.start * PANEL..self.depth.min(part.end * PANEL))
+        if self.slabs() == 1 {
+            return (0..self.taps, 0..self.depth);
+        }
+        let part = share(self.depth.div_ceil(MOST_LANES), self.depth_cuts, slab % self.depth_cuts);
+        let taps = share(self.taps, self.tap_cuts, slab / self.depth_cuts);
+        (taps, part.start * MOST_LANES..self.depth.min(part.end * MOST_LANES))
+    }
+
+    /// The items of work in one block of rows: whole groups if rows stream, and otherwise panels.
+    fn items(&self) -> usize {
+        self.weights.groups * if self.streams_rows { 1 } else { self.weights.panel_count() }
+    }
+
+    /// Whether the two can [run together](Self::run_all).
+    pub fn is_like(&self, other: &Self) -> bool {
+        let shape = |x: &Self| (x.rows, x.taps, x.depth, x.streams_rows, x.tap_cuts, x.depth_cuts);
+        shape(self) == shape(other)
     }
 
     pub unsafe fn run(&self, call: &Call<'_>, source: &dyn RowSource, finish: &Finish, target: Rows) -> Result<()> {
-        let Weights { groups, lines, .. } = *self.weights;
-        let (panels, slabs) = (self.weights.panel_count(), self.tap_cuts * self.depth_cuts);
-        let block_rows = self.rows.div_ceil(self.row_blocks);
-        let blocks = self.row_blocks * groups;
-        let block_work = block_rows.max(ROWS_PER_FETCH) * lines.max(1) * panels * PANEL;
-        let piece = |blocks: Range<usize>, panels: Range<usize>, slabs: Range<usize>, lane: usize| {
-            let mut job = Job { call, source, finish, target, scratch: call.lane_scratch(lane), listed: (0..0, 0..0) };
-            for block in blocks {
-                self.run_block(
-                    &mut job,
-                    share_tiles(self.rows, TILE_ROWS, self.row_blocks, block / groups),
-                    block % groups,
-                    panels.clone(),
-                    slabs.clone(),
-                );
-            }
-        };
+        Self::run_all(call, source, &[Projection { product: *self, finish: *finish, target }])
+    }
 
-        if self.streams_rows || (block_work <= PIECE_PRODUCTS && blocks >= 2 * call.threads) {
-            let pieces = piece_count(blocks, blocks * block_work, PIECE_PRODUCTS, call.threads);
-            return call.for_each(pieces, |index, lane| {
-                piece(share(blocks, pieces, index), 0..panels, 0..slabs, lane);
-            });
+    /// Runs products of the same rows as one. They must be [alike](Self::is_like).
+    pub unsafe fn run_all(call: &Call<'_>, source: &dyn RowSource, parts: &[Projection<'a>]) -> Result<()> {
+        let first = &parts[0].product;
+        let Self { rows, tile_rows, .. } = *first;
+        let tiles = rows.div_ceil(tile_rows);
+        let lines = first.weights.lines;
+        let items_each: usize = parts.iter().map(|part| part.product.items()).sum();
+        let columns: usize = parts.iter().map(|part| part.product.weights.padded_columns()).sum();
+        let work = (tiles.max(TILES_PER_FETCH) * tile_rows * lines.max(1)).saturating_mul(columns);
+        let per_piece = call.isa.floats.piece;
+
+        // Cut the rows into blocks: as few as the cache allows, unless that leaves threads idle.
+        let fewest = tiles.div_ceil(first.tallest());
+        let threads = if work < per_piece / 12 { 1 } else { call.threads };
+        let blocks = row_blocks(tiles, fewest, items_each, usize::from(!first.streams_rows), threads);
+        let items = blocks * items_each;
+
+        // Successive pieces share their rows, so K is taken in phases whose part of them stays in L2.
+        let slabs = first.slabs();
+        let slab_bytes = (rows.div_ceil(blocks) * lines.div_ceil(slabs) * size_of::<f32>()).max(1);
+        let resident_slabs = (l2_bytes() * 5 / 8 / slab_bytes).max(1);
+        let shares_rows = first.taps == 1 && items_each > threads && work / blocks > per_piece;
+        let phases = if shares_rows { slabs.div_ceil(resident_slabs) } else { 1 };
+
+        let pieces = piece_count(items, work / phases, per_piece, call.threads);
+        for phase in 0..phases {
+            call.for_each(pieces, |piece, lane| {
+                let lane = &mut Lane { source, scratch: call.lane_scratch(lane), listed: (0..0, 0..0) };
+                for (block, items) in by_owner(share(items, pieces, piece), items_each) {
+                    let rows = share_tiles(rows, tile_rows, blocks, block);
+                    let mut earlier = 0;
+                    for part in parts {
+                        let own = items.start.saturating_sub(earlier)..items.end.saturating_sub(earlier);
+                        part.run_items(lane, &rows, own, &share(slabs, phases, phase));
+                        earlier += part.product.items();
+                    }
+                }
+            })?;
         }
-        // Successive pieces share their rows, so the depth is taken in phases whose part of them stays in the cache.
-        let slab_inputs = (block_rows * lines.div_ceil(slabs)).max(1);
-        let phases = if self.taps > 1 { 1 } else { slabs.div_ceil((RESIDENT_INPUTS / slab_inputs).max(1)) };
-        let threads = if blocks >= 4 * call.threads { 1 } else { call.threads };
-        let across = piece_count(panels, block_work / phases, PIECE_PRODUCTS, threads);
-        (0..phases).try_for_each(|phase| {
-            call.for_each(blocks * across, |index, lane| {
-                let block = index / across;
-                piece(block..block + 1, share(panels, across, index % across), share(slabs, phases, phase), lane);
-            })
-        })
+        Ok(())
+    }
+}
+
+impl Projection<'_> {
+    /// Computes some rows of a [resident](Product::resident) product, on this thread.
+    pub unsafe fn run_rows(&self, source: &dyn RowSource, rows: Range<usize>, scratch: *mut u8) {
+        let lane = &mut Lane { source, scratch, listed: (0..0, 0..0) };
+        let tile_rows = self.product.tile_rows;
+        let blocks = rows.len().div_ceil(STREAMED_TILES * tile_rows);
+        for block in (0..blocks).map(|block| share_tiles(rows.len(), tile_rows, blocks, block)) {
+            let block = rows.start + block.start..rows.start + block.end;
+            self.run_items(lane, &block, 0..self.product.items(), &(0..1));
+        }
+    }
+
+    /// Runs those of the `items` that it has.
+    unsafe fn run_items(&self, lane: &mut Lane<'_>, rows: &Range<usize>, items: Range<usize>, slabs: &Range<usize>) {
+        let items = items.start..items.end.min(self.product.items());
+        let panels = self.product.weights.panel_count();
+        if self.product.streams_rows {
+            items.for_each(|group| self.run_block(lane, rows, group, 0..panels, slabs));
+        } else if !items.is_empty() {
+            by_owner(items, panels).for_each(|(group, panels)| self.run_block(lane, rows, group, panels, slabs));
+        }
     }
 
     unsafe fn run_block(
         &self,
-        job: &mut Job<'_>,
-        rows: Range<usize>,
+        lane: &mut Lane<'_>,
+        rows: &Range<usize>,
         group: usize,
         panels: Range<usize>,
-        slabs: Range<usize>,
+        slabs: &Range<usize>,
     ) {
-        let Job { call, source, finish, target, scratch, .. } = *job;
-        let table = scratch.add(self.widened_length()).cast();
-        let column = group * self.weights.columns + panels.start * PANEL;
-        let columns = self.weights.columns.min(panels.end * PANEL) - panels.start * PANEL;
-        let (target, mut finish) = (target.from(rows.start, column), finish.from(rows.start, column));
+        let product = &self.product;
+        let weights = product.weights.group(group);
+        let table = lane.scratch.cast();
+        let widened =
+            if product.widens { lane.scratch.add(product.table_bytes()).cast() } else { std::ptr::null_mut() };
+        let target = self.target.from(rows.start, group * weights.columns);
+        let mut finish = self.finish.from(rows.start, group * weights.columns);
         // Taking the residual first lets the result lie over it.
         let first_addend =
             if finish.scale.is_null() { std::mem::replace(&mut finish.residual, Rows::NONE) } else { Rows::NONE };
-        let weights_at = |panel: usize, slab: usize| {
-            let (taps, part) = self.slab(slab);
-            self.weights.group(group).from(panel, taps.start * self.depth + part.start)
+        let first_line = |slab: usize| {
+            let (taps, part) = product.slab(slab);
+            taps.start * product.depth + part.start
         };
+
         for slab in slabs.clone() {
-            let (taps, part) = self.slab(slab);
-            if job.listed != (rows.clone(), taps.clone()) {
-                source.list(rows.clone(), taps.clone(), table);
-                job.listed = (rows.clone(), taps.clone());
+            let (taps, part) = product.slab(slab);
+            if lane.listed != (rows.clone(), taps.clone()) {
+                lane.source.list(rows.clone(), taps.clone(), table);
+                lane.listed = (rows.clone(), taps.clone());
             }
-            let offset = group * self.depth + part.start;
-            let left = Left { table, stride: rows.len(), taps: taps.len(), offset, depth: part.len() };
-            let next = if slab + 1 < slabs.end {
-                weights_at(panels.start, slab + 1)
+            let offset = group * product.depth + part.start;
+            let left = Left { table, stride: rows.len(), taps: taps.len(), offset, depth: part.len(), step: 1 };
+            let next = if product.streams_rows {
+                std::ptr::null_mut()
+            } else if slab + 1 < slabs.end {
+                weights.at(panels.start, first_line(slab + 1))
             } else {
-                weights_at(panels.end, slabs.start)
+                // After the last panel come the next block's, or the next weights in memory.
+                let is_last = panels.end == weights.count() && rows.end < product.rows;
+                weights.at(if is_last { 0 } else { panels.end }, first_line(slabs.start))
             };
             let block = Block {
+                left,
+                rows: rows.len(),
+                weights,
+                panels: panels.clone(),
+                first_line: first_line(slab),
                 addend: if slab == 0 { first_addend } else { target },
-                finish: if slab + 1 == self.tap_cuts * self.depth_cuts { finish } else { Finish::NONE },
-                goes_across: self.streams_rows,
-                widened: if self.widens { scratch } else { std::ptr::null_mut() },
-                next: if self.streams_rows { std::ptr::null() } else { next.start },
-                ..Block::new(left, rows.len(), weights_at(panels.start, slab), columns, target)
+                finish: if slab + 1 == product.slabs() { finish } else { Finish::NONE },
+                target,
+                goes_across: product.streams_rows,
+                next,
+                ahead: Rows::NONE,
+                widened,
             };
-            multiply(call.isa, &block);
+            multiply(product.weights.isa, &block);
         }
     }
 }

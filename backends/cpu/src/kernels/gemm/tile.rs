@@ -1,178 +1,234 @@
-//! The innermost loop: up to six rows by one panel, summed in registers.
+//! The innermost loop: a few rows by one panel, summed in registers. Each instruction set picks its own shapes of it.
 
-use super::{Format, PANEL, Panels};
+use super::Left;
+use super::format::Encoding;
 use crate::kernels::Rows;
 use crate::kernels::epilogue::Finish;
-use crate::simd::{LANES, Vector, prefetch};
+use crate::simd::{CACHE_LINE, Isa, MOST_LANES, Vector, dispatch, prefetch, prefetch_l2};
 
-/// The lines that one turn of the loop consumes.
-pub const UNROLL: usize = 4;
+/// The cache lines of [`Sweep::ahead`] that one tile can ask for.
+pub const AHEAD_LINES: usize = 32;
 
-/// A line of tiles, down one panel or across several.
-pub struct Sweep<'a> {
-    /// For each tap, `table_stride` apart, a pointer for each row.
-    pub table: *const *const f32,
-    pub table_stride: usize,
-    pub taps: usize,
-    /// Added to each pointer.
-    pub offset: usize,
-    /// The elements read through each pointer.
-    pub depth: usize,
-    pub panels: Panels,
+/// A run of tiles, down one panel or across several. Running it leaves `row`, `column` and `fetch` at its end.
+pub struct Sweep {
+    pub isa: Isa,
+    pub left: Left,
     /// What each column's sums start from; null for 0.
     pub start: *const f32,
     /// Added to the sums before they are finished; may be absent.
     pub addend: Rows,
-    pub finish: &'a Finish,
+    /// It has a bias only if it has a scale.
+    pub finish: Finish,
     pub target: Rows,
 
+    pub panel: *const u8,
+    /// The bytes from one tile's panel to the next, or 0 to go down.
+    pub panel_step: usize,
     pub row: usize,
-    pub panel: usize,
-    /// The columns of each tile that exist.
-    pub width: usize,
+    pub column: usize,
+    /// Those of each tile that exist.
+    pub rows: usize,
+    pub columns: usize,
     pub tiles: usize,
-    pub goes_across: bool,
-    /// The weights that will be wanted next. Each turn fetches two lines of the cache, `fetch_step` bytes apart.
+
+    /// What will be read next, and how many bytes of it are prefetched with each line.
     pub fetch: *const u8,
     pub fetch_step: usize,
+    /// A matrix of which each tile prefetches the part that lies where the tile does.
+    pub ahead: Rows,
+    /// From that part's start to each of its cache lines, in floats.
+    pub ahead_offsets: [u32; AHEAD_LINES],
+    /// Where a widening tile leaves its panel.
+    pub widened: *mut f32,
 }
 
-#[inline(always)]
-pub unsafe fn load_line<V: Vector, const FORMAT: u8>(line: *const u8) -> [V; 2] {
-    match Format::from_code(FORMAT) {
-        Format::F32 => [V::load(line.cast()), V::load(line.cast::<f32>().add(LANES))],
-        Format::F16 => [V::load_f16(line.cast()), V::load_f16(line.cast::<u16>().add(LANES))],
-        Format::Bf16 => {
-            let pairs = V::load(line.cast());
-            [pairs.shift_left::<16>(), pairs.and(V::splat(f32::from_bits(0xffff_0000)))]
-        }
-    }
+/// What else a tile does with its operands.
+pub mod mode {
+    pub const PLAIN: u8 = 0;
+    /// It writes [`Sweep::widened`](super::Sweep::widened).
+    pub const WIDENING: u8 = 1;
+    /// It heeds [`Left::step`](super::Left::step).
+    pub const STRIDED: u8 = 2;
 }
 
+/// Runs tiles of `ROWS` rows and `WIDE` vectors.
+///
+/// A small tile has too few sums to hide the latency of a multiply-add, so it keeps `SETS` sets of them, which take
+/// turns. That changes the rounding, and threads decide which tile a row gets. So all tiles of one width that have
+/// three rows or more must agree in `SETS`; only products of fewer rows use the others.
 #[inline(always)]
-pub unsafe fn widen<V: Vector, const FORMAT: u8>(from: *const u8, lines: usize, to: *mut f32) {
-    for line in 0..lines {
-        let [low, high] = load_line::<V, FORMAT>(from.add(line * Format::from_code(FORMAT).line_bytes()));
-        low.store(to.add(line * PANEL));
-        high.store(to.add(line * PANEL + LANES));
-    }
-}
-
-/// Computes tiles of `ROWS` rows and `WIDE` vectors. A short tile has too few sums to hide the latency of a
-/// multiply-add, so it keeps `SETS` sets of them, which take turns. Returns how far the prefetching got.
-#[inline(always)]
-pub unsafe fn sweep<V: Vector, const ROWS: usize, const SETS: usize, const WIDE: usize, const FORMAT: u8>(
-    sweep: &Sweep<'_>,
-) -> *const u8 {
-    let line_bytes = Format::from_code(FORMAT).line_bytes();
-    let (mut row, mut panel, mut fetch) = (sweep.row, sweep.panel, sweep.fetch);
-    let (depth, fetch_step) = (sweep.depth, sweep.fetch_step);
-    for _ in 0..sweep.tiles {
-        let column = panel * PANEL;
-        // The tile below this one: a shallow tile is over before its own lines could arrive.
-        for i in ROWS..2 * ROWS {
-            prefetch(sweep.target.at(row + i, column));
-        }
-        if !sweep.addend.start.is_null() && sweep.addend.start != sweep.target.start {
-            for i in ROWS..2 * ROWS {
-                prefetch(sweep.addend.at(row + i, column));
-            }
-        }
-        let mut sets = [[[V::zero(); WIDE]; ROWS]; SETS];
-        if !sweep.start.is_null() {
-            for j in 0..WIDE {
-                let start =
-                    V::load_up_to(sweep.start.wrapping_add(column + j * LANES), sweep.width.saturating_sub(j * LANES));
-                for i in 0..ROWS {
-                    sets[0][i][j] = start;
-                }
-            }
-        }
-        let mut line = sweep.panels.start.add(panel * sweep.panels.stride).cast_const();
-        for tap in 0..sweep.taps {
-            let mut inputs = [std::ptr::null(); ROWS];
-            for i in 0..ROWS {
-                inputs[i] = (*sweep.table.add(tap * sweep.table_stride + row + i)).add(sweep.offset);
-            }
-            macro_rules! step {
-                ($set:expr, $k:expr, $line:expr) => {{
-                    let weights = load_line::<V, FORMAT>($line);
-                    for i in 0..ROWS {
-                        let input = V::splat(*inputs[i].add($k));
-                        for j in 0..WIDE {
-                            sets[$set][i][j] = input.mul_add(weights[j], sets[$set][i][j]);
-                        }
-                    }
-                }};
-            }
-            let mut k = 0;
-            while k + UNROLL <= depth {
-                prefetch(fetch);
-                step!(0, k, line);
-                step!(1 % SETS, k + 1, line.add(line_bytes));
-                prefetch(fetch.wrapping_add(fetch_step));
-                step!(2 % SETS, k + 2, line.add(2 * line_bytes));
-                step!(3 % SETS, k + 3, line.add(3 * line_bytes));
-                (k, line, fetch) = (k + UNROLL, line.add(UNROLL * line_bytes), fetch.wrapping_add(2 * fetch_step));
-            }
-            while k < depth {
-                step!(0, k, line);
-                (k, line) = (k + 1, line.add(line_bytes));
-            }
-        }
-        let mut sums = sets[0];
-        for set in 1..SETS {
-            for i in 0..ROWS {
-                for j in 0..WIDE {
-                    sums[i][j] = sums[i][j] + sets[set][i][j];
-                }
-            }
-        }
-        if sweep.width == WIDE * LANES {
-            store::<V, ROWS, WIDE, true>(sweep, sums, row, column);
-        } else {
-            store::<V, ROWS, WIDE, false>(sweep, sums, row, column);
-        }
-        (row, panel) = if sweep.goes_across { (row, panel + 1) } else { (row + ROWS, panel) };
-    }
-    fetch
-}
-
-#[inline(always)]
-unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize, const FULL: bool>(
-    sweep: &Sweep<'_>,
-    mut sums: [[V; WIDE]; ROWS],
-    row: usize,
-    column: usize,
+pub unsafe fn sweep<V: Vector, E: Encoding, const ROWS: usize, const WIDE: usize, const SETS: usize, const MODE: u8>(
+    sweep: &mut Sweep,
 ) {
-    if !FULL {
-        // An edge is rare enough for a loop, which spares the instruction cache an unrolled copy with masks.
-        let copy = sums;
-        let spilled = std::hint::black_box(&copy);
-        for index in 0..std::hint::black_box(ROWS * WIDE) {
-            let (i, j) = (index / WIDE, index % WIDE);
-            let (at, remaining) = ((row + i, column + j * LANES), sweep.width.saturating_sub(j * LANES));
-            let mut sum = [[spilled[i][j]]];
-            if !sweep.addend.start.is_null() {
-                sum[0][0] = sum[0][0] + V::load_up_to(sweep.addend.at(at.0, at.1), remaining);
-            }
-            sweep.finish.apply::<V, 1, 1, false>(&mut sum, at, (1, remaining));
-            sum[0][0].store_up_to(sweep.target.at(at.0, at.1), remaining);
+    for _ in 0..sweep.tiles {
+        let sums = accumulate::<V, E, ROWS, WIDE, SETS, MODE>(sweep);
+        let fewest_columns = if V::HAS_MASKS { (WIDE - 1) * V::LANES + 1 } else { WIDE * V::LANES };
+        if sweep.rows == ROWS && sweep.columns >= fewest_columns {
+            store(sweep, sums);
+        } else {
+            let spilled = sums;
+            store_edge(sweep, Rows { start: (&raw const spilled).cast_mut().cast(), stride: WIDE * V::LANES });
         }
-        return;
+        if sweep.panel_step == 0 {
+            sweep.row += sweep.rows;
+        } else {
+            sweep.column += WIDE * V::LANES;
+            sweep.panel = sweep.panel.wrapping_add(sweep.panel_step);
+        }
     }
-    let (addend, target) = (sweep.addend, sweep.target);
-    if !addend.start.is_null() {
+}
+
+#[inline(always)]
+unsafe fn accumulate<
+    V: Vector,
+    E: Encoding,
+    const ROWS: usize,
+    const WIDE: usize,
+    const SETS: usize,
+    const MODE: u8,
+>(
+    sweep: &mut Sweep,
+) -> [[V; WIDE]; ROWS] {
+    let Left { table, stride, taps, offset, depth, step } = sweep.left;
+    let step = if MODE == mode::STRIDED { step } else { 1 };
+    let line_bytes = WIDE * V::LANES * E::BYTES;
+    // A turn of the loop takes some 24 cycles on any set, and has time for two prefetches. A flat tile waits for
+    // memory, and asks for all that it will need.
+    let is_wide = V::LANES == MOST_LANES;
+    let unroll = if is_wide && WIDE > 1 { 2 } else { 4 };
+    let fetches = if ROWS <= 2 { (unroll * line_bytes).div_ceil(CACHE_LINE) } else { 2 };
+    let fetch_spacing = sweep.fetch_step * unroll / fetches;
+
+    let ahead = sweep.ahead.at(sweep.row, sweep.column);
+    if !is_wide {
+        for i in 0..ROWS {
+            prefetch(ahead.wrapping_add(i * sweep.ahead.stride));
+        }
+    }
+
+    let mut sets = [[[V::zero(); WIDE]; ROWS]; SETS];
+    if !sweep.start.is_null() {
+        for j in 0..WIDE {
+            let from = sweep.start.wrapping_add(sweep.column + j * V::LANES);
+            let start = V::load_up_to(from, sweep.columns.saturating_sub(j * V::LANES));
+            for i in 0..ROWS {
+                sets[0][i][j] = start;
+            }
+        }
+    }
+
+    let mut line = sweep.panel;
+    let mut widened = sweep.widened;
+    let mut fetch = sweep.fetch;
+    for tap in 0..taps {
+        let mut inputs = [std::ptr::null(); ROWS];
+        for i in 0..ROWS {
+            // Rows that do not exist repeat the last.
+            inputs[i] = (*table.add(tap * stride + sweep.row + i.min(sweep.rows - 1))).add(offset);
+        }
+        macro_rules! multiply_line {
+            ($set:expr, |$i:ident| $input:expr) => {{
+                let mut weights = [V::zero(); WIDE];
+                for j in 0..WIDE {
+                    weights[j] = E::load(line, j);
+                    if MODE == mode::WIDENING {
+                        weights[j].store(widened);
+                        widened = widened.add(V::LANES);
+                    }
+                }
+                for $i in 0..ROWS {
+                    let input: V = $input;
+                    for j in 0..WIDE {
+                        sets[$set % SETS][$i][j] = input.mul_add(weights[j], sets[$set % SETS][$i][j]);
+                    }
+                }
+                line = line.add(line_bytes);
+            }};
+        }
+
+        let mut k = 0;
+        while k + unroll <= depth {
+            for _ in 0..fetches {
+                if is_wide {
+                    prefetch_l2(fetch)
+                } else {
+                    prefetch(fetch)
+                }
+                fetch = fetch.wrapping_add(fetch_spacing);
+            }
+            if is_wide && ROWS > 2 {
+                // So many lines at once would fill the queue of misses, and stall the loads of weights.
+                prefetch_l2(ahead.wrapping_add(sweep.ahead_offsets[k / unroll % AHEAD_LINES] as usize));
+            }
+            if V::MULTIPLIES_BY_LANE && MODE != mode::STRIDED {
+                let mut fours = [V::zero(); ROWS];
+                for i in 0..ROWS {
+                    fours[i] = V::load_four(inputs[i].add(k));
+                }
+                multiply_line!(0, |i| fours[i].splat_lane::<0>());
+                multiply_line!(1, |i| fours[i].splat_lane::<1>());
+                multiply_line!(2, |i| fours[i].splat_lane::<2>());
+                multiply_line!(3, |i| fours[i].splat_lane::<3>());
+            } else {
+                multiply_line!(0, |i| V::splat(*inputs[i].add(k * step)));
+                multiply_line!(1, |i| V::splat(*inputs[i].add((k + 1) * step)));
+                if const { V::LANES < MOST_LANES || WIDE == 1 } {
+                    multiply_line!(2, |i| V::splat(*inputs[i].add((k + 2) * step)));
+                    multiply_line!(3, |i| V::splat(*inputs[i].add((k + 3) * step)));
+                }
+            }
+            k += unroll;
+        }
+        while k < depth {
+            multiply_line!(0, |i| V::splat(*inputs[i].add(k * step)));
+            k += 1;
+        }
+    }
+    sweep.fetch = fetch;
+
+    let mut sums = sets[0];
+    for set in 1..SETS {
         for i in 0..ROWS {
             for j in 0..WIDE {
-                sums[i][j] = sums[i][j] + V::load(addend.at(row + i, column + j * LANES));
+                sums[i][j] = sums[i][j] + sets[set][i][j];
             }
         }
     }
-    sweep.finish.apply::<V, ROWS, WIDE, true>(&mut sums, (row, column), (ROWS, WIDE * LANES));
+    sums
+}
+
+/// Finishes a tile whose vectors are all whole, but for the last where the set has masks.
+#[inline(always)]
+unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(sweep: &Sweep, mut sums: [[V; WIDE]; ROWS]) {
+    let Sweep { row, column, addend, target, .. } = *sweep;
+    let last_lanes = if V::HAS_MASKS { sweep.columns - (WIDE - 1) * V::LANES } else { V::LANES };
+    let addend = Finish { residual: addend, ..Finish::NONE };
+    addend.apply(&mut sums, (row, column), (ROWS, last_lanes));
+    sweep.finish.apply(&mut sums, (row, column), (ROWS, last_lanes));
     for i in 0..ROWS {
-        for j in 0..WIDE {
-            sums[i][j].store(target.at(row + i, column + j * LANES));
+        for j in 0..WIDE - 1 {
+            sums[i][j].store(target.at(row + i, column + j * V::LANES));
+        }
+        sums[i][WIDE - 1].store_up_to(target.at(row + i, column + (WIDE - 1) * V::LANES), last_lanes);
+    }
+}
+
+/// Finishes any tile to the same bits, from memory. Edges are rare enough to share one loop.
+#[inline(never)]
+unsafe fn store_edge(sweep: &Sweep, sums: Rows) {
+    #[inline(always)]
+    unsafe fn by_vectors<V: Vector>(sweep: &Sweep, sums: Rows) {
+        let addend = Finish { residual: sweep.addend, ..Finish::NONE };
+        for i in 0..sweep.rows {
+            for j in (0..sweep.columns).step_by(V::LANES) {
+                let place = (sweep.row + i, sweep.column + j);
+                let remaining = sweep.columns - j;
+                let mut sum = [[V::load(sums.at(i, j))]];
+                addend.apply(&mut sum, place, (1, remaining));
+                sweep.finish.apply(&mut sum, place, (1, remaining));
+                sum[0][0].store_up_to(sweep.target.at(place.0, place.1), remaining);
+            }
         }
     }
+    dispatch!(sweep.isa, by_vectors(sweep, sums));
 }

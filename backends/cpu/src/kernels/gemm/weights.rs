@@ -1,28 +1,33 @@
 //! Packs constants once, straight from their file: each thread reads a piece that fits its cache and writes it where
 //! it belongs. A matrix is kept in 16 bits if that loses nothing, which halves the time to stream it.
 
+use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tindra_backend::{Parallel, Result};
 use tindra_ir::{Constant, DType};
 
-use super::tile::load_line;
-use super::{Format, PANEL, Panels, pack_columns, pack_rows, with_format};
+use super::{FloatKernel, Format, Panels};
 use crate::kernels::Rows;
 use crate::kernels::convert::read_floats;
+use crate::kernels::transpose::transpose;
 use crate::memory::{Block, Store, prefault};
-use crate::simd::portable::Portable;
-use crate::simd::{Isa, LANES, Vector};
+use crate::simd::Isa;
 
 /// The elements that a thread reads at once.
 const PIECE: usize = 48 << 10;
+/// About how many lines of a panel are transposed at once.
+const TRANSPOSED_LINES: usize = 64;
 
 /// Packed weights: for each of `groups` matrices of `lines` by `columns`, its panels.
 #[derive(Clone)]
 pub struct Weights {
     block: Block,
-    format: Format,
+    pub isa: Isa,
+    pub kernel: &'static FloatKernel,
+    /// Of each panel but a group's last.
+    pub width: usize,
     pub groups: usize,
     pub lines: usize,
     pub columns: usize,
@@ -31,11 +36,12 @@ pub struct Weights {
 impl Weights {
     /// The panels in one group.
     pub fn panel_count(&self) -> usize {
-        self.columns.div_ceil(PANEL)
+        self.columns.div_ceil(self.width)
     }
 
-    pub fn is_narrow(&self) -> bool {
-        self.format != Format::F32
+    /// The columns that tiles compute, over all groups.
+    pub fn padded_columns(&self) -> usize {
+        self.groups * self.columns.next_multiple_of(self.kernel.column_step)
     }
 
     pub fn bytes(&self) -> usize {
@@ -43,16 +49,18 @@ impl Weights {
     }
 
     pub fn group(&self, group: usize) -> Panels {
-        let stride = self.lines * self.format.line_bytes();
-        Panels { start: self.block.start(), stride, format: self.format }.from(group * self.panel_count(), 0)
+        let Self { kernel, lines, columns, width, .. } = *self;
+        let first = Panels { kernel, start: self.block.start(), lines, columns, width };
+        if group == 0 { first } else { Panels { start: first.start.wrapping_add(group * first.bytes()), ..first } }
     }
 
     /// Writes one column of the first group to `to`.
     pub unsafe fn unpack_column(&self, column: usize, to: *mut f32) {
-        let (panel, place) = (self.group(0).from(column / PANEL, 0), column % PANEL);
-        with_format!(self.format, FORMAT => for line in 0..self.lines {
-            *to.add(line) = load_line::<Portable, FORMAT>(panel.from(0, line).start)[place / LANES].to_array()[place % LANES];
-        });
+        let (panels, panel) = (self.group(0), column / self.width);
+        let (start, width, place) = (panels.at(panel, 0), panels.width_of(panel), column % self.width);
+        for line in 0..self.lines {
+            *to.add(line) = (self.kernel.weight)(start, width, (line, place));
+        }
     }
 }
 
@@ -64,8 +72,8 @@ pub struct Matrix {
     pub columns: usize,
     /// `None` if it is stored line by line. Otherwise column by column, with this many taps for each channel.
     pub transposed_taps: Option<usize>,
-    /// Whether its reader understands the 16-bit formats, or can multiply bytes as they are.
-    pub may_narrow: bool,
+    /// Whether Winograd's algorithm may read it, which understands only the plainest layout.
+    pub is_for_winograd: bool,
 }
 
 /// Moves constants into a program's store.
@@ -73,8 +81,16 @@ pub struct Packer<'a> {
     pub store: Store,
     pub isa: Isa,
     parallel: &'a dyn Parallel,
-    /// For each thread, the bytes as read and as floats.
-    buffers: Vec<Mutex<(Vec<f32>, Vec<f32>)>>,
+    /// For each thread.
+    buffers: Vec<Mutex<Buffers>>,
+}
+
+/// A piece of a constant on its way into panels.
+#[derive(Default)]
+struct Buffers {
+    as_read: Vec<f32>,
+    widened: Vec<f32>,
+    transposed: Vec<f32>,
 }
 
 impl<'a> Packer<'a> {
@@ -126,10 +142,16 @@ impl<'a> Packer<'a> {
     pub fn pack(&mut self, constant: &Constant, matrix: Matrix) -> Result<Weights> {
         let Matrix { groups, lines, columns, .. } = matrix;
         assert_eq!(groups * lines * columns, constant.shape().iter().product::<usize>());
-        let narrow = if matrix.may_narrow { self.promising_formats(constant)? } else { Vec::new() };
-        for format in narrow.into_iter().chain([Format::F32]) {
-            let block = self.store.allocate(groups * columns.div_ceil(PANEL) * lines * format.line_bytes())?;
-            let weights = Weights { block, format, groups, lines, columns };
+        let (isa, floats) = (self.isa, self.isa.floats);
+        let narrow = if matrix.is_for_winograd { Vec::new() } else { self.promising_formats(constant)? };
+        let padded = |kernel: &FloatKernel| columns.next_multiple_of(kernel.column_step);
+        // A 16-bit kernel has only wide panels, and few columns would leave them mostly empty.
+        let is_dense = |kernel: &&FloatKernel| padded(kernel) * 7 <= padded(floats.f32).max(16) * 8;
+        let narrow = narrow.into_iter().map(|format| floats.of(format)).filter(is_dense);
+        for kernel in narrow.chain([floats.f32]) {
+            let width = if matrix.is_for_winograd { floats.winograd.columns } else { kernel.panel_width(columns) };
+            let block = self.store.allocate(groups * kernel.bytes(lines, padded(kernel)))?;
+            let weights = Weights { block, isa, kernel, width, groups, lines, columns };
             if self.store.only_counts() || weights.bytes() == 0 || self.fill(constant, matrix, &weights)? {
                 return Ok(weights);
             }
@@ -141,7 +163,7 @@ impl<'a> Packer<'a> {
     /// The 16-bit formats that hold a sample from the middle.
     fn promising_formats(&self, constant: &Constant) -> Result<Vec<Format>> {
         let count: usize = constant.shape().iter().product();
-        self.with_floats(constant, count / 2, (count - count / 2).min(256), 0, |sample| {
+        self.with_floats(constant, count / 2, (count - count / 2).min(256), 0, |sample, _| {
             let in_bf16 = sample.iter().all(|x| x.to_bits() & 0xffff == 0);
             let in_f16 = sample.iter().all(|&x| half::f16::from_f32(x).to_f32() == x);
             // A sample proves nothing, so an estimate, which reads no more, must not count on it.
@@ -152,26 +174,27 @@ impl<'a> Packer<'a> {
         })
     }
 
-    /// Reads `count` elements from `first` on, as `f32`.
+    /// Reads `count` elements from `first` on as `f32`, for `visit`, which also gets a spare buffer.
     fn with_floats<R>(
         &self,
         constant: &Constant,
         first: usize,
         count: usize,
         lane: usize,
-        visit: impl FnOnce(&mut [f32]) -> R,
+        visit: impl FnOnce(&mut [f32], &mut Vec<f32>) -> R,
     ) -> Result<R> {
         let mut buffers = self.buffers[lane].lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        let ((raw, widened), width) = (&mut *buffers, constant.dtype().bits() / 8);
+        let Buffers { as_read: raw, widened, transposed } = &mut *buffers;
+        let width = constant.dtype().bits() / 8;
         raw.resize(raw.len().max(count), 0.0);
         constant.read(first * width, &mut bytemuck::cast_slice_mut(raw)[..count * width])?;
         if constant.dtype() == DType::F32 {
-            return Ok(visit(&mut raw[..count]));
+            return Ok(visit(&mut raw[..count], transposed));
         }
         widened.resize(count, 0.0);
         // SAFETY: both buffers hold `count` elements.
         unsafe { read_floats(constant.dtype(), raw.as_ptr().cast(), 1, widened.as_mut_ptr(), count) };
-        Ok(visit(widened))
+        Ok(visit(widened, transposed))
     }
 
     /// Whether the format held every element.
@@ -179,9 +202,9 @@ impl<'a> Packer<'a> {
         let Matrix { groups, lines, columns, transposed_taps, .. } = matrix;
         let (outer, inner) = if transposed_taps.is_some() { (columns, lines) } else { (lines, columns) };
         let each = if transposed_taps.is_some() {
-            (PIECE / inner).max(1).next_multiple_of(PANEL)
+            (PIECE / inner).max(1).next_multiple_of(weights.width)
         } else {
-            (PIECE / inner).max(8)
+            (PIECE / inner).max(8).next_multiple_of(weights.kernel.block_lines)
         };
         let (per_group, is_exact) = (outer.div_ceil(each), AtomicBool::new(true));
         self.try_each(groups * per_group, |piece, lane| {
@@ -190,15 +213,13 @@ impl<'a> Packer<'a> {
             if !is_exact.load(Ordering::Relaxed) {
                 return Ok(());
             }
-            self.with_floats(constant, (group * outer + first) * inner, count * inner, lane, |floats| {
+            self.with_floats(constant, (group * outer + first) * inner, count * inner, lane, |floats, spare| {
                 let (from, panels) = (Rows { start: floats.as_mut_ptr(), stride: inner }, weights.group(group));
                 // SAFETY: `floats` has `count` rows, the block has room for all panels, and no two pieces share a line.
                 let exact = unsafe {
                     match transposed_taps {
-                        Some(taps) => {
-                            pack_columns::<true>(self.isa, from, (lines, taps), count, panels.from(first / PANEL, 0))
-                        }
-                        None => pack_rows::<true>(self.isa, from, count, columns, panels.from(0, first)),
+                        Some(taps) => pack_columns(self.isa, from, first..first + count, taps, &panels, spare),
+                        None => pack_lines(from, first..first + count, &panels),
                     }
                 };
                 is_exact.fetch_and(exact, Ordering::Relaxed);
@@ -206,4 +227,41 @@ impl<'a> Packer<'a> {
         })?;
         Ok(is_exact.into_inner())
     }
+}
+
+/// Packs these lines of every panel from a row for each. Says whether that lost nothing.
+unsafe fn pack_lines(from: Rows, lines: Range<usize>, panels: &Panels) -> bool {
+    (0..panels.count()).all(|panel| panels.pack(panel, lines.clone(), from.from(0, panel * panels.width), true))
+}
+
+/// Packs the panels of these columns from a row for each. Says whether that lost nothing.
+///
+/// A row is in the order `[channel, tap]`, as a convolution's filters are, and the lines in `[tap, channel]`.
+unsafe fn pack_columns(
+    isa: Isa,
+    from: Rows,
+    columns: Range<usize>,
+    taps: usize,
+    panels: &Panels,
+    spare: &mut Vec<f32>,
+) -> bool {
+    let channels = panels.lines / taps;
+    let at_once = TRANSPOSED_LINES.div_ceil(taps).next_multiple_of(panels.kernel.block_lines);
+    spare.resize(spare.len().max(at_once * taps * panels.width), 0.0);
+    let transposed = Rows { start: spare.as_mut_ptr(), stride: panels.width };
+
+    let mut is_exact = true;
+    for panel in columns.start / panels.width..columns.end.div_ceil(panels.width) {
+        let own = panels.columns_of(panel);
+        for channel in (0..channels).step_by(at_once) {
+            let count = at_once.min(channels - channel);
+            transpose(isa, from.from(own.start - columns.start, channel * taps), transposed, count * taps, own.len());
+            for tap in 0..taps {
+                let of_tap = Rows { start: transposed.at(tap, 0), stride: taps * transposed.stride };
+                let first_line = tap * channels + channel;
+                is_exact &= panels.pack(panel, first_line..first_line + count, of_tap, true);
+            }
+        }
+    }
+    is_exact
 }

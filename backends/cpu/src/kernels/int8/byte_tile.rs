@@ -1,60 +1,167 @@
-//! The innermost loop of a product of bytes as they are: up to four rows by one panel.
+//! The innermost loop of a product of bytes as they are. Each instruction set picks its own shapes of it.
 
-use super::weights::Quads;
-use super::{ByteWeights, QUAD, TILE_ROWS, cover_rows, load_pair, splat_quad, store_pair};
+use super::weights::{PanelFacts, Quads};
+use super::{PANEL, QUAD, splat_quad};
 use crate::kernels::Rows;
-use crate::simd::{Isa, Vector, dispatch, prefetch};
+use crate::simd::{CACHE_LINE, Vector, prefetch, prefetch_l2};
 
-pub struct ByteTiles<'a> {
-    pub weights: &'a ByteWeights,
-    pub panel: usize,
-    /// Each row can be read for all the weights' steps.
-    pub inputs: Rows<u8>,
-    pub zero_point: u8,
-    pub sums: Rows,
+/// How far a flat tile, which uses each weight once, prefetches ahead of itself.
+const STREAM_AHEAD: usize = 16;
+/// The prefetches in each two steps of a tile, for each of its panels.
+const fn fetches(panels: usize) -> usize {
+    panels.div_ceil(2)
 }
 
-impl ByteTiles<'_> {
-    /// Writes the sums of the inputs, less their zero point, times the weights.
-    pub unsafe fn multiply(&self, isa: Isa, rows: usize) {
-        cover_rows!(isa, sweep(self), rows);
+/// A run of tiles down some panels. Running it leaves `table`, `sums` and `fetch` at its end.
+pub struct ByteSweep {
+    /// A pointer to each row, which can be read for all steps.
+    pub table: *const *const u8,
+    /// Those of each tile that exist.
+    pub rows: usize,
+    pub tiles: usize,
+    /// The first panel, which the others follow.
+    pub weights: *const Quads,
+    pub facts: *const PanelFacts,
+    /// An even number.
+    pub steps: usize,
+    /// Of the inputs, as the tile reads them.
+    pub zero_point: i32,
+    /// Gets the sums of the inputs, less their zero point, times the weights. It needs room for whole tiles.
+    pub sums: Rows,
+    /// The weights that will be wanted next, and how many bytes of them to prefetch for each two steps of a panel.
+    pub fetch: *const u8,
+    pub fetch_step: usize,
+}
+
+/// An instruction set's dot product of bytes.
+pub trait Dot {
+    type V: Vector;
+    /// Whether two steps are added in 16 bits, by [`Self::dot8`].
+    const JOINS_STEPS: bool = false;
+    /// Whether the panels can have leftovers.
+    const IS_BUDGETED: bool = false;
+
+    /// Adds to each `i32` lane the dot product of its four unsigned inputs and its four signed weights.
+    unsafe fn dot4(sums: Self::V, inputs: Self::V, weights: Self::V) -> Self::V;
+
+    #[inline(always)]
+    unsafe fn dot8(sums: Self::V, inputs: [Self::V; 2], weights: [Self::V; 2]) -> Self::V {
+        Self::dot4(Self::dot4(sums, inputs[0], weights[0]), inputs[1], weights[1])
     }
 }
 
-#[inline(always)]
-unsafe fn sweep<V: Vector, const ROWS: usize>(job: &ByteTiles<'_>, first: usize, tiles: usize) {
-    let ByteTiles { weights, panel, .. } = *job;
-    let (facts, main, steps) = (&weights.panels[panel], weights.panel(panel), weights.steps());
-    let (column_sums, factor) = (load_pair::<V, _>(&facts.column_sums), V::DOT_BIAS - i32::from(job.zero_point));
-    let start = [column_sums[0].mul_i32(V::splat_bits(factor)), column_sums[1].mul_i32(V::splat_bits(factor))];
-    // The next panel is fetched evenly over all tiles of this one.
-    let (mut fetch, fetch_step) =
-        (weights.panel(panel + 1).cast::<u8>(), (2 * size_of::<Quads>()).div_ceil(tiles.max(1)));
+impl ByteSweep {
+    /// What the sums of a vector of columns start from.
+    #[inline(always)]
+    pub unsafe fn start<V: Vector>(&self, column: usize) -> V {
+        let column_sums = (*self.facts.add(column / PANEL)).column_sums.as_ptr().add(column % PANEL);
+        V::load(column_sums.cast()).mul_i32(V::splat_bits(-self.zero_point))
+    }
 
-    for row in (0..tiles).map(|tile| first + tile * ROWS) {
-        let (mut inputs, mut sums) = ([std::ptr::null::<u8>(); ROWS], [start; ROWS]);
+    /// The rows of the next tile. Those that do not exist repeat the last.
+    #[inline(always)]
+    pub unsafe fn inputs<const ROWS: usize>(&self) -> [*const u8; ROWS] {
+        let mut inputs = [std::ptr::null(); ROWS];
         for i in 0..ROWS {
-            inputs[i] = job.inputs.at(row + i, 0);
+            inputs[i] = *self.table.add(i.min(self.rows - 1));
         }
-        for step in (0..steps / 2).map(|pair| 2 * pair) {
-            prefetch(fetch);
-            let (first, second) = (load_pair::<V, _>(main.add(step)), load_pair::<V, _>(main.add(step + 1)));
-            for i in 0..ROWS {
-                let x =
-                    [splat_quad::<V>(inputs[i].add(step * QUAD)), splat_quad::<V>(inputs[i].add(step * QUAD + QUAD))];
-                sums[i] = [sums[i][0].dot8(x, [first[0], second[0]]), sums[i][1].dot8(x, [first[1], second[1]])];
-            }
-            fetch = fetch.wrapping_add(fetch_step);
-        }
-        for (line, quads) in &facts.leftovers {
-            let quads = load_pair::<V, _>(quads);
-            for i in 0..ROWS {
-                let x = splat_quad::<V>(inputs[i].add(*line));
-                sums[i] = [sums[i][0].dot4(x, quads[0]), sums[i][1].dot4(x, quads[1])];
+        inputs
+    }
+
+    /// Stores a tile, and moves on to the next.
+    #[inline(always)]
+    pub unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(&mut self, sums: [[V; WIDE]; ROWS]) {
+        let to = self.sums;
+        for i in 0..ROWS {
+            for j in 0..WIDE {
+                sums[i][j].store(to.at(i, j * V::LANES));
             }
         }
+        self.sums.start = to.at(self.rows, 0);
+        self.table = self.table.add(self.rows);
+    }
+}
+
+/// Runs tiles of `ROWS` rows and `WIDE` vectors, which make whole panels.
+#[inline(always)]
+pub unsafe fn sweep<D: Dot, const ROWS: usize, const WIDE: usize>(sweep: &mut ByteSweep) {
+    let (lanes, steps) = (D::V::LANES, sweep.steps);
+    let panels = WIDE * lanes / PANEL;
+    let fetch_spacing = (sweep.fetch_step * panels / fetches(panels)).min(CACHE_LINE);
+    let mut start = [D::V::zero(); WIDE];
+    let mut columns = [std::ptr::null::<u8>(); WIDE];
+    for j in 0..WIDE {
+        start[j] = sweep.start(j * lanes);
+        columns[j] = sweep.weights.add(j * lanes / PANEL * steps).cast::<u8>().add(j * lanes % PANEL * QUAD);
+    }
+
+    for _ in 0..sweep.tiles {
+        let inputs = sweep.inputs::<ROWS>();
+        let mut sums = [start; ROWS];
+        let mut fetch = sweep.fetch;
+        let mut at = 0;
+        while at < steps * QUAD {
+            let mut weights = [[D::V::zero(); 2]; WIDE];
+            if ROWS <= 2 {
+                for j in (0..WIDE).step_by(PANEL / lanes) {
+                    prefetch(columns[j].wrapping_add(at * PANEL + STREAM_AHEAD * size_of::<Quads>()));
+                    prefetch(columns[j].wrapping_add(at * PANEL + (STREAM_AHEAD + 1) * size_of::<Quads>()));
+                }
+            } else {
+                for _ in 0..fetches(panels) {
+                    prefetch_l2(fetch);
+                    fetch = fetch.wrapping_add(fetch_spacing);
+                }
+            }
+            for step in 0..2 {
+                for j in 0..WIDE {
+                    weights[j][step] = D::V::load(columns[j].add((at + step * QUAD) * PANEL).cast());
+                }
+                for i in 0..if D::JOINS_STEPS { 0 } else { ROWS } {
+                    let input = splat_quad(inputs[i].add(at + step * QUAD));
+                    for j in 0..WIDE {
+                        sums[i][j] = D::dot4(sums[i][j], input, weights[j][step]);
+                    }
+                }
+            }
+            for i in 0..if D::JOINS_STEPS { ROWS } else { 0 } {
+                let input = [splat_quad(inputs[i].add(at)), splat_quad(inputs[i].add(at + QUAD))];
+                for j in 0..WIDE {
+                    sums[i][j] = D::dot8(sums[i][j], input, weights[j]);
+                }
+            }
+            at += 2 * QUAD;
+        }
+        sweep.fetch = fetch;
+        if D::IS_BUDGETED {
+            add_leftovers::<D, ROWS, WIDE, 0>(sweep, inputs, &mut sums);
+            add_leftovers::<D, ROWS, WIDE, 1>(sweep, inputs, &mut sums);
+            add_leftovers::<D, ROWS, WIDE, 2>(sweep, inputs, &mut sums);
+            add_leftovers::<D, ROWS, WIDE, 3>(sweep, inputs, &mut sums);
+        }
+        sweep.store(sums);
+    }
+}
+
+/// For the tile's panel number `P`, if it has so many.
+#[inline(always)]
+unsafe fn add_leftovers<D: Dot, const ROWS: usize, const WIDE: usize, const P: usize>(
+    sweep: &ByteSweep,
+    inputs: [*const u8; ROWS],
+    sums: &mut [[D::V; WIDE]; ROWS],
+) {
+    if const { P * PANEL >= WIDE * D::V::LANES } {
+        return;
+    }
+    let vectors = PANEL / D::V::LANES;
+    let leftovers = &(*sweep.facts.add(P)).leftovers;
+    for (&line, quads) in leftovers.lines.iter().zip(&leftovers.quads) {
         for i in 0..ROWS {
-            store_pair(sums[i], job.sums.at(row + i, 0));
+            let input = splat_quad(inputs[i].add(line));
+            for j in 0..vectors {
+                let weights = D::V::load(quads.0.as_ptr().add(j * D::V::LANES).cast());
+                sums[i][P * vectors + j] = D::dot4(sums[i][P * vectors + j], input, weights);
+            }
         }
     }
 }

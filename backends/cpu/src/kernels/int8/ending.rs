@@ -1,11 +1,11 @@
 //! What becomes of an integer product's sums: scale and bias, a rounding, a residual, an activation, and bytes again.
 
-use super::grid::{Grid, load_bytes, store_bytes};
-use super::{load_pair, store_pair};
+use std::ops::Range;
+
+use super::grid::{Grid, load_floats};
 use crate::kernels::epilogue::{Epilogue, Finish};
-use crate::kernels::gemm::PANEL;
 use crate::kernels::{Operands, Rows};
-use crate::simd::{Isa, LANES, Vector, dispatch, prefetch};
+use crate::simd::{CACHE_LINE, Isa, Vector, dispatch, prefetch};
 
 const UNBOUNDED: (f32, f32) = (f32::NEG_INFINITY, f32::INFINITY);
 
@@ -47,89 +47,108 @@ impl ByteEpilogue {
     }
 }
 
+/// The rows of the output that some rows of sums belong to.
+pub struct OutputRows<'a> {
+    consecutive: Range<usize>,
+    /// If there are any, they count instead.
+    listed: &'a [usize],
+}
+
+impl<'a> OutputRows<'a> {
+    pub fn consecutive(rows: Range<usize>) -> Self {
+        Self { consecutive: rows, listed: &[] }
+    }
+
+    pub fn listed(rows: &'a [usize]) -> Self {
+        Self { consecutive: 0..rows.len(), listed: rows }
+    }
+
+    fn len(&self) -> usize {
+        self.consecutive.len()
+    }
+
+    #[inline(always)]
+    fn get(&self, index: usize) -> usize {
+        self.listed.get(index).copied().unwrap_or(self.consecutive.start + index)
+    }
+}
+
 impl Ending {
-    /// Ends the output's `rows`, from `first` on for `columns`. `sums` has a row of whole panels for each, and is spoilt.
+    /// Ends some `columns` of the output. `sums` starts at the first of them, and is spoilt.
     #[inline]
-    pub unsafe fn end(
-        &self,
-        isa: Isa,
-        sums: Rows,
-        rows: impl ExactSizeIterator<Item = usize> + Clone,
-        first: usize,
-        columns: usize,
-    ) {
+    pub unsafe fn end(&self, isa: Isa, sums: Rows, rows: &OutputRows<'_>, columns: Range<usize>) {
         if self.parts.floats.is_none() {
-            for (index, row) in rows.enumerate() {
-                self.target.at(row, first).copy_from_nonoverlapping(sums.at(index, 0), columns);
+            for index in 0..rows.len() {
+                let to = self.target.at(rows.get(index), columns.start);
+                to.copy_from_nonoverlapping(sums.at(index, 0), columns.len());
             }
         } else if self.finish.activation.is_none() {
-            self.pass(isa, sums, rows, first, columns);
+            self.pass(isa, sums, rows, columns);
         } else {
-            Self { stays: true, ..*self }.pass(isa, sums, rows.clone(), first, columns);
-            self.finish.activate(isa, sums, rows.len(), columns.next_multiple_of(LANES));
+            Self { stays: true, ..*self }.pass(isa, sums, rows, columns.clone());
+            self.finish.activate(isa, sums, rows.len(), columns.len());
             let parts = ByteEpilogue { grids: Grids { rounding: None, ..self.parts.grids }, ..self.parts };
-            Self { parts, finish: Finish::NONE, sums_are_floats: true, ..*self }.pass(isa, sums, rows, first, columns);
+            Self { parts, finish: Finish::NONE, sums_are_floats: true, ..*self }.pass(isa, sums, rows, columns);
         }
     }
 
     #[inline(never)]
-    unsafe fn pass(
-        &self,
-        isa: Isa,
-        sums: Rows,
-        rows: impl Iterator<Item = usize> + Clone,
-        first: usize,
-        columns: usize,
-    ) {
-        dispatch!(isa, end_panels(self, sums, rows, first, columns));
+    unsafe fn pass(&self, isa: Isa, sums: Rows, rows: &OutputRows<'_>, columns: Range<usize>) {
+        dispatch!(isa, end_strips(self, sums, rows, columns));
     }
 }
 
 #[inline(always)]
-unsafe fn end_panels<V: Vector>(
+unsafe fn end_strips<V: Vector>(ending: &Ending, sums: Rows, rows: &OutputRows<'_>, columns: Range<usize>) {
+    let mut column = columns.start;
+    while column < columns.end {
+        let (sums, remaining) = (sums.from(0, column - columns.start), columns.end - column);
+        // Without masks, a width that is not a constant is slow.
+        column += if remaining >= 4 * V::LANES {
+            end_strip::<V, 4>(ending, sums, rows, column, 4 * V::LANES)
+        } else if const { !V::HAS_MASKS } && remaining >= 2 * V::LANES {
+            end_strip::<V, 2>(ending, sums, rows, column, 2 * V::LANES)
+        } else {
+            end_strip::<V, 2>(ending, sums, rows, column, remaining.min(2 * V::LANES))
+        };
+    }
+}
+
+/// Ends `width` columns, which `WIDE` vectors hold, and returns that width.
+#[inline(always)]
+unsafe fn end_strip<V: Vector, const WIDE: usize>(
     ending: &Ending,
     sums: Rows,
-    rows: impl Iterator<Item = usize> + Clone,
-    first: usize,
-    columns: usize,
-) {
-    let whole = columns / PANEL * PANEL;
-    for at in (0..whole).step_by(PANEL) {
-        end_panel::<V>(ending, sums.from(0, at), rows.clone(), first + at, PANEL);
-    }
-    if whole < columns {
-        end_panel::<V>(ending, sums.from(0, whole), rows, first + whole, columns - whole);
-    }
-}
-
-#[inline(always)]
-unsafe fn load_floats<V: Vector>(from: *const f32, width: usize) -> [V; 2] {
-    [V::load_up_to(from, width), V::load_up_to(from.wrapping_add(LANES), width.saturating_sub(LANES))]
-}
-
-#[inline(always)]
-unsafe fn end_panel<V: Vector>(
-    ending: &Ending,
-    sums: Rows,
-    rows: impl Iterator<Item = usize>,
+    rows: &OutputRows<'_>,
     column: usize,
     width: usize,
-) {
+) -> usize {
     let Ending { parts: ByteEpilogue { grids, .. }, finish, target, sums_are_floats, stays } = *ending;
-    let scale = if finish.scale.is_null() { [V::splat(1.0); 2] } else { load_floats(finish.scale.add(column), width) };
-    let bias = if finish.bias.is_null() { [V::splat(-0.0); 2] } else { load_floats(finish.bias.add(column), width) };
+    let has_scale = !finish.scale.is_null();
+    let has_bias = !finish.bias.is_null();
+    let scale = if has_scale { load_floats(finish.scale.add(column), width) } else { [V::splat(1.0); WIDE] };
+    let bias = if has_bias { load_floats(finish.bias.add(column), width) } else { [V::splat(-0.0); WIDE] };
     let [rounding, residual, output] =
         [grids.rounding, grids.residual, grids.output].map(|grid| grid.unwrap_or(Grid::UNSIGNED));
     let clamp = finish.clamp.unwrap_or(UNBOUNDED);
-    let (rounder, decoder, encoder) =
-        (rounding.encoder::<V>(UNBOUNDED), residual.decoder::<V>(), output.encoder::<V>(clamp));
-    let as_bytes = |matrix: Rows| Rows { start: matrix.start.cast::<u8>(), stride: matrix.stride };
+    let (rounder, decoder, encoder) = (rounding.rounder::<V>(), residual.decoder::<V>(), output.encoder::<V>(clamp));
 
-    for (index, row) in rows.enumerate() {
-        let mut x = load_pair::<V, _>(sums.at(index, 0));
+    let as_bytes = |matrix: Rows| Rows { start: matrix.start.cast::<u8>(), stride: matrix.stride };
+    let lanes_of = |vector: usize| width.saturating_sub(vector * V::LANES);
+    // As many rows again usually follow these, and their lines are asked for now.
+    let count = rows.len();
+    let prefetch_floats = |matrix: Rows, row: usize| {
+        for line in 0..(WIDE * V::BYTES).div_ceil(CACHE_LINE) {
+            prefetch(matrix.at(row + count, column).cast::<u8>().wrapping_add(line * CACHE_LINE));
+        }
+    };
+
+    for index in 0..count {
+        let row = rows.get(index);
+        let mut x = load_floats::<V, WIDE>(sums.at(index, 0), width);
         macro_rules! update {
             (|$j:ident| $new:expr) => {
-                for $j in 0..2 {
+                for $j in 0..WIDE {
                     x[$j] = $new;
                 }
             };
@@ -144,27 +163,32 @@ unsafe fn end_panel<V: Vector>(
         if !finish.residual.start.is_null() {
             if grids.residual.is_some() {
                 let from = as_bytes(finish.residual).at(row, column);
-                prefetch(from.wrapping_add(4 * PANEL));
-                let bytes =
-                    [load_bytes(from, width), load_bytes(from.wrapping_add(LANES), width.saturating_sub(LANES))];
-                update!(|j| decoder.steps(bytes[j]) * V::splat(residual.scale) + x[j]);
+                prefetch(as_bytes(finish.residual).at(row + count, column));
+                update!(|j| {
+                    let bytes = V::widen_bytes_up_to(from.wrapping_add(j * V::LANES), lanes_of(j));
+                    decoder.steps(bytes) * V::splat(residual.scale) + x[j]
+                });
             } else {
-                prefetch(finish.residual.at(row, column + PANEL));
-                let floats = load_floats::<V>(finish.residual.at(row, column), width);
+                prefetch_floats(finish.residual, row);
+                let floats = load_floats::<V, WIDE>(finish.residual.at(row, column), width);
                 update!(|j| x[j] + floats[j]);
             }
         }
-        if stays {
-            store_pair(x, sums.at(index, 0));
-        } else if grids.output.is_some() {
-            let to = as_bytes(target).at(row, column);
-            prefetch(to.wrapping_add(4 * PANEL));
-            store_bytes([encoder.byte(x[0]), encoder.byte(x[1])], to, width);
-        } else {
+        if grids.output.is_some() && !stays {
+            prefetch(as_bytes(target).at(row + count, column));
+            encoder.bytes(x).store_bytes_up_to(as_bytes(target).at(row, column), width);
+            continue;
+        }
+        if finish.clamp.is_some() {
             update!(|j| x[j].at_least(V::splat(clamp.0)).at_most(V::splat(clamp.1)));
-            prefetch(target.at(row, column + PANEL));
-            x[0].store_up_to(target.at(row, column), width);
-            x[1].store_up_to(target.at(row, column + LANES), width.saturating_sub(LANES));
+        }
+        if !stays {
+            prefetch_floats(target, row);
+        }
+        let to = if stays { sums.at(index, 0) } else { target.at(row, column) };
+        for j in 0..WIDE {
+            x[j].store_up_to(to.wrapping_add(j * V::LANES), lanes_of(j));
         }
     }
+    width
 }

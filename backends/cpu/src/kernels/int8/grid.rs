@@ -1,7 +1,7 @@
 //! The real numbers that a byte can stand for, and conversions to and from them.
 
+use crate::simd::Vector;
 use crate::simd::math::ROUNDER;
-use crate::simd::{LANES, Vector};
 
 /// A float of this size has an integer in its lowest bits, so setting those bits converts.
 const TWO_TO_23: f32 = 8_388_608.0;
@@ -23,13 +23,24 @@ pub struct Decoder<V> {
     offset: V,
 }
 
-/// Rounds reals to the nearest point of a grid, ties to even.
+/// Rounds reals to the nearest point of a grid, ties to even, and keeps them as floats.
+#[derive(Clone, Copy)]
+pub struct Rounder<V> {
+    inverse: V,
+    /// The first and the last point, each plus [`ROUNDER`].
+    low: V,
+    high: V,
+}
+
+/// Rounds reals likewise, to bytes.
 #[derive(Clone, Copy)]
 pub struct Encoder<V> {
     inverse: V,
-    low: V,
+    /// As a distance from the zero point.
     high: V,
-    zero_point: V,
+    low_bytes: V,
+    flip: V,
+    zero_point: u8,
 }
 
 impl Grid {
@@ -46,16 +57,25 @@ impl Grid {
         Decoder { bits, offset: V::splat(TWO_TO_23 + f32::from(self.zero_point)) }
     }
 
+    #[inline(always)]
+    pub unsafe fn rounder<V: Vector>(self) -> Rounder<V> {
+        let low = ROUNDER - f32::from(self.zero_point);
+        Rounder { inverse: V::splat(self.scale.recip()), low: V::splat(low), high: V::splat(low + 255.0) }
+    }
+
     /// An encoder that first clamps to these reals.
     #[inline(always)]
     pub unsafe fn encoder<V: Vector>(self, (low, high): (f32, f32)) -> Encoder<V> {
         let (inverse, zero) = (self.scale.recip(), f32::from(self.zero_point));
         let bound = |real: f32| (real * inverse).max(-zero).min(255.0 - zero);
+        // If the bounds cross, the upper one wins.
+        let low_byte = bound(low).min(bound(high)) + ROUNDER - ROUNDER + zero;
         Encoder {
             inverse: V::splat(inverse),
-            low: V::splat(bound(low)),
             high: V::splat(bound(high)),
-            zero_point: V::splat_bits(self.zero_byte().into()),
+            low_bytes: V::splat_byte(low_byte as u8),
+            flip: V::splat_byte(self.flip),
+            zero_point: self.zero_point,
         }
     }
 }
@@ -67,72 +87,39 @@ impl<V: Vector> Decoder<V> {
     }
 }
 
-impl<V: Vector> Encoder<V> {
-    #[inline(always)]
-    fn clamped_steps(self, real: V) -> V {
-        (real * self.inverse).at_least(self.low).at_most(self.high)
-    }
-
+impl<V: Vector> Rounder<V> {
     /// The distance from the zero point.
     #[inline(always)]
     pub fn steps(self, real: V) -> V {
-        self.clamped_steps(real).round()
+        let rounder = real.all(ROUNDER);
+        (real * self.inverse + rounder).at_least(self.low).at_most(self.high) - rounder
     }
+}
 
-    /// A lane whose lowest byte is the result.
+impl<V: Vector> Encoder<V> {
+    /// The bytes of up to four vectors, in order.
     #[inline(always)]
-    pub fn byte(self, real: V) -> V {
-        as_byte(self.clamped_steps(real)).add_i32(self.zero_point)
+    pub fn bytes<const WIDE: usize>(self, reals: [V; WIDE]) -> V {
+        let mut steps = [self.high; 4];
+        for j in 0..WIDE {
+            steps[j] = (reals[j] * self.inverse).at_most(self.high);
+        }
+        V::round_to_bytes(steps, self.zero_point).maximum_u8(self.low_bytes).xor(self.flip)
     }
 }
 
-/// Rounds lanes of at most 2²² either way, to lanes whose lowest byte is that of the integer.
+/// Four vectors of floats, or the `remaining` ones and zeros.
 #[inline(always)]
-pub fn as_byte<V: Vector>(x: V) -> V {
-    x + x.all(ROUNDER)
+pub unsafe fn load_strip<V: Vector>(from: *const f32, remaining: usize) -> [V; 4] {
+    load_floats(from, remaining)
 }
 
-/// Eight bytes, or `remaining` if that is fewer, each in a lane.
+/// As [`load_strip`], for any number of vectors.
 #[inline(always)]
-pub unsafe fn load_bytes<V: Vector>(from: *const u8, remaining: usize) -> V {
-    if remaining >= LANES {
-        return V::from_bytes(from.cast::<[u8; LANES]>().read());
+pub unsafe fn load_floats<V: Vector, const WIDE: usize>(from: *const f32, remaining: usize) -> [V; WIDE] {
+    let mut floats = [V::zero(); WIDE];
+    for j in 0..WIDE {
+        floats[j] = V::load_up_to(from.wrapping_add(j * V::LANES), remaining.saturating_sub(j * V::LANES));
     }
-    let mut bits = 0;
-    for k in 0..remaining {
-        bits |= u64::from(*from.add(k)) << (8 * k);
-    }
-    V::from_bytes(u64::to_le_bytes(bits))
-}
-
-/// Stores the lowest bytes of sixteen lanes, or of `remaining` if that is fewer.
-#[inline(always)]
-pub unsafe fn store_bytes<V: Vector>(pair: [V; 2], to: *mut u8, remaining: usize) {
-    let bytes = V::low_bytes(pair);
-    if remaining >= bytes.len() {
-        to.cast::<[u8; 2 * LANES]>().write(bytes);
-    } else {
-        copy_short(bytes.as_ptr(), to, remaining);
-    }
-}
-
-/// Copies a few bytes in pieces that overlap, which takes less time than a call.
-#[inline(always)]
-pub unsafe fn copy_short(from: *const u8, to: *mut u8, count: usize) {
-    macro_rules! by {
-        ($($width:literal)*) => {$(
-            if count >= $width {
-                let mut at = 0;
-                while $width == 32 && at + 2 * $width < count {
-                    to.add(at + $width).cast::<[u8; $width]>().write(from.add(at + $width).cast::<[u8; $width]>().read());
-                    at += $width;
-                }
-                for at in [0, count - $width] {
-                    to.add(at).cast::<[u8; $width]>().write(from.add(at).cast::<[u8; $width]>().read());
-                }
-                return;
-            }
-        )*};
-    }
-    by!(32 16 8 4 2 1);
+    floats
 }

@@ -5,26 +5,29 @@ use std::sync::Arc;
 
 use tindra_backend::Result;
 
-use super::byte_tile::ByteTiles;
-use super::rows::{Staged, layout, stage};
-use super::weights::Method;
+use super::byte_tile::ByteSweep;
+use super::rows::{MOST_BYTES, Windows, gather, layout, split, total};
+use super::weights::{PanelFacts, Quads};
 use super::winograd::Winograd;
-use super::word_tile::{WordTiles, Words, widen};
-use super::{ByteEpilogue, ByteWeights, Ending, Grid, QUAD, TILE_ROWS, load_pair, store_pair};
+use super::word_tile::{WordSweep, Words, widen};
+use super::{ByteEpilogue, ByteWeights, Ending, Grid, Method, OutputRows, PANEL, QUAD, STRIP};
 use crate::kernels::conv::{Geometry, Stencil};
-use crate::kernels::gemm::PANEL;
-use crate::kernels::{Call, Kernel, Operands, PIECE_PRODUCTS, Rows, Scratch, piece_count, share, share_tiles};
-use crate::simd::{Vector, dispatch};
+use crate::kernels::cuts::{by_owner, piece_count, row_blocks, share, share_tiles};
+use crate::kernels::gemm::{Tiles, heights};
+use crate::kernels::{Call, Kernel, Operands, Rows, Scratch};
+use crate::simd::{CACHE_LINE, Isa, Vector, dispatch, dispatch_native, l2_bytes};
 
-/// The most rows in a block, and the fewest that pay for widening the weights.
-const TALLEST: usize = 32 * TILE_ROWS;
-const SHORTEST: usize = 13 * TILE_ROWS;
-/// The bytes of staged rows that stay in the second cache.
-const RESIDENT_INPUTS: usize = 256 << 10;
+/// The most rows in a block, and the fewest that pay for fetching the weights again.
+const TALLEST: usize = 216;
+const SHORTEST: usize = 54;
+/// The most rows of bytes that are summed before they are ended.
+const CHUNK: usize = 36;
+/// The columns of words that are summed before they are ended.
+const WORD_STRIP: usize = 2 * PANEL;
 /// The most steps that are widened at once, over all panels. They stay in the first cache.
 const DEEPEST: usize = 128;
-/// The most panels that are multiplied at once.
-const WIDEST: usize = 2;
+/// Ending a sum takes as long as this many of its multiply-adds.
+const ENDING_COST: usize = 32;
 /// Reading a weight from memory takes as long as multiplying it with this many rows.
 const ROWS_PER_FETCH: usize = 8;
 
@@ -40,11 +43,14 @@ pub struct ByteProduct {
     pub suits_winograd: bool,
 }
 
-/// How a call is cut into blocks of rows, and where the parts of a thread's scratch start.
+/// How a call is cut. An item of work is a strip of one group's columns, in one block of rows.
 struct Blocking {
     rows: usize,
     blocks: usize,
     tallest: usize,
+    strip_panels: usize,
+    strips: usize,
+    pieces: usize,
     row_bytes: usize,
     odd_offset: usize,
 }
@@ -53,22 +59,34 @@ struct Blocking {
 #[repr(C)]
 struct Workspace {
     widened: [Words; DEEPEST],
-    sums: [[f32; WIDEST * PANEL]; TALLEST],
-    column_terms: [[i32; PANEL]; WIDEST],
+    sums: [[f32; WORD_STRIP]; TALLEST],
+    column_terms: [[i32; PANEL]; 2],
     row_terms: [i32; TALLEST],
     totals: [i32; TALLEST],
     table: [*const u8; TALLEST],
-    /// The block that is staged, since successive pieces often share one.
-    staged_block: usize,
+    /// The block and group that are staged, since successive pieces often share them.
+    staged: usize,
 }
 
 impl Blocking {
-    fn new(weights: &ByteWeights, rows: usize) -> Self {
-        let (row_bytes, odd_offset) = layout(weights.lines, weights.method == Method::Words);
-        let most = (RESIDENT_INPUTS / row_bytes).clamp(SHORTEST, TALLEST) / TILE_ROWS;
-        let blocks = rows.div_ceil(TILE_ROWS).div_ceil(most).max(1);
-        let tallest = (rows.div_ceil(TILE_ROWS).div_ceil(blocks) * TILE_ROWS).min(rows);
-        Self { rows, blocks, tallest, row_bytes, odd_offset }
+    fn new(weights: &ByteWeights, rows: usize, threads: usize) -> Self {
+        let kernel = weights.kernel;
+        let (row_bytes, odd_offset) = layout(weights.lines, kernel.widens());
+        let tile_rows = kernel.tile_rows();
+        let tiles = rows.div_ceil(tile_rows).max(1);
+        let panels = weights.groups * weights.panel_count();
+        let work = (panels * PANEL).saturating_mul(rows.max(ROWS_PER_FETCH) * (weights.lines + ENDING_COST));
+        let threads = if work < kernel.piece / 12 { 1 } else { threads };
+
+        let strip_panels = if kernel.widens() { WORD_STRIP } else { STRIP } / PANEL;
+        let strips = weights.panel_count().div_ceil(strip_panels);
+        let items_each = weights.groups * strips;
+        let resident_rows = (l2_bytes() / 2 / row_bytes).clamp(SHORTEST, TALLEST);
+        let fewest = tiles.div_ceil(resident_rows / tile_rows);
+        let blocks = row_blocks(tiles, fewest, items_each, ROWS_PER_FETCH.div_ceil(tile_rows), threads);
+        let tallest = (tiles.div_ceil(blocks) * tile_rows).min(rows);
+        let pieces = piece_count(blocks * items_each, work, kernel.piece, threads);
+        Self { rows, blocks, tallest, strip_panels, strips, pieces, row_bytes, odd_offset }
     }
 }
 
@@ -83,9 +101,9 @@ impl ByteProduct {
     }
 }
 
-/// The shared scratch starts with a pixel of padding.
+/// The shared scratch starts with a pixel of padding, and a vector's room after it.
 fn padding_bytes(operands: Operands<'_>) -> usize {
-    operands.get(0).shape[4].next_multiple_of(64)
+    operands.get(0).shape[4].next_multiple_of(CACHE_LINE) + MOST_BYTES
 }
 
 impl Kernel for ByteProduct {
@@ -94,7 +112,7 @@ impl Kernel for ByteProduct {
             return Scratch::default();
         };
         let own = self.winograd(&geometry, threads).map(|winograd| winograd.scratch()).unwrap_or_else(|| {
-            let Blocking { tallest, row_bytes, .. } = Blocking::new(&self.weights, geometry.pixels());
+            let Blocking { tallest, row_bytes, .. } = Blocking::new(&self.weights, geometry.pixels(), threads);
             Scratch { shared: 0, per_lane: size_of::<Workspace>() + tallest * row_bytes }
         });
         Scratch { shared: padding_bytes(operands) + own.shared, ..own }
@@ -115,28 +133,25 @@ impl Kernel for ByteProduct {
             return winograd.run(call, call.shared_scratch::<u8>().add(padding_bytes(call.operands)), *grid, ending);
         }
 
-        let job =
-            Job { call, geometry, grid: *grid, weights, ending, blocking: Blocking::new(weights, geometry.pixels()) };
-        (0..call.threads).for_each(|lane| (*call.lane_scratch::<Workspace>(lane)).staged_block = usize::MAX);
-        // An item is one or two panels of one block of one group.
-        let width = if weights.method == Method::Words && call.isa.favours_memory_operands() { WIDEST } else { 1 };
-        let (panels, blocks) = (weights.panel_count(), job.blocking.blocks * weights.groups);
-        let (across, rows) = (panels.div_ceil(width), job.blocking.tallest.max(ROWS_PER_FETCH));
-        let work = (blocks * panels).saturating_mul(rows * (weights.lines + 16) * PANEL);
-        let pieces = piece_count(blocks * across, work, PIECE_PRODUCTS * 3 / 2, call.threads);
+        let image = call.operand(0);
+        let image_end = image.start::<u8>().wrapping_add(image.span());
+        let blocking = Blocking::new(weights, geometry.pixels(), call.threads);
+        let Blocking { blocks, strips, pieces, .. } = blocking;
+        let job = Job { isa: call.isa, geometry, image_end, grid: *grid, weights, ending, blocking };
+        let lanes = if pieces == 1 { 1 } else { call.threads };
+        (0..lanes).for_each(|lane| (*call.lane_scratch::<Workspace>(lane)).staged = usize::MAX);
         call.for_each(pieces, |piece, lane| {
-            for (block, first) in
-                share(blocks * across, pieces, piece).map(|item| (item / across, item % across * width))
-            {
-                job.run(block, first..panels.min(first + width), call.lane_scratch(lane));
+            for (owner, own_strips) in by_owner(share(blocks * weights.groups * strips, pieces, piece), strips) {
+                job.run(owner, own_strips, call.lane_scratch(lane));
             }
         })
     }
 }
 
 struct Job<'a> {
-    call: &'a Call<'a>,
+    isa: Isa,
     geometry: &'a Geometry<u8>,
+    image_end: *const u8,
     grid: Grid,
     weights: &'a ByteWeights,
     ending: &'a Ending,
@@ -144,82 +159,176 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    unsafe fn run(&self, block: usize, panels: Range<usize>, space: *mut Workspace) {
-        let Job { call: &Call { isa, .. }, geometry, grid, weights, .. } = *self;
-        let group = block % weights.groups;
-        let rows = share_tiles(self.blocking.rows, TILE_ROWS, self.blocking.blocks, block / weights.groups);
-        let staged = &Staged {
-            inputs: Rows { start: space.add(1).cast(), stride: self.blocking.row_bytes },
-            odd_offset: self.blocking.odd_offset,
-            terms: (&raw mut (*space).row_terms).cast(),
-            totals: if weights.has_zero_points { (&raw mut (*space).totals).cast() } else { std::ptr::null_mut() },
-            table: (&raw mut (*space).table).cast(),
-        };
-        if (*space).staged_block != block {
-            let (pixels, depth) = (rows.clone(), geometry.channels / weights.groups);
-            dispatch!(isa, stage(geometry, grid, pixels, group * depth..(group + 1) * depth, staged));
-            (*space).staged_block = block;
+    /// Runs some strips of the block and group with the number `owner`.
+    unsafe fn run(&self, owner: usize, strips: Range<usize>, space: *mut Workspace) {
+        let (weights, blocking) = (self.weights, &self.blocking);
+        let (block, group) = (owner / weights.groups, owner % weights.groups);
+        let rows = share_tiles(blocking.rows, weights.kernel.tile_rows(), blocking.blocks, block);
+        if (*space).staged != owner {
+            self.stage(rows.clone(), group, space);
+            (*space).staged = owner;
+        }
+        let group_start = group * weights.panel_count();
+        for first in strips.map(|strip| strip * blocking.strip_panels) {
+            let panels = group_start + first..group_start + weights.panel_count().min(first + blocking.strip_panels);
+            match &weights.kernel.method {
+                Method::Bytes { tiles, flip, .. } => self.multiply_bytes(tiles, *flip, panels, rows.clone(), space),
+                Method::Words { tiles } => self.multiply_words(tiles, panels, rows.clone(), space),
+            }
+        }
+    }
+
+    fn staged_rows(&self, space: *mut Workspace) -> Rows<u8> {
+        Rows { start: space.wrapping_add(1).cast(), stride: self.blocking.row_bytes }
+    }
+
+    /// Makes some rows ready for the kernel, and lists them in the workspace's table.
+    unsafe fn stage(&self, pixels: Range<usize>, group: usize, space: *mut Workspace) {
+        let Job { isa, geometry, image_end, grid, weights, .. } = *self;
+        let (depth, count) = (geometry.channels / weights.groups, pixels.len());
+        let table = (&raw mut (*space).table).cast::<*const u8>();
+        let kernel_flip = if let Method::Bytes { flip, .. } = weights.kernel.method { flip } else { 0 };
+
+        let is_plain = !weights.kernel.widens() && grid.flip == kernel_flip && !weights.has_zero_points;
+        if is_plain && geometry.taps() == 1 && depth.is_multiple_of(2 * QUAD) {
+            geometry.list_taps(pixels, 0..1, table);
+            return (0..count).for_each(|row| *table.add(row) = (*table.add(row)).add(group * depth));
         }
 
-        let (panel, count) = (group * weights.panel_count() + panels.start, panels.len());
-        let sums = Rows { start: (&raw mut (*space).sums).cast(), stride: count * PANEL };
-        match weights.method {
-            Method::Bytes => {
-                ByteTiles { weights, panel, inputs: staged.inputs, zero_point: grid.zero_point, sums }
-                    .multiply(isa, rows.len());
+        let (staged, odd_offset) = (self.staged_rows(space), self.blocking.odd_offset);
+        let (bytes, size) = (staged.from(0, odd_offset), (count, weights.lines));
+        let windows = &Windows { geometry, image_end, pixels, channels: group * depth..(group + 1) * depth };
+        if depth > 0 {
+            dispatch!(isa, gather(windows, grid.flip ^ kernel_flip, grid.zero_point ^ kernel_flip, bytes, table));
+        }
+        (0..count).for_each(|row| *table.add(row) = bytes.at(row, 0));
+        if weights.has_zero_points {
+            dispatch!(isa, total(bytes, size, kernel_flip, grid.zero_point, (&raw mut (*space).totals).cast()));
+        }
+        if weights.kernel.widens() {
+            let terms = (&raw mut (*space).row_terms).cast();
+            dispatch_native!(isa, split(staged, size, odd_offset, grid.zero_point, terms));
+        }
+    }
+
+    unsafe fn multiply_bytes(
+        &self,
+        tiles: &Tiles<ByteSweep>,
+        flip: u8,
+        panels: Range<usize>,
+        rows: Range<usize>,
+        space: *mut Workspace,
+    ) {
+        let weights = self.weights;
+        let sums = Rows { start: (&raw mut (*space).sums).cast(), stride: STRIP };
+        let table = (&raw const (*space).table).cast::<*const u8>();
+        // The next strip is fetched evenly over all tiles of this one. After the last comes the next block's first.
+        let comes_back = panels.end == weights.panels.len() && rows.end < self.blocking.rows;
+        let mut sweep = ByteSweep {
+            table,
+            rows: 0,
+            tiles: 0,
+            weights: std::ptr::null(),
+            facts: std::ptr::null(),
+            steps: weights.steps(),
+            zero_point: i32::from(self.grid.zero_point) - i32::from(flip),
+            sums,
+            fetch: weights.panel(if comes_back { 0 } else { panels.end }).cast(),
+            fetch_step: (2 * size_of::<Quads>()).div_ceil(rows.len().div_ceil(tiles.rows())),
+        };
+        let tile_panels = tiles.columns() / PANEL;
+        let chunks = rows.len().div_ceil(CHUNK);
+        for chunk in (0..chunks).map(|chunk| share_tiles(rows.len(), tiles.rows(), chunks, chunk)) {
+            for panel in panels.clone().step_by(tile_panels) {
+                sweep.table = table.add(chunk.start);
+                sweep.sums = sums.from(0, (panel - panels.start) * PANEL);
+                sweep.weights = weights.panel(panel);
+                sweep.facts = weights.panels.as_ptr().add(panel);
+                for (height, count) in heights(chunk.len(), tiles.rows()) {
+                    (sweep.rows, sweep.tiles) = (height, count);
+                    (tiles.covering(height, tile_panels.min(panels.end - panel) * PANEL).run)(&mut sweep);
+                }
             }
-            Method::Words => self.multiply_words(panel..panel + count, rows.len(), staged, sums, space),
+            self.end(sums, rows.start, chunk, panels.clone(), space);
         }
-        for p in (0..count).filter(|_| weights.has_zero_points) {
-            let (zero_points, totals, count) = (&weights.panels[panel + p].zero_points, staged.totals, rows.len());
-            dispatch!(isa, subtract_products(sums.from(0, p * PANEL), count, totals, zero_points));
-        }
-        let columns = weights.columns_of(panel).start..weights.columns_of(panel + count - 1).end;
-        self.ending.end(isa, sums, rows, columns.start, columns.len());
     }
 
     unsafe fn multiply_words(
         &self,
+        tiles: &Tiles<WordSweep>,
+        panels: Range<usize>,
+        rows: Range<usize>,
+        space: *mut Workspace,
+    ) {
+        let sums = Rows { start: (&raw mut (*space).sums).cast(), stride: WORD_STRIP };
+        let tile_panels = tiles.columns() / PANEL;
+        for first in panels.clone().step_by(tile_panels) {
+            let sums = sums.from(0, (first - panels.start) * PANEL);
+            self.sum_words(tiles, first..panels.end.min(first + tile_panels), rows.len(), sums, space);
+        }
+        self.end(sums, rows.start, 0..rows.len(), panels, space);
+    }
+
+    /// For as many panels as one tile has.
+    unsafe fn sum_words(
+        &self,
+        tiles: &Tiles<WordSweep>,
         panels: Range<usize>,
         rows: usize,
-        staged: &Staged,
         sums: Rows,
         space: *mut Workspace,
     ) {
-        let (isa, steps, count) = (self.call.isa, self.weights.lines.div_ceil(QUAD), panels.len());
+        let (steps, count) = (self.weights.lines.div_ceil(QUAD), panels.len());
         let widened = Rows { start: (&raw mut (*space).widened).cast(), stride: count };
-        let (column_terms, slabs) = ((&raw mut (*space).column_terms).cast::<i32>(), steps.div_ceil(DEEPEST / count));
+        let column_terms = (&raw mut (*space).column_terms).cast::<i32>();
+        let slabs = steps.div_ceil(DEEPEST / count).max(1);
         for slab in (0..slabs).map(|slab| share(steps, slabs, slab)) {
             for (p, panel) in panels.clone().enumerate() {
                 let (from, length) = (self.weights.panel(panel).add(slab.start), slab.len());
-                dispatch!(isa, widen(from, length, widened.from(0, p), column_terms.add(p * PANEL)));
+                dispatch_native!(self.isa, widen(from, length, widened.from(0, p), column_terms.add(p * PANEL)));
             }
-            let tiles = WordTiles {
-                inputs: staged.inputs.from(0, slab.start * QUAD),
-                odd_offset: staged.odd_offset,
+            let mut sweep = WordSweep {
+                inputs: self.staged_rows(space).from(0, slab.start * QUAD),
+                odd_offset: self.blocking.odd_offset,
                 weights: widened.start,
-                panels: count,
                 steps: slab.len(),
                 column_terms,
-                row_terms: if slab.start == 0 { staged.terms } else { std::ptr::null() },
+                row_terms: if slab.start == 0 { (&raw const (*space).row_terms).cast() } else { std::ptr::null() },
                 sums,
                 // The next panels are fetched evenly over all tiles of these.
                 fetch: self.weights.panel(panels.end).wrapping_add(slab.start * count),
                 // Too few tiles would wait for their fetches, where the processor's own run ahead of the widening.
-                fetches: if rows < ROWS_PER_FETCH { 0 } else { slab.len().div_ceil(rows / TILE_ROWS) },
+                fetches: if rows < ROWS_PER_FETCH { 0 } else { slab.len().div_ceil(rows / tiles.rows()) },
+                row: 0,
+                rows: 0,
+                tiles: 0,
             };
-            tiles.multiply(isa, rows);
+            sweep.cover(tiles, rows, count * PANEL);
         }
+    }
+
+    /// Ends the sums of some `rows` of the block that starts at row `first`.
+    unsafe fn end(&self, sums: Rows, first: usize, rows: Range<usize>, panels: Range<usize>, space: *mut Workspace) {
+        let weights = self.weights;
+        if weights.has_zero_points {
+            let totals =
+                std::slice::from_raw_parts((&raw const (*space).totals).cast::<i32>().add(rows.start), rows.len());
+            let facts = &weights.panels[panels.clone()];
+            dispatch!(self.isa, subtract_products(sums, totals, facts));
+        }
+        let columns = weights.columns_of(panels.start).start..weights.columns_of(panels.end - 1).end;
+        self.ending.end(self.isa, sums, &OutputRows::consecutive(first + rows.start..first + rows.end), columns);
     }
 }
 
 /// Takes from each sum its row's total times its column's zero point.
 #[inline(always)]
-unsafe fn subtract_products<V: Vector>(sums: Rows, rows: usize, totals: *const i32, zero_points: &[i32; PANEL]) {
-    let zero_points = load_pair::<V, _>(zero_points);
-    for row in 0..rows {
-        let (pair, total) = (load_pair::<V, _>(sums.at(row, 0)), V::splat_bits(*totals.add(row)));
-        let products = [zero_points[0].mul_i32(total), zero_points[1].mul_i32(total)];
-        store_pair([pair[0].sub_i32(products[0]), pair[1].sub_i32(products[1])], sums.at(row, 0));
+unsafe fn subtract_products<V: Vector>(sums: Rows, totals: &[i32], panels: &[PanelFacts]) {
+    for column in (0..panels.len() * PANEL).step_by(V::LANES) {
+        let zero_points = V::load(panels[column / PANEL].zero_points.as_ptr().add(column % PANEL).cast());
+        for (row, &total) in totals.iter().enumerate() {
+            let sum = sums.at(row, column);
+            V::load(sum).sub_i32(zero_points.mul_i32(V::splat_bits(total))).store(sum);
+        }
     }
 }

@@ -4,10 +4,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use tindra_backend::Result;
 
-use super::grid::{as_byte, store_bytes};
-use crate::kernels::softmax::greatest_lane;
+use super::load_strip;
 use crate::kernels::{Call, Kernel, Operands};
-use crate::simd::{LANES, Vector, dispatch};
+use crate::simd::{Vector, dispatch};
 
 /// `(f32 input, u8 output, f32 scale [], u8 zero point [])`, contiguous.
 pub struct DynamicQuantize;
@@ -42,26 +41,31 @@ impl Kernel for DynamicQuantize {
 /// How far the elements reach below and above 0. NaN is passed over.
 #[inline(always)]
 unsafe fn reach_of<V: Vector>(from: *const f32, length: usize) -> [f32; 2] {
-    let (mut low, mut high) = ([V::zero(); 2], [V::zero(); 2]);
-    for at in (0..length).step_by(2 * LANES) {
-        for j in 0..2 {
-            let x = V::load_up_to(from.wrapping_add(at + j * LANES), (length - at).saturating_sub(j * LANES));
-            let x = x.and(x.equal(x));
+    let (mut low, mut high) = ([V::zero(); 4], [V::zero(); 4]);
+    for at in (0..length).step_by(V::BYTES) {
+        let floats = match length - at >= V::BYTES {
+            true => load_strip::<V>(from.add(at), V::BYTES),
+            false => load_strip::<V>(from.add(at), length - at),
+        };
+        for j in 0..4 {
+            let x = floats[j].and(floats[j].equal(floats[j]));
             (low[j], high[j]) = (x.at_most(low[j]), x.at_least(high[j]));
         }
     }
-    [greatest_lane(low[0].at_most(low[1]).negate()), greatest_lane(high[0].at_least(high[1]))]
+    let lowest = low[0].at_most(low[1]).at_most(low[2].at_most(low[3]));
+    let highest = high[0].at_least(high[1]).at_least(high[2].at_least(high[3]));
+    [lowest.negate().greatest_lane(), highest.greatest_lane()]
 }
 
 #[inline(always)]
 unsafe fn quantize<V: Vector>(from: *const f32, to: *mut u8, length: usize, scale: f32, zero_point: f32) {
-    for at in (0..length).step_by(2 * LANES) {
-        let mut pair = [V::zero(); 2];
-        for j in 0..2 {
-            let x = V::load_up_to(from.wrapping_add(at + j * LANES), (length - at).saturating_sub(j * LANES));
-            let steps = (x / V::splat(scale)).round() + V::splat(zero_point);
-            pair[j] = as_byte(steps.and(steps.equal(steps)).at_least(V::zero()).at_most(V::splat(255.0)));
+    let lowest = V::splat(-zero_point);
+    for at in (0..length).step_by(V::BYTES) {
+        let mut steps = load_strip::<V>(from.add(at), length - at);
+        for j in 0..4 {
+            let quotient = steps[j] / V::splat(scale);
+            steps[j] = quotient.equal(quotient).select(quotient.at_most(V::splat(255.0)), lowest);
         }
-        store_bytes(pair, to.add(at), length - at);
+        V::round_to_bytes(steps, zero_point as u8).store_bytes_up_to(to.add(at), length - at);
     }
 }

@@ -1,82 +1,92 @@
-//! Copies the taps of a block of windows together, into rows of the form that a method multiplies.
+//! Brings the taps of a block of windows together, into rows of the form that a kernel multiplies.
 
 use std::ops::Range;
 
-use super::grid::copy_short;
 use super::word_tile::split_unsigned;
-use super::{Grid, VECTOR_BYTES};
 use crate::kernels::Rows;
 use crate::kernels::conv::Geometry;
-use crate::simd::Vector;
+use crate::simd::{CACHE_LINE, MOST_LANES, Vector, WordVector};
 
-/// A block of rows in a thread's scratch.
-#[derive(Clone, Copy)]
-pub struct Staged {
-    /// Unsigned bytes, followed by the zero point up to a whole vector. As words, they are less the zero point.
-    pub inputs: Rows<u8>,
-    /// The bytes from the even lines to the odd ones, or 0 if the rows stay bytes.
-    pub odd_offset: usize,
-    /// For each row of words, the sum of each even line times the next.
-    pub terms: *mut i32,
-    /// For each row, the sum of its inputs less their zero point; null if nobody needs it.
-    pub totals: *mut i32,
-    /// Room for a pointer for each row.
-    pub table: *mut *const u8,
-}
+/// The bytes in the widest vector.
+pub const MOST_BYTES: usize = 4 * MOST_LANES;
 
-/// The bytes from one row to the next, and from its even lines to its odd ones.
+/// The bytes from one staged row to the next, and from its even lines to its odd ones, or 0 if it stays bytes.
 pub fn layout(lines: usize, as_words: bool) -> (usize, usize) {
-    let padded = lines.next_multiple_of(VECTOR_BYTES);
+    let padded = lines.next_multiple_of(MOST_BYTES);
     let odd_offset = if as_words { padded } else { 0 };
-    // An odd number of lines of the cache spreads the rows over its sets.
-    (((odd_offset + padded + VECTOR_BYTES).div_ceil(64) | 1) * 64, odd_offset)
+    // An odd number of cache lines spreads the rows over the cache's sets.
+    (((odd_offset + padded + MOST_BYTES).div_ceil(CACHE_LINE) | 1) * CACHE_LINE, odd_offset)
 }
 
-/// Stages the windows of these pixels, and of each tap the `channels`.
+/// Some windows of an image, and some channels of each of their taps.
+pub struct Windows<'a> {
+    pub geometry: &'a Geometry<u8>,
+    /// Just beyond the image's last byte. The pixel of padding has a vector's room after it.
+    pub image_end: *const u8,
+    pub pixels: Range<usize>,
+    pub channels: Range<usize>,
+}
+
+/// Copies the windows into rows, with an exclusive or of `flip`, and follows each with a vector of `filler`. The
+/// `table` is room for a pointer for each row.
 #[inline(always)]
-pub unsafe fn stage<V: Vector>(
-    geometry: &Geometry<u8>,
-    grid: Grid,
-    pixels: Range<usize>,
-    channels: Range<usize>,
-    staged: &Staged,
-) {
-    let Staged { inputs, odd_offset, terms, totals, table } = *staged;
-    let (depth, taps, bytes) = (channels.len(), geometry.taps(), inputs.from(0, odd_offset));
-    for tap in 0..taps {
-        geometry.list_taps(pixels.clone(), tap..tap + 1, table);
-        for row in 0..pixels.len() {
-            copy_short((*table.add(row)).add(channels.start), bytes.at(row, tap * depth), depth);
+pub unsafe fn gather<V: Vector>(windows: &Windows<'_>, flip: u8, filler: u8, to: Rows<u8>, table: *mut *const u8) {
+    let (geometry, image_end) = (windows.geometry, windows.image_end);
+    let (rows, first_channel, depth) = (windows.pixels.len(), windows.channels.start, windows.channels.len());
+    let flip = V::splat_byte(flip);
+    let last = (depth - 1) / V::BYTES * V::BYTES;
+    for tap in 0..geometry.taps() {
+        geometry.list_taps(windows.pixels.clone(), tap..tap + 1, table);
+        for row in 0..rows {
+            let (from, to) = ((*table.add(row)).add(first_channel), to.at(row, tap * depth));
+            let mut at = 0;
+            while at < last {
+                V::load(from.add(at).cast()).xor(flip).store(to.add(at).cast());
+                at += V::BYTES;
+            }
+            // What is copied beyond this tap is written over by the next.
+            let can_read_on = !V::HAS_MASKS && image_end.addr().wrapping_sub(from.addr() + last) >= V::BYTES;
+            let bytes = V::load_bytes_up_to(from.add(last), if can_read_on { V::BYTES } else { depth - last });
+            bytes.xor(flip).store(to.add(last).cast());
         }
     }
-    let (flip, filler) = (V::splat_byte(grid.flip), V::splat_byte(grid.zero_byte()));
-    let (zero_point, ones) = (V::splat_bits(i32::from(grid.zero_point) * 0x1_0001), V::splat_bits(0x1_0001));
-    let lines = taps * depth;
-    for row in 0..pixels.len() {
-        filler.store(bytes.at(row, lines).cast());
+    for row in 0..rows {
+        V::splat_byte(filler).store(to.at(row, geometry.taps() * depth).cast());
     }
-    if odd_offset == 0 && grid.flip == 0 && totals.is_null() {
-        return;
+}
+
+/// Writes the sum of each gathered row's inputs, less their zero point. `flip` makes them unsigned.
+#[inline(always)]
+pub unsafe fn total<V: Vector>(rows: Rows<u8>, (count, lines): (usize, usize), flip: u8, zero_point: u8, to: *mut i32) {
+    let zero_points = (lines.next_multiple_of(V::BYTES) as i32).wrapping_mul(zero_point.into());
+    for row in 0..count {
+        let mut sums = V::zero();
+        for at in (0..lines).step_by(V::BYTES) {
+            sums = sums.add_i32(V::load(rows.at(row, at).cast()).xor(V::splat_byte(flip)).sum_bytes());
+        }
+        *to.add(row) = sums.sum_i32().wrapping_sub(zero_points);
     }
-    for row in 0..pixels.len() {
-        let (mut term, mut total) = (V::zero(), V::zero());
-        for at in (0..lines).step_by(VECTOR_BYTES) {
-            let unsigned = V::load(bytes.at(row, at).cast()).xor(flip);
-            let [even, odd] = split_unsigned(unsigned, zero_point);
-            if odd_offset == 0 {
-                unsigned.store(bytes.at(row, at).cast());
-            } else {
-                even.store(inputs.at(row, at).cast());
-                odd.store(bytes.at(row, at).cast());
-                term = term.add_i32(even.dot2(odd));
-            }
-            if !totals.is_null() {
-                total = total.add_i32(even.add_i16(odd).dot2(ones));
-            }
+}
+
+/// Widens rows of unsigned bytes, which lie where their odd lines will, and takes the zero point from them. Writes
+/// for each row the sum of each even line times the next.
+#[inline(always)]
+pub unsafe fn split<V: WordVector>(
+    rows: Rows<u8>,
+    (count, lines): (usize, usize),
+    odd_offset: usize,
+    zero_point: u8,
+    terms: *mut i32,
+) {
+    let zero_point = V::splat_bits(i32::from(zero_point) * 0x1_0001);
+    for row in 0..count {
+        let mut term = V::zero();
+        for at in (0..lines).step_by(V::BYTES) {
+            let [even, odd] = split_unsigned(V::load(rows.at(row, odd_offset + at).cast()), zero_point);
+            even.store(rows.at(row, at).cast());
+            odd.store(rows.at(row, odd_offset + at).cast());
+            term = term.add_i32(even.dot2(odd));
         }
         *terms.add(row) = term.sum_i32();
-        if !totals.is_null() {
-            *totals.add(row) = total.sum_i32();
-        }
     }
 }

@@ -5,13 +5,15 @@ use std::ops::Range;
 use tindra_backend::Result;
 use tindra_ir::{Constant, DType};
 
-use super::QUAD;
-use crate::kernels::gemm::{Matrix, PANEL, Packer};
-use crate::kernels::share;
+use super::budget::{Leftovers, is_heavy, loads, take_leftovers};
+use super::{ByteKernel, Layout, PANEL, QUAD};
+use crate::kernels::cuts::share;
+use crate::kernels::gemm::{Matrix, Packer};
 use crate::memory::Block;
+use crate::simd::{Isa, Vector, dispatch};
 
-/// What the positive weights of a 16-bit sum may add up to, and likewise the negative: 255 times this still fits.
-const BUDGET: i16 = 128;
+/// About how many steps are looked at to choose a kernel.
+const SAMPLE: usize = 256;
 /// The bytes that a thread reads at once.
 const PIECE: usize = 128 << 10;
 
@@ -20,28 +22,12 @@ const PIECE: usize = 128 << 10;
 #[repr(C, align(64))]
 pub struct Quads(pub [[i8; QUAD]; PANEL]);
 
-const NO_QUADS: Quads = Quads([[0; QUAD]; PANEL]);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Method {
-    /// The bytes are multiplied as they are. AVX2 then adds four products in 16 bits, where they could saturate, so
-    /// the weights are split into a main part that no input can overflow, and a short list of leftovers.
-    Bytes,
-    /// They are widened to 16 bits first. It is faster where many weights are large.
-    Words,
-}
-
 /// What packing found out about one panel.
 #[derive(Default)]
 pub struct PanelFacts {
-    /// What the main part lacks: the first line of each, and its weights.
-    pub leftovers: Vec<(usize, Quads)>,
+    pub leftovers: Leftovers,
     pub column_sums: [i32; PANEL],
     pub zero_points: [i32; PANEL],
-    /// The most that one column's positive weights add up to, or its negative ones.
-    weight: i32,
-    /// The pairs of steps that are beyond the budget.
-    heavy_pairs: usize,
 }
 
 /// For each of `groups` matrices of `lines` by `columns`, its panels. They are numbered through all groups.
@@ -51,13 +37,12 @@ pub struct ByteWeights {
     pub groups: usize,
     pub lines: usize,
     pub columns: usize,
-    pub method: Method,
+    pub kernel: &'static ByteKernel,
     pub has_zero_points: bool,
 }
 
 impl ByteWeights {
-    /// Packs `i8` or `u8` weights, with one zero point or one for each column. Only a matrix that `may_narrow` is
-    /// multiplied as bytes.
+    /// Packs `i8` or `u8` weights, with one zero point or one for each column.
     pub fn pack(packer: &mut Packer<'_>, constant: &Constant, matrix: Matrix, zero_points: &[i32]) -> Result<Self> {
         let Matrix { groups, lines, columns, .. } = matrix;
         let flip = if constant.dtype() == DType::U8 { 0x80 } else { 0 };
@@ -68,29 +53,47 @@ impl ByteWeights {
             groups,
             lines,
             columns,
-            method: Method::Words,
+            kernel: packer.isa.bytes[0],
             has_zero_points: zero_points.iter().any(|&zero| zero != i32::from(flip)),
         };
         if packer.store.only_counts() {
             return Ok(weights);
         }
         weights.fill(packer, constant, matrix, flip)?;
-        let mut panels = weights.map_panels(packer, survey)?;
+        weights.kernel = weights.cheapest_kernel(packer.isa, matrix.is_for_winograd);
+        let (isa, layout) = (packer.isa, weights.kernel.layout());
+        let mut panels = weights.map_panels(packer, &|panel| arrange(isa, layout, panel))?;
         for (index, panel) in panels.iter_mut().enumerate() {
             let range = weights.columns_of(index);
             for (zero, column) in panel.zero_points.iter_mut().zip(range) {
                 *zero = zero_points[column % zero_points.len()] - i32::from(flip);
             }
         }
-        let heavy_pairs: usize = panels.iter().map(|panel| panel.heavy_pairs).sum();
-        if packer.isa.has_byte_dot_product() {
-            weights.method = Method::Bytes;
-        } else if matrix.may_narrow && 4 * heavy_pairs < count * weights.steps() / 2 {
-            weights.method = Method::Bytes;
-            let leftovers = weights.map_panels(packer, take_leftovers)?;
-            panels.iter_mut().zip(leftovers).for_each(|(panel, leftovers)| panel.leftovers = leftovers);
-        }
         Ok(Self { panels, ..weights })
+    }
+
+    fn cheapest_kernel(&self, isa: Isa, is_for_winograd: bool) -> &'static ByteKernel {
+        let cost = |kernel: &&ByteKernel| match kernel.layout() {
+            // Winograd's algorithm saves more than any kernel of bytes does that stands beside one of words.
+            _ if is_for_winograd && kernel.widens() => 0,
+            Layout::Budgeted { steps, heavy_cost } => {
+                let groups = self.all_steps().chunks_exact(steps);
+                let sample = groups.clone().step_by(groups.len() / SAMPLE + 1);
+                let heavy = sample.clone().filter(|steps| is_heavy(steps)).count();
+                kernel.step_cost + heavy_cost * heavy / (steps * sample.len()).max(1)
+            }
+            _ => kernel.step_cost,
+        };
+        isa.bytes.iter().copied().min_by_key(cost).expect("every set multiplies bytes")
+    }
+
+    fn all_steps(&self) -> &[Quads] {
+        // SAFETY: the block is aligned, and nothing writes it while it is borrowed.
+        unsafe { std::slice::from_raw_parts(self.panel(0), self.panels_in_all() * self.steps()) }
+    }
+
+    fn panels_in_all(&self) -> usize {
+        self.groups * self.panel_count()
     }
 
     /// The panels in one group.
@@ -113,9 +116,20 @@ impl ByteWeights {
         base + first..base + self.columns.min(first + PANEL)
     }
 
-    /// How far from 0 a sum can be, whatever the inputs and their zero point, if the weights have no zero points.
+    /// How far from 0 a sum can be, whatever the inputs and their zero point, for plain weights without zero points.
     pub fn reach(&self) -> i64 {
-        255 * i64::from(self.panels.iter().map(|panel| panel.weight).max().unwrap_or(0))
+        let mut heaviest = 0;
+        for panel in self.all_steps().chunks_exact(self.steps().max(1)) {
+            let mut totals = [[0i64; PANEL]; 2];
+            // The loads of so many steps still fit 16 bits.
+            for steps in panel.chunks(64) {
+                for (totals, loads) in totals.iter_mut().zip(loads(steps)) {
+                    loads.iter().enumerate().for_each(|(sum, &load)| totals[sum / 2] += i64::from(load));
+                }
+            }
+            heaviest = totals.as_flattened().iter().fold(heaviest, |most, &total| total.max(most));
+        }
+        255 * heaviest
     }
 
     pub fn bytes(&self) -> usize {
@@ -123,7 +137,7 @@ impl ByteWeights {
     }
 
     fn fill(&self, packer: &Packer<'_>, constant: &Constant, matrix: Matrix, flip: u8) -> Result<()> {
-        let (lines, columns, count) = (self.lines, self.columns, self.groups * self.panel_count());
+        let (lines, columns, count) = (self.lines, self.columns, self.panels_in_all());
         let read = |start: usize, length: usize| -> Result<Vec<u8>> {
             let mut bytes = vec![0; length];
             constant.read(start, &mut bytes)?;
@@ -169,8 +183,12 @@ impl ByteWeights {
     }
 
     /// What `visit` makes of each panel, on all threads.
-    fn map_panels<T: Send + Sync>(&self, packer: &Packer<'_>, visit: fn(&mut [Quads]) -> T) -> Result<Vec<T>> {
-        let count = self.groups * self.panel_count();
+    fn map_panels(
+        &self,
+        packer: &Packer<'_>,
+        visit: &(dyn Fn(&mut [Quads]) -> PanelFacts + Sync),
+    ) -> Result<Vec<PanelFacts>> {
+        let count = self.panels_in_all();
         let pieces = self.bytes().div_ceil(PIECE).min(count);
         let found: Vec<_> = (0..count).map(|_| std::sync::OnceLock::new()).collect();
         packer.try_each(pieces, |piece, _| {
@@ -195,70 +213,35 @@ fn order_by_tap(filter: &[u8], taps: usize, to: &mut [u8]) {
     }
 }
 
-/// The sums of the positive and of the negative weights that share 16 bits: two adjacent ones of two successive steps.
-#[inline]
-fn loads(pair: &[Quads; 2]) -> [[i16; 2 * PANEL]; 2] {
-    let [first, second]: [[i16; 2 * PANEL]; 2] = bytemuck::cast(pair.map(|quads| quads.0));
-    let (mut positive, mut negative) = ([0; 2 * PANEL], [0; 2 * PANEL]);
-    for k in 0..2 * PANEL {
-        let weights = [first[k] << 8 >> 8, first[k] >> 8, second[k] << 8 >> 8, second[k] >> 8];
-        positive[k] = weights[0].max(0) + weights[1].max(0) + weights[2].max(0) + weights[3].max(0);
-        negative[k] = positive[k] - (weights[0] + weights[1] + weights[2] + weights[3]);
-    }
-    [positive, negative]
-}
-
-fn is_heavy(loads: &[[i16; 2 * PANEL]; 2]) -> bool {
-    loads.as_flattened().iter().fold(0, |most, &load| load.max(most)) > BUDGET
-}
-
-fn survey(steps: &mut [Quads]) -> PanelFacts {
-    let (mut facts, mut totals) = (PanelFacts::default(), [[0i32; 2 * PANEL]; 2]);
-    for pair in steps.as_chunks().0 {
-        let loads = loads(pair);
-        facts.heavy_pairs += usize::from(is_heavy(&loads));
-        for (total, &load) in totals.as_flattened_mut().iter_mut().zip(loads.as_flattened()) {
-            *total = total.wrapping_add(load.into());
-        }
-    }
-    for column in 0..PANEL {
-        let [positive, negative] = totals.map(|total| total[2 * column].wrapping_add(total[2 * column + 1]));
-        facts.column_sums[column] = positive.wrapping_sub(negative);
-        facts.weight = facts.weight.max(positive).max(negative);
-    }
-    // So long a column may have wrapped.
-    if steps.len() >= 1 << 21 {
-        facts.weight = i32::MAX;
+/// Brings a plain panel into a kernel's layout.
+fn arrange(isa: Isa, layout: Layout, panel: &mut [Quads]) -> PanelFacts {
+    let mut facts = PanelFacts::default();
+    let (steps, sums) = (&*panel, &mut facts.column_sums);
+    // SAFETY: the set is available.
+    unsafe { dispatch!(isa, sum_columns(steps, sums)) };
+    match layout {
+        Layout::Plain => {}
+        Layout::Budgeted { steps, .. } => facts.leftovers = take_leftovers(panel, steps),
+        Layout::Octets => panel.as_chunks_mut().0.iter_mut().for_each(zip_steps),
     }
     facts
 }
 
-/// Takes as much out of these steps as one 16-bit sum across all of them allows.
-fn take_within_budget<const N: usize>(steps: &mut [Quads; N]) -> [Quads; N] {
-    let mut taken = [NO_QUADS; N];
-    for (column, half) in (0..PANEL).flat_map(|column| [(column, 0), (column, 2)]) {
-        let (mut positive, mut negative) = (BUDGET, -BUDGET);
-        for (step, line) in (0..N).flat_map(|step| [(step, half), (step, half + 1)]) {
-            let weight = &mut steps[step].0[column][line];
-            let part = i16::from(*weight).min(positive).max(negative);
-            (positive, negative) = (positive - part.max(0), negative - part.min(0));
-            (taken[step].0[column][line], *weight) = (part as i8, *weight - part as i8);
+#[inline(always)]
+unsafe fn sum_columns<V: Vector>(steps: &[Quads], sums: &mut [i32; PANEL]) {
+    // The weights are summed as unsigned bytes, which are each 128 more.
+    let excess = (steps.len() as i32).wrapping_mul(128 * QUAD as i32);
+    for column in (0..PANEL).step_by(V::LANES) {
+        let mut total = V::splat_bits(excess.wrapping_neg());
+        for quads in steps {
+            total = total.add_i32(V::load(quads.0.as_ptr().add(column).cast()).xor(V::splat_byte(0x80)).sum_bytes());
         }
+        total.store(sums.as_mut_ptr().add(column).cast());
     }
-    taken
 }
 
-fn take_leftovers(steps: &mut [Quads]) -> Vec<(usize, Quads)> {
-    let mut leftovers = Vec::new();
-    for (index, pair) in steps.as_chunks_mut().0.iter_mut().enumerate().filter(|(_, pair)| is_heavy(&loads(pair))) {
-        let mut rest = *pair;
-        *pair = take_within_budget(&mut rest);
-        for (step, quads) in rest.into_iter().enumerate() {
-            let mut rest = [quads];
-            while rest != [NO_QUADS] {
-                leftovers.push(((2 * index + step) * QUAD, take_within_budget(&mut rest)[0]));
-            }
-        }
-    }
-    leftovers
+fn zip_steps(pair: &mut [Quads; 2]) {
+    let [first, second] = *pair;
+    let zipped: [[[i8; QUAD]; 2]; PANEL] = std::array::from_fn(|column| [first.0[column], second.0[column]]);
+    *pair = bytemuck::cast::<_, [[[i8; QUAD]; PANEL]; 2]>(zipped).map(Quads);
 }

@@ -8,19 +8,19 @@ use std::ops::Range;
 
 use tindra_backend::Result;
 
-use super::weights::{Method, Quads};
-use super::word_tile::{WordTiles, Words, split_signed, split_unsigned};
-use super::{ByteWeights, Ending, Grid, QUAD, TILE_ROWS, VECTOR_BYTES};
-use crate::kernels::conv::{Geometry, OUT, POINTS, SIDE, Tiling};
-use crate::kernels::gemm::PANEL;
-use crate::kernels::{Call, Rows, Scratch, share};
-use crate::simd::{Isa, LANES, Vector, dispatch};
+use super::weights::Quads;
+use super::word_tile::{WordSweep, Words, split_signed, split_unsigned};
+use super::{ByteWeights, Ending, Grid, Method, OutputRows, PANEL, QUAD};
+use crate::kernels::conv::{Batching, Geometry, OUT, POINTS, SIDE, Tiling};
+use crate::kernels::cuts::share;
+use crate::kernels::{Call, Rows, Scratch};
+use crate::simd::{Isa, WordVector, dispatch_native};
 
 /// The input channels whose weights are transformed at once, and the steps that they make.
 const SLAB: usize = 64;
 const STEPS: usize = SLAB / QUAD;
 /// The most tiles that share one transform of the weights.
-const BATCH: usize = 13 * TILE_ROWS;
+const BATCH: usize = 52;
 /// The tiles whose outputs are ended together.
 const ENDED_AT_ONCE: usize = 8;
 const INVERSE_OF_NINE: i32 = 0x38e3_8e39;
@@ -54,13 +54,16 @@ struct Inputs {
 impl<'a> Winograd<'a> {
     pub fn is_exact(weights: &ByteWeights) -> bool {
         let has_whole_steps = weights.lines.is_multiple_of(9 * QUAD);
-        weights.method == Method::Words && has_whole_steps && !weights.has_zero_points && weights.reach() < 1 << 25
+        weights.kernel.widens() && has_whole_steps && !weights.has_zero_points && weights.reach() < 1 << 25
     }
 
     pub fn if_faster(geometry: &'a Geometry<u8>, weights: &'a ByteWeights, threads: usize) -> Option<Self> {
-        let tiling = Tiling::new(geometry, BATCH, weights.panel_count(), threads);
+        let largest_private = 4 * weights.kernel.piece / (POINTS * geometry.channels * weights.columns).max(1);
+        let batching = Batching { largest: BATCH, largest_private, panels: weights.panel_count() };
+        let tiling = Tiling::new(geometry, &batching, threads);
         // In units of one row's product with a panel, for each channel.
-        let transforms = tiling.batches * 110 + tiling.tiles * (20 / weights.panel_count() + 500 / geometry.channels);
+        let transforms =
+            tiling.tiles.div_ceil(BATCH) * 110 + tiling.tiles * (20 / weights.panel_count() + 500 / geometry.channels);
         (tiling.tiles * POINTS * 11 / 10 + transforms < geometry.pixels() * 9).then(|| Self {
             weights,
             input_stride: (2 * tiling.tallest() + 1) * SLAB,
@@ -79,7 +82,7 @@ impl<'a> Winograd<'a> {
 
     pub fn scratch(&self) -> Scratch {
         Scratch {
-            shared: self.tiling.batches_at_once * self.batch_bytes(),
+            shared: self.tiling.slots * self.batch_bytes(),
             per_lane: size_of::<Workspace>() + POINTS * self.sum_stride * size_of::<f32>(),
         }
     }
@@ -92,12 +95,11 @@ impl<'a> Winograd<'a> {
         };
         self.tiling.run(
             call,
-            self.weights.panel_count(),
-            |slot, index, tile| {
+            &|slot, index, tile| {
                 let inputs = inputs(slot);
-                dispatch!(isa, transform_input(self, grid, tile, inputs, index));
+                dispatch_native!(isa, transform_input(self, grid, tile, inputs, index));
             },
-            |slot, tiles, panel, lane| {
+            &|slot, tiles, panel, lane| {
                 let space = call.lane_scratch::<Workspace>(lane);
                 let sums = Rows { start: space.add(1).cast(), stride: self.sum_stride };
                 self.multiply(isa, inputs(slot), tiles.len(), panel, space, sums);
@@ -105,50 +107,53 @@ impl<'a> Winograd<'a> {
                 for part in (0..parts).map(|part| share(tiles.len(), parts, part)) {
                     let (sums, tiles) =
                         (sums.from(0, part.start * PANEL), tiles.start + part.start..tiles.start + part.end);
-                    let count = dispatch!(isa, transform_outputs(self, sums, tiles, space));
+                    let count = dispatch_native!(isa, transform_outputs(self, sums, tiles, space));
                     let outputs = Rows { start: (&raw mut (*space).outputs).cast(), stride: PANEL };
                     let pixels = std::slice::from_raw_parts((&raw const (*space).pixels).cast::<usize>(), count);
-                    ending.end(isa, outputs, pixels.iter().copied(), columns.start, columns.len());
+                    ending.end(isa, outputs, &OutputRows::listed(pixels), columns.clone());
                 }
             },
         )
     }
 
     unsafe fn multiply(&self, isa: Isa, inputs: Inputs, tiles: usize, panel: usize, space: *mut Workspace, sums: Rows) {
+        let Method::Words { tiles: word_tiles } = &self.weights.kernel.method else { unreachable!("it is not exact") };
         let steps = self.tiling.geometry.channels / QUAD;
         // The next panel is fetched evenly over all tiles of this one.
-        let runs = tiles.div_ceil(TILE_ROWS);
+        let runs = tiles.div_ceil(word_tiles.rows());
         let (mut fetch, fetches) =
-            (self.weights.panel(panel + 1), (9 * steps).div_ceil(steps.div_ceil(STEPS) * POINTS * runs));
+            (self.weights.panel(panel + 1).cast_const(), (9 * steps).div_ceil(steps.div_ceil(STEPS) * POINTS * runs));
         for first in (0..steps).step_by(STEPS) {
             let (taps, count) =
                 (Rows { start: self.weights.panel(panel).add(first), stride: steps }, STEPS.min(steps - first));
             for i in 0..SIDE {
                 match i {
-                    0 => dispatch!(isa, transform_weights::<0>(taps, count, space)),
-                    1 => dispatch!(isa, transform_weights::<1>(taps, count, space)),
-                    2 => dispatch!(isa, transform_weights::<2>(taps, count, space)),
-                    3 => dispatch!(isa, transform_weights::<3>(taps, count, space)),
-                    4 => dispatch!(isa, transform_weights::<4>(taps, count, space)),
-                    _ => dispatch!(isa, transform_weights::<5>(taps, count, space)),
+                    0 => dispatch_native!(isa, transform_weights::<0>(taps, count, space)),
+                    1 => dispatch_native!(isa, transform_weights::<1>(taps, count, space)),
+                    2 => dispatch_native!(isa, transform_weights::<2>(taps, count, space)),
+                    3 => dispatch_native!(isa, transform_weights::<3>(taps, count, space)),
+                    4 => dispatch_native!(isa, transform_weights::<4>(taps, count, space)),
+                    _ => dispatch_native!(isa, transform_weights::<5>(taps, count, space)),
                 }
                 for j in 0..SIDE {
                     let point = i * SIDE + j;
                     let start = inputs.words.add((first / STEPS * POINTS + point) * self.input_stride);
-                    let job = WordTiles {
+                    let mut sweep = WordSweep {
                         inputs: Rows { start, stride: 2 * SLAB },
                         odd_offset: SLAB,
                         weights: (&raw const (*space).transformed[j]).cast(),
-                        panels: 1,
                         steps: count,
                         column_terms: (&raw const (*space).column_terms[j]).cast(),
                         row_terms: if first == 0 { inputs.terms.add(point * BATCH) } else { std::ptr::null() },
                         sums: Rows { start: sums.at(point, 0), stride: PANEL },
                         fetch,
                         fetches,
+                        row: 0,
+                        rows: 0,
+                        tiles: 0,
                     };
-                    job.multiply(isa, tiles);
-                    fetch = fetch.wrapping_add(runs * fetches);
+                    sweep.cover(word_tiles, tiles, PANEL);
+                    fetch = sweep.fetch;
                 }
             }
         }
@@ -157,15 +162,15 @@ impl<'a> Winograd<'a> {
 
 /// Evaluates three taps at each point.
 #[inline(always)]
-fn evaluate<V: Vector>([a, b, c]: [V; 3]) -> [V; SIDE] {
+fn evaluate<V: WordVector>([a, b, c]: [V; 3]) -> [V; SIDE] {
     let (near, far, twice) = (a.add_i16(c), a.add_i16(c.shift_left_i16::<2>()), b.add_i16(b));
     [a, near.add_i16(b), near.sub_i16(b), far.add_i16(twice), far.sub_i16(twice), c]
 }
 
 /// Writes row `I` of the transformed kernels, and its terms for the columns. `taps` has a row for each tap.
 #[inline(always)]
-unsafe fn transform_weights<V: Vector, const I: usize>(taps: Rows<Quads>, steps: usize, space: *mut Workspace) {
-    for half in [0, LANES] {
+unsafe fn transform_weights<V: WordVector, const I: usize>(taps: Rows<Quads>, steps: usize, space: *mut Workspace) {
+    for half in (0..PANEL).step_by(V::LANES) {
         let mut terms = [V::zero(); SIDE];
         for step in 0..steps {
             let mut row = [[V::zero(); 3]; 2];
@@ -193,7 +198,7 @@ unsafe fn transform_weights<V: Vector, const I: usize>(taps: Rows<Quads>, steps:
 }
 
 #[inline(always)]
-fn spread<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
+fn spread<V: WordVector>(d: [V; SIDE]) -> [V; SIDE] {
     let (near_even, near_odd) = (d[4].sub_i16(d[2].shift_left_i16::<2>()), d[3].sub_i16(d[1].shift_left_i16::<2>()));
     let (far_even, odd) = (d[4].sub_i16(d[2]), d[3].sub_i16(d[1]));
     let far_odd = odd.add_i16(odd);
@@ -209,25 +214,21 @@ fn spread<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
 
 /// Transforms one tile, which is number `index` in its batch.
 #[inline(always)]
-unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, grid: Grid, tile: usize, to: Inputs, index: usize) {
+unsafe fn transform_input<V: WordVector>(winograd: &Winograd<'_>, grid: Grid, tile: usize, to: Inputs, index: usize) {
     let (pixels, channels) = (winograd.tiling.pixels_of(tile), winograd.tiling.geometry.channels);
     let (flip, zero_byte) = (V::splat_byte(grid.flip), V::splat_byte(grid.zero_byte()));
     let (zero_point, mut terms) = (V::splat_bits(i32::from(grid.zero_point) * 0x1_0001), [V::zero(); POINTS]);
-    for channel in (0..channels).step_by(VECTOR_BYTES) {
+    for channel in (0..channels).step_by(V::BYTES) {
         let (lanes, mut rows) = ((channels - channel) / QUAD, [[[V::zero(); SIDE]; SIDE]; 2]);
         // Lanes beyond the channels must come out as 0, to leave the terms alone.
-        let ones = [f32::from_bits(u32::MAX); LANES];
-        let is_channel = V::load_up_to(ones.as_ptr(), lanes);
+        let is_channel = V::first_lanes(lanes);
         for i in 0..SIDE {
             let mut row = [[V::zero(); SIDE]; 2];
             for j in 0..SIDE {
                 let from = pixels[i][j].add(channel);
-                let bytes = if lanes >= LANES {
-                    V::load(from.cast())
-                } else {
-                    let mut few = [0.0f32; LANES];
-                    few.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(from, lanes * QUAD);
-                    is_channel.select(V::load(few.as_ptr()), zero_byte)
+                let bytes = match lanes >= V::LANES {
+                    true => V::load(from.cast()),
+                    false => is_channel.select(V::load_first(from.cast(), lanes), zero_byte),
                 };
                 [row[0][j], row[1][j]] = split_unsigned(bytes.xor(flip), zero_point);
             }
@@ -255,7 +256,7 @@ unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, grid: Grid, tile: 
 
 /// Interpolates, and gives 24 times the values. Lagrange's divisors are 4, -6, -6, 24, 24 and 1.
 #[inline(always)]
-fn gather<V: Vector>(m: [V; SIDE]) -> [V; OUT] {
+fn gather<V: WordVector>(m: [V; SIDE]) -> [V; OUT] {
     let (near_even, near_odd) = (m[1].add_i32(m[2]).shift_left::<2>(), m[1].sub_i32(m[2]).shift_left::<2>());
     let (far_even, far_odd) = (m[3].add_i32(m[4]), m[3].sub_i32(m[4]));
     let (first, last) = (m[0].add_i32(m[0]), m[5].add_i32(m[5]).add_i32(m[5]));
@@ -269,7 +270,7 @@ fn gather<V: Vector>(m: [V; SIDE]) -> [V; OUT] {
 
 /// Lists the sums and the pixels of these tiles' outputs in the workspace, and says how many they are.
 #[inline(always)]
-unsafe fn transform_outputs<V: Vector>(
+unsafe fn transform_outputs<V: WordVector>(
     winograd: &Winograd<'_>,
     sums: Rows,
     tiles: Range<usize>,
@@ -279,7 +280,7 @@ unsafe fn transform_outputs<V: Vector>(
     let (line_length, mut count) = (winograd.tiling.geometry.axes[2].output, 0);
     for (index, tile) in tiles.enumerate() {
         let (pixel, height, width) = winograd.tiling.outputs_of(tile);
-        for half in [0, LANES] {
+        for half in (0..PANEL).step_by(V::LANES) {
             let mut columns = [[V::zero(); OUT]; SIDE];
             for j in 0..SIDE {
                 let mut points = [V::zero(); SIDE];

@@ -1,17 +1,12 @@
-//! NEON with the dot-product extension: Arm processors since ARMv8.2. A vector is two registers, so that the 32 of
-//! them hold the same tiles as AVX2's 16.
+//! Eight lanes in two registers, which gives every formula two chains to overlap.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::{LANES, Lanewise, Vector, operators};
-
-pub fn is_available() -> bool {
-    std::arch::is_aarch64_feature_detected!("dotprod")
-}
+use crate::simd::{Lanewise, Vector, WordVector, operators};
 
 #[derive(Clone, Copy)]
-pub struct Neon([float32x4_t; 2]);
+pub struct Neon(pub(super) [float32x4_t; 2]);
 
 /// Applies intrinsics that touch no memory to each half of the named vectors.
 macro_rules! halves {
@@ -34,14 +29,6 @@ unsafe fn floats(lanes: uint32x4_t) -> float32x4_t {
 #[inline(always)]
 unsafe fn words(lanes: float32x4_t) -> int16x8_t {
     vreinterpretq_s16_f32(lanes)
-}
-
-/// The intrinsic for `sdot` is not stable.
-#[target_feature(enable = "neon,dotprod")]
-#[inline]
-unsafe fn signed_dot(mut sums: float32x4_t, a: uint32x4_t, b: float32x4_t) -> float32x4_t {
-    asm!("sdot {0:v}.4s, {1:v}.16b, {2:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
-    sums
 }
 
 #[inline(always)]
@@ -143,7 +130,8 @@ impl Lanewise for Neon {
 }
 
 impl Vector for Neon {
-    const DOT_BIAS: i32 = 128;
+    const LANES: usize = 8;
+    const MULTIPLIES_BY_LANE: bool = true;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
@@ -181,8 +169,8 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    unsafe fn from_bytes(bytes: [u8; LANES]) -> Self {
-        let wide = vmovl_u8(vld1_u8(bytes.as_ptr()));
+    unsafe fn widen_bytes(from: *const u8) -> Self {
+        let wide = vmovl_u8(vld1_u8(from));
         Self([floats(vmovl_u16(vget_low_u16(wide))), floats(vmovl_high_u16(wide))])
     }
 
@@ -213,17 +201,38 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    fn transpose(rows: [Self; LANES]) -> [Self; LANES] {
-        let mut columns = rows;
-        for (down, across) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
-            let quad = &rows[4 * down..];
-            // SAFETY: a vector exists, so the processor has the instructions.
-            let turned = unsafe { transpose_quad([0, 1, 2, 3].map(|i| quad[i].0[across])) };
-            for (i, lanes) in turned.into_iter().enumerate() {
-                columns[4 * across + i].0[down] = lanes;
+    fn greatest_lane(self) -> f32 {
+        // SAFETY: a vector exists, so the processor has the instructions.
+        unsafe { vmaxvq_f32(vmaxq_f32(self.0[0], self.0[1])) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_four(from: *const f32) -> Self {
+        Self([vld1q_f32(from); 2])
+    }
+
+    #[inline(always)]
+    fn splat_lane<const LANE: i32>(self) -> Self {
+        // SAFETY: a vector exists, so the processor has the instructions.
+        Self([unsafe { vdupq_laneq_f32::<LANE>(self.0[0]) }; 2])
+    }
+
+    #[inline(always)]
+    unsafe fn store_sums(vectors: [Self; 8], to: *mut f32) {
+        let x = vectors.map(|vector| vaddq_f32(vector.0[0], vector.0[1]));
+        for i in [0, 4] {
+            vst1q_f32(to.add(i), vpaddq_f32(vpaddq_f32(x[i], x[i + 1]), vpaddq_f32(x[i + 2], x[i + 3])));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose_8x8(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        for (row, column) in [(0, 0), (0, 4), (4, 0), (4, 4)] {
+            let turned = transpose_quad([0, 1, 2, 3].map(|i| vld1q_f32(from.add((row + i) * from_stride + column))));
+            for i in 0..4 {
+                vst1q_f32(to.add((column + i) * to_stride + row), turned[i]);
             }
         }
-        columns
     }
 
     #[inline(always)]
@@ -243,10 +252,24 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    fn shift_right_i32<const BITS: i32>(self) -> Self {
-        halves!(a = self => vreinterpretq_f32_s32(vshrq_n_s32::<BITS>(vreinterpretq_s32_f32(a))))
+    fn maximum_u8(self, other: Self) -> Self {
+        halves!(a = self, b = other => vreinterpretq_f32_u8(vmaxq_u8(vreinterpretq_u8_f32(a), vreinterpretq_u8_f32(b))))
     }
 
+    #[inline(always)]
+    fn round_to_bytes([a, b, c, d]: [Self; 4], zero_point: u8) -> Self {
+        // SAFETY: a vector exists, so the processor has the instructions.
+        unsafe {
+            let bytes = |Self([low, high]): Self| {
+                let words = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(low)), vcvtnq_s32_f32(high));
+                vqmovun_s16(vqaddq_s16(words, vdupq_n_s16(zero_point.into())))
+            };
+            Self([vcombine_u8(bytes(a), bytes(b)), vcombine_u8(bytes(c), bytes(d))].map(|x| vreinterpretq_f32_u8(x)))
+        }
+    }
+}
+
+impl WordVector for Neon {
     #[inline(always)]
     fn add_i16(self, other: Self) -> Self {
         halves!(a = self, b = other => vreinterpretq_f32_s16(vaddq_s16(words(a), words(b))))
@@ -268,29 +291,15 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
+    fn shift_right_i32<const BITS: i32>(self) -> Self {
+        halves!(a = self => vreinterpretq_f32_s32(vshrq_n_s32::<BITS>(vreinterpretq_s32_f32(a))))
+    }
+
+    #[inline(always)]
     fn dot2(self, other: Self) -> Self {
         halves!(a = self, b = other => {
             let (a, b) = (words(a), words(b));
             vreinterpretq_f32_s32(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
         })
-    }
-
-    #[inline(always)]
-    fn maximum_u8(self, other: Self) -> Self {
-        halves!(a = self, b = other => vreinterpretq_f32_u8(vmaxq_u8(vreinterpretq_u8_f32(a), vreinterpretq_u8_f32(b))))
-    }
-
-    #[inline(always)]
-    fn low_bytes(pair: [Self; 2]) -> [u8; 2 * LANES] {
-        // SAFETY: a vector exists, so the processor has the instructions.
-        unsafe {
-            let narrow = |vector: Self| vmovn_u16(vmovn_high_u32(vmovn_u32(bits(vector.0[0])), bits(vector.0[1])));
-            std::mem::transmute(vcombine_u8(narrow(pair[0]), narrow(pair[1])))
-        }
-    }
-
-    #[inline(always)]
-    fn dot4(self, inputs: Self, weights: Self) -> Self {
-        halves!(sums = self, a = inputs, b = weights => signed_dot(sums, veorq_u32(bits(a), vdupq_n_u32(0x8080_8080)), b))
     }
 }

@@ -1,5 +1,8 @@
-//! A segment while it is written: buffers and steps in symbolic terms. Finishing it drops what nobody reads, has the
-//! scheduler order the rest, and flattens the views into tables that a request's sizes can fill quickly.
+//! A segment while it is written: buffers and steps in symbolic terms. Finishing it drops what nobody reads, joins
+//! steps that are faster together, has the scheduler order them, and flattens the views into tables that a request's
+//! sizes can fill quickly.
+
+mod joining;
 
 use std::collections::{HashMap, HashSet};
 
@@ -14,6 +17,8 @@ use crate::program::{Buffer, Expectation, Location, Segment, Task};
 
 pub enum Home {
     Arena,
+    /// Between two parts of one step, whose kernel finds room for as much of it as must exist at once.
+    Kernel,
     Constant(Block),
     Input(usize),
     /// A register, and the shape of its tensor.
@@ -150,6 +155,8 @@ impl Draft {
     pub fn finish(mut self, typical: &Bindings) -> Result<Segment> {
         self.drop_unread();
         self.check_describable()?;
+        self.join_around_depthwise();
+        self.join_projections();
         let (flow, data, scratch) = self.dataflow(typical);
         let failed = |error: tindra_scheduler::Error| Error::Failed(format!("cannot plan memory: {error}"));
         let layout = flow.layout(&flow.order(Strategy::MemoryAware).map_err(failed)?).map_err(failed)?;
@@ -185,6 +192,7 @@ impl Draft {
         for (DraftBuffer { home, dtype, length, label }, (_, &data)) in self.buffers.into_iter().zip(wholes) {
             let location = match home {
                 Home::Arena => Location::Arena(data),
+                Home::Kernel => Location::Kernel,
                 Home::Constant(block) => Location::Constant(block),
                 Home::Input(register) => Location::Input(register),
                 Home::Output(register, shape) => Location::Output(register, numbers.push(&shape)),
@@ -225,7 +233,8 @@ impl Draft {
         let mut scratch = Vec::new();
         for DraftStep { inputs, outputs, overwritable, .. } in &self.steps {
             let name = |view: &View| data[view.region.0];
-            let step = flow.step(inputs.iter().map(name), outputs.iter().map(name));
+            let is_planned = |view: &&View| !matches!(self.buffer_of(view).home, Home::Kernel);
+            let step = flow.step(inputs.iter().filter(is_planned).map(name), outputs.iter().map(name));
             overwritable.iter().for_each(|&input| flow.allow_in_place(name(&outputs[0]), name(&inputs[input])));
             scratch.push(flow.scratch(step, 0));
         }

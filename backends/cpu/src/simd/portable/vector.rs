@@ -1,19 +1,21 @@
-//! Plain arrays, which the compiler vectorises as far as the target's baseline allows.
+//! Four lanes in a plain array, which the compiler vectorises as far as the target's baseline allows.
 
 use std::array::from_fn;
 
-use bytemuck::{Pod, cast};
+use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Lanewise, Vector, operators};
+use crate::simd::{Lanewise, Vector, operators};
+
+const LANES: usize = 4;
 
 #[derive(Clone, Copy)]
-pub struct Portable([f32; LANES]);
+pub struct Portable(pub(super) [f32; LANES]);
 
 /// An expression of each lane of the named vectors. Written out, it compiles several times faster than a closure.
 macro_rules! lanes {
     ($($name:ident = $vector:expr),+ => $lane:expr) => {
-        lanes!(@each ($($name = $vector),+) $lane; 0 1 2 3 4 5 6 7)
+        lanes!(@each ($($name = $vector),+) $lane; 0 1 2 3)
     };
     (@each $bindings:tt $lane:expr; $($index:tt)+) => {
         Portable([$(lanes!(@one $index $bindings $lane)),+])
@@ -31,21 +33,6 @@ macro_rules! bitwise {
             f32::from_bits($bits)
         })
     };
-}
-
-impl Portable {
-    /// A function of each pair of elements, where the lanes are read as `N` elements of type `T`.
-    #[inline]
-    fn zip_as<T: Pod, const N: usize>(self, other: Self, function: impl Fn(T, T) -> T) -> Self
-    where
-        [T; N]: Pod,
-    {
-        let (mut a, b): ([T; N], [T; N]) = (cast(self.0), cast(other.0));
-        for k in 0..N {
-            a[k] = function(a[k], b[k]);
-        }
-        Self(cast(a))
-    }
 }
 
 const TRUE: f32 = f32::from_bits(u32::MAX);
@@ -141,6 +128,7 @@ impl Lanewise for Portable {
 }
 
 impl Vector for Portable {
+    const LANES: usize = LANES;
     // Its lanes are separate chains already.
     const INTERLEAVES: bool = false;
 
@@ -180,8 +168,8 @@ impl Vector for Portable {
     }
 
     #[inline]
-    unsafe fn from_bytes(bytes: [u8; LANES]) -> Self {
-        Self(bytes.map(|byte| f32::from_bits(byte.into())))
+    unsafe fn widen_bytes(from: *const u8) -> Self {
+        Self(from.cast::<[u8; LANES]>().read().map(|byte| f32::from_bits(byte.into())))
     }
 
     #[inline]
@@ -197,12 +185,26 @@ impl Vector for Portable {
     #[inline]
     fn sum(self) -> f32 {
         let x = self.0;
-        ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]))
+        (x[0] + x[2]) + (x[1] + x[3])
+    }
+
+    #[inline]
+    fn greatest_lane(self) -> f32 {
+        let x = self.0;
+        x[0].max(x[2]).max(x[1].max(x[3]))
     }
 
     #[inline(never)]
-    fn transpose(rows: [Self; LANES]) -> [Self; LANES] {
-        from_fn(|i| Self(from_fn(|j| rows[j].0[i])))
+    unsafe fn store_sums(vectors: [Self; 8], to: *mut f32) {
+        to.cast::<[f32; 8]>().write(vectors.map(Self::sum));
+    }
+
+    #[inline(never)]
+    unsafe fn transpose_8x8(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        for index in 0..64 {
+            let (row, column) = (index / 8, index % 8);
+            *to.add(column * to_stride + row) = *from.add(row * from_stride + column);
+        }
     }
 
     #[inline]
@@ -221,52 +223,14 @@ impl Vector for Portable {
     }
 
     #[inline]
-    fn shift_right_i32<const BITS: i32>(self) -> Self {
-        bitwise!(a = self => (a as i32 >> BITS) as u32)
-    }
-
-    #[inline]
-    fn add_i16(self, other: Self) -> Self {
-        self.zip_as::<i16, 16>(other, i16::wrapping_add)
-    }
-
-    #[inline]
-    fn sub_i16(self, other: Self) -> Self {
-        self.zip_as::<i16, 16>(other, i16::wrapping_sub)
-    }
-
-    #[inline]
-    fn shift_left_i16<const BITS: i32>(self) -> Self {
-        self.zip_as::<i16, 16>(self, |a, _| a << BITS)
-    }
-
-    #[inline]
-    fn shift_right_i16<const BITS: i32>(self) -> Self {
-        self.zip_as::<i16, 16>(self, |a, _| a >> BITS)
-    }
-
-    #[inline]
-    fn dot2(self, other: Self) -> Self {
-        bitwise!(a = self, b = other => {
-            (i32::from(a as i16) * i32::from(b as i16)).wrapping_add((a as i32 >> 16) * (b as i32 >> 16)) as u32
-        })
-    }
-
-    #[inline]
     fn maximum_u8(self, other: Self) -> Self {
-        self.zip_as::<u8, 32>(other, u8::max)
-    }
-
-    #[inline]
-    fn low_bytes(pair: [Self; 2]) -> [u8; 2 * LANES] {
-        from_fn(|k| pair[k / LANES].0[k % LANES].to_bits() as u8)
+        let [a, b]: [[u8; 4 * LANES]; 2] = cast([self.0, other.0]);
+        Self(cast::<[u8; 4 * LANES], _>(from_fn(|k| a[k].max(b[k]))))
     }
 
     #[inline(never)]
-    fn dot4(self, inputs: Self, weights: Self) -> Self {
-        self.add_i32(bitwise!(inputs = inputs, weights = weights => {
-            let pairs = inputs.to_ne_bytes().into_iter().zip(weights.to_ne_bytes());
-            pairs.map(|(input, weight)| i32::from(input) * i32::from(weight as i8)).sum::<i32>() as u32
-        }))
+    fn round_to_bytes(floats: [Self; 4], zero_point: u8) -> Self {
+        let floats: [f32; 4 * LANES] = cast(floats.map(|vector| vector.0));
+        Self(cast(floats.map(|x| (x.round_ties_even() + f32::from(zero_point)) as u8)))
     }
 }

@@ -1,28 +1,11 @@
-//! AVX2 with FMA and F16C: x86-64 processors since 2013.
+//! Eight lanes.
 
 use std::arch::x86_64::*;
-use std::sync::LazyLock;
 
-use super::{LANES, Lanewise, Vector, operators};
-
-pub fn is_available() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
-}
-
-/// Whether this is AMD's Zen or Zen+, which does each instruction as two of half the width.
-pub fn is_half_width() -> bool {
-    // Asking traps to the hypervisor, if there is one.
-    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
-        let (vendor, signature) = (__cpuid(0), __cpuid(1).eax);
-        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-        let model = (signature >> 12 & 0xf0) + (signature >> 4 & 0xf);
-        vendor.ebx.to_le_bytes() == *b"Auth" && family == 0x17 && model < 0x30
-    });
-    *ANSWER
-}
+use crate::simd::{Lanewise, Vector, WordVector, operators};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(__m256);
+pub struct Avx2(pub(in crate::simd) __m256);
 
 /// Wraps intrinsics that touch no memory.
 macro_rules! avx2 {
@@ -41,20 +24,13 @@ macro_rules! integers {
 
 impl Avx2 {
     #[inline(always)]
-    unsafe fn ints(self) -> __m256i {
+    pub(super) unsafe fn ints(self) -> __m256i {
         _mm256_castps_si256(self.0)
     }
 
     #[inline(always)]
-    unsafe fn first_lanes(count: usize) -> __m256i {
-        static WINDOW: [i32; 2 * LANES] = [-1, -1, -1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0];
-        _mm256_loadu_si256(WINDOW.as_ptr().add(LANES - count).cast())
-    }
-
-    /// Widens sums of pairs from 16 bits, and adds them.
-    #[inline(always)]
-    unsafe fn add_pairs(self, pairs: __m256i) -> __m256 {
-        _mm256_castsi256_ps(_mm256_add_epi32(self.ints(), _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+    pub(super) unsafe fn from_ints(ints: __m256i) -> Self {
+        Self(_mm256_castsi256_ps(ints))
     }
 }
 
@@ -151,6 +127,8 @@ impl Lanewise for Avx2 {
 }
 
 impl Vector for Avx2 {
+    const LANES: usize = 8;
+
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
         Self(_mm256_set1_ps(value))
@@ -177,13 +155,19 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn from_bytes(bytes: [u8; LANES]) -> Self {
-        Self(_mm256_castsi256_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_ne_bytes(bytes)))))
+    unsafe fn widen_bytes(from: *const u8) -> Self {
+        Self::from_ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(from.cast::<i64>().read_unaligned())))
+    }
+
+    #[inline(always)]
+    unsafe fn first_lanes(count: usize) -> Self {
+        static WINDOW: [i32; 16] = [-1, -1, -1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0];
+        Self::load(WINDOW.as_ptr().add(Self::LANES.saturating_sub(count)).cast())
     }
 
     #[inline(always)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
-        Self(_mm256_maskload_ps(from, Self::first_lanes(count)))
+        Self(_mm256_maskload_ps(from, Self::first_lanes(count).ints()))
     }
 
     #[inline(always)]
@@ -234,22 +218,42 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    fn transpose(rows: [Self; LANES]) -> [Self; LANES] {
-        let (mut quads, mut columns) = (rows, rows);
-        for half in [0, 4] {
-            let [a, b, c, d] = [rows[half].0, rows[half + 1].0, rows[half + 2].0, rows[half + 3].0];
-            let low = [avx2!(_mm256_unpacklo_ps(a, b)).0, avx2!(_mm256_unpacklo_ps(c, d)).0];
-            let high = [avx2!(_mm256_unpackhi_ps(a, b)).0, avx2!(_mm256_unpackhi_ps(c, d)).0];
-            quads[half] = avx2!(_mm256_shuffle_ps::<0x44>(low[0], low[1]));
-            quads[half + 1] = avx2!(_mm256_shuffle_ps::<0xee>(low[0], low[1]));
-            quads[half + 2] = avx2!(_mm256_shuffle_ps::<0x44>(high[0], high[1]));
-            quads[half + 3] = avx2!(_mm256_shuffle_ps::<0xee>(high[0], high[1]));
+    fn greatest_lane(self) -> f32 {
+        // SAFETY: a vector exists, so the processor has the instructions.
+        unsafe {
+            let four = _mm_max_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
-        for i in 0..4 {
-            columns[i] = avx2!(_mm256_permute2f128_ps::<0x20>(quads[i].0, quads[i + 4].0));
-            columns[i + 4] = avx2!(_mm256_permute2f128_ps::<0x31>(quads[i].0, quads[i + 4].0));
+    }
+
+    #[inline(always)]
+    unsafe fn store_sums(x: [Self; 8], to: *mut f32) {
+        // Each half of these has the sums of that half of four vectors.
+        let first = _mm256_hadd_ps(_mm256_hadd_ps(x[0].0, x[1].0), _mm256_hadd_ps(x[2].0, x[3].0));
+        let second = _mm256_hadd_ps(_mm256_hadd_ps(x[4].0, x[5].0), _mm256_hadd_ps(x[6].0, x[7].0));
+        let low = Self(_mm256_permute2f128_ps::<0x20>(first, second));
+        let high = Self(_mm256_permute2f128_ps::<0x31>(first, second));
+        (low + high).store(to);
+    }
+
+    #[inline(always)]
+    unsafe fn transpose_8x8(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        for column in [0, 4] {
+            // Loading rows `i` and `i + 4` side by side saves the shuffles across the halves.
+            let mut rows = [_mm256_setzero_ps(); 4];
+            for i in 0..4 {
+                let upper = from.add(i * from_stride + column);
+                rows[i] = _mm256_loadu2_m128(upper.add(4 * from_stride), upper);
+            }
+            let low = [_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])];
+            let high = [_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])];
+            let to = to.add(column * to_stride);
+            Self(_mm256_shuffle_ps::<0x44>(low[0], low[1])).store(to);
+            Self(_mm256_shuffle_ps::<0xee>(low[0], low[1])).store(to.add(to_stride));
+            Self(_mm256_shuffle_ps::<0x44>(high[0], high[1])).store(to.add(2 * to_stride));
+            Self(_mm256_shuffle_ps::<0xee>(high[0], high[1])).store(to.add(3 * to_stride));
         }
-        columns
     }
 
     #[inline(always)]
@@ -273,10 +277,26 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    fn shift_right_i32<const BITS: i32>(self) -> Self {
-        integers!(_mm256_srai_epi32::<BITS>, self)
+    fn maximum_u8(self, other: Self) -> Self {
+        integers!(_mm256_max_epu8, self, other)
     }
 
+    #[inline(always)]
+    fn round_to_bytes([a, b, c, d]: [Self; 4], zero_point: u8) -> Self {
+        // SAFETY: a vector exists, so the processor has the instructions.
+        unsafe {
+            let zero_point = _mm256_set1_epi16(zero_point.into());
+            let first = _mm256_packs_epi32(_mm256_cvtps_epi32(a.0), _mm256_cvtps_epi32(b.0));
+            let second = _mm256_packs_epi32(_mm256_cvtps_epi32(c.0), _mm256_cvtps_epi32(d.0));
+            let bytes =
+                _mm256_packus_epi16(_mm256_adds_epi16(first, zero_point), _mm256_adds_epi16(second, zero_point));
+            // Packing works within each 128 bits.
+            Self::from_ints(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
+        }
+    }
+}
+
+impl WordVector for Avx2 {
     #[inline(always)]
     fn add_i16(self, other: Self) -> Self {
         integers!(_mm256_add_epi16, self, other)
@@ -298,40 +318,12 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    fn shift_right_i32<const BITS: i32>(self) -> Self {
+        integers!(_mm256_srai_epi32::<BITS>, self)
+    }
+
+    #[inline(always)]
     fn dot2(self, other: Self) -> Self {
         integers!(_mm256_madd_epi16, self, other)
-    }
-
-    #[inline(always)]
-    fn maximum_u8(self, other: Self) -> Self {
-        integers!(_mm256_max_epu8, self, other)
-    }
-
-    #[inline(always)]
-    fn low_bytes(pair: [Self; 2]) -> [u8; 2 * LANES] {
-        // SAFETY: a vector exists, so the processor has the instructions.
-        unsafe {
-            let lowest = _mm256_set1_epi32(0x0c08_0400);
-            let (first, second) =
-                (_mm256_shuffle_epi8(pair[0].ints(), lowest), _mm256_shuffle_epi8(pair[1].ints(), lowest));
-            let both = _mm256_blend_epi32::<0b1100_1100>(first, second);
-            std::mem::transmute(_mm_blend_epi32::<0b1010>(
-                _mm256_castsi256_si128(both),
-                _mm256_extracti128_si256::<1>(both),
-            ))
-        }
-    }
-
-    #[inline(always)]
-    fn dot4(self, inputs: Self, weights: Self) -> Self {
-        avx2!(self.add_pairs(_mm256_maddubs_epi16(inputs.ints(), weights.ints())))
-    }
-
-    #[inline(always)]
-    fn dot8(self, inputs: [Self; 2], weights: [Self; 2]) -> Self {
-        avx2!(self.add_pairs(_mm256_add_epi16(
-            _mm256_maddubs_epi16(inputs[0].ints(), weights[0].ints()),
-            _mm256_maddubs_epi16(inputs[1].ints(), weights[1].ints()),
-        )))
     }
 }

@@ -1,0 +1,133 @@
+//! The interface between the drivers, which cut products into blocks, and the tiles of an instruction set.
+
+use super::Format;
+use super::tile::Sweep;
+use crate::kernels::Rows;
+use crate::kernels::conv::WinogradKernel;
+
+/// An instruction set's kernels for products of floats.
+pub struct FloatKernels {
+    pub f32: &'static FloatKernel,
+    pub bf16: &'static FloatKernel,
+    pub f16: &'static FloatKernel,
+    /// The tiles of `f32` for a left side whose rows are not contiguous.
+    pub strided: Tiles<Sweep>,
+    pub winograd: &'static WinogradKernel,
+    /// The multiply-adds in a piece of about 100 µs.
+    pub piece: usize,
+    /// Whether a panel is small enough to stay in L1. Otherwise it streams from L2.
+    pub keeps_panel_in_l1: bool,
+    /// The most lines of a panel that are used at once.
+    pub deepest: usize,
+}
+
+/// Multiplies by weights in one format, on one instruction set.
+///
+/// A panel has one *line* for each step of K, with a weight for each of its columns. A format stores `block_lines` of
+/// them together, so one that shares a scale between lines needs nothing else from the drivers.
+pub struct FloatKernel {
+    /// The columns of the widest panel.
+    pub columns: usize,
+    /// Every panel is padded to a multiple of this.
+    pub column_step: usize,
+    pub block_lines: usize,
+    /// For each column.
+    pub block_bytes: usize,
+    pub tiles: Tiles<Sweep>,
+    /// How a product of many rows avoids decoding each weight again in each tile.
+    pub widening: Option<Widening>,
+    /// Stores lines of one panel, and says whether that lost nothing.
+    pub pack: unsafe fn(&Packing) -> bool,
+    /// Reads back the weight at `(line, column)` of a panel that is this wide.
+    pub weight: unsafe fn(*const u8, usize, (usize, usize)) -> f32,
+}
+
+/// The first tile of a panel leaves it in [`Sweep::widened`] as `f32`, for the others.
+pub struct Widening {
+    pub first_tile: Tiles<Sweep>,
+    /// With fewer rows than this, it does not pay.
+    pub fewest_rows: usize,
+}
+
+/// Lines to pack into one panel.
+pub struct Packing {
+    pub from: Rows,
+    pub lines: usize,
+    /// Those that exist. The rest of the panel's `width` becomes zeros.
+    pub columns: usize,
+    pub width: usize,
+    pub to: *mut u8,
+    /// Whether subnormal numbers, which slow some processors down a hundredfold, become zeros.
+    pub flushes: bool,
+}
+
+/// A function that sums a tile of this size in registers. It can be given fewer rows, and wastes the others.
+pub struct Tile<Job> {
+    pub rows: usize,
+    pub columns: usize,
+    pub run: unsafe fn(&mut Job),
+}
+
+impl<Job> Tile<Job> {
+    pub const fn new(rows: usize, columns: usize, run: unsafe fn(&mut Job)) -> Self {
+        Self { rows, columns, run }
+    }
+}
+
+/// A kernel's tiles, from the shortest to the tallest. Every width comes in the greatest height.
+pub struct Tiles<Job: 'static>(pub &'static [Tile<Job>]);
+
+impl<Job> Tiles<Job> {
+    /// The greatest height.
+    #[inline]
+    pub fn rows(&self) -> usize {
+        self.0[self.0.len() - 1].rows
+    }
+
+    /// The greatest width.
+    #[inline]
+    pub fn columns(&self) -> usize {
+        self.0.iter().fold(0, |widest, tile| tile.columns.max(widest))
+    }
+
+    /// The shortest tile of this width that has these rows.
+    #[inline]
+    pub fn covering(&self, rows: usize, columns: usize) -> &Tile<Job> {
+        let mut fitting = self.0.iter().filter(|tile| tile.columns == columns && tile.rows >= rows);
+        fitting.next().expect("every width comes in the greatest height")
+    }
+}
+
+/// The heights of the tiles that cover `rows`, with how many there are of each. They differ by at most one row, since
+/// a short tile is slow: 16 rows are 6 + 5 + 5.
+#[inline]
+pub fn heights(rows: usize, tallest: usize) -> impl Iterator<Item = (usize, usize)> + Clone {
+    let tiles = rows.div_ceil(tallest).max(1);
+    let (height, taller) = (rows / tiles, rows % tiles);
+    [(height + 1, taller), (height, tiles - taller)].into_iter().filter(|&(height, count)| height * count > 0)
+}
+
+impl FloatKernels {
+    pub fn of(&self, format: Format) -> &'static FloatKernel {
+        match format {
+            Format::Bf16 => self.bf16,
+            Format::F16 => self.f16,
+        }
+    }
+}
+
+impl FloatKernel {
+    /// The bytes that `lines` take, in a panel of this width.
+    #[inline(always)]
+    pub fn bytes(&self, lines: usize, width: usize) -> usize {
+        // Dividing is slow, and this is asked for each panel.
+        let blocks = if self.block_lines == 1 { lines } else { lines.div_ceil(self.block_lines) };
+        blocks * self.block_bytes * width
+    }
+
+    /// The width that cuts `columns` into the fewest panels most evenly: 80 are 48 + 32, since 64 + 16 is slower.
+    pub fn panel_width(&self, columns: usize) -> usize {
+        let panels = columns.div_ceil(self.columns).max(1);
+        columns.div_ceil(panels).max(1).next_multiple_of(self.column_step)
+    }
+}

@@ -1,0 +1,76 @@
+//! Where a packed matrix lies, and packing one from either orientation.
+
+use std::ops::Range;
+
+use super::{FloatKernel, Packing};
+use crate::kernels::Rows;
+use crate::kernels::transpose::transpose;
+use crate::simd::Isa;
+
+/// A matrix of `lines` by `columns`, packed by `kernel`. All panels but the last have `width` columns.
+#[derive(Clone, Copy)]
+pub struct Panels {
+    pub kernel: &'static FloatKernel,
+    pub start: *mut u8,
+    pub lines: usize,
+    pub columns: usize,
+    pub width: usize,
+}
+
+impl Panels {
+    /// Panels of `f32`, as wide as suits the columns.
+    pub fn of_floats(isa: Isa, start: *mut f32, lines: usize, columns: usize) -> Self {
+        let kernel = isa.floats.f32;
+        Self { kernel, start: start.cast(), lines, columns, width: kernel.panel_width(columns) }
+    }
+
+    pub fn count(&self) -> usize {
+        self.columns.div_ceil(self.width)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.kernel.bytes(self.lines, self.columns.next_multiple_of(self.kernel.column_step))
+    }
+
+    #[inline(always)]
+    pub fn columns_of(&self, panel: usize) -> Range<usize> {
+        panel * self.width..self.columns.min((panel + 1) * self.width)
+    }
+
+    /// A panel's columns with its padding.
+    #[inline(always)]
+    pub fn width_of(&self, panel: usize) -> usize {
+        let remaining = self.columns.saturating_sub(panel * self.width);
+        // The step is a power of two.
+        let step = self.kernel.column_step;
+        self.width.min((remaining + step - 1) & !(step - 1))
+    }
+
+    #[inline(always)]
+    pub fn at(&self, panel: usize, line: usize) -> *mut u8 {
+        let earlier_panels = panel * self.kernel.bytes(self.lines, self.width);
+        self.start.wrapping_add(earlier_panels + self.kernel.bytes(line, self.width_of(panel)))
+    }
+
+    /// Packs these lines of a panel from rows that start at its first column. Says whether that lost nothing.
+    pub unsafe fn pack(&self, panel: usize, lines: Range<usize>, from: Rows, flushes: bool) -> bool {
+        (self.kernel.pack)(&Packing {
+            from,
+            lines: lines.len(),
+            columns: self.columns_of(panel).len(),
+            width: self.width_of(panel),
+            to: self.at(panel, lines.start),
+            flushes,
+        })
+    }
+
+    /// Packs a whole panel of `f32` from a matrix that has a row for each of its columns.
+    pub unsafe fn pack_transposed(&self, isa: Isa, panel: usize, from: Rows) {
+        let to = Rows { start: self.at(panel, 0).cast::<f32>(), stride: self.width_of(panel) };
+        let columns = self.columns_of(panel).len();
+        if columns < to.stride {
+            to.start.write_bytes(0, self.lines * to.stride);
+        }
+        transpose(isa, from, to, self.lines, columns);
+    }
+}

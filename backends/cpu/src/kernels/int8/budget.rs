@@ -1,0 +1,76 @@
+//! Splits weights so that their products can be added in 16 bits. See [`Layout::Budgeted`](super::Layout::Budgeted).
+//!
+//! One such sum takes two adjacent weights of a column, from each of one or two steps.
+
+use super::weights::Quads;
+use super::{PANEL, QUAD};
+
+/// What the positive weights of a 16-bit sum may add up to, and likewise the negative: 255 times this still fits.
+const BUDGET: i16 = 128;
+const NO_QUADS: Quads = Quads([[0; QUAD]; PANEL]);
+
+/// What the main part of a panel lacks: single steps, each with its first line.
+#[derive(Default)]
+pub struct Leftovers {
+    pub lines: Vec<usize>,
+    pub quads: Vec<Quads>,
+}
+
+/// What the positive and the negative weights of each 16-bit sum over these steps add up to.
+#[inline]
+pub fn loads(steps: &[Quads]) -> [[i16; 2 * PANEL]; 2] {
+    let (mut positive, mut negative) = ([0; 2 * PANEL], [0; 2 * PANEL]);
+    for quads in steps {
+        let pairs: [i16; 2 * PANEL] = bytemuck::cast(quads.0);
+        for k in 0..2 * PANEL {
+            let (first, second) = (pairs[k] << 8 >> 8, pairs[k] >> 8);
+            positive[k] += first.max(0) + second.max(0);
+            negative[k] -= first.min(0) + second.min(0);
+        }
+    }
+    [positive, negative]
+}
+
+/// Whether these steps leave anything over.
+#[inline]
+pub fn is_heavy(steps: &[Quads]) -> bool {
+    loads(steps).as_flattened().iter().fold(0, |most, &load| load.max(most)) > BUDGET
+}
+
+/// Keeps as much in these steps as one 16-bit sum across all of them allows, and moves the rest to `excess`.
+fn keep_within_budget(steps: &mut [Quads], excess: &mut [Quads; 2]) {
+    *excess = [NO_QUADS; 2];
+    let [positive, negative] = loads(steps);
+    for sum in (0..2 * PANEL).filter(|&sum| positive[sum].max(negative[sum]) > BUDGET) {
+        let (column, first_line) = (sum / 2, sum % 2 * 2);
+        let (mut highest, mut lowest) = (BUDGET, -BUDGET);
+        for (quads, excess) in steps.iter_mut().zip(excess.iter_mut()) {
+            for line in first_line..first_line + 2 {
+                let weight = &mut quads.0[column][line];
+                let kept = i16::from(*weight).clamp(lowest, highest);
+                highest -= kept.max(0);
+                lowest -= kept.min(0);
+                excess.0[column][line] = *weight - kept as i8;
+                *weight = kept as i8;
+            }
+        }
+    }
+}
+
+/// Takes out of a panel what sums over `joined` steps cannot hold.
+pub fn take_leftovers(panel: &mut [Quads], joined: usize) -> Leftovers {
+    let mut leftovers = Leftovers::default();
+    let mut excess = [NO_QUADS; 2];
+    for (index, steps) in panel.chunks_exact_mut(joined).enumerate().filter(|(_, steps)| is_heavy(steps)) {
+        keep_within_budget(steps, &mut excess);
+        for (step, mut rest) in excess.into_iter().enumerate() {
+            while rest != NO_QUADS {
+                keep_within_budget(std::slice::from_mut(&mut rest), &mut excess);
+                leftovers.lines.push((index * joined + step) * QUAD);
+                leftovers.quads.push(rest);
+                rest = excess[0];
+            }
+        }
+    }
+    leftovers
+}

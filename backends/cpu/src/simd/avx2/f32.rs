@@ -1,0 +1,29 @@
+//! Weights of `f32`. Six rows of two vectors take 12 of the 16 registers.
+
+use super::{Avx2, enabled};
+use crate::kernels::conv::{Points, WinogradKernel, multiply_points};
+use crate::kernels::gemm::format::F32;
+use crate::kernels::gemm::tile::mode::{PLAIN, STRIDED};
+use crate::kernels::gemm::tile::{Sweep, sweep};
+use crate::kernels::gemm::{FloatKernel, Tiles};
+use crate::simd::Vector;
+
+pub static KERNEL: FloatKernel = enabled!(float_kernel!(
+    F32,
+    vectors: 1..=2,
+    widening: None,
+    tiles: enabled!(tiles!(sweep[Avx2, F32](Sweep):
+        [1, 1, 4, PLAIN] [1, 2, 4, PLAIN] [2, 2, 2, PLAIN]
+        [3, 2, 1, PLAIN] [4, 2, 1, PLAIN] [5, 2, 1, PLAIN]
+        [6, 1, 2, PLAIN] [6, 2, 1, PLAIN]
+    )),
+));
+
+pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Avx2, F32](Sweep):
+    [6, 1, 2, STRIDED] [6, 2, 1, STRIDED]
+));
+
+pub static WINOGRAD: WinogradKernel = WinogradKernel {
+    columns: 2 * Avx2::LANES,
+    tiles: enabled!(tiles!(multiply_points[Avx2](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2])),
+};

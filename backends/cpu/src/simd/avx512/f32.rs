@@ -1,0 +1,30 @@
+//! Weights of `f32`. Six rows of four vectors take 24 of the 32 registers; narrower tiles serve the edges.
+
+use super::{Avx512, enabled};
+use crate::kernels::conv::{Points, WinogradKernel, multiply_points};
+use crate::kernels::gemm::format::F32;
+use crate::kernels::gemm::tile::mode::{PLAIN, STRIDED};
+use crate::kernels::gemm::tile::{Sweep, sweep};
+use crate::kernels::gemm::{FloatKernel, Tiles};
+use crate::simd::Vector;
+
+pub static KERNEL: FloatKernel = enabled!(float_kernel!(
+    F32,
+    vectors: 1..=4,
+    widening: None,
+    tiles: enabled!(tiles!(sweep[Avx512, F32](Sweep):
+        [1, 1, 2, PLAIN] [1, 2, 2, PLAIN] [1, 3, 2, PLAIN] [1, 4, 2, PLAIN]
+        [2, 4, 1, PLAIN] [4, 4, 1, PLAIN]
+        [5, 2, 1, PLAIN] [5, 3, 1, PLAIN] [5, 4, 1, PLAIN]
+        [6, 1, 2, PLAIN] [6, 2, 1, PLAIN] [6, 3, 1, PLAIN] [6, 4, 1, PLAIN]
+    )),
+));
+
+pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Avx512, F32](Sweep):
+    [6, 1, 2, STRIDED] [6, 2, 1, STRIDED] [6, 3, 1, STRIDED] [6, 4, 1, STRIDED]
+));
+
+pub static WINOGRAD: WinogradKernel = WinogradKernel {
+    columns: 2 * Avx512::LANES,
+    tiles: enabled!(tiles!(multiply_points[Avx512](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2] [7, 2] [8, 2])),
+};

@@ -1,0 +1,26 @@
+//! Weights of 16 bits, which the tiles widen as they load them.
+
+use super::{Avx512, enabled};
+use crate::kernels::gemm::format::{Bf16, F16};
+use crate::kernels::gemm::tile::mode::{PLAIN, WIDENING};
+use crate::kernels::gemm::tile::{Sweep, sweep};
+use crate::kernels::gemm::{FloatKernel, Widening};
+
+macro_rules! kernel {
+    ($encoding:ty) => {
+        enabled!(float_kernel!(
+            $encoding,
+            vectors: 4..=4,
+            tiles: enabled!(tiles!(sweep[Avx512, $encoding](Sweep):
+                [1, 4, 2, PLAIN] [2, 4, 1, PLAIN] [4, 4, 1, PLAIN] [6, 4, 1, PLAIN]
+            )),
+            widening: Some(Widening {
+                first_tile: enabled!(tiles!(sweep[Avx512, $encoding](Sweep): [6, 4, 1, WIDENING])),
+                fewest_rows: 24,
+            }),
+        ))
+    };
+}
+
+pub static BF16: FloatKernel = kernel!(Bf16);
+pub static HALF: FloatKernel = kernel!(F16);

@@ -1,0 +1,89 @@
+//! Weights of 8 bits. VNNI is exact for any of them; without it, each matrix gets one of three kernels.
+
+use std::arch::x86_64::*;
+
+use super::{Avx512, enabled};
+use crate::kernels::int8::byte_tile::{ByteSweep, Dot, sweep};
+use crate::kernels::int8::word_tile::{WordSweep, sweep as sweep_words};
+use crate::kernels::int8::{ByteKernel, Layout, Method};
+use crate::simd::{Lanewise, Vector, WordVector, tiles};
+
+pub static VNNI: ByteKernel = ByteKernel {
+    method: Method::Bytes {
+        tiles: tiles!(#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2,avx512vnni")]
+            Avx512, sweep[Vnni](ByteSweep): [1, 4] [2, 4] [4, 4] [5, 4] [6, 1] [6, 2] [6, 3] [6, 4]
+        ),
+        flip: 0,
+        layout: Layout::Plain,
+    },
+    step_cost: 10,
+    piece: 24 << 20,
+};
+
+pub static JOINED_STEPS: ByteKernel = ByteKernel {
+    method: Method::Bytes {
+        tiles: enabled!(tiles!(sweep[Pairs<true>](ByteSweep): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4])),
+        flip: 0,
+        layout: Layout::Budgeted { steps: 2, heavy_cost: 70 },
+    },
+    step_cost: 25,
+    piece: 12 << 20,
+};
+
+pub static SINGLE_STEPS: ByteKernel = ByteKernel {
+    method: Method::Bytes {
+        tiles: enabled!(tiles!(sweep[Pairs<false>](ByteSweep): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4])),
+        flip: 0,
+        layout: Layout::Budgeted { steps: 1, heavy_cost: 40 },
+    },
+    step_cost: 30,
+    piece: 10 << 20,
+};
+
+pub static WORDS: ByteKernel = ByteKernel {
+    method: Method::Words {
+        tiles: enabled!(tiles!(sweep_words[Avx512](WordSweep): [1, 1, false] [4, 1, false] [8, 1, false])),
+    },
+    step_cost: 43,
+    piece: 8 << 20,
+};
+
+struct Vnni;
+
+impl Dot for Vnni {
+    type V = Avx512;
+
+    #[inline(always)]
+    unsafe fn dot4(sums: Avx512, inputs: Avx512, weights: Avx512) -> Avx512 {
+        Avx512::from_ints(_mm512_dpbusd_epi32(sums.ints(), inputs.ints(), weights.ints()))
+    }
+}
+
+/// Adds pairs of products in 16 bits, and with `JOINS_STEPS` the pairs of two steps too.
+struct Pairs<const JOINS_STEPS: bool>;
+
+impl<const JOINS_STEPS: bool> Dot for Pairs<JOINS_STEPS> {
+    type V = Avx512;
+    const JOINS_STEPS: bool = JOINS_STEPS;
+    const IS_BUDGETED: bool = true;
+
+    #[inline(always)]
+    unsafe fn dot4(sums: Avx512, inputs: Avx512, weights: Avx512) -> Avx512 {
+        add_widened(sums, pairs(inputs, weights))
+    }
+
+    #[inline(always)]
+    unsafe fn dot8(sums: Avx512, inputs: [Avx512; 2], weights: [Avx512; 2]) -> Avx512 {
+        add_widened(sums, pairs(inputs[0], weights[0]).add_i16(pairs(inputs[1], weights[1])))
+    }
+}
+
+#[inline(always)]
+unsafe fn pairs(inputs: Avx512, weights: Avx512) -> Avx512 {
+    Avx512::from_ints(_mm512_maddubs_epi16(inputs.ints(), weights.ints()))
+}
+
+#[inline(always)]
+unsafe fn add_widened(sums: Avx512, pairs: Avx512) -> Avx512 {
+    sums.add_i32(pairs.dot2(Avx512::splat_bits(0x1_0001)))
+}

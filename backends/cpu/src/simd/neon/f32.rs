@@ -1,0 +1,29 @@
+//! Weights of `f32`. Six rows of 16 columns take 24 of the 32 registers, and four inputs of each row six more.
+
+use super::{Neon, enabled};
+use crate::kernels::conv::{Points, WinogradKernel, multiply_points};
+use crate::kernels::gemm::format::F32;
+use crate::kernels::gemm::tile::mode::{PLAIN, STRIDED};
+use crate::kernels::gemm::tile::{Sweep, sweep};
+use crate::kernels::gemm::{FloatKernel, Tiles};
+use crate::simd::Vector;
+
+pub static KERNEL: FloatKernel = enabled!(float_kernel!(
+    F32,
+    vectors: 1..=2,
+    widening: None,
+    tiles: enabled!(tiles!(sweep[Neon, F32](Sweep):
+        [1, 1, 4, PLAIN] [1, 2, 2, PLAIN] [2, 2, 2, PLAIN]
+        [3, 2, 1, PLAIN] [4, 2, 1, PLAIN] [5, 2, 1, PLAIN]
+        [6, 1, 1, PLAIN] [6, 2, 1, PLAIN]
+    )),
+));
+
+pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Neon, F32](Sweep):
+    [6, 1, 1, STRIDED] [6, 2, 1, STRIDED]
+));
+
+pub static WINOGRAD: WinogradKernel = WinogradKernel {
+    columns: 2 * Neon::LANES,
+    tiles: enabled!(tiles!(multiply_points[Neon](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2])),
+};

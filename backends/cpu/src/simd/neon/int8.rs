@@ -1,0 +1,160 @@
+//! Weights of 8 bits. Both tiles of bytes keep six rows of a panel in 24 registers, and take eight lines at a time.
+//!
+//! The intrinsics for their instructions are not stable, so those are written as assembly.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use super::{Neon, enabled};
+use crate::kernels::int8::byte_tile::ByteSweep;
+use crate::kernels::int8::word_tile::{WordSweep, sweep as sweep_words};
+use crate::kernels::int8::{ByteKernel, Layout, Method, PANEL, QUAD};
+use crate::simd::{CACHE_LINE, Vector, prefetch, tiles};
+
+/// The registers that one step of a panel fills.
+const REGISTERS: usize = 4;
+/// How far a flat tile, which uses each weight once, prefetches ahead of itself.
+const STREAM_AHEAD: usize = 1024;
+
+pub static MATRICES: ByteKernel = ByteKernel {
+    method: Method::Bytes {
+        tiles: tiles!(#[target_feature(enable = "neon,i8mm")] Neon, by_matrices[](ByteSweep): [2, 2] [4, 2] [6, 2]),
+        flip: 0,
+        layout: Layout::Octets,
+    },
+    step_cost: 1,
+    piece: 12 << 20,
+};
+
+pub static DOT_PRODUCTS: ByteKernel = ByteKernel {
+    method: Method::Bytes {
+        tiles: tiles!(#[target_feature(enable = "neon,dotprod")]
+            Neon, by_dot_products[](ByteSweep): [1, 2] [2, 2] [4, 2] [5, 2] [6, 2]
+        ),
+        // `sdot` takes signed bytes on both sides.
+        flip: 0x80,
+        layout: Layout::Plain,
+    },
+    step_cost: 1,
+    piece: 6 << 20,
+};
+
+pub static WORDS: ByteKernel = ByteKernel {
+    method: Method::Words {
+        tiles: enabled!(tiles!(sweep_words[Neon](WordSweep): [1, 2, false] [2, 2, false] [3, 2, false] [4, 2, false])),
+    },
+    step_cost: 1,
+    piece: 1 << 20,
+};
+
+/// Adds to each lane the dot product of its four weights and the inputs in lane number `STEP`.
+#[target_feature(enable = "neon,dotprod")]
+#[inline]
+unsafe fn sdot<const STEP: usize>(mut sums: float32x4_t, weights: uint8x16_t, inputs: uint8x8_t) -> float32x4_t {
+    asm!(
+        "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b[{3}]",
+        inout(vreg) sums, in(vreg) weights, in(vreg) inputs, const STEP,
+        options(pure, nomem, nostack, preserves_flags),
+    );
+    sums
+}
+
+/// Adds the product of two rows of eight inputs and two columns of eight weights, row by row.
+#[target_feature(enable = "neon,i8mm")]
+#[inline]
+unsafe fn usmmla(mut sums: uint64x2_t, inputs: uint8x16_t, weights: uint8x16_t) -> uint64x2_t {
+    asm!(
+        "usmmla {0:v}.4s, {1:v}.16b, {2:v}.16b",
+        inout(vreg) sums, in(vreg) inputs, in(vreg) weights,
+        options(pure, nomem, nostack, preserves_flags),
+    );
+    sums
+}
+
+/// Prefetches for two steps of a tile that has come to `weights`.
+#[inline(always)]
+fn fetch_ahead<const ROWS: usize>(weights: *const u8, fetch: &mut *const u8, fetch_step: usize) {
+    if ROWS <= 2 {
+        prefetch(weights.wrapping_add(STREAM_AHEAD));
+        prefetch(weights.wrapping_add(STREAM_AHEAD + CACHE_LINE));
+    } else {
+        prefetch(*fetch);
+        *fetch = fetch.wrapping_add(fetch_step);
+    }
+}
+
+#[inline(always)]
+unsafe fn by_dot_products<const ROWS: usize, const WIDE: usize>(sweep: &mut ByteSweep) {
+    let (lines, fetch_step) = (sweep.steps * QUAD, sweep.fetch_step.min(CACHE_LINE));
+    for _ in 0..sweep.tiles {
+        let rows = sweep.inputs::<ROWS>();
+        let mut sums = [[sweep.start::<Neon>(0), sweep.start(Neon::LANES)]; ROWS];
+        let (mut from, mut fetch) = (sweep.weights.cast::<u8>(), sweep.fetch);
+        let mut line = 0;
+        while line < lines {
+            fetch_ahead::<ROWS>(from, &mut fetch, fetch_step);
+            let mut inputs = [vdup_n_u8(0); ROWS];
+            for i in 0..ROWS {
+                inputs[i] = vld1_u8(rows[i].add(line));
+            }
+            macro_rules! take_step {
+                ($step:literal) => {
+                    for register in 0..REGISTERS {
+                        let weights = vld1q_u8(from.add(($step * REGISTERS + register) * size_of::<uint8x16_t>()));
+                        for i in 0..ROWS {
+                            let sum = &mut sums[i][register / 2].0[register % 2];
+                            *sum = sdot::<$step>(*sum, weights, inputs[i]);
+                        }
+                    }
+                };
+            }
+            take_step!(0);
+            take_step!(1);
+            from = from.add(2 * QUAD * PANEL);
+            line += 2 * QUAD;
+        }
+        sweep.fetch = fetch;
+        sweep.store(sums);
+    }
+}
+
+#[inline(always)]
+unsafe fn by_matrices<const ROWS: usize, const WIDE: usize>(sweep: &mut ByteSweep) {
+    const COLUMN_PAIRS: usize = PANEL / 2;
+    let (lines, fetch_step) = (sweep.steps * QUAD, sweep.fetch_step.min(CACHE_LINE));
+    for _ in 0..sweep.tiles {
+        let rows = sweep.inputs::<ROWS>();
+        // Only the first half of these is used: one for each pair of rows.
+        let mut blocks = [[vdupq_n_u64(0); COLUMN_PAIRS]; ROWS];
+        let (mut from, mut fetch) = (sweep.weights.cast::<u8>(), sweep.fetch);
+        let mut line = 0;
+        while line < lines {
+            fetch_ahead::<ROWS>(from, &mut fetch, fetch_step);
+            let mut inputs = [vdupq_n_u8(0); ROWS];
+            for i in 0..ROWS / 2 {
+                inputs[i] = vcombine_u8(vld1_u8(rows[2 * i].add(line)), vld1_u8(rows[2 * i + 1].add(line)));
+            }
+            for j in 0..COLUMN_PAIRS {
+                let weights = vld1q_u8(from.add(j * size_of::<uint8x16_t>()));
+                for i in 0..ROWS / 2 {
+                    blocks[i][j] = usmmla(blocks[i][j], inputs[i], weights);
+                }
+            }
+            from = from.add(2 * QUAD * PANEL);
+            line += 2 * QUAD;
+        }
+        sweep.fetch = fetch;
+
+        // Two neighbouring blocks make four columns of both their rows.
+        let mut sums = [[sweep.start::<Neon>(0), sweep.start(Neon::LANES)]; ROWS];
+        for i in 0..ROWS {
+            for register in 0..REGISTERS {
+                let (left, right) = (blocks[i / 2][2 * register], blocks[i / 2][2 * register + 1]);
+                let own = if i % 2 == 0 { vzip1q_u64(left, right) } else { vzip2q_u64(left, right) };
+                let sum = &mut sums[i][register / 2].0[register % 2];
+                *sum = vreinterpretq_f32_u32(vaddq_u32(vreinterpretq_u32_f32(*sum), vreinterpretq_u32_u64(own)));
+            }
+        }
+        sweep.store(sums);
+    }
+}

@@ -1,0 +1,47 @@
+//! NEON, which every 64-bit Arm processor has. They differ in how they multiply bytes.
+
+mod f32;
+mod half;
+mod int8;
+mod vector;
+
+use std::arch::is_aarch64_feature_detected;
+
+pub use vector::Neon;
+
+use super::{Kernels, Registers};
+use crate::kernels::gemm::FloatKernels;
+
+static FLOATS: FloatKernels = FloatKernels {
+    f32: &f32::KERNEL,
+    bf16: &half::BF16,
+    f16: &half::HALF,
+    strided: f32::STRIDED_TILES,
+    winograd: &f32::WINOGRAD,
+    piece: 2 << 20,
+    keeps_panel_in_l1: true,
+    deepest: 384,
+};
+
+static WITH_I8MM: Kernels =
+    Kernels { name: "neon-i8mm", registers: Registers::Neon, floats: &FLOATS, bytes: &[&int8::MATRICES] };
+static WITH_DOT_PRODUCT: Kernels = Kernels { name: "neon", bytes: &[&int8::DOT_PRODUCTS], ..WITH_I8MM };
+static BASELINE: Kernels = Kernels { name: "neon-baseline", bytes: &[&int8::WORDS], ..WITH_I8MM };
+
+pub fn available() -> Vec<&'static Kernels> {
+    let sets = [
+        (&WITH_I8MM, is_aarch64_feature_detected!("i8mm")),
+        (&WITH_DOT_PRODUCT, is_aarch64_feature_detected!("dotprod")),
+        (&BASELINE, is_aarch64_feature_detected!("neon")),
+    ];
+    sets.into_iter().filter(|&(_, is_there)| is_there).map(|(set, _)| set).collect()
+}
+
+/// Gives one of the macros that declare kernels this set's vector, and the features that it needs.
+macro_rules! enabled {
+    ($declare:ident!($($arguments:tt)*)) => {
+        $crate::simd::$declare!(#[target_feature(enable = "neon")] $crate::simd::neon::Neon, $($arguments)*)
+    };
+}
+
+use enabled;

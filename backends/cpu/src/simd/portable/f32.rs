@@ -1,0 +1,27 @@
+//! Weights of `f32`, in tiles that fit 16 registers of four lanes.
+
+use super::{Portable, enabled};
+use crate::kernels::conv::{Points, WinogradKernel, multiply_points};
+use crate::kernels::gemm::format::F32;
+use crate::kernels::gemm::tile::mode::{PLAIN, STRIDED};
+use crate::kernels::gemm::tile::{Sweep, sweep};
+use crate::kernels::gemm::{FloatKernel, Tiles};
+use crate::simd::Vector;
+
+pub static KERNEL: FloatKernel = enabled!(float_kernel!(
+    F32,
+    vectors: 1..=2,
+    widening: None,
+    tiles: enabled!(tiles!(sweep[Portable, F32](Sweep):
+        [1, 2, 2, PLAIN] [4, 1, 1, PLAIN] [4, 2, 1, PLAIN]
+    )),
+));
+
+pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Portable, F32](Sweep):
+    [4, 1, 1, STRIDED] [4, 2, 1, STRIDED]
+));
+
+pub static WINOGRAD: WinogradKernel = WinogradKernel {
+    columns: 2 * Portable::LANES,
+    tiles: enabled!(tiles!(multiply_points[Portable](Points): [1, 2] [2, 2] [3, 2] [4, 2])),
+};

@@ -1,0 +1,32 @@
+//! Weights of 8 bits.
+
+use bytemuck::cast;
+
+use super::{Portable, enabled};
+use crate::kernels::int8::byte_tile::{ByteSweep, Dot, sweep};
+use crate::kernels::int8::{ByteKernel, Layout, Method};
+use crate::simd::Vector;
+
+pub static BYTES: ByteKernel = ByteKernel {
+    method: Method::Bytes {
+        tiles: enabled!(tiles!(sweep[Portable](ByteSweep): [1, 4] [2, 4])),
+        flip: 0,
+        layout: Layout::Plain,
+    },
+    step_cost: 1,
+    piece: 1 << 20,
+};
+
+impl Dot for Portable {
+    type V = Self;
+
+    #[inline(always)]
+    unsafe fn dot4(sums: Self, inputs: Self, weights: Self) -> Self {
+        let mut sums: [i32; 4] = cast(sums.0);
+        let (inputs, weights): ([u8; 16], [i8; 16]) = (cast(inputs.0), cast(weights.0));
+        for byte in 0..Self::BYTES {
+            sums[byte / 4] = sums[byte / 4].wrapping_add((i16::from(inputs[byte]) * i16::from(weights[byte])).into());
+        }
+        Self(cast(sums))
+    }
+}

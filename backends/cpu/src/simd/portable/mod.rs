@@ -1,0 +1,34 @@
+//! Plain Rust, for any processor.
+
+mod f32;
+mod half;
+mod int8;
+mod vector;
+
+pub use vector::Portable;
+
+use super::{Kernels, Registers};
+use crate::kernels::gemm::FloatKernels;
+
+static FLOATS: FloatKernels = FloatKernels {
+    f32: &f32::KERNEL,
+    bf16: &half::BF16,
+    f16: &half::HALF,
+    strided: f32::STRIDED_TILES,
+    winograd: &f32::WINOGRAD,
+    piece: 1 << 20,
+    keeps_panel_in_l1: true,
+    deepest: 384,
+};
+
+pub static PORTABLE: Kernels =
+    Kernels { name: "portable", registers: Registers::Portable, floats: &FLOATS, bytes: &[&int8::BYTES] };
+
+/// Gives one of the macros that declare kernels this set's vector.
+macro_rules! enabled {
+    ($declare:ident!($($arguments:tt)*)) => {
+        $crate::simd::$declare!(#[inline(never)] $crate::simd::portable::Portable, $($arguments)*)
+    };
+}
+
+use enabled;
