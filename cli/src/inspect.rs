@@ -29,6 +29,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
+    let backend = args.compiling.engine.backend()?;
     let cannot_load = |error: onnx::Error| model::cannot_load(&args.model, error);
     let file = ModelFile::open(&args.model, &ModelLimits::default()).map_err(cannot_load)?;
     let optimize = |graph| if args.compiling.no_optimize { graph } else { tindra::optimize(graph) };
@@ -53,7 +54,6 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     let title = if args.compiling.no_optimize { "operators as imported" } else { "operators after rewriting" };
     counts(out, title, tally(computed.map(Op::name)))?;
 
-    let backend = args.compiling.backend();
     let refusal = |node| Some(format!("{}: {}", graph.describe(node), backend.supports(&graph, node).err()?));
     let refusals: Vec<String> = graph.nodes().filter_map(refusal).collect();
     if !refusals.is_empty() {
@@ -62,6 +62,9 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     let steps = backend.compile(graph, &CompileOptions::default().with_optimize(!args.compiling.no_optimize))?.steps();
     let kinds =
         |is_fallback| tally(steps.iter().filter(|step| step.is_fallback() == is_fallback).map(|step| step.operator()));
+    if let Some(instructions) = args.compiling.engine.instructions() {
+        writeln!(out, "instructions: {}", instructions.name())?;
+    }
     counts(out, &format!("steps on the {} backend", backend.name()), kinds(false))?;
     counts(out, "steps that fall back to the interpreter", kinds(true))
 }

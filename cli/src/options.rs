@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::builder::RangedU64ValueParser;
 use tindra::backend::Backend;
+use tindra::cpu::InstructionSet;
 use tindra::remote::Connector;
 use tindra::runtime::{Config, Device, LocalDevice, Mode};
 use tindra::{Cpu, Host, Interpreter, LoadOptions, Model, ModelBuilder};
@@ -15,17 +16,26 @@ use crate::files::read_text;
 use crate::model;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub enum BackendName {
+enum BackendName {
     Cpu,
     Interpreter,
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Compiling")]
-pub struct Compiling {
+pub struct Engine {
     /// The backend of every device
     #[arg(long, value_enum, default_value = "cpu")]
-    pub backend: BackendName,
+    backend: BackendName,
+    /// The cpu backend's instruction set, such as avx2 or portable [default: the fastest that this processor has]
+    #[arg(long, value_name = "NAME", value_parser = instructions)]
+    instructions: Option<InstructionSet>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Compiling")]
+pub struct Compiling {
+    #[command(flatten)]
+    pub engine: Engine,
     /// Run each node as written, without rewriting or fusing
     #[arg(long)]
     pub no_optimize: bool,
@@ -79,7 +89,7 @@ pub struct Options {
     pub partitions: Option<PathBuf>,
     /// Use this worker's devices instead of local ones; repeatable
     #[arg(long = "remote", value_name = "HOST:PORT", value_parser = address)]
-    #[arg(conflicts_with_all = ["devices", "device_memory", "backend"])]
+    #[arg(conflicts_with_all = ["devices", "device_memory", "backend", "instructions"])]
     remotes: Vec<String>,
     /// Leave tensors on their devices between partitions, and send them straight from one to the next
     #[arg(long)]
@@ -92,29 +102,32 @@ pub struct Options {
     pub compiling: Compiling,
 }
 
-impl BackendName {
-    fn backend(self) -> Arc<dyn Backend> {
-        match self {
-            Self::Cpu => Arc::new(Cpu::new()),
-            Self::Interpreter => Arc::new(Interpreter::new()),
+impl Engine {
+    /// `None` for a backend that has no choice of them.
+    pub fn instructions(&self) -> Option<InstructionSet> {
+        match self.backend {
+            BackendName::Cpu => Some(self.instructions.unwrap_or_else(|| InstructionSet::available()[0])),
+            BackendName::Interpreter => None,
+        }
+    }
+
+    pub fn backend(&self) -> Result<Arc<dyn Backend>> {
+        match self.instructions() {
+            Some(instructions) => Ok(Arc::new(Cpu::new().with_instructions(instructions))),
+            None if self.instructions.is_some() => bail!("--instructions is only for the cpu backend"),
+            None => Ok(Arc::new(Interpreter::new())),
         }
     }
 }
 
-impl Compiling {
-    pub fn backend(&self) -> Arc<dyn Backend> {
-        self.backend.backend()
-    }
-}
-
 impl Machine {
-    pub fn devices(&self, backend: BackendName) -> Vec<Arc<dyn Device>> {
-        let backend = backend.backend();
+    pub fn devices(&self, engine: &Engine) -> Result<Vec<Arc<dyn Device>>> {
+        let backend = engine.backend()?;
         let device = |number| {
             let device = LocalDevice::new(&format!("{}{number}", backend.name()), backend.clone());
             Arc::new(self.device_memory.into_iter().fold(device, LocalDevice::with_memory)) as Arc<dyn Device>
         };
-        (0..self.devices).map(device).collect()
+        Ok((0..self.devices).map(device).collect())
     }
 }
 
@@ -143,11 +156,16 @@ impl Options {
 
     fn devices(&self) -> Result<Vec<Arc<dyn Device>>> {
         if self.remotes.is_empty() {
-            return Ok(self.machine.devices(self.compiling.backend));
+            return self.machine.devices(&self.compiling.engine);
         }
         let connector = self.access.connector(self.access.token()?.as_deref())?;
         let workers = self.remotes.iter().map(|address| connector.devices(address)).collect::<Result<Vec<_>, _>>()?;
         Ok(workers.into_iter().flatten().map(|device| Arc::new(device) as Arc<dyn Device>).collect())
+    }
+
+    /// The name of the instruction set that runs models, unless workers or the interpreter do.
+    pub fn instructions(&self) -> Option<&'static str> {
+        self.compiling.engine.instructions().filter(|_| self.remotes.is_empty()).map(InstructionSet::name)
     }
 
     pub fn mode(&self) -> Result<Mode> {
@@ -194,6 +212,13 @@ fn patience(text: &str) -> Result<Duration, &'static str> {
 pub fn address(text: &str) -> Result<String, &'static str> {
     let is_whole = text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
     is_whole.then(|| text.to_owned()).ok_or("expected a host and a port, such as localhost:7100")
+}
+
+fn instructions(text: &str) -> Result<InstructionSet, String> {
+    let sets = InstructionSet::available();
+    let names: Vec<&str> = sets.iter().map(|set| set.name()).collect();
+    let chosen = sets.into_iter().find(|set| set.name().eq_ignore_ascii_case(text));
+    chosen.ok_or_else(|| format!("this processor has only {}", names.join(", ")))
 }
 
 fn dim(text: &str) -> Result<(String, usize), &'static str> {

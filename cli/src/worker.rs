@@ -8,7 +8,7 @@ use anyhow::Result;
 use tindra::remote::Worker;
 
 use crate::files::read_text;
-use crate::options::{Access, BackendName, Machine, address, count, seconds};
+use crate::options::{Access, Engine, Machine, address, count, seconds};
 
 #[derive(clap::Args)]
 #[command(mut_arg("threads", |threads| threads.value_parser(count(1, 4096))))]
@@ -28,9 +28,8 @@ pub struct Args {
     /// How long to go on with open requests after SIGTERM [default: 30]
     #[arg(long, value_name = "S", value_parser = seconds)]
     drain_seconds: Option<Duration>,
-    /// The backend of every device
-    #[arg(long, value_enum, default_value = "cpu")]
-    backend: BackendName,
+    #[command(flatten)]
+    engine: Engine,
     #[command(flatten)]
     machine: Machine,
     #[command(flatten)]
@@ -43,7 +42,7 @@ fn peer(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
-    let mut builder = Worker::builder().devices(args.machine.devices(args.backend)).rewrite(tindra::optimize);
+    let mut builder = Worker::builder().devices(args.machine.devices(&args.engine)?).rewrite(tindra::optimize);
     if let Some((certificates, key)) = args.tls_cert.as_ref().zip(args.tls_key.as_ref()) {
         builder = builder.tls(read_text(certificates)?, read_text(key)?);
     }

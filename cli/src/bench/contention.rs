@@ -37,12 +37,14 @@ pub fn run(args: &Args, bulk: &Path, out: &mut impl Write) -> Result<()> {
         let figures = json!({
             "version": crate::JSON_VERSION,
             "idle_ms": idle, "loaded_ms": loaded, "bulk_alone_per_s": alone, "bulk_shared_per_s": shared,
+            "instructions": args.options.instructions(),
         });
         return Ok(writeln!(out, "{figures}")?);
     }
     for (title, [p50, p99]) in [("idle", idle), ("loaded", loaded)] {
         writeln!(out, "urgent, {title}: median {p50:.2} ms, p99 {p99:.2} ms")?;
     }
+    super::say_instructions(&args.options, out)?;
     Ok(writeln!(out, "bulk requests a second: {alone:.2} alone, {shared:.2} beside the urgent ones")?)
 }
 

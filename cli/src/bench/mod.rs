@@ -75,17 +75,23 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
             "version": crate::JSON_VERSION,
             "median_ms": median, "p99_ms": p99, "first_result_ms": first_result, "peak_rss_mb": memory,
             "requests": requests, "threads": threads, "device_busy_ms": busy,
+            "instructions": args.options.instructions(),
         });
         profile.inspect(|profile| figures["profile"] = profile.to_json());
         return Ok(writeln!(out, "{figures}")?);
     }
     profile.map(|profile| profile.print(out)).transpose()?;
     writeln!(out, "median {median:.3} ms, p99 {p99:.3} ms ({requests} requests, threads: {threads})")?;
+    say_instructions(&args.options, out)?;
     if busy.len() > 1 {
         writeln!(out, "time on each device: {busy:.3?} ms")?;
     }
     let memory = memory.map(|mb| format!(", peak memory {mb:.1} MiB")).unwrap_or_default();
     Ok(writeln!(out, "first result after {first_result:.1} ms{memory}")?)
+}
+
+fn say_instructions(options: &Options, out: &mut impl Write) -> Result<()> {
+    Ok(options.instructions().into_iter().try_for_each(|name| writeln!(out, "instructions: {name}"))?)
 }
 
 /// The time of each request, in seconds.
