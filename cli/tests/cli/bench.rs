@@ -34,3 +34,19 @@ fn contention_has_the_fields_of_the_peer_script() {
     }
     assert!(figures["bulk_alone_per_s"].is_number());
 }
+
+#[test]
+fn the_instruction_set_is_chosen_and_named() {
+    assert_eq!(figures("DIGITS")["instructions"], tindra::cpu::InstructionSet::available()[0].name());
+    assert_eq!(figures("DIGITS --instructions Portable")["instructions"], "portable");
+    assert_eq!(figures("DIGITS --backend interpreter")["instructions"], Value::Null);
+
+    let folder = Folder::new();
+    for command in ["bench DIGITS --seconds 0", "inspect DIGITS"] {
+        assert!(folder.succeeds(&format!("{command} --instructions portable")).contains("instructions: portable\n"));
+    }
+    let unknown = folder.tindra("bench DIGITS --instructions mmx");
+    assert!(unknown.status == Some(2) && unknown.errors.contains("portable"), "{unknown:?}");
+    let pointless = folder.tindra("bench DIGITS --backend interpreter --instructions portable");
+    assert!(pointless.status == Some(1) && pointless.errors.contains("only for the cpu backend"), "{pointless:?}");
+}

@@ -34,7 +34,10 @@ pub fn piece_count(items: usize, work: usize, per_piece: usize, threads: usize) 
     if work < per_piece / 12 {
         return 1;
     }
-    work.div_ceil(per_piece).next_multiple_of(threads).min(work / (per_piece / 24)).min(items).max(1)
+    let even = work.div_ceil(per_piece).next_multiple_of(threads);
+    // Pieces of one item and of two would leave some threads with much more than others.
+    let wanted = if threads > 1 && items < 2 * even { items } else { even };
+    wanted.min(work / (per_piece / 24)).min(items).max(1)
 }
 
 /// Into how many blocks, `fewest` at least, to cut `tiles` of rows, if each block gives `items_each` equal items of

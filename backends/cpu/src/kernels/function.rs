@@ -84,9 +84,11 @@ impl Function {
 
     #[inline]
     pub unsafe fn apply(self, isa: Isa, block: &Block) {
-        match self {
-            Self::Unary(op) => dispatch!(isa, unary(op, block)),
-            other => dispatch!(isa, combine(other, block)),
+        // Not a `match`: clippy crashes when it compares arms that declare functions, as these do.
+        if let Self::Unary(op) = self {
+            dispatch!(isa, unary(op, block));
+        } else {
+            dispatch!(isa, combine(self, block));
         }
     }
 }

@@ -1,10 +1,11 @@
 use std::alloc::{self, Layout};
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use tindra_backend::{Error, Result};
 
 const CACHE_LINE: usize = 64;
-const HUGE_PAGE: usize = 2 << 20;
+pub const HUGE_PAGE: usize = 2 << 20;
 
 /// Zeroed memory that starts on a cache line. A large piece lies on huge pages where the system has them, which makes
 /// first touches and TLB misses rare, and goes straight back to the system when dropped.
@@ -30,8 +31,7 @@ impl Pages {
         Self::with(length, true)
     }
 
-    /// For what is seldom read, and so gains nothing from huge pages. A virtual machine that hands free memory back to
-    /// its host takes four times as long to first touch those.
+    /// For what is seldom read, and so gains nothing from huge pages.
     pub fn small(length: usize) -> Result<Self> {
         Self::with(length, false)
     }
@@ -72,6 +72,17 @@ impl Pages {
 
     pub fn len(&self) -> usize {
         self.length
+    }
+
+    /// Says whether a part, which starts on a huge page, should lie on such pages. Linux follows that for what has
+    /// not been touched, and in time merges the small pages of what has.
+    pub fn advise(&self, _part: Range<usize>, _wants_huge: bool) {
+        #[cfg(target_os = "linux")]
+        if matches!(self.origin, Origin::Mapping(..)) && _part.end <= self.length {
+            let advice = if _wants_huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
+            // SAFETY: the part lies in the mapping, and the advice changes no byte.
+            unsafe { libc::madvise(self.start().add(_part.start).cast(), _part.len(), advice) };
+        }
     }
 }
 

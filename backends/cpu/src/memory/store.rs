@@ -3,6 +3,7 @@ use std::sync::Arc;
 use tindra_backend::Result;
 
 use super::Pages;
+use super::first_touch::FirstTouch;
 
 const ALIGNMENT: usize = 64;
 /// Address space is free until it is touched, and few chunks mean few half-used huge pages.
@@ -10,7 +11,7 @@ const LARGEST_CHUNK: usize = 256 << 20;
 
 /// Hands out zeroed blocks, one after another, so that weights lie in the order in which they are read.
 pub struct Store {
-    chunk: Option<Arc<Pages>>,
+    chunk: Option<FirstTouch>,
     used_of_chunk: usize,
     expected: usize,
     total: usize,
@@ -38,13 +39,15 @@ impl Store {
         if self.only_counts {
             return Ok(Block { pages: None, offset: 0, length });
         }
-        if self.chunk.as_ref().is_none_or(|chunk| chunk.len() - self.used_of_chunk < padded) {
+        if self.chunk.as_ref().is_none_or(|chunk| chunk.pages.len() - self.used_of_chunk < padded) {
             let ahead = (still_expected + self.total / 16 + 4096).min(LARGEST_CHUNK);
-            self.chunk = Some(Arc::new(Pages::new(padded.max(ahead))?));
+            self.chunk = Some(FirstTouch::new(Pages::new(padded.max(ahead))?));
             self.used_of_chunk = 0;
         }
-        let block = Block { pages: self.chunk.clone(), offset: self.used_of_chunk, length };
+        let chunk = self.chunk.as_mut().expect("there is one by now");
+        let block = Block { pages: Some(chunk.pages.clone()), offset: self.used_of_chunk, length };
         self.used_of_chunk += padded;
+        chunk.decide_up_to(self.used_of_chunk);
         Ok(block)
     }
 

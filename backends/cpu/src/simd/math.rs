@@ -78,10 +78,10 @@ fn exp_of_minus<V: Lanewise>(x: V) -> V {
 /// `e^x` for `x <= 0`, as softmax needs it. What is below 1e-30 becomes 0, so that no product with it is subnormal.
 #[inline(always)]
 pub fn exp_of_negative<V: Lanewise>(x: V) -> V {
-    let exponent = x * x.all(LOG2_E);
-    let is_negligible = exponent.less(x.all(-100.0));
-    let shifted = exponent + x.all(ROUNDER + 127.0);
-    let fraction = exponent - (shifted - x.all(ROUNDER + 127.0));
+    const BIASED: f32 = ROUNDER + 127.0;
+    let is_negligible = x.less(x.all(-100.0 * LN_2));
+    let shifted = x.mul_add(x.all(LOG2_E), x.all(BIASED));
+    let fraction = x.mul_add(x.all(LOG2_E), x.all(BIASED) - shifted);
     let factor = polynomial(fraction, EXP2);
     is_negligible.select(x.all(0.0), factor * shifted.shift_left::<23>())
 }

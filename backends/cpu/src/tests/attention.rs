@@ -46,3 +46,13 @@ fn several_blocks_of_keys() {
         attend(case, queries, keys);
     });
 }
+
+#[test]
+fn strips_that_take_several_pieces() {
+    check(2, |case| {
+        let shapes = [[1, 2, 70, 24], [1, 1, 4200, 24], [1, 1, 4200, 24]];
+        let operands = shapes.map(|shape| case.input(&shape));
+        let y = case.add(Op::Attention(Attention::new(1.0)), &operands);
+        case.output(y);
+    });
+}

@@ -29,7 +29,7 @@ pub fn any_geometry(case: &mut Case) -> (Conv, Vec<usize>, Vec<usize>) {
 /// As [`any_geometry`], with a group for each channel.
 pub fn depthwise(case: &mut Case) -> (Conv, Vec<usize>, Vec<usize>) {
     let rank = case.pick(&[1, 2, 2, 3]);
-    let ((window, kernel, image), batch, channels) = (window(case, rank), case.pick(&[1, 2]), 1 + case.size(34));
+    let ((window, kernel, image), batch, channels) = (window(case, rank), case.pick(&[1, 2]), 1 + case.size(70));
     (Conv::new(window, channels), [vec![batch, channels], image].concat(), [vec![channels, 1], kernel].concat())
 }
 
@@ -56,7 +56,7 @@ fn convolutions_whose_taps_are_cut_into_slabs() {
     check(6, |case| {
         let (mut window, depth) = (Window::default(), case.pick(&[150, 410]));
         (window.strides, window.padding) = (vec![2, 1], Padding::SameUpper);
-        convolve(case, Conv::new(window, 1), &[1, depth, 5, 4], &[35, depth, 3, 3]);
+        convolve(case, Conv::new(window, 1), &[1, depth, 5, 4], &[83, depth, 3, 3]);
     });
 }
 
@@ -71,14 +71,14 @@ fn depthwise_convolutions() {
 fn three_by_three(case: &mut Case) -> (Conv, [usize; 4], [usize; 4]) {
     let mut window = Window::default();
     window.padding = Padding::Explicit(vec![case.pick(&[(1, 1), (0, 0), (2, 0)]), (1, case.rng.usize(..2))]);
-    let (depth, filters) = (case.pick(&[32, 37, 66]), case.pick(&[16, 27, 40]));
-    let image = case.pick(&[[1, depth, 8, 8], [2, depth, 10, 15], [1, depth, 33, 28]]);
+    let (depth, filters) = (case.pick(&[32, 37, 66]), case.pick(&[16, 27, 40, 70]));
+    let image = case.pick(&[[1, depth, 7, 7], [1, depth, 8, 8], [2, depth, 10, 15], [1, depth, 33, 28]]);
     (Conv::new(window, 1), image, [filters, depth, 3, 3])
 }
 
 #[test]
 fn winograd_convolutions() {
-    check(14, |case| {
+    check(20, |case| {
         let (conv, image, weights) = three_by_three(case);
         convolve(case, conv, &image, &weights);
     });

@@ -128,6 +128,12 @@ impl Case {
         if self.rng.bool() { self.builder.reduce(tindra_ir::op::ReduceOp::Max, y, &[], true).unwrap() } else { y }
     }
 
+    /// The names of the steps that the graph so far compiles to.
+    pub fn steps(&self) -> Vec<String> {
+        let program = Cpu::new().compile(self.builder.graph().clone(), &CompileOptions::default()).unwrap();
+        program.steps().iter().map(|step| step.operator().to_owned()).collect()
+    }
+
     pub fn output(&mut self, value: ValueId) {
         self.outputs += 1;
         self.builder.output(&format!("y{}", self.outputs), value).unwrap();
@@ -160,7 +166,7 @@ fn sets_for(seed: u64) -> Vec<InstructionSet> {
     // An emulator is asked only for the sets that the machine lacks.
     if let Ok(names) = std::env::var("TINDRA_TESTED_SETS") {
         sets.retain(|set| names.split(',').any(|name| name == set.name()));
-        assert_eq!(sets.len(), names.split(',').count(), "not all of {names} are available");
+        assert!(names.split(',').all(|name| sets.iter().any(|set| set.name() == name)), "{names}, but only {sets:?}");
     }
     let takes_turn = |&(index, _): &(usize, InstructionSet)| index == 0 || index % 2 == seed.count_ones() as usize % 2;
     sets.into_iter().enumerate().filter(takes_turn).map(|(_, set)| set).collect()

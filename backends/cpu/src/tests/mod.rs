@@ -6,6 +6,7 @@ mod corners;
 mod elementwise;
 mod enlarging;
 mod harness;
+mod joining;
 mod movement;
 mod products;
 mod quantized;

@@ -25,7 +25,7 @@ fn linear(case: &mut Case, rows: usize, depth: usize, columns: usize) {
 #[test]
 fn small_products_with_packed_weights() {
     check(300, |case| {
-        let (rows, depth, columns) = (case.size(70), case.size(40), case.size(50));
+        let (rows, depth, columns) = (case.size(70), case.size(40), case.size(150));
         linear(case, rows, depth, columns);
     });
 }
@@ -42,7 +42,7 @@ fn products_that_are_cut_into_blocks() {
 #[test]
 fn products_of_two_computed_operands() {
     check(250, |case| {
-        let (rows, columns, transposed) = (case.size(110), case.size(40), case.rng.bool());
+        let (rows, columns, transposed) = (case.size(110), case.size(140), case.rng.bool());
         let depth = if case.rng.usize(..20) == 0 { case.pick(&[0, 401]) } else { case.size(30) };
         let (left, right) = case.pick(&[(vec![], vec![]), (vec![3], vec![]), (vec![], vec![2]), (vec![2, 1], vec![3])]);
         let a = if left.is_empty() && case.rng.bool() { vec![depth] } else { [left, vec![rows, depth]].concat() };
@@ -66,7 +66,7 @@ pub fn bytes(case: &mut Case, dtype: DType, shape: &[usize], spread: i8) -> Tens
 #[test]
 fn byte_products_are_exact_for_any_weights() {
     check(200, |case| {
-        let (rows, depth, columns) = (case.size(140), case.size(90), case.size(40));
+        let (rows, depth, columns) = (case.size(140), case.size(90), case.size(140));
         let [left, right] = [(); 2].map(|()| case.pick(&[DType::U8, DType::I8]));
         let (spread, zero_shape, zero_spread) =
             (case.pick(&[20, 45, 64, 127]), case.pick(&[vec![], vec![columns]]), case.pick(&[0, 127]));
@@ -102,7 +102,7 @@ fn the_largest_bytes_do_not_saturate() {
         let y = builder.add(Op::MatMulInteger, &[a, b, a_zero, b_zero]).unwrap();
         builder.output("y", y).unwrap();
         let (graph, input) = (builder.finish().unwrap(), Tensor::from_vec(&[1, 64], vec![255u8; 64]).unwrap());
-        for instructions in InstructionSet::available() {
+        for instructions in InstructionSet::testable() {
             let outputs = run(&Cpu::new().with_instructions(instructions), &graph, &[input.clone().into()]).unwrap();
             assert_eq!(outputs[0].tensor().unwrap().as_slice::<i32>().unwrap(), [sum]);
         }

@@ -84,11 +84,6 @@ fn end(case: &mut Case, mut y: ValueId, axis: usize) {
     case.output(y);
 }
 
-fn steps(case: &Case) -> Vec<String> {
-    let program = Cpu::new().compile(case.builder.graph().clone(), &CompileOptions::default()).unwrap();
-    program.steps().iter().map(|step| step.operator().to_owned()).collect()
-}
-
 fn convolve(case: &mut Case, conv: Conv, image: &[usize], weights: &[usize]) {
     let mut operands = vec![real_input(case, image, 0.015625), real_weights(case, weights, 0)];
     if case.rng.bool() {
@@ -98,7 +93,7 @@ fn convolve(case: &mut Case, conv: Conv, image: &[usize], weights: &[usize]) {
     end(case, y, 1);
     // Unoptimised, the weights are no constants.
     case.may_fall_back = !case.optimizes;
-    assert!(steps(case).iter().any(|step| step.starts_with("Int8")));
+    assert!(case.steps().iter().any(|step| step.starts_with("Int8")));
 }
 
 #[test]
@@ -151,7 +146,7 @@ fn the_largest_bytes_overflow_no_convolution() {
 #[test]
 fn quantized_matrix_products() {
     check(160, |case| {
-        let (rows, depth, columns) = (case.size(150), case.pick(&[3, 16, 45, 90, 410]), case.size(40));
+        let (rows, depth, columns) = (case.size(150), case.pick(&[3, 16, 45, 90, 410]), case.size(140));
         let (is_transposed, shape) = (case.rng.bool(), case.pick(&[vec![rows, depth], vec![2, rows / 4 + 1, depth]]));
         let x = real_input(case, &shape, 0.015625);
         let weights = match is_transposed {
@@ -161,7 +156,7 @@ fn quantized_matrix_products() {
         let y =
             case.add(Op::MatMul(if is_transposed { MatMul::transposed_b() } else { MatMul::default() }), &[x, weights]);
         end(case, y, shape.len() - 1);
-        assert!(steps(case).iter().any(|step| step.starts_with("Int8MatMul")));
+        assert!(case.steps().iter().any(|step| step.starts_with("Int8MatMul")));
     });
 }
 
@@ -228,7 +223,7 @@ fn a_residual_block_stays_in_bytes_and_holds_shared_weights_once() {
         let mean = case.builder.reduce(ReduceOp::Mean, x, &[2, 3], false).unwrap();
         case.output(mean);
         let block = "Int8Conv1x1+Quantize+Dequantize+Add+Quantize";
-        let steps: Vec<String> = steps(case).into_iter().filter(|step| step != "Copy").collect();
+        let steps: Vec<String> = case.steps().into_iter().filter(|step| step != "Copy").collect();
         assert_eq!(steps, ["Quantize", block, block, "Int8AveragePool"]);
         let program = Cpu::new().compile(case.builder.graph().clone(), &CompileOptions::default()).unwrap();
         assert!(program.memory(&Bindings::new()).unwrap().constants() < 2 * 64 * 64);

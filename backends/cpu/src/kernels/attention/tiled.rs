@@ -13,7 +13,7 @@ use crate::kernels::cuts::{by_owner, piece_count, share, share_tiles};
 use crate::kernels::gemm::{Block, Left, Panels, multiply};
 use crate::kernels::transpose::transpose;
 use crate::kernels::{Call, Rows, Scratch};
-use crate::simd::{CACHE_LINE, Four, Isa, Vector, dispatch, math, prefetch_l2};
+use crate::simd::{CACHE_LINE, Four, Isa, Vector, dispatch, math};
 
 /// The most queries in a strip.
 const STRIP: usize = 64;
@@ -208,7 +208,9 @@ impl Strip<'_> {
 
         let queries = Panels::of_floats(isa, panel.queries.start, depth, panel.width);
         let scoring = Block::new(sides[0], keys.len(), queries, scores);
-        multiply(isa, &Block { ahead: value.from(keys.start, 0), ..scoring });
+        // Each panel prefetches its own part of the values, and then of the next keys.
+        let fetched = panel.columns.start - self.columns.start;
+        multiply(isa, &Block { ahead: value.from(keys.start, fetched), ..scoring });
 
         let weighing = &Weighing {
             panel,
@@ -217,14 +219,13 @@ impl Strip<'_> {
             scale: self.attention.scale,
             mask: self.mask(panel, keys),
             output_rows: if is_first { 0 } else { value_depth },
-            next_keys: key.from(keys.end, 0),
-            fetched_floats: if panel.columns.start == self.columns.start { depth } else { 0 },
         };
         dispatch!(isa, weigh(weighing));
 
         let weights = Panels::of_floats(isa, scores.start, keys.len(), panel.width);
         let summing = Block::new(sides[1], value_depth, weights, panel.output);
-        multiply(isa, &Block { addend: if is_first { Rows::NONE } else { panel.output }, ..summing });
+        let addend = if is_first { Rows::NONE } else { panel.output };
+        multiply(isa, &Block { addend, ahead: key.from(keys.end, fetched), ..summing });
     }
 
     unsafe fn mask(&self, panel: &Running, keys: &Range<usize>) -> Mask {
@@ -271,43 +272,35 @@ struct Weighing<'a> {
     mask: Mask,
     /// Those that hold sums from earlier blocks.
     output_rows: usize,
-    next_keys: Rows,
-    /// How much of each of the next keys to prefetch.
-    fetched_floats: usize,
 }
 
 /// Turns scores into weights relative to the greatest score so far, and brings what came before to the same scale.
 #[inline(always)]
 unsafe fn weigh<V: Vector>(job: &Weighing<'_>) {
-    let Weighing { panel, keys, next_keys, fetched_floats, .. } = *job;
+    let Weighing { panel, keys, .. } = *job;
     for column in (0..panel.width).step_by(V::LANES) {
         let scores = job.scores.from(0, column);
         let old_top = V::load(panel.tops.add(column));
         let top = scale_and_mask(job, column, old_top);
         top.store(panel.tops.add(column));
 
-        // Each vector of queries prefetches its share of the next keys' cache lines.
-        let fetched = (column..fetched_floats).step_by(panel.width.max(CACHE_LINE / size_of::<f32>()));
         let mut sum = V::zero();
-        let mut key = 0;
-        while key + 4 <= keys {
+        let mut rest = scores;
+        for _ in 0..keys / 4 {
             let mut four = Four([top; 4]);
             for k in 0..4 {
-                four.0[k] = V::load(scores.at(key + k, 0)) - top;
-            }
-            for at in fetched.clone() {
-                (0..4).for_each(|k| prefetch_l2(next_keys.at(key + k, at)));
+                four.0[k] = V::load(rest.at(k, 0)) - top;
             }
             let Four(weights) = math::exp_of_negative(four);
             for k in 0..4 {
-                weights[k].store(scores.at(key + k, 0));
+                weights[k].store(rest.at(k, 0));
             }
             sum = sum + ((weights[0] + weights[1]) + (weights[2] + weights[3]));
-            key += 4;
+            rest.start = rest.at(4, 0);
         }
-        for key in key..keys {
-            let weight = math::exp_of_negative(V::load(scores.at(key, 0)) - top);
-            weight.store(scores.at(key, 0));
+        for key in 0..keys % 4 {
+            let weight = math::exp_of_negative(V::load(rest.at(key, 0)) - top);
+            weight.store(rest.at(key, 0));
             sum = sum + weight;
         }
 

@@ -19,6 +19,8 @@ use crate::simd::{CACHE_LINE, l2_bytes};
 
 /// A tile of fewer rows rounds differently, and threads decide how many a band has.
 const NARROWEST: usize = 3;
+/// The rows that two threads' bands share are computed twice, so a thread needs this many for each of those.
+const ROWS_PER_SHARED_ROW: usize = 3;
 
 /// Its operands are those of its parts, in any order. The images between the parts are dense, and only their shapes
 /// are given: they lie in scratch. At least one of the two convolutions is there.
@@ -88,7 +90,7 @@ impl Banded {
         ]
     }
 
-    /// `None` if bands would not pay. That must not depend on the threads, since it can change the order of sums.
+    /// `None` if bands would not pay.
     fn bands(&self, operands: Operands<'_>, threads: usize) -> Option<Bands> {
         let image = operands.get(self.operands[1][0]);
         let geometry = Geometry::<f32>::new(&self.depthwise.stencil, image, std::ptr::null()).ok()?;
@@ -97,6 +99,15 @@ impl Banded {
         let input_row = if self.before.is_some() { wide.input * pixel_bytes } else { 0 };
         let output_row = if self.after.is_some() { wide.output * pixel_bytes } else { 0 };
         let input_rows = |lines: usize| (lines - 1) * tall.stride + (tall.kernel - 1) * tall.dilation + 1;
+
+        // A deeper product would sum in another order in bands, and the threads decide whether there are any.
+        let is_shallow = |conv: &Conv| conv.weights.lines <= conv.weights.isa.floats.deepest;
+        let threads_each = threads.div_ceil(geometry.batch.max(1));
+        let shared_rows = if self.before.is_some() { input_rows(1).saturating_sub(tall.stride) } else { 0 };
+        let fills_threads = tall.input >= threads_each * (ROWS_PER_SHARED_ROW * shared_rows).max(tall.stride);
+        if !fills_threads || !self.before.iter().chain(&self.after).all(is_shallow) {
+            return None;
+        }
 
         let is_flat = deep.input == 1 && deep.output == 1 && deep.kernel == 1 && deep.before == 0;
         let is_large = self.bytes_between(operands).iter().sum::<usize>() > l2_bytes() / 2;
@@ -110,7 +121,6 @@ impl Banded {
         let line_work = self.operations(operands) / 2 / geometry.lines();
         let piece = self.before.as_ref().or(self.after.as_ref())?.weights.isa.floats.piece;
         let most_lines = (1 + room / (tall.stride * input_row + output_row)).min(piece / line_work.max(1)).max(1);
-        let threads_each = threads.div_ceil(geometry.batch);
         let count = tall.output.div_ceil(most_lines).next_multiple_of(threads_each).min(tall.output);
         let lines = tall.output.div_ceil(count);
 

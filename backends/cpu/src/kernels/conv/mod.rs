@@ -20,7 +20,7 @@ pub use pool::Pool;
 pub use tiling::{Batching, OUT, POINTS, SIDE, Tiling};
 use tindra_backend::Result;
 use winograd::Winograd;
-pub use winograd::{Points, WinogradKernel, multiply_points};
+pub use winograd::tiles as winograd_tiles;
 
 use super::epilogue::Epilogue;
 use super::gemm::{Product, Weights};

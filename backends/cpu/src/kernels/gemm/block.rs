@@ -2,15 +2,14 @@
 
 use std::ops::Range;
 
-use super::tile::{AHEAD_LINES, Sweep};
+use super::tile::Sweep;
 use super::{Panels, Tiles, heights};
 use crate::kernels::Rows;
 use crate::kernels::epilogue::Finish;
-use crate::simd::{CACHE_LINE, Isa};
+use crate::simd::Isa;
 
 /// How far a single tile, which uses each weight once, prefetches ahead of itself.
 const STREAM_AHEAD: usize = 2048;
-const LINE_FLOATS: usize = CACHE_LINE / size_of::<f32>();
 
 /// The left side of a product. Row `i` is, for each tap, `depth` floats from `table[tap * stride + i] + offset`.
 #[derive(Clone, Copy)]
@@ -101,14 +100,6 @@ fn first_sweep(isa: Isa, block: &Block, tile_rows: usize) -> Sweep {
         true => read.unwrap_or(block.target).from(tile_rows, 0),
         false => block.ahead,
     };
-    let mut ahead_offsets = [0; AHEAD_LINES];
-    let last_line = (block.weights.width - 1) / LINE_FLOATS;
-    if !isa.floats.keeps_panel_in_l1 {
-        for (index, offset) in ahead_offsets.iter_mut().enumerate() {
-            let (row, line) = ((index / 4).min(tile_rows - 1), (index % 4).min(last_line));
-            *offset = (row * ahead.stride + line * LINE_FLOATS) as u32;
-        }
-    }
 
     Sweep {
         isa,
@@ -127,7 +118,6 @@ fn first_sweep(isa: Isa, block: &Block, tile_rows: usize) -> Sweep {
         fetch: block.weights.start,
         fetch_step: 0,
         ahead,
-        ahead_offsets,
         widened: block.widened,
     }
 }

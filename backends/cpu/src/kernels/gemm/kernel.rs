@@ -3,7 +3,7 @@
 use super::Format;
 use super::tile::Sweep;
 use crate::kernels::Rows;
-use crate::kernels::conv::WinogradKernel;
+use crate::kernels::conv::winograd_tiles::WinogradKernel;
 
 /// An instruction set's kernels for products of floats.
 pub struct FloatKernels {
@@ -15,8 +15,6 @@ pub struct FloatKernels {
     pub winograd: &'static WinogradKernel,
     /// The multiply-adds in a piece of about 100 µs.
     pub piece: usize,
-    /// Whether a panel is small enough to stay in L1. Otherwise it streams from L2.
-    pub keeps_panel_in_l1: bool,
     /// The most lines of a panel that are used at once.
     pub deepest: usize,
 }

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
 use tindra_backend::Result;
 
 use super::{Block, Left, Weights, multiply};
@@ -89,6 +90,12 @@ impl<'a> Product<'a> {
         Self { streams_rows: true, widens: false, tap_cuts: 1, depth_cuts: 1, ..Self::new(weights, rows, taps) }
     }
 
+    /// Each thread that streams rows fetches all the weights, which pays only if it has enough rows. The slabs stay.
+    fn shared_by(self, threads: usize) -> Self {
+        let has_enough = self.rows >= threads * STREAMED_TILES * self.tile_rows;
+        Self { streams_rows: self.streams_rows && has_enough, ..self }
+    }
+
     /// The bytes of scratch that each thread needs.
     pub fn lane_bytes(&self) -> usize {
         let widened_lines = if self.widens { self.weights.lines.min(self.weights.isa.floats.deepest) } else { 0 };
@@ -100,7 +107,7 @@ impl<'a> Product<'a> {
     }
 
     fn table_bytes(&self) -> usize {
-        let rows = self.rows.min(self.tallest() * self.tile_rows);
+        let rows = self.rows.min(TALLEST * self.tile_rows);
         (rows * self.taps.div_ceil(self.tap_cuts) * size_of::<*const f32>()).next_multiple_of(64)
     }
 
@@ -135,6 +142,8 @@ impl<'a> Product<'a> {
 
     /// Runs products of the same rows as one. They must be [alike](Self::is_like).
     pub unsafe fn run_all(call: &Call<'_>, source: &dyn RowSource, parts: &[Projection<'a>]) -> Result<()> {
+        let shared = |part: &Projection<'a>| Projection { product: part.product.shared_by(call.threads), ..*part };
+        let parts: SmallVec<[Projection<'a>; 4]> = parts.iter().map(shared).collect();
         let first = &parts[0].product;
         let Self { rows, tile_rows, .. } = *first;
         let tiles = rows.div_ceil(tile_rows);
@@ -164,7 +173,7 @@ impl<'a> Product<'a> {
                 for (block, items) in by_owner(share(items, pieces, piece), items_each) {
                     let rows = share_tiles(rows, tile_rows, blocks, block);
                     let mut earlier = 0;
-                    for part in parts {
+                    for part in &parts {
                         let own = items.start.saturating_sub(earlier)..items.end.saturating_sub(earlier);
                         part.run_items(lane, &rows, own, &share(slabs, phases, phase));
                         earlier += part.product.items();

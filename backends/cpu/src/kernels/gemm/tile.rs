@@ -6,8 +6,8 @@ use crate::kernels::Rows;
 use crate::kernels::epilogue::Finish;
 use crate::simd::{CACHE_LINE, Isa, MOST_LANES, Vector, dispatch, prefetch, prefetch_l2};
 
-/// The cache lines of [`Sweep::ahead`] that one tile can ask for.
-pub const AHEAD_LINES: usize = 32;
+/// The lines in one turn of the loop.
+const UNROLL: usize = 4;
 
 /// A run of tiles, down one panel or across several. Running it leaves `row`, `column` and `fetch` at its end.
 pub struct Sweep {
@@ -36,8 +36,6 @@ pub struct Sweep {
     pub fetch_step: usize,
     /// A matrix of which each tile prefetches the part that lies where the tile does.
     pub ahead: Rows,
-    /// From that part's start to each of its cache lines, in floats.
-    pub ahead_offsets: [u32; AHEAD_LINES],
     /// Where a widening tile leaves its panel.
     pub widened: *mut f32,
 }
@@ -92,14 +90,11 @@ unsafe fn accumulate<
     let Left { table, stride, taps, offset, depth, step } = sweep.left;
     let step = if MODE == mode::STRIDED { step } else { 1 };
     let line_bytes = WIDE * V::LANES * E::BYTES;
-    // A turn of the loop takes some 24 cycles on any set, and has time for two prefetches. A flat tile waits for
-    // memory, and asks for all that it will need.
     let is_wide = V::LANES == MOST_LANES;
-    let unroll = if is_wide && WIDE > 1 { 2 } else { 4 };
-    let fetches = if ROWS <= 2 { (unroll * line_bytes).div_ceil(CACHE_LINE) } else { 2 };
-    let fetch_spacing = sweep.fetch_step * unroll / fetches;
+    let turn_bytes = UNROLL * sweep.fetch_step;
 
-    let ahead = sweep.ahead.at(sweep.row, sweep.column);
+    let mut ahead = sweep.ahead.at(sweep.row, sweep.column);
+    let ahead_end = ahead.wrapping_add(ROWS * sweep.ahead.stride);
     if !is_wide {
         for i in 0..ROWS {
             prefetch(ahead.wrapping_add(i * sweep.ahead.stride));
@@ -147,18 +142,12 @@ unsafe fn accumulate<
         }
 
         let mut k = 0;
-        while k + unroll <= depth {
-            for _ in 0..fetches {
-                if is_wide {
-                    prefetch_l2(fetch)
-                } else {
-                    prefetch(fetch)
-                }
-                fetch = fetch.wrapping_add(fetch_spacing);
-            }
-            if is_wide && ROWS > 2 {
-                // So many lines at once would fill the queue of misses, and stall the loads of weights.
-                prefetch_l2(ahead.wrapping_add(sweep.ahead_offsets[k / unroll % AHEAD_LINES] as usize));
+        while k < depth / UNROLL * UNROLL {
+            fetch = fetch_turn::<V, ROWS>(fetch, turn_bytes, UNROLL * line_bytes);
+            if is_wide && ROWS > 2 && ahead != ahead_end {
+                // All rows at once would fill the queue of misses, and stall the loads of weights.
+                (0..WIDE).for_each(|j| prefetch_l2(ahead.wrapping_add(j * V::LANES)));
+                ahead = ahead.wrapping_add(sweep.ahead.stride);
             }
             if V::MULTIPLIES_BY_LANE && MODE != mode::STRIDED {
                 let mut fours = [V::zero(); ROWS];
@@ -172,12 +161,10 @@ unsafe fn accumulate<
             } else {
                 multiply_line!(0, |i| V::splat(*inputs[i].add(k * step)));
                 multiply_line!(1, |i| V::splat(*inputs[i].add((k + 1) * step)));
-                if const { V::LANES < MOST_LANES || WIDE == 1 } {
-                    multiply_line!(2, |i| V::splat(*inputs[i].add((k + 2) * step)));
-                    multiply_line!(3, |i| V::splat(*inputs[i].add((k + 3) * step)));
-                }
+                multiply_line!(2, |i| V::splat(*inputs[i].add((k + 2) * step)));
+                multiply_line!(3, |i| V::splat(*inputs[i].add((k + 3) * step)));
             }
-            k += unroll;
+            k += UNROLL;
         }
         while k < depth {
             multiply_line!(0, |i| V::splat(*inputs[i].add(k * step)));
@@ -195,6 +182,26 @@ unsafe fn accumulate<
         }
     }
     sums
+}
+
+/// Prefetches the `wanted` bytes in a turn of the loop that itself reads `used`. Returns their end.
+#[inline(always)]
+fn fetch_turn<V: Vector, const ROWS: usize>(from: *const u8, wanted: usize, used: usize) -> *const u8 {
+    let end = from.wrapping_add(wanted);
+    if V::LANES == MOST_LANES {
+        let mut line = from;
+        loop {
+            prefetch_l2(line);
+            line = line.wrapping_add(CACHE_LINE);
+            if line >= end {
+                return end;
+            }
+        }
+    }
+    // A flat tile waits for memory, and asks for all that it will need. A tall one has time for two prefetches.
+    let count = if ROWS <= 2 { used.div_ceil(CACHE_LINE) } else { 2 };
+    (0..count).for_each(|index| prefetch(from.wrapping_add(index * (wanted / count))));
+    end
 }
 
 /// Finishes a tile whose vectors are all whole, but for the last where the set has masks.

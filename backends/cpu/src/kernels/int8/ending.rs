@@ -166,7 +166,7 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
                 prefetch(as_bytes(finish.residual).at(row + count, column));
                 update!(|j| {
                     let bytes = V::widen_bytes_up_to(from.wrapping_add(j * V::LANES), lanes_of(j));
-                    decoder.steps(bytes) * V::splat(residual.scale) + x[j]
+                    decoder.steps(bytes).mul_add(V::splat(residual.scale), x[j])
                 });
             } else {
                 prefetch_floats(finish.residual, row);

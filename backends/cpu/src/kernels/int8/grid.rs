@@ -92,7 +92,7 @@ impl<V: Vector> Rounder<V> {
     #[inline(always)]
     pub fn steps(self, real: V) -> V {
         let rounder = real.all(ROUNDER);
-        (real * self.inverse + rounder).at_least(self.low).at_most(self.high) - rounder
+        real.mul_add(self.inverse, rounder).at_least(self.low).at_most(self.high) - rounder
     }
 }
 

@@ -1,7 +1,7 @@
 //! Weights of `f32`. Six rows of two vectors take 12 of the 16 registers.
 
 use super::{Avx2, enabled};
-use crate::kernels::conv::{Points, WinogradKernel, multiply_points};
+use crate::kernels::conv::winograd_tiles::{Points, WinogradKernel, multiply_points};
 use crate::kernels::gemm::format::F32;
 use crate::kernels::gemm::tile::mode::{PLAIN, STRIDED};
 use crate::kernels::gemm::tile::{Sweep, sweep};
@@ -24,6 +24,7 @@ pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Avx2, F32](Sweep):
 ));
 
 pub static WINOGRAD: WinogradKernel = WinogradKernel {
+    fused: None,
     columns: 2 * Avx2::LANES,
     tiles: enabled!(tiles!(multiply_points[Avx2](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2])),
 };

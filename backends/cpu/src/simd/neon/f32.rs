@@ -1,7 +1,7 @@
 //! Weights of `f32`. Six rows of 16 columns take 24 of the 32 registers, and four inputs of each row six more.
 
 use super::{Neon, enabled};
-use crate::kernels::conv::{Points, WinogradKernel, multiply_points};
+use crate::kernels::conv::winograd_tiles::{Points, WinogradKernel, multiply_points};
 use crate::kernels::gemm::format::F32;
 use crate::kernels::gemm::tile::mode::{PLAIN, STRIDED};
 use crate::kernels::gemm::tile::{Sweep, sweep};
@@ -24,6 +24,7 @@ pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Neon, F32](Sweep):
 ));
 
 pub static WINOGRAD: WinogradKernel = WinogradKernel {
+    fused: None,
     columns: 2 * Neon::LANES,
     tiles: enabled!(tiles!(multiply_points[Neon](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2])),
 };

@@ -1,7 +1,7 @@
 //! Weights of `f32`, in tiles that fit 16 registers of four lanes.
 
 use super::{Portable, enabled};
-use crate::kernels::conv::{Points, WinogradKernel, multiply_points};
+use crate::kernels::conv::winograd_tiles::{Points, WinogradKernel, multiply_points};
 use crate::kernels::gemm::format::F32;
 use crate::kernels::gemm::tile::mode::{PLAIN, STRIDED};
 use crate::kernels::gemm::tile::{Sweep, sweep};
@@ -22,6 +22,7 @@ pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Portable, F32](Swe
 ));
 
 pub static WINOGRAD: WinogradKernel = WinogradKernel {
+    fused: None,
     columns: 2 * Portable::LANES,
     tiles: enabled!(tiles!(multiply_points[Portable](Points): [1, 2] [2, 2] [3, 2] [4, 2])),
 };

@@ -17,7 +17,6 @@ static FLOATS: FloatKernels = FloatKernels {
     strided: f32::STRIDED_TILES,
     winograd: &f32::WINOGRAD,
     piece: 1 << 20,
-    keeps_panel_in_l1: true,
     deepest: 384,
 };
 

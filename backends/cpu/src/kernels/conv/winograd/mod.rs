@@ -1,0 +1,166 @@
+//! Winograd's F(4x4, 3x3): 36 products for a tile of 16 outputs, where the plain way takes 144.
+//!
+//! The interpolation points are 0, ±1/√2, ±√2 and infinity, which round less than the usual 0, ±1, ±2. Weights are
+//! transformed as they are used, a cache's worth at a time. Stored transformed they would be four times as large, and
+//! streaming those from memory takes longer than the transform does.
+
+pub mod tiles;
+mod transforms;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tiles::{FusedPoints, Points};
+use tindra_backend::Result;
+use transforms::{transform_input, transform_outputs, transform_weights};
+
+use super::{Batching, Geometry, POINTS, SIDE, Tiling};
+use crate::kernels::epilogue::Finish;
+use crate::kernels::gemm::{Weights, heights};
+use crate::kernels::{Call, Rows, Scratch};
+use crate::simd::{CACHE_LINE, Isa, dispatch, l2_bytes};
+
+/// The input channels whose weights are transformed at once.
+const SLAB: usize = 32;
+/// The bounds on the tiles that share one transform of the weights.
+const SMALLEST_BATCH: usize = 28;
+const LARGEST_BATCH: usize = 56;
+/// The most tiles in [`FusedPoints`], and the floats between the points of their inputs.
+const FUSED_TILES: usize = 4;
+const FUSED_STRIDE: usize = FUSED_TILES * SLAB + LINE_FLOATS;
+const LINE_FLOATS: usize = CACHE_LINE / size_of::<f32>();
+
+pub struct Winograd<'a> {
+    tiling: Tiling<'a, f32>,
+    weights: &'a Weights,
+    /// The floats between the points of transformed inputs and of sums. Padding spreads them over the cache's sets.
+    input_stride: usize,
+    sum_stride: usize,
+}
+
+impl<'a> Winograd<'a> {
+    pub fn if_faster(geometry: &'a Geometry, weights: &'a Weights, threads: usize) -> Option<Self> {
+        let (channels, panels) = (geometry.channels, weights.panel_count());
+        let tile_bytes = POINTS * (channels + weights.width) * size_of::<f32>();
+        let batching = Batching {
+            largest: (l2_bytes() * 5 / 8 / tile_bytes).clamp(SMALLEST_BATCH, LARGEST_BATCH),
+            largest_private: 2 * weights.isa.floats.piece / (POINTS * channels * panels * weights.width),
+            panels,
+        };
+        let tiling = Tiling::new(geometry, &batching, threads);
+
+        // In cycles for each channel and panel. The choice changes the rounding, so it must not heed the threads.
+        let transforms = tiling.tiles.div_ceil(LARGEST_BATCH) * 100 + tiling.tiles * (20 / panels + 300 / channels);
+        let is_faster = tiling.tiles * POINTS * 11 / 10 + transforms < geometry.pixels() * 9;
+        let odd_lines = |floats: usize| (floats.div_ceil(LINE_FLOATS) | 1) * LINE_FLOATS;
+        is_faster.then(|| Self {
+            weights,
+            input_stride: odd_lines(tiling.tallest() * SLAB).max(FUSED_STRIDE),
+            sum_stride: odd_lines(tiling.tallest().max(FUSED_TILES) * weights.width),
+            tiling,
+        })
+    }
+
+    /// The floats of one batch's transformed inputs, in the order `[slab, point, tile, channel]`.
+    fn batch_length(&self) -> usize {
+        self.tiling.geometry.channels.div_ceil(SLAB) * POINTS * self.input_stride
+    }
+
+    /// The floats of one row of points of a slab's transformed weights.
+    fn transformed_length(&self) -> usize {
+        SIDE * SLAB * self.weights.width
+    }
+
+    pub fn scratch(&self) -> Scratch {
+        Scratch {
+            shared: self.tiling.slots * self.batch_length() * size_of::<f32>(),
+            per_lane: (self.transformed_length() + POINTS * self.sum_stride) * size_of::<f32>(),
+        }
+    }
+
+    /// Whether every sum was finite. If not, the output holds nothing of use.
+    pub unsafe fn run(&self, call: &Call<'_>, finish: &Finish, target: Rows) -> Result<bool> {
+        let (isa, is_finite) = (call.isa, AtomicBool::new(true));
+        let inputs = |slot: usize| call.shared_scratch::<f32>().add(slot * self.batch_length());
+        self.tiling.run(
+            call,
+            &|slot, index, tile| {
+                let to = inputs(slot).add(index * SLAB);
+                dispatch!(isa, transform_input(self, tile, to));
+            },
+            &|slot, tiles, panel, lane| {
+                let transformed = call.lane_scratch::<f32>(lane);
+                let sums = transformed.add(self.transformed_length());
+                self.multiply(isa, inputs(slot), tiles.len(), panel, transformed, sums);
+                let first_column = panel * self.weights.width;
+                if !dispatch!(isa, transform_outputs(self, isa, sums, tiles, first_column, finish, target)) {
+                    is_finite.store(false, Ordering::Relaxed);
+                }
+            },
+        )?;
+        Ok(is_finite.into_inner())
+    }
+
+    /// Fills `sums`, in the order `[point, tile, column]`, for one panel.
+    unsafe fn multiply(
+        &self,
+        isa: Isa,
+        inputs: *mut f32,
+        tiles: usize,
+        panel: usize,
+        transformed: *mut f32,
+        sums: *mut f32,
+    ) {
+        let (kernel, channels, panels) = (isa.floats.winograd, self.tiling.geometry.channels, self.weights.group(0));
+        let taps_from = |panel: usize, channel: usize| Rows {
+            start: panels.at(panel, channel).cast(),
+            stride: channels * panels.width_of(panel),
+        };
+        let inputs = Rows { start: inputs, stride: self.input_stride };
+        let sums = Rows { start: sums, stride: self.sum_stride };
+        let width = panels.width_of(panel);
+        if width < kernel.columns {
+            transformed.write_bytes(0, self.transformed_length());
+        }
+
+        for first in (0..channels).step_by(SLAB) {
+            let (depth, taps) = (SLAB.min(channels - first), taps_from(panel, first));
+            let next = if first + SLAB < channels { taps_from(panel, first + SLAB) } else { taps_from(panel + 1, 0) };
+            if let Some(fused) = kernel.fused.as_ref().filter(|_| self.input_stride == FUSED_STRIDE) {
+                for (column, i) in
+                    (0..width).step_by(isa.lanes()).flat_map(|column| (0..SIDE).map(move |i| (column, i)))
+                {
+                    // The longer rows prefetch a tap each, and the very first row the ninth.
+                    let fetched_tap = if (1..SIDE - 1).contains(&i) { column / isa.lanes() * 4 + i } else { 0 };
+                    (fused.covering(tiles, isa.lanes()).run)(&mut FusedPoints {
+                        inputs: inputs.at(first / SLAB * POINTS + i * SIDE, 0),
+                        taps: taps.from(0, column),
+                        width,
+                        i,
+                        sums: sums.from(i * SIDE, column),
+                        depth,
+                        resumes: first > 0,
+                        fetch: next.at(fetched_tap, 0),
+                    });
+                }
+                continue;
+            }
+            for i in 0..SIDE {
+                dispatch!(isa, transform_weights(taps, depth, width, i, transformed));
+                let mut row = 0;
+                for (height, count) in heights(tiles, kernel.tiles.rows()) {
+                    (kernel.tiles.0[height - 1].run)(&mut Points {
+                        inputs: inputs.from(first / SLAB * POINTS + i * SIDE, row * SLAB),
+                        weights: transformed,
+                        sums: sums.from(i * SIDE, row * kernel.columns),
+                        depth,
+                        count,
+                        resumes: first > 0,
+                        fetch: next,
+                        first_fetch: i * SIDE,
+                    });
+                    row += height * count;
+                }
+            }
+        }
+    }
+}
