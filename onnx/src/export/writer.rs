@@ -127,8 +127,8 @@ impl Writer {
     pub fn number(&self, dtype: DType, value: f64) -> Wire {
         let tensor = match dtype {
             DType::F32 => Tensor::scalar(value as f32),
-            DType::F16 => Tensor::scalar(f16::from_f64(value)),
-            DType::BF16 => Tensor::scalar(bf16::from_f64(value)),
+            DType::F16 => Tensor::scalar(f16::from_f32(value as f32)),
+            DType::BF16 => Tensor::scalar(bf16::from_f32(value as f32)),
             DType::F64 => Tensor::scalar(value),
             _ => Tensor::scalar(value as i64),
         };

@@ -144,8 +144,9 @@ pub fn encode(dtype: DType, value: f64, saturate: bool) -> u64 {
     match dtype {
         DType::F32 => (value as f32).to_bits().into(),
         DType::F64 => value.to_bits(),
-        DType::F16 => f16::from_f64(value).to_bits().into(),
-        DType::BF16 => bf16::from_f64(value).to_bits().into(),
+        // By way of `f32`, as other runtimes do. `from_f64` drops bits that decide near a tie, on some processors.
+        DType::F16 => f16::from_f32(value as f32).to_bits().into(),
+        DType::BF16 => bf16::from_f32(value as f32).to_bits().into(),
         DType::F8E8M0 => minifloat::encode_power(value, saturate).into(),
         DType::Bool => u64::from(value != 0.0),
         other => match Minifloat::of(other) {
@@ -162,8 +163,8 @@ pub fn encode(dtype: DType, value: f64, saturate: bool) -> u64 {
 pub fn round_to(dtype: DType, value: f64) -> f64 {
     match dtype {
         DType::F32 => (value as f32).into(),
-        DType::F16 => f16::from_f64(value).into(),
-        DType::BF16 => bf16::from_f64(value).into(),
+        DType::F16 => f16::from_f32(value as f32).into(),
+        DType::BF16 => bf16::from_f32(value as f32).into(),
         _ => value,
     }
 }
@@ -174,5 +175,13 @@ pub fn integer_range(dtype: DType) -> (i128, i128) {
         DType::Bool => (0, 1),
         _ if dtype.is_signed_integer() => (-(1 << (dtype.bits() - 1)), (1 << (dtype.bits() - 1)) - 1),
         _ => (0, (1 << dtype.bits()) - 1),
+    }
+}
+
+#[test]
+fn a_number_just_above_a_tie_rounds_up() {
+    for (dtype, tie, above) in [(DType::F16, 89.15625f32, 89.1875), (DType::BF16, 89.25, 89.5)] {
+        assert_eq!(round_to(dtype, tie.next_up().into()), above);
+        assert_eq!(encode(dtype, tie.next_up().into(), false), encode(dtype, above, false));
     }
 }
