@@ -17,8 +17,14 @@ pub trait Vector: Lanewise {
     const INTERLEAVES: bool = true;
     /// Whether a partial load or store is one instruction, and as fast as a whole one.
     const HAS_MASKS: bool = false;
-    /// Whether a multiplication can take one lane of a register for all of its own, which saves a broadcast.
-    const MULTIPLIES_BY_LANE: bool = false;
+    /// Some sets multiply by one lane of a register, so one load serves four steps of a row. A tile of up to this many
+    /// vectors leaves the registers for that.
+    const MOST_SUMS_BY_LANE: usize = 0;
+
+    /// Ends a step of a tile. Where the compiler would start the next step's loads early and so run out of registers,
+    /// this stops it. It emits no instruction.
+    #[inline(always)]
+    fn keep_order<const ROWS: usize, const WIDE: usize>(_sums: &mut [[Self; WIDE]; ROWS]) {}
 
     unsafe fn splat(value: f32) -> Self;
     unsafe fn load(from: *const f32) -> Self;

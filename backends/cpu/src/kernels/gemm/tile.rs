@@ -138,6 +138,7 @@ unsafe fn accumulate<
                     }
                 }
                 line = line.add(line_bytes);
+                V::keep_order(&mut sets[$set % SETS]);
             }};
         }
 
@@ -149,7 +150,7 @@ unsafe fn accumulate<
                 (0..WIDE).for_each(|j| prefetch_l2(ahead.wrapping_add(j * V::LANES)));
                 ahead = ahead.wrapping_add(sweep.ahead.stride);
             }
-            if V::MULTIPLIES_BY_LANE && MODE != mode::STRIDED {
+            if ROWS * WIDE <= V::MOST_SUMS_BY_LANE && MODE != mode::STRIDED {
                 let mut fours = [V::zero(); ROWS];
                 for i in 0..ROWS {
                     fours[i] = V::load_four(inputs[i].add(k));

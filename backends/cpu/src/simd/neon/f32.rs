@@ -1,4 +1,4 @@
-//! Weights of `f32`. Six rows of 16 columns take 24 of the 32 registers, and four inputs of each row six more.
+//! Weights of `f32`. Six rows of 16 columns take 24 of the 32 registers, and a line and its inputs the rest.
 
 use super::{Neon, enabled};
 use crate::kernels::conv::winograd_tiles::{Points, WinogradKernel, multiply_points};

@@ -40,9 +40,7 @@ pub static DOT_PRODUCTS: ByteKernel = ByteKernel {
 };
 
 pub static WORDS: ByteKernel = ByteKernel {
-    method: Method::Words {
-        tiles: enabled!(tiles!(sweep_words[Neon](WordSweep): [1, 2, false] [2, 2, false] [3, 2, false] [4, 2, false])),
-    },
+    method: Method::Words { tiles: enabled!(tiles!(sweep_words[Neon](WordSweep): [1, 2, false] [2, 2, false])) },
     step_cost: 1,
     piece: 1 << 20,
 };

@@ -131,7 +131,7 @@ impl Lanewise for Neon {
 
 impl Vector for Neon {
     const LANES: usize = 8;
-    const MULTIPLIES_BY_LANE: bool = true;
+    const MOST_SUMS_BY_LANE: usize = 10;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
@@ -204,6 +204,24 @@ impl Vector for Neon {
     fn greatest_lane(self) -> f32 {
         // SAFETY: a vector exists, so the processor has the instructions.
         unsafe { vmaxvq_f32(vmaxq_f32(self.0[0], self.0[1])) }
+    }
+
+    #[inline(always)]
+    fn keep_order<const ROWS: usize, const WIDE: usize>(sums: &mut [[Self; WIDE]; ROWS]) {
+        for i in 0..ROWS {
+            for j in 0..WIDE {
+                let [low, high] = &mut sums[i][j].0;
+                // SAFETY: it is only a comment.
+                unsafe {
+                    std::arch::asm!(
+                        "// {:v} {:v}",
+                        inout(vreg) * low,
+                        inout(vreg) * high,
+                        options(nostack, preserves_flags)
+                    );
+                }
+            }
+        }
     }
 
     #[inline(always)]

@@ -53,6 +53,7 @@ pub unsafe fn multiply_points<V: Vector, const ROWS: usize, const WIDE: usize>(j
                         let input: V = $input;
                         tile[$i] = [input.mul_add(line[0], tile[$i][0]), input.mul_add(line[1], tile[$i][1])];
                     }
+                    V::keep_order(&mut tile);
                 }};
                 ($k:expr) => {
                     step!($k, |i| V::splat(*from.add(i * SLAB + $k)))
@@ -67,7 +68,7 @@ pub unsafe fn multiply_points<V: Vector, const ROWS: usize, const WIDE: usize>(j
                 } else {
                     prefetch(ahead);
                 }
-                if V::MULTIPLIES_BY_LANE {
+                if ROWS * WIDE <= V::MOST_SUMS_BY_LANE {
                     let mut fours = [V::zero(); ROWS];
                     for i in 0..ROWS {
                         fours[i] = V::load_four(from.add(i * SLAB + k));
