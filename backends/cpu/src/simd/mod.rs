@@ -25,6 +25,18 @@ pub use lanewise::{Four, Lanewise};
 pub use set::{InstructionSet, Isa, Kernels, Registers};
 pub use vector::{MOST_LANES, Vector, WordVector};
 
+/// Hides how an offset was computed. The compiler would otherwise keep one for each row and line of an unrolled loop,
+/// which is more than there are registers. Unlike `black_box`, this leaves the number in its register.
+#[inline(always)]
+pub fn opaque(#[allow(unused_mut)] mut offset: usize) -> usize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: it is only a comment.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) offset, options(pure, nomem, nostack, preserves_flags));
+    }
+    offset
+}
+
 /// Calls a function whose first generic parameter is a [`Vector`], with the vector of `isa`. It is unsafe to use.
 ///
 /// Each use declares entry points of its own, so that each kernel's code is compiled with its module, in parallel.

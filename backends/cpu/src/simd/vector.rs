@@ -193,6 +193,13 @@ pub trait WordVector: Vector {
     fn shift_right_i32<const BITS: i32>(self) -> Self;
     /// In each `i32` lane, the dot product of its halves in `self` and in `other`.
     fn dot2(self, other: Self) -> Self;
+
+    /// A bit for each lane whose bits differ from `other`'s.
+    #[inline(always)]
+    fn lanes_unlike(self, other: Self) -> u32 {
+        let differences = self.xor(other).to_array();
+        (0..Self::LANES).map(|lane| u32::from(differences[lane].to_bits() != 0) << lane).sum()
+    }
 }
 
 /// Copies fewer than 64 bytes in two pieces that overlap, which takes less time than `memcpy` does.

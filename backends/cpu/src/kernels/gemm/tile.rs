@@ -4,7 +4,7 @@ use super::Left;
 use super::format::Encoding;
 use crate::kernels::Rows;
 use crate::kernels::epilogue::Finish;
-use crate::simd::{CACHE_LINE, Isa, MOST_LANES, Vector, dispatch, prefetch, prefetch_l2};
+use crate::simd::{CACHE_LINE, Isa, MOST_LANES, Vector, dispatch, opaque, prefetch, prefetch_l2};
 
 /// The lines in one turn of the loop.
 const UNROLL: usize = 4;
@@ -88,7 +88,6 @@ unsafe fn accumulate<
     sweep: &mut Sweep,
 ) -> [[V; WIDE]; ROWS] {
     let Left { table, stride, taps, offset, depth, step } = sweep.left;
-    let step = if MODE == mode::STRIDED { step } else { 1 };
     let line_bytes = WIDE * V::LANES * E::BYTES;
     let is_wide = V::LANES == MOST_LANES;
     let turn_bytes = UNROLL * sweep.fetch_step;
@@ -143,6 +142,18 @@ unsafe fn accumulate<
         }
 
         let mut k = 0;
+        let mut strided = 0;
+        macro_rules! multiply_by_splats {
+            ($line_in_turn:literal) => {
+                if MODE == mode::STRIDED {
+                    multiply_line!($line_in_turn, |i| V::splat(*inputs[i].add(strided)));
+                    strided = opaque(strided + step);
+                } else {
+                    multiply_line!($line_in_turn, |i| V::splat(*inputs[i].add(k + $line_in_turn)));
+                }
+            };
+        }
+
         while k < depth / UNROLL * UNROLL {
             fetch = fetch_turn::<V, ROWS>(fetch, turn_bytes, UNROLL * line_bytes);
             if is_wide && ROWS > 2 && ahead != ahead_end {
@@ -160,15 +171,15 @@ unsafe fn accumulate<
                 multiply_line!(2, |i| fours[i].splat_lane::<2>());
                 multiply_line!(3, |i| fours[i].splat_lane::<3>());
             } else {
-                multiply_line!(0, |i| V::splat(*inputs[i].add(k * step)));
-                multiply_line!(1, |i| V::splat(*inputs[i].add((k + 1) * step)));
-                multiply_line!(2, |i| V::splat(*inputs[i].add((k + 2) * step)));
-                multiply_line!(3, |i| V::splat(*inputs[i].add((k + 3) * step)));
+                multiply_by_splats!(0);
+                multiply_by_splats!(1);
+                multiply_by_splats!(2);
+                multiply_by_splats!(3);
             }
             k += UNROLL;
         }
         while k < depth {
-            multiply_line!(0, |i| V::splat(*inputs[i].add(k * step)));
+            multiply_by_splats!(0);
             k += 1;
         }
     }

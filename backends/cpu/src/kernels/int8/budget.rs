@@ -2,11 +2,10 @@
 //!
 //! One such sum takes two adjacent weights of a column, from each of one or two steps.
 
+use super::outliers::GREATEST_NARROWED;
 use super::weights::Quads;
 use super::{PANEL, QUAD};
 
-/// What the positive weights of a 16-bit sum may add up to, and likewise the negative: 255 times this still fits.
-const BUDGET: i16 = 128;
 const NO_QUADS: Quads = Quads([[0; QUAD]; PANEL]);
 
 /// What the main part of a panel lacks: single steps, each with its first line.
@@ -14,6 +13,11 @@ const NO_QUADS: Quads = Quads([[0; QUAD]; PANEL]);
 pub struct Leftovers {
     pub lines: Vec<usize>,
     pub quads: Vec<Quads>,
+}
+
+/// What the positive weights of a 16-bit sum may add up to, and likewise the negative.
+fn budget(narrows: bool) -> i16 {
+    i16::MAX / i16::from(if narrows { GREATEST_NARROWED } else { u8::MAX })
 }
 
 /// What the positive and the negative weights of each 16-bit sum over these steps add up to.
@@ -33,17 +37,17 @@ pub fn loads(steps: &[Quads]) -> [[i16; 2 * PANEL]; 2] {
 
 /// Whether these steps leave anything over.
 #[inline]
-pub fn is_heavy(steps: &[Quads]) -> bool {
-    loads(steps).as_flattened().iter().fold(0, |most, &load| load.max(most)) > BUDGET
+pub fn is_heavy(steps: &[Quads], narrows: bool) -> bool {
+    loads(steps).as_flattened().iter().fold(0, |most, &load| load.max(most)) > budget(narrows)
 }
 
 /// Keeps as much in these steps as one 16-bit sum across all of them allows, and moves the rest to `excess`.
-fn keep_within_budget(steps: &mut [Quads], excess: &mut [Quads; 2]) {
+fn keep_within_budget(steps: &mut [Quads], budget: i16, excess: &mut [Quads; 2]) {
     *excess = [NO_QUADS; 2];
     let [positive, negative] = loads(steps);
-    for sum in (0..2 * PANEL).filter(|&sum| positive[sum].max(negative[sum]) > BUDGET) {
+    for sum in (0..2 * PANEL).filter(|&sum| positive[sum].max(negative[sum]) > budget) {
         let (column, first_line) = (sum / 2, sum % 2 * 2);
-        let (mut highest, mut lowest) = (BUDGET, -BUDGET);
+        let (mut highest, mut lowest) = (budget, -budget);
         for (quads, excess) in steps.iter_mut().zip(excess.iter_mut()) {
             for line in first_line..first_line + 2 {
                 let weight = &mut quads.0[column][line];
@@ -57,15 +61,15 @@ fn keep_within_budget(steps: &mut [Quads], excess: &mut [Quads; 2]) {
     }
 }
 
-/// Takes out of a panel what sums over `joined` steps cannot hold.
-pub fn take_leftovers(panel: &mut [Quads], joined: usize) -> Leftovers {
+/// Takes out of a panel what sums over `joined` steps cannot hold. The leftovers always meet whole inputs.
+pub fn take_leftovers(panel: &mut [Quads], joined: usize, narrows: bool) -> Leftovers {
     let mut leftovers = Leftovers::default();
     let mut excess = [NO_QUADS; 2];
-    for (index, steps) in panel.chunks_exact_mut(joined).enumerate().filter(|(_, steps)| is_heavy(steps)) {
-        keep_within_budget(steps, &mut excess);
+    for (index, steps) in panel.chunks_exact_mut(joined).enumerate().filter(|(_, steps)| is_heavy(steps, narrows)) {
+        keep_within_budget(steps, budget(narrows), &mut excess);
         for (step, mut rest) in excess.into_iter().enumerate() {
             while rest != NO_QUADS {
-                keep_within_budget(std::slice::from_mut(&mut rest), &mut excess);
+                keep_within_budget(std::slice::from_mut(&mut rest), budget(false), &mut excess);
                 leftovers.lines.push((index * joined + step) * QUAD);
                 leftovers.quads.push(rest);
                 rest = excess[0];

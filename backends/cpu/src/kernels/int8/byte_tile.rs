@@ -3,7 +3,7 @@
 use super::weights::{PanelFacts, Quads};
 use super::{PANEL, QUAD, splat_quad};
 use crate::kernels::Rows;
-use crate::simd::{CACHE_LINE, Vector, prefetch, prefetch_l2};
+use crate::simd::{CACHE_LINE, Lanewise, Vector, prefetch, prefetch_l2};
 
 /// How far a flat tile, which uses each weight once, prefetches ahead of itself.
 const STREAM_AHEAD: usize = 16;
@@ -26,6 +26,10 @@ pub struct ByteSweep {
     pub steps: usize,
     /// Of the inputs, as the tile reads them.
     pub zero_point: i32,
+    /// Where the rows are [narrowed](super::outliers): what was taken from each input, and the bytes from a row to its
+    /// whole form. Otherwise 0.
+    pub base: i32,
+    pub whole_offset: usize,
     /// Gets the sums of the inputs, less their zero point, times the weights. It needs room for whole tiles.
     pub sums: Rows,
     /// The weights that will be wanted next, and how many bytes of them to prefetch for each two steps of a panel.
@@ -92,6 +96,10 @@ pub unsafe fn sweep<D: Dot, const ROWS: usize, const WIDE: usize>(sweep: &mut By
     let mut columns = [std::ptr::null::<u8>(); WIDE];
     for j in 0..WIDE {
         start[j] = sweep.start(j * lanes);
+        if D::IS_BUDGETED {
+            let main_sums = (*sweep.facts.add(j * lanes / PANEL)).main_sums.as_ptr().add(j * lanes % PANEL);
+            start[j] = start[j].add_i32(D::V::load(main_sums.cast()).mul_i32(D::V::splat_bits(sweep.base)));
+        }
         columns[j] = sweep.weights.add(j * lanes / PANEL * steps).cast::<u8>().add(j * lanes % PANEL * QUAD);
     }
 
@@ -157,7 +165,7 @@ unsafe fn add_leftovers<D: Dot, const ROWS: usize, const WIDE: usize, const P: u
     let leftovers = &(*sweep.facts.add(P)).leftovers;
     for (&line, quads) in leftovers.lines.iter().zip(&leftovers.quads) {
         for i in 0..ROWS {
-            let input = splat_quad(inputs[i].add(line));
+            let input = splat_quad(inputs[i].add(sweep.whole_offset + line));
             for j in 0..vectors {
                 let weights = D::V::load(quads.0.as_ptr().add(j * D::V::LANES).cast());
                 sums[i][P * vectors + j] = D::dot4(sums[i][P * vectors + j], input, weights);

@@ -36,6 +36,8 @@ pub enum Layout {
     Budgeted {
         steps: usize,
         heavy_cost: usize,
+        /// Whether the main part meets only [narrowed](super::outliers) inputs, and so can hold twice as much.
+        narrows: bool,
     },
     /// Each two steps are zipped, so that a column's eight weights lie together.
     Octets,
@@ -54,6 +56,10 @@ impl ByteKernel {
             Method::Bytes { layout, .. } => layout,
             Method::Words { .. } => Layout::Plain,
         }
+    }
+
+    pub fn narrows(&self) -> bool {
+        matches!(self.layout(), Layout::Budgeted { narrows: true, .. })
     }
 
     pub fn widens(&self) -> bool {

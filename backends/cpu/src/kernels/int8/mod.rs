@@ -9,6 +9,7 @@ pub mod byte_tile;
 mod ending;
 mod grid;
 mod kernel;
+mod outliers;
 mod product;
 mod quantize;
 mod rows;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tindra_backend::Result;
 
 use super::byte_tile::ByteSweep;
+use super::outliers::{Narrowed, Outlier, add_remainders, base_for, narrow};
 use super::rows::{MOST_BYTES, Windows, gather, layout, split, total};
 use super::weights::{PanelFacts, Quads};
 use super::winograd::Winograd;
@@ -52,10 +53,10 @@ struct Blocking {
     strips: usize,
     pieces: usize,
     row_bytes: usize,
-    odd_offset: usize,
+    second_half: usize,
 }
 
-/// The start of a thread's scratch. The staged rows follow it.
+/// The start of a thread's scratch. The staged rows follow it, and then any outliers.
 #[repr(C)]
 struct Workspace {
     widened: [Words; DEEPEST],
@@ -64,6 +65,7 @@ struct Workspace {
     row_terms: [i32; TALLEST],
     totals: [i32; TALLEST],
     table: [*const u8; TALLEST],
+    outlier_count: usize,
     /// The block and group that are staged, since successive pieces often share them.
     staged: usize,
 }
@@ -71,7 +73,7 @@ struct Workspace {
 impl Blocking {
     fn new(weights: &ByteWeights, rows: usize, threads: usize) -> Self {
         let kernel = weights.kernel;
-        let (row_bytes, odd_offset) = layout(weights.lines, kernel.widens());
+        let (row_bytes, second_half) = layout(weights.lines, kernel.widens() || kernel.narrows());
         let tile_rows = kernel.tile_rows();
         let tiles = rows.div_ceil(tile_rows).max(1);
         let panels = weights.groups * weights.panel_count();
@@ -86,7 +88,7 @@ impl Blocking {
         let blocks = row_blocks(tiles, fewest, items_each, ROWS_PER_FETCH.div_ceil(tile_rows), threads);
         let tallest = (tiles.div_ceil(blocks) * tile_rows).min(rows);
         let pieces = piece_count(blocks * items_each, work, kernel.piece, threads);
-        Self { rows, blocks, tallest, strip_panels, strips, pieces, row_bytes, odd_offset }
+        Self { rows, blocks, tallest, strip_panels, strips, pieces, row_bytes, second_half }
     }
 }
 
@@ -113,7 +115,8 @@ impl Kernel for ByteProduct {
         };
         let own = self.winograd(&geometry, threads).map(|winograd| winograd.scratch()).unwrap_or_else(|| {
             let Blocking { tallest, row_bytes, .. } = Blocking::new(&self.weights, geometry.pixels(), threads);
-            Scratch { shared: 0, per_lane: size_of::<Workspace>() + tallest * row_bytes }
+            let outliers = if self.weights.kernel.narrows() { self.weights.steps() * size_of::<Outlier>() } else { 0 };
+            Scratch { shared: 0, per_lane: size_of::<Workspace>() + tallest * (row_bytes + outliers) }
         });
         Scratch { shared: padding_bytes(operands) + own.shared, ..own }
     }
@@ -182,6 +185,15 @@ impl Job<'_> {
         Rows { start: space.wrapping_add(1).cast(), stride: self.blocking.row_bytes }
     }
 
+    fn narrowed(&self, space: *mut Workspace) -> Narrowed {
+        let narrow = self.staged_rows(space);
+        Narrowed { whole: narrow.from(0, self.blocking.second_half), narrow, base: base_for(self.grid.zero_point) }
+    }
+
+    fn outliers(&self, space: *mut Workspace) -> *mut Outlier {
+        self.staged_rows(space).at(self.blocking.tallest, 0).cast()
+    }
+
     /// Makes some rows ready for the kernel, and lists them in the workspace's table.
     unsafe fn stage(&self, pixels: Range<usize>, group: usize, space: *mut Workspace) {
         let Job { isa, geometry, image_end, grid, weights, .. } = *self;
@@ -189,25 +201,28 @@ impl Job<'_> {
         let table = (&raw mut (*space).table).cast::<*const u8>();
         let kernel_flip = if let Method::Bytes { flip, .. } = weights.kernel.method { flip } else { 0 };
 
-        let is_plain = !weights.kernel.widens() && grid.flip == kernel_flip && !weights.has_zero_points;
+        let is_plain = self.blocking.second_half == 0 && grid.flip == kernel_flip && !weights.has_zero_points;
         if is_plain && geometry.taps() == 1 && depth.is_multiple_of(2 * QUAD) {
             geometry.list_taps(pixels, 0..1, table);
             return (0..count).for_each(|row| *table.add(row) = (*table.add(row)).add(group * depth));
         }
 
-        let (staged, odd_offset) = (self.staged_rows(space), self.blocking.odd_offset);
-        let (bytes, size) = (staged.from(0, odd_offset), (count, weights.lines));
+        let (staged, second_half) = (self.staged_rows(space), self.blocking.second_half);
+        let (bytes, size) = (staged.from(0, second_half), (count, weights.lines));
         let windows = &Windows { geometry, image_end, pixels, channels: group * depth..(group + 1) * depth };
         if depth > 0 {
             dispatch!(isa, gather(windows, grid.flip ^ kernel_flip, grid.zero_point ^ kernel_flip, bytes, table));
         }
-        (0..count).for_each(|row| *table.add(row) = bytes.at(row, 0));
+        (0..count).for_each(|row| *table.add(row) = staged.at(row, 0));
         if weights.has_zero_points {
             dispatch!(isa, total(bytes, size, kernel_flip, grid.zero_point, (&raw mut (*space).totals).cast()));
         }
         if weights.kernel.widens() {
             let terms = (&raw mut (*space).row_terms).cast();
-            dispatch_native!(isa, split(staged, size, odd_offset, grid.zero_point, terms));
+            dispatch_native!(isa, split(staged, size, second_half, grid.zero_point, terms));
+        } else if weights.kernel.narrows() {
+            let (block, outliers) = (&self.narrowed(space), self.outliers(space));
+            (*space).outlier_count = dispatch_native!(isa, narrow(block, count, weights.lines, outliers));
         }
     }
 
@@ -232,6 +247,8 @@ impl Job<'_> {
             facts: std::ptr::null(),
             steps: weights.steps(),
             zero_point: i32::from(self.grid.zero_point) - i32::from(flip),
+            base: if weights.kernel.narrows() { base_for(self.grid.zero_point).into() } else { 0 },
+            whole_offset: self.blocking.second_half,
             sums,
             fetch: weights.panel(if comes_back { 0 } else { panels.end }).cast(),
             fetch_step: (2 * size_of::<Quads>()).div_ceil(rows.len().div_ceil(tiles.rows())),
@@ -249,8 +266,22 @@ impl Job<'_> {
                     (tiles.covering(height, tile_panels.min(panels.end - panel) * PANEL).run)(&mut sweep);
                 }
             }
+            if weights.kernel.narrows() {
+                self.add_outliers(sums, &chunk, &panels, space);
+            }
             self.end(sums, rows.start, chunk, panels.clone(), space);
         }
+    }
+
+    /// Completes the sums of some `rows` of a narrowed block.
+    unsafe fn add_outliers(&self, sums: Rows, rows: &Range<usize>, panels: &Range<usize>, space: *mut Workspace) {
+        let all = std::slice::from_raw_parts(self.outliers(space), (*space).outlier_count);
+        let before = |row: usize| all.partition_point(|outlier| outlier.row() < row);
+        let outliers = &all[before(rows.start)..before(rows.end)];
+        let block = &self.narrowed(space);
+        let weights = Rows { start: self.weights.panel(panels.start), stride: self.weights.steps() };
+        let sums = Rows { start: sums.start.wrapping_sub(rows.start * sums.stride), ..sums };
+        dispatch_native!(self.isa, add_remainders(block, outliers, weights, panels.len(), sums));
     }
 
     unsafe fn multiply_words(
@@ -289,7 +320,7 @@ impl Job<'_> {
             }
             let mut sweep = WordSweep {
                 inputs: self.staged_rows(space).from(0, slab.start * QUAD),
-                odd_offset: self.blocking.odd_offset,
+                odd_offset: self.blocking.second_half,
                 weights: widened.start,
                 steps: slab.len(),
                 column_terms,

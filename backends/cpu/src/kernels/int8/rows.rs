@@ -10,12 +10,13 @@ use crate::simd::{CACHE_LINE, MOST_LANES, Vector, WordVector};
 /// The bytes in the widest vector.
 pub const MOST_BYTES: usize = 4 * MOST_LANES;
 
-/// The bytes from one staged row to the next, and from its even lines to its odd ones, or 0 if it stays bytes.
-pub fn layout(lines: usize, as_words: bool) -> (usize, usize) {
+/// The bytes from one staged row to the next, and to its second half, or 0 if it has none. That half holds the odd lines
+/// of words, or the whole inputs behind narrowed ones.
+pub fn layout(lines: usize, has_halves: bool) -> (usize, usize) {
     let padded = lines.next_multiple_of(MOST_BYTES);
-    let odd_offset = if as_words { padded } else { 0 };
+    let second_half = if has_halves { padded } else { 0 };
     // An odd number of cache lines spreads the rows over the cache's sets.
-    (((odd_offset + padded + MOST_BYTES).div_ceil(CACHE_LINE) | 1) * CACHE_LINE, odd_offset)
+    (((second_half + padded + MOST_BYTES).div_ceil(CACHE_LINE) | 1) * CACHE_LINE, second_half)
 }
 
 /// Some windows of an image, and some channels of each of their taps.

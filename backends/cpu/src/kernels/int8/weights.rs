@@ -6,6 +6,7 @@ use tindra_backend::Result;
 use tindra_ir::{Constant, DType};
 
 use super::budget::{Leftovers, is_heavy, loads, take_leftovers};
+use super::outliers::MOST_STEPS;
 use super::{ByteKernel, Layout, PANEL, QUAD};
 use crate::kernels::cuts::share;
 use crate::kernels::gemm::{Matrix, Packer};
@@ -14,6 +15,8 @@ use crate::simd::{Isa, Vector, dispatch};
 
 /// About how many steps are looked at to choose a kernel.
 const SAMPLE: usize = 256;
+/// An input of up to this many channels is taken for a picture.
+const PICTURE_CHANNELS: usize = 4;
 /// The bytes that a thread reads at once.
 const PIECE: usize = 128 << 10;
 
@@ -27,6 +30,8 @@ pub struct Quads(pub [[i8; QUAD]; PANEL]);
 pub struct PanelFacts {
     pub leftovers: Leftovers,
     pub column_sums: [i32; PANEL],
+    /// Without the leftovers. Only kernels that narrow their inputs have them.
+    pub main_sums: [i32; PANEL],
     pub zero_points: [i32; PANEL],
 }
 
@@ -60,7 +65,7 @@ impl ByteWeights {
             return Ok(weights);
         }
         weights.fill(packer, constant, matrix, flip)?;
-        weights.kernel = weights.cheapest_kernel(packer.isa, matrix.is_for_winograd);
+        weights.kernel = weights.cheapest_kernel(packer.isa, matrix);
         let (isa, layout) = (packer.isa, weights.kernel.layout());
         let mut panels = weights.map_panels(packer, &|panel| arrange(isa, layout, panel))?;
         for (index, panel) in panels.iter_mut().enumerate() {
@@ -72,14 +77,17 @@ impl ByteWeights {
         Ok(Self { panels, ..weights })
     }
 
-    fn cheapest_kernel(&self, isa: Isa, is_for_winograd: bool) -> &'static ByteKernel {
+    fn cheapest_kernel(&self, isa: Isa, matrix: Matrix) -> &'static ByteKernel {
+        // Unlike a layer's outputs, a picture fills its whole range.
+        let is_picture = self.lines / matrix.transposed_taps.unwrap_or(1).max(1) <= PICTURE_CHANNELS;
         let cost = |kernel: &&ByteKernel| match kernel.layout() {
             // Winograd's algorithm saves more than any kernel of bytes does that stands beside one of words.
-            _ if is_for_winograd && kernel.widens() => 0,
-            Layout::Budgeted { steps, heavy_cost } => {
+            _ if matrix.is_for_winograd && kernel.widens() => 0,
+            _ if kernel.narrows() && (is_picture || self.steps() > MOST_STEPS) => usize::MAX,
+            Layout::Budgeted { steps, heavy_cost, narrows } => {
                 let groups = self.all_steps().chunks_exact(steps);
                 let sample = groups.clone().step_by(groups.len() / SAMPLE + 1);
-                let heavy = sample.clone().filter(|steps| is_heavy(steps)).count();
+                let heavy = sample.clone().filter(|steps| is_heavy(steps, narrows)).count();
                 kernel.step_cost + heavy_cost * heavy / (steps * sample.len()).max(1)
             }
             _ => kernel.step_cost,
@@ -221,7 +229,14 @@ fn arrange(isa: Isa, layout: Layout, panel: &mut [Quads]) -> PanelFacts {
     unsafe { dispatch!(isa, sum_columns(steps, sums)) };
     match layout {
         Layout::Plain => {}
-        Layout::Budgeted { steps, .. } => facts.leftovers = take_leftovers(panel, steps),
+        Layout::Budgeted { steps, narrows, .. } => {
+            facts.leftovers = take_leftovers(panel, steps, narrows);
+            if narrows {
+                let (steps, sums) = (&*panel, &mut facts.main_sums);
+                // SAFETY: as above.
+                unsafe { dispatch!(isa, sum_columns(steps, sums)) };
+            }
+        }
         Layout::Octets => panel.as_chunks_mut().0.iter_mut().for_each(zip_steps),
     }
     facts

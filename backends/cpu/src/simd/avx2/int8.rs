@@ -1,4 +1,4 @@
-//! Weights of 8 bits. VNNI is exact for any of them; without it, each matrix gets one of up to three kernels.
+//! Weights of 8 bits. VNNI is exact for any of them; without it, each matrix gets one of up to four kernels.
 
 use std::arch::x86_64::*;
 
@@ -30,19 +30,21 @@ pub static VNNI: ByteKernel = vnni!(
 
 const JOINED_TILES: Tiles<ByteSweep> = enabled!(tiles!(sweep[Pairs<true>](ByteSweep): [1, 2] [2, 2] [3, 2] [4, 2]));
 
-const fn joined_steps(heavy_cost: usize) -> ByteKernel {
-    let method = Method::Bytes { tiles: JOINED_TILES, flip: 0, layout: Layout::Budgeted { steps: 2, heavy_cost } };
-    ByteKernel { method, step_cost: 26, piece: 8 << 20 }
+const fn joined_steps(heavy_cost: usize, narrows: bool) -> ByteKernel {
+    let layout = Layout::Budgeted { steps: 2, heavy_cost, narrows };
+    let method = Method::Bytes { tiles: JOINED_TILES, flip: 0, layout };
+    ByteKernel { method, step_cost: if narrows { 29 } else { 26 }, piece: 8 << 20 }
 }
 
-pub static JOINED_STEPS: ByteKernel = joined_steps(70);
-pub static JOINED_STEPS_ON_ZEN: ByteKernel = joined_steps(128);
+pub static JOINED_STEPS: ByteKernel = joined_steps(70, false);
+pub static JOINED_STEPS_ON_ZEN: ByteKernel = joined_steps(128, false);
+pub static NARROWED: ByteKernel = joined_steps(70, true);
 
 pub static SINGLE_STEPS: ByteKernel = ByteKernel {
     method: Method::Bytes {
         tiles: enabled!(tiles!(sweep[Pairs<false>](ByteSweep): [1, 2] [2, 2] [3, 2] [4, 2])),
         flip: 0,
-        layout: Layout::Budgeted { steps: 1, heavy_cost: 40 },
+        layout: Layout::Budgeted { steps: 1, heavy_cost: 40, narrows: false },
     },
     step_cost: 31,
     piece: 7 << 20,

@@ -27,14 +27,18 @@ static WITH_VNNI: Kernels =
     Kernels { name: "avx-vnni", registers: Registers::Avx2, floats: &FLOATS, bytes: &[&int8::VNNI] };
 
 /// For Intel's processors, which have two multipliers of integers.
-static PLAIN: Kernels =
-    Kernels { name: "avx2", bytes: &[&int8::WORDS, &int8::JOINED_STEPS, &int8::SINGLE_STEPS], ..WITH_VNNI };
+static PLAIN: Kernels = Kernels {
+    name: "avx2",
+    bytes: &[&int8::WORDS, &int8::JOINED_STEPS, &int8::SINGLE_STEPS, &int8::NARROWED],
+    ..WITH_VNNI
+};
 
 /// For AMD's, where the words' few multiplications count for more.
-static FOR_ZEN: Kernels = Kernels { bytes: &[&int8::WORDS, &int8::JOINED_STEPS_ON_ZEN], ..PLAIN };
+static FOR_ZEN: Kernels = Kernels { bytes: &[&int8::WORDS, &int8::JOINED_STEPS_ON_ZEN, &int8::NARROWED], ..PLAIN };
 
 /// For Zen and Zen+, which do each instruction as two of half the width.
-static FOR_FIRST_ZEN: Kernels = Kernels { bytes: &[&int8::REREAD_WORDS, &int8::JOINED_STEPS_ON_ZEN], ..PLAIN };
+static FOR_FIRST_ZEN: Kernels =
+    Kernels { bytes: &[&int8::REREAD_WORDS, &int8::JOINED_STEPS_ON_ZEN, &int8::NARROWED], ..PLAIN };
 
 pub fn available() -> Vec<&'static Kernels> {
     let has_all =

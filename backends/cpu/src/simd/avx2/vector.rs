@@ -130,6 +130,23 @@ impl Vector for Avx2 {
     const LANES: usize = 8;
 
     #[inline(always)]
+    fn keep_order<const ROWS: usize, const WIDE: usize>(sums: &mut [[Self; WIDE]; ROWS]) {
+        #[target_feature(enable = "avx")]
+        #[inline]
+        fn pin(mut sum: __m256) -> __m256 {
+            // SAFETY: it is only a comment.
+            unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nostack, preserves_flags)) };
+            sum
+        }
+
+        for i in 0..ROWS {
+            for j in 0..WIDE {
+                sums[i][j] = avx2!(pin(sums[i][j].0));
+            }
+        }
+    }
+
+    #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
         Self(_mm256_set1_ps(value))
     }
@@ -297,6 +314,13 @@ impl Vector for Avx2 {
 }
 
 impl WordVector for Avx2 {
+    #[inline(always)]
+    fn lanes_unlike(self, other: Self) -> u32 {
+        let alike = integers!(_mm256_cmpeq_epi32, self, other);
+        // SAFETY: a vector exists, so the processor has the instructions.
+        unsafe { _mm256_movemask_ps(alike.0) as u32 ^ 0xff }
+    }
+
     #[inline(always)]
     fn add_i16(self, other: Self) -> Self {
         integers!(_mm256_add_epi16, self, other)

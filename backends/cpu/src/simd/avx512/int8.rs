@@ -1,8 +1,9 @@
-//! Weights of 8 bits. VNNI is exact for any of them; without it, each matrix gets one of three kernels.
+//! Weights of 8 bits. VNNI is exact for any of them; without it, each matrix gets one of four kernels.
 
 use std::arch::x86_64::*;
 
 use super::{Avx512, enabled};
+use crate::kernels::gemm::Tiles;
 use crate::kernels::int8::byte_tile::{ByteSweep, Dot, sweep};
 use crate::kernels::int8::word_tile::{WordSweep, sweep as sweep_words};
 use crate::kernels::int8::{ByteKernel, Layout, Method};
@@ -20,21 +21,23 @@ pub static VNNI: ByteKernel = ByteKernel {
     piece: 24 << 20,
 };
 
-pub static JOINED_STEPS: ByteKernel = ByteKernel {
-    method: Method::Bytes {
-        tiles: enabled!(tiles!(sweep[Pairs<true>](ByteSweep): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4])),
-        flip: 0,
-        layout: Layout::Budgeted { steps: 2, heavy_cost: 70 },
-    },
-    step_cost: 25,
-    piece: 12 << 20,
-};
+const JOINED_TILES: Tiles<ByteSweep> =
+    enabled!(tiles!(sweep[Pairs<true>](ByteSweep): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4]));
+
+const fn joined_steps(narrows: bool) -> ByteKernel {
+    let layout = Layout::Budgeted { steps: 2, heavy_cost: 70, narrows };
+    let method = Method::Bytes { tiles: JOINED_TILES, flip: 0, layout };
+    ByteKernel { method, step_cost: if narrows { 28 } else { 25 }, piece: 12 << 20 }
+}
+
+pub static JOINED_STEPS: ByteKernel = joined_steps(false);
+pub static NARROWED: ByteKernel = joined_steps(true);
 
 pub static SINGLE_STEPS: ByteKernel = ByteKernel {
     method: Method::Bytes {
         tiles: enabled!(tiles!(sweep[Pairs<false>](ByteSweep): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4])),
         flip: 0,
-        layout: Layout::Budgeted { steps: 1, heavy_cost: 40 },
+        layout: Layout::Budgeted { steps: 1, heavy_cost: 40, narrows: false },
     },
     step_cost: 30,
     piece: 10 << 20,

@@ -23,8 +23,11 @@ static FLOATS: FloatKernels = FloatKernels {
 static WITH_VNNI: Kernels =
     Kernels { name: "avx512-vnni", registers: Registers::Avx512, floats: &FLOATS, bytes: &[&int8::VNNI] };
 
-static PLAIN: Kernels =
-    Kernels { name: "avx512", bytes: &[&int8::WORDS, &int8::JOINED_STEPS, &int8::SINGLE_STEPS], ..WITH_VNNI };
+static PLAIN: Kernels = Kernels {
+    name: "avx512",
+    bytes: &[&int8::WORDS, &int8::JOINED_STEPS, &int8::SINGLE_STEPS, &int8::NARROWED],
+    ..WITH_VNNI
+};
 
 pub fn available() -> Vec<&'static Kernels> {
     let has_all = !super::avx2::available().is_empty()

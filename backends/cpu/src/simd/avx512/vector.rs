@@ -303,6 +303,12 @@ impl Vector for Avx512 {
 
 impl WordVector for Avx512 {
     #[inline(always)]
+    fn lanes_unlike(self, other: Self) -> u32 {
+        // SAFETY: a vector exists, so the processor has the instructions.
+        unsafe { _mm512_cmpneq_epi32_mask(self.ints(), other.ints()).into() }
+    }
+
+    #[inline(always)]
     fn add_i16(self, other: Self) -> Self {
         integers!(_mm512_add_epi16, self, other)
     }
