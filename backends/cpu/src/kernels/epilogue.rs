@@ -72,6 +72,12 @@ impl Finish {
         }
     }
 
+    /// Without a scale before it, the bias costs nothing as the sums' start. Returns that start, or null for 0.
+    #[inline(always)]
+    pub fn take_bias(&mut self) -> *const f32 {
+        if self.scale.is_null() { std::mem::replace(&mut self.bias, std::ptr::null()) } else { std::ptr::null() }
+    }
+
     /// Finishes `sums` in registers, all but the activation. A row's vectors are whole, but for the last, from
     /// which `remaining` columns remain. Only the first `rows` rows of the residual are read.
     #[inline(always)]

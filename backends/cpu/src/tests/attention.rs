@@ -56,3 +56,13 @@ fn strips_that_take_several_pieces() {
         case.output(y);
     });
 }
+
+#[test]
+fn wide_strips_over_keys_that_overflow_l2() {
+    check(1, |case| {
+        let shapes = [[1, 2, 515, 64], [1, 1, 4200, 64], [1, 1, 4200, 64]];
+        let operands = shapes.map(|shape| case.input(&shape));
+        let y = case.add(Op::Attention(Attention::new(1.0)), &operands);
+        case.output(y);
+    });
+}

@@ -92,6 +92,29 @@ fn byte_products_are_exact_for_any_weights() {
 }
 
 #[test]
+fn byte_products_are_exact_with_few_inputs_far_from_the_zero_point() {
+    check(60, |case| {
+        let (rows, depth, columns) = (case.size(240), 8 + case.size(140), case.size(70));
+        let zero_point = case.pick(&[0u8, 63, 65, 128, 191, 193, 255]);
+        let mut input = || match case.rng.usize(..40) {
+            0 => case.rng.choice([0, 255]).unwrap(),
+            _ => zero_point.saturating_add_signed(case.rng.i8(-66..=66)),
+        };
+        let a = Tensor::from_vec(&[rows, depth], (0..rows * depth).map(|_| input()).collect()).unwrap();
+        // A bell curve over the full range, as trained weights have, and a few pairs that no sum can hold.
+        let mut weight = || (0..4).map(|_| case.rng.i8(-32..=31)).sum::<i8>();
+        let mut b: Vec<i8> = (0..depth * columns).map(|_| weight()).collect();
+        b.iter_mut().step_by(columns).take(6).for_each(|weight| *weight = case.pick(&[-128, -128, 127]));
+        let constants =
+            [Tensor::from_vec(&[depth, columns], b).unwrap(), Tensor::scalar(zero_point), Tensor::scalar(0i8)];
+        let [b, a_zero, b_zero] = constants.map(|tensor| case.builder.constant(tensor).unwrap());
+        let a = case.feed(a);
+        let y = case.add(Op::MatMulInteger, &[a, b, a_zero, b_zero]);
+        case.output(y);
+    });
+}
+
+#[test]
 fn the_largest_bytes_do_not_saturate() {
     for (weight, sum) in [(127i8, 2_072_640), (-128, -2_088_960)] {
         let mut builder = Builder::new();

@@ -13,12 +13,13 @@ use crate::kernels::cuts::{by_owner, piece_count, share, share_tiles};
 use crate::kernels::gemm::{Block, Left, Panels, multiply};
 use crate::kernels::transpose::transpose;
 use crate::kernels::{Call, Rows, Scratch};
-use crate::simd::{CACHE_LINE, Four, Isa, Vector, dispatch, math};
+use crate::simd::{CACHE_LINE, Four, Isa, Vector, dispatch, l2_bytes, math};
 
-/// The most queries in a strip.
+/// The most queries in a strip, unless there are many queries and keys.
 const STRIP: usize = 64;
-/// The most keys in a block. Whole tiles of any set fill it.
-const KEY_BLOCK: usize = 72;
+/// The most scores that a panel has for one block of keys, and the most keys. Whole tiles of any set fill a block.
+const SCORES: usize = 72 * STRIP;
+const MOST_KEYS: usize = 288;
 /// Softmax costs each score as much as this many multiply-adds.
 const SOFTMAX_COST: usize = 20;
 /// The strips for each thread that are under way at once, if each takes several pieces.
@@ -41,9 +42,9 @@ struct Plan {
 /// The start of a thread's scratch. After it come the rows of `Vᵀ`, and a strip that takes only one piece.
 #[repr(C, align(64))]
 struct Workspace {
-    scores: [f32; KEY_BLOCK * STRIP],
-    mask: [f32; KEY_BLOCK * STRIP],
-    key_rows: [*const f32; KEY_BLOCK],
+    scores: [f32; SCORES],
+    mask: [f32; SCORES],
+    key_rows: [*const f32; MOST_KEYS],
 }
 
 /// What one panel of a strip keeps from block to block. All of it has a column for each query.
@@ -60,17 +61,20 @@ struct Running {
 impl Plan {
     fn new(isa: Isa, problem: &Problem<'_>) -> Self {
         let columns = problem.group * problem.queries;
-        let key_blocks = problem.keys.div_ceil(KEY_BLOCK);
+        let key_blocks = problem.keys.div_ceil((SCORES / isa.floats.f32.columns).min(MOST_KEYS));
         let lines = problem.depth + problem.value_depth;
-        let strip_work = columns.min(STRIP).next_multiple_of(isa.lanes()) * problem.keys * (lines + SOFTMAX_COST);
+        // Each strip reads all keys and values, which is slow once they overflow L2.
+        let is_long = problem.keys * lines * size_of::<f32>() > l2_bytes() && columns >= 16 * STRIP;
+        let strip = if is_long { 3 * STRIP } else { STRIP };
+        let strip_work = columns.min(strip).next_multiple_of(isa.lanes()) * problem.keys * (lines + SOFTMAX_COST);
         Self {
             isa,
             columns,
-            strips_each: columns.div_ceil(STRIP),
+            strips_each: columns.div_ceil(strip),
             key_blocks,
             strip_work,
             phases: strip_work.div_ceil(2 * isa.floats.piece).min(key_blocks),
-            running_bytes: (lines + 2) * STRIP * size_of::<f32>(),
+            running_bytes: (lines + 2) * strip * size_of::<f32>(),
         }
     }
 

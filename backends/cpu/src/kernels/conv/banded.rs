@@ -21,6 +21,8 @@ use crate::simd::{CACHE_LINE, l2_bytes};
 const NARROWEST: usize = 3;
 /// The rows that two threads' bands share are computed twice, so a thread needs this many for each of those.
 const ROWS_PER_SHARED_ROW: usize = 3;
+/// In bytes. Changing kernels costs a few microseconds, so shorter bands lose more than a small L2 gains.
+const SMALLEST_BAND: usize = 320 << 10;
 
 /// Its operands are those of its parts, in any order. The images between the parts are dense, and only their shapes
 /// are given: they lie in scratch. At least one of the two convolutions is there.
@@ -117,7 +119,7 @@ impl Banded {
         }
 
         // A band fits a part of L2, and takes no longer than a piece should.
-        let room = (l2_bytes() / 3).saturating_sub(input_rows(1) * input_row);
+        let room = (l2_bytes() / 3).max(SMALLEST_BAND).saturating_sub(input_rows(1) * input_row);
         let line_work = self.operations(operands) / 2 / geometry.lines();
         let piece = self.before.as_ref().or(self.after.as_ref())?.weights.isa.floats.piece;
         let most_lines = (1 + room / (tall.stride * input_row + output_row)).min(piece / line_work.max(1)).max(1);

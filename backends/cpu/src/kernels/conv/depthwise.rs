@@ -220,14 +220,15 @@ unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
 
     for x in part.windows.clone().step_by(WINDOWS) {
         let (pixel, count) = (line_start + x, WINDOWS.min(part.windows.end - x));
-        let (finish, target) = match job.output {
+        let (mut finish, target) = match job.output {
             Output::Floats(finish, target) => (finish.from(pixel, 0), target.from(pixel, 0)),
             Output::Ended { sums_offset, sum_stride, .. } => {
                 (Finish::NONE, Rows { start: part.scratch.add(sums_offset).cast(), stride: sum_stride })
             }
         };
         let table = part.scratch.cast::<*const T>().add((x - part.windows.start) * STRIDE);
-        let run = Run { table, listed, kernel_rows, weights: job.weights, decoder, finish, target, count };
+        let start = finish.take_bias();
+        let run = Run { table, listed, kernel_rows, weights: job.weights, decoder, start, finish, target, count };
 
         // The image's rows that this line is the first to read, and the output, from where the next run begins.
         let after = |down: usize| {
@@ -266,6 +267,8 @@ struct Run<V, T> {
     kernel_rows: usize,
     weights: *const f32,
     decoder: Decoder<V>,
+    /// What each channel's sums start from; null for 0.
+    start: *const f32,
     finish: Finish,
     target: Rows,
     count: usize,
@@ -275,7 +278,8 @@ impl<V: Vector, T: Pixel> Run<V, T> {
     #[inline(always)]
     unsafe fn sum<const TAPS: usize, const STRIDE: usize>(&self, channel: usize, lanes: usize) {
         let span = (WINDOWS - 1) * STRIDE + TAPS;
-        let mut sums = [[V::zero(); 1]; WINDOWS];
+        let start = if self.start.is_null() { V::zero() } else { V::load_up_to(self.start.add(channel), lanes) };
+        let mut sums = [[start; 1]; WINDOWS];
         for row in 0..self.kernel_rows {
             let (pixels, mut weights) = (self.table.add(row * self.listed), [V::zero(); TAPS]);
             for tap in 0..TAPS {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::tile::Sweep;
-use super::{Panels, Tiles, heights};
+use super::{Panels, Tile, Tiles, heights};
 use crate::kernels::Rows;
 use crate::kernels::epilogue::Finish;
 use crate::simd::Isa;
@@ -77,10 +77,37 @@ impl Block {
     }
 }
 
+/// The tiles that a block can use.
+#[derive(Clone, Copy)]
+struct Choice<'a> {
+    general: &'a Tiles<Sweep>,
+    lean: &'a Tiles<Sweep>,
+}
+
+impl Choice<'_> {
+    /// For `columns` of a panel that is this wide.
+    #[inline]
+    fn tile(&self, rows: usize, columns: usize, width: usize) -> &Tile<Sweep> {
+        let lean = self.lean.exactly(rows, columns).filter(|_| columns == width);
+        lean.unwrap_or_else(|| self.general.covering(rows, width))
+    }
+}
+
 pub unsafe fn multiply(isa: Isa, block: &Block) {
-    let tiles = if block.left.step == 1 { &block.weights.kernel.tiles } else { &isa.floats.strided };
-    let sweep = &mut first_sweep(isa, block, tiles.rows());
-    if block.goes_across || block.rows <= tiles.rows() {
+    let mut tiles = match block.left.step {
+        1 => Choice { general: &block.weights.kernel.tiles, lean: &isa.floats.lean },
+        _ => Choice { general: &isa.floats.strided, lean: &isa.floats.lean_strided },
+    };
+    let only_clamps = block.finish.scale.is_null() && block.finish.residual.start.is_null();
+    let widens = !block.widened.is_null() && block.rows > tiles.general.rows();
+    let is_f32 = widens || std::ptr::eq(block.weights.kernel, isa.floats.f32);
+    if !only_clamps || !is_f32 {
+        tiles.lean = &Tiles(&[]);
+    }
+    let sweep = &mut first_sweep(isa, block, tiles.general.rows());
+    // A run of one or two lean tiles is shorter than calling it.
+    let is_too_narrow = !tiles.lean.0.is_empty() && block.panels.len() <= 2;
+    if (block.goes_across && !is_too_narrow) || block.rows <= tiles.general.rows() {
         go_across(block, tiles, sweep);
     } else {
         go_down(block, tiles, sweep);
@@ -88,10 +115,8 @@ pub unsafe fn multiply(isa: Isa, block: &Block) {
 }
 
 fn first_sweep(isa: Isa, block: &Block, tile_rows: usize) -> Sweep {
-    // Without a scale before it, the bias costs nothing as the sums' start.
     let mut finish = block.finish;
-    let start =
-        if finish.scale.is_null() { std::mem::replace(&mut finish.bias, std::ptr::null()) } else { std::ptr::null() };
+    let start = finish.take_bias();
 
     // A tile waits for what it adds, and only queues what it stores. A shallow tile is over before its own lines could
     // arrive, so each asks for those of the tile below it.
@@ -122,7 +147,7 @@ fn first_sweep(isa: Isa, block: &Block, tile_rows: usize) -> Sweep {
     }
 }
 
-unsafe fn go_across(block: &Block, tiles: &Tiles<Sweep>, sweep: &mut Sweep) {
+unsafe fn go_across(block: &Block, tiles: Choice<'_>, sweep: &mut Sweep) {
     let Block { weights, ref panels, .. } = *block;
     // The last panel may be narrower, and then has a tile of its own.
     let last = panels.end - 1;
@@ -134,12 +159,14 @@ unsafe fn go_across(block: &Block, tiles: &Tiles<Sweep>, sweep: &mut Sweep) {
     let streams_weights = !block.next.is_null();
     sweep.fetch_step = match streams_weights {
         true => weights.kernel.bytes(1, weights.width),
-        false if block.goes_across && block.left.taps == 1 => (tiles.rows() * size_of::<f32>()).div_ceil(panels.len()),
+        false if block.goes_across && block.left.taps == 1 => {
+            (tiles.general.rows() * size_of::<f32>()).div_ceil(panels.len())
+        }
         false => 0,
     };
-    for (height, count) in heights(block.rows, tiles.rows()) {
-        let whole_tile = tiles.covering(height, weights.width);
-        let last_tile = tiles.covering(height, weights.width_of(last));
+    for (height, count) in heights(block.rows, tiles.general.rows()) {
+        let whole_tile = tiles.tile(height, weights.width, weights.width);
+        let last_tile = tiles.tile(height, weights.columns_of(last).len(), weights.width_of(last));
         sweep.rows = height;
         for _ in 0..count {
             if !streams_weights {
@@ -169,7 +196,7 @@ unsafe fn after_rows(left: &Left, rows: usize) -> *const f32 {
     (*left.table.add(rows - 1)).wrapping_add(left.offset + left.depth)
 }
 
-unsafe fn go_down(block: &Block, tiles: &Tiles<Sweep>, sweep: &mut Sweep) {
+unsafe fn go_down(block: &Block, tiles: Choice<'_>, sweep: &mut Sweep) {
     let Block { weights, rows, .. } = *block;
     let widening = weights.kernel.widening.as_ref().filter(|_| !block.widened.is_null());
     for panel in block.panels.clone() {
@@ -178,7 +205,7 @@ unsafe fn go_down(block: &Block, tiles: &Tiles<Sweep>, sweep: &mut Sweep) {
         if !block.next.is_null() && block.lines() > 0 {
             sweep.fetch =
                 if panel + 1 < block.panels.end { weights.at(panel + 1, block.first_line) } else { block.next };
-            sweep.fetch_step = weights.kernel.bytes(1, width).div_ceil(rows.div_ceil(tiles.rows()));
+            sweep.fetch_step = weights.kernel.bytes(1, width).div_ceil(rows.div_ceil(tiles.general.rows()));
         }
         sweep.panel = weights.at(panel, block.first_line);
         sweep.row = 0;
@@ -186,18 +213,18 @@ unsafe fn go_down(block: &Block, tiles: &Tiles<Sweep>, sweep: &mut Sweep) {
         sweep.columns = columns.len();
 
         let mut tiles = tiles;
-        for (height, count) in heights(rows, tiles.rows()) {
+        for (height, count) in heights(rows, tiles.general.rows()) {
             sweep.rows = height;
             let mut remaining = count;
             if let (Some(widening), 0) = (widening, sweep.row) {
                 sweep.tiles = 1;
                 (widening.first_tile.covering(height, width).run)(sweep);
                 sweep.panel = block.widened.cast();
-                tiles = &sweep.isa.floats.f32.tiles;
+                tiles.general = &sweep.isa.floats.f32.tiles;
                 remaining -= 1;
             }
             sweep.tiles = remaining;
-            (tiles.covering(height, width).run)(sweep);
+            (tiles.tile(height, columns.len(), width).run)(sweep);
         }
         block.finish.activate(sweep.isa, block.target.from(0, columns.start), rows, columns.len());
     }

@@ -12,6 +12,9 @@ pub struct FloatKernels {
     pub f16: &'static FloatKernel,
     /// The tiles of `f32` for a left side whose rows are not contiguous.
     pub strided: Tiles<Sweep>,
+    /// Faster forms of some tiles of `f32` and of `strided`. See [`lean`](super::lean).
+    pub lean: Tiles<Sweep>,
+    pub lean_strided: Tiles<Sweep>,
     pub winograd: &'static WinogradKernel,
     /// The multiply-adds in a piece of about 100 µs.
     pub piece: usize,
@@ -86,6 +89,12 @@ impl<Job> Tiles<Job> {
     #[inline]
     pub fn columns(&self) -> usize {
         self.0.iter().fold(0, |widest, tile| tile.columns.max(widest))
+    }
+
+    /// The tile of just this size.
+    #[inline]
+    pub fn exactly(&self, rows: usize, columns: usize) -> Option<&Tile<Job>> {
+        self.0.iter().find(|tile| tile.columns == columns && tile.rows == rows)
     }
 
     /// The shortest tile of this width that has these rows.

@@ -6,6 +6,7 @@
 mod block;
 pub mod format;
 mod kernel;
+pub mod lean;
 mod panels;
 mod product;
 pub mod tile;

@@ -3,6 +3,7 @@
 use super::{Avx2, enabled};
 use crate::kernels::conv::winograd_tiles::{Points, WinogradKernel, multiply_points};
 use crate::kernels::gemm::format::F32;
+use crate::kernels::gemm::lean::sweep as lean_sweep;
 use crate::kernels::gemm::tile::mode::{PLAIN, STRIDED};
 use crate::kernels::gemm::tile::{Sweep, sweep};
 use crate::kernels::gemm::{FloatKernel, Tiles};
@@ -15,16 +16,23 @@ pub static KERNEL: FloatKernel = enabled!(float_kernel!(
     tiles: enabled!(tiles!(sweep[Avx2, F32](Sweep):
         [1, 1, 4, PLAIN] [1, 2, 4, PLAIN] [2, 2, 2, PLAIN]
         [3, 2, 1, PLAIN] [4, 2, 1, PLAIN] [5, 2, 1, PLAIN]
-        [6, 1, 2, PLAIN] [6, 2, 1, PLAIN]
+        [6, 1, 1, PLAIN] [6, 2, 1, PLAIN]
     )),
 ));
 
 pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Avx2, F32](Sweep):
-    [6, 1, 2, STRIDED] [6, 2, 1, STRIDED]
+    [6, 1, 1, STRIDED] [6, 2, 1, STRIDED]
 ));
+
+pub const LEAN_TILES: Tiles<Sweep> = enabled!(tiles!(lean_sweep[Avx2](Sweep):
+    [4, 2, PLAIN] [5, 1, PLAIN] [5, 2, PLAIN] [6, 1, PLAIN] [6, 2, PLAIN]
+));
+
+pub const LEAN_STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(lean_sweep[Avx2](Sweep): [5, 2, STRIDED] [6, 2, STRIDED]));
 
 pub static WINOGRAD: WinogradKernel = WinogradKernel {
     fused: None,
+    smallest_batch: 54,
     columns: 2 * Avx2::LANES,
     tiles: enabled!(tiles!(multiply_points[Avx2](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2])),
 };

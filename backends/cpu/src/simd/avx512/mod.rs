@@ -8,13 +8,15 @@ mod vector;
 pub use vector::Avx512;
 
 use super::{Kernels, Registers};
-use crate::kernels::gemm::FloatKernels;
+use crate::kernels::gemm::{FloatKernels, Tiles};
 
 static FLOATS: FloatKernels = FloatKernels {
     f32: &f32::KERNEL,
     bf16: &half::BF16,
     f16: &half::HALF,
     strided: f32::STRIDED_TILES,
+    lean: Tiles(&[]),
+    lean_strided: Tiles(&[]),
     winograd: &f32::WINOGRAD,
     piece: 8 << 20,
     deepest: 1024,

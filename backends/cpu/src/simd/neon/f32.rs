@@ -3,6 +3,7 @@
 use super::{Neon, enabled};
 use crate::kernels::conv::winograd_tiles::{Points, WinogradKernel, multiply_points};
 use crate::kernels::gemm::format::F32;
+use crate::kernels::gemm::lean::sweep as lean_sweep;
 use crate::kernels::gemm::tile::mode::{PLAIN, STRIDED};
 use crate::kernels::gemm::tile::{Sweep, sweep};
 use crate::kernels::gemm::{FloatKernel, Tiles};
@@ -23,8 +24,15 @@ pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Neon, F32](Sweep):
     [6, 1, 1, STRIDED] [6, 2, 1, STRIDED]
 ));
 
+pub const LEAN_TILES: Tiles<Sweep> = enabled!(tiles!(lean_sweep[Neon](Sweep):
+    [4, 2, PLAIN] [5, 1, PLAIN] [5, 2, PLAIN] [6, 1, PLAIN] [6, 2, PLAIN]
+));
+
+pub const LEAN_STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(lean_sweep[Neon](Sweep): [5, 2, STRIDED] [6, 2, STRIDED]));
+
 pub static WINOGRAD: WinogradKernel = WinogradKernel {
     fused: None,
+    smallest_batch: 54,
     columns: 2 * Neon::LANES,
     tiles: enabled!(tiles!(multiply_points[Neon](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2])),
 };

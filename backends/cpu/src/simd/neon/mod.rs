@@ -17,6 +17,8 @@ static FLOATS: FloatKernels = FloatKernels {
     bf16: &half::BF16,
     f16: &half::HALF,
     strided: f32::STRIDED_TILES,
+    lean: f32::LEAN_TILES,
+    lean_strided: f32::LEAN_STRIDED_TILES,
     winograd: &f32::WINOGRAD,
     piece: 2 << 20,
     deepest: 384,

@@ -23,6 +23,7 @@ pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Portable, F32](Swe
 
 pub static WINOGRAD: WinogradKernel = WinogradKernel {
     fused: None,
+    smallest_batch: 54,
     columns: 2 * Portable::LANES,
     tiles: enabled!(tiles!(multiply_points[Portable](Points): [1, 2] [2, 2] [3, 2] [4, 2])),
 };

@@ -8,13 +8,15 @@ mod vector;
 pub use vector::Portable;
 
 use super::{Kernels, Registers};
-use crate::kernels::gemm::FloatKernels;
+use crate::kernels::gemm::{FloatKernels, Tiles};
 
 static FLOATS: FloatKernels = FloatKernels {
     f32: &f32::KERNEL,
     bf16: &half::BF16,
     f16: &half::HALF,
     strided: f32::STRIDED_TILES,
+    lean: Tiles(&[]),
+    lean_strided: Tiles(&[]),
     winograd: &f32::WINOGRAD,
     piece: 1 << 20,
     deepest: 384,

@@ -21,8 +21,7 @@ use crate::simd::{CACHE_LINE, Isa, dispatch, l2_bytes};
 
 /// The input channels whose weights are transformed at once.
 const SLAB: usize = 32;
-/// The bounds on the tiles that share one transform of the weights.
-const SMALLEST_BATCH: usize = 28;
+/// The most tiles that share one transform of the weights.
 const LARGEST_BATCH: usize = 56;
 /// The most tiles in [`FusedPoints`], and the floats between the points of their inputs.
 const FUSED_TILES: usize = 4;
@@ -42,7 +41,7 @@ impl<'a> Winograd<'a> {
         let (channels, panels) = (geometry.channels, weights.panel_count());
         let tile_bytes = POINTS * (channels + weights.width) * size_of::<f32>();
         let batching = Batching {
-            largest: (l2_bytes() * 5 / 8 / tile_bytes).clamp(SMALLEST_BATCH, LARGEST_BATCH),
+            largest: (l2_bytes() * 5 / 8 / tile_bytes).clamp(weights.isa.floats.winograd.smallest_batch, LARGEST_BATCH),
             largest_private: 2 * weights.isa.floats.piece / (POINTS * channels * panels * weights.width),
             panels,
         };

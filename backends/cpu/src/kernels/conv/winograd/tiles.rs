@@ -10,6 +10,8 @@ use crate::simd::{MOST_LANES, Vector, prefetch, prefetch_l2};
 pub struct WinogradKernel {
     /// Two vectors.
     pub columns: usize,
+    /// So many tiles share one transform of the weights, even if they overflow L2.
+    pub smallest_batch: usize,
     /// Every height up to the greatest.
     pub tiles: Tiles<Points>,
     /// For batches of up to [`FUSED_TILES`](super::FUSED_TILES), if the set has the registers for that.
@@ -53,7 +55,9 @@ pub unsafe fn multiply_points<V: Vector, const ROWS: usize, const WIDE: usize>(j
                         let input: V = $input;
                         tile[$i] = [input.mul_add(line[0], tile[$i][0]), input.mul_add(line[1], tile[$i][1])];
                     }
-                    V::keep_order(&mut tile);
+                    if V::MOST_SUMS_BY_LANE > 0 {
+                        V::keep_order(&mut tile);
+                    }
                 }};
                 ($k:expr) => {
                     step!($k, |i| V::splat(*from.add(i * SLAB + $k)))

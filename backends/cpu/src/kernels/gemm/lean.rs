@@ -1,0 +1,129 @@
+//! A tile for `f32` weights, with no edges and little to finish. A shallow product on narrow vectors
+//! spends as long on the general tile's bookkeeping as on its sums, and this one has next to none.
+
+use super::tile::{Sweep, mode};
+use crate::kernels::Rows;
+use crate::simd::{MOST_LANES, Vector, opaque, prefetch};
+
+/// Runs whole tiles whose finish is at most a clamp, to the same bits as the general ones.
+#[inline(always)]
+pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE: u8>(sweep: &mut Sweep) {
+    static ZEROS: [f32; 2 * MOST_LANES] = [0.0; 2 * MOST_LANES];
+    let Sweep { left, row, column, panel_step, tiles, .. } = *sweep;
+    let (row_step, column_step) = if panel_step == 0 { (ROWS, 0) } else { (0, WIDE * V::LANES) };
+    let (mut start, start_step) = match sweep.start.is_null() {
+        true => (ZEROS[..WIDE * V::LANES].as_ptr(), 0),
+        false => (sweep.start.add(column), column_step),
+    };
+    let mut table = left.table.add(row);
+    let mut panel = sweep.panel;
+    let mut target = sweep.target.from(row, column);
+    let mut addend = sweep.addend.from(row, column);
+    let mut ahead = sweep.ahead.from(row, column);
+    let mut fetch = sweep.fetch;
+    let half_turn_bytes = 2 * sweep.fetch_step;
+    let clamp = sweep.finish.clamp;
+    let step = if MODE == mode::STRIDED { left.step } else { 1 };
+
+    for _ in 0..tiles {
+        let mut sums = [[V::zero(); WIDE]; ROWS];
+        for j in 0..WIDE {
+            let first = V::load(start.add(j * V::LANES));
+            for i in 0..ROWS {
+                sums[i][j] = first;
+            }
+        }
+        if !ahead.start.is_null() {
+            for row in rows_of::<ROWS>(ahead) {
+                prefetch(row);
+            }
+            ahead.start = ahead.at(row_step, column_step);
+        }
+
+        // Sum.
+        let mut line = panel.cast::<f32>();
+        for tap in 0..left.taps {
+            let inputs: [*const f32; ROWS] = table.add(tap * left.stride).cast::<[_; ROWS]>().read();
+            macro_rules! multiply_line {
+                ($at:expr) => {{
+                    let mut weights = [V::zero(); WIDE];
+                    for j in 0..WIDE {
+                        weights[j] = V::load(line.add(j * V::LANES));
+                    }
+                    for i in 0..ROWS {
+                        let input = V::splat(*inputs[i].add($at));
+                        for j in 0..WIDE {
+                            sums[i][j] = input.mul_add(weights[j], sums[i][j]);
+                        }
+                    }
+                    line = line.add(WIDE * V::LANES);
+                    V::keep_order(&mut sums);
+                }};
+            }
+            let mut at = left.offset;
+            for _ in 0..left.depth % 4 {
+                multiply_line!(at);
+                at = opaque(at + step);
+            }
+            for _ in 0..left.depth / 4 {
+                for k in 0..4 {
+                    if k % 2 == 0 && MODE != mode::STRIDED {
+                        prefetch(fetch);
+                        fetch = fetch.wrapping_add(half_turn_bytes);
+                    }
+                    if MODE == mode::STRIDED {
+                        multiply_line!(at);
+                        at = opaque(at + step);
+                    } else {
+                        multiply_line!(at + k);
+                    }
+                }
+                if MODE != mode::STRIDED {
+                    at = opaque(at + 4);
+                }
+            }
+        }
+
+        // Finish.
+        macro_rules! update {
+            (|$i:ident, $j:ident| $new:expr) => {
+                for $i in 0..ROWS {
+                    for $j in 0..WIDE {
+                        sums[$i][$j] = $new;
+                    }
+                }
+            };
+        }
+        if !addend.start.is_null() {
+            let rows = rows_of::<ROWS>(addend);
+            update!(|i, j| sums[i][j] + V::load(rows[i].add(j * V::LANES)));
+            addend.start = addend.at(row_step, column_step);
+        }
+        if let Some((low, high)) = clamp {
+            update!(|i, j| sums[i][j].at_least(V::splat(low)));
+            if high < f32::INFINITY {
+                update!(|i, j| sums[i][j].at_most(V::splat(high)));
+            }
+        }
+        let rows = rows_of::<ROWS>(target);
+        for i in 0..ROWS {
+            for j in 0..WIDE {
+                sums[i][j].store(rows[i].add(j * V::LANES));
+            }
+        }
+
+        target.start = target.at(row_step, column_step);
+        table = table.add(row_step);
+        start = start.add(start_step);
+        panel = panel.wrapping_add(panel_step);
+    }
+    sweep.fetch = fetch;
+    sweep.row += tiles * row_step;
+}
+
+/// Where the first rows start. They are found anew for each tile, since there are no registers to keep them in.
+#[inline(always)]
+fn rows_of<const ROWS: usize>(matrix: Rows) -> [*mut f32; ROWS] {
+    let stride = opaque(matrix.stride);
+    std::array::from_fn(|i| matrix.start.wrapping_add(i * stride))
+}
