@@ -1,8 +1,8 @@
-//! What is done to a product's sums before they are stored: `activation(clamp(sum * scale + bias + residual))`.
+//! What is done to a product's sums before they are stored: `activation(sum * scale + bias + residual)`.
 
 use tindra_ir::op::UnaryOp;
 
-use super::function::activate;
+use super::function::{activate, rescale};
 use super::{Operands, Rows};
 use crate::simd::{Isa, Vector};
 
@@ -15,6 +15,8 @@ pub struct Epilogue {
     pub has_bias: bool,
     pub has_residual: bool,
     pub activation: Option<UnaryOp>,
+    /// One factor and one term for all that the activation gives. Integer products have none.
+    pub rescaling: Option<(f32, f32)>,
 }
 
 /// An epilogue at some row and column of the output. A part that is absent is null.
@@ -26,6 +28,7 @@ pub struct Finish {
     pub clamp: Option<(f32, f32)>,
     /// What is too long to apply in registers, and is applied to the stored block.
     pub activation: Option<UnaryOp>,
+    pub rescaling: Option<(f32, f32)>,
 }
 
 impl Epilogue {
@@ -52,13 +55,19 @@ impl Epilogue {
             Some(UnaryOp::Clip { min, max }) => (Some((min, max)), None),
             other => (None, other),
         };
-        Finish { scale, bias, residual, clamp, activation }
+        Finish { scale, bias, residual, clamp, activation, rescaling: self.rescaling }
     }
 }
 
 impl Finish {
-    pub const NONE: Self =
-        Self { scale: std::ptr::null(), bias: std::ptr::null(), residual: Rows::NONE, clamp: None, activation: None };
+    pub const NONE: Self = Self {
+        scale: std::ptr::null(),
+        bias: std::ptr::null(),
+        residual: Rows::NONE,
+        clamp: None,
+        activation: None,
+        rescaling: None,
+    };
 
     /// The same epilogue, for the part of the output from `row` and `column` on.
     #[inline(always)]
@@ -123,11 +132,14 @@ impl Finish {
         }
     }
 
-    /// Applies the activation to a block that has been stored.
+    /// Applies the activation and the rescaling to a block that has been stored.
     #[inline]
     pub unsafe fn activate(&self, isa: Isa, block: Rows, rows: usize, columns: usize) {
         if let Some(op) = self.activation {
             activate(isa, op, block, rows, columns);
+        }
+        if let Some((factor, term)) = self.rescaling {
+            rescale(isa, factor, term, block, rows, columns);
         }
     }
 }

@@ -148,6 +148,16 @@ macro_rules! map_long {
     }};
 }
 
+/// Replaces each element `x` of a block by `x * factor + term`.
+pub unsafe fn rescale(isa: Isa, factor: f32, term: f32, target: Rows, rows: usize, columns: usize) {
+    #[inline(always)]
+    unsafe fn by_vectors<V: Vector>(factor: f32, term: f32, block: &Block) {
+        map!(block, |x| x.mul_add(V::splat(factor), V::splat(term)));
+    }
+    let block = &Block { sources: [Source::rows(target); 3], target, rows, columns };
+    dispatch!(isa, by_vectors(factor, term, block));
+}
+
 #[inline(always)]
 unsafe fn unary<V: Vector>(op: UnaryOp, block: &Block) {
     let (zero, one) = (V::zero(), V::splat(1.0));

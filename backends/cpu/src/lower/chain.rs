@@ -40,6 +40,7 @@ pub struct Chain {
     bias: Option<PerColumn>,
     residual: Option<ValueId>,
     activation: Option<UnaryOp>,
+    rescaling: Option<(f32, f32)>,
 }
 
 impl Chain {
@@ -52,7 +53,19 @@ impl Chain {
         [scale, bias]: [Option<PerColumn>; 2],
     ) -> Self {
         let (result, grids) = (graph.results(nodes[nodes.len() - 1])[0], Grids::default());
-        Self { nodes, result, axis, integers: None, grids, columns, scale, bias, residual: None, activation: None }
+        Self {
+            nodes,
+            result,
+            axis,
+            integers: None,
+            grids,
+            columns,
+            scale,
+            bias,
+            residual: None,
+            activation: None,
+            rescaling: None,
+        }
     }
 
     /// The chain of `node` alone, if it is a product whose weights can be packed.
@@ -120,6 +133,9 @@ impl Chain {
                 self.nodes.push(node);
                 (node, result) = (sum, total);
                 true
+            }
+            (&Op::Binary(op), &[a, b]) if self.activation.is_some() && self.integers.is_none() => {
+                self.absorb_rescaling(compiler, op, if a == self.result { b } else { a })?
             }
             _ if self.activation.is_some() => false,
             (Op::Cast(cast), _) => fact.dtype() == DType::I32 && cast.to == DType::F32,
@@ -201,6 +217,24 @@ impl Chain {
         }
     }
 
+    /// Takes a product or a sum of the activation's result and one constant number.
+    fn absorb_rescaling(&mut self, compiler: &mut Compiler<'_>, op: BinaryOp, other: ValueId) -> Result<bool> {
+        let graph = compiler.graph;
+        let is_one_number = graph.fact(other).shape().is_some_and(|shape| shape.iter().all(|size| size.is(1)));
+        if !is_one_number || !is_float(graph.fact(other).dtype()) || !compiler.stages.is_constant(graph, other) {
+            return Ok(false);
+        }
+        let number = compiler.constants.floats(graph, other)?[0];
+        self.rescaling = Some(match (op, self.rescaling) {
+            // Adding -0 changes nothing, not even a zero's sign.
+            (BinaryOp::Mul, None) => (number, -0.0),
+            (BinaryOp::Add, None) => (1.0, number),
+            (BinaryOp::Add, Some((factor, term))) if term == 0.0 && number.abs() <= LARGEST_BIAS => (factor, number),
+            _ => return Ok(false),
+        });
+        Ok(true)
+    }
+
     /// Whether a value that broadcasts against the result varies with the column at most.
     fn is_per_column(&self, graph: &Graph, value: ValueId) -> bool {
         let (shape, rank) =
@@ -240,7 +274,13 @@ impl Lowering<'_, '_> {
             });
         }
         let [has_scale, has_bias] = [&chain.scale, &chain.bias].map(Option::is_some);
-        Ok(Epilogue { has_scale, has_bias, has_residual: chain.residual.is_some(), activation: chain.activation })
+        Ok(Epilogue {
+            has_scale,
+            has_bias,
+            has_residual: chain.residual.is_some(),
+            activation: chain.activation,
+            rescaling: chain.rescaling,
+        })
     }
 
     /// `length` contiguous floats, from a view of as many elements or of one.

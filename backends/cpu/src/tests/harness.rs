@@ -119,6 +119,10 @@ impl Case {
                 _ => {
                     let op = self.pick(&[UnaryOp::Relu, UnaryOp::Clip { min: -0.5, max: 2.0 }, UnaryOp::Gelu]);
                     y = self.builder.unary(op, y).unwrap();
+                    for op in [BinaryOp::Mul, BinaryOp::Add].into_iter().skip(self.rng.usize(..4)) {
+                        let number = self.constant(&[1]);
+                        y = self.builder.binary(op, number, y).unwrap();
+                    }
                     continue;
                 }
             };

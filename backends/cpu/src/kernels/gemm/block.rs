@@ -98,10 +98,9 @@ pub unsafe fn multiply(isa: Isa, block: &Block) {
         1 => Choice { general: &block.weights.kernel.tiles, lean: &isa.floats.lean },
         _ => Choice { general: &isa.floats.strided, lean: &isa.floats.lean_strided },
     };
-    let only_clamps = block.finish.scale.is_null() && block.finish.residual.start.is_null();
     let widens = !block.widened.is_null() && block.rows > tiles.general.rows();
     let is_f32 = widens || std::ptr::eq(block.weights.kernel, isa.floats.f32);
-    if !only_clamps || !is_f32 {
+    if !block.finish.residual.start.is_null() || !is_f32 {
         tiles.lean = &Tiles(&[]);
     }
     let sweep = &mut first_sweep(isa, block, tiles.general.rows());

@@ -1,11 +1,12 @@
-//! A tile for `f32` weights, with no edges and little to finish. A shallow product on narrow vectors
+//! A tile for `f32` weights, with no edges. A shallow product on narrow vectors
 //! spends as long on the general tile's bookkeeping as on its sums, and this one has next to none.
 
 use super::tile::{Sweep, mode};
 use crate::kernels::Rows;
+use crate::kernels::epilogue::Finish;
 use crate::simd::{MOST_LANES, Vector, opaque, prefetch};
 
-/// Runs whole tiles whose finish is at most a clamp, to the same bits as the general ones.
+/// Runs whole tiles whose finish has no residual, to the same bits as the general ones.
 #[inline(always)]
 pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE: u8>(sweep: &mut Sweep) {
     static ZEROS: [f32; 2 * MOST_LANES] = [0.0; 2 * MOST_LANES];
@@ -25,7 +26,7 @@ pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE:
     let clamp = sweep.finish.clamp;
     let step = if MODE == mode::STRIDED { left.step } else { 1 };
 
-    for _ in 0..tiles {
+    for tile in 0..tiles {
         let mut sums = [[V::zero(); WIDE]; ROWS];
         for j in 0..WIDE {
             let first = V::load(start.add(j * V::LANES));
@@ -98,6 +99,10 @@ pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE:
             let rows = rows_of::<ROWS>(addend);
             update!(|i, j| sums[i][j] + V::load(rows[i].add(j * V::LANES)));
             addend.start = addend.at(row_step, column_step);
+        }
+        if !sweep.finish.scale.is_null() {
+            let scaling = Finish { residual: Rows::NONE, clamp: None, ..sweep.finish };
+            scaling.apply(&mut sums, (0, column + tile * column_step), (ROWS, V::LANES));
         }
         if let Some((low, high)) = clamp {
             update!(|i, j| sums[i][j].at_least(V::splat(low)));
