@@ -220,8 +220,8 @@ impl<'a> Call<'a> {
             assert!(piece < pieces && lane < threads, "`Parallel` gave piece {piece} on lane {lane}");
             let _held = lanes.get(lane).map(LaneLock::hold);
             // A pool starts its second thread at the far end. Turning that half around lets both go forward, as
-            // prefetching expects.
-            let middle = pieces.div_ceil(2);
+            // prefetching expects. A thread that is alone goes forward as it is.
+            let middle = if threads == 1 { pieces } else { pieces.div_ceil(2) };
             (work.0)(if piece < middle { piece } else { middle + (pieces - 1 - piece) }, lane);
         })
     }

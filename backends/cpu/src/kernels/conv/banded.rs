@@ -21,8 +21,8 @@ use crate::simd::{CACHE_LINE, l2_bytes};
 const NARROWEST: usize = 3;
 /// The rows that two threads' bands share are computed twice, so a thread needs this many for each of those.
 const ROWS_PER_SHARED_ROW: usize = 3;
-/// In bytes. Changing kernels costs a few microseconds, so shorter bands lose more than a small L2 gains.
-const SMALLEST_BAND: usize = 320 << 10;
+/// In bytes. Smaller bands spend too long moving the rows that they share.
+const SMALLEST_BAND: usize = 256 << 10;
 
 /// Its operands are those of its parts, in any order. The images between the parts are dense, and only their shapes
 /// are given: they lie in scratch. At least one of the two convolutions is there.
