@@ -81,7 +81,7 @@ fn admission_against_completion() {
 }
 
 #[test]
-fn h9_a_full_host_refuses_until_the_answer() {
+fn a_full_host_refuses_until_the_answer() {
     model(3, || {
         let (_host, device, network) = gated(1, RequestLimits::new(1, 0));
         let first = submit(&network);
@@ -93,7 +93,7 @@ fn h9_a_full_host_refuses_until_the_answer() {
 }
 
 #[test]
-fn h6_two_threads_add_and_remove_one_name() {
+fn two_threads_add_and_remove_one_name() {
     model(3, || {
         let (host, [device]) = host(0, RequestLimits::default());
         let add_and_remove = |host: Host| {
@@ -109,7 +109,7 @@ fn h6_two_threads_add_and_remove_one_name() {
 }
 
 #[test]
-fn h15_removal_against_accepted_requests() {
+fn removal_against_accepted_requests() {
     model(2, || {
         let (host, device, network) = gated(0, RequestLimits::new(1, 1));
         let (accepted, opener) = ([submit(&network), submit(&network)], open_elsewhere(&device));

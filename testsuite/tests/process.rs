@@ -99,7 +99,7 @@ fn eventually(happened: impl Fn() -> bool) -> Checked {
     Ok(())
 }
 
-fn h1_no_thread_is_left() -> Checked {
+fn no_thread_is_left() -> Checked {
     eventually(|| threads() == 0)?;
     let network = host()?.add("main", layers(1, false)?, &LoadOptions::new())?;
     network.submit(rows(1)?, &RunOptions::new().with_timeout(Duration::from_secs(600))).wait().into_result()?;

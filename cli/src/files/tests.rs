@@ -15,7 +15,7 @@ fn refusal(bytes: &[u8]) -> String {
 }
 
 #[test]
-fn f39_fortran_order() {
+fn fortran_order() {
     let matrix = npy::read(&file(1, "'|u1'", "True", "(2, 3)", &[1, 2, 3, 4, 5, 6])[..]).unwrap();
     assert_eq!(matrix, Tensor::from_vec(&[2, 3], vec![1u8, 3, 5, 2, 4, 6]).unwrap());
     let cube = npy::read(&file(1, "'|u1'", "True", "(2, 3, 2)", &Vec::from_iter(0..12))[..]).unwrap();
@@ -23,7 +23,7 @@ fn f39_fortran_order() {
 }
 
 #[test]
-fn f40_byte_order_and_versions() {
+fn byte_order_and_versions() {
     for version in 1..=3 {
         let one = npy::read(&file(version, "'>f4'", "False", "(1L,)", &[0x3f, 0x80, 0, 0])[..]).unwrap();
         assert_eq!(one, Tensor::vector(vec![1.0f32]));
@@ -31,7 +31,7 @@ fn f40_byte_order_and_versions() {
 }
 
 #[test]
-fn f41_scalars_and_empty_arrays() {
+fn scalars_and_empty_arrays() {
     for (spelled, shape, payload) in [("()", &[][..], &[7u8][..]), ("(1,)", &[1], &[7]), ("(0, 3)", &[0, 3], &[])] {
         let tensor = npy::read(&file(1, "'|i1'", "False", spelled, payload)[..]).unwrap();
         assert_eq!(tensor, Tensor::from_bytes(DType::I8, shape, payload).unwrap());
@@ -39,7 +39,7 @@ fn f41_scalars_and_empty_arrays() {
 }
 
 #[test]
-fn f43_objects_and_short_payloads() {
+fn objects_and_short_payloads() {
     assert!(refusal(&file(1, "'|O'", "False", "(2,)", b"\x80\x04")).contains("Python objects"));
     assert!(refusal(&file(1, "[('a', '<f4')]", "False", "(1,)", &[0; 4])).contains("astype"));
     assert!(

@@ -74,7 +74,7 @@ fn outputs_can_go_down_a_pipe() {
 }
 
 #[test]
-fn f42_a_wrong_element_type_names_both() {
+fn a_wrong_element_type_names_both() {
     let folder = Folder::new();
     let mut doubles = fs::read(SEVEN).unwrap();
     let descr = doubles.windows(3).position(|text| text == b"<f4").unwrap();

@@ -22,7 +22,7 @@ fn assert_says<T: std::fmt::Debug>(result: Result<T, Error>, words: &str) {
 }
 
 #[test]
-fn m6_a_bad_entry_is_named() {
+fn a_bad_entry_is_named() {
     assert_says(plan(two().with_node("m0", 3)), "node \"m0\" is mapped to partition 3");
     assert_says(plan(two().with_node("mm2", 0)), "no node \"mm2\"; did you mean \"m2\"?");
 }

@@ -7,7 +7,7 @@ use tindra_partitioner::{BackendSpec, Capabilities, Cost, DeviceSpec, Error, Mem
 use crate::fixtures::{devices_of, logical_devices, node_counts, products, w4};
 
 #[test]
-fn m1_a_graph_is_cut_only_if_it_does_not_fit() {
+fn a_graph_is_cut_only_if_it_does_not_fit() {
     assert_eq!(node_counts(&devices_of(&[1_000_000; 2]).partition(w4()).unwrap()), [4]);
     let plan = devices_of(&[40_000; 2]).partition(w4()).unwrap();
     assert_eq!((node_counts(&plan), logical_devices(&plan)), (vec![2, 2], vec![&[0][..], &[1]]));
@@ -15,7 +15,7 @@ fn m1_a_graph_is_cut_only_if_it_does_not_fit() {
 }
 
 #[test]
-fn m2_too_little_memory_gives_the_need_and_the_limit() {
+fn too_little_memory_gives_the_need_and_the_limit() {
     let error = devices_of(&[40_000]).partition(w4()).unwrap_err();
     assert!(matches!(error, Error::OutOfMemory { needed: 65_536..70_000, limit: 40_000, .. }), "{error}");
     let error = devices_of(&[10_000; 8]).partition(w4()).unwrap_err();
@@ -24,7 +24,7 @@ fn m2_too_little_memory_gives_the_need_and_the_limit() {
 }
 
 #[test]
-fn m3_saturation_copies_the_plan() {
+fn saturation_copies_the_plan() {
     let saturated = |memory: &[usize], cap| devices_of(memory).with_saturation_up_to(cap).partition(w4()).unwrap();
     assert_eq!(logical_devices(&saturated(&[40_000; 5], usize::MAX)), [[0, 2], [1, 3]]);
     assert_eq!(logical_devices(&saturated(&[40_000; 5], 3)), [[0], [1]]);
@@ -32,12 +32,12 @@ fn m3_saturation_copies_the_plan() {
 }
 
 #[test]
-fn m4_balancing_cuts_a_graph_that_fits() {
+fn balancing_cuts_a_graph_that_fits() {
     assert_eq!(node_counts(&devices_of(&[1_000_000; 2]).with_mode(Mode::Balanced).partition(w4()).unwrap()), [2, 2]);
 }
 
 #[test]
-fn m5_each_node_goes_to_the_first_backend_that_takes_it() {
+fn each_node_goes_to_the_first_backend_that_takes_it() {
     let mut builder = Builder::new();
     let x = builder.input("x", TensorType::new(DType::F32, [3])).unwrap();
     let y = [BinaryOp::Add, BinaryOp::Pow, BinaryOp::Add].into_iter().fold(x, |x, op| {

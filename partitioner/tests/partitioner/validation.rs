@@ -25,7 +25,7 @@ fn cycle(members: &[&str]) -> Result<(), Error> {
 }
 
 #[test]
-fn v1_logical_devices_may_not_outnumber_physical_ones() {
+fn logical_devices_may_not_outnumber_physical_ones() {
     let count = |ids: [usize; 3]| validate::count(&ids.map(|id| on(id, 0)), &cpus(&[1, 2]));
     assert_eq!(count([0, 1, 1]), Ok(()));
     assert!(matches!(count([0, 1, 2]), Err(Error::Count { backend, needed: 3, limit: 2, .. }) if backend == "cpu"));
@@ -40,7 +40,7 @@ fn backends_must_be_known_and_not_share_a_logical_device() {
 }
 
 #[test]
-fn v2_a_footprint_may_equal_the_limit() {
+fn a_footprint_may_equal_the_limit() {
     assert_eq!(validate::memory(&[on(0, 1000)], &cpus(&[1000]), 1), Ok(()));
     let result = validate::memory(&[on(0, 1001)], &cpus(&[1000]), 1);
     assert!(
@@ -49,7 +49,7 @@ fn v2_a_footprint_may_equal_the_limit() {
 }
 
 #[test]
-fn v3_partitions_on_one_device_add_up() {
+fn partitions_on_one_device_add_up() {
     let result = validate::memory(&[on(0, 600), on(0, 600)], &cpus(&[1000]), 1);
     assert!(matches!(result, Err(Error::OutOfMemory { needed: 1200, limit: 1000, .. })));
 }
@@ -69,7 +69,7 @@ fn memory_counts_replicas_and_distinct_devices() {
 }
 
 #[test]
-fn v4_peer_inputs_are_limited() {
+fn peer_inputs_are_limited() {
     let reading = |inputs: usize| on(0, 0).with_producers(vec![0; inputs]);
     let limited = devices(BackendSpec::new("cpu").with_peer_inputs(256), &[1]);
     let two = [reading(3), reading(3)];
@@ -81,25 +81,25 @@ fn v4_peer_inputs_are_limited() {
 }
 
 #[test]
-fn v5_a_diamond_is_valid() {
+fn a_diamond_is_valid() {
     assert_eq!(shape(&[&[], &[0], &[0], &[1, 2]]), Ok(()));
 }
 
 #[test]
-fn v6_cycles_are_reported_with_their_members() {
+fn cycles_are_reported_with_their_members() {
     assert_eq!(shape(&[&[], &[0, 2], &[1]]), cycle(&["b", "c"]));
     assert_eq!(shape(&[&[1], &[0]]), cycle(&["a", "b"]));
     assert_eq!(shape(&[&[0]]), cycle(&["a"]));
 }
 
 #[test]
-fn v7_a_detached_cycle_and_an_empty_plan_are_errors() {
+fn a_detached_cycle_and_an_empty_plan_are_errors() {
     assert_eq!(shape(&[&[], &[0], &[3], &[2]]), cycle(&["c", "d"]));
     assert_eq!(shape(&[]), Err(Error::Empty));
 }
 
 #[test]
-fn v8_an_isolated_partition_is_an_error() {
+fn an_isolated_partition_is_an_error() {
     assert_eq!(shape(&[&[], &[0], &[]]), Err(Error::Isolated("c".into())));
     assert_eq!(shape(&[&[], &[0, 2], &[]]), Err(Error::Unreachable("c".into())));
     assert!(matches!(shape(&[&[], &[9]]), Err(Error::Settings(_))));

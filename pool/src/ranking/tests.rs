@@ -30,7 +30,7 @@ fn take_all(ranking: &mut Ranking<usize>, mut searcher: Searcher) -> Vec<usize> 
 }
 
 #[test]
-fn p2_handles_are_reranked_on_acquire_and_release() {
+fn handles_are_reranked_on_acquire_and_release() {
     let priorities = |ranking: &Ranking<()>| -> Vec<i32> {
         ranking.ranks.iter().map(|&index| ranking.handles[index].standing.priority).collect()
     };
@@ -44,7 +44,7 @@ fn p2_handles_are_reranked_on_acquire_and_release() {
 }
 
 #[test]
-fn p3_queues_are_first_in_first_out() {
+fn queues_are_first_in_first_out() {
     for kind in [Kind::Inter, Kind::Intra] {
         let mut ranking = equal_requests(1, &[]);
         ranking.push(HandleId(0), kind, 10);
@@ -56,26 +56,26 @@ fn p3_queues_are_first_in_first_out() {
 }
 
 #[test]
-fn p4_equals_take_turns() {
+fn equals_take_turns() {
     assert_eq!(take_all(&mut equal_requests(5, &[2, 2, 3, 3]), general()), [2, 3, 2, 3]);
 }
 
 #[test]
-fn p5_a_search_stays_in_its_range() {
+fn a_search_stays_in_its_range() {
     let (mut ranking, mut worker) = (equal_requests(5, &[3]), general());
     assert_eq!(search(&mut ranking, &mut worker, 0..3), None);
     assert_eq!(search(&mut ranking, &mut worker, 0..5), Some(3));
 }
 
 #[test]
-fn p6_a_cursor_before_the_range_jumps_to_its_start() {
+fn a_cursor_before_the_range_jumps_to_its_start() {
     let (mut ranking, mut worker) = (equal_requests(5, &[2, 3]), general());
     assert_eq!(search(&mut ranking, &mut worker, 3..5), Some(3));
     assert_eq!(search(&mut ranking, &mut worker, 0..5), Some(2));
 }
 
 #[test]
-fn p7_a_cursor_past_the_range_jumps_to_its_start() {
+fn a_cursor_past_the_range_jumps_to_its_start() {
     let (mut ranking, mut worker) = (equal_requests(5, &[2]), general());
     assert_eq!(search(&mut ranking, &mut worker, 0..5), Some(2));
     push(&mut ranking, &[2, 3]);
@@ -91,17 +91,17 @@ fn intra_then_inter() -> Ranking<usize> {
 }
 
 #[test]
-fn p8_inter_tasks_come_first() {
+fn inter_tasks_come_first() {
     assert_eq!(take_all(&mut intra_then_inter(), general()), [20, 10]);
 }
 
 #[test]
-fn p9_intra_workers_take_only_intra_tasks() {
+fn intra_workers_take_only_intra_tasks() {
     assert_eq!(take_all(&mut intra_then_inter(), Searcher::new(false, None)), [10]);
 }
 
 #[test]
-fn p10_the_eleventh_inter_task_is_withheld() {
+fn the_eleventh_inter_task_is_withheld() {
     let mut ranking = equal_requests(5, &[2; 11]);
     assert_eq!(take_all(&mut ranking, general()).len(), 10);
     assert!(ranking.best(true).is_none());
@@ -111,7 +111,7 @@ fn p10_the_eleventh_inter_task_is_withheld() {
 }
 
 #[test]
-fn p12_a_sub_pool_serves_its_own_ranks_first() {
+fn a_sub_pool_serves_its_own_ranks_first() {
     let mut ranking = equal_requests(4, &[0, 0, 1, 1, 2, 2, 3, 3]);
     assert_eq!(take_all(&mut ranking, Searcher::new(true, Some(0.0..0.5))), [0, 1, 0, 1, 2, 2, 3, 3]);
 }

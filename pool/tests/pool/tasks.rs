@@ -25,7 +25,7 @@ fn order_served(priorities: &[i32]) -> Vec<usize> {
 }
 
 #[test]
-fn p1_inter_and_intra_tasks_of_many_requests_all_run() {
+fn inter_and_intra_tasks_of_many_requests_all_run() {
     let pool = Pool::builder().threads(4).intra_threads(2).build().unwrap();
     let (ran, meeting) = (AtomicUsize::new(0), Barrier::new(2));
     let client = |meets: bool| {
@@ -46,12 +46,12 @@ fn p1_inter_and_intra_tasks_of_many_requests_all_run() {
 }
 
 #[test]
-fn p11_one_worker_rotates_among_equals() {
+fn one_worker_rotates_among_equals() {
     assert_eq!(order_served(&[0, 0, 0]), [0, 1, 2, 0, 1, 2]);
 }
 
 #[test]
-fn p17_acquiring_waits_for_a_free_handle() {
+fn acquiring_waits_for_a_free_handle() {
     let pool = Pool::builder().threads(2).intra_threads(1).build().unwrap();
     let mut held: Vec<_> = (0..128).map(|_| pool.acquire(0)).collect();
     assert!(pool.acquire_timeout(0, Duration::from_millis(1)).is_none());
@@ -68,7 +68,7 @@ fn p17_acquiring_waits_for_a_free_handle() {
 }
 
 #[test]
-fn p18_the_urgent_request_is_served_first() {
+fn the_urgent_request_is_served_first() {
     assert_eq!(order_served(&[0, 5]), [1, 1, 0, 0]);
 }
 

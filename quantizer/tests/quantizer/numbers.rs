@@ -5,21 +5,21 @@ use tindra_quantizer::{Method, Parameters, Scheme, Statistics};
 const SCHEMES: [Scheme; 3] = [Scheme::Asymmetric, Scheme::Symmetric, Scheme::PowerOfTwo];
 
 #[test]
-fn q2_asymmetric_ranges_include_zero() {
+fn asymmetric_ranges_include_zero() {
     assert_eq!(Parameters::covering(-1.0, 3.0, Scheme::Asymmetric), Parameters::new(4.0 / 255.0, -64));
     assert_eq!(Parameters::covering(2.0, 6.0, Scheme::Asymmetric), Parameters::new(6.0 / 255.0, -128));
     assert!(Parameters::covering(0.0, 0.0, Scheme::Asymmetric).scale() > 0.0);
 }
 
 #[test]
-fn q3_symmetric_and_power_of_two() {
+fn symmetric_and_power_of_two() {
     assert_eq!(Parameters::covering(-1.0, 3.0, Scheme::Symmetric), Parameters::new(3.0 / 127.0, 0));
     assert_eq!(Parameters::covering(-1.0, 3.0, Scheme::PowerOfTwo), Parameters::new(1.0 / 32.0, 0));
     assert_eq!(Parameters::covering(-127.0, 3.0, Scheme::PowerOfTwo), Parameters::new(1.0, 0));
 }
 
 #[test]
-fn q4_rounding_is_half_to_even_and_saturates() {
+fn rounding_is_half_to_even_and_saturates() {
     assert_eq!([0.25, 0.75, 100.0, -100.0].map(|x| Parameters::new(0.5, 0).quantize(x)), [0, 2, 127, -128]);
     assert_eq!(Parameters::new(0.5, 1).quantize(0.25), 1, "the zero point is added after rounding");
 }

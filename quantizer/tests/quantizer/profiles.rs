@@ -29,7 +29,7 @@ fn quantizer() -> Quantizer {
 }
 
 #[test]
-fn q1_a_profile_accumulates_over_runs() {
+fn a_profile_accumulates_over_runs() {
     let profile = logarithm().profile(&vectors(&[&[-1.0, 0.0, 2.0], &[0.0, 1.0, 3.0]])).unwrap();
     let x = profile.tensor("x").unwrap();
     assert_eq!((x.range(), x.count(), profile.samples()), (Some((-1.0, 3.0)), 6, 2));
@@ -44,7 +44,7 @@ fn numbers_that_are_not_finite_are_counted_apart() {
 }
 
 #[test]
-fn q6_a_profile_of_a_changed_graph_is_refused() {
+fn a_profile_of_a_changed_graph_is_refused() {
     let (samples, weights) = (samples(&[4]), random(0, &[4, 4]));
     let profile = quantizer().profile(&samples).unwrap();
     assert!(quantizer().quantize(&profile, &samples, &QuantizeOptions::new()).is_ok());

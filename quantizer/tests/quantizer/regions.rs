@@ -21,7 +21,7 @@ fn pool(op: PoolOp) -> Op {
 }
 
 #[test]
-fn q5_only_the_excluded_add_is_float() {
+fn only_the_excluded_add_is_float() {
     let reads = |options| {
         let quantized = quantize(&two_products(), &samples(&[8]), &options);
         ["first", "sum", "second"].map(|node| quantized.reads(node))

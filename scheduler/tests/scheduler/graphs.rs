@@ -37,21 +37,21 @@ fn branches() -> Graph {
 }
 
 #[test]
-fn s1_memory_aware_runs_the_hungry_branch_first() {
+fn memory_aware_runs_the_hungry_branch_first() {
     let graph = branches();
     let (schedule, _, peak) = plan(Scheduler::new().with_sharing(false), &graph);
     assert_eq!((names(&graph, &schedule), peak), (vec!["Transpose", "Slice", "Concat", "Concat"], 6464));
 }
 
 #[test]
-fn s2_topological_goes_left_to_right() {
+fn topological_goes_left_to_right() {
     let graph = branches();
     let (schedule, _, peak) = plan(Scheduler::new().with_sharing(false).with_strategy(Strategy::Topological), &graph);
     assert_eq!((names(&graph, &schedule), peak), (vec!["Concat", "Transpose", "Slice", "Concat"], 6592));
 }
 
 #[test]
-fn s3_probes_directly_follow_their_nodes() {
+fn probes_directly_follow_their_nodes() {
     let mut builder = Builder::new();
     let (a, b) = (input(&mut builder, "a", 1), input(&mut builder, "b", 1));
     let [sum, difference] = [BinaryOp::Add, BinaryOp::Sub].map(|op| builder.binary(op, a, b).unwrap());
@@ -64,7 +64,7 @@ fn s3_probes_directly_follow_their_nodes() {
 }
 
 #[test]
-fn s4_a_long_chain_needs_no_stack() {
+fn a_long_chain_needs_no_stack() {
     let mut builder = Builder::new();
     let first = input(&mut builder, "x", 1);
     let last = (0..100_000).fold(first, |x, _| builder.unary(UnaryOp::Neg, x).unwrap());

@@ -17,7 +17,7 @@ fn relu(shape: &str) -> Message {
 }
 
 #[test]
-fn f1_declared_shapes_are_hints() {
+fn declared_shapes_are_hints() {
     for declared in ["1,7", "p,q"] {
         let graph = message().input("x", F32, "2,3").nodes("r = Relu x; y = Identity r; z = Shape r");
         let graph = graph.bytes(13, port("r", F32, declared)).bytes(12, port("y", F32, declared)).outputs("z");
@@ -26,7 +26,7 @@ fn f1_declared_shapes_are_hints() {
 }
 
 #[test]
-fn f2_odd_dimensions_are_unknown() {
+fn odd_dimensions_are_unknown() {
     for size in ["-1", "0", "_", "a.0", "n + 1"] {
         for (_, model) in configurations(&open(&relu(size).model(13)).unwrap()) {
             let model = model.unwrap();
@@ -39,14 +39,14 @@ fn f2_odd_dimensions_are_unknown() {
 }
 
 #[test]
-fn f3_inputs_that_share_a_name_may_differ() {
+fn inputs_that_share_a_name_may_differ() {
     let graph = message().input("a", F32, "N").input("b", F32, "N").nodes("y = Concat a b axis=0").outputs("y");
     let inputs = [("a", floats(&[1.0, 2.0])), ("b", floats(&[3.0, 4.0, 5.0]))];
     gives(&graph.model(13), &inputs, &[floats(&[1.0, 2.0, 3.0, 4.0, 5.0])]);
 }
 
 #[test]
-fn f4_an_initializer_that_is_an_input_is_a_default() {
+fn an_initializer_that_is_an_input_is_a_default() {
     let graph = message().input("x", F32, "1").input("w", F32, "1").initializer("w", &floats(&[1.0]));
     let model = graph.nodes("y = Add x w").outputs("y").model(13);
     gives(&model, &[("x", floats(&[1.0]))], &[floats(&[2.0])]);
@@ -54,7 +54,7 @@ fn f4_an_initializer_that_is_an_input_is_a_default() {
 }
 
 #[test]
-fn f5_an_empty_name_means_absent() {
+fn an_empty_name_means_absent() {
     let text = "p _ = Dropout a; q _ = Dropout p; y = Clip q _ b";
     nodes(13, text, [floats(&[-2.0, 9.0]), Tensor::scalar(6f32)]).give([floats(&[-2.0, 6.0])]);
 }
@@ -64,7 +64,7 @@ fn choice(result: &str, condition: &str, then: Message, otherwise: Message) -> M
 }
 
 #[test]
-fn f6_nodes_are_sorted() {
+fn nodes_are_sorted() {
     let branch = message().nodes("t = Neg u; u = Add late late").outputs("t");
     let graph =
         message().input("x", F32, "1").input("c", DType::Bool, "").node(choice("y", "c", branch.clone(), branch));
@@ -75,14 +75,14 @@ fn f6_nodes_are_sorted() {
 }
 
 #[test]
-fn f7_constants_may_be_plain_numbers() {
+fn constants_may_be_plain_numbers() {
     let listed = node("z = Constant").attribute("value_floats", 6, |a| a.float(7, 1.0).float(7, 2.0));
     let model = message().nodes("y = Constant value_int=3").node(listed).outputs("y z").model(13);
     gives(&model, &[], &[Tensor::scalar(3i64), floats(&[1.0, 2.0])]);
 }
 
 #[test]
-fn f8_repeated_fields_may_be_packed_or_not() {
+fn repeated_fields_may_be_packed_or_not() {
     // Long enough to be left in the file when it comes as one run.
     let values: Vec<f32> = (0..600).map(|k| k as f32).collect();
     let bytes = floats(&values).bytes().to_vec();
@@ -103,7 +103,7 @@ fn f8_repeated_fields_may_be_packed_or_not() {
 }
 
 #[test]
-fn f9_narrow_types_may_be_listed_as_integers() {
+fn narrow_types_may_be_listed_as_integers() {
     let graph = message()
         .initializer("raw", &Tensor::vector(vec![-1i8, 2]))
         .bytes(5, header("listed", DType::I8, &[2]).ints(5, &[-1, 2]))
@@ -122,7 +122,7 @@ fn with_external_data() -> (Message, Vec<u8>, [Tensor; 2]) {
 }
 
 #[test]
-fn f10_external_data_lies_beside_the_model() {
+fn external_data_lies_beside_the_model() {
     let ((model, data, expected), folder) = (with_external_data(), tempfile::tempdir().unwrap());
     fs::write(folder.path().join("model.onnx"), &model).unwrap();
     fs::write(folder.path().join("weights.bin"), &data).unwrap();
@@ -167,7 +167,7 @@ fn weights_are_not_read_at_import_nor_from_a_file_that_changed() {
 
 #[cfg(unix)]
 #[test]
-fn f11_a_download_cache_links_both_into_one_store() {
+fn a_download_cache_links_both_into_one_store() {
     let ((model, data, expected), root) = (with_external_data(), tempfile::tempdir().unwrap());
     let snapshot = root.path().join("snapshots/main");
     fs::create_dir_all(&snapshot).unwrap();
@@ -180,7 +180,7 @@ fn f11_a_download_cache_links_both_into_one_store() {
 }
 
 #[test]
-fn f12_the_standard_domain_has_two_names() {
+fn the_standard_domain_has_two_names() {
     let graph = message().input("x", F32, "1").nodes("r = ai.onnx:Relu x; y = Neg r").outputs("y");
     let named = message().int(1, 8).bytes(8, message().bytes(1, "ai.onnx").int(2, 13)).bytes(7, &graph);
     for model in [named, graph.model(13)] {
@@ -189,7 +189,7 @@ fn f12_the_standard_domain_has_two_names() {
 }
 
 #[test]
-fn f13_each_call_has_its_own_attributes() {
+fn each_call_has_its_own_attributes() {
     let default = message().bytes(1, "slope").int(20, 1).float(2, 0.25);
     let leak = function("Leak", "t = Neg x; y = LeakyRelu t alpha=@slope").bytes(11, default);
     let graph = message().input("t", F32, "1").nodes("y = local:Leak t slope=0.5; z = local:Leak t").outputs("y z");
@@ -197,7 +197,7 @@ fn f13_each_call_has_its_own_attributes() {
 }
 
 #[test]
-fn f14_a_value_read_only_deep_inside_stays_alive() {
+fn a_value_read_only_deep_inside_stays_alive() {
     let then = message().nodes("sum = Add total outer").outputs("sum");
     let failing = message().nodes("bad = Div total zero").outputs("bad");
     let body = message().ports(11, "i go total").node(choice("next", "c", then, failing)).outputs("go next");
@@ -212,7 +212,7 @@ fn f14_a_value_read_only_deep_inside_stays_alive() {
 }
 
 #[test]
-fn f15_a_file_that_is_no_model_is_recognised() {
+fn a_file_that_is_no_model_is_recognised() {
     let whole = relu("1").model(13).0;
     let files: [(&[u8], _); 4] = [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS"),
@@ -226,7 +226,7 @@ fn f15_a_file_that_is_no_model_is_recognised() {
 }
 
 #[test]
-fn f16_other_domains_run_or_are_all_listed() {
+fn other_domains_run_or_are_all_listed() {
     // With equal keys, each step gets the mean of the values, which are the inputs.
     let operands = [shaped(&[1, 2, 1], &[1.0, 3.0]), shaped(&[1, 3], &[1.0, 0.0, 1.0]), floats(&[0.0; 3])];
     nodes(23, "y = com.microsoft:Attention a b c num_heads=1", operands).give([shaped(&[1, 2, 1], &[2.0, 2.0])]);

@@ -36,7 +36,7 @@ impl Folder {
 }
 
 #[test]
-fn f50_external_data_stays_inside_the_models_folder() {
+fn external_data_stays_inside_the_models_folder() {
     let folder = Folder::new();
     file_gives(&folder.open(&[("location", "./data")]).unwrap(), &[], &[floats(&[0.0; 2])]);
     for location in ["../outside", "x/../../outside", folder.path("data").to_str().unwrap(), ""] {
@@ -52,7 +52,7 @@ fn f50_external_data_stays_inside_the_models_folder() {
 }
 
 #[test]
-fn f51_external_data_stays_inside_its_file() {
+fn external_data_stays_inside_its_file() {
     let folder = Folder::new();
     let cases = [
         ("offset", "-4", "offset"),
@@ -86,7 +86,7 @@ fn hollow(fields: &[u64], depth: usize) -> Message {
 }
 
 #[test]
-fn f52_deep_nesting_is_refused() {
+fn deep_nesting_is_refused() {
     is_refused(open(&hollow(&[1, 5, 6], 10_000).model(13)), &["nested deeper", "30"]);
     gives(&nested_ifs(30), &[("x", floats(&[7.0])), ("c", Tensor::scalar(true))], &[floats(&[7.0])]);
     mentions(
@@ -101,7 +101,7 @@ fn f52_deep_nesting_is_refused() {
 }
 
 #[test]
-fn f52_a_long_chain_runs() {
+fn a_long_chain_runs() {
     // The full length takes a minute unoptimised, where a tenth of it is enough to overflow a recursion's stack.
     let length = if cfg!(debug_assertions) { 10_000 } else { 100_000 };
     // Listed backwards, so that sorting it is as deep as the chain.
@@ -116,7 +116,7 @@ fn f52_a_long_chain_runs() {
 }
 
 #[test]
-fn f53_functions_that_never_end_are_refused() {
+fn functions_that_never_end_are_refused() {
     let caller = || message().input("x", F32, "1").nodes("y = local:f0 x").outputs("y").model(13);
     let mutual = caller().bytes(25, function("f0", "y = local:g x")).bytes(25, function("g", "y = local:f0 x"));
     is_refused(open(&mutual), &["\"f0\" calls itself"]);
@@ -132,7 +132,7 @@ fn f53_functions_that_never_end_are_refused() {
 }
 
 #[test]
-fn f54_sizes_are_checked_before_allocating() {
+fn sizes_are_checked_before_allocating() {
     is_refused(open(&giving(header("w", F32, &[1 << 32, 1 << 32]))), &["\"w\"", "too large"]);
     is_refused(open(&giving(header("w", F32, &[-1]))), &["\"w\"", "negative"]);
     is_refused(open(&giving(header("w", F32, &[1 << 28]).bytes(9, [0; 4]))), &["\"w\"", "4 were given"]);
@@ -143,7 +143,7 @@ fn f54_sizes_are_checked_before_allocating() {
 }
 
 #[test]
-fn f55_a_huge_constant_is_not_folded() {
+fn a_huge_constant_is_not_folded() {
     let model = |text: &str, side: i64| {
         let graph = message().initializer("one", &floats(&[1.0])).initializer("shape", &ints(&[side, side]));
         open(&graph.nodes(text).outputs("y").model(13)).unwrap()

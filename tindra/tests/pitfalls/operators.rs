@@ -6,14 +6,14 @@ use crate::harness::*;
 use crate::writer::message;
 
 #[test]
-fn f17_softmax_changed_its_axis() {
+fn softmax_changed_its_axis() {
     for (opset, weight) in [(11, 0.25), (13, 0.5)] {
         nodes(opset, "y = Softmax a", [shaped(&[1, 2, 2], &[0.0; 4])]).give([shaped(&[1, 2, 2], &[weight; 4])]);
     }
 }
 
 #[test]
-fn f18_axes_moved_from_attribute_to_input() {
+fn axes_moved_from_attribute_to_input() {
     let x = || shaped(&[2, 2], &[1.0, 2.0, 3.0, 4.0]);
     nodes(17, "y = ReduceMean a axes=[1]", [x()]).give([shaped(&[2, 1], &[1.5, 3.5])]);
     nodes(18, "y = ReduceMean a b", [x(), ints(&[1])]).give([shaped(&[2, 1], &[1.5, 3.5])]);
@@ -36,14 +36,14 @@ fn einsum_broadcasts_the_axes_that_it_sums() {
 }
 
 #[test]
-fn f19_clip_bounds() {
+fn clip_bounds() {
     nodes(6, "y = Clip a min=0.0 max=6.0", [floats(&[-2.0, 9.0])]).give([floats(&[0.0, 6.0])]);
     nodes(13, "y = Clip a b c", [floats(&[-2.0, 9.0]), Tensor::scalar(5f32), Tensor::scalar(1f32)])
         .give([floats(&[1.0, 1.0])]);
 }
 
 #[test]
-fn f20_resize_coordinates() {
+fn resize_coordinates() {
     let modes = [
         ("half_pixel", [0.0, 0.75, 2.25, 3.0]),
         ("align_corners", [0.0, 1.0, 2.0, 3.0]),
@@ -56,7 +56,7 @@ fn f20_resize_coordinates() {
 }
 
 #[test]
-fn f21_resize_with_empty_inputs() {
+fn resize_with_empty_inputs() {
     let text = "y = Resize a b b c; z = Resize a b b c nearest_mode=round_prefer_ceil";
     let graph = message().input("a", DType::F32, "4").initializer("b", &floats(&[])).initializer("c", &ints(&[2]));
     let expected = [floats(&[1.0, 3.0]), floats(&[2.0, 4.0])];
@@ -65,7 +65,7 @@ fn f21_resize_with_empty_inputs() {
 }
 
 #[test]
-fn f22_slice_clamps() {
+fn slice_clamps() {
     let cases: [(_, &[f32]); 3] =
         [([1, i64::MAX, 1], &[1.0, 2.0, 3.0]), ([-1, i64::MIN, -1], &[3.0, 2.0, 1.0, 0.0]), ([3, 1, 1], &[])];
     for (bounds, expected) in cases {
@@ -75,20 +75,20 @@ fn f22_slice_clamps() {
 }
 
 #[test]
-fn f23_ceil_mode() {
+fn ceil_mode() {
     let pool = "MaxPool a kernel_shape=[2] strides=[2] ceil_mode=1";
     nodes(12, &format!("y = {pool}; z = {pool} pads=[1,1]"), [row(&[1.0, 2.0, 3.0, 4.0, 5.0])])
         .give([row(&[2.0, 4.0, 5.0]), row(&[1.0, 3.0, 5.0])]);
 }
 
 #[test]
-fn f24_same_padding() {
+fn same_padding() {
     let text = "y = Conv a b auto_pad=SAME_UPPER; z = Conv a b auto_pad=SAME_LOWER";
     nodes(11, text, [row(&[1.0, 2.0, 3.0]), row(&[1.0, 1.0])]).give([row(&[3.0, 5.0, 3.0]), row(&[1.0, 3.0, 5.0])]);
 }
 
 #[test]
-fn f25_integer_division() {
+fn integer_division() {
     let all = "y = Div a b; z = Mod a b; w = Mod a b fmod=1";
     nodes(14, all, [ints(&[-7]), ints(&[2])]).give([-3, 1, -1].map(|y| ints(&[y])));
     nodes(14, all, [ints(&[i64::MIN]), ints(&[-1])]).give([i64::MIN, 0, 0].map(|y| ints(&[y])));
@@ -99,14 +99,14 @@ fn f25_integer_division() {
 }
 
 #[test]
-fn f26_empty_tensors() {
+fn empty_tensors() {
     nodes(13, "y = MatMul a b", [shaped(&[2, 0], &[]), shaped(&[0, 3], &[])]).give([shaped(&[2, 3], &[0.0; 6])]);
     nodes(18, "y = ReduceSum a; z = ReduceMax a", [floats(&[])]).give([floats(&[0.0]), floats(&[f32::NEG_INFINITY])]);
     nodes(14, "y = Reshape a b allowzero=1", [shaped(&[0, 3], &[]), ints(&[3, 0])]).give([shaped(&[3, 0], &[])]);
 }
 
 #[test]
-fn f27_a_fully_masked_row() {
+fn a_fully_masked_row() {
     let heads = |elements: &[f32]| shaped(&[1, 1, 2, 1], elements);
     let operands = |hidden: f32| {
         let mask = shaped(&[1, 1, 2, 2], &[0.0, hidden, hidden, hidden]);
@@ -122,7 +122,7 @@ fn f27_a_fully_masked_row() {
 }
 
 #[test]
-fn f28_casts() {
+fn casts() {
     nodes(21, "y = Cast a to=3", [Tensor::scalar(200i16)]).give([Tensor::scalar(-56i8)]);
     nodes(21, "h = Cast a to=10; y = Cast h to=1", [floats(&[1e5])]).give([floats(&[f32::INFINITY])]);
     nodes(21, "y = Cast a to=9", [Tensor::scalar(f32::NAN)]).give([Tensor::scalar(true)]);
@@ -134,7 +134,7 @@ fn f28_casts() {
 }
 
 #[test]
-fn f29_gather_indices() {
+fn gather_indices() {
     nodes(13, "y = Gather a b", [floats(&[4.0, 5.0, 6.0]), Tensor::scalar(-1i64)]).give([Tensor::scalar(6f32)]);
     nodes(13, "y = Gather a b", [floats(&[4.0, 5.0, 6.0]), Tensor::scalar(3i64)]).fail(&["\"y\"", "3", "out of range"]);
 }

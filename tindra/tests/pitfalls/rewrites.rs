@@ -5,24 +5,24 @@ use tindra::Tensor;
 use crate::harness::*;
 
 #[test]
-fn f30_zero_padding_is_not_a_pools_padding() {
+fn zero_padding_is_not_a_pools_padding() {
     let text = "p = Pad a b; y = MaxPool p kernel_shape=[2]";
     nodes(13, text, [row(&[-1.0, -2.0]), ints(&[0, 0, 1, 0, 0, 1])]).give([row(&[0.0, -1.0, 0.0])]);
 }
 
 #[test]
-fn f31_casts_do_not_merge() {
+fn casts_do_not_merge() {
     nodes(13, "i = Cast a to=6; y = Cast i to=1", [floats(&[1.7])]).give([floats(&[1.0])]);
     nodes(13, "i = Cast a to=6; y = Cast i to=9", [Tensor::scalar(0.2f32)]).give([Tensor::scalar(false)]);
 }
 
 #[test]
-fn f32_a_fused_value_that_is_an_output_is_kept() {
+fn a_fused_value_that_is_an_output_is_kept() {
     nodes(13, "y = Conv a b; z = Relu y", [row(&[-1.0, 2.0]), row(&[3.0])]).give([row(&[-3.0, 6.0]), row(&[0.0, 6.0])]);
 }
 
 #[test]
-fn f33_near_misses_of_layer_norm() {
+fn near_misses_of_layer_norm() {
     let x = [1.0f32, 2.0, 4.0, -3.0, 0.5, 7.0, 2.0, -6.0, 3.0];
     // The mean that broadcasts to an element: of its column, of its row, or of the row with its column's number.
     type Line = fn(usize, usize) -> usize;
@@ -44,13 +44,13 @@ fn f33_near_misses_of_layer_norm() {
 }
 
 #[test]
-fn f34_adding_zeros_still_broadcasts() {
+fn adding_zeros_still_broadcasts() {
     nodes(13, "y = Add a b", [floats(&[1.0, 2.0, 3.0]), shaped(&[1, 3], &[0.0; 3])])
         .give([shaped(&[1, 3], &[1.0, 2.0, 3.0])]);
 }
 
 #[test]
-fn f35_integer_products_do_not_saturate() {
+fn integer_products_do_not_saturate() {
     for (rows, columns) in [(1, 1), (7, 33)] {
         let operands =
             [tensor(&[rows, 64], &vec![255u8; rows * 64]), tensor(&[64, columns], &vec![127i8; 64 * columns])];
@@ -59,14 +59,14 @@ fn f35_integer_products_do_not_saturate() {
 }
 
 #[test]
-fn f36_quantizing_rounds_to_even_and_saturates() {
+fn quantizing_rounds_to_even_and_saturates() {
     let x = floats(&[0.5, 1.5, 2.5, 300.0, -1.0].repeat(9));
     nodes(13, "y = QuantizeLinear a b", [x, Tensor::scalar(1f32)])
         .give([Tensor::vector([0u8, 2, 2, 255, 0].repeat(9))]);
 }
 
 #[test]
-fn f37_rows_share_a_dynamic_scale() {
+fn rows_share_a_dynamic_scale() {
     let (text, zero) = ("y z w = DynamicQuantizeLinear a", || Tensor::scalar(0u8));
     nodes(11, text, [shaped(&[1, 1], &[1.0])]).give([tensor(&[1, 1], &[255u8]), Tensor::scalar(1f32 / 255.0), zero()]);
     nodes(11, text, [shaped(&[2, 1], &[1.0, 255.0])]).give([

@@ -162,7 +162,7 @@ fn a_tied_embedding_is_held_once_and_in_16_bits() {
 }
 
 #[test]
-fn f38_subnormal_weights_are_zeroed() {
+fn subnormal_weights_are_zeroed() {
     let mut builder = Builder::new();
     let x = builder.input("x", TensorType::new(DType::F32, [1, 1])).unwrap();
     let weights = builder.constant(Tensor::from_vec(&[1, 2], vec![1e-40f32, 2e-38]).unwrap()).unwrap();

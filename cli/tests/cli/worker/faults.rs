@@ -142,7 +142,7 @@ fn a_worker_drains_on_sigterm_and_fails_no_request() {
 }
 
 #[test]
-fn d4_stopping_a_worker_mid_operation_gives_an_error_that_names_it() {
+fn stopping_a_worker_mid_operation_gives_an_error_that_names_it() {
     for fault in ["KILL", "STOP"] {
         let workers = [(); 2].map(|()| Process::start(FLAGS));
         let parallel = ParallelDevice::new(&host(&workers), workers.iter().map(|worker| &worker.address)).unwrap();

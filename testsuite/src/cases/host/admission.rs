@@ -20,7 +20,7 @@ cases! { "host":
     a_long_queue_of_failures_does_not_overflow_the_stack,
 }
 
-fn h3_each_submission_is_run_or_refused(subject: &Subject) -> Checked {
+fn each_submission_is_run_or_refused(subject: &Subject) -> Checked {
     let x = [1f32, 2.0, 3.0, 1.0, 2.0, 3.0, 1.0, 2.0, 3.0, 1.0];
     let rig = Rig::new(two_threads().limits(RequestLimits::new(1, 1)), subject.rigged(1))?;
     let network = rig.host.add("main", powers(10, &[2.0, 2.0])?, &LoadOptions::new())?;
@@ -42,7 +42,7 @@ fn h3_each_submission_is_run_or_refused(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn h9_a_full_host_refuses_at_once(subject: &Subject) -> Checked {
+fn a_full_host_refuses_at_once(subject: &Subject) -> Checked {
     let (rig, network) = subject.gated_square(RequestLimits::new(1, 0))?;
     let (first, second) = (submit(&network, 0), submit(&network, 9));
     assert!(second.is_finished(), "explicit limits reserve nothing");
@@ -66,7 +66,7 @@ fn expect_urgent_waiter_first(rig: &Rig, network: &Network) -> Checked {
     Ok(())
 }
 
-fn h10_urgent_waiter_starts_first(subject: &Subject) -> Checked {
+fn urgent_waiter_starts_first(subject: &Subject) -> Checked {
     let (rig, network) = subject.gated_square(RequestLimits::new(1, 10))?;
     expect_urgent_waiter_first(&rig, &network)
 }
@@ -77,7 +77,7 @@ fn waiters_for_a_slot_start_by_priority(subject: &Subject) -> Checked {
     expect_urgent_waiter_first(&rig, &rig.host.add("main", square()?, &LoadOptions::new().with_slots(1))?)
 }
 
-fn h19_urgent_requests_have_places_reserved(subject: &Subject) -> Checked {
+fn urgent_requests_have_places_reserved(subject: &Subject) -> Checked {
     // A device with limited memory would have few slots.
     let rig = subject.rig(1)?;
     let network = rig.host.add("main", square()?, &LoadOptions::new().with_slots(64))?;

@@ -30,7 +30,7 @@ cases! { "host":
     shutting_down_drains,
 }
 
-fn h1_a_dropped_host_leaves_no_thread(subject: &Subject) -> Checked {
+fn a_dropped_host_leaves_no_thread(subject: &Subject) -> Checked {
     thread_local!(static UNTIL_EXIT: RefCell<Option<Arc<()>>> = const { RefCell::new(None) });
     let (rig, network) = subject.gated_square(RequestLimits::default())?;
     let (alive, (answer, answered), this) = (Arc::new(()), mpsc::channel(), thread::current().id());
@@ -46,13 +46,13 @@ fn h1_a_dropped_host_leaves_no_thread(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn h2_a_module_of_six_graphs_runs(subject: &Subject) -> Checked {
+fn a_module_of_six_graphs_runs(subject: &Subject) -> Checked {
     let (rig, graph) = (subject.rig(1)?, square()?);
     rig.host.add_module((0..6).map(|index| (format!("n{index}"), graph.clone())), &LoadOptions::new())?;
     (0..6).try_for_each(|index| expect(&rig.host.network(&format!("n{index}"))?, &SQUARES))
 }
 
-fn h5_threads_add_and_remove_their_own_names(subject: &Subject) -> Checked {
+fn threads_add_and_remove_their_own_names(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
     on_threads(6, |thread| {
         (0..20).map(|round| format!("{thread}.{round}")).try_for_each(|name| {
@@ -64,7 +64,7 @@ fn h5_threads_add_and_remove_their_own_names(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn h6_threads_add_and_remove_one_name(subject: &Subject) -> Checked {
+fn threads_add_and_remove_one_name(subject: &Subject) -> Checked {
     let (rig, added, removed) = (subject.rig(1)?, AtomicUsize::new(0), AtomicUsize::new(0));
     on_threads(6, |_| {
         for _ in 0..20 {
@@ -85,7 +85,7 @@ fn h6_threads_add_and_remove_one_name(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn h13_the_registry_shows_where_networks_are(subject: &Subject) -> Checked {
+fn the_registry_shows_where_networks_are(subject: &Subject) -> Checked {
     let (rig, registry) = (subject.rig(2)?, Registry::new());
     registry.register("the host", &rig.host);
     rig.host.add("main", square()?, &LoadOptions::new().with_saturation(true))?;
@@ -98,7 +98,7 @@ fn h13_the_registry_shows_where_networks_are(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn h15_removal_lets_accepted_requests_finish(subject: &Subject) -> Checked {
+fn removal_lets_accepted_requests_finish(subject: &Subject) -> Checked {
     let (rig, network) = subject.gated_square(RequestLimits::new(1, 1))?;
     let (accepted, host) = (submit_many(&network, 2), rig.host.clone());
     let removal = thread::spawn(move || host.remove("main"));
@@ -113,7 +113,7 @@ fn h15_removal_lets_accepted_requests_finish(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn h16_removal_waits_for_a_pending_add(subject: &Subject) -> Checked {
+fn removal_waits_for_a_pending_add(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
     let (gate, removing) = (rig.devices[0].loads(), AtomicBool::new(false));
     gate.close();
@@ -138,7 +138,7 @@ fn h16_removal_waits_for_a_pending_add(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn h20_replacement_refuses_no_request(subject: &Subject) -> Checked {
+fn replacement_refuses_no_request(subject: &Subject) -> Checked {
     let (rig, options) = (subject.rig(1)?, LoadOptions::new());
     let network = rig.host.add("main", square()?, &options)?;
     let (answers, done) = (AtomicUsize::new(0), AtomicBool::new(false));

@@ -28,7 +28,7 @@ cases! { "host":
     a_failing_or_panicking_device_fails_one_request,
 }
 
-fn h4_a_context_is_reused(subject: &Subject) -> Checked {
+fn a_context_is_reused(subject: &Subject) -> Checked {
     let network = subject.rig(1)?.host.add("main", square()?, &LoadOptions::new())?;
     let first = submit(&network, 0).wait();
     let kept = first.context.clone();
@@ -41,7 +41,7 @@ fn h4_a_context_is_reused(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn h7_fifty_requests_at_once(subject: &Subject) -> Checked {
+fn fifty_requests_at_once(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
     expect_all(submit_many(&rig.host.add("main", square()?, &LoadOptions::new())?, 50), &SQUARES)?;
     let statistics = rig.host.statistics();
@@ -52,7 +52,7 @@ fn h7_fifty_requests_at_once(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn h8_a_saturated_network_uses_both_devices(subject: &Subject) -> Checked {
+fn a_saturated_network_uses_both_devices(subject: &Subject) -> Checked {
     let rig = subject.rig(2)?;
     let network = rig.host.add("main", square()?, &LoadOptions::new().with_saturation(true))?;
     assert_eq!(rig.devices.iter().map(|device| device.compilations()).sum::<usize>(), 1);
@@ -63,14 +63,14 @@ fn h8_a_saturated_network_uses_both_devices(subject: &Subject) -> Checked {
     expect_all(pending, &SQUARES)
 }
 
-fn h12_replicas_take_turns(subject: &Subject) -> Checked {
+fn replicas_take_turns(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
     expect_all(submit_many(&rig.host.add("main", square()?, &LoadOptions::new().with_replication(2))?, 50), &SQUARES)?;
     assert_eq!((rig.devices[0].runs_by_instance(), rig.devices[0].compilations()), (vec![25, 25], 1));
     Ok(())
 }
 
-fn h18_invalid_inputs_are_named(subject: &Subject) -> Checked {
+fn invalid_inputs_are_named(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
     let network = rig.host.add("main", square()?, &LoadOptions::new())?;
     let integers = Context::from_iter([("x", Tensor::vector(vec![1i32, 2, 3]))]);

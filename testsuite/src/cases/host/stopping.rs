@@ -34,7 +34,7 @@ impl Observer for Slow {
     }
 }
 
-fn h14_a_deadline_stops_a_run(subject: &Subject) -> Checked {
+fn a_deadline_stops_a_run(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
     let exponents: Vec<f32> = [2.0].into_iter().chain([1.0; 1000]).collect();
     let network = rig.host.add("main", powers(3, &exponents)?, &LoadOptions::new().with_optimize(false))?;
@@ -60,7 +60,7 @@ fn h14_a_deadline_stops_a_run(subject: &Subject) -> Checked {
     expect(&network, &SQUARES)
 }
 
-fn h17_a_deadline_drops_a_waiter(subject: &Subject) -> Checked {
+fn a_deadline_drops_a_waiter(subject: &Subject) -> Checked {
     let (rig, network) = subject.gated_square(RequestLimits::new(1, 1))?;
     let (first, (answer, answered)) = (submit(&network, 0), mpsc::channel());
     assert_eq!(network.run(&mut context(&X), &soon()), Err(Error::Timeout));

@@ -27,7 +27,7 @@ fn assert_blames<T: std::fmt::Debug>(result: Result<T>, culprit: &str) {
     );
 }
 
-fn d4_a_device_that_is_lost_midway_is_named(subject: &Subject) -> Checked {
+fn a_device_that_is_lost_midway_is_named(subject: &Subject) -> Checked {
     for (lost, sibling) in [(0, 1), (1, 0)] {
         let (rig, parallel) = subject.parallel(2)?;
         let (lost, sibling, v) = (&rig.devices[lost], &rig.devices[sibling], pack(&parallel, &[3.0, -2.0])?);

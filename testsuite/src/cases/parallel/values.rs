@@ -22,7 +22,7 @@ cases! { "parallel":
     threads_share_a_parallel_device,
 }
 
-fn d1_a_variable_has_a_value_on_each_device(subject: &Subject) -> Checked {
+fn a_variable_has_a_value_on_each_device(subject: &Subject) -> Checked {
     let (rig, parallel) = subject.parallel(2)?;
     let mut variable = parallel.variable(Tensor::scalar(0f32))?;
     variable.assign(Tensor::scalar(20f32))?;
@@ -53,7 +53,7 @@ fn d1_a_variable_has_a_value_on_each_device(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn d2_a_result_can_be_read_at_once(subject: &Subject) -> Checked {
+fn a_result_can_be_read_at_once(subject: &Subject) -> Checked {
     let (rig, parallel) = subject.parallel(2)?;
     let v = pack(&parallel, &[3.0, -2.0])?;
     for _ in 0..100 {
@@ -67,7 +67,7 @@ fn d2_a_result_can_be_read_at_once(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn d3_pack_takes_one_plain_tensor_for_each_device(subject: &Subject) -> Checked {
+fn pack_takes_one_plain_tensor_for_each_device(subject: &Subject) -> Checked {
     let (rig, parallel) = subject.parallel(2)?;
     let (v, one) = (pack(&parallel, &[3.0, -2.0])?, Operand::from(Tensor::scalar(1f32)));
     let wrong = [

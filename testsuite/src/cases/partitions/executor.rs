@@ -53,19 +53,19 @@ fn expect_routes(subject: &Subject, peer: usize, resident: usize) -> Checked {
     Ok(())
 }
 
-fn e1_peer_and_resident_transfers(subject: &Subject) -> Checked {
+fn peer_and_resident_transfers(subject: &Subject) -> Checked {
     expect_routes(subject, 2, 1)
 }
 
-fn e2_resident_transfers_only(subject: &Subject) -> Checked {
+fn resident_transfers_only(subject: &Subject) -> Checked {
     expect_routes(subject, 0, 1)
 }
 
-fn e3_peer_transfers_only(subject: &Subject) -> Checked {
+fn peer_transfers_only(subject: &Subject) -> Checked {
     expect_routes(subject, 2, 0)
 }
 
-fn e4_slots_are_dealt_over_devices(subject: &Subject) -> Checked {
+fn slots_are_dealt_over_devices(subject: &Subject) -> Checked {
     let rig = subject.rig(3)?;
     let options =
         cut(&[(&["pow0"], &[0]), (&["output"], &[1, 2])]).with_peer_transfers(true).with_resident_transfers(true);
@@ -80,7 +80,7 @@ fn e4_slots_are_dealt_over_devices(subject: &Subject) -> Checked {
     expect_all(pending, &SQUARES)
 }
 
-fn e5_a_failed_load_undoes_everything(subject: &Subject) -> Checked {
+fn a_failed_load_undoes_everything(subject: &Subject) -> Checked {
     let (rig, (graph, options)) = (subject.rig_with_memory(3, 1 << 26)?, chain()?);
     rig.devices[2].set_fault(Some(Fault::Load));
     let failed = rig.host.add("main", graph.clone(), &options);
@@ -90,7 +90,7 @@ fn e5_a_failed_load_undoes_everything(subject: &Subject) -> Checked {
     expect(&rig.host.add("main", graph, &options)?, &FOURTH_POWERS)
 }
 
-fn e6_a_failure_stops_later_partitions(subject: &Subject) -> Checked {
+fn a_failure_stops_later_partitions(subject: &Subject) -> Checked {
     let (rig, (graph, options)) = (subject.rig(3)?, chain()?);
     let network = rig.host.add("main", graph, &options)?;
     rig.devices[1].set_fault(Some(Fault::Run));
@@ -100,7 +100,7 @@ fn e6_a_failure_stops_later_partitions(subject: &Subject) -> Checked {
     expect(&network, &FOURTH_POWERS)
 }
 
-fn h11_replicas_of_a_partition_take_turns(subject: &Subject) -> Checked {
+fn replicas_of_a_partition_take_turns(subject: &Subject) -> Checked {
     let rig = subject.rig(2)?;
     let options = cut_with(&[(&["pow0"], &[0]), (&["output"], &[1])], |index, partition| match index {
         0 => partition.with_replication(2).with_device("device0"),
@@ -128,11 +128,11 @@ fn fetch_one_output(subject: &Subject, priority: i32) -> Checked {
     Ok(())
 }
 
-fn p13_an_output_can_be_run_but_not_fetched(subject: &Subject) -> Checked {
+fn an_output_can_be_run_but_not_fetched(subject: &Subject) -> Checked {
     fetch_one_output(subject, 0)
 }
 
-fn p15_an_urgent_request_runs_three_partitions(subject: &Subject) -> Checked {
+fn an_urgent_request_runs_three_partitions(subject: &Subject) -> Checked {
     fetch_one_output(subject, 1)
 }
 
@@ -154,11 +154,11 @@ fn run_from_four_threads(subject: &Subject, priorities: i32) -> Checked {
     on_threads(4, client).map(drop)
 }
 
-fn p14_many_threads_run_three_partitions(subject: &Subject) -> Checked {
+fn many_threads_run_three_partitions(subject: &Subject) -> Checked {
     run_from_four_threads(subject, 1)
 }
 
-fn p16_mixed_priorities_run_three_partitions(subject: &Subject) -> Checked {
+fn mixed_priorities_run_three_partitions(subject: &Subject) -> Checked {
     run_from_four_threads(subject, 4)
 }
 

@@ -46,13 +46,13 @@ fn expect_cut(subject: &Subject, network: &Network, nodes: &[usize]) -> Checked 
     expect_as_interpreted(subject, network, &products(4)?, &mut context)
 }
 
-fn m1_a_graph_is_cut_only_when_it_does_not_fit(subject: &Subject) -> Checked {
+fn a_graph_is_cut_only_when_it_does_not_fit(subject: &Subject) -> Checked {
     let roomy = subject.rig_with_memory(2, footprint(subject, products(4)?, one_slot())?[0].max(1_000_000))?;
     expect_cut(subject, &roomy.host.add("main", products(4)?, &one_slot())?, &[4])?;
     expect_cut(subject, &small_devices(subject, 2)?.host.add("main", products(4)?, &one_slot())?, &[2, 2])
 }
 
-fn m2_too_little_memory_is_an_error(subject: &Subject) -> Checked {
+fn too_little_memory_is_an_error(subject: &Subject) -> Checked {
     let rig = small_devices(subject, 1)?;
     let refused = rig.host.add("main", products(4)?, &one_slot());
     assert!(matches!(refused, Err(Error::OutOfMemory { needed, limit, .. }) if needed > limit), "{refused:?}");
@@ -60,7 +60,7 @@ fn m2_too_little_memory_is_an_error(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn m3_saturation_copies_the_whole_cut(subject: &Subject) -> Checked {
+fn saturation_copies_the_whole_cut(subject: &Subject) -> Checked {
     let rig = small_devices(subject, 5)?;
     let network = rig.host.add("main", products(4)?, &one_slot().with_saturation(true))?;
     assert!(network.partitions()?.iter().all(|partition| partition.devices.len() == 2));
@@ -68,7 +68,7 @@ fn m3_saturation_copies_the_whole_cut(subject: &Subject) -> Checked {
     expect_cut(subject, &network, &[2, 2])
 }
 
-fn m4_balancing_cuts_a_graph_that_fits(subject: &Subject) -> Checked {
+fn balancing_cuts_a_graph_that_fits(subject: &Subject) -> Checked {
     let rig = subject.rig_with_memory(2, 1 << 26)?;
     expect_cut(subject, &rig.host.add("main", products(4)?, &one_slot().with_partitioning(Mode::Balanced))?, &[2, 2])?;
     assert_eq!(rig.runs(), [1, 1]);
@@ -79,7 +79,7 @@ fn two_backends(subject: &Subject, count: usize) -> Checked<Rig> {
     Rig::new(two_threads(), subject.rigged(count).zip(["A", "B"]).map(|(device, name)| device.with_backend_name(name)))
 }
 
-fn m5_nodes_go_to_the_first_backend_that_takes_them(subject: &Subject) -> Checked {
+fn nodes_go_to_the_first_backend_that_takes_them(subject: &Subject) -> Checked {
     let (mut sketch, x) = Sketch::with_input([3])?;
     let doubled = sketch.add("doubled", x, x)?;
     let squared = sketch.pow("squared", doubled, 2.0)?;
@@ -94,7 +94,7 @@ fn m5_nodes_go_to_the_first_backend_that_takes_them(subject: &Subject) -> Checke
     Ok(())
 }
 
-fn m6_a_wrong_configuration_is_named(subject: &Subject) -> Checked {
+fn a_wrong_configuration_is_named(subject: &Subject) -> Checked {
     let rig = subject.rig(2)?;
     for (node, partition) in [("pow0", 3), ("nowhere", 0)] {
         let config = Config::new(["p0", "p1"].map(PartitionConfig::new)).with_node(node, partition);

@@ -27,7 +27,7 @@ fn refusal(rig: &Rig, graph: Graph, options: &LoadOptions) -> Checked<Error> {
     Ok(error)
 }
 
-fn v1_logical_devices_need_physical_ones(subject: &Subject) -> Checked {
+fn logical_devices_need_physical_ones(subject: &Subject) -> Checked {
     let (rig, graph) = (subject.rig(2)?, powers(3, &[2.0, 2.0])?);
     let on = |last| cut(&[(&["pow0"], &[0]), (&["pow1"], &[1]), (&["output"], &[last])]);
     assert!(matches!(
@@ -45,15 +45,15 @@ fn expect_exact_fit(subject: &Subject, options: LoadOptions) -> Checked {
     expect(&subject.rig_with_memory(1, bytes)?.host.add("main", square()?, &options)?, &SQUARES)
 }
 
-fn v2_a_footprint_may_fill_its_device(subject: &Subject) -> Checked {
+fn a_footprint_may_fill_its_device(subject: &Subject) -> Checked {
     expect_exact_fit(subject, cut(&[(&[], &[0])]))
 }
 
-fn v3_partitions_on_one_device_add_up(subject: &Subject) -> Checked {
+fn partitions_on_one_device_add_up(subject: &Subject) -> Checked {
     expect_exact_fit(subject, cut(&[(&["pow0"], &[0]), (&["output"], &[0])]))
 }
 
-fn v4_peer_inputs_are_limited(subject: &Subject) -> Checked {
+fn peer_inputs_are_limited(subject: &Subject) -> Checked {
     let terms = ["t0", "t1", "t2", "t3", "t4", "t5"];
     let sum_of = |count: usize| {
         let (mut sketch, x) = Sketch::with_input([3])?;
@@ -73,7 +73,7 @@ fn v4_peer_inputs_are_limited(subject: &Subject) -> Checked {
     expect(&Rig::new(two_threads(), unlimited)?.host.add("main", sum_of(6)?, &options(6))?, &[7.0, 14.0, 21.0])
 }
 
-fn v5_a_diamond_is_valid(subject: &Subject) -> Checked {
+fn a_diamond_is_valid(subject: &Subject) -> Checked {
     let options = cut(&[(&["top"], &[0]), (&["left"], &[0]), (&["right"], &[1]), (&[], &[1])]);
     expect(&subject.rig(2)?.host.add("main", diamond()?, &options)?, &[2.0, 12.0, 36.0])
 }
@@ -82,7 +82,7 @@ fn is_cycle(error: &Broken, expected: [&str; 2]) -> bool {
     matches!(error, Broken::Cycle(members) if members.len() == 2 && expected.iter().all(|name| members.iter().any(|m| m == name)))
 }
 
-fn v6_a_cycle_is_reported_with_its_members(subject: &Subject) -> Checked {
+fn a_cycle_is_reported_with_its_members(subject: &Subject) -> Checked {
     let (rig, graph) = (subject.rig(1)?, powers(3, &[1.0; 3])?);
     let behind_an_entry = cut(&[(&["pow0"], &[0]), (&["pow1", "output"], &[0]), (&["pow2"], &[0])]);
     let alone = cut(&[(&["pow1"], &[0]), (&[], &[0])]);
@@ -98,7 +98,7 @@ fn a_then_b() -> Vec<Outline> {
     vec![Outline::new("a", "any").with_entry(true), Outline::new("b", "any").with_producers([0])]
 }
 
-fn v7_a_cycle_beside_a_valid_plan_and_an_empty_plan(_: &Subject) -> Checked {
+fn a_cycle_beside_a_valid_plan_and_an_empty_plan(_: &Subject) -> Checked {
     let mut plan = a_then_b();
     validate::shape(&plan)?;
     plan.extend([("c", 3), ("d", 2)].map(|(name, producer)| Outline::new(name, "any").with_producers([producer])));
@@ -107,7 +107,7 @@ fn v7_a_cycle_beside_a_valid_plan_and_an_empty_plan(_: &Subject) -> Checked {
     Ok(())
 }
 
-fn v8_an_isolated_partition_is_reported(_: &Subject) -> Checked {
+fn an_isolated_partition_is_reported(_: &Subject) -> Checked {
     let mut plan = a_then_b();
     plan.push(Outline::new("alone", "any"));
     assert_eq!(validate::shape(&plan), Err(Broken::Isolated("alone".into())));
