@@ -1,8 +1,9 @@
 //! Simulates the speed-up that the CPU backend's cuts allow on more cores than this machine has.
 //!
-//! `cargo bench --bench cores -- CASE...` takes folders of [the zoo](../zoo/README.md), by their absolute paths. Each
-//! model runs on one thread that claims to be many, so every step is cut as it would be for them. Each piece is timed,
-//! and goes to the simulated thread that is free first. What lies outside the pieces counts as serial.
+//! `cargo bench --bench cores -- CASE...` takes folders of [the zoo](../zoo/README.md), by their
+//! absolute paths. Each model runs on one thread that claims to be many, so every step is cut as it
+//! would be for them. Each piece is timed, and goes to the simulated thread that is free first.
+//! What lies outside the pieces counts as serial.
 //!
 //! Memory bandwidth and the traffic between cores' caches are not simulated.
 #![allow(missing_docs)]
@@ -41,14 +42,26 @@ impl Parallel for Machine {
         self.threads
     }
 
-    fn for_each(&self, pieces: usize, work: &(dyn Fn(usize, usize) + Sync)) -> tindra::backend::Result<()> {
+    fn for_each(
+        &self,
+        pieces: usize,
+        work: &(dyn Fn(usize, usize) + Sync),
+    ) -> tindra::backend::Result<()> {
         let start = Instant::now();
         let mut busy = vec![0.0f64; self.threads];
         let mut unclaimed = 0..pieces;
         loop {
-            let lane = (0..self.threads).min_by(|&a, &b| busy[a].total_cmp(&busy[b])).unwrap_or(0);
+            let lane = (0..self.threads)
+                .min_by(|&a, &b| busy[a].total_cmp(&busy[b]))
+                .unwrap_or(0);
             // As in the pool, every other thread claims from the far end.
-            let Some(piece) = (if lane % 2 == 0 { unclaimed.next() } else { unclaimed.next_back() }) else { break };
+            let Some(piece) = (if lane % 2 == 0 {
+                unclaimed.next()
+            } else {
+                unclaimed.next_back()
+            }) else {
+                break;
+            };
             let piece_start = Instant::now();
             work(piece, lane);
             busy[lane] += piece_start.elapsed().as_secs_f64();
@@ -65,8 +78,12 @@ impl Observer for Machine {
     fn step(&self, step: &Step, work: &mut dyn FnMut()) {
         let start = Instant::now();
         work();
-        let time = start.elapsed().as_secs_f64() - std::mem::take(&mut *self.saved.lock().expect("nothing panics"));
-        self.steps.lock().expect("nothing panics").push((step.operator().to_owned(), time));
+        let time = start.elapsed().as_secs_f64()
+            - std::mem::take(&mut *self.saved.lock().expect("nothing panics"));
+        self.steps
+            .lock()
+            .expect("nothing panics")
+            .push((step.operator().to_owned(), time));
     }
 }
 
@@ -93,11 +110,23 @@ fn load(case: &Path) -> Result<(Box<dyn Runner>, Vec<Value>, Vec<Value>)> {
     let file = ModelFile::open(case.join("model.onnx"), &ModelLimits::default())?;
     let graph = tindra::optimize(file.import(&ImportOptions::new())?);
     let read = |index: usize| -> Result<Value> {
-        Ok(read_tensor(&std::fs::read(case.join(format!("test_data_set_0/input_{index}.pb")))?)?.1.into())
+        Ok(read_tensor(&std::fs::read(
+            case.join(format!("test_data_set_0/input_{index}.pb")),
+        )?)?
+        .1
+        .into())
     };
-    let inputs = (0..graph.signature().inputs().len()).map(read).collect::<Result<_>>()?;
+    let inputs = (0..graph.signature().inputs().len())
+        .map(read)
+        .collect::<Result<_>>()?;
     let outputs = vec![Value::None; graph.outputs().len()];
-    Ok((Cpu::new().compile(graph, &CompileOptions::default())?.runner(), inputs, outputs))
+    Ok((
+        Cpu::new()
+            .compile(graph, &CompileOptions::default())?
+            .runner(),
+        inputs,
+        outputs,
+    ))
 }
 
 /// For one thread and then for each of [`THREADS`], each step's operator and best time.
@@ -106,10 +135,21 @@ fn simulate(case: &Path, fork: f64) -> Result<[Vec<(String, f64)>; 3]> {
     let mut best = [const { Vec::new() }; 3];
     for _ in 0..ROUNDS {
         for (threads, best) in [1].into_iter().chain(THREADS).zip(&mut best) {
-            let machine = Machine { threads, fork, saved: Mutex::default(), steps: Mutex::default() };
-            runner.run(&inputs, &mut outputs, &Run::new(&machine).with_observer(Some(&machine)))?;
+            let machine = Machine {
+                threads,
+                fork,
+                saved: Mutex::default(),
+                steps: Mutex::default(),
+            };
+            runner.run(
+                &inputs,
+                &mut outputs,
+                &Run::new(&machine).with_observer(Some(&machine)),
+            )?;
             let earlier: Vec<(String, f64)> = std::mem::replace(best, machine.steps.into_inner()?);
-            best.iter_mut().zip(earlier).for_each(|((_, time), (_, earlier))| *time = time.min(earlier));
+            best.iter_mut()
+                .zip(earlier)
+                .for_each(|((_, time), (_, earlier))| *time = time.min(earlier));
         }
     }
     Ok(best)
@@ -117,7 +157,11 @@ fn simulate(case: &Path, fork: f64) -> Result<[Vec<(String, f64)>; 3]> {
 
 fn report(case: &Path, [alone, many @ ..]: &[Vec<(String, f64)>; 3]) {
     let total = |steps: &[(String, f64)]| steps.iter().map(|(_, time)| time).sum::<f64>();
-    println!("{}: {:.2} ms on one thread", case.file_name().unwrap_or_default().display(), 1e3 * total(alone));
+    println!(
+        "{}: {:.2} ms on one thread",
+        case.file_name().unwrap_or_default().display(),
+        1e3 * total(alone)
+    );
     for (threads, steps) in THREADS.into_iter().zip(many) {
         let mut lost = BTreeMap::<&str, f64>::new();
         for ((operator, time), (_, time_alone)) in steps.iter().zip(alone) {
@@ -125,22 +169,35 @@ fn report(case: &Path, [alone, many @ ..]: &[Vec<(String, f64)>; 3]) {
         }
         let mut lost = Vec::from_iter(lost);
         lost.sort_by(|a, b| b.1.total_cmp(&a.1));
-        println!("  {threads} threads, simulated: {:.1} times as fast", total(alone) / total(steps));
+        println!(
+            "  {threads} threads, simulated: {:.1} times as fast",
+            total(alone) / total(steps)
+        );
         for (operator, time) in lost.into_iter().take(LISTED) {
-            println!("    {:4.1}% of that time is lost in {operator}", 100.0 * time / total(steps));
+            println!(
+                "    {:4.1}% of that time is lost in {operator}",
+                100.0 * time / total(steps)
+            );
         }
     }
 }
 
 fn main() -> Result<()> {
     // Cargo passes on the flags and filters that are meant for the other benchmarks.
-    let cases: Vec<PathBuf> =
-        std::env::args_os().skip(1).map(PathBuf::from).filter(|case| case.join("model.onnx").is_file()).collect();
+    let cases: Vec<PathBuf> = std::env::args_os()
+        .skip(1)
+        .map(PathBuf::from)
+        .filter(|case| case.join("model.onnx").is_file())
+        .collect();
     if cases.is_empty() {
-        println!("cores: give the absolute path of a folder with a model.onnx and a test_data_set_0");
+        println!(
+            "cores: give the absolute path of a folder with a model.onnx and a test_data_set_0"
+        );
         return Ok(());
     }
     let fork = measure_fork()?;
     println!("a fork between two threads: {:.2} µs", 1e6 * fork);
-    cases.iter().try_for_each(|case| simulate(case, fork).map(|times| report(case, &times)))
+    cases
+        .iter()
+        .try_for_each(|case| simulate(case, fork).map(|times| report(case, &times)))
 }

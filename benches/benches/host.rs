@@ -20,9 +20,13 @@ fn chain(nodes: usize) -> tindra::ir::Result<Graph> {
 
 /// Unfused, so that each node is an operator of its own.
 fn network(nodes: usize) -> Network {
-    let host = Host::builder().threads(2).device(LocalDevice::new("cpu", Arc::new(Cpu::new()))).build();
+    let host = Host::builder()
+        .threads(2)
+        .device(LocalDevice::new("cpu", Arc::new(Cpu::new())))
+        .build();
     let graph = chain(nodes).expect("the graph is valid");
-    host.and_then(|host| host.add("chain", graph, &LoadOptions::new().with_optimize(false))).expect("it loads")
+    host.and_then(|host| host.add("chain", graph, &LoadOptions::new().with_optimize(false)))
+        .expect("it loads")
 }
 
 fn context() -> Context {
@@ -47,8 +51,15 @@ fn submitted(c: &mut Criterion) {
         group.throughput(Throughput::Elements(at_once as u64));
         group.bench_function(BenchmarkId::from_parameter(at_once), |b| {
             b.iter(|| {
-                let pending: Vec<_> = contexts.drain(..).map(|context| network.submit(context, &options)).collect();
-                contexts.extend(pending.into_iter().map(|pending| pending.wait().into_result().expect("it runs")));
+                let pending: Vec<_> = contexts
+                    .drain(..)
+                    .map(|context| network.submit(context, &options))
+                    .collect();
+                contexts.extend(
+                    pending
+                        .into_iter()
+                        .map(|pending| pending.wait().into_result().expect("it runs")),
+                );
             });
         });
     }
@@ -57,9 +68,16 @@ fn submitted(c: &mut Criterion) {
 /// A chain of single operators on two components, read at its end.
 fn parallel(c: &mut Criterion) {
     let device = |name| LocalDevice::new(name, Arc::new(Cpu::new()));
-    let host = Host::builder().threads(2).device(device("a")).device(device("b")).build().expect("it starts");
+    let host = Host::builder()
+        .threads(2)
+        .device(device("a"))
+        .device(device("b"))
+        .build()
+        .expect("it starts");
     let both = ParallelDevice::new(&host, ["a", "b"]).expect("the devices exist");
-    let x = both.broadcast(Tensor::vector(vec![0f32; 4])).expect("it fits");
+    let x = both
+        .broadcast(Tensor::vector(vec![0f32; 4]))
+        .expect("it fits");
     for calls in [1, 101] {
         c.bench_function(&format!("host/parallel/{calls}_calls"), |b| {
             b.iter(|| {

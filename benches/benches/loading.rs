@@ -1,5 +1,5 @@
-//! Loading and planning a model, from its bytes to the size of its arena. Ten times the nodes should take about ten
-//! times as long.
+//! Loading and planning a model, from its bytes to the size of its arena. Ten times the nodes
+//! should take about ten times as long.
 #![allow(missing_docs)]
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
@@ -33,19 +33,31 @@ impl Message {
 
 fn port(name: &str) -> Message {
     let new = Message::default;
-    let shape = new().nested(1, new().bytes(2, "batch")).nested(1, new().int(1, WIDTH));
-    new().bytes(1, name).nested(2, new().nested(1, new().int(1, FLOAT).nested(2, shape)))
+    let shape = new()
+        .nested(1, new().bytes(2, "batch"))
+        .nested(1, new().int(1, WIDTH));
+    new()
+        .bytes(1, name)
+        .nested(2, new().nested(1, new().int(1, FLOAT).nested(2, shape)))
 }
 
 /// Residual blocks with two branches, each with weights of its own.
 fn model(nodes: usize) -> Vec<u8> {
     let blocks = nodes / NODES_PER_BLOCK;
-    let mut graph = Message::default().nested(11, port("x0")).nested(12, port(&format!("x{blocks}")));
+    let mut graph = Message::default()
+        .nested(11, port("x0"))
+        .nested(12, port(&format!("x{blocks}")));
     for block in 0..blocks {
         let name = |prefix: &str| format!("{prefix}{block}");
-        let weights: Vec<u8> =
-            (0..WIDTH * WIDTH).flat_map(|at| (at as f32 / (1 + block) as f32).to_le_bytes()).collect();
-        let tensor = Message::default().int(1, WIDTH).int(1, WIDTH).int(2, FLOAT).bytes(8, name("w")).bytes(9, weights);
+        let weights: Vec<u8> = (0..WIDTH * WIDTH)
+            .flat_map(|at| (at as f32 / (1 + block) as f32).to_le_bytes())
+            .collect();
+        let tensor = Message::default()
+            .int(1, WIDTH)
+            .int(1, WIDTH)
+            .int(2, FLOAT)
+            .bytes(8, name("w"))
+            .bytes(9, weights);
         graph = graph.nested(5, tensor);
         for (operator, operands, result) in [
             ("MatMul", &["x", "w"][..], name("product")),
@@ -54,11 +66,17 @@ fn model(nodes: usize) -> Vec<u8> {
             ("Mul", &["gate", "signal"], name("gated")),
             ("Add", &["x", "gated"], format!("x{}", block + 1)),
         ] {
-            let node = operands.iter().fold(Message::default(), |node, operand| node.bytes(1, name(operand)));
+            let node = operands.iter().fold(Message::default(), |node, operand| {
+                node.bytes(1, name(operand))
+            });
             graph = graph.nested(1, node.bytes(2, result).bytes(4, operator));
         }
     }
-    Message::default().int(1, 8).nested(7, graph).nested(8, Message::default().int(2, 17)).0
+    Message::default()
+        .int(1, 8)
+        .nested(7, graph)
+        .nested(8, Message::default().int(2, 17))
+        .0
 }
 
 fn load_and_plan(c: &mut Criterion) {
@@ -66,7 +84,9 @@ fn load_and_plan(c: &mut Criterion) {
     sizes.set(&Symbol::named("batch"), 4).expect("a small size");
     let load = |file: Vec<u8>| {
         let model = Model::from_bytes(file).expect("the model loads");
-        let memory = model.network().partitions().expect("it is loaded")[0].program.memory(&sizes);
+        let memory = model.network().partitions().expect("it is loaded")[0]
+            .program
+            .memory(&sizes);
         (memory.expect("every size is set"), model)
     };
     let mut group = c.benchmark_group("loading");

@@ -33,7 +33,10 @@ fn partition(c: &mut Criterion) {
         group.throughput(Throughput::Elements(nodes as u64));
         for (name, partitioner) in [
             ("whole", four(device.clone())),
-            ("by_memory", four(device.clone().with_memory(weight_bytes / 3))),
+            (
+                "by_memory",
+                four(device.clone().with_memory(weight_bytes / 3)),
+            ),
             ("balanced", four(device).with_mode(Mode::Balanced)),
         ] {
             group.bench_function(BenchmarkId::new(name, nodes), |b| {

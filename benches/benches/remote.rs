@@ -1,4 +1,5 @@
-//! Workers on loopback. Each server is a process of its own: this program again, started in another role.
+//! Workers on loopback. Each server is a process of its own: this program again, started in another
+//! role.
 //!
 //! `remote/saturated` runs the model that `TINDRA_MODEL` names, or else the digits example.
 #![allow(missing_docs)]
@@ -34,8 +35,15 @@ struct Server {
 impl Server {
     fn start(role: &str) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        let mut child = command.env(ROLE, role).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let address = BufReader::new(child.stdout.take().ok_or("no output")?).lines().next().ok_or("no address")??;
+        let mut child = command
+            .env(ROLE, role)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let address = BufReader::new(child.stdout.take().ok_or("no output")?)
+            .lines()
+            .next()
+            .ok_or("no address")??;
         Ok(Self { child, address })
     }
 }
@@ -46,10 +54,14 @@ impl Drop for Server {
     }
 }
 
-/// `default` is what `#[tokio::main]` gives. `one_thread` hands nothing between threads, and is tonic at its quickest.
+/// `default` is what `#[tokio::main]` gives. `one_thread` hands nothing between threads, and is
+/// tonic at its quickest.
 fn tokio_runtime(kind: &str) -> Result<Runtime> {
-    let mut builder =
-        if kind == "default" { runtime::Builder::new_multi_thread() } else { runtime::Builder::new_current_thread() };
+    let mut builder = if kind == "default" {
+        runtime::Builder::new_multi_thread()
+    } else {
+        runtime::Builder::new_current_thread()
+    };
     Ok(builder.enable_all().build()?)
 }
 
@@ -60,7 +72,11 @@ fn serve(role: &str) -> Result {
     });
     if role == "worker" {
         let device = LocalDevice::new("cpu", Arc::new(Cpu::new()));
-        let worker = Worker::builder().threads(1).device(device).rewrite(tindra::optimize).listen("127.0.0.1:0")?;
+        let worker = Worker::builder()
+            .threads(1)
+            .device(device)
+            .rewrite(tindra::optimize)
+            .listen("127.0.0.1:0")?;
         println!("{}", worker.address());
         worker.wait();
         return Ok(());
@@ -69,27 +85,37 @@ fn serve(role: &str) -> Result {
         let incoming = TcpIncoming::bind("127.0.0.1:0".parse()?)?.with_nodelay(Some(true));
         println!("{}", incoming.local_addr()?);
         let (_reporter, health) = tonic_health::server::health_reporter();
-        Ok(tonic::transport::Server::builder().serve_with_incoming(health, incoming).await?)
+        Ok(tonic::transport::Server::builder()
+            .serve_with_incoming(health, incoming)
+            .await?)
     })
 }
 
 fn host(workers: &[Server]) -> Result<Host> {
-    let device = |worker: &Server| Ok(Arc::new(Connector::new().device(&worker.address)?) as Arc<dyn Device>);
-    Ok(Host::builder().devices(workers.iter().map(device).collect::<Result<Vec<_>>>()?).build()?)
+    let device = |worker: &Server| {
+        Ok(Arc::new(Connector::new().device(&worker.address)?) as Arc<dyn Device>)
+    };
+    Ok(Host::builder()
+        .devices(workers.iter().map(device).collect::<Result<Vec<_>>>()?)
+        .build()?)
 }
 
 /// A whole request for a Relu of four floats, beside an empty unary call.
 fn round_trip(c: &mut Criterion) -> Result {
     for kind in ["default", "one_thread"] {
         let (server, runtime) = (Server::start(kind)?, tokio_runtime(kind)?);
-        let endpoint = tonic::transport::Endpoint::from_shared(format!("http://{}", server.address))?;
+        let endpoint =
+            tonic::transport::Endpoint::from_shared(format!("http://{}", server.address))?;
         let mut client = HealthClient::new(runtime.block_on(endpoint.connect())?);
         c.bench_function(&format!("remote/round_trip/bare_tonic_{kind}"), |b| {
             b.iter_custom(|calls| {
                 runtime.block_on(async {
                     let start = std::time::Instant::now();
                     for _ in 0..calls {
-                        client.check(HealthCheckRequest::default()).await.expect("it answers");
+                        client
+                            .check(HealthCheckRequest::default())
+                            .await
+                            .expect("it answers");
                     }
                     start.elapsed()
                 })
@@ -105,7 +131,11 @@ fn round_trip(c: &mut Criterion) -> Result {
     let network = host(&workers)?.add("tiny", builder.finish()?, &LoadOptions::new())?;
     let mut context = Context::from_iter([("x", Tensor::vector(vec![1f32, -2.0, 3.0, -4.0]))]);
     c.bench_function("remote/round_trip/tindra", |b| {
-        b.iter(|| network.run(&mut context, &RunOptions::new()).expect("it runs"));
+        b.iter(|| {
+            network
+                .run(&mut context, &RunOptions::new())
+                .expect("it runs")
+        });
     });
     Ok(())
 }
@@ -119,19 +149,31 @@ fn input(port: &Port) -> Result<(&str, Tensor)> {
 
 /// Requests a second over one-thread workers. The queue stays full from one sample to the next.
 fn saturated(c: &mut Criterion) -> Result {
-    let digits = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/digits/digits.onnx");
+    let digits = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../examples/digits/digits.onnx"
+    );
     let path = std::env::var_os("TINDRA_MODEL").unwrap_or(digits.into());
     let mut group = c.benchmark_group("remote/saturated");
-    group.throughput(Throughput::Elements(1)).sampling_mode(SamplingMode::Flat);
-    group.sample_size(10).measurement_time(Duration::from_secs(15));
+    group
+        .throughput(Throughput::Elements(1))
+        .sampling_mode(SamplingMode::Flat);
+    group
+        .sample_size(10)
+        .measurement_time(Duration::from_secs(15));
     for count in [1, 2] {
-        let workers = (0..count).map(|_| Server::start("worker")).collect::<Result<Vec<_>>>()?;
+        let workers = (0..count)
+            .map(|_| Server::start("worker"))
+            .collect::<Result<Vec<_>>>()?;
         let model = Model::builder()
             .host(&host(&workers)?)
             .load_options(LoadOptions::new().with_saturation(true))
             .load(&path)?;
         let context: Context = model.inputs().iter().map(input).collect::<Result<_>>()?;
-        let (submit, mut pending) = (|context| model.network().submit(context, &RunOptions::new()), VecDeque::new());
+        let (submit, mut pending) = (
+            |context| model.network().submit(context, &RunOptions::new()),
+            VecDeque::new(),
+        );
         group.bench_function(BenchmarkId::new("workers", count), |b| {
             pending.resize_with(IN_FLIGHT * count, || submit(context.clone()));
             b.iter(|| {

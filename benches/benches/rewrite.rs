@@ -45,9 +45,15 @@ fn rewrite(c: &mut Criterion) {
     group.sample_size(10);
     for nodes in [3_000, 10_000, 100_000] {
         let graph = transformer(nodes).expect("the graph is well typed");
-        group.throughput(Throughput::Elements(nodes as u64)).bench_function(BenchmarkId::from_parameter(nodes), |b| {
-            b.iter_batched(|| graph.clone(), |graph| tindra_ir::rewrite(graph, &|_, _| None), BatchSize::LargeInput);
-        });
+        group
+            .throughput(Throughput::Elements(nodes as u64))
+            .bench_function(BenchmarkId::from_parameter(nodes), |b| {
+                b.iter_batched(
+                    || graph.clone(),
+                    |graph| tindra_ir::rewrite(graph, &|_, _| None),
+                    BatchSize::LargeInput,
+                );
+            });
     }
 }
 

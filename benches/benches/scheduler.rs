@@ -35,7 +35,8 @@ fn transformer(steps: usize) -> Dataflow {
 }
 
 fn layout(flow: &Dataflow) -> Layout {
-    flow.layout(&flow.order(Strategy::MemoryAware).expect("no cycle")).expect("a valid order")
+    flow.layout(&flow.order(Strategy::MemoryAware).expect("no cycle"))
+        .expect("a valid order")
 }
 
 fn plan(c: &mut Criterion) {
@@ -57,18 +58,27 @@ fn rebind(c: &mut Criterion) {
     c.bench_function("scheduler/rebind/12_blocks", |b| {
         b.iter(|| {
             let tokens = lengths.next().unwrap_or(1);
-            layout.bind(|data| tokens * flow.nominal_bytes(data), black_box(&mut offsets))
+            layout.bind(
+                |data| tokens * flow.nominal_bytes(data),
+                black_box(&mut offsets),
+            )
         });
     });
 }
 
 fn pack(c: &mut Criterion) {
-    let buffer =
-        |index: u64| Buffer::new(index..index + 1 + index * 7919 % 61, 64 * (1 + index * 104_729 % 97) as usize);
+    let buffer = |index: u64| {
+        Buffer::new(
+            index..index + 1 + index * 7919 % 61,
+            64 * (1 + index * 104_729 % 97) as usize,
+        )
+    };
     let buffers: Vec<Buffer> = (0..300).map(buffer).collect();
     for effort in [0, 10] {
         let packer = Packer::new().with_effort(effort);
-        c.bench_function(&format!("scheduler/pack/effort_{effort}"), |b| b.iter(|| packer.pack(&buffers)));
+        c.bench_function(&format!("scheduler/pack/effort_{effort}"), |b| {
+            b.iter(|| packer.pack(&buffers))
+        });
     }
 }
 

@@ -1,5 +1,5 @@
-//! What a new shape costs: times a text encoder on lengths that change with each request, and on the same lengths
-//! when each follows a request of its own size.
+//! What a new shape costs: times a text encoder on lengths that change with each request, and on
+//! the same lengths when each follows a request of its own size.
 //!
 //! `cargo run --release --example lengths -- MODEL.onnx`
 
@@ -11,11 +11,16 @@ use tindra::{Context, Model, RunOptions, Tensor};
 const ROUNDS: usize = 7;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let path = std::env::args().nth(1).ok_or("give a model whose inputs are all i64[batch, sequence]")?;
+    let path = std::env::args()
+        .nth(1)
+        .ok_or("give a model whose inputs are all i64[batch, sequence]")?;
     let (model, mut context) = (Model::builder().threads(1).load(path)?, Context::new());
     let mut time = |length: usize| -> Result<f64, Box<dyn Error>> {
         for port in model.inputs() {
-            context.set_input(port.name(), Tensor::from_vec(&[1, length], vec![1i64; length])?);
+            context.set_input(
+                port.name(),
+                Tensor::from_vec(&[1, length], vec![1i64; length])?,
+            );
         }
         let start = Instant::now();
         model.run_with(&mut context, &RunOptions::new())?;
@@ -29,7 +34,11 @@ fn main() -> Result<(), Box<dyn Error>> {
             *repeated = repeated.min(time(length)?);
         }
     }
-    let [changed, repeated] = [0, 1].map(|k| best.iter().map(|times| times[k]).sum::<f64>() / lengths.len() as f64);
-    println!("changing: {changed:.3} ms, repeated: {repeated:.3} ms, ratio {:.3}", changed / repeated);
+    let [changed, repeated] =
+        [0, 1].map(|k| best.iter().map(|times| times[k]).sum::<f64>() / lengths.len() as f64);
+    println!(
+        "changing: {changed:.3} ms, repeated: {repeated:.3} ms, ratio {:.3}",
+        changed / repeated
+    );
     Ok(())
 }

@@ -23,7 +23,11 @@ use clap::Parser;
 
 /// Runs, checks, times, inspects, quantizes and serves ONNX models.
 #[derive(Parser)]
-#[command(name = "tindra", version, after_help = "Exit status: 0 for success, 1 for failure, 2 for wrong usage.")]
+#[command(
+    name = "tindra",
+    version,
+    after_help = "Exit status: 0 for success, 1 for failure, 2 for wrong usage."
+)]
 enum Command {
     /// Run a model on inputs from files
     Run(run::Args),
@@ -55,9 +59,14 @@ fn main() -> ExitCode {
         Command::Quantize(args) => quantize::run(&args, out),
         Command::Worker(args) => worker::run(&args, out),
     };
-    let Err(error) = result else { return ExitCode::SUCCESS };
+    let Err(error) = result else {
+        return ExitCode::SUCCESS;
+    };
     // A reader such as `head` that has seen enough needs no message.
-    if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+    if error
+        .downcast_ref::<io::Error>()
+        .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
+    {
         _ = writeln!(io::stderr(), "error: {}", terminal::explain(&error));
     }
     ExitCode::FAILURE

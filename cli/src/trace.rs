@@ -1,5 +1,6 @@
-//! Records the host's spans in Chrome's trace format. A span that a thread enters is drawn on that thread's track. One
-//! that only lasts, as a request and its wait in the queue do, is drawn on a track of its request's.
+//! Records the host's spans in Chrome's trace format. A span that a thread enters is drawn on that
+//! thread's track. One that only lasts, as a request and its wait in the queue do, is drawn on a
+//! track of its request's.
 
 use std::fmt::Debug;
 use std::io::Write;
@@ -29,8 +30,13 @@ struct Record {
 
 impl Trace {
     pub fn start() -> Result<Self> {
-        let trace = Self { start: Instant::now(), events: Arc::default() };
-        tracing::subscriber::set_global_default(tracing_subscriber::registry().with(trace.clone()))?;
+        let trace = Self {
+            start: Instant::now(),
+            events: Arc::default(),
+        };
+        tracing::subscriber::set_global_default(
+            tracing_subscriber::registry().with(trace.clone()),
+        )?;
         Ok(trace)
     }
 
@@ -44,7 +50,10 @@ impl Trace {
     }
 
     fn push(&self, event: Value) {
-        self.events.lock().unwrap_or_else(PoisonError::into_inner).push(event);
+        self.events
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(event);
     }
 
     /// The number of this thread's track, which is named on first use.
@@ -52,9 +61,14 @@ impl Trace {
         static TRACKS: AtomicU64 = AtomicU64::new(0);
         thread_local!(static TRACK: std::cell::OnceCell<u64> = const { std::cell::OnceCell::new() });
         let open = || {
-            let (track, thread) = (TRACKS.fetch_add(1, Ordering::Relaxed), std::thread::current());
+            let (track, thread) = (
+                TRACKS.fetch_add(1, Ordering::Relaxed),
+                std::thread::current(),
+            );
             let args = json!({ "name": thread.name() });
-            self.push(json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": args }));
+            self.push(
+                json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": args }),
+            );
             track
         };
         TRACK.with(|track| *track.get_or_init(open))
@@ -73,7 +87,11 @@ impl Visit for Record {
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Trace {
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
-        let mut record = Record { fields: Map::new(), began: self.microseconds(), thread: None };
+        let mut record = Record {
+            fields: Map::new(),
+            began: self.microseconds(),
+            thread: None,
+        };
         attributes.record(&mut record);
         if let Some(span) = context.span(id) {
             span.extensions_mut().insert(record);
@@ -90,16 +108,28 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Trace {
 
     fn on_close(&self, id: Id, context: Context<'_, S>) {
         let ended = self.microseconds();
-        let Some(span) = context.span(&id) else { return };
-        let Some(Record { fields, began, thread }) = span.extensions_mut().remove() else { return };
+        let Some(span) = context.span(&id) else {
+            return;
+        };
+        let Some(Record {
+            fields,
+            began,
+            thread,
+        }) = span.extensions_mut().remove()
+        else {
+            return;
+        };
         let name = fields.get("name").cloned().unwrap_or(span.name().into());
-        let mut event =
-            json!({ "name": name, "cat": span.name(), "pid": 1, "tid": thread.unwrap_or(0), "args": fields });
+        let mut event = json!({ "name": name, "cat": span.name(), "pid": 1, "tid": thread.unwrap_or(0), "args": fields });
         if thread.is_some() {
-            (event["ph"], event["ts"], event["dur"]) = ("X".into(), began.into(), (ended - began).into());
+            (event["ph"], event["ts"], event["dur"]) =
+                ("X".into(), began.into(), (ended - began).into());
             return self.push(event);
         }
-        (event["cat"], event["id"]) = ("request".into(), span.scope().last().map(|root| root.id().into_u64()).into());
+        (event["cat"], event["id"]) = (
+            "request".into(),
+            span.scope().last().map(|root| root.id().into_u64()).into(),
+        );
         for (phase, time) in [("b", began), ("e", ended)] {
             (event["ph"], event["ts"]) = (phase.into(), time.into());
             self.push(event.clone());

@@ -38,21 +38,43 @@ pub struct Args {
 
 fn peer(text: &str) -> Result<String, &'static str> {
     let is_any_port = text.strip_suffix(":*").is_some_and(|host| !host.is_empty());
-    if is_any_port { Ok(text.to_owned()) } else { address(text) }
+    if is_any_port {
+        Ok(text.to_owned())
+    } else {
+        address(text)
+    }
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
-    let mut builder = Worker::builder().devices(args.machine.devices(&args.engine)?).rewrite(tindra::optimize);
+    let mut builder = Worker::builder()
+        .devices(args.machine.devices(&args.engine)?)
+        .rewrite(tindra::optimize);
     if let Some((certificates, key)) = args.tls_cert.as_ref().zip(args.tls_key.as_ref()) {
         builder = builder.tls(read_text(certificates)?, read_text(key)?);
     }
     let token = args.access.token()?;
     let connector = args.access.connector(token.as_deref())?;
-    builder = token.iter().fold(builder, |builder, token| builder.token(token));
-    builder = args.peers.iter().fold(builder, |builder, peer| builder.peer(peer, &connector));
-    builder = args.machine.threads.into_iter().fold(builder, |builder, threads| builder.threads(threads));
-    builder = args.access.patience.into_iter().fold(builder, |builder, patience| builder.patience(patience));
-    builder = args.drain_seconds.into_iter().fold(builder, |builder, limit| builder.drain_limit(limit));
+    builder = token
+        .iter()
+        .fold(builder, |builder, token| builder.token(token));
+    builder = args
+        .peers
+        .iter()
+        .fold(builder, |builder, peer| builder.peer(peer, &connector));
+    builder = args
+        .machine
+        .threads
+        .into_iter()
+        .fold(builder, |builder, threads| builder.threads(threads));
+    builder = args
+        .access
+        .patience
+        .into_iter()
+        .fold(builder, |builder, patience| builder.patience(patience));
+    builder = args
+        .drain_seconds
+        .into_iter()
+        .fold(builder, |builder, limit| builder.drain_limit(limit));
 
     let worker = builder.drain_on_signal(true).listen(&args.listen)?;
     writeln!(out, "listening on {}", worker.address())?;

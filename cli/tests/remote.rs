@@ -13,9 +13,16 @@ fn main() -> std::process::ExitCode {
     // The suite's names alternate between the workers: `device0` and `device1`, or `from` and `to`.
     let suite = Suite::for_device(move |name| {
         let worker = usize::from(name.ends_with(['1', '3', 'm']));
-        Connector::new().device(&addresses[worker]).expect("the worker is up").with_name(name)
+        Connector::new()
+            .device(&addresses[worker])
+            .expect("the worker is up")
+            .with_name(name)
     });
     // Which steps fall back is the business of the CPU backend's own test.
-    let suite = suite.with_fallback("operators::*").with_fallback("shapes::*");
-    suite.with_gap("*::Custom::*", "its code is in the client's process").run()
+    let suite = suite
+        .with_fallback("operators::*")
+        .with_fallback("shapes::*");
+    suite
+        .with_gap("*::Custom::*", "its code is in the client's process")
+        .run()
 }

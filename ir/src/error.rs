@@ -18,7 +18,9 @@ pub enum Error {
         problem: String,
     },
     /// Two inputs that share a symbol give it different sizes.
-    #[error("input {name:?} has {symbol:?} = {size}, but an earlier dimension of that name has size {earlier}")]
+    #[error(
+        "input {name:?} has {symbol:?} = {size}, but an earlier dimension of that name has size {earlier}"
+    )]
     #[non_exhaustive]
     SymbolMismatch {
         /// The input that disagrees.
@@ -41,7 +43,10 @@ pub enum Error {
 impl Error {
     /// An [`Error::Input`]: `input "name" problem`.
     pub fn input(name: &str, problem: impl Into<String>) -> Self {
-        Self::Input { name: name.to_owned(), problem: problem.into() }
+        Self::Input {
+            name: name.to_owned(),
+            problem: problem.into(),
+        }
     }
 
     /// Says where the error arose: `place: message`.

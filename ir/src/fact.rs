@@ -5,7 +5,8 @@ use crate::{DType, Dim, Tensor, TensorType, Type};
 /// Integer tensors up to this long have their elements followed symbolically.
 pub(crate) const MOST_TRACKED_ELEMENTS: usize = 64;
 
-/// What is known about a value before it is computed: its type and, for some small tensors, its elements.
+/// What is known about a value before it is computed: its type and, for some small tensors, its
+/// elements.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fact {
     ty: Type,
@@ -20,19 +21,26 @@ enum Content {
 }
 
 impl Fact {
-    /// A tensor whose elements are these expressions. They are dropped if the type could not hold them.
+    /// A tensor whose elements are these expressions. They are dropped if the type could not hold
+    /// them.
     pub(crate) fn with_elements(ty: TensorType, elements: Option<Vec<Dim>>) -> Self {
         let fits = |dim: &Dim| match ty.dtype() {
             DType::I32 => dim.fixed().is_none_or(|value| i32::try_from(value).is_ok()),
             DType::Bool => dim.is(0) || dim.is(1) || dim.is_unknown(),
             _ => true,
         };
-        let has_length = |length: usize| ty.shape().is_some_and(|shape| shape.iter().product::<Dim>() == length.into());
+        let has_length = |length: usize| {
+            ty.shape()
+                .is_some_and(|shape| shape.iter().product::<Dim>() == length.into())
+        };
         let is_tracked = matches!(ty.dtype(), DType::I64 | DType::I32 | DType::Bool);
-        let elements = elements
-            .filter(|_| is_tracked)
-            .filter(|list| list.len() <= MOST_TRACKED_ELEMENTS && has_length(list.len()) && list.iter().all(fits));
-        Self { ty: ty.into(), content: elements.map_or(Content::Unknown, |list| Content::Symbolic(list.into())) }
+        let elements = elements.filter(|_| is_tracked).filter(|list| {
+            list.len() <= MOST_TRACKED_ELEMENTS && has_length(list.len()) && list.iter().all(fits)
+        });
+        Self {
+            ty: ty.into(),
+            content: elements.map_or(Content::Unknown, |list| Content::Symbolic(list.into())),
+        }
     }
 
     /// The value's type.
@@ -63,7 +71,8 @@ impl Fact {
         }
     }
 
-    /// The elements of a small `i64`, `i32` or `bool` tensor, in row-major order. Some may be [`Dim::UNKNOWN`].
+    /// The elements of a small `i64`, `i32` or `bool` tensor, in row-major order. Some may be
+    /// [`Dim::UNKNOWN`].
     pub fn elements(&self) -> Option<Vec<Dim>> {
         match &self.content {
             Content::Symbolic(elements) => Some(elements.to_vec()),
@@ -85,17 +94,28 @@ impl Fact {
 
     /// The number in a constant of one element, whatever its rank.
     pub fn scalar(&self) -> Option<f64> {
-        Some(self.tensor().filter(|tensor| tensor.len() == 1)?.to_floats().ok()?[0])
+        Some(
+            self.tensor()
+                .filter(|tensor| tensor.len() == 1)?
+                .to_floats()
+                .ok()?[0],
+        )
     }
 
     pub(crate) fn map_dims(self, new: impl FnMut(usize, &Dim) -> Dim) -> Self {
-        Self { ty: self.ty.map_dims(new), content: self.content }
+        Self {
+            ty: self.ty.map_dims(new),
+            content: self.content,
+        }
     }
 }
 
 impl From<Type> for Fact {
     fn from(ty: Type) -> Self {
-        Self { ty, content: Content::Unknown }
+        Self {
+            ty,
+            content: Content::Unknown,
+        }
     }
 }
 
@@ -107,6 +127,9 @@ impl From<TensorType> for Fact {
 
 impl From<Tensor> for Fact {
     fn from(tensor: Tensor) -> Self {
-        Self { ty: TensorType::from(&tensor).into(), content: Content::Exact(tensor) }
+        Self {
+            ty: TensorType::from(&tensor).into(),
+            content: Content::Exact(tensor),
+        }
     }
 }

@@ -1,7 +1,8 @@
-//! Tindra's intermediate representation: tensors, and graphs of operators whose shapes are symbolic.
+//! Tindra's intermediate representation: tensors, and graphs of operators whose shapes are
+//! symbolic.
 //!
-//! A [`Graph`] is made by a [`Builder`] and never edited. Each node is typed as it is added, and can only read
-//! what is already there, so every graph is well typed and in topological order.
+//! A [`Graph`] is made by a [`Builder`] and never edited. Each node is typed as it is added, and
+//! can only read what is already there, so every graph is well typed and in topological order.
 //!
 //! ```
 //! use tindra_ir::{Builder, DType, Dim, TensorType, op::UnaryOp};
@@ -18,7 +19,9 @@
 #![forbid(unsafe_code)]
 
 #[cfg(target_endian = "big")]
-compile_error!("Tindra reads a tensor's little-endian bytes in place, so it needs a little-endian target");
+compile_error!(
+    "Tindra reads a tensor's little-endian bytes in place, so it needs a little-endian target"
+);
 
 mod dim;
 mod error;

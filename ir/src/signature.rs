@@ -30,40 +30,73 @@ impl Port {
     }
 
     fn refuse_shape(&self, given: &[usize], wanted: &[Dim]) -> Error {
-        self.refuse(format!("has shape {given:?}, but the model takes {wanted:?}"))
+        self.refuse(format!(
+            "has shape {given:?}, but the model takes {wanted:?}"
+        ))
     }
 
     fn bind(&self, ty: &Type, value: &Value, sizes: &mut Bindings) -> Result<()> {
         match (ty, value) {
             (Type::Tensor(ty), Value::Tensor(tensor)) => self.bind_tensor(ty, tensor, sizes),
             (Type::Sequence(wanted), Value::Sequence(dtype, tensors)) => {
-                match tensors.iter().map(Tensor::dtype).chain([*dtype]).find(|given| given != wanted) {
-                    Some(given) => Err(self.refuse(format!("has elements of type {given}, but the model takes {ty}"))),
+                match tensors
+                    .iter()
+                    .map(Tensor::dtype)
+                    .chain([*dtype])
+                    .find(|given| given != wanted)
+                {
+                    Some(given) => Err(self.refuse(format!(
+                        "has elements of type {given}, but the model takes {ty}"
+                    ))),
                     None => Ok(()),
                 }
             }
             (Type::Optional(_), Value::None) => Ok(()),
             (Type::Optional(inner), value) => self.bind(inner, value, sizes),
-            _ => Err(self.refuse(format!("is {}, but the model takes {}", value.kind(), self.ty))),
+            _ => Err(self.refuse(format!(
+                "is {}, but the model takes {}",
+                value.kind(),
+                self.ty
+            ))),
         }
     }
 
     fn bind_tensor(&self, ty: &TensorType, tensor: &Tensor, sizes: &mut Bindings) -> Result<()> {
         if tensor.dtype() != ty.dtype() {
-            return Err(self.refuse(format!("has type {}, but the model takes {}", tensor.dtype(), ty.dtype())));
+            return Err(self.refuse(format!(
+                "has type {}, but the model takes {}",
+                tensor.dtype(),
+                ty.dtype()
+            )));
         }
-        let (given, Some(wanted)) = (tensor.shape(), ty.shape()) else { return Ok(()) };
+        let (given, Some(wanted)) = (tensor.shape(), ty.shape()) else {
+            return Ok(());
+        };
         let differs = |(dim, &size): (&Dim, &usize)| dim.size().is_some_and(|fixed| fixed != size);
         if given.len() != wanted.len() || wanted.iter().zip(given).any(differs) {
             return Err(self.refuse_shape(given, wanted));
         }
-        for (symbol, &size) in wanted.iter().zip(given).filter_map(|(dim, size)| Some((dim.as_symbol()?, size))) {
+        for (symbol, &size) in wanted
+            .iter()
+            .zip(given)
+            .filter_map(|(dim, size)| Some((dim.as_symbol()?, size)))
+        {
             match sizes.get(symbol) {
-                None => sizes.set(symbol, size).map_err(|error| self.refuse(format!("is too large: {error}")))?,
+                None => sizes
+                    .set(symbol, size)
+                    .map_err(|error| self.refuse(format!("is too large: {error}")))?,
                 Some(earlier) if earlier == size => {}
                 Some(earlier) => {
-                    let (name, symbol) = (self.name.to_string(), symbol.name().unwrap_or_default().to_owned());
-                    return Err(Error::SymbolMismatch { name, symbol, size, earlier });
+                    let (name, symbol) = (
+                        self.name.to_string(),
+                        symbol.name().unwrap_or_default().to_owned(),
+                    );
+                    return Err(Error::SymbolMismatch {
+                        name,
+                        symbol,
+                        size,
+                        earlier,
+                    });
                 }
             }
         }
@@ -72,8 +105,11 @@ impl Port {
 
     /// Sizes such as `2*n` can only be checked once every symbol has been seen alone.
     fn check_compound_sizes(&self, value: &Value, sizes: &Bindings) -> Result<()> {
-        let (Some(wanted), Value::Tensor(tensor)) = (self.ty.shape(), value) else { return Ok(()) };
-        let agrees = |(dim, &size): (&Dim, &usize)| dim.as_symbol().is_some() || sizes.size(dim) == Ok(size);
+        let (Some(wanted), Value::Tensor(tensor)) = (self.ty.shape(), value) else {
+            return Ok(());
+        };
+        let agrees =
+            |(dim, &size): (&Dim, &usize)| dim.as_symbol().is_some() || sizes.size(dim) == Ok(size);
         if wanted.iter().zip(tensor.shape()).all(agrees) {
             Ok(())
         } else {
@@ -101,15 +137,22 @@ impl Signature {
         &self.outputs
     }
 
-    /// The inputs of the source model that have a default, which this graph holds as a constant. They cannot be fed.
+    /// The inputs of the source model that have a default, which this graph holds as a constant.
+    /// They cannot be fed.
     pub fn folded_inputs(&self) -> impl Iterator<Item = &str> {
         self.folded_inputs.iter().map(|name| &**name)
     }
 
-    /// Checks one value for each input, in order, and replaces `sizes` by those that they give the symbols. A value of
-    /// the wrong type or shape is an [`Error::Input`], and two sizes for one symbol an [`Error::SymbolMismatch`].
+    /// Checks one value for each input, in order, and replaces `sizes` by those that they give the
+    /// symbols. A value of the wrong type or shape is an [`Error::Input`], and two sizes for one
+    /// symbol an [`Error::SymbolMismatch`].
     pub fn bind(&self, values: &[Value], sizes: &mut Bindings) -> Result<()> {
-        ensure!(values.len() == self.inputs.len(), "expected {} inputs, but got {}", self.inputs.len(), values.len());
+        ensure!(
+            values.len() == self.inputs.len(),
+            "expected {} inputs, but got {}",
+            self.inputs.len(),
+            values.len()
+        );
         sizes.clear();
         let pairs = || self.inputs.iter().zip(values);
         pairs().try_for_each(|(port, value)| port.bind(&port.ty, value, sizes))?;

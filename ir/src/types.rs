@@ -15,12 +15,18 @@ pub struct TensorType {
 impl TensorType {
     /// A type of known rank.
     pub fn new(dtype: DType, shape: impl IntoIterator<Item = impl Into<Dim>>) -> Self {
-        Self { dtype, shape: Some(shape.into_iter().map(Into::into).collect()) }
+        Self {
+            dtype,
+            shape: Some(shape.into_iter().map(Into::into).collect()),
+        }
     }
 
     /// A type of rank 0.
     pub fn scalar(dtype: DType) -> Self {
-        Self { dtype, shape: Some(SmallVec::new()) }
+        Self {
+            dtype,
+            shape: Some(SmallVec::new()),
+        }
     }
 
     /// A type whose rank is not known until the graph runs.
@@ -45,8 +51,13 @@ impl TensorType {
 
     /// The bytes that the tensor takes at these sizes. The error names a size that is not known.
     pub fn bytes(&self, sizes: &Bindings) -> Result<usize> {
-        let shape = self.shape().ok_or_else(|| invalid!("the rank of {self} is not known"))?;
-        let shape: SmallVec<[usize; 6]> = shape.iter().map(|dim| sizes.size(dim)).collect::<Result<_>>()?;
+        let shape = self
+            .shape()
+            .ok_or_else(|| invalid!("the rank of {self} is not known"))?;
+        let shape: SmallVec<[usize; 6]> = shape
+            .iter()
+            .map(|dim| sizes.size(dim))
+            .collect::<Result<_>>()?;
         crate::tensor::byte_length(self.dtype, &shape)
     }
 }
@@ -107,8 +118,14 @@ impl Type {
     /// The same type with each size replaced by `new(axis, size)`.
     #[must_use]
     pub fn map_dims(mut self, mut new: impl FnMut(usize, &Dim) -> Dim) -> Self {
-        if let Self::Tensor(TensorType { shape: Some(shape), .. }) = &mut self {
-            shape.iter_mut().enumerate().for_each(|(axis, dim)| *dim = new(axis, dim));
+        if let Self::Tensor(TensorType {
+            shape: Some(shape), ..
+        }) = &mut self
+        {
+            shape
+                .iter_mut()
+                .enumerate()
+                .for_each(|(axis, dim)| *dim = new(axis, dim));
         }
         self
     }

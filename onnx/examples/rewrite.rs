@@ -1,5 +1,5 @@
-//! Imports a model, rewrites it and saves it as standard ONNX. Then it reads the file back, rewrites that too, and
-//! lists the operators whose counts differ.
+//! Imports a model, rewrites it and saves it as standard ONNX. Then it reads the file back,
+//! rewrites that too, and lists the operators whose counts differ.
 //!
 //! `cargo run -p tindra-onnx --example rewrite -- IN.onnx OUT.onnx [--as-imported]`
 
@@ -11,7 +11,9 @@ use tindra_onnx::{ExportOptions, ImportOptions, ModelFile, ModelLimits};
 
 fn rewritten(graph: Graph) -> Graph {
     let (sizes, run) = (Bindings::new(), Run::default());
-    tindra_ir::rewrite(graph, &|op, operands| tindra_interpreter::evaluate(op, operands, &sizes, 1 << 30, &run).ok())
+    tindra_ir::rewrite(graph, &|op, operands| {
+        tindra_interpreter::evaluate(op, operands, &sizes, 1 << 30, &run).ok()
+    })
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -25,16 +27,22 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let imported = file.import(&ImportOptions::new())?;
     let before = rewritten(imported.clone());
     let options = ExportOptions::new().with_metadata(file.metadata());
-    let bytes = tindra_onnx::export(if as_imported { &imported } else { &before }, &options)?.save(target)?;
+    let bytes = tindra_onnx::export(if as_imported { &imported } else { &before }, &options)?
+        .save(target)?;
     println!("wrote {bytes} bytes");
 
     let after = rewritten(tindra_onnx::load(target)?);
     let mut counts = BTreeMap::<&str, [usize; 2]>::new();
     for (side, graph) in [&before, &after].into_iter().enumerate() {
-        let computing = graph.nodes().filter(|&node| !graph.operands(node).is_empty());
+        let computing = graph
+            .nodes()
+            .filter(|&node| !graph.operands(node).is_empty());
         computing.for_each(|node| counts.entry(graph.op(node).name()).or_default()[side] += 1);
     }
-    for (operator, [before, after]) in counts.into_iter().filter(|(_, [before, after])| before != after) {
+    for (operator, [before, after]) in counts
+        .into_iter()
+        .filter(|(_, [before, after])| before != after)
+    {
         println!("{operator}: {before} before, {after} after");
     }
     Ok(())

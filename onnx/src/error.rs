@@ -47,16 +47,28 @@ pub enum Error {
 }
 
 fn join(missing: &[Missing]) -> String {
-    missing.iter().map(Missing::to_string).collect::<Vec<_>>().join("; ")
+    missing
+        .iter()
+        .map(Missing::to_string)
+        .collect::<Vec<_>>()
+        .join("; ")
 }
 
 impl Error {
     pub(crate) fn read(path: impl Into<PathBuf>, error: &io::Error) -> Self {
-        Self::Read { path: path.into(), kind: error.kind(), reason: error.to_string() }
+        Self::Read {
+            path: path.into(),
+            kind: error.kind(),
+            reason: error.to_string(),
+        }
     }
 
     pub(crate) fn write(path: impl Into<PathBuf>, error: &io::Error) -> Self {
-        Self::Write { path: path.into(), kind: error.kind(), reason: error.to_string() }
+        Self::Write {
+            path: path.into(),
+            kind: error.kind(),
+            reason: error.to_string(),
+        }
     }
 
     /// Says where the error arose: `place: message`.
@@ -98,9 +110,12 @@ pub struct Missing {
 }
 
 impl Missing {
-    /// The operator's domain and name, if it is an operator that is missing. The standard domain is `ai.onnx`.
+    /// The operator's domain and name, if it is an operator that is missing. The standard domain is
+    /// `ai.onnx`.
     pub fn operator(&self) -> Option<(&str, &str)> {
-        self.operator.as_ref().map(|(domain, name)| (domain.as_str(), name.as_str()))
+        self.operator
+            .as_ref()
+            .map(|(domain, name)| (domain.as_str(), name.as_str()))
     }
 }
 

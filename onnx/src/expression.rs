@@ -1,11 +1,12 @@
 //! Sizes such as `past + length` or `div(h + 1, 2)`, in the text that a [`Dim`] displays as.
 //!
-//! ONNX has only names for sizes. An exported input carries the text as its size's name, marked with [`EXACT`], and
-//! the exporter also reads the text to learn which nodes compute the size.
+//! ONNX has only names for sizes. An exported input carries the text as its size's name, marked
+//! with [`EXACT`], and the exporter also reads the text to learn which nodes compute the size.
 
 use tindra_ir::Dim;
 
-/// The `denotation` of a size whose name is an expression, or whose value of 0 does not mean that it is free.
+/// The `denotation` of a size whose name is an expression, or whose value of 0 does not mean that
+/// it is free.
 pub const EXACT: &str = "TINDRA_EXACT_SIZE";
 
 /// Above what a [`Dim`] can hold. It bounds the depth of all recursion here.
@@ -44,7 +45,10 @@ impl Function {
 
 impl Expression {
     pub fn parse(text: &str) -> Option<Self> {
-        let mut parser = Parser { rest: text, factors: 0 };
+        let mut parser = Parser {
+            rest: text,
+            factors: 0,
+        };
         parser.sum(0).filter(|_| parser.rest.is_empty())
     }
 
@@ -52,9 +56,11 @@ impl Expression {
         match self {
             Self::Number(number) => (*number).into(),
             Self::Symbol(name) => Dim::symbol(name),
-            Self::Apply(function, operands) => {
-                operands.iter().map(Self::to_dim).reduce(|a, b| function.of(&a, &b)).unwrap_or(Dim::UNKNOWN)
-            }
+            Self::Apply(function, operands) => operands
+                .iter()
+                .map(Self::to_dim)
+                .reduce(|a, b| function.of(&a, &b))
+                .unwrap_or(Dim::UNKNOWN),
         }
     }
 }
@@ -66,11 +72,17 @@ struct Parser<'a> {
 
 impl<'a> Parser<'a> {
     fn skip(&mut self, token: &str) -> bool {
-        self.rest.strip_prefix(token).inspect(|rest| self.rest = rest).is_some()
+        self.rest
+            .strip_prefix(token)
+            .inspect(|rest| self.rest = rest)
+            .is_some()
     }
 
     fn word(&mut self) -> &'a str {
-        let end = self.rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(self.rest.len());
+        let end = self
+            .rest
+            .find(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+            .unwrap_or(self.rest.len());
         let word;
         (word, self.rest) = self.rest.split_at(end);
         word
@@ -89,9 +101,17 @@ impl<'a> Parser<'a> {
 
     fn product(&mut self, is_negative: bool, depth: usize) -> Option<Expression> {
         let has_number = self.rest.starts_with(|c: char| c.is_ascii_digit());
-        let magnitude: i128 = if has_number { self.word().parse().ok()? } else { 1 };
+        let magnitude: i128 = if has_number {
+            self.word().parse().ok()?
+        } else {
+            1
+        };
         let coefficient = i64::try_from(if is_negative { -magnitude } else { magnitude }).ok()?;
-        let mut factors = if has_number { Vec::new() } else { vec![self.factor(depth)?] };
+        let mut factors = if has_number {
+            Vec::new()
+        } else {
+            vec![self.factor(depth)?]
+        };
         while self.skip("*") {
             factors.push(self.factor(depth)?);
         }
@@ -122,7 +142,8 @@ impl<'a> Parser<'a> {
         while self.skip(", ") {
             operands.push(self.sum(depth + 1)?);
         }
-        self.skip(")").then_some(Expression::Apply(function, operands))
+        self.skip(")")
+            .then_some(Expression::Apply(function, operands))
     }
 
     /// The rest of a name in quotes, with Rust's escapes.
@@ -137,7 +158,8 @@ impl<'a> Parser<'a> {
                     't' => '\t',
                     '0' => '\0',
                     'u' => {
-                        let (digits, rest) = characters.as_str().strip_prefix('{')?.split_once('}')?;
+                        let (digits, rest) =
+                            characters.as_str().strip_prefix('{')?.split_once('}')?;
                         characters = rest.chars();
                         char::from_u32(u32::from_str_radix(digits, 16).ok()?)?
                     }

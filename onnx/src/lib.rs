@@ -1,7 +1,8 @@
 //! Reads ONNX models into Tindra's IR, and writes graphs as ONNX models.
 //!
-//! A [`ModelFile`] holds a model's structure; its large weights stay in their file until a backend reads them.
-//! [`ModelFile::import`] then lowers each node to the IR's few operators, so that nothing after it knows an opset.
+//! A [`ModelFile`] holds a model's structure; its large weights stay in their file until a backend
+//! reads them. [`ModelFile::import`] then lowers each node to the IR's few operators, so that
+//! nothing after it knows an opset.
 //!
 //! ```
 //! use tindra_onnx::{ImportOptions, ModelLimits, ModelFile};
@@ -14,8 +15,9 @@
 //! # Ok::<(), tindra_onnx::Error>(())
 //! ```
 //!
-//! [`export`] goes the other way. The result can be [saved](Export::save), or sent as a small protobuf and then its
-//! weights one by one, which the other side takes back without a copy and without opening a file.
+//! [`export`] goes the other way. The result can be [saved](Export::save), or sent as a small
+//! protobuf and then its weights one by one, which the other side takes back without a copy and
+//! without opening a file.
 //!
 //! ```
 //! use tindra_ir::{Builder, DType, Dim, Tensor, TensorType};

@@ -19,19 +19,46 @@ impl Metadata {
     pub(crate) fn of(model: &ModelProto) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let rank = |port: &ValueInfo| {
-            Some((port.name.clone(), port.ty.as_ref()?.tensor_type.as_ref()?.shape.as_ref()?.dim.len()))
+            Some((
+                port.name.clone(),
+                port.ty
+                    .as_ref()?
+                    .tensor_type
+                    .as_ref()?
+                    .shape
+                    .as_ref()?
+                    .dim
+                    .len(),
+            ))
         };
         Self {
-            output_ranks: model.graph.iter().flat_map(|graph| &graph.output).filter_map(rank).collect(),
-            name: model.graph.as_ref().map(|graph| text(&graph.name)).unwrap_or_default(),
+            output_ranks: model
+                .graph
+                .iter()
+                .flat_map(|graph| &graph.output)
+                .filter_map(rank)
+                .collect(),
+            name: model
+                .graph
+                .as_ref()
+                .map(|graph| text(&graph.name))
+                .unwrap_or_default(),
             description: text(&model.doc_string),
             producer: text(&model.producer_name),
             producer_version: text(&model.producer_version),
             domain: text(&model.domain),
             version: model.model_version,
             ir_version: model.ir_version,
-            opsets: model.opset_import.iter().map(|set| (standard_as(&set.domain).to_owned(), set.version)).collect(),
-            properties: model.metadata_props.iter().map(|entry| (text(&entry.key), text(&entry.value))).collect(),
+            opsets: model
+                .opset_import
+                .iter()
+                .map(|set| (standard_as(&set.domain).to_owned(), set.version))
+                .collect(),
+            properties: model
+                .metadata_props
+                .iter()
+                .map(|entry| (text(&entry.key), text(&entry.value)))
+                .collect(),
         }
     }
 
@@ -72,21 +99,29 @@ impl Metadata {
 
     /// Each operator domain with its version. The standard domain is `ai.onnx`.
     pub fn opsets(&self) -> impl Iterator<Item = (&str, i64)> {
-        self.opsets.iter().map(|(domain, version)| (domain.as_str(), *version))
+        self.opsets
+            .iter()
+            .map(|(domain, version)| (domain.as_str(), *version))
     }
 
     /// The free-form keys and values, in the file's order.
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.properties.iter().map(|(key, value)| (key.as_str(), value.as_str()))
+        self.properties
+            .iter()
+            .map(|(key, value)| (key.as_str(), value.as_str()))
     }
 
     /// The value of one key; the first, if the file repeats it.
     pub fn property(&self, key: &str) -> Option<&str> {
-        self.properties().find(|(other, _)| *other == key).map(|(_, value)| value)
+        self.properties()
+            .find(|(other, _)| *other == key)
+            .map(|(_, value)| value)
     }
 
     /// The rank that each output is declared with, where it has one.
     pub(crate) fn output_ranks(&self) -> impl Iterator<Item = (&str, usize)> {
-        self.output_ranks.iter().map(|(name, rank)| (name.as_str(), *rank))
+        self.output_ranks
+            .iter()
+            .map(|(name, rank)| (name.as_str(), *rank))
     }
 }

@@ -28,22 +28,26 @@ impl ImportOptions {
         self
     }
 
-    /// Makes an input that has an initializer a real input, which must then be fed. Without this it is a constant,
-    /// and is listed in the signature's `folded_inputs`.
+    /// Makes an input that has an initializer a real input, which must then be fed. Without this it
+    /// is a constant, and is listed in the signature's `folded_inputs`.
     #[must_use]
     pub fn with_fed(mut self, name: &str) -> Self {
         self.fed.push(name.to_owned());
         self
     }
 
-    /// Whether each free dimension of each input gets a symbol of its own, even where the file gives two one name.
+    /// Whether each free dimension of each input gets a symbol of its own, even where the file
+    /// gives two one name.
     #[must_use]
     pub fn with_separate_symbols(self, separate_symbols: bool) -> Self {
-        Self { separate_symbols, ..self }
+        Self {
+            separate_symbols,
+            ..self
+        }
     }
 
-    /// Defines the operator that models call `name` in `domain`. It takes the place of a built-in operator or local
-    /// function of that name.
+    /// Defines the operator that models call `name` in `domain`. It takes the place of a built-in
+    /// operator or local function of that name.
     ///
     /// ```
     /// use std::sync::Arc;
@@ -66,8 +70,16 @@ impl ImportOptions {
     /// let options = tindra_onnx::ImportOptions::new().with_operator("org.example", "Cube", Arc::new(Cube));
     /// ```
     #[must_use]
-    pub fn with_operator(mut self, domain: &str, name: &str, operator: Arc<dyn CustomOperator>) -> Self {
-        self.operators.entry(standard_as(domain).to_owned()).or_default().insert(name.to_owned(), operator);
+    pub fn with_operator(
+        mut self,
+        domain: &str,
+        name: &str,
+        operator: Arc<dyn CustomOperator>,
+    ) -> Self {
+        self.operators
+            .entry(standard_as(domain).to_owned())
+            .or_default()
+            .insert(name.to_owned(), operator);
         self
     }
 }

@@ -1,4 +1,5 @@
-//! The fields of ONNX's protobuf messages that are read or written. Free text is bytes, since it need not be UTF-8.
+//! The fields of ONNX's protobuf messages that are read or written. Free text is bytes, since it
+//! need not be UTF-8.
 
 use std::collections::HashMap;
 
@@ -7,8 +8,8 @@ use prost::Message;
 /// The name of the standard domain, which files also write as the empty string.
 pub const STANDARD: &str = "ai.onnx";
 
-/// The domain of what an export cannot say in the standard one. It has the standard operators, in the model's standard
-/// opset, without their limits on types and attributes.
+/// The domain of what an export cannot say in the standard one. It has the standard operators, in
+/// the model's standard opset, without their limits on types and attributes.
 pub const PRIVATE: &str = "tindra";
 pub const PRIVATE_VERSION: i64 = 1;
 
@@ -191,7 +192,8 @@ pub struct TensorProto {
     pub skipped: Option<Span>,
 }
 
-/// Where a tensor's bytes lie in the model's file. This is not ONNX's: the skimmer writes it in their place.
+/// Where a tensor's bytes lie in the model's file. This is not ONNX's: the skimmer writes it in
+/// their place.
 #[derive(Message)]
 pub struct Span {
     #[prost(uint64, tag = "1")]
@@ -278,13 +280,22 @@ pub struct Functions<'a>(HashMap<(&'a str, &'a str, &'a str), &'a FunctionProto>
 impl<'a> Functions<'a> {
     pub fn of(model: &'a ModelProto) -> Self {
         let entry = |function: &'a FunctionProto| {
-            ((standard_as(&function.domain), function.name.as_str(), function.overload.as_str()), function)
+            (
+                (
+                    standard_as(&function.domain),
+                    function.name.as_str(),
+                    function.overload.as_str(),
+                ),
+                function,
+            )
         };
         Self(model.functions.iter().map(entry).collect())
     }
 
     pub fn called_by(&self, node: &NodeProto) -> Option<&'a FunctionProto> {
-        self.0.get(&(node.domain(), node.op_type.as_str(), node.overload.as_str())).copied()
+        self.0
+            .get(&(node.domain(), node.op_type.as_str(), node.overload.as_str()))
+            .copied()
     }
 }
 
@@ -295,12 +306,17 @@ impl NodeProto {
 
     /// The graphs among the attributes.
     pub fn graphs(&self) -> impl Iterator<Item = &GraphProto> {
-        self.attribute.iter().filter_map(|attribute| attribute.g.as_deref())
+        self.attribute
+            .iter()
+            .filter_map(|attribute| attribute.g.as_deref())
     }
 
     /// What the node goes by: its name, or else its first output's.
     pub fn label(&self) -> &str {
-        std::iter::once(&self.name).chain(&self.output).find(|name| !name.is_empty()).map_or("", String::as_str)
+        std::iter::once(&self.name)
+            .chain(&self.output)
+            .find(|name| !name.is_empty())
+            .map_or("", String::as_str)
     }
 
     /// The node as an error message names it, such as `Conv "stem"`.

@@ -18,8 +18,15 @@ fn tensor(proto: &TensorProto) -> Result<Tensor> {
 }
 
 fn sequence(proto: &SequenceProto, declared: DType) -> Result<Value> {
-    let tensors = proto.tensor_values.iter().map(tensor).collect::<Result<Vec<_>>>()?;
-    Ok(Value::Sequence(tensors.first().map_or(declared, Tensor::dtype), Arc::new(tensors)))
+    let tensors = proto
+        .tensor_values
+        .iter()
+        .map(tensor)
+        .collect::<Result<Vec<_>>>()?;
+    Ok(Value::Sequence(
+        tensors.first().map_or(declared, Tensor::dtype),
+        Arc::new(tensors),
+    ))
 }
 
 /// Reads a serialised `TensorProto`: its name, which may be empty, and its elements.
@@ -32,8 +39,8 @@ pub fn read_tensor(bytes: &[u8]) -> Result<(String, Tensor)> {
     tensor(&proto).map(|tensor| (proto.name, tensor))
 }
 
-/// Reads a serialised tensor, sequence or optional. The bytes do not say which of the three they are, so `ty` does;
-/// the element type and shape are the file's own.
+/// Reads a serialised tensor, sequence or optional. The bytes do not say which of the three they
+/// are, so `ty` does; the element type and shape are the file's own.
 ///
 /// # Errors
 ///
@@ -43,8 +50,14 @@ pub fn read_value(bytes: &[u8], ty: &Type) -> Result<Value> {
         Type::Tensor(_) => Ok(read_tensor(bytes)?.1.into()),
         Type::Sequence(dtype) => sequence(&decode(bytes, "sequence")?, *dtype),
         Type::Optional(_) => match decode(bytes, "optional")? {
-            OptionalProto { tensor_value: Some(proto), .. } => tensor(&proto).map(Value::from),
-            OptionalProto { sequence_value: Some(proto), .. } => sequence(&proto, ty.dtype()),
+            OptionalProto {
+                tensor_value: Some(proto),
+                ..
+            } => tensor(&proto).map(Value::from),
+            OptionalProto {
+                sequence_value: Some(proto),
+                ..
+            } => sequence(&proto, ty.dtype()),
             _ => Ok(Value::None),
         },
         other => Err(unsupported!("values of type {other}")),

@@ -1,5 +1,5 @@
-//! Places a profiled graph in the format of msr-fiddle/dnn-partitioning, and prints a JSON object from node id to
-//! device number. Accelerators are numbered first, and CPUs after them.
+//! Places a profiled graph in the format of msr-fiddle/dnn-partitioning, and prints a JSON object
+//! from node id to device number. Accelerators are numbered first, and CPUs after them.
 //!
 //! `cargo run --release -p tindra-partitioner --example place -- FILE.json [EFFORT]`
 
@@ -64,12 +64,23 @@ impl CostModel for Profile {
 
     fn time(&self, node: usize, device: usize) -> Option<f64> {
         let node = &self.nodes[node];
-        let supported = !matches!(node.supported_on_fpga, Some(Flag::Bool(false) | Flag::Number(0)));
-        if device < self.accelerators { supported.then_some(node.fpga_latency) } else { Some(node.cpu_latency) }
+        let supported = !matches!(
+            node.supported_on_fpga,
+            Some(Flag::Bool(false) | Flag::Number(0))
+        );
+        if device < self.accelerators {
+            supported.then_some(node.fpga_latency)
+        } else {
+            Some(node.cpu_latency)
+        }
     }
 
     fn transfer(&self, producer: usize, device: usize) -> f64 {
-        if device < self.accelerators { self.nodes[producer].transfer } else { 0.0 }
+        if device < self.accelerators {
+            self.nodes[producer].transfer
+        } else {
+            0.0
+        }
     }
 
     fn size(&self, node: usize) -> f64 {
@@ -77,31 +88,55 @@ impl CostModel for Profile {
     }
 
     fn capacity(&self, device: usize) -> f64 {
-        if device < self.accelerators { self.accelerator_memory } else { f64::INFINITY }
+        if device < self.accelerators {
+            self.accelerator_memory
+        } else {
+            f64::INFINITY
+        }
     }
 }
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let effort = arguments.get(1).map_or(Ok(DEFAULT_EFFORT), |effort| effort.parse());
+    let effort = arguments
+        .get(1)
+        .map_or(Ok(DEFAULT_EFFORT), |effort| effort.parse());
     let ([path] | [path, _], Ok(effort)) = (arguments.as_slice(), effort) else {
-        eprintln!("usage: place FILE.json [EFFORT]    (EFFORT is a whole number, {DEFAULT_EFFORT} by default)");
+        eprintln!(
+            "usage: place FILE.json [EFFORT]    (EFFORT is a whole number, {DEFAULT_EFFORT} by default)"
+        );
         return ExitCode::from(2);
     };
-    place(path, effort).map_err(|error| eprintln!("{path}: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    place(path, effort)
+        .map_err(|error| eprintln!("{path}: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 fn place(path: &str, effort: u32) -> Fallible<()> {
     let mut profile: Profile = serde_json::from_str(&std::fs::read_to_string(path)?)?;
     if profile.devices() > MOST_DEVICES {
-        return Err(format!("there are {} devices, but the limit is {MOST_DEVICES}", profile.devices()).into());
+        return Err(format!(
+            "there are {} devices, but the limit is {MOST_DEVICES}",
+            profile.devices()
+        )
+        .into());
     }
     let workload = workload(&mut profile)?;
-    let placement = Placer::new().with_effort(effort).place(&workload, &profile)?;
+    let placement = Placer::new()
+        .with_effort(effort)
+        .place(&workload, &profile)?;
 
-    let devices: BTreeMap<i64, &usize> = profile.nodes.iter().map(|node| node.id).zip(placement.devices()).collect();
+    let devices: BTreeMap<i64, &usize> = profile
+        .nodes
+        .iter()
+        .map(|node| node.id)
+        .zip(placement.devices())
+        .collect();
     writeln!(std::io::stdout(), "{}", serde_json::to_string(&devices)?)?;
-    eprintln!("the busiest device's load is {:.3}", placement.loads().iter().copied().fold(0.0, f64::max));
+    eprintln!(
+        "the busiest device's load is {:.3}",
+        placement.loads().iter().copied().fold(0.0, f64::max)
+    );
     Ok(())
 }
 
@@ -117,7 +152,12 @@ fn workload(profile: &mut Profile) -> Fallible<Workload> {
         }
     }
     for edge in &profile.edges {
-        let index = |id: i64| indices.get(&id).copied().ok_or_else(|| format!("an edge names the unknown node {id}"));
+        let index = |id: i64| {
+            indices
+                .get(&id)
+                .copied()
+                .ok_or_else(|| format!("an edge names the unknown node {id}"))
+        };
         let producer = index(edge.source_id)?;
         workload.connect(producer, index(edge.dest_id)?)?;
         profile.nodes[producer].transfer = profile.nodes[producer].transfer.max(edge.cost);

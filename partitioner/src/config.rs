@@ -41,33 +41,52 @@ pub struct PartitionConfig {
 }
 
 impl PartitionConfig {
-    /// A partition on the first device's backend, with a logical device of its own if there is one to spare.
+    /// A partition on the first device's backend, with a logical device of its own if there is one
+    /// to spare.
     pub fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), backend: None, logical_devices: Vec::new(), device: None, replication: None }
+        Self {
+            name: name.to_owned(),
+            backend: None,
+            logical_devices: Vec::new(),
+            device: None,
+            replication: None,
+        }
     }
 
     /// Names its backend.
     #[must_use]
     pub fn with_backend(self, name: &str) -> Self {
-        Self { backend: Some(name.to_owned()), ..self }
+        Self {
+            backend: Some(name.to_owned()),
+            ..self
+        }
     }
 
     /// Puts a copy on each of these logical devices.
     #[must_use]
     pub fn with_logical_devices(self, devices: impl IntoIterator<Item = usize>) -> Self {
-        Self { logical_devices: devices.into_iter().collect(), ..self }
+        Self {
+            logical_devices: devices.into_iter().collect(),
+            ..self
+        }
     }
 
     /// Names its physical device, whose backend is then the default.
     #[must_use]
     pub fn with_device(self, name: &str) -> Self {
-        Self { device: Some(name.to_owned()), ..self }
+        Self {
+            device: Some(name.to_owned()),
+            ..self
+        }
     }
 
     /// Sets the instances on each of its devices.
     #[must_use]
     pub fn with_replication(self, replication: usize) -> Self {
-        Self { replication: Some(replication), ..self }
+        Self {
+            replication: Some(replication),
+            ..self
+        }
     }
 }
 
@@ -103,9 +122,13 @@ struct Entry {
 }
 
 impl Config {
-    /// These partitions, with no nodes yet. Nodes that stay unmapped go to the one partition that was given none.
+    /// These partitions, with no nodes yet. Nodes that stay unmapped go to the one partition that
+    /// was given none.
     pub fn new(partitions: impl IntoIterator<Item = PartitionConfig>) -> Self {
-        Self { partitions: partitions.into_iter().collect(), nodes: Vec::new() }
+        Self {
+            partitions: partitions.into_iter().collect(),
+            nodes: Vec::new(),
+        }
     }
 
     /// Maps a node, by its name or an output's, to the partition at this index.
@@ -118,14 +141,17 @@ impl Config {
     /// Reads a partitions file. An unknown key is an error that suggests the nearest.
     ///
     /// # Errors
-    /// If it is malformed, has no version or an unknown one, has no partitions, repeats a name, or has a number out of
-    /// range.
+    /// If it is malformed, has no version or an unknown one, has no partitions, repeats a name, or
+    /// has a number out of range.
     pub fn from_json(text: &str) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
-        let malformed =
-            |error: serde_json::Error| Error::Settings(format!("the partitions file is malformed: {error}"));
+        let malformed = |error: serde_json::Error| {
+            Error::Settings(format!("the partitions file is malformed: {error}"))
+        };
         // Another version may have other keys, so the version is looked at first.
-        if let Ok(Header { version: Some(version) }) = serde_json::from_str(text)
+        if let Ok(Header {
+            version: Some(version),
+        }) = serde_json::from_str(text)
             && version != VERSION
         {
             return Err(Error::Settings(format!(
@@ -133,18 +159,51 @@ impl Config {
             )));
         }
         let file: File = serde_json::from_str(text).map_err(malformed)?;
-        refuse_other("the partitions file", &file.other, &["version", "partitions"])?;
+        refuse_other(
+            "the partitions file",
+            &file.other,
+            &["version", "partitions"],
+        )?;
         if file.version.is_none() {
-            return Err(Error::Settings(format!("the partitions file has no version; add \"version\": {VERSION}")));
+            return Err(Error::Settings(format!(
+                "the partitions file has no version; add \"version\": {VERSION}"
+            )));
         }
         let mut config = Self::new([]);
         for (index, entry) in file.partitions.into_iter().enumerate() {
-            let Entry { name, backend, nodes, logical_devices, device, replication, other } = entry;
+            let Entry {
+                name,
+                backend,
+                nodes,
+                logical_devices,
+                device,
+                replication,
+                other,
+            } = entry;
             let place = format!("partitions[{index}]");
-            refuse_other(&place, &other, &["name", "backend", "nodes", "logical_devices", "device", "replication"])?;
+            refuse_other(
+                &place,
+                &other,
+                &[
+                    "name",
+                    "backend",
+                    "nodes",
+                    "logical_devices",
+                    "device",
+                    "replication",
+                ],
+            )?;
             let name = name.ok_or_else(|| Error::Settings(format!("{place} has no \"name\"")))?;
-            config.partitions.push(PartitionConfig { name, backend, logical_devices, device, replication });
-            config.nodes.extend(nodes.into_iter().map(|node| (node, index)));
+            config.partitions.push(PartitionConfig {
+                name,
+                backend,
+                logical_devices,
+                device,
+                replication,
+            });
+            config
+                .nodes
+                .extend(nodes.into_iter().map(|node| (node, index)));
         }
         config.check()?;
         Ok(config)
@@ -156,12 +215,23 @@ impl Config {
             return Err(Error::Empty);
         }
         let mut names = HashSet::new();
-        for PartitionConfig { name, logical_devices, replication, .. } in &self.partitions {
+        for PartitionConfig {
+            name,
+            logical_devices,
+            replication,
+            ..
+        } in &self.partitions
+        {
             let problem = if !names.insert(name) {
                 "is listed twice".into()
-            } else if let Some(count) = replication.filter(|count| !(1..=MOST_REPLICAS).contains(count)) {
+            } else if let Some(count) =
+                replication.filter(|count| !(1..=MOST_REPLICAS).contains(count))
+            {
                 format!("has replication {count}, but it must be from 1 to {MOST_REPLICAS}")
-            } else if let Some(id) = logical_devices.iter().find(|&&id| id >= MOST_LOGICAL_DEVICES) {
+            } else if let Some(id) = logical_devices
+                .iter()
+                .find(|&&id| id >= MOST_LOGICAL_DEVICES)
+            {
                 format!("has logical device {id}, but they must be below {MOST_LOGICAL_DEVICES}")
             } else {
                 continue;
@@ -181,7 +251,10 @@ impl Config {
 
 fn refuse_other(place: &str, other: &BTreeMap<String, IgnoredAny>, keys: &[&str]) -> Result<()> {
     match other.keys().next() {
-        Some(key) => Err(Error::Settings(format!("{place}: {}", unknown("key", key, keys.iter().copied())))),
+        Some(key) => Err(Error::Settings(format!(
+            "{place}: {}",
+            unknown("key", key, keys.iter().copied())
+        ))),
         None => Ok(()),
     }
 }

@@ -1,7 +1,8 @@
 //! Turns sets of nodes into closed graphs.
 //!
-//! What is known before the graph runs is never sent: a constant, or a small tensor of sizes, is made again wherever
-//! it is read. That also keeps the shapes that follow from it known on the far side of the cut.
+//! What is known before the graph runs is never sent: a constant, or a small tensor of sizes, is
+//! made again wherever it is read. That also keeps the shapes that follow from it known on the far
+//! side of the cut.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -24,7 +25,9 @@ fn recipe(graph: &Graph, value: ValueId) -> Option<Op> {
     if let Some(tensor) = fact.tensor() {
         return Some(Op::Constant(tensor.clone().into()));
     }
-    let elements = fact.elements().filter(|elements| elements.iter().all(Dim::follows_from_inputs))?;
+    let elements = fact
+        .elements()
+        .filter(|elements| elements.iter().all(Dim::follows_from_inputs))?;
     match (fact.dtype(), fact.rank()?) {
         (DType::I64, 0) => Some(Op::Dims(Dims::scalar(elements.first()?.clone()))),
         (DType::I64, 1) => Some(Op::Dims(Dims::vector(&elements))),
@@ -72,7 +75,11 @@ impl PortNames<'_> {
     }
 
     fn of(&mut self, value: ValueId) -> String {
-        match self.source.value_name(value).filter(|name| !self.taken.contains(*name)) {
+        match self
+            .source
+            .value_name(value)
+            .filter(|name| !self.taken.contains(*name))
+        {
             Some(name) => self.fresh(name.to_owned()),
             None => self.fresh(format!("%{}", value.index())),
         }
@@ -107,7 +114,13 @@ impl Extraction<'_> {
     /// The symbols that are used, but are no input's size.
     fn missing_symbols(&self) -> Vec<Symbol> {
         let graph = self.builder.graph();
-        let input_dims = || graph.inputs().iter().filter_map(|&input| graph.fact(input).shape()).flatten();
+        let input_dims = || {
+            graph
+                .inputs()
+                .iter()
+                .filter_map(|&input| graph.fact(input).shape())
+                .flatten()
+        };
         let listed = graph.nodes().flat_map(|node| match graph.op(node) {
             Op::Dims(dims) => dims.elements(),
             _ => &[],
@@ -123,25 +136,48 @@ impl Extraction<'_> {
     }
 }
 
-/// Extracts `nodes`, which are in topological order. With `takes_leftovers`, the piece also gives the network's
-/// outputs that no partition computes: inputs and constants.
+/// Extracts `nodes`, which are in topological order. With `takes_leftovers`, the piece also gives
+/// the network's outputs that no partition computes: inputs and constants.
 pub(crate) fn extract(source: &Graph, nodes: &[NodeId], takes_leftovers: bool) -> Result<Piece> {
-    let ports = source.signature().inputs().iter().chain(source.signature().outputs());
-    let port_names = PortNames { source, taken: ports.map(|port| port.name().to_owned()).collect() };
-    let mut piece =
-        Extraction { source, builder: Builder::new(), copies: HashMap::new(), inputs: Vec::new(), port_names };
+    let ports = source
+        .signature()
+        .inputs()
+        .iter()
+        .chain(source.signature().outputs());
+    let port_names = PortNames {
+        source,
+        taken: ports.map(|port| port.name().to_owned()).collect(),
+    };
+    let mut piece = Extraction {
+        source,
+        builder: Builder::new(),
+        copies: HashMap::new(),
+        inputs: Vec::new(),
+        port_names,
+    };
     for &node in nodes {
-        let operands = source.operands(node).iter().map(|&operand| piece.import(operand));
+        let operands = source
+            .operands(node)
+            .iter()
+            .map(|&operand| piece.import(operand));
         let operands = operands.collect::<Result<Vec<_>>>()?;
         let copy = piece.builder.copy_node(source, node, &operands)?;
         let results = piece.builder.graph().results(copy);
-        piece.copies.extend(source.results(node).iter().copied().zip(results.iter().copied()));
+        piece.copies.extend(
+            source
+                .results(node)
+                .iter()
+                .copied()
+                .zip(results.iter().copied()),
+        );
     }
 
     let members: HashSet<NodeId> = nodes.iter().copied().collect();
     let (mut outputs, mut finals) = (Vec::new(), Vec::new());
     for (index, (port, value)) in source.named_outputs().enumerate() {
-        let producer = source.producer(value).filter(|&node| !is_copied(source, node));
+        let producer = source
+            .producer(value)
+            .filter(|&node| !is_copied(source, node));
         if producer.map_or(takes_leftovers, |node| members.contains(&node)) {
             let copy = piece.import(value)?;
             piece.builder.output(port.name(), copy)?;
@@ -150,18 +186,32 @@ pub(crate) fn extract(source: &Graph, nodes: &[NodeId], takes_leftovers: bool) -
         }
     }
     for &value in nodes.iter().flat_map(|&node| source.results(node)) {
-        let read_elsewhere = source.readers(value).iter().any(|reader| !members.contains(reader));
+        let read_elsewhere = source
+            .readers(value)
+            .iter()
+            .any(|reader| !members.contains(reader));
         if read_elsewhere && !source.is_output(value) && is_sent(source, value) {
-            piece.builder.output(&piece.port_names.of(value), piece.copies[&value])?;
+            piece
+                .builder
+                .output(&piece.port_names.of(value), piece.copies[&value])?;
             outputs.push(value);
         }
     }
     let symbols = piece.missing_symbols();
     for symbol in &symbols {
         let name = piece.port_names.fresh(format!("size of {symbol}"));
-        piece.builder.input(&name, TensorType::new(DType::F32, [Dim::from(0), symbol.clone().into()]))?;
+        piece.builder.input(
+            &name,
+            TensorType::new(DType::F32, [Dim::from(0), symbol.clone().into()]),
+        )?;
     }
-    Ok(Piece { graph: piece.builder.finish()?, inputs: piece.inputs, symbols, outputs, finals })
+    Ok(Piece {
+        graph: piece.builder.finish()?,
+        inputs: piece.inputs,
+        symbols,
+        outputs,
+        finals,
+    })
 }
 
 /// Graphs, and how they connect.
@@ -174,26 +224,55 @@ pub(crate) struct Cut {
 impl Cut {
     pub fn whole(graph: Graph) -> Self {
         let inputs = (0..graph.inputs().len()).map(Source::Input).collect();
-        let outputs = (0..graph.outputs().len()).map(|output| Source::Output { partition: 0, output }).collect();
-        Self { graphs: vec![(graph, inputs)], outputs }
+        let outputs = (0..graph.outputs().len())
+            .map(|output| Source::Output {
+                partition: 0,
+                output,
+            })
+            .collect();
+        Self {
+            graphs: vec![(graph, inputs)],
+            outputs,
+        }
     }
 
     /// `sets` hold every node that is not copied, once. The last set takes the leftover outputs.
     pub fn new(source: &Graph, sets: &[&[NodeId]]) -> Result<Self> {
-        let pieces = sets.iter().enumerate().map(|(index, nodes)| extract(source, nodes, index + 1 == sets.len()));
+        let pieces = sets
+            .iter()
+            .enumerate()
+            .map(|(index, nodes)| extract(source, nodes, index + 1 == sets.len()));
         let pieces = pieces.collect::<Result<Vec<_>>>()?;
         let mut sources: HashMap<ValueId, Source> = HashMap::new();
         let mut outputs = vec![Source::Input(0); source.outputs().len()];
         for (partition, piece) in pieces.iter().enumerate() {
             let ports = (0..).map(|output| Source::Output { partition, output });
             sources.extend(piece.outputs.iter().copied().zip(ports.clone()));
-            piece.finals.iter().zip(ports).for_each(|(&index, port)| outputs[index] = port);
+            piece
+                .finals
+                .iter()
+                .zip(ports)
+                .for_each(|(&index, port)| outputs[index] = port);
         }
-        sources.extend(source.inputs().iter().copied().zip((0..).map(Source::Input)));
+        sources.extend(
+            source
+                .inputs()
+                .iter()
+                .copied()
+                .zip((0..).map(Source::Input)),
+        );
         let wire = |piece: Piece| {
             let values = piece.inputs.iter().map(|value| sources[value].clone());
-            (piece.graph, values.chain(piece.symbols.into_iter().map(Source::Size)).collect())
+            (
+                piece.graph,
+                values
+                    .chain(piece.symbols.into_iter().map(Source::Size))
+                    .collect(),
+            )
         };
-        Ok(Self { graphs: pieces.into_iter().map(wire).collect(), outputs })
+        Ok(Self {
+            graphs: pieces.into_iter().map(wire).collect(),
+            outputs,
+        })
     }
 }

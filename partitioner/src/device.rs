@@ -39,16 +39,21 @@ pub trait Capabilities: Send + Sync {
         Ok(())
     }
 
-    /// The memory that `graph` takes at these sizes, as the backend will really hold it. It is asked only where memory
-    /// matters, but then for some tens of candidate graphs. The default is the constants as they are, and the
-    /// scheduler's arena.
+    /// The memory that `graph` takes at these sizes, as the backend will really hold it. It is
+    /// asked only where memory matters, but then for some tens of candidate graphs. The default is
+    /// the constants as they are, and the scheduler's arena.
     fn memory(&self, graph: &Graph, sizes: &Bindings) -> Result<Memory, String> {
         let mut offsets = Offsets::new();
-        let planned = Scheduler::new().schedule(graph, sizes).and_then(|schedule| schedule.bind(sizes, &mut offsets));
-        planned.map(|()| Memory::new(graph.constant_bytes(), offsets.arena_bytes())).map_err(|error| error.to_string())
+        let planned = Scheduler::new()
+            .schedule(graph, sizes)
+            .and_then(|schedule| schedule.bind(sizes, &mut offsets));
+        planned
+            .map(|()| Memory::new(graph.constant_bytes(), offsets.arena_bytes()))
+            .map_err(|error| error.to_string())
     }
 
-    /// Corrects the general `estimate` of a node's cost, for a backend that fuses it or has a faster algorithm.
+    /// Corrects the general `estimate` of a node's cost, for a backend that fuses it or has a
+    /// faster algorithm.
     fn cost(&self, _graph: &Graph, _node: NodeId, estimate: Cost) -> Cost {
         estimate
     }
@@ -58,7 +63,8 @@ struct Universal;
 
 impl Capabilities for Universal {}
 
-/// A kind of device. Backends of the same name are taken to be the same; the first device's description counts.
+/// A kind of device. Backends of the same name are taken to be the same; the first device's
+/// description counts.
 #[derive(Clone)]
 pub struct BackendSpec {
     name: Arc<str>,
@@ -87,32 +93,48 @@ impl BackendSpec {
     /// Lets the real backend say what it supports and needs.
     #[must_use]
     pub fn with_capabilities(self, capabilities: Arc<dyn Capabilities>) -> Self {
-        Self { capabilities, ..self }
+        Self {
+            capabilities,
+            ..self
+        }
     }
 
     /// Permits only operators of these names, such as `Conv`. Constants need not be listed.
     #[must_use]
     pub fn with_allowed(self, operators: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { allowed: Some(operators.into_iter().map(Into::into).collect()), ..self }
+        Self {
+            allowed: Some(operators.into_iter().map(Into::into).collect()),
+            ..self
+        }
     }
 
     /// Forbids operators of these names.
     #[must_use]
     pub fn with_denied(self, operators: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { denied: operators.into_iter().map(Into::into).collect(), ..self }
+        Self {
+            denied: operators.into_iter().map(Into::into).collect(),
+            ..self
+        }
     }
 
     /// Sets the peak rate and the memory bandwidth of one device. Both must be positive.
     #[must_use]
     pub fn with_speed(self, operations_per_second: f64, bytes_per_second: f64) -> Self {
-        Self { operations_per_second, bytes_per_second, ..self }
+        Self {
+            operations_per_second,
+            bytes_per_second,
+            ..self
+        }
     }
 
-    /// Limits each device's inputs from other partitions, times the slots. The default is 256 with peer transfers, and
-    /// otherwise no limit.
+    /// Limits each device's inputs from other partitions, times the slots. The default is 256 with
+    /// peer transfers, and otherwise no limit.
     #[must_use]
     pub fn with_peer_inputs(self, limit: usize) -> Self {
-        Self { peer_input_limit: Some(limit), ..self }
+        Self {
+            peer_input_limit: Some(limit),
+            ..self
+        }
     }
 
     /// Its name.
@@ -124,7 +146,11 @@ impl BackendSpec {
         let lists = |names: &[String]| names.iter().any(|name| name == graph.op(node).name());
         if lists(&self.denied) {
             Err("it is on the deny list".into())
-        } else if self.allowed.as_deref().is_some_and(|allowed| !lists(allowed)) {
+        } else if self
+            .allowed
+            .as_deref()
+            .is_some_and(|allowed| !lists(allowed))
+        {
             Err("it is not on the allow list".into())
         } else {
             self.capabilities.supports(graph, node)
@@ -134,7 +160,9 @@ impl BackendSpec {
 
 impl fmt::Debug for BackendSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BackendSpec").field("name", &self.name).finish_non_exhaustive()
+        f.debug_struct("BackendSpec")
+            .field("name", &self.name)
+            .finish_non_exhaustive()
     }
 }
 
@@ -149,13 +177,20 @@ pub struct DeviceSpec {
 impl DeviceSpec {
     /// A device with unlimited memory.
     pub fn new(name: &str, backend: &BackendSpec) -> Self {
-        Self { name: name.to_owned(), backend: backend.clone(), memory: None }
+        Self {
+            name: name.to_owned(),
+            backend: backend.clone(),
+            memory: None,
+        }
     }
 
     /// Limits the bytes that a plan may put on it.
     #[must_use]
     pub fn with_memory(self, bytes: usize) -> Self {
-        Self { memory: Some(bytes), ..self }
+        Self {
+            memory: Some(bytes),
+            ..self
+        }
     }
 
     /// Its name.
@@ -181,12 +216,19 @@ impl DeviceSpec {
 /// The distinct backends, in device order.
 pub(crate) fn backends(devices: &[DeviceSpec]) -> Vec<&BackendSpec> {
     let mut seen = std::collections::HashSet::new();
-    devices.iter().map(DeviceSpec::backend).filter(|backend| seen.insert(backend.name())).collect()
+    devices
+        .iter()
+        .map(DeviceSpec::backend)
+        .filter(|backend| seen.insert(backend.name()))
+        .collect()
 }
 
 /// A backend's devices, the largest first.
 pub(crate) fn devices_of<'a>(devices: &'a [DeviceSpec], backend: &str) -> Vec<&'a DeviceSpec> {
-    let mut own: Vec<&DeviceSpec> = devices.iter().filter(|device| device.backend.name() == backend).collect();
+    let mut own: Vec<&DeviceSpec> = devices
+        .iter()
+        .filter(|device| device.backend.name() == backend)
+        .collect();
     own.sort_by_key(|device| std::cmp::Reverse(device.capacity()));
     own
 }

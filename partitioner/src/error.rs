@@ -8,11 +8,14 @@ pub enum Error {
     /// A setting or an entry of a configuration is wrong; the text names it.
     #[error("{0}")]
     Settings(String),
-    /// No backend that may take these nodes does. Each entry names a node and gives every backend's reason.
+    /// No backend that may take these nodes does. Each entry names a node and gives every backend's
+    /// reason.
     #[error("no backend runs {}", abridged(.0, "; "))]
     Unsupported(Vec<String>),
     /// Memory must be known, but this symbol has no bound.
-    #[error("the memory needed depends on {0:?}, which has no bound; give the largest size that it may have")]
+    #[error(
+        "the memory needed depends on {0:?}, which has no bound; give the largest size that it may have"
+    )]
     Unbounded(String),
     /// A backend could not say how much memory a partition needs.
     #[error("cannot tell how much memory backend {backend:?} needs: {reason}")]
@@ -50,7 +53,9 @@ pub enum Error {
         limit: usize,
     },
     /// A logical device has partitions of two backends.
-    #[error("logical device {device} has partitions of both {first:?} and {second:?}; give each backend its own")]
+    #[error(
+        "logical device {device} has partitions of both {first:?} and {second:?}; give each backend its own"
+    )]
     #[non_exhaustive]
     MixedBackends {
         /// The logical device.
@@ -80,13 +85,17 @@ pub enum Error {
     #[error("partitions {} form a cycle; move nodes so that tensors flow one way", abridged(.0, ", "))]
     Cycle(Vec<String>),
     /// This partition is no entry and has no edges.
-    #[error("partition {0:?} is isolated: it is no entry and has no edges; give it nodes or remove it")]
+    #[error(
+        "partition {0:?} is isolated: it is no entry and has no edges; give it nodes or remove it"
+    )]
     Isolated(String),
     /// No entry leads to this partition.
     #[error("partition {0:?} is not reachable from an entry")]
     Unreachable(String),
     /// [`place`](crate::place::Placer::place) found no device with room for this node.
-    #[error("no device can take node {0}: it runs on none, or there is no room for it and the nodes tied to it")]
+    #[error(
+        "no device can take node {0}: it runs on none, or there is no room for it and the nodes tied to it"
+    )]
     Unplaceable(usize),
     /// A graph could not be built or rewritten.
     #[error(transparent)]
@@ -97,16 +106,26 @@ fn abridged(items: &[String], separator: &str) -> String {
     const SHOWN: usize = 10;
     match items.len().saturating_sub(SHOWN) {
         0 => items.join(separator),
-        more => format!("{}{separator}and {more} more", items[..SHOWN].join(separator)),
+        more => format!(
+            "{}{separator}and {more} more",
+            items[..SHOWN].join(separator)
+        ),
     }
 }
 
 /// Says that `name` is no `kind`, and suggests the nearest that is.
-pub(crate) fn unknown<'a>(kind: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+pub(crate) fn unknown<'a>(
+    kind: &str,
+    name: &str,
+    known: impl IntoIterator<Item = &'a str>,
+) -> String {
     // Comparing takes the product of two lengths, and names can be of any length.
     let tail = |text: &str| text.chars().rev().take(128).collect::<String>();
     let wanted = tail(name);
-    match known.into_iter().min_by_key(|other| strsim::osa_distance(&wanted, &tail(other))) {
+    match known
+        .into_iter()
+        .min_by_key(|other| strsim::osa_distance(&wanted, &tail(other)))
+    {
         Some(nearest) => format!("there is no {kind} {name:?}; did you mean {nearest:?}?"),
         None => format!("there is no {kind} {name:?}"),
     }

@@ -1,7 +1,8 @@
 //! Cuts a graph into partitions for several devices and backends, and validates the cut.
 //!
-//! A [`Partitioner`] is told of [`DeviceSpec`]s and their [`BackendSpec`]s, and turns a graph into a [`Plan`]: a
-//! DAG of closed graphs, each with its logical devices. The same graph and settings always give the same plan.
+//! A [`Partitioner`] is told of [`DeviceSpec`]s and their [`BackendSpec`]s, and turns a graph into
+//! a [`Plan`]: a DAG of closed graphs, each with its logical devices. The same graph and settings
+//! always give the same plan.
 //!
 //! ```
 //! use tindra_ir::{Builder, DType, Tensor, TensorType};

@@ -8,9 +8,13 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    /// `constants` bytes held once, and `per_slot` bytes of inputs, outputs and scratch for each request in flight.
+    /// `constants` bytes held once, and `per_slot` bytes of inputs, outputs and scratch for each
+    /// request in flight.
     pub fn new(constants: usize, per_slot: usize) -> Self {
-        Self { constants, per_slot }
+        Self {
+            constants,
+            per_slot,
+        }
     }
 
     /// The bytes held once, however many slots and replicas there are.
@@ -25,7 +29,10 @@ impl Footprint {
 
     /// The bytes in all, with `slots` slots for each of `replication` instances.
     pub fn bytes(&self, slots: usize, replication: usize) -> usize {
-        self.per_slot.saturating_mul(slots).saturating_mul(replication).saturating_add(self.constants)
+        self.per_slot
+            .saturating_mul(slots)
+            .saturating_mul(replication)
+            .saturating_add(self.constants)
     }
 }
 
@@ -43,7 +50,8 @@ pub struct Outline {
 }
 
 impl Outline {
-    /// One instance on logical device 0, of unknown footprint, that is no entry and that nothing feeds.
+    /// One instance on logical device 0, of unknown footprint, that is no entry and that nothing
+    /// feeds.
     pub fn new(name: &str, backend: &str) -> Self {
         Self {
             name: name.to_owned(),
@@ -60,31 +68,46 @@ impl Outline {
     /// See [`Self::logical_devices`].
     #[must_use]
     pub fn with_logical_devices(self, devices: impl IntoIterator<Item = usize>) -> Self {
-        Self { logical_devices: devices.into_iter().collect(), ..self }
+        Self {
+            logical_devices: devices.into_iter().collect(),
+            ..self
+        }
     }
 
     /// See [`Self::device`].
     #[must_use]
     pub fn with_device(self, name: &str) -> Self {
-        Self { device: Some(name.to_owned()), ..self }
+        Self {
+            device: Some(name.to_owned()),
+            ..self
+        }
     }
 
     /// See [`Self::replication`].
     #[must_use]
     pub fn with_replication(self, replication: usize) -> Self {
-        Self { replication, ..self }
+        Self {
+            replication,
+            ..self
+        }
     }
 
     /// See [`Self::footprint`].
     #[must_use]
     pub fn with_footprint(self, footprint: Footprint) -> Self {
-        Self { footprint: Some(footprint), ..self }
+        Self {
+            footprint: Some(footprint),
+            ..self
+        }
     }
 
     /// See [`Self::producers`].
     #[must_use]
     pub fn with_producers(self, producers: impl IntoIterator<Item = usize>) -> Self {
-        Self { producers: producers.into_iter().collect(), ..self }
+        Self {
+            producers: producers.into_iter().collect(),
+            ..self
+        }
     }
 
     /// See [`Self::is_entry`].
@@ -103,7 +126,8 @@ impl Outline {
         &self.backend
     }
 
-    /// The logical devices that each hold a copy of it. Distinct logical devices are distinct physical ones.
+    /// The logical devices that each hold a copy of it. Distinct logical devices are distinct
+    /// physical ones.
     pub fn logical_devices(&self) -> &[usize] {
         &self.logical_devices
     }
@@ -134,6 +158,7 @@ impl Outline {
     }
 
     pub(crate) fn bytes(&self, slots: usize) -> usize {
-        self.footprint.map_or(0, |footprint| footprint.bytes(slots, self.replication))
+        self.footprint
+            .map_or(0, |footprint| footprint.bytes(slots, self.replication))
     }
 }

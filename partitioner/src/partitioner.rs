@@ -6,7 +6,10 @@ use crate::cost::Costs;
 use crate::cut::Cut;
 use crate::device::{backends, devices_of};
 use crate::modes::{self, Draft};
-use crate::{BackendSpec, Config, DeviceSpec, Error, Footprint, Outline, Partition, Plan, Result, Source, validate};
+use crate::{
+    BackendSpec, Config, DeviceSpec, Error, Footprint, Outline, Partition, Plan, Result, Source,
+    validate,
+};
 
 /// The slots where memory is limited or with peer transfers, unless set.
 const DEFAULT_SLOTS: usize = 2;
@@ -70,45 +73,62 @@ impl Partitioner {
     /// Sets the requests in flight to plan for; see [`Plan::slots`].
     #[must_use]
     pub fn with_slots(self, slots: usize) -> Self {
-        Self { slots: Some(slots), ..self }
+        Self {
+            slots: Some(slots),
+            ..self
+        }
     }
 
     /// Sets the instances on each device, for partitions whose configuration does not.
     #[must_use]
     pub fn with_replication(self, replication: usize) -> Self {
-        Self { replication, ..self }
+        Self {
+            replication,
+            ..self
+        }
     }
 
-    /// Copies the plan across the devices that are large enough, using at most `most_devices` in all (`usize::MAX`
-    /// for no cap). A plan that names a physical device is not copied.
+    /// Copies the plan across the devices that are large enough, using at most `most_devices` in
+    /// all (`usize::MAX` for no cap). A plan that names a physical device is not copied.
     #[must_use]
     pub fn with_saturation_up_to(self, most_devices: usize) -> Self {
-        Self { saturation: Some(most_devices), ..self }
+        Self {
+            saturation: Some(most_devices),
+            ..self
+        }
     }
 
     /// Says that tensors will go directly from device to device, which limits how many may.
     #[must_use]
     pub fn with_peer_transfers(self, peer_transfers: bool) -> Self {
-        Self { peer_transfers, ..self }
+        Self {
+            peer_transfers,
+            ..self
+        }
     }
 
-    /// Measures footprints even where memory is unlimited. That takes time, and a size for every symbol.
+    /// Measures footprints even where memory is unlimited. That takes time, and a size for every
+    /// symbol.
     #[must_use]
     pub fn with_measured_footprints(self, always_measures: bool) -> Self {
-        Self { always_measures, ..self }
+        Self {
+            always_measures,
+            ..self
+        }
     }
 
     /// Cuts the graph as it is. One that stays whole is moved into the plan untouched.
     ///
     /// # Errors
-    /// If a setting is out of range, no backend takes some node, memory is limited and a symbol has no size, or no cut
-    /// passes the rules of [`validate`].
+    /// If a setting is out of range, no backend takes some node, memory is limited and a symbol has
+    /// no size, or no cut passes the rules of [`validate`].
     pub fn partition(&self, graph: Graph) -> Result<Plan> {
         self.partition_with(graph, Ok)
     }
 
-    /// Cuts and optimises. `rewrite` must keep a graph's inputs and outputs. It is given the whole graph before
-    /// cutting; or, in configured mode, where names refer to the graph as written, each partition afterwards.
+    /// Cuts and optimises. `rewrite` must keep a graph's inputs and outputs. It is given the whole
+    /// graph before cutting; or, in configured mode, where names refer to the graph as written,
+    /// each partition afterwards.
     ///
     /// # Errors
     /// As for [`Self::partition`], and those of `rewrite`.
@@ -118,15 +138,28 @@ impl Partitioner {
         mut rewrite: impl FnMut(Graph) -> tindra_ir::Result<Graph>,
     ) -> Result<Plan> {
         self.check_settings()?;
-        let graph = if matches!(self.mode, Mode::Configured(_)) { graph } else { rewrite(graph)? };
+        let graph = if matches!(self.mode, Mode::Configured(_)) {
+            graph
+        } else {
+            rewrite(graph)?
+        };
         let signature = graph.signature().clone();
         let (partitions, outputs) = match &self.mode {
             Mode::Automatic => self.assemble(graph, modes::automatic)?,
             Mode::Balanced => self.assemble(graph, modes::balanced)?,
             Mode::Configured(config) => modes::configured(self, graph, config, &mut rewrite)?,
         };
-        let mut plan = Plan { signature, partitions, outputs, slots: self.fixed_slots() };
-        let outlines: Vec<Outline> = plan.partitions.iter().map(|partition| partition.outline.clone()).collect();
+        let mut plan = Plan {
+            signature,
+            partitions,
+            outputs,
+            slots: self.fixed_slots(),
+        };
+        let outlines: Vec<Outline> = plan
+            .partitions
+            .iter()
+            .map(|partition| partition.outline.clone())
+            .collect();
         self.validate(&outlines)?;
         for (partition, outline) in plan.partitions.iter_mut().zip(self.saturate(outlines)) {
             partition.outline = outline;
@@ -136,16 +169,23 @@ impl Partitioner {
 
     fn check_settings(&self) -> Result<()> {
         let is_rate = |rate: f64| rate > 0.0 && rate.is_finite();
-        let has_rates =
-            |backend: &&BackendSpec| is_rate(backend.operations_per_second) && is_rate(backend.bytes_per_second);
+        let has_rates = |backend: &&BackendSpec| {
+            is_rate(backend.operations_per_second) && is_rate(backend.bytes_per_second)
+        };
         let problem = if self.devices.is_empty() {
             "there are no devices to partition for".into()
         } else if self.slots == Some(0) {
             "the number of slots must be at least 1".into()
         } else if self.replication == 0 {
             "replication must be at least 1".into()
-        } else if let Some(backend) = backends(&self.devices).into_iter().find(|backend| !has_rates(backend)) {
-            format!("the rates of backend {:?} must be positive and finite", backend.name())
+        } else if let Some(backend) = backends(&self.devices)
+            .into_iter()
+            .find(|backend| !has_rates(backend))
+        {
+            format!(
+                "the rates of backend {:?} must be positive and finite",
+                backend.name()
+            )
         } else {
             return Ok(());
         };
@@ -154,7 +194,8 @@ impl Partitioner {
 
     fn fixed_slots(&self) -> Option<usize> {
         let limited = self.devices.iter().any(|device| device.memory().is_some());
-        self.slots.or((limited || self.peer_transfers).then_some(DEFAULT_SLOTS))
+        self.slots
+            .or((limited || self.peer_transfers).then_some(DEFAULT_SLOTS))
     }
 
     pub(crate) fn slots(&self) -> usize {
@@ -172,18 +213,33 @@ impl Partitioner {
     ) -> Result<(Vec<Partition>, Vec<Source>)> {
         let drafts = mode(self, &graph)?;
         let sets: Vec<_> = drafts.iter().map(|draft| draft.nodes.as_slice()).collect();
-        let cut = if sets.len() == 1 { Cut::whole(graph) } else { Cut::new(&graph, &sets)? };
+        let cut = if sets.len() == 1 {
+            Cut::whole(graph)
+        } else {
+            Cut::new(&graph, &sets)?
+        };
         let mut used = Vec::new();
         let mut partitions = Vec::new();
         for ((graph, inputs), draft) in cut.graphs.into_iter().zip(drafts) {
             let device = (draft.backend.name(), draft.device);
-            let logical = used.iter().position(|&other| other == device).unwrap_or(used.len());
+            let logical = used
+                .iter()
+                .position(|&other| other == device)
+                .unwrap_or(used.len());
             if logical == used.len() {
                 used.push(device);
             }
             let outline = Outline::new(&format!("p{}", partitions.len()), draft.backend.name());
-            let outline = outline.with_logical_devices([logical]).with_replication(self.replication);
-            partitions.push(self.complete(outline, draft.backend, graph, inputs, draft.footprint)?);
+            let outline = outline
+                .with_logical_devices([logical])
+                .with_replication(self.replication);
+            partitions.push(self.complete(
+                outline,
+                draft.backend,
+                graph,
+                inputs,
+                draft.footprint,
+            )?);
         }
         Ok((partitions, cut.outputs))
     }
@@ -208,43 +264,89 @@ impl Partitioner {
             outline.footprint = Some(self.measure(&graph, backend)?);
         }
         let costs = Costs::new(&graph, &self.sizes);
-        let estimated_seconds = graph.nodes().fold(0.0, |sum, node| sum + costs.seconds(node, backend));
-        Ok(Partition { outline, graph, inputs, estimated_seconds })
+        let estimated_seconds = graph
+            .nodes()
+            .fold(0.0, |sum, node| sum + costs.seconds(node, backend));
+        Ok(Partition {
+            outline,
+            graph,
+            inputs,
+            estimated_seconds,
+        })
     }
 
     pub(crate) fn is_limited(&self, backend: &BackendSpec) -> bool {
-        devices_of(&self.devices, backend.name()).iter().any(|device| device.memory().is_some())
+        devices_of(&self.devices, backend.name())
+            .iter()
+            .any(|device| device.memory().is_some())
     }
 
     pub(crate) fn measure(&self, graph: &Graph, backend: &BackendSpec) -> Result<Footprint> {
-        let dims = graph.inputs().iter().filter_map(|&input| graph.fact(input).shape()).flatten();
-        if let Some(symbol) = dims.filter_map(Dim::as_symbol).find(|symbol| self.sizes.get(symbol).is_none()) {
-            return Err(Error::Unbounded(symbol.name().unwrap_or_default().to_owned()));
+        let dims = graph
+            .inputs()
+            .iter()
+            .filter_map(|&input| graph.fact(input).shape())
+            .flatten();
+        if let Some(symbol) = dims
+            .filter_map(Dim::as_symbol)
+            .find(|symbol| self.sizes.get(symbol).is_none())
+        {
+            return Err(Error::Unbounded(
+                symbol.name().unwrap_or_default().to_owned(),
+            ));
         }
-        let unmeasurable = |reason: String| Error::Unmeasurable { backend: backend.name().to_owned(), reason };
+        let unmeasurable = |reason: String| Error::Unmeasurable {
+            backend: backend.name().to_owned(),
+            reason,
+        };
         let mut ports = 0usize;
-        for port in graph.signature().inputs().iter().chain(graph.signature().outputs()) {
+        for port in graph
+            .signature()
+            .inputs()
+            .iter()
+            .chain(graph.signature().outputs())
+        {
             let bytes = port.ty().tensor().and_then(|ty| ty.bytes(&self.sizes));
-            ports = ports.saturating_add(bytes.map_err(|error| unmeasurable(format!("{:?}: {error}", port.name())))?);
+            ports = ports.saturating_add(
+                bytes.map_err(|error| unmeasurable(format!("{:?}: {error}", port.name())))?,
+            );
         }
-        let memory = backend.capabilities.memory(graph, &self.sizes).map_err(unmeasurable)?;
-        Ok(Footprint::new(memory.constants(), ports.saturating_add(memory.arena())))
+        let memory = backend
+            .capabilities
+            .memory(graph, &self.sizes)
+            .map_err(unmeasurable)?;
+        Ok(Footprint::new(
+            memory.constants(),
+            ports.saturating_add(memory.arena()),
+        ))
     }
 
     /// The most copies that are still valid. Copy k of logical device i is i + kL.
     fn saturate(&self, outlines: Vec<Outline>) -> Vec<Outline> {
-        let Some(most_devices) = self.saturation else { return outlines };
-        let mut logical: Vec<usize> = outlines.iter().flat_map(|outline| outline.logical_devices.clone()).collect();
+        let Some(most_devices) = self.saturation else {
+            return outlines;
+        };
+        let mut logical: Vec<usize> = outlines
+            .iter()
+            .flat_map(|outline| outline.logical_devices.clone())
+            .collect();
         logical.sort_unstable();
         logical.dedup();
         let stride = logical.last().map_or(0, |last| last + 1);
         let copied = |copies: usize| -> Vec<Outline> {
-            let ids = |own: &[usize]| (0..copies).flat_map(|k| own.iter().map(move |id| id + k * stride)).collect();
-            let copy =
-                |outline: &Outline| Outline { logical_devices: ids(&outline.logical_devices), ..outline.clone() };
+            let ids = |own: &[usize]| {
+                (0..copies)
+                    .flat_map(|k| own.iter().map(move |id| id + k * stride))
+                    .collect()
+            };
+            let copy = |outline: &Outline| Outline {
+                logical_devices: ids(&outline.logical_devices),
+                ..outline.clone()
+            };
             outlines.iter().map(copy).collect()
         };
-        let counts: Vec<usize> = (2..=most_devices.min(self.devices.len()) / logical.len()).collect();
+        let counts: Vec<usize> =
+            (2..=most_devices.min(self.devices.len()) / logical.len()).collect();
         copied(1 + counts.partition_point(|&copies| self.validate(&copied(copies)).is_ok()))
     }
 }

@@ -17,8 +17,8 @@ pub enum Source {
         /// The index among its graph's outputs.
         output: usize,
     },
-    /// An empty `f32` tensor of shape `[0, n]`, where `n` is this symbol's size in the request. It tells a partition
-    /// a size that none of its other inputs has.
+    /// An empty `f32` tensor of shape `[0, n]`, where `n` is this symbol's size in the request. It
+    /// tells a partition a size that none of its other inputs has.
     Size(Symbol),
 }
 
@@ -83,13 +83,14 @@ impl Plan {
         self.partitions
     }
 
-    /// The source of each of the network's outputs: always a [`Source::Output`], and never the same one twice.
+    /// The source of each of the network's outputs: always a [`Source::Output`], and never the same
+    /// one twice.
     pub fn outputs(&self) -> &[Source] {
         &self.outputs
     }
 
-    /// The slots that were planned for: as set, or else 2 where memory is limited or with peer transfers. `None`
-    /// means that they are made on demand.
+    /// The slots that were planned for: as set, or else 2 where memory is limited or with peer
+    /// transfers. `None` means that they are made on demand.
     pub fn slots(&self) -> Option<usize> {
         self.slots
     }

@@ -1,5 +1,5 @@
-//! Where one thread sleeps until it is handed something. The waker decides what the sleeper gets, so a woken thread
-//! never has to compete for it.
+//! Where one thread sleeps until it is handed something. The waker decides what the sleeper gets,
+//! so a woken thread never has to compete for it.
 
 use std::time::Instant;
 
@@ -17,14 +17,24 @@ struct Tray<T> {
 
 impl<T> Bell<T> {
     pub(crate) fn new() -> Self {
-        Self { tray: Mutex::new(Tray { message: None, asleep: false }), rung: Condvar::new() }
+        Self {
+            tray: Mutex::new(Tray {
+                message: None,
+                asleep: false,
+            }),
+            rung: Condvar::new(),
+        }
     }
 
-    /// Leaves `message`, and tells whether the bell must be [rung](Self::ring) for it to be noticed.
+    /// Leaves `message`, and tells whether the bell must be [rung](Self::ring) for it to be
+    /// noticed.
     #[must_use]
     pub(crate) fn leave(&self, message: T) -> bool {
         let mut tray = lock(&self.tray);
-        debug_assert!(tray.message.is_none(), "a sleeper is handed one thing at a time");
+        debug_assert!(
+            tray.message.is_none(),
+            "a sleeper is handed one thing at a time"
+        );
         tray.message = Some(message);
         tray.asleep
     }

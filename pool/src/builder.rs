@@ -23,13 +23,19 @@ pub struct PoolBuilder {
 
 impl Default for PoolBuilder {
     fn default() -> Self {
-        Self { threads: None, intra_threads: 0, sub_pools: Vec::new(), handles: 128 }
+        Self {
+            threads: None,
+            intra_threads: 0,
+            sub_pools: Vec::new(),
+            handles: 128,
+        }
     }
 }
 
 impl PoolBuilder {
-    /// The most threads that compute at once, callers included: at most 4096. By default, as many as the process may
-    /// use, which respects its cgroup quota and affinity. With 0 there are no workers, and callers run everything.
+    /// The most threads that compute at once, callers included: at most 4096. By default, as many
+    /// as the process may use, which respects its cgroup quota and affinity. With 0 there are no
+    /// workers, and callers run everything.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = Some(threads);
         self
@@ -41,8 +47,9 @@ impl PoolBuilder {
         self
     }
 
-    /// Makes `threads` of the general threads look first at one `share` of the ranked requests, from 0 (the most
-    /// urgent) to 1. A sub-pool for the lower ranks keeps them moving: what it takes there gives way to nobody.
+    /// Makes `threads` of the general threads look first at one `share` of the ranked requests,
+    /// from 0 (the most urgent) to 1. A sub-pool for the lower ranks keeps them moving: what it
+    /// takes there gives way to nobody.
     pub fn sub_pool(mut self, threads: usize, share: Range<f64>) -> Self {
         self.sub_pools.push((threads, share));
         self
@@ -57,12 +64,18 @@ impl PoolBuilder {
     /// Starts the workers.
     ///
     /// # Errors
-    /// [`InvalidInput`](io::ErrorKind::InvalidInput) if the settings contradict each other, or the system's error if a
-    /// thread cannot start.
+    /// [`InvalidInput`](io::ErrorKind::InvalidInput) if the settings contradict each other, or the
+    /// system's error if a thread cannot start.
     pub fn build(self) -> io::Result<Pool> {
-        let workers = self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
-        let searchers = self.searchers(workers).map_err(|why| io::Error::new(io::ErrorKind::InvalidInput, why))?;
-        let pool = Pool { shared: Arc::new(Shared::new(searchers, workers > 0, self.handles)) };
+        let workers = self
+            .threads
+            .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+        let searchers = self
+            .searchers(workers)
+            .map_err(|why| io::Error::new(io::ErrorKind::InvalidInput, why))?;
+        let pool = Pool {
+            shared: Arc::new(Shared::new(searchers, workers > 0, self.handles)),
+        };
         for _ in 0..workers {
             pool.shared.lock().start_worker(&pool.shared)?;
         }
@@ -72,7 +85,9 @@ impl PoolBuilder {
     /// One for each place, general ones first.
     fn searchers(&self, workers: usize) -> Result<Vec<Searcher>, String> {
         if workers > MAX_THREADS {
-            return Err(format!("a pool has at most {MAX_THREADS} threads, not {workers}"));
+            return Err(format!(
+                "a pool has at most {MAX_THREADS} threads, not {workers}"
+            ));
         }
         if self.handles == 0 {
             return Err("a pool needs at least one handle".into());
@@ -80,17 +95,26 @@ impl PoolBuilder {
         let (places, intra) = (workers.max(1), self.intra_threads);
         let general = places.saturating_sub(intra);
         if general == 0 {
-            return Err(format!("{intra} intra threads leave no general one among {workers}"));
+            return Err(format!(
+                "{intra} intra threads leave no general one among {workers}"
+            ));
         }
         let mut searchers = Vec::with_capacity(places);
         for (threads, share) in &self.sub_pools {
             if !(0.0 <= share.start && share.start < share.end && share.end <= 1.0) {
-                return Err(format!("a sub-pool's share must be a part of 0..1, not {share:?}"));
+                return Err(format!(
+                    "a sub-pool's share must be a part of 0..1, not {share:?}"
+                ));
             }
             if *threads > general - searchers.len() {
-                return Err(format!("the sub-pools have more threads than the {general} general ones"));
+                return Err(format!(
+                    "the sub-pools have more threads than the {general} general ones"
+                ));
             }
-            searchers.resize(searchers.len() + threads, Searcher::new(true, Some(share.clone())));
+            searchers.resize(
+                searchers.len() + threads,
+                Searcher::new(true, Some(share.clone())),
+            );
         }
         searchers.resize(general, Searcher::new(true, None));
         searchers.resize(places, Searcher::new(false, None));

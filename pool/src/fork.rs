@@ -1,28 +1,33 @@
 //! Fork and join, without locks or allocation.
 //!
-//! Each place has a board. The place's holder *opens* a loop on it, others *enter* while it is open, and everybody
-//! claims pieces from one counter. The holder then *closes* the loop and waits for those inside to leave, which is
-//! what lets them call a closure on its stack. A board outlives every loop, so a leaving helper never touches freed
-//! memory, and its hot fields share one cache line, so a fork moves few lines between cores.
+//! Each place has a board. The place's holder *opens* a loop on it, others *enter* while it is
+//! open, and everybody claims pieces from one counter. The holder then *closes* the loop and waits
+//! for those inside to leave, which is what lets them call a closure on its stack. A board outlives
+//! every loop, so a leaving helper never touches freed memory, and its hot fields share one cache
+//! line, so a fork moves few lines between cores.
 //!
-//! Pieces are claimed from both ends. Two threads then each get one contiguous run, and much the same run in the next
-//! loop, whose data is still in their own caches.
+//! Pieces are claimed from both ends. Two threads then each get one contiguous run, and much the
+//! same run in the next loop, whose data is still in their own caches.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::NonNull;
 use std::time::Duration;
 
-use crate::sync::{AtomicU64, AtomicUsize, Condvar, Mutex, Ordering, Spinner, UnsafeCell, hint, lock, wait};
+use crate::sync::{
+    AtomicU64, AtomicUsize, Condvar, Mutex, Ordering, Spinner, UnsafeCell, hint, lock, wait,
+};
 use crate::worker::discard;
 
 /// A loop's body, called with a piece and a lane.
 pub(crate) type Body<'a> = dyn Fn(usize, usize) + Sync + 'a;
 
-/// The most pieces on a board at once, which leaves both halves of the claim counter room to overshoot.
+/// The most pieces on a board at once, which leaves both halves of the claim counter room to
+/// overshoot.
 pub(crate) const MAX_PIECES: usize = 1 << 30;
 
-/// A little longer than a piece: a join that takes more is waiting for a thread that is not running.
+/// A little longer than a piece: a join that takes more is waiting for a thread that is not
+/// running.
 const JOIN_SPIN: Duration = Duration::from_micros(250);
 
 const OPEN: usize = 1;
@@ -69,8 +74,8 @@ pub(crate) struct Board {
     emptied: Condvar,
 }
 
-// SAFETY: `body` points to a `Sync` closure. It is written only while the board is closed and empty, by the one holder
-// of the place, and read only by helpers inside.
+// SAFETY: `body` points to a `Sync` closure. It is written only while the board is closed and
+// empty, by the one holder of the place, and read only by helpers inside.
 unsafe impl Sync for Board {}
 // SAFETY: as above; the pointer owns nothing.
 unsafe impl Send for Board {}
@@ -88,8 +93,8 @@ impl Board {
         }
     }
 
-    /// Offers helpers those of the `pieces` that `claims` leaves while `share` runs, and returns the claims made by
-    /// the time that all of them have left. A helper's panic continues here.
+    /// Offers helpers those of the `pieces` that `claims` leaves while `share` runs, and returns
+    /// the claims made by the time that all of them have left. A helper's panic continues here.
     ///
     /// # Safety
     /// The caller must hold this board's place throughout, and have no other loop open on it.
@@ -101,8 +106,11 @@ impl Board {
         body: &Body<'_>,
         share: impl FnOnce(),
     ) -> Claims {
-        // SAFETY: only the lifetime changes, and `close` below outlasts every use of the pointer, even in a panic.
-        let body = unsafe { std::mem::transmute::<NonNull<Body<'_>>, NonNull<Body<'static>>>(NonNull::from(body)) };
+        // SAFETY: only the lifetime changes, and `close` below outlasts every use of the pointer,
+        // even in a panic.
+        let body = unsafe {
+            std::mem::transmute::<NonNull<Body<'_>>, NonNull<Body<'static>>>(NonNull::from(body))
+        };
         // SAFETY: the board is closed and empty, and the caller is its only writer.
         self.body.with_mut(|slot| unsafe { *slot = Some(body) });
         self.priority.store(priority, Ordering::Relaxed);
@@ -154,24 +162,39 @@ impl Board {
     }
 
     pub(crate) fn unclaimed(&self) -> usize {
-        Claims(self.claims.load(Ordering::Relaxed)).left_of(self.pieces.load(Ordering::Relaxed)).len()
+        Claims(self.claims.load(Ordering::Relaxed))
+            .left_of(self.pieces.load(Ordering::Relaxed))
+            .len()
     }
 
-    /// The priority of the open loop, if there is one. Like [`unclaimed`](Self::unclaimed), a hint to those outside.
+    /// The priority of the open loop, if there is one. Like [`unclaimed`](Self::unclaimed), a hint
+    /// to those outside.
     pub(crate) fn open_priority(&self) -> Option<i64> {
-        (self.state.load(Ordering::Relaxed) & OPEN != 0).then(|| self.priority.load(Ordering::Relaxed))
+        (self.state.load(Ordering::Relaxed) & OPEN != 0)
+            .then(|| self.priority.load(Ordering::Relaxed))
     }
 
-    /// Runs pieces of the open loop, if it still is, asking `carry_on` after each. Tells whether it got any.
+    /// Runs pieces of the open loop, if it still is, asking `carry_on` after each. Tells whether it
+    /// got any.
     pub(crate) fn help(&self, lane: usize, end: End, carry_on: impl Fn() -> bool) -> bool {
         let enter = |state| (state & OPEN != 0).then_some(state + HELPER);
-        if self.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, enter).is_err() {
+        if self
+            .state
+            .fetch_update(Ordering::Acquire, Ordering::Relaxed, enter)
+            .is_err()
+        {
             return false;
         }
         let mut claimed = false;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            // SAFETY: we are inside, so the holder neither writes `body` nor returns from `offer` until we leave.
-            let Some(body) = self.body.with(|body| unsafe { (*body).map(|body| body.as_ref()) }) else { return };
+            // SAFETY: we are inside, so the holder neither writes `body` nor returns from `offer`
+            // until we leave.
+            let Some(body) = self
+                .body
+                .with(|body| unsafe { (*body).map(|body| body.as_ref()) })
+            else {
+                return;
+            };
             while let Some(piece) = self.claim(end) {
                 claimed = true;
                 body(piece, lane);

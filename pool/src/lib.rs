@@ -1,10 +1,11 @@
 //! A thread pool in which urgent work overtakes bulk work.
 //!
-//! A pool has a fixed number of *places*, and a thread computes only while it holds one. Work belongs to a
-//! [`Request`], which has a priority. The thread that runs a request's task has a [`Seat`], through which it splits
-//! loops into pieces for idle threads to share. Between pieces, every thread gives way to a more urgent request: it
-//! either hands over its place or works on that request's pieces. So an urgent request has all the threads within
-//! about one piece, however long the loops that it interrupts.
+//! A pool has a fixed number of *places*, and a thread computes only while it holds one. Work
+//! belongs to a [`Request`], which has a priority. The thread that runs a request's task has a
+//! [`Seat`], through which it splits loops into pieces for idle threads to share. Between pieces,
+//! every thread gives way to a more urgent request: it either hands over its place or works on that
+//! request's pieces. So an urgent request has all the threads within about one piece, however long
+//! the loops that it interrupts.
 //!
 //! ```
 //! use std::sync::atomic::{AtomicUsize, Ordering};

@@ -1,6 +1,7 @@
 //! What only some systems can tell.
 
-/// The processor that this thread runs on, where that is known. It is a hint for placement, never for correctness.
+/// The processor that this thread runs on, where that is known. It is a hint for placement, never
+/// for correctness.
 pub(crate) fn current_cpu() -> Option<u32> {
     #[cfg(all(target_os = "linux", not(loom), not(miri)))]
     // SAFETY: `sched_getcpu` takes no arguments and touches none of our memory.

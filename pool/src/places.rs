@@ -1,7 +1,9 @@
-//! Who holds each place, who is waiting for one, and how free places are dealt out. All of it is under the pool's lock.
+//! Who holds each place, who is waiting for one, and how free places are dealt out. All of it is
+//! under the pool's lock.
 //!
-//! Threads are anonymous: being general, intra or in a sub-pool is a property of a place. A thread that gave its place
-//! away keeps its stack, so the pool starts a spare worker when a task has a place and every worker is stuck like that.
+//! Threads are anonymous: being general, intra or in a sub-pool is a property of a place. A thread
+//! that gave its place away keeps its stack, so the pool starts a spare worker when a task has a
+//! place and every worker is stuck like that.
 
 use std::collections::VecDeque;
 use std::io;
@@ -21,7 +23,8 @@ use crate::worker;
 /// The most workers beyond one for each place. Past it, tasks wait for a worker to come back.
 const MAX_SPARE_WORKERS: usize = 256;
 
-/// How long a waiter is left for the thread on its own processor to give way: a little over a piece.
+/// How long a waiter is left for the thread on its own processor to give way: a little over a
+/// piece.
 const NEIGHBOUR_FIRST: Duration = Duration::from_micros(300);
 
 pub(crate) type Task = Box<dyn FnOnce(&Seat<'_>) + Send>;
@@ -29,7 +32,8 @@ pub(crate) type Errand = Box<dyn FnOnce() + Send>;
 
 /// What a sleeping thread is woken for.
 pub(crate) enum Order {
-    /// To a waiter: carry on, in this place. `urgent_cpu` is where the more urgent thread that left it was running.
+    /// To a waiter: carry on, in this place. `urgent_cpu` is where the more urgent thread that left
+    /// it was running.
     Resume {
         place: usize,
         urgent_cpu: Option<u32>,
@@ -88,8 +92,19 @@ impl Places {
             max_handles,
             awaiting_handles: 0,
             free: (0..searchers.len()).rev().collect(),
-            max_workers: if has_workers { searchers.len() + MAX_SPARE_WORKERS } else { 0 },
-            places: searchers.into_iter().map(|s| Place { searcher: s, seated: NOBODY, just_left: NOBODY }).collect(),
+            max_workers: if has_workers {
+                searchers.len() + MAX_SPARE_WORKERS
+            } else {
+                0
+            },
+            places: searchers
+                .into_iter()
+                .map(|s| Place {
+                    searcher: s,
+                    seated: NOBODY,
+                    just_left: NOBODY,
+                })
+                .collect(),
             waiters: VecDeque::new(),
             errands: VecDeque::new(),
             parked: Vec::new(),
@@ -106,12 +121,25 @@ impl Places {
     }
 
     pub(crate) fn demand(&self, general: bool) -> i64 {
-        let waiter = self.waiters.front().filter(|_| general).map(|waiter| waiter.standing);
-        [waiter, self.ranking.best(general)].iter().flatten().map(|s| i64::from(s.priority)).max().unwrap_or(NOBODY)
+        let waiter = self
+            .waiters
+            .front()
+            .filter(|_| general)
+            .map(|waiter| waiter.standing);
+        [waiter, self.ranking.best(general)]
+            .iter()
+            .flatten()
+            .map(|s| i64::from(s.priority))
+            .max()
+            .unwrap_or(NOBODY)
     }
 
     pub(crate) fn top(&self) -> i64 {
-        self.places.iter().map(|place| place.seated).max().unwrap_or(NOBODY)
+        self.places
+            .iter()
+            .map(|place| place.seated)
+            .max()
+            .unwrap_or(NOBODY)
     }
 
     pub(crate) fn can_recruit(&self) -> bool {
@@ -122,17 +150,26 @@ impl Places {
         self.waiters.len()
     }
 
-    /// Seats a caller in a free general place. Nobody is passed over: places are free only while nobody can use them.
+    /// Seats a caller in a free general place. Nobody is passed over: places are free only while
+    /// nobody can use them.
     pub(crate) fn take_free(&mut self, standing: &Standing) -> Option<usize> {
-        let at = self.free.iter().rposition(|&place| self.places[place].searcher.general)?;
+        let at = self
+            .free
+            .iter()
+            .rposition(|&place| self.places[place].searcher.general)?;
         let place = self.free.remove(at);
         self.places[place].seated = standing.priority.into();
         Some(place)
     }
 
-    /// Takes back a place that was [vacated](Self::vacate) a moment ago, to assist from it, unless it has been dealt.
+    /// Takes back a place that was [vacated](Self::vacate) a moment ago, to assist from it, unless
+    /// it has been dealt.
     pub(crate) fn retake(&mut self, place: usize) -> bool {
-        self.free.iter().rposition(|&free| free == place).map(|at| self.free.remove(at)).is_some()
+        self.free
+            .iter()
+            .rposition(|&free| free == place)
+            .map(|at| self.free.remove(at))
+            .is_some()
     }
 
     pub(crate) fn vacate(&mut self, place: usize) {
@@ -143,24 +180,42 @@ impl Places {
 
     pub(crate) fn join_waiters(&mut self, standing: Standing) -> Arc<Bell<Order>> {
         let bell = Arc::new(Bell::new());
-        let at = self.waiters.partition_point(|waiter| waiter.standing.key() <= standing.key());
-        self.waiters.insert(at, Waiter { standing, bell: bell.clone(), cpu: current_cpu(), since: Instant::now() });
+        let at = self
+            .waiters
+            .partition_point(|waiter| waiter.standing.key() <= standing.key());
+        self.waiters.insert(
+            at,
+            Waiter {
+                standing,
+                bell: bell.clone(),
+                cpu: current_cpu(),
+                since: Instant::now(),
+            },
+        );
         bell
     }
 
     /// Returns `false` if the waiter has been dealt a place already.
     pub(crate) fn leave_waiters(&mut self, bell: &Arc<Bell<Order>>) -> bool {
-        let at = self.waiters.iter().position(|waiter| Arc::ptr_eq(&waiter.bell, bell));
+        let at = self
+            .waiters
+            .iter()
+            .position(|waiter| Arc::ptr_eq(&waiter.bell, bell));
         at.and_then(|at| self.waiters.remove(at)).is_some()
     }
 
     /// Whether the seat in `place` should give it up now.
     ///
-    /// A woken thread tends to return to the processor that it slept on. If another thread gave way, the waiter could
-    /// queue there behind bulk work for a whole time slice, beside an idle processor. So its neighbour goes first.
+    /// A woken thread tends to return to the processor that it slept on. If another thread gave
+    /// way, the waiter could queue there behind bulk work for a whole time slice, beside an idle
+    /// processor. So its neighbour goes first.
     pub(crate) fn should_give_way(&self, place: usize) -> bool {
         let (mine, demand) = (self.places[place].seated, self.demand(true));
-        let outranked = self.places.iter().filter(|other| other.seated != NOBODY && other.seated < demand).count();
+        let outranked = self
+            .places
+            .iter()
+            .filter(|other| other.seated != NOBODY && other.seated < demand)
+            .count();
         let prefers_another = self.waiters.front().is_some_and(|waiter| {
             i64::from(waiter.standing.priority) == demand
                 && waiter.cpu != current_cpu()
@@ -173,7 +228,9 @@ impl Places {
     pub(crate) fn recruit(&mut self, wanted: usize) {
         for _ in 0..wanted.min(self.free.len()).min(self.parked.len()) {
             // Intra places have the highest numbers, and nobody else can use them.
-            let at = (0..self.free.len()).max_by_key(|&at| self.free[at]).unwrap_or(0);
+            let at = (0..self.free.len())
+                .max_by_key(|&at| self.free[at])
+                .unwrap_or(0);
             let place = self.free.remove(at);
             self.order_worker(Order::Assist { place });
         }
@@ -189,7 +246,9 @@ impl Places {
 
     fn take_task(&mut self, place: usize) -> Option<Taken<Task>> {
         let place = &mut self.places[place];
-        self.ranking.take(&mut place.searcher).inspect(|taken| place.seated = taken.standing.priority.into())
+        self.ranking
+            .take(&mut place.searcher)
+            .inspect(|taken| place.seated = taken.standing.priority.into())
     }
 
     /// Gives each free place to the most urgent thing that can use it, and each errand to a worker.
@@ -205,7 +264,9 @@ impl Places {
             self.places[last].just_left = NOBODY;
         }
         while !self.errands.is_empty() && self.has_parked_worker(shared) {
-            let Some(errand) = self.errands.pop_front() else { break };
+            let Some(errand) = self.errands.pop_front() else {
+                break;
+            };
             self.order_worker(Order::Errand(errand));
         }
         while self.closing && !self.parked.is_empty() {
@@ -216,7 +277,11 @@ impl Places {
 
     fn deal_place(&mut self, place: usize, shared: &Arc<Shared>) -> bool {
         let searcher = &self.places[place].searcher;
-        let waiter = self.waiters.front().filter(|_| searcher.general).map(|waiter| waiter.standing);
+        let waiter = self
+            .waiters
+            .front()
+            .filter(|_| searcher.general)
+            .map(|waiter| waiter.standing);
         let task_is_next = self.ranking.best(searcher.general).is_some_and(|task| {
             waiter.is_none_or(|waiter| task.key() < waiter.key()) || self.ranking.shelters(searcher)
         });
@@ -227,17 +292,25 @@ impl Places {
             self.order_worker(Order::Run { place, taken });
             return true;
         }
-        let Some(waiter) = waiter.and_then(|_| self.waiters.pop_front()) else { return false };
+        let Some(waiter) = waiter.and_then(|_| self.waiters.pop_front()) else {
+            return false;
+        };
         let dealt = &mut self.places[place];
         dealt.seated = waiter.standing.priority.into();
-        let urgent_cpu = if dealt.just_left > dealt.seated { current_cpu() } else { None };
+        let urgent_cpu = if dealt.just_left > dealt.seated {
+            current_cpu()
+        } else {
+            None
+        };
         self.send(waiter.bell, Order::Resume { place, urgent_cpu });
         true
     }
 
-    /// Starts a spare worker if need be. Failing that, one of the existing workers takes the work later.
+    /// Starts a spare worker if need be. Failing that, one of the existing workers takes the work
+    /// later.
     fn has_parked_worker(&mut self, shared: &Arc<Shared>) -> bool {
-        !self.parked.is_empty() || (self.workers < self.max_workers && self.start_worker(shared).is_ok())
+        !self.parked.is_empty()
+            || (self.workers < self.max_workers && self.start_worker(shared).is_ok())
     }
 
     pub(crate) fn start_worker(&mut self, shared: &Arc<Shared>) -> io::Result<()> {

@@ -10,7 +10,8 @@ use crate::shared::Shared;
 use crate::sync::{has_passed, lock, wait};
 use crate::worker::{contain_panic, is_serving, run_queued};
 
-/// A set of places to compute in, and the workers that fill them. Dropping it [shuts it down](Self::shut_down).
+/// A set of places to compute in, and the workers that fill them. Dropping it [shuts it
+/// down](Self::shut_down).
 pub struct Pool {
     pub(crate) shared: Arc<Shared>,
 }
@@ -19,7 +20,8 @@ pub struct Pool {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Activity {
-    /// Worker threads. Spare ones start when tasks have places but the workers have given way or stepped aside.
+    /// Worker threads. Spare ones start when tasks have places but the workers have given way or
+    /// stepped aside.
     pub workers: usize,
     /// Workers that have nothing to do and use no processor time.
     pub parked: usize,
@@ -42,9 +44,11 @@ impl Pool {
         self.shared.boards.len()
     }
 
-    /// Takes a handle for a request, waiting for one if all are held. A higher `priority` is more urgent.
+    /// Takes a handle for a request, waiting for one if all are held. A higher `priority` is more
+    /// urgent.
     pub fn acquire(&self, priority: i32) -> Request {
-        self.acquire_until(priority, None).expect("only a deadline ends the wait early")
+        self.acquire_until(priority, None)
+            .expect("only a deadline ends the wait early")
     }
 
     /// As [`acquire`](Self::acquire), but gives up after `timeout`.
@@ -70,11 +74,15 @@ impl Pool {
             places.awaiting_handles -= 1;
         }
         let (handle, standing) = places.ranking.acquire(priority);
-        Some(Request { shared: self.shared.clone(), handle, standing })
+        Some(Request {
+            shared: self.shared.clone(),
+            handle,
+            standing,
+        })
     }
 
-    /// Runs `errand` soon on a worker that holds no place, so it may block but should not compute. Without workers, it
-    /// runs now on this thread.
+    /// Runs `errand` soon on a worker that holds no place, so it may block but should not compute.
+    /// Without workers, it runs now on this thread.
     pub fn spawn_blocking(&self, errand: impl FnOnce() + Send + 'static) {
         if self.shared.has_workers {
             self.shared.lock().errands.push_back(Box::new(errand));
@@ -83,8 +91,8 @@ impl Pool {
         }
     }
 
-    /// Prepares this thread to block on work in the pool: it [steps aside](step_aside) and, if the pool has no
-    /// workers, runs the queued tasks itself.
+    /// Prepares this thread to block on work in the pool: it [steps aside](step_aside) and, if the
+    /// pool has no workers, runs the queued tasks itself.
     pub fn before_waiting(&self) {
         step_aside();
         run_queued(&self.shared);
@@ -102,8 +110,8 @@ impl Pool {
         }
     }
 
-    /// Lets the workers finish the queued tasks and end, and waits for that unless it is called by one of them.
-    /// A request that outlives this still works, with a thread started for each task.
+    /// Lets the workers finish the queued tasks and end, and waits for that unless it is called by
+    /// one of them. A request that outlives this still works, with a thread started for each task.
     pub fn shut_down(&self) {
         self.shared.lock().closing = true;
         if is_serving(&self.shared) {
@@ -111,7 +119,9 @@ impl Pool {
         }
         step_aside();
         loop {
-            let Some(thread) = self.shared.lock().threads.pop() else { return };
+            let Some(thread) = self.shared.lock().threads.pop() else {
+                return;
+            };
             // Workers contain their tasks' panics.
             drop(thread.join());
         }
@@ -126,6 +136,8 @@ impl Drop for Pool {
 
 impl std::fmt::Debug for Pool {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Pool").field("threads", &self.threads()).finish_non_exhaustive()
+        f.debug_struct("Pool")
+            .field("threads", &self.threads())
+            .finish_non_exhaustive()
     }
 }

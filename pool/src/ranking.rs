@@ -1,5 +1,5 @@
-//! The active requests in order of urgency, their queues, and how a worker searches them. No threads here: the pool
-//! keeps this under its lock.
+//! The active requests in order of urgency, their queues, and how a worker searches them. No
+//! threads here: the pool keeps this under its lock.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -64,7 +64,11 @@ pub(crate) struct Searcher {
 
 impl Searcher {
     pub(crate) fn new(general: bool, share: Option<Range<f64>>) -> Self {
-        Self { general, share, cursor: 0 }
+        Self {
+            general,
+            share,
+            cursor: 0,
+        }
     }
 }
 
@@ -90,7 +94,13 @@ pub(crate) struct Ranking<T> {
 
 impl<T> Ranking<T> {
     pub(crate) fn new() -> Self {
-        Self { handles: Vec::new(), unused: Vec::new(), ranks: Vec::new(), arrivals: 0, queued: 0 }
+        Self {
+            handles: Vec::new(),
+            unused: Vec::new(),
+            ranks: Vec::new(),
+            arrivals: 0,
+            queued: 0,
+        }
     }
 
     pub(crate) fn active(&self) -> usize {
@@ -103,10 +113,20 @@ impl<T> Ranking<T> {
 
     pub(crate) fn acquire(&mut self, priority: i32) -> (HandleId, Standing) {
         self.arrivals += 1;
-        let standing = Standing { priority, arrival: self.arrivals, deadline: None };
+        let standing = Standing {
+            priority,
+            arrival: self.arrivals,
+            deadline: None,
+        };
         let index = self.unused.pop().unwrap_or_else(|| {
             let (inter, intra) = (VecDeque::new(), VecDeque::new());
-            self.handles.push(Handle { standing, held: true, inter, intra, inter_running: 0 });
+            self.handles.push(Handle {
+                standing,
+                held: true,
+                inter,
+                intra,
+                inter_running: 0,
+            });
             self.handles.len() - 1
         });
         self.handles[index].standing = standing;
@@ -116,7 +136,8 @@ impl<T> Ranking<T> {
     }
 
     fn rank_of(&self, standing: &Standing) -> usize {
-        self.ranks.partition_point(|&other| self.handles[other].standing.key() < standing.key())
+        self.ranks
+            .partition_point(|&other| self.handles[other].standing.key() < standing.key())
     }
 
     pub(crate) fn set_deadline(&mut self, handle: HandleId, deadline: Instant) {
@@ -136,7 +157,11 @@ impl<T> Ranking<T> {
 
     fn retire_if_drained(&mut self, index: usize) {
         let handle = &self.handles[index];
-        if !handle.held && handle.inter_running == 0 && handle.inter.is_empty() && handle.intra.is_empty() {
+        if !handle.held
+            && handle.inter_running == 0
+            && handle.inter.is_empty()
+            && handle.intra.is_empty()
+        {
             self.ranks.remove(self.rank_of(&handle.standing));
             self.unused.push(index);
         }
@@ -153,14 +178,18 @@ impl<T> Ranking<T> {
 
     /// The most urgent request that has a task for this kind of worker.
     pub(crate) fn best(&self, general: bool) -> Option<Standing> {
-        self.first_ready(0..self.active(), general).map(|handle| handle.standing)
+        self.first_ready(0..self.active(), general)
+            .map(|handle| handle.standing)
     }
 
     fn first_ready(&self, ranks: Range<usize>, general: bool) -> Option<&Handle<T>> {
         if self.queued == 0 {
             return None;
         }
-        self.ranks[ranks].iter().map(|&index| &self.handles[index]).find(|handle| handle.ready(general).is_some())
+        self.ranks[ranks]
+            .iter()
+            .map(|&index| &self.handles[index])
+            .find(|handle| handle.ready(general).is_some())
     }
 
     /// The ranks that the searcher's sub-pool owns: at least one, if there is any.
@@ -173,7 +202,8 @@ impl<T> Ranking<T> {
 
     /// Whether the searcher's next task would be a sheltered one.
     pub(crate) fn shelters(&self, searcher: &Searcher) -> bool {
-        self.own_ranks(searcher).is_some_and(|own| own.start > 0 && self.first_ready(own, true).is_some())
+        self.own_ranks(searcher)
+            .is_some_and(|own| own.start > 0 && self.first_ready(own, true).is_some())
     }
 
     /// Searches the sub-pool's own ranks, then all.
@@ -181,32 +211,51 @@ impl<T> Ranking<T> {
         if let Some(own) = self.own_ranks(searcher)
             && let Some(taken) = self.search(searcher, own.clone())
         {
-            return Some(Taken { sheltered: own.start > 0, ..taken });
+            return Some(Taken {
+                sheltered: own.start > 0,
+                ..taken
+            });
         }
         self.search(searcher, 0..self.active())
     }
 
-    /// Takes a task of the highest priority within `ranks`, rotating among equals from the searcher's cursor.
+    /// Takes a task of the highest priority within `ranks`, rotating among equals from the
+    /// searcher's cursor.
     fn search(&mut self, searcher: &mut Searcher, ranks: Range<usize>) -> Option<Taken<T>> {
-        let from = if ranks.contains(&searcher.cursor) { searcher.cursor } else { ranks.start };
+        let from = if ranks.contains(&searcher.cursor) {
+            searcher.cursor
+        } else {
+            ranks.start
+        };
         let Some(best) = self.first_ready(ranks.clone(), searcher.general) else {
             searcher.cursor = if from == ranks.start { ranks.end } else { from };
             return None;
         };
-        let (rank, kind) = (from..ranks.end).chain(ranks.start..from).find_map(|rank| {
-            let handle = &self.handles[self.ranks[rank]];
-            let kind = handle.ready(searcher.general)?;
-            (handle.standing.priority == best.standing.priority).then_some((rank, kind))
-        })?;
+        let (rank, kind) = (from..ranks.end)
+            .chain(ranks.start..from)
+            .find_map(|rank| {
+                let handle = &self.handles[self.ranks[rank]];
+                let kind = handle.ready(searcher.general)?;
+                (handle.standing.priority == best.standing.priority).then_some((rank, kind))
+            })?;
         searcher.cursor = rank + 1;
 
         let index = self.ranks[rank];
         let handle = &mut self.handles[index];
         let task = match kind {
-            Kind::Inter => handle.inter.pop_front().inspect(|_| handle.inter_running += 1),
+            Kind::Inter => handle
+                .inter
+                .pop_front()
+                .inspect(|_| handle.inter_running += 1),
             Kind::Intra => handle.intra.pop_front(),
         }?;
-        let taken = Taken { task, kind, handle: HandleId(index), standing: handle.standing, sheltered: false };
+        let taken = Taken {
+            task,
+            kind,
+            handle: HandleId(index),
+            standing: handle.standing,
+            sheltered: false,
+        };
         self.queued -= 1;
         self.retire_if_drained(index);
         Some(taken)

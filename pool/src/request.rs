@@ -11,8 +11,9 @@ use crate::worker::run_queued_unless_nested;
 
 /// One of a pool's handles, with a priority and two queues of tasks.
 ///
-/// *Inter* tasks are long, may block, and get a [`Seat`]; at most ten of a request's run at once. *Intra* tasks are
-/// short and never block. Dropping the request releases the handle once its queued tasks have run.
+/// *Inter* tasks are long, may block, and get a [`Seat`]; at most ten of a request's run at once.
+/// *Intra* tasks are short and never block. Dropping the request releases the handle once its
+/// queued tasks have run.
 pub struct Request {
     pub(crate) shared: Arc<Shared>,
     pub(crate) handle: HandleId,
@@ -20,12 +21,16 @@ pub struct Request {
 }
 
 impl Request {
-    /// Stops the request's threads from waiting after `deadline`. When there is no place for them, or theirs is
-    /// needed, they then carry on serially without one, and are expected to notice the time and return.
+    /// Stops the request's threads from waiting after `deadline`. When there is no place for them,
+    /// or theirs is needed, they then carry on serially without one, and are expected to notice the
+    /// time and return.
     #[must_use]
     pub fn with_deadline(mut self, deadline: Instant) -> Self {
         self.standing.deadline = Some(deadline);
-        self.shared.lock().ranking.set_deadline(self.handle, deadline);
+        self.shared
+            .lock()
+            .ranking
+            .set_deadline(self.handle, deadline);
         self
     }
 
@@ -34,8 +39,8 @@ impl Request {
         self.standing.priority
     }
 
-    /// Waits for a place, by priority and then arrival, and runs `task` in it on this thread. No worker is woken
-    /// unless the task shares a loop.
+    /// Waits for a place, by priority and then arrival, and runs `task` in it on this thread. No
+    /// worker is woken unless the task shares a loop.
     pub fn run<R>(&self, task: impl FnOnce(&Seat<'_>) -> R) -> R {
         struct Leave<'a>(&'a Seat<'a>, &'a Arc<Shared>);
         impl Drop for Leave<'_> {
@@ -80,6 +85,8 @@ impl Drop for Request {
 
 impl std::fmt::Debug for Request {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Request").field("priority", &self.priority()).finish_non_exhaustive()
+        f.debug_struct("Request")
+            .field("priority", &self.priority())
+            .finish_non_exhaustive()
     }
 }

@@ -28,12 +28,21 @@ struct Progress {
 }
 
 impl Request {
-    /// Runs `spawner`, then waits for every task that was spawned in the scope. A panic in any of them continues here.
+    /// Runs `spawner`, then waits for every task that was spawned in the scope. A panic in any of
+    /// them continues here.
     ///
-    /// A task that opens a scope [steps aside](step_aside) while it waits. A piece or an intra task must not open one.
-    pub fn scope<'env, R>(&'env self, spawner: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> R) -> R {
+    /// A task that opens a scope [steps aside](step_aside) while it waits. A piece or an intra task
+    /// must not open one.
+    pub fn scope<'env, R>(
+        &'env self,
+        spawner: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> R,
+    ) -> R {
         let progress = Arc::new((Mutex::new(Progress::default()), Condvar::new()));
-        let scope = Scope { request: self, progress, lifetimes: PhantomData };
+        let scope = Scope {
+            request: self,
+            progress,
+            lifetimes: PhantomData,
+        };
         let outcome = catch_unwind(AssertUnwindSafe(|| spawner(&scope)));
         step_aside();
         run_queued(&self.shared);
@@ -66,7 +75,8 @@ impl<'scope> Scope<'scope, '_> {
     fn push(&'scope self, kind: Kind, task: impl FnOnce(&Seat<'_>) + Send + 'scope) {
         let shared = self.progress.clone();
         lock(&shared.0).unfinished += 1;
-        // Boxed apart, so that no frame still has the task's borrows as arguments when the scope learns that it ended.
+        // Boxed apart, so that no frame still has the task's borrows as arguments when the scope
+        // learns that it ended.
         let mut task = Box::new(Some(task));
         let counted: Box<dyn FnOnce(&Seat<'_>) + Send + 'scope> = Box::new(move |seat| {
             let outcome = catch_unwind(AssertUnwindSafe(|| task.take().map(|task| task(seat))));
@@ -79,14 +89,19 @@ impl<'scope> Scope<'scope, '_> {
                 shared.1.notify_one();
             }
         });
-        // SAFETY: only the lifetime changes. `scope` does not return until the task has run and dropped its borrows.
-        let counted = unsafe { std::mem::transmute::<Box<dyn FnOnce(&Seat<'_>) + Send + 'scope>, Task>(counted) };
+        // SAFETY: only the lifetime changes. `scope` does not return until the task has run and
+        // dropped its borrows.
+        let counted = unsafe {
+            std::mem::transmute::<Box<dyn FnOnce(&Seat<'_>) + Send + 'scope>, Task>(counted)
+        };
         self.request.push(kind, counted);
     }
 }
 
 impl std::fmt::Debug for Scope<'_, '_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Scope").field("request", self.request).finish_non_exhaustive()
+        f.debug_struct("Scope")
+            .field("request", self.request)
+            .finish_non_exhaustive()
     }
 }

@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::Arc;
-// These guard a seat against being used from inside its own pieces; no protocol between threads rests on them.
+// These guard a seat against being used from inside its own pieces; no protocol between threads
+// rests on them.
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -49,13 +50,15 @@ pub(crate) fn is_in_piece() -> bool {
     matches!(DOING.with(Cell::get), Doing::Pieces)
 }
 
-/// Gives up the calling task's place, because the task is about to block. Other work can then use the place.
+/// Gives up the calling task's place, because the task is about to block. Other work can then use
+/// the place.
 ///
-/// The task takes one again at its next [`Seat::for_each`] or [`Seat::checkpoint`]. Outside a task, and inside a
-/// piece, this does nothing.
+/// The task takes one again at its next [`Seat::for_each`] or [`Seat::checkpoint`]. Outside a task,
+/// and inside a piece, this does nothing.
 pub fn step_aside() {
     if let Doing::Task(seat) = DOING.with(Cell::get) {
-        // SAFETY: `Seat::occupy` sets the pointer only for as long as it borrows the seat, further up this stack.
+        // SAFETY: `Seat::occupy` sets the pointer only for as long as it borrows the seat, further
+        // up this stack.
         let seat = unsafe { seat.as_ref() };
         if let Some(_exclusive) = seat.exclusive() {
             seat.leave(&mut seat.shared.lock());
@@ -70,7 +73,8 @@ pub struct Seat<'a> {
     /// The priority that others must exceed to be given way to.
     rank: i64,
     place: AtomicUsize,
-    /// The request whose limit on inter tasks this one counts against, until it first leaves its place.
+    /// The request whose limit on inter tasks this one counts against, until it first leaves its
+    /// place.
     handle: Option<HandleId>,
     counted: AtomicBool,
     /// Set while a call may change `place` or has a loop open.
@@ -99,16 +103,26 @@ impl<'a> Seat<'a> {
     }
 
     pub(crate) fn counted_against(self, handle: HandleId) -> Self {
-        Self { handle: Some(handle), counted: AtomicBool::new(true), ..self }
+        Self {
+            handle: Some(handle),
+            counted: AtomicBool::new(true),
+            ..self
+        }
     }
 
     pub(crate) fn sheltered(self) -> Self {
-        Self { rank: i64::MAX, ..self }
+        Self {
+            rank: i64::MAX,
+            ..self
+        }
     }
 
     /// For work that must neither wait nor give way: its loops run serially.
     pub(crate) fn serial(self) -> Self {
-        Self { busy: AtomicBool::new(true), ..self }
+        Self {
+            busy: AtomicBool::new(true),
+            ..self
+        }
     }
 
     /// Runs `task` as this thread's current one.
@@ -134,7 +148,8 @@ impl<'a> Seat<'a> {
         self.shared.boards.len()
     }
 
-    /// Gives way to more urgent requests, and returns when none needs this thread. Call it every 200 µs or so.
+    /// Gives way to more urgent requests, and returns when none needs this thread. Call it every
+    /// 200 µs or so.
     ///
     /// It costs a few loads when there is none. Inside a piece it does nothing.
     #[inline]
@@ -146,12 +161,14 @@ impl<'a> Seat<'a> {
         }
     }
 
-    /// Calls `body(piece, lane)` for each piece in `0..pieces`, on this thread and any others that are free, and
-    /// returns when all have ended. It gives way between pieces, so these should take 50 to 200 µs, and never block.
+    /// Calls `body(piece, lane)` for each piece in `0..pieces`, on this thread and any others that
+    /// are free, and returns when all have ended. It gives way between pieces, so these should take
+    /// 50 to 200 µs, and never block.
     ///
-    /// `lane` is below [`threads`](Self::threads), and pieces of this call that run at once have different lanes.
-    /// A loop inside a piece runs serially. If a piece panics, no more start, and the panic continues here.
-    /// Nothing is allocated, unless the thread has to hand over its place.
+    /// `lane` is below [`threads`](Self::threads), and pieces of this call that run at once have
+    /// different lanes. A loop inside a piece runs serially. If a piece panics, no more start, and
+    /// the panic continues here. Nothing is allocated, unless the thread has to hand over its
+    /// place.
     pub fn for_each(&self, pieces: usize, body: &(dyn Fn(usize, usize) + Sync)) {
         let Some(_exclusive) = self.exclusive() else {
             return (0..pieces).for_each(|piece| body(piece, 0));
@@ -165,13 +182,16 @@ impl<'a> Seat<'a> {
                 self.fork(pieces, body);
             } else {
                 for first in (0..pieces).step_by(MAX_PIECES) {
-                    self.fork((pieces - first).min(MAX_PIECES), &|piece, lane| body(first + piece, lane));
+                    self.fork((pieces - first).min(MAX_PIECES), &|piece, lane| {
+                        body(first + piece, lane)
+                    });
                 }
             }
         });
     }
 
-    /// Shares a loop. To hand over its place the thread closes the loop, and later opens the rest in its new place.
+    /// Shares a loop. To hand over its place the thread closes the loop, and later opens the rest
+    /// in its new place.
     fn fork(&self, pieces: usize, body: &Body<'_>) {
         let mut claims = Claims::default();
         while !claims.left_of(pieces).is_empty() {
@@ -182,15 +202,19 @@ impl<'a> Seat<'a> {
             let share = || {
                 loop {
                     recruit(self.shared, || board.unclaimed());
-                    let Some(piece) = board.claim(End::Front) else { return };
+                    let Some(piece) = board.claim(End::Front) else {
+                        return;
+                    };
                     body(piece, place);
                     if self.is_outranked(place) && self.assist_or_must_leave(place) {
                         return;
                     }
                 }
             };
-            // SAFETY: the place is this seat's, and `busy` keeps every other call from giving it up or using its board.
-            claims = unsafe { board.offer(self.standing.priority.into(), pieces, claims, body, share) };
+            // SAFETY: the place is this seat's, and `busy` keeps every other call from giving it up
+            // or using its board.
+            claims =
+                unsafe { board.offer(self.standing.priority.into(), pieces, claims, body, share) };
         }
     }
 
@@ -221,7 +245,9 @@ impl<'a> Seat<'a> {
     #[inline]
     fn give_way(&self) -> Option<usize> {
         match self.place() {
-            Some(place) if !self.is_outranked(place) || !self.assist_or_must_leave(place) => Some(place),
+            Some(place) if !self.is_outranked(place) || !self.assist_or_must_leave(place) => {
+                Some(place)
+            }
             _ => self.queue_for_place(),
         }
     }
@@ -248,9 +274,12 @@ impl<'a> Seat<'a> {
             None => bell.wait(None),
             order => order,
         };
-        let Some(Order::Resume { place, urgent_cpu }) = order else { unreachable!("waiters are only ever resumed") };
+        let Some(Order::Resume { place, urgent_cpu }) = order else {
+            unreachable!("waiters are only ever resumed")
+        };
         if urgent_cpu.is_some() && urgent_cpu == current_cpu() {
-            // We may have displaced the urgent thread that woke us, which would then wait out our time slice.
+            // We may have displaced the urgent thread that woke us, which would then wait out our
+            // time slice.
             std::thread::sleep(COURTESY);
         }
         Some(self.sit(place))
@@ -264,6 +293,9 @@ impl<'a> Seat<'a> {
 
 impl std::fmt::Debug for Seat<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Seat").field("priority", &self.standing.priority).field("place", &self.place()).finish()
+        f.debug_struct("Seat")
+            .field("priority", &self.standing.priority)
+            .field("place", &self.place())
+            .finish()
     }
 }

@@ -1,4 +1,5 @@
-//! What a pool's threads share: the state under its one lock, and a summary of it that they read without the lock.
+//! What a pool's threads share: the state under its one lock, and a summary of it that they read
+//! without the lock.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -23,7 +24,8 @@ pub(crate) struct Shared {
     pub(crate) has_workers: bool,
 }
 
-/// Hints, written under the lock. A stale one delays a decision by a piece; decisions themselves take the lock.
+/// Hints, written under the lock. A stale one delays a decision by a piece; decisions themselves
+/// take the lock.
 struct Signals {
     demand: AtomicI64,
     intra_demand: hint::AtomicI64,
@@ -42,7 +44,10 @@ impl Shared {
         Self {
             handle_freed: Condvar::new(),
             signals: CachePadded::new(signals),
-            boards: searchers.iter().map(|_| CachePadded::new(Board::new())).collect(),
+            boards: searchers
+                .iter()
+                .map(|_| CachePadded::new(Board::new()))
+                .collect(),
             general_places: searchers.iter().filter(|searcher| searcher.general).count(),
             has_workers,
             places: CachePadded::new(Mutex::new(Places::new(searchers, has_workers, handles))),
@@ -50,7 +55,10 @@ impl Shared {
     }
 
     pub(crate) fn lock(self: &Arc<Self>) -> Locked<'_> {
-        Locked { shared: self, guard: Some(lock(&self.places)) }
+        Locked {
+            shared: self,
+            guard: Some(lock(&self.places)),
+        }
     }
 
     /// The highest priority that is waiting for a place like `place`.
@@ -84,13 +92,16 @@ impl Shared {
                 }
             )*};
         }
-        update!(demand = places.demand(true), intra_demand = places.demand(false));
+        update!(
+            demand = places.demand(true),
+            intra_demand = places.demand(false)
+        );
         update!(top = places.top(), recruitable = places.can_recruit());
     }
 }
 
-/// The pool's lock. Letting go of it deals out the free places and wakes whoever got one, so no change can leave work
-/// waiting beside an idle place.
+/// The pool's lock. Letting go of it deals out the free places and wakes whoever got one, so no
+/// change can leave work waiting beside an idle place.
 pub(crate) struct Locked<'a> {
     shared: &'a Arc<Shared>,
     guard: Option<MutexGuard<'a, Places>>,
@@ -112,12 +123,15 @@ impl DerefMut for Locked<'_> {
 
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
-        let Some(mut places) = self.guard.take() else { return };
+        let Some(mut places) = self.guard.take() else {
+            return;
+        };
         places.deal(self.shared);
         self.shared.publish(&places);
         let has_handle_for_waiter = places.awaiting_handles > 0 && places.has_free_handle();
         let bells = std::mem::take(&mut places.to_ring);
-        // Ringing is a system call, and the woken thread may displace this one: neither should happen under the lock.
+        // Ringing is a system call, and the woken thread may displace this one: neither should
+        // happen under the lock.
         drop(places);
         for bell in bells {
             bell.ring();

@@ -1,5 +1,5 @@
-//! Every primitive that the pool's protocols rest on. Under `cfg(loom)` they become loom's, so that the models check
-//! the code that ships.
+//! Every primitive that the pool's protocols rest on. Under `cfg(loom)` they become loom's, so that
+//! the models check the code that ships.
 
 use std::sync::PoisonError;
 use std::time::{Duration, Instant};
@@ -13,8 +13,8 @@ pub(crate) use base::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize, Ordering}
 pub(crate) use base::sync::{Condvar, Mutex, MutexGuard};
 pub(crate) use base::{thread, thread_local};
 
-/// Atomics that only steer threads towards work, and never become loom's. Any value in them is safe, and trying every
-/// stale one would leave a model no time for the protocols.
+/// Atomics that only steer threads towards work, and never become loom's. Any value in them is
+/// safe, and trying every stale one would leave a model no time for the protocols.
 pub(crate) mod hint {
     pub(crate) use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
 }
@@ -25,12 +25,19 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Waits once for a signal, but no longer than until `deadline`.
-pub(crate) fn wait<'a, T>(signal: &Condvar, guard: MutexGuard<'a, T>, deadline: Option<Instant>) -> MutexGuard<'a, T> {
+pub(crate) fn wait<'a, T>(
+    signal: &Condvar,
+    guard: MutexGuard<'a, T>,
+    deadline: Option<Instant>,
+) -> MutexGuard<'a, T> {
     match deadline {
         None => signal.wait(guard).unwrap_or_else(PoisonError::into_inner),
         Some(deadline) => {
             let left = deadline.saturating_duration_since(Instant::now());
-            signal.wait_timeout(guard, left).unwrap_or_else(PoisonError::into_inner).0
+            signal
+                .wait_timeout(guard, left)
+                .unwrap_or_else(PoisonError::into_inner)
+                .0
         }
     }
 }
@@ -61,7 +68,8 @@ impl<T> UnsafeCell<T> {
     }
 }
 
-/// A bounded busy wait. The clock is first read after some rounds, so that the shortest waits never pay for it.
+/// A bounded busy wait. The clock is first read after some rounds, so that the shortest waits never
+/// pay for it.
 pub(crate) struct Spinner {
     rounds: u32,
     since: Option<Instant>,
@@ -71,10 +79,14 @@ impl Spinner {
     const ROUNDS_PER_READING: u32 = 64;
 
     pub(crate) fn new() -> Self {
-        Self { rounds: 0, since: None }
+        Self {
+            rounds: 0,
+            since: None,
+        }
     }
 
-    /// Pauses for a moment, or returns `false` once `budget` is spent. Loom has no clock, and gets one round.
+    /// Pauses for a moment, or returns `false` once `budget` is spent. Loom has no clock, and gets
+    /// one round.
     pub(crate) fn spin(&mut self, budget: Duration) -> bool {
         self.rounds = self.rounds.wrapping_add(1);
         if cfg!(loom) {

@@ -29,7 +29,8 @@ pub(crate) fn serve(shared: &Arc<Shared>, bell: &Arc<Bell<Order>>) {
         match bell.wait(None) {
             Some(Order::Run { place, taken }) => {
                 let (mut places, place) = run_task(shared, place, taken);
-                // With nothing else to do, keep the place for a while: the next task or loop is often close.
+                // With nothing else to do, keep the place for a while: the next task or loop is
+                // often close.
                 match place.filter(|&place| places.demand(true) == NOBODY && places.retake(place)) {
                     Some(place) => {
                         drop(places);
@@ -55,7 +56,8 @@ fn assist_then_park(shared: &Arc<Shared>, place: usize, bell: &Arc<Bell<Order>>)
     places.parked.push(bell.clone());
 }
 
-/// Returns with the lock held and the task's last place vacated, so that the caller can be first in line for it.
+/// Returns with the lock held and the task's last place vacated, so that the caller can be first in
+/// line for it.
 fn run_task(shared: &Arc<Shared>, place: usize, taken: Taken<Task>) -> (Locked<'_>, Option<usize>) {
     let seat = Seat::new(shared, taken.standing, Some(place));
     let seat = match taken.kind {
@@ -77,25 +79,30 @@ pub(crate) fn contain_panic(work: impl FnOnce()) {
     discard(catch_unwind(AssertUnwindSafe(work)).err());
 }
 
-/// Drops a panic that nobody will see. That can panic in turn, which must not unwind past a wait for borrowers.
+/// Drops a panic that nobody will see. That can panic in turn, which must not unwind past a wait
+/// for borrowers.
 pub(crate) fn discard(panic: Option<Box<dyn Any + Send>>) {
     std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
 }
 
-/// In a pool without workers, runs queued tasks on this thread while the place is free. If it is not, its holder will.
+/// In a pool without workers, runs queued tasks on this thread while the place is free. If it is
+/// not, its holder will.
 pub(crate) fn run_queued(shared: &Arc<Shared>) {
     if shared.has_workers {
         return;
     }
     let outer = SERVING.with(|serving| serving.replace(Arc::as_ptr(shared).addr()));
     loop {
-        let Some((place, taken)) = shared.lock().take_for_caller() else { break };
+        let Some((place, taken)) = shared.lock().take_for_caller() else {
+            break;
+        };
         drop(run_task(shared, place, taken));
     }
     SERVING.with(|serving| serving.set(outer));
 }
 
-/// As [`run_queued`], but leaves the tasks to a loop further up this stack, so that a chain of tasks does not recurse.
+/// As [`run_queued`], but leaves the tasks to a loop further up this stack, so that a chain of
+/// tasks does not recurse.
 pub(crate) fn run_queued_unless_nested(shared: &Arc<Shared>) {
     if !shared.has_workers && !is_serving(shared) {
         run_queued(shared);

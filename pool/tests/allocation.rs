@@ -29,7 +29,10 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn a_warm_request_with_loops_allocates_nothing() {
     let pool = tindra_pool::Pool::builder().threads(2).build().unwrap();
-    let request = || pool.acquire(0).run(|seat| (0..200).for_each(|pieces| seat.for_each(pieces, &|_, _| {})));
+    let request = || {
+        pool.acquire(0)
+            .run(|seat| (0..200).for_each(|pieces| seat.for_each(pieces, &|_, _| {})))
+    };
     request();
     let before = ALLOCATIONS.get();
     (0..20).for_each(|_| request());

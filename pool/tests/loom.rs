@@ -18,7 +18,8 @@ unsafe impl Sync for Plain {}
 impl Plain {
     fn add(&self) -> usize {
         // SAFETY: loom panics before a racing access happens.
-        self.0.with_mut(|count| unsafe { count.replace(*count + 1) })
+        self.0
+            .with_mut(|count| unsafe { count.replace(*count + 1) })
     }
 }
 
@@ -36,7 +37,8 @@ fn threads(threads: usize) -> PoolBuilder {
 fn joining_pieces() {
     model(2, threads(2), |pool| {
         let pieces = [Plain::default(), Plain::default()];
-        pool.acquire(0).run(|seat| seat.for_each(2, &|piece, _| _ = pieces[piece].add()));
+        pool.acquire(0)
+            .run(|seat| seat.for_each(2, &|piece, _| _ = pieces[piece].add()));
         assert_eq!(pieces.map(|piece| piece.add()), [1, 1]);
     });
 }
@@ -65,8 +67,14 @@ fn sleeping_against_waking() {
     });
 }
 
-/// Runs a loop during whose first piece an urgent request arrives. Pieces yield, or loom would not try letting it in.
-fn interrupted(pool: &Pool, pieces: usize, urgent: impl FnOnce() + Send + 'static, body: impl Fn(usize) + Sync) {
+/// Runs a loop during whose first piece an urgent request arrives. Pieces yield, or loom would not
+/// try letting it in.
+fn interrupted(
+    pool: &Pool,
+    pieces: usize,
+    urgent: impl FnOnce() + Send + 'static,
+    body: impl Fn(usize) + Sync,
+) {
     let (request, thread) = (pool.acquire(1), std::sync::Mutex::new(None));
     let arrival = std::sync::Mutex::new(Some(move || request.run(|_| urgent())));
     pool.acquire(0).run(|seat| {

@@ -5,14 +5,15 @@ use tindra_ir::{Builder, Constant, Graph, NodeId, Op, Result, ValueId};
 /// The constant that a value is, or is widened from.
 pub fn stored(graph: &Graph, value: ValueId) -> Option<&Constant> {
     match graph.definition(value)? {
-        (Op::Cast(cast), &[narrow]) => graph
-            .constant(narrow)
-            .filter(|own| own.dtype().is_float() && (16..cast.to.bits()).contains(&own.dtype().bits())),
+        (Op::Cast(cast), &[narrow]) => graph.constant(narrow).filter(|own| {
+            own.dtype().is_float() && (16..cast.to.bits()).contains(&own.dtype().bits())
+        }),
         _ => graph.constant(value),
     }
 }
 
-/// A copy under way. Constants are copied when they are first read, so that those which are replaced vanish.
+/// A copy under way. Constants are copied when they are first read, so that those which are
+/// replaced vanish.
 pub struct Copier<'g> {
     pub source: &'g Graph,
     pub builder: Builder,
@@ -21,9 +22,14 @@ pub struct Copier<'g> {
 
 impl<'g> Copier<'g> {
     pub fn new(source: &'g Graph) -> Result<Self> {
-        let mut copier = Self { source, builder: Builder::new(), copies: vec![None; source.values().len()] };
+        let mut copier = Self {
+            source,
+            builder: Builder::new(),
+            copies: vec![None; source.values().len()],
+        };
         for (port, &input) in source.signature().inputs().iter().zip(source.inputs()) {
-            copier.copies[input.index()] = Some(copier.builder.input(port.name(), port.ty().clone())?);
+            copier.copies[input.index()] =
+                Some(copier.builder.input(port.name(), port.ty().clone())?);
         }
         Ok(copier)
     }
@@ -31,7 +37,12 @@ impl<'g> Copier<'g> {
     /// The nodes that the caller must copy or replace, in order.
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> + use<'g> {
         let source = self.source;
-        source.nodes().filter(|&node| source.results(node).first().is_none_or(|&value| stored(source, value).is_none()))
+        source.nodes().filter(|&node| {
+            source
+                .results(node)
+                .first()
+                .is_none_or(|&value| stored(source, value).is_none())
+        })
     }
 
     /// What a value has become.
@@ -43,7 +54,11 @@ impl<'g> Copier<'g> {
     }
 
     pub fn operands(&mut self, node: NodeId) -> Result<Vec<ValueId>> {
-        self.source.operands(node).iter().map(|&operand| self.value(operand)).collect()
+        self.source
+            .operands(node)
+            .iter()
+            .map(|&operand| self.value(operand))
+            .collect()
     }
 
     pub fn copy(&mut self, node: NodeId) -> Result<()> {
@@ -53,7 +68,10 @@ impl<'g> Copier<'g> {
 
     /// Adds a node that takes the place and the names of an old one.
     pub fn replace(&mut self, node: NodeId, op: Op, operands: &[ValueId]) -> Result<()> {
-        let new = self.builder.node(op, operands).map_err(|error| error.at(self.source.describe(node)))?;
+        let new = self
+            .builder
+            .node(op, operands)
+            .map_err(|error| error.at(self.source.describe(node)))?;
         if let Some(name) = self.source.node_name(node) {
             self.builder.name_node(new, name);
         }
@@ -90,7 +108,10 @@ impl<'g> Copier<'g> {
             let value = self.value(output)?;
             self.builder.output(port.name(), value)?;
         }
-        self.source.signature().folded_inputs().for_each(|name| self.builder.folded_input(name));
+        self.source
+            .signature()
+            .folded_inputs()
+            .for_each(|name| self.builder.folded_input(name));
         self.builder.finish()
     }
 }

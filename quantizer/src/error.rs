@@ -15,7 +15,9 @@ pub enum Error {
         problem: String,
     },
     /// A profile was taken of another graph.
-    #[error("the profile is of another model (hash {found}, not {expected}); profile this one again")]
+    #[error(
+        "the profile is of another model (hash {found}, not {expected}); profile this one again"
+    )]
     #[non_exhaustive]
     WrongGraph {
         /// The hash of the graph at hand.

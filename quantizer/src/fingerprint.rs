@@ -1,4 +1,5 @@
-//! The hash by which a profile knows its model. It is taken before any rewriting, which later releases may change.
+//! The hash by which a profile knows its model. It is taken before any rewriting, which later
+//! releases may change.
 
 use std::io::{self, Read};
 
@@ -10,7 +11,12 @@ const BUFFER_BYTES: usize = 1 << 20;
 /// Changes with any byte.
 pub fn of_bytes(mut source: impl Read) -> io::Result<String> {
     let (mut hasher, mut buffer) = (Xxh64::new(0), Vec::with_capacity(BUFFER_BYTES));
-    while source.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut buffer)? > 0 {
+    while source
+        .by_ref()
+        .take(BUFFER_BYTES as u64)
+        .read_to_end(&mut buffer)?
+        > 0
+    {
         hasher.update(&buffer);
         buffer.clear();
     }
@@ -38,7 +44,11 @@ fn feed_names_and_weights(graph: &Graph, hasher: &mut Xxh64, buffer: &mut [u8]) 
                 hasher.update(piece);
             }
         }
-        graph.op(node).bodies().into_iter().try_for_each(|body| feed_names_and_weights(body, hasher, buffer))?;
+        graph
+            .op(node)
+            .bodies()
+            .into_iter()
+            .try_for_each(|body| feed_names_and_weights(body, hasher, buffer))?;
     }
     Ok(())
 }

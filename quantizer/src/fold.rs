@@ -1,4 +1,5 @@
-//! Folds the scales and shifts that follow a layer, as a batch norm leaves them, into its weights and bias.
+//! Folds the scales and shifts that follow a layer, as a batch norm leaves them, into its weights
+//! and bias.
 
 use std::collections::HashSet;
 
@@ -15,7 +16,8 @@ pub fn fold(graph: &Graph) -> Result<Graph> {
         if absorbed.contains(&node) {
             continue;
         }
-        match Layer::at(graph, node).and_then(|layer| Some((Affine::after(graph, &layer)?, layer))) {
+        match Layer::at(graph, node).and_then(|layer| Some((Affine::after(graph, &layer)?, layer)))
+        {
             Some((affine, layer)) => {
                 affine.apply(&layer, &mut copier)?;
                 absorbed.extend(affine.steps);
@@ -40,8 +42,16 @@ impl Affine {
             return None;
         }
         let channels = layer.runs().0 * layer.groups(graph);
-        let shifts = if operands.len() > 2 { layer.bias(graph)?.1 } else { vec![0.0; channels] };
-        let mut affine = Self { steps: Vec::new(), factors: vec![1.0; channels], shifts };
+        let shifts = if operands.len() > 2 {
+            layer.bias(graph)?.1
+        } else {
+            vec![0.0; channels]
+        };
+        let mut affine = Self {
+            steps: Vec::new(),
+            factors: vec![1.0; channels],
+            shifts,
+        };
         // Scaling would make a second copy of weights that others read.
         let may_scale = graph.sole_reader(operands[1]).is_some();
         let mut value = layer.result(graph);
@@ -56,7 +66,16 @@ impl Affine {
                 };
                 (factor.is_finite() && shift.is_finite()).then_some((factor, shift))
             };
-            let Some(next) = affine.factors.iter().zip(&affine.shifts).zip(numbers).map(step).collect() else { break };
+            let Some(next) = affine
+                .factors
+                .iter()
+                .zip(&affine.shifts)
+                .zip(numbers)
+                .map(step)
+                .collect()
+            else {
+                break;
+            };
             (affine.factors, affine.shifts) = next;
             affine.steps.push(node);
             value = graph.results(node)[0];
@@ -74,21 +93,36 @@ impl Affine {
         let (op, old) = (graph.op(layer.node).clone(), graph.operands(layer.node));
         let mut operands = vec![copier.value(old[0])?];
         if self.scales() {
-            operands.push(copier.builder.constant(self.scaled(layer, layer.groups(graph))?)?);
-            graph.value_name(old[1]).inspect(|name| copier.builder.name_value(operands[1], name));
+            operands.push(
+                copier
+                    .builder
+                    .constant(self.scaled(layer, layer.groups(graph))?)?,
+            );
+            graph
+                .value_name(old[1])
+                .inspect(|name| copier.builder.name_value(operands[1], name));
         } else {
             operands.push(copier.value(old[1])?);
         }
         let has_bias = self.shifts.iter().any(|&shift| shift != 0.0);
-        let bias = has_bias.then(|| copier.builder.constant(Tensor::vector(self.shifts.clone()))).transpose()?;
+        let bias = has_bias
+            .then(|| copier.builder.constant(Tensor::vector(self.shifts.clone())))
+            .transpose()?;
         operands.extend(bias.filter(|_| layer.is_convolution(graph)));
         let mut result = copier.builder.add(op, &operands)?;
         // The layer keeps its name, though its result takes that of the last step's.
-        if let Some((node, label)) = copier.builder.graph().producer(result).zip(graph.label(layer.node)) {
+        if let Some((node, label)) = copier
+            .builder
+            .graph()
+            .producer(result)
+            .zip(graph.label(layer.node))
+        {
             copier.builder.name_node(node, label);
         }
         if let Some(bias) = bias.filter(|_| !layer.is_convolution(graph)) {
-            result = copier.builder.add(Op::Binary(BinaryOp::Add), &[result, bias])?;
+            result = copier
+                .builder
+                .add(Op::Binary(BinaryOp::Add), &[result, bias])?;
         }
         copier.set(graph.results(self.steps[self.steps.len() - 1])[0], result);
         Ok(())
@@ -97,7 +131,10 @@ impl Affine {
     fn scaled(&self, layer: &Layer, groups: usize) -> Result<Tensor> {
         let (mut weights, (positions, run)) = (floats(&layer.weights)?, layer.runs());
         let group_length = weights.len() / groups;
-        for (group, factors) in weights.chunks_mut(group_length).zip(self.factors.chunks(positions)) {
+        for (group, factors) in weights
+            .chunks_mut(group_length)
+            .zip(self.factors.chunks(positions))
+        {
             for (run, factor) in group.chunks_mut(run).zip(factors.iter().cycle()) {
                 run.iter_mut().for_each(|weight| *weight *= factor);
             }

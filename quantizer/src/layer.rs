@@ -49,12 +49,25 @@ impl Layer {
             },
             Op::Gather { axis } => {
                 let shape = weights(0)?.shape();
-                let (axis, count) = (resolve_axis(*axis, shape.len()).ok()?, shape.iter().product::<usize>());
-                (count >= LEAST_TABLE && count / shape[axis] >= LEAST_ROW).then_some((Role::Table, 0, axis))?
+                let (axis, count) = (
+                    resolve_axis(*axis, shape.len()).ok()?,
+                    shape.iter().product::<usize>(),
+                );
+                (count >= LEAST_TABLE && count / shape[axis] >= LEAST_ROW).then_some((
+                    Role::Table,
+                    0,
+                    axis,
+                ))?
             }
             _ => return None,
         };
-        Some(Self { node, role, slot, weights: weights(slot)?.clone(), axis })
+        Some(Self {
+            node,
+            role,
+            slot,
+            weights: weights(slot)?.clone(),
+            axis,
+        })
     }
 
     pub fn result(&self, graph: &Graph) -> ValueId {
@@ -71,7 +84,11 @@ impl Layer {
 
     /// The groups whose output channels share each position along the weights' axis.
     pub fn groups(&self, graph: &Graph) -> usize {
-        if let Op::ConvTranspose(conv) = graph.op(self.node) { conv.groups } else { 1 }
+        if let Op::ConvTranspose(conv) = graph.op(self.node) {
+            conv.groups
+        } else {
+            1
+        }
     }
 
     /// The number of positions along the weights' axis, and of consecutive elements at each.
@@ -80,8 +97,8 @@ impl Layer {
         (shape[self.axis], shape[self.axis + 1..].iter().product())
     }
 
-    /// A number for each output channel of a convolution or a product by a matrix, if `value` is a constant that
-    /// broadcasts against its result as just that.
+    /// A number for each output channel of a convolution or a product by a matrix, if `value` is a
+    /// constant that broadcasts against its result as just that.
     pub fn per_channel(&self, graph: &Graph, value: ValueId) -> Option<Vec<f32>> {
         let constant = graph.constant(value)?;
         let (rank, from_back) = match self.is_convolution(graph) {
@@ -89,25 +106,48 @@ impl Layer {
             false => (graph.fact(self.result(graph)).rank().unwrap_or(1), 0),
         };
         let channels = self.runs().0 * self.groups(graph);
-        let fits = |(axis, &size): (usize, &usize)| size == 1 || (axis, size) == (from_back, channels);
+        let fits =
+            |(axis, &size): (usize, &usize)| size == 1 || (axis, size) == (from_back, channels);
         if constant.shape().len() > rank || !constant.shape().iter().rev().enumerate().all(fits) {
             return None;
         }
-        Some(floats(constant).ok()?.into_iter().cycle().take(channels).collect())
+        Some(
+            floats(constant)
+                .ok()?
+                .into_iter()
+                .cycle()
+                .take(channels)
+                .collect(),
+        )
     }
 
-    /// The node that alone reads `value`, if it combines it with a number for each channel, with those numbers.
-    pub fn step_after(&self, graph: &Graph, value: ValueId) -> Option<(NodeId, BinaryOp, Vec<f32>)> {
+    /// The node that alone reads `value`, if it combines it with a number for each channel, with
+    /// those numbers.
+    pub fn step_after(
+        &self,
+        graph: &Graph,
+        value: ValueId,
+    ) -> Option<(NodeId, BinaryOp, Vec<f32>)> {
         let reader = graph.sole_reader(value)?;
-        let (&Op::Binary(op), &[a, b]) = (graph.op(reader), graph.operands(reader)) else { return None };
-        let other = if a == value { b } else { op.is_commutative().then_some(a)? };
+        let (&Op::Binary(op), &[a, b]) = (graph.op(reader), graph.operands(reader)) else {
+            return None;
+        };
+        let other = if a == value {
+            b
+        } else {
+            op.is_commutative().then_some(a)?
+        };
         Some((reader, op, self.per_channel(graph, other)?))
     }
 
-    /// The node that adds a constant bias, with that bias: a convolution itself, or the `Add` after a product.
+    /// The node that adds a constant bias, with that bias: a convolution itself, or the `Add` after
+    /// a product.
     pub fn bias(&self, graph: &Graph) -> Option<(NodeId, Vec<f32>)> {
         if self.is_convolution(graph) {
-            return Some((self.node, floats(stored(graph, *graph.operands(self.node).get(2)?)?).ok()?));
+            return Some((
+                self.node,
+                floats(stored(graph, *graph.operands(self.node).get(2)?)?).ok()?,
+            ));
         }
         let (node, op, bias) = self.step_after(graph, self.result(graph))?;
         (op == BinaryOp::Add).then_some((node, bias))

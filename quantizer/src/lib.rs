@@ -1,7 +1,7 @@
 //! Profiles a graph on samples, and rewrites it to int8 in QuantizeLinear/DequantizeLinear form.
 //!
-//! The crate computes nothing itself: it is handed an [`Engine`] that runs graphs. To quantize an ONNX file, use the
-//! `tindra` crate's `quantizer` feature, which brings one.
+//! The crate computes nothing itself: it is handed an [`Engine`] that runs graphs. To quantize an
+//! ONNX file, use the `tindra` crate's `quantizer` feature, which brings one.
 //!
 //! ```
 //! use tindra_backend::{Backend, CompileOptions, Run};

@@ -16,7 +16,11 @@ pub enum Scheme {
 impl Scheme {
     /// A positive, normal scale that suits the scheme, for steps of about this size.
     pub(crate) fn scale(self, step: f64) -> f32 {
-        let step = if step > 0.0 { step.clamp(f32::MIN_POSITIVE.into(), 2f64.powi(127)) as f32 } else { 1.0 };
+        let step = if step > 0.0 {
+            step.clamp(f32::MIN_POSITIVE.into(), 2f64.powi(127)) as f32
+        } else {
+            1.0
+        };
         const FRACTION: u32 = (1 << 23) - 1;
         match self {
             Self::PowerOfTwo => f32::from_bits((step.to_bits() + FRACTION) & !FRACTION),
@@ -38,14 +42,18 @@ impl Parameters {
         Self { scale, zero_point }
     }
 
-    /// The mapping that covers a range. That is first widened to include 0, which is represented exactly.
+    /// The mapping that covers a range. That is first widened to include 0, which is represented
+    /// exactly.
     pub fn covering(min: f32, max: f32, scheme: Scheme) -> Self {
         let (min, max) = (f64::from(min.min(0.0)), f64::from(max.max(0.0)));
         if scheme != Scheme::Asymmetric {
             return Self::new(scheme.scale(max.max(-min) / 127.0), 0);
         }
         let scale = scheme.scale((max - min) / 255.0);
-        Self::new(scale, (-128.0 - min / f64::from(scale)).round_ties_even() as i8)
+        Self::new(
+            scale,
+            (-128.0 - min / f64::from(scale)).round_ties_even() as i8,
+        )
     }
 
     /// The distance between neighbouring values.

@@ -17,7 +17,10 @@ pub struct Probes {
 
 impl Probes {
     pub fn new(bins: usize) -> Self {
-        Self { bins, tensors: Vec::new() }
+        Self {
+            bins,
+            tensors: Vec::new(),
+        }
     }
 
     pub fn attach(&mut self, scope: &Scope) -> Result<Graph> {
@@ -31,16 +34,19 @@ impl Probes {
     }
 
     fn watch(&mut self, scope: &Scope, values: &[ValueId], copier: &mut Copier<'_>) -> Result<()> {
-        for (value, key) in values.iter().filter_map(|&value| Some((value, scope.key(value)?))) {
+        for (value, key) in values
+            .iter()
+            .filter_map(|&value| Some((value, scope.key(value)?)))
+        {
             let statistics = Arc::new(Mutex::new(Statistics::with_bins(self.bins)));
             self.tensors.push((key.to_owned(), statistics.clone()));
             let probe = Probe::new(move |tensor: &Tensor| {
                 let mut statistics = statistics.lock().unwrap_or_else(PoisonError::into_inner);
                 match tensor.as_slice() {
                     Ok(elements) => statistics.observe(elements),
-                    Err(_) => {
-                        statistics.observe(&Vec::from_iter(tensor.to_floats().into_iter().flatten().map(|x| x as f32)))
-                    }
+                    Err(_) => statistics.observe(&Vec::from_iter(
+                        tensor.to_floats().into_iter().flatten().map(|x| x as f32),
+                    )),
                 }
             });
             let watched = copier.value(value)?;
@@ -54,6 +60,9 @@ impl Probes {
         let seen = |statistics: &Mutex<Statistics>| {
             std::mem::take(&mut *statistics.lock().unwrap_or_else(PoisonError::into_inner))
         };
-        self.tensors.into_iter().map(|(name, statistics)| (name, seen(&statistics))).collect()
+        self.tensors
+            .into_iter()
+            .map(|(name, statistics)| (name, seen(&statistics)))
+            .collect()
     }
 }

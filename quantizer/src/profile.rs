@@ -10,7 +10,8 @@ use crate::{Error, Result, Statistics};
 
 const VERSION: u64 = 1;
 
-/// What one graph's float tensors held on some samples. It serves any [`QuantizeOptions`](crate::QuantizeOptions).
+/// What one graph's float tensors held on some samples. It serves any
+/// [`QuantizeOptions`](crate::QuantizeOptions).
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     pub(crate) graph: String,
@@ -47,18 +48,27 @@ impl Profile {
 
     /// Every tensor's name and statistics.
     pub fn tensors(&self) -> impl Iterator<Item = (&str, &Statistics)> {
-        self.tensors.iter().map(|(name, statistics)| (name.as_str(), statistics))
+        self.tensors
+            .iter()
+            .map(|(name, statistics)| (name.as_str(), statistics))
     }
 
-    /// Adds another profile of the same graph. The result equals a profile taken on the samples of both.
+    /// Adds another profile of the same graph. The result equals a profile taken on the samples of
+    /// both.
     pub fn merge(&mut self, other: &Self) -> Result<()> {
         other.expect_graph(&self.graph)?;
         if self.bins != other.bins {
-            return Err(Error::Profile(format!("profiles of {} and {} bins cannot be merged", self.bins, other.bins)));
+            return Err(Error::Profile(format!(
+                "profiles of {} and {} bins cannot be merged",
+                self.bins, other.bins
+            )));
         }
         self.samples = self.samples.saturating_add(other.samples);
         for (name, statistics) in &other.tensors {
-            self.tensors.entry(name.clone()).or_insert_with(|| Statistics::with_bins(other.bins)).merge(statistics);
+            self.tensors
+                .entry(name.clone())
+                .or_insert_with(|| Statistics::with_bins(other.bins))
+                .merge(statistics);
         }
         Ok(())
     }
@@ -66,33 +76,58 @@ impl Profile {
     pub(crate) fn expect_graph(&self, hash: &str) -> Result<()> {
         match self.graph == hash {
             true => Ok(()),
-            false => Err(Error::WrongGraph { expected: hash.to_owned(), found: self.graph.clone() }),
+            false => Err(Error::WrongGraph {
+                expected: hash.to_owned(),
+                found: self.graph.clone(),
+            }),
         }
     }
 
     /// The profile as JSON, with a version and the graph's hash.
     pub fn to_json(&self) -> String {
-        let tensors = self.tensors().map(|(name, statistics)| (name.into(), Cow::Borrowed(statistics.seen())));
+        let tensors = self
+            .tensors()
+            .map(|(name, statistics)| (name.into(), Cow::Borrowed(statistics.seen())));
         let (graph, tensors) = (self.graph.as_str().into(), tensors.collect());
-        let saved = Saved { version: VERSION, graph, samples: self.samples, bins: self.bins, tensors };
+        let saved = Saved {
+            version: VERSION,
+            graph,
+            samples: self.samples,
+            bins: self.bins,
+            tensors,
+        };
         serde_json::to_string(&saved).expect("names are strings and numbers are finite")
     }
 
     /// Reads what [`Self::to_json`] wrote.
     pub fn from_json(json: &str) -> Result<Self> {
-        let damaged = |problem: &dyn std::fmt::Display| Error::Profile(format!("it is not a whole profile: {problem}"));
+        let damaged = |problem: &dyn std::fmt::Display| {
+            Error::Profile(format!("it is not a whole profile: {problem}"))
+        };
         let AnyVersion { version } = serde_json::from_str(json).map_err(|error| damaged(&error))?;
         if version != VERSION {
-            return Err(Error::Profile(format!("the profile is of version {version}, and only {VERSION} is known")));
+            return Err(Error::Profile(format!(
+                "the profile is of version {version}, and only {VERSION} is known"
+            )));
         }
-        let Saved { graph, samples, bins, tensors, .. } =
-            serde_json::from_str(json).map_err(|error| damaged(&error))?;
+        let Saved {
+            graph,
+            samples,
+            bins,
+            tensors,
+            ..
+        } = serde_json::from_str(json).map_err(|error| damaged(&error))?;
         if !ALLOWED_BINS.contains(&bins) {
             return Err(damaged(&format_args!("it has {bins} bins")));
         }
-        let restore = |(name, seen): (Cow<'_, str>, Cow<'_, Seen>)| match Statistics::restore(seen.into_owned(), bins) {
+        let restore = |(name, seen): (Cow<'_, str>, Cow<'_, Seen>)| match Statistics::restore(
+            seen.into_owned(),
+            bins,
+        ) {
             Some(statistics) => Ok((name.into_owned(), statistics)),
-            None => Err(damaged(&format_args!("the histogram of {name:?} does not fit its range"))),
+            None => Err(damaged(&format_args!(
+                "the histogram of {name:?} does not fit its range"
+            ))),
         };
         Ok(Self {
             graph: graph.into_owned(),

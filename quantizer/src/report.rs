@@ -4,8 +4,9 @@ use crate::Method;
 
 /// What quantizing did and what it cost.
 ///
-/// An error is relative L2: the norm of the differences from the float result over the norm of that result, with all
-/// samples taken together. It is infinite if shapes differ, or if a number that is not finite differs.
+/// An error is relative L2: the norm of the differences from the float result over the norm of that
+/// result, with all samples taken together. It is infinite if shapes differ, or if a number that is
+/// not finite differs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
     pub(crate) method: Method,
@@ -21,10 +22,13 @@ impl Report {
 
     /// Each output's name and its error on the samples. Without samples there are none.
     pub fn outputs(&self) -> impl Iterator<Item = (&str, f64)> {
-        self.outputs.iter().map(|(name, error)| (name.as_str(), *error))
+        self.outputs
+            .iter()
+            .map(|(name, error)| (name.as_str(), *error))
     }
 
-    /// Every convolution, matrix product and embedding that has float weights, those that lose most first.
+    /// Every convolution, matrix product and embedding that has float weights, those that lose most
+    /// first.
     pub fn layers(&self) -> &[LayerReport] {
         &self.layers
     }
@@ -67,9 +71,11 @@ impl LayerReport {
 pub enum Outcome {
     /// Its weights and its input.
     Int8,
-    /// Its weights. It is of a kind that is not computed in integers, or no one scale serves its input.
+    /// Its weights. It is of a kind that is not computed in integers, or no one scale serves its
+    /// input.
     WeightsOnly,
-    /// Nothing, to keep within [`QuantizeOptions::with_max_error`](crate::QuantizeOptions::with_max_error).
+    /// Nothing, to keep within
+    /// [`QuantizeOptions::with_max_error`](crate::QuantizeOptions::with_max_error).
     Harmful,
     /// Nothing, because it is excluded.
     Excluded,

@@ -34,21 +34,47 @@ impl Scope {
 
     fn nested(graph: Graph, nest: Option<Nest>, first: usize, taken: &mut Taken) -> Result<Self> {
         let namer = Namer::new(&graph, nest);
-        let keys = graph.values().map(|value| namer.key(value, taken)).collect();
-        let (mut layers, mut bodies, mut number) = (HashMap::new(), HashMap::<_, Vec<_>>::new(), first);
+        let keys = graph
+            .values()
+            .map(|value| namer.key(value, taken))
+            .collect();
+        let (mut layers, mut bodies, mut number) =
+            (HashMap::new(), HashMap::<_, Vec<_>>::new(), first);
         for node in graph.nodes() {
             if let Some(layer) = Layer::at(&graph, node) {
-                let weights = if layer.is_f32(&graph) { Weights::survey(&layer)? } else { None };
-                layers.insert(node, Site { number, layer, weights });
+                let weights = if layer.is_f32(&graph) {
+                    Weights::survey(&layer)?
+                } else {
+                    None
+                };
+                layers.insert(
+                    node,
+                    Site {
+                        number,
+                        layer,
+                        weights,
+                    },
+                );
                 number += 1;
             }
             for (index, body) in graph.op(node).bodies().into_iter().enumerate() {
-                let body = Self::nested(Graph::clone(body), Some(namer.nest(node, index)), number, taken)?;
+                let body = Self::nested(
+                    Graph::clone(body),
+                    Some(namer.nest(node, index)),
+                    number,
+                    taken,
+                )?;
                 number = body.numbers.end;
                 bodies.entry(node).or_default().push(body);
             }
         }
-        Ok(Self { graph, keys, layers, bodies, numbers: first..number })
+        Ok(Self {
+            graph,
+            keys,
+            layers,
+            bodies,
+            numbers: first..number,
+        })
     }
 
     pub fn key(&self, value: ValueId) -> Option<&str> {

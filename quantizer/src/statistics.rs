@@ -1,7 +1,8 @@
 //! What has been seen of one tensor.
 //!
-//! The histogram's bins have a width that is a power of two, and an edge at 0. When the range grows, whole bins join,
-//! so nothing is smeared: the result is the same in whatever order and in however many parts the numbers came.
+//! The histogram's bins have a width that is a power of two, and an edge at 0. When the range
+//! grows, whole bins join, so nothing is smeared: the result is the same in whatever order and in
+//! however many parts the numbers came.
 
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +27,8 @@ pub struct Seen {
     histogram: Vec<u64>,
 }
 
-/// The narrowest bins of which at most so many cover a range and 0. Bin `first + i` is a histogram's element `i`.
+/// The narrowest bins of which at most so many cover a range and 0. Bin `first + i` is a
+/// histogram's element `i`.
 #[derive(Clone, Copy)]
 struct Grid {
     width: f64,
@@ -42,7 +44,11 @@ impl Grid {
         loop {
             let (first, last) = (floor(min / width), floor(max / width));
             if last - first < most_bins as i64 {
-                return Self { width, first, length: (last - first + 1) as usize };
+                return Self {
+                    width,
+                    first,
+                    length: (last - first + 1) as usize,
+                };
             }
             width *= 2.0;
         }
@@ -68,7 +74,10 @@ impl Default for Statistics {
 
 impl Statistics {
     pub(crate) fn with_bins(most_bins: usize) -> Self {
-        Self { most_bins, seen: Seen::default() }
+        Self {
+            most_bins,
+            seen: Seen::default(),
+        }
     }
 
     /// What was saved, if it is consistent.
@@ -89,7 +98,8 @@ impl Statistics {
 
     /// Counts these numbers in.
     pub fn observe(&mut self, elements: &[f32]) {
-        let (mut min, mut max, mut non_finite, mut zeros) = (f32::INFINITY, f32::NEG_INFINITY, 0, 0);
+        let (mut min, mut max, mut non_finite, mut zeros) =
+            (f32::INFINITY, f32::NEG_INFINITY, 0, 0);
         for &x in elements {
             if x.is_finite() {
                 min = if x < min { x } else { min };
@@ -125,7 +135,10 @@ impl Statistics {
     }
 
     fn widen(&mut self, (min, max): (f32, f32)) -> Grid {
-        let range = self.seen.range.map_or((min, max), |(least, most)| (least.min(min), most.max(max)));
+        let range = self
+            .seen
+            .range
+            .map_or((min, max), |(least, most)| (least.min(min), most.max(max)));
         let grid = Grid::covering(range, self.most_bins);
         if self.seen.range != Some(range) {
             let mut histogram = vec![0; grid.length];
@@ -150,7 +163,10 @@ impl Statistics {
 
     /// How many finite numbers there were.
     pub fn count(&self) -> u64 {
-        self.seen.histogram.iter().fold(self.seen.zeros, |sum, &count| sum.saturating_add(count))
+        self.seen
+            .histogram
+            .iter()
+            .fold(self.seen.zeros, |sum, &count| sum.saturating_add(count))
     }
 
     /// How many numbers were infinite or NaN. They count nowhere else.
@@ -158,9 +174,14 @@ impl Statistics {
         self.seen.non_finite
     }
 
-    /// The centre and the count of each bin, ascending. Zeros, which every scheme represents exactly, are left out.
+    /// The centre and the count of each bin, ascending. Zeros, which every scheme represents
+    /// exactly, are left out.
     pub fn histogram(&self) -> impl Iterator<Item = (f64, u64)> + '_ {
         let grid = Grid::covering(self.seen.range.unwrap_or_default(), self.most_bins);
-        self.seen.histogram.iter().enumerate().map(move |(index, &count)| (grid.centre(index), count))
+        self.seen
+            .histogram
+            .iter()
+            .enumerate()
+            .map(move |(index, &count)| (grid.centre(index), count))
     }
 }

@@ -23,7 +23,8 @@ pub struct Bias {
 }
 
 impl Weights {
-    /// `None` for weights that are not finite, and for a table in which a mask's huge numbers would flatten the others.
+    /// `None` for weights that are not finite, and for a table in which a mask's huge numbers would
+    /// flatten the others.
     pub fn survey(layer: &Layer) -> Result<Option<Self>> {
         let (elements, (positions, length)) = (floats(&layer.weights)?, layer.runs());
         if !elements.iter().all(|x| x.is_finite()) {
@@ -32,29 +33,44 @@ impl Weights {
         let runs = || elements.chunks(length).zip((0..positions).cycle());
         let mut peaks = vec![0f32; positions];
         runs().for_each(|(run, position)| {
-            peaks[position] = run.iter().fold(peaks[position], |peak, x| peak.max(x.abs()))
+            peaks[position] = run
+                .iter()
+                .fold(peaks[position], |peak, x| peak.max(x.abs()))
         });
         let is_flattened = |x: f32, peak: f32| x != 0.0 && x.abs() < peak / 4096.0;
-        let flattened =
-            || runs().map(|(run, at)| run.iter().filter(|&&x| is_flattened(x, peaks[at])).count()).sum::<usize>();
+        let flattened = || {
+            runs()
+                .map(|(run, at)| run.iter().filter(|&&x| is_flattened(x, peaks[at])).count())
+                .sum::<usize>()
+        };
         let is_masked = layer.role == Role::Table && flattened() > elements.len() / 4;
         Ok((!is_masked).then_some(Self { peaks }))
     }
 
     /// One scale for each channel, or one for all.
     ///
-    /// With the input's scale and a bias, a channel whose weights are next to nothing gets a scale at which its bias
-    /// still fits int32.
+    /// With the input's scale and a bias, a channel whose weights are next to nothing gets a scale
+    /// at which its bias still fits int32.
     pub fn scales(&self, options: &QuantizeOptions, biased: Option<(f32, &[f32])>) -> Vec<f32> {
         let largest = if options.reduces_range { 64.0 } else { 127.0 };
         if options.is_per_tensor {
-            return vec![options.scheme.scale(f64::from(self.peaks.iter().copied().fold(0.0, f32::max)) / largest)];
+            return vec![
+                options
+                    .scheme
+                    .scale(f64::from(self.peaks.iter().copied().fold(0.0, f32::max)) / largest),
+            ];
         }
         let scale = |(channel, &peak): (usize, &f32)| {
-            let least = biased.filter(|(_, bias)| bias[channel] != 0.0).map_or(0.0, |(input, bias)| {
-                // The margin covers the rounding of both scales.
-                1.001 * (f64::from(bias[channel].abs()) / LARGEST_BIAS).max(f32::MIN_POSITIVE.into()) / f64::from(input)
-            });
+            let least =
+                biased
+                    .filter(|(_, bias)| bias[channel] != 0.0)
+                    .map_or(0.0, |(input, bias)| {
+                        // The margin covers the rounding of both scales.
+                        1.001
+                            * (f64::from(bias[channel].abs()) / LARGEST_BIAS)
+                                .max(f32::MIN_POSITIVE.into())
+                            / f64::from(input)
+                    });
             options.scheme.scale(least.max(f64::from(peak) / largest))
         };
         self.peaks.iter().enumerate().map(scale).collect()
@@ -64,23 +80,43 @@ impl Weights {
 impl Bias {
     /// `None` if it does not fit.
     pub fn new(bias: &[f32], input_scale: f32, weight_scales: &[f32]) -> Option<Self> {
-        let scales: Vec<f32> = weight_scales.iter().map(|scale| input_scale * scale).collect();
+        let scales: Vec<f32> = weight_scales
+            .iter()
+            .map(|scale| input_scale * scale)
+            .collect();
         let round = |(&x, &scale): (&f32, &f32)| {
-            let steps = if x == 0.0 { 0.0 } else { (f64::from(x) / f64::from(scale)).round_ties_even() };
-            (steps.abs() <= LARGEST_BIAS && scale > 0.0 && scale.is_finite()).then_some(steps as i32)
+            let steps = if x == 0.0 {
+                0.0
+            } else {
+                (f64::from(x) / f64::from(scale)).round_ties_even()
+            };
+            (steps.abs() <= LARGEST_BIAS && scale > 0.0 && scale.is_finite())
+                .then_some(steps as i32)
         };
-        Some(Self { integers: bias.iter().zip(scales.iter().cycle()).map(round).collect::<Option<_>>()?, scales })
+        Some(Self {
+            integers: bias
+                .iter()
+                .zip(scales.iter().cycle())
+                .map(round)
+                .collect::<Option<_>>()?,
+            scales,
+        })
     }
 }
 
-/// Rounded weights, so that layers which share weights go on sharing them, and trials do not round them again.
+/// Rounded weights, so that layers which share weights go on sharing them, and trials do not round
+/// them again.
 #[derive(Default)]
 pub struct Rounded(HashMap<(usize, Option<usize>, Vec<u32>), Constant>);
 
 impl Rounded {
     pub fn get(&mut self, layer: &Layer, scales: &[f32]) -> Result<Constant> {
         let axis = (scales.len() > 1).then_some(layer.axis);
-        let key = (layer.weights.identity(), axis, scales.iter().map(|scale| scale.to_bits()).collect());
+        let key = (
+            layer.weights.identity(),
+            axis,
+            scales.iter().map(|scale| scale.to_bits()).collect(),
+        );
         if let Some(rounded) = self.0.get(&key) {
             return Ok(rounded.clone());
         }

@@ -19,23 +19,49 @@ pub(crate) struct Ports {
 
 impl Ports {
     pub(crate) fn new(signature: &Signature) -> Self {
-        let outputs = signature.outputs().iter().enumerate().map(|(at, port)| (port.name().to_owned(), at)).collect();
-        Self { signature: Arc::new(signature.clone()), outputs }
+        let outputs = signature
+            .outputs()
+            .iter()
+            .enumerate()
+            .map(|(at, port)| (port.name().to_owned(), at))
+            .collect();
+        Self {
+            signature: Arc::new(signature.clone()),
+            outputs,
+        }
     }
 
     fn output(&self, name: &str) -> Result<usize> {
-        let unknown = || no_output(name, format!("does not exist; the model gives {}", list(self.signature.outputs())));
+        let unknown = || {
+            no_output(
+                name,
+                format!(
+                    "does not exist; the model gives {}",
+                    list(self.signature.outputs())
+                ),
+            )
+        };
         self.outputs.get(name).copied().ok_or_else(unknown)
     }
 }
 
 fn no_output(name: &str, problem: impl Into<String>) -> Error {
-    Error::NoOutput { name: name.to_owned(), problem: problem.into() }
+    Error::NoOutput {
+        name: name.to_owned(),
+        problem: problem.into(),
+    }
 }
 
 fn list(ports: &[Port]) -> String {
     let names: Vec<_> = ports.iter().take(NAMES_SHOWN).map(Port::name).collect();
-    format!("{names:?}{}", if ports.len() > NAMES_SHOWN { " and more" } else { "" })
+    format!(
+        "{names:?}{}",
+        if ports.len() > NAMES_SHOWN {
+            " and more"
+        } else {
+            ""
+        }
+    )
 }
 
 /// What a request wants of one output.
@@ -48,8 +74,8 @@ pub(crate) enum Want {
 
 /// A request's inputs and outputs. Values go in and come out without being copied.
 ///
-/// A context can be used again, with any network. Its inputs stay until they are set again, and the next run writes
-/// into the memory of its outputs, unless something else still shares them.
+/// A context can be used again, with any network. Its inputs stay until they are set again, and the
+/// next run writes into the memory of its outputs, unless something else still shares them.
 #[derive(Clone, Debug, Default)]
 pub struct Context {
     inputs: HashMap<Box<str>, Value>,
@@ -110,7 +136,8 @@ impl Context {
         Ok(&self.outputs[self.fetched(name)?])
     }
 
-    /// An output that the last request fetched. Swap in another value to take it: the next run may reuse that one.
+    /// An output that the last request fetched. Swap in another value to take it: the next run may
+    /// reuse that one.
     ///
     /// # Errors
     /// As for [`Self::output`].
@@ -119,33 +146,60 @@ impl Context {
         Ok(&mut self.outputs[at])
     }
 
-    /// The outputs that the last request fetched, in the network's order. There are none if it failed.
+    /// The outputs that the last request fetched, in the network's order. There are none if it
+    /// failed.
     pub fn outputs(&self) -> impl Iterator<Item = (&str, &Value)> {
-        let ports = self.ports.iter().filter(|_| self.succeeded).flat_map(|ports| ports.signature.outputs());
+        let ports = self
+            .ports
+            .iter()
+            .filter(|_| self.succeeded)
+            .flat_map(|ports| ports.signature.outputs());
         let all = ports.zip(&self.outputs).zip(&self.wants);
-        all.filter(|(_, want)| **want == Want::Fetch).map(|((port, value), _)| (port.name(), value))
+        all.filter(|(_, want)| **want == Want::Fetch)
+            .map(|((port, value), _)| (port.name(), value))
     }
 
     fn fetched(&self, name: &str) -> Result<usize> {
         let ports = self.ports.as_ref().filter(|_| self.succeeded);
-        let at =
-            ports.ok_or_else(|| no_output(name, "is not there: the last request did not succeed"))?.output(name)?;
-        if self.wants[at] == Want::Fetch { Ok(at) } else { Err(no_output(name, "was not fetched")) }
+        let at = ports
+            .ok_or_else(|| no_output(name, "is not there: the last request did not succeed"))?
+            .output(name)?;
+        if self.wants[at] == Want::Fetch {
+            Ok(at)
+        } else {
+            Err(no_output(name, "was not fetched"))
+        }
     }
 
-    /// Checks the inputs by name, type and shape, and the names of the outputs that `options` asks for.
+    /// Checks the inputs by name, type and shape, and the names of the outputs that `options` asks
+    /// for.
     pub(crate) fn bind(&mut self, ports: &Arc<Ports>, options: &RunOptions) -> Result<()> {
         let signature = &ports.signature;
-        if !self.ports.as_ref().is_some_and(|last| Arc::ptr_eq(last, ports)) {
+        if !self
+            .ports
+            .as_ref()
+            .is_some_and(|last| Arc::ptr_eq(last, ports))
+        {
             self.ports = Some(ports.clone());
             self.outputs.clear();
             self.outputs.resize(signature.outputs().len(), Value::None);
         }
         self.wants.clear();
-        self.wants.resize(self.outputs.len(), if options.fetch.is_some() { Want::Nothing } else { Want::Fetch });
+        self.wants.resize(
+            self.outputs.len(),
+            if options.fetch.is_some() {
+                Want::Nothing
+            } else {
+                Want::Fetch
+            },
+        );
         for name in &options.also_run {
             let want = &mut self.wants[ports.output(name)?];
-            *want = if *want == Want::Fetch { Want::Fetch } else { Want::Run };
+            *want = if *want == Want::Fetch {
+                Want::Fetch
+            } else {
+                Want::Run
+            };
         }
         for name in options.fetch.iter().flatten() {
             self.wants[ports.output(name)?] = Want::Fetch;
@@ -162,7 +216,8 @@ impl Context {
             if value.is_none() && !matches!(port.ty(), Type::Optional(_)) {
                 missing.get_or_insert(port);
             }
-            self.bound_inputs.push(value.cloned().unwrap_or(Value::None));
+            self.bound_inputs
+                .push(value.cloned().unwrap_or(Value::None));
         }
         // A misspelt name is both unknown and missing, and reporting the unknown one shows both.
         if found < self.inputs.len() {
@@ -175,12 +230,22 @@ impl Context {
     }
 
     fn refuse_extra_input(&self, signature: &Signature) -> Error {
-        let mut extra: std::collections::BTreeSet<&str> = self.inputs.keys().map(|name| &**name).collect();
-        signature.inputs().iter().for_each(|port| _ = extra.remove(port.name()));
-        let folded: Vec<_> = signature.folded_inputs().filter(|name| extra.remove(name)).collect();
+        let mut extra: std::collections::BTreeSet<&str> =
+            self.inputs.keys().map(|name| &**name).collect();
+        signature
+            .inputs()
+            .iter()
+            .for_each(|port| _ = extra.remove(port.name()));
+        let folded: Vec<_> = signature
+            .folded_inputs()
+            .filter(|name| extra.remove(name))
+            .collect();
         match extra.first() {
             Some(&name) => {
-                let problem = format!("does not exist; the model takes {}", list(signature.inputs()));
+                let problem = format!(
+                    "does not exist; the model takes {}",
+                    list(signature.inputs())
+                );
                 Error::input(name, problem)
             }
             None => Error::FoldedInput(folded.first().copied().unwrap_or_default().to_owned()),
@@ -197,7 +262,13 @@ impl Context {
 impl<N: AsRef<str>, V: Into<Value>> FromIterator<(N, V)> for Context {
     /// A context with these inputs.
     fn from_iter<I: IntoIterator<Item = (N, V)>>(inputs: I) -> Self {
-        let inputs = inputs.into_iter().map(|(name, value)| (name.as_ref().into(), value.into())).collect();
-        Self { inputs, ..Self::default() }
+        let inputs = inputs
+            .into_iter()
+            .map(|(name, value)| (name.as_ref().into(), value.into()))
+            .collect();
+        Self {
+            inputs,
+            ..Self::default()
+        }
     }
 }

@@ -61,11 +61,18 @@ pub(crate) struct Stage {
 }
 
 impl Stage {
-    /// The bytes of inputs, outputs and scratch that a request of these sizes would take, if that can be told.
+    /// The bytes of inputs, outputs and scratch that a request of these sizes would take, if that
+    /// can be told.
     fn slot_bytes_at(&self, program: &dyn Program, sizes: &Bindings) -> Option<usize> {
-        let mut ports = self.signature.inputs().iter().chain(self.signature.outputs());
+        let mut ports = self
+            .signature
+            .inputs()
+            .iter()
+            .chain(self.signature.outputs());
         let arena = guarded(|| program.memory(sizes)).ok()?.arena();
-        ports.try_fold(arena, |sum, port| Some(sum.saturating_add(port.ty().tensor().ok()?.bytes(sizes).ok()?)))
+        ports.try_fold(arena, |sum, port| {
+            Some(sum.saturating_add(port.ty().tensor().ok()?.bytes(sizes).ok()?))
+        })
     }
 }
 
@@ -116,7 +123,8 @@ pub(crate) struct Berth {
 }
 
 impl Deployment {
-    /// Whether slots keep their devices, which routes other than through the host need to know beforehand.
+    /// Whether slots keep their devices, which routes other than through the host need to know
+    /// beforehand.
     pub(crate) fn binds_slots(&self) -> bool {
         self.resident || self.peer
     }
@@ -124,7 +132,10 @@ impl Deployment {
     /// The slot with this number, whose devices are dealt round-robin.
     pub(crate) fn new_slot(&self, number: usize) -> Slot {
         let berth = |stage: &Stage| Berth {
-            operands: Operands::new(vec![Datum::default(); stage.sources.len()], stage.outputs.len()),
+            operands: Operands::new(
+                vec![Datum::default(); stage.sources.len()],
+                stage.outputs.len(),
+            ),
             site: 0,
             home: number % stage.sites.len(),
             needed: false,
@@ -134,7 +145,8 @@ impl Deployment {
         self.stages.iter().map(berth).collect()
     }
 
-    /// Admission sees to it that a bound slot is idle. Those take turns; of the others, the warmest is used.
+    /// Admission sees to it that a bound slot is idle. Those take turns; of the others, the warmest
+    /// is used.
     pub(crate) fn take_slot(&self, devices: &Devices) -> Slot {
         if !self.binds_slots() {
             let idle = lock(&self.idle_slots).pop_back();
@@ -174,13 +186,17 @@ impl Deployment {
     }
 
     pub(crate) fn program(&self, stage: usize) -> Option<Arc<dyn Program>> {
-        lock(&self.holdings).as_ref().map(|holdings| holdings.programs[stage].clone())
+        lock(&self.holdings)
+            .as_ref()
+            .map(|holdings| holdings.programs[stage].clone())
     }
 
     /// Refuses sizes beyond those that were planned for, or other than those that were compiled in.
     pub(crate) fn check_sizes(&self, sizes: &Bindings) -> Result<()> {
         for (symbol, planned) in self.sizes.iter() {
-            let Some(size) = sizes.get(symbol).filter(|&size| size != planned) else { continue };
+            let Some(size) = sizes.get(symbol).filter(|&size| size != planned) else {
+                continue;
+            };
             let problem = if self.fixed_symbols.contains(symbol) {
                 format!("has {symbol} = {size}, but the model was compiled for exactly {planned}")
             } else if size > planned {
@@ -190,7 +206,12 @@ impl Deployment {
                 continue;
             };
             let has_symbol = |dims: &[Dim]| dims.iter().any(|dim| dim.as_symbol() == Some(symbol));
-            let input = self.ports.signature.inputs().iter().find(|port| port.ty().shape().is_some_and(has_symbol));
+            let input = self
+                .ports
+                .signature
+                .inputs()
+                .iter()
+                .find(|port| port.ty().shape().is_some_and(has_symbol));
             return Err(Error::input(input.map_or("", |port| port.name()), problem));
         }
         Ok(())
@@ -198,32 +219,53 @@ impl Deployment {
 
     fn check_memory(&self, sizes: &Bindings) -> Result<()> {
         for (index, stage) in self.stages.iter().enumerate() {
-            let Some((limit, program)) = stage.slot_bytes.zip(self.program(index)) else { continue };
-            if let Some(needed) = stage.slot_bytes_at(&*program, sizes).filter(|&needed| needed > limit) {
-                let what = format!("a request with {sizes}, in partition {:?},", stage.outline.name());
-                return Err(Error::OutOfMemory { what, needed, limit });
+            let Some((limit, program)) = stage.slot_bytes.zip(self.program(index)) else {
+                continue;
+            };
+            if let Some(needed) = stage
+                .slot_bytes_at(&*program, sizes)
+                .filter(|&needed| needed > limit)
+            {
+                let what = format!(
+                    "a request with {sizes}, in partition {:?},",
+                    stage.outline.name()
+                );
+                return Err(Error::OutOfMemory {
+                    what,
+                    needed,
+                    limit,
+                });
             }
         }
         Ok(())
     }
 
     fn instances(&self) -> impl Iterator<Item = &dyn Instance> {
-        self.stages.iter().flat_map(|stage| &stage.sites).flat_map(|site| &site.replicas).map(|replica| &**replica)
+        self.stages
+            .iter()
+            .flat_map(|stage| &stage.sites)
+            .flat_map(|site| &site.replicas)
+            .map(|replica| &**replica)
     }
 
     pub(crate) fn release_idle_memory(&self) {
         let mut idle = lock(&self.idle_slots);
-        let outputs = idle.iter_mut().flatten().flat_map(|berth| &mut berth.operands.outputs);
+        let outputs = idle
+            .iter_mut()
+            .flatten()
+            .flat_map(|berth| &mut berth.operands.outputs);
         let released: Vec<Datum> = outputs.map(std::mem::take).collect();
         drop(idle);
         drop(released);
-        self.instances().for_each(|instance| contained(|| instance.release_idle_memory()));
+        self.instances()
+            .for_each(|instance| contained(|| instance.release_idle_memory()));
     }
 
     /// Frees everything. No request is in flight, and none follows.
     pub(crate) fn unload(&self) {
         let slots = std::mem::take(&mut *lock(&self.idle_slots));
-        self.instances().for_each(|instance| contained(|| instance.evict()));
+        self.instances()
+            .for_each(|instance| contained(|| instance.evict()));
         let holdings = lock(&self.holdings).take();
         contained(|| drop((slots, holdings)));
     }

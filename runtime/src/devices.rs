@@ -40,7 +40,8 @@ impl HostDevice {
         Error::on_device(self.device.name(), cause)
     }
 
-    /// It is asked in the middle of a request's changes of state, which a panic would leave half made.
+    /// It is asked in the middle of a request's changes of state, which a panic would leave half
+    /// made.
     pub(crate) fn is_lost(&self) -> bool {
         guarded(|| Ok(self.device.is_lost())).unwrap_or(true)
     }
@@ -57,7 +58,9 @@ impl HostDevice {
 
     /// The bytes that are still to be had, if memory is limited.
     pub(crate) fn free(&self, reserved: Reserved) -> Option<usize> {
-        self.info.memory().map(|limit| limit.saturating_sub(reserved.bytes))
+        self.info
+            .memory()
+            .map(|limit| limit.saturating_sub(reserved.bytes))
     }
 }
 
@@ -68,10 +71,16 @@ impl Devices {
         }
         let mut names = HashSet::new();
         if let Some(second) = devices.iter().find(|device| !names.insert(device.name())) {
-            return Err(Error::Settings(format!("two devices are named {:?}", second.name())));
+            return Err(Error::Settings(format!(
+                "two devices are named {:?}",
+                second.name()
+            )));
         }
         let start = |device: Arc<dyn Device>| {
-            guarded(|| device.start()).map_err(|cause| Error::Device { device: device.name().to_owned(), cause })?;
+            guarded(|| device.start()).map_err(|cause| Error::Device {
+                device: device.name().to_owned(),
+                cause,
+            })?;
             Ok(HostDevice {
                 backend: device.backend(),
                 info: device.info(),
@@ -83,31 +92,55 @@ impl Devices {
             })
         };
         let all: Vec<_> = devices.into_iter().map(start).collect::<Result<_>>()?;
-        Ok(Self { reserved: Mutex::new(vec![Reserved::default(); all.len()]), all, choices: AtomicU64::new(0) })
+        Ok(Self {
+            reserved: Mutex::new(vec![Reserved::default(); all.len()]),
+            all,
+            choices: AtomicU64::new(0),
+        })
     }
 
-    /// The position, among `candidates`, of the reachable device with the least outstanding work, and among those the
-    /// least recently chosen.
+    /// The position, among `candidates`, of the reachable device with the least outstanding work,
+    /// and among those the least recently chosen.
     pub(crate) fn choose(&self, candidates: impl ExactSizeIterator<Item = usize>) -> usize {
         if candidates.len() == 1 {
             return 0;
         }
-        let rank = |host: &HostDevice| (host.is_lost(), host.outstanding.load(Relaxed), host.last_chosen.load(Relaxed));
-        let best = candidates.map(|device| &self.all[device]).enumerate().min_by_key(|(_, device)| rank(device));
+        let rank = |host: &HostDevice| {
+            (
+                host.is_lost(),
+                host.outstanding.load(Relaxed),
+                host.last_chosen.load(Relaxed),
+            )
+        };
+        let best = candidates
+            .map(|device| &self.all[device])
+            .enumerate()
+            .min_by_key(|(_, device)| rank(device));
         best.map_or(0, |(position, device)| {
-            device.last_chosen.store(self.choices.fetch_add(1, Relaxed) + 1, Relaxed);
+            device
+                .last_chosen
+                .store(self.choices.fetch_add(1, Relaxed) + 1, Relaxed);
             position
         })
     }
 
     /// A copy to a peer is its receiver's work, but a sender that is lost is the cause.
-    pub(crate) fn copy_error(&self, from: usize, to: Option<usize>, cause: tindra_backend::Error) -> Error {
+    pub(crate) fn copy_error(
+        &self,
+        from: usize,
+        to: Option<usize>,
+        cause: tindra_backend::Error,
+    ) -> Error {
         self.all[to.filter(|_| !self.all[from].is_lost()).unwrap_or(from)].error(cause)
     }
 
-    /// Plans leave out lost devices, so a network that finds no place while one is lost may only have to wait for it.
+    /// Plans leave out lost devices, so a network that finds no place while one is lost may only
+    /// have to wait for it.
     pub(crate) fn blame_the_lost(&self, error: Error) -> Error {
-        let lacks_a_place = matches!(error, Error::OutOfMemory { .. } | Error::Partition(_) | Error::Unsupported(_));
+        let lacks_a_place = matches!(
+            error,
+            Error::OutOfMemory { .. } | Error::Partition(_) | Error::Unsupported(_)
+        );
         match self.all.iter().find(|host| lacks_a_place && host.is_lost()) {
             Some(lost) => lost.error(tindra_backend::Error::Lost(format!("without it, {error}"))),
             None => error,
@@ -122,7 +155,12 @@ impl Devices {
     }
 
     /// Claims memory on one device, for `what`.
-    pub(crate) fn reserve(self: &Arc<Self>, device: usize, needed: usize, what: &str) -> Result<Reservation> {
+    pub(crate) fn reserve(
+        self: &Arc<Self>,
+        device: usize,
+        needed: usize,
+        what: &str,
+    ) -> Result<Reservation> {
         let (host, mut reserved) = (&self.all[device], lock(&self.reserved));
         if let Some(limit) = host.free(reserved[device]).filter(|&free| needed > free) {
             drop(reserved);
@@ -136,13 +174,23 @@ impl Devices {
     }
 
     /// Records claims that are known to fit.
-    pub(crate) fn claim(self: &Arc<Self>, reserved: &mut [Reserved], mut claims: Vec<(usize, usize)>) -> Reservation {
+    pub(crate) fn claim(
+        self: &Arc<Self>,
+        reserved: &mut [Reserved],
+        mut claims: Vec<(usize, usize)>,
+    ) -> Reservation {
         for (device, bytes) in &mut claims {
             let reserved = &mut reserved[*device];
             *bytes = (*bytes).min(usize::MAX - reserved.bytes);
-            *reserved = Reserved { bytes: reserved.bytes + *bytes, networks: reserved.networks + 1 };
+            *reserved = Reserved {
+                bytes: reserved.bytes + *bytes,
+                networks: reserved.networks + 1,
+            };
         }
-        Reservation { devices: self.clone(), claims }
+        Reservation {
+            devices: self.clone(),
+            claims,
+        }
     }
 
     pub(crate) fn statistics(&self) -> Vec<DeviceStatistics> {

@@ -25,8 +25,8 @@ pub enum Error {
     /// The host has been shut down.
     #[error("the host has been shut down")]
     ShutDown,
-    /// A graph or its inputs break a rule. A request's input that is missing, unknown, or of the wrong type or shape is
-    /// an [`Input`](tindra_ir::Error::Input) error.
+    /// A graph or its inputs break a rule. A request's input that is missing, unknown, or of the
+    /// wrong type or shape is an [`Input`](tindra_ir::Error::Input) error.
     #[error(transparent)]
     Ir(#[from] tindra_ir::Error),
     /// The request feeds an input whose default the network holds as a constant.
@@ -78,9 +78,16 @@ impl From<tindra_partitioner::Error> for Error {
     fn from(error: tindra_partitioner::Error) -> Self {
         match error {
             tindra_partitioner::Error::Unsupported(_) => Self::Unsupported(error.to_string()),
-            tindra_partitioner::Error::OutOfMemory { what, needed, limit, .. } => {
-                Self::OutOfMemory { what, needed, limit }
-            }
+            tindra_partitioner::Error::OutOfMemory {
+                what,
+                needed,
+                limit,
+                ..
+            } => Self::OutOfMemory {
+                what,
+                needed,
+                limit,
+            },
             tindra_partitioner::Error::Ir(error) => Self::Ir(error),
             error => Self::Partition(error),
         }
@@ -90,16 +97,29 @@ impl From<tindra_partitioner::Error> for Error {
 impl Error {
     /// Whether a device was lost, so that the same request may succeed if it is made again.
     pub fn is_lost_device(&self) -> bool {
-        matches!(self, Self::Device { cause: tindra_backend::Error::Lost(_), .. })
+        matches!(
+            self,
+            Self::Device {
+                cause: tindra_backend::Error::Lost(_),
+                ..
+            }
+        )
     }
 
     pub(crate) fn on_device(device: &str, cause: tindra_backend::Error) -> Self {
         match cause {
-            tindra_backend::Error::Unsupported(reason) => Self::Unsupported(format!("{reason} (on device {device:?})")),
-            tindra_backend::Error::OutOfMemory { needed, limit, .. } => {
-                Self::OutOfMemory { what: format!("the work on device {device:?}"), needed, limit }
+            tindra_backend::Error::Unsupported(reason) => {
+                Self::Unsupported(format!("{reason} (on device {device:?})"))
             }
-            cause => Self::Device { device: device.to_owned(), cause },
+            tindra_backend::Error::OutOfMemory { needed, limit, .. } => Self::OutOfMemory {
+                what: format!("the work on device {device:?}"),
+                needed,
+                limit,
+            },
+            cause => Self::Device {
+                device: device.to_owned(),
+                cause,
+            },
         }
     }
 
@@ -116,10 +136,16 @@ pub(crate) fn wrong_outputs() -> tindra_backend::Error {
     tindra_backend::Error::Failed("the device returned a wrong number of outputs".into())
 }
 
-/// Calls code that is not ours, turning its panic into a failure. The panic hook has printed the message.
-pub(crate) fn guarded<T>(call: impl FnOnce() -> tindra_backend::Result<T>) -> tindra_backend::Result<T> {
-    catch_unwind(AssertUnwindSafe(call))
-        .unwrap_or_else(|_| Err(tindra_backend::Error::Failed("the backend or device panicked".into())))
+/// Calls code that is not ours, turning its panic into a failure. The panic hook has printed the
+/// message.
+pub(crate) fn guarded<T>(
+    call: impl FnOnce() -> tindra_backend::Result<T>,
+) -> tindra_backend::Result<T> {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| {
+        Err(tindra_backend::Error::Failed(
+            "the backend or device panicked".into(),
+        ))
+    })
 }
 
 /// Calls code that is not ours, where a panic has nobody to be reported to but the panic hook.

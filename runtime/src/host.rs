@@ -35,16 +35,23 @@ impl HostBuilder {
         self
     }
 
-    /// The most threads that compute at once, blocking callers included. By default, as many as the process may use.
-    /// With 0 there are no workers, and everything runs on the threads that submit.
+    /// The most threads that compute at once, blocking callers included. By default, as many as the
+    /// process may use. With 0 there are no workers, and everything runs on the threads that
+    /// submit.
     pub fn threads(self, threads: usize) -> Self {
-        Self { pool: self.pool.threads(threads), ..self }
+        Self {
+            pool: self.pool.threads(threads),
+            ..self
+        }
     }
 
-    /// Makes some of the threads look first at one share of the running requests, from 0 (the most urgent) to 1. A
-    /// sub-pool for the lower ranks keeps them moving under urgent load.
+    /// Makes some of the threads look first at one share of the running requests, from 0 (the most
+    /// urgent) to 1. A sub-pool for the lower ranks keeps them moving under urgent load.
     pub fn sub_pool(self, threads: usize, share: Range<f64>) -> Self {
-        Self { pool: self.pool.sub_pool(threads, share), ..self }
+        Self {
+            pool: self.pool.sub_pool(threads, share),
+            ..self
+        }
     }
 
     /// How many requests may run and wait, over all networks.
@@ -55,28 +62,34 @@ impl HostBuilder {
     /// Starts the devices and the threads.
     ///
     /// # Errors
-    /// If there is no device, two have one name, a setting is out of range, or a device or thread does not start.
+    /// If there is no device, two have one name, a setting is out of range, or a device or thread
+    /// does not start.
     pub fn build(self) -> Result<Host> {
         let directory = Directory::new(self.limits.check()?);
         tindra_pool::step_aside();
         let devices = Devices::start(self.devices)?;
         // Admission bounds the requests, so the pool need never make one wait for a handle.
         let pool: std::io::Result<Pool> = self.pool.handles(usize::MAX).build();
-        let pool = pool.map_err(|error| Error::Settings(format!("cannot start the host's threads: {error}")))?;
-        Ok(Host { shared: Arc::new(Shared::new(directory, pool, devices)) })
+        let pool = pool.map_err(|error| {
+            Error::Settings(format!("cannot start the host's threads: {error}"))
+        })?;
+        Ok(Host {
+            shared: Arc::new(Shared::new(directory, pool, devices)),
+        })
     }
 }
 
 /// Owns devices, threads and named networks. It is cheap to clone.
 ///
-/// It lasts until its last handle, [`Network`] and request are gone, so dropping it neither waits for requests nor
-/// disturbs them. To wait, [shut it down](Self::shut_down).
+/// It lasts until its last handle, [`Network`] and request are gone, so dropping it neither waits
+/// for requests nor disturbs them. To wait, [shut it down](Self::shut_down).
 #[derive(Clone)]
 pub struct Host {
     pub(crate) shared: Arc<Shared>,
 }
 
-/// Names that are claimed while their networks load. Dropping it frees those under which nothing is published.
+/// Names that are claimed while their networks load. Dropping it frees those under which nothing is
+/// published.
 struct Claim<'a> {
     host: &'a Shared,
     ids: Vec<NetworkId>,
@@ -84,7 +97,8 @@ struct Claim<'a> {
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        self.host.update(|directory| self.ids.iter().for_each(|&id| directory.end_claim(id)));
+        self.host
+            .update(|directory| self.ids.iter().for_each(|&id| directory.end_claim(id)));
     }
 }
 
@@ -104,11 +118,12 @@ impl Host {
         self.shared.devices.all.iter().map(|device| &device.device)
     }
 
-    /// Partitions, compiles and loads a graph, and serves it under `name`. Running requests are not held up.
+    /// Partitions, compiles and loads a graph, and serves it under `name`. Running requests are not
+    /// held up.
     ///
     /// # Errors
-    /// If the name is taken, the host has been shut down, an option is out of range, the graph is not supported or does
-    /// not fit, or a device fails. Nothing then stays loaded.
+    /// If the name is taken, the host has been shut down, an option is out of range, the graph is
+    /// not supported or does not fit, or a device fails. Nothing then stays loaded.
     pub fn add(&self, name: &str, graph: Graph, options: &LoadOptions) -> Result<Network> {
         Ok(self.add_module([(name, graph)], options)?.remove(0))
     }
@@ -122,21 +137,37 @@ impl Host {
         graphs: impl IntoIterator<Item = (impl AsRef<str>, Graph)>,
         options: &LoadOptions,
     ) -> Result<Vec<Network>> {
-        let (names, graphs): (Vec<Arc<str>>, Vec<Graph>) =
-            graphs.into_iter().map(|(name, graph)| (name.as_ref().into(), graph)).unzip();
+        let (names, graphs): (Vec<Arc<str>>, Vec<Graph>) = graphs
+            .into_iter()
+            .map(|(name, graph)| (name.as_ref().into(), graph))
+            .unzip();
         let ids = self.shared.directory().claim(&names)?;
-        self.load(Claim { host: &self.shared, ids }, names, graphs, options)
+        self.load(
+            Claim {
+                host: &self.shared,
+                ids,
+            },
+            names,
+            graphs,
+            options,
+        )
     }
 
-    /// Loads a graph and then makes it the network under `name`. No request is refused meanwhile, and those already
-    /// accepted run on the old version, which needs both to fit. After a failure the old version goes on serving.
+    /// Loads a graph and then makes it the network under `name`. No request is refused meanwhile,
+    /// and those already accepted run on the old version, which needs both to fit. After a failure
+    /// the old version goes on serving.
     ///
     /// # Errors
     /// If no network is serving under `name`, and otherwise as for [`Self::add`].
     pub fn replace(&self, name: &str, graph: Graph, options: &LoadOptions) -> Result<Network> {
         let id = self.when_not_loading(name, |directory| directory.claim_for_replacement(name))?;
-        let claim = Claim { host: &self.shared, ids: vec![id] };
-        Ok(self.load(claim, vec![name.into()], vec![graph], options)?.remove(0))
+        let claim = Claim {
+            host: &self.shared,
+            ids: vec![id],
+        };
+        Ok(self
+            .load(claim, vec![name.into()], vec![graph], options)?
+            .remove(0))
     }
 
     fn load(
@@ -148,7 +179,9 @@ impl Host {
     ) -> Result<Vec<Network>> {
         let limits = options.limits.check()?;
         tindra_pool::step_aside();
-        let loaded = graphs.into_iter().map(|graph| provision(&self.shared, graph, options).map(Arc::new));
+        let loaded = graphs
+            .into_iter()
+            .map(|graph| provision(&self.shared, graph, options).map(Arc::new));
         let loaded: Vec<_> = loaded.collect::<Result<_>>()?;
         let mut directory = self.shared.directory();
         let mut gone = None;
@@ -158,24 +191,39 @@ impl Host {
             }
         }
         drop(directory);
-        let network = |(&id, name)| Network { host: self.shared.clone(), id, name };
-        gone.map_or_else(|| Ok(claim.ids.iter().zip(names).map(network).collect()), Err)
+        let network = |(&id, name)| Network {
+            host: self.shared.clone(),
+            id,
+            name,
+        };
+        gone.map_or_else(
+            || Ok(claim.ids.iter().zip(names).map(network).collect()),
+            Err,
+        )
     }
 
-    /// Waits for a pending add of `name`, stops accepting its requests, lets the accepted ones finish, and frees its
-    /// memory and its name.
+    /// Waits for a pending add of `name`, stops accepting its requests, lets the accepted ones
+    /// finish, and frees its memory and its name.
     ///
     /// # Errors
     /// If no network is serving under `name`.
     pub fn remove(&self, name: &str) -> Result<()> {
-        let id = self.when_not_loading(name, |directory| directory.find(name).inspect(|&id| directory.retire(id)))?;
-        self.shared.update_when(None, |directory| (!directory.contains(id)).then_some(()));
+        let id = self.when_not_loading(name, |directory| {
+            directory.find(name).inspect(|&id| directory.retire(id))
+        })?;
+        self.shared
+            .update_when(None, |directory| (!directory.contains(id)).then_some(()));
         Ok(())
     }
 
-    fn when_not_loading<T>(&self, name: &str, change: impl Fn(&mut Directory) -> Result<T>) -> Result<T> {
-        let changed =
-            self.shared.update_when(None, |directory| (!directory.is_loading(name)).then(|| change(directory)));
+    fn when_not_loading<T>(
+        &self,
+        name: &str,
+        change: impl Fn(&mut Directory) -> Result<T>,
+    ) -> Result<T> {
+        let changed = self.shared.update_when(None, |directory| {
+            (!directory.is_loading(name)).then(|| change(directory))
+        });
         changed.unwrap_or(Err(Error::Timeout))
     }
 
@@ -185,30 +233,49 @@ impl Host {
     /// If there is none.
     pub fn network(&self, name: &str) -> Result<Network> {
         let id = self.shared.directory().find(name)?;
-        Ok(Network { host: self.shared.clone(), id, name: name.into() })
+        Ok(Network {
+            host: self.shared.clone(),
+            id,
+            name: name.into(),
+        })
     }
 
     /// The networks that are serving, oldest first.
     pub fn networks(&self) -> Vec<Network> {
         let directory = self.shared.directory();
-        directory.serving().map(|(id, name)| Network { host: self.shared.clone(), id, name: name.clone() }).collect()
+        directory
+            .serving()
+            .map(|(id, name)| Network {
+                host: self.shared.clone(),
+                id,
+                name: name.clone(),
+            })
+            .collect()
     }
 
     /// Frees the working memory that every network keeps for later requests.
     pub fn release_idle_memory(&self) {
-        self.networks().iter().for_each(Network::release_idle_memory);
+        self.networks()
+            .iter()
+            .for_each(Network::release_idle_memory);
     }
 
     /// Its requests and devices now.
     pub fn statistics(&self) -> Statistics {
         let (total, networks) = self.shared.directory().tallies();
-        Statistics { total, networks, devices: self.shared.devices.statistics() }
+        Statistics {
+            total,
+            networks,
+            devices: self.shared.devices.statistics(),
+        }
     }
 
-    /// Stops accepting networks and requests, lets the accepted ones finish, unloads everything and ends its threads.
+    /// Stops accepting networks and requests, lets the accepted ones finish, unloads everything and
+    /// ends its threads.
     pub fn shut_down(&self) {
         self.shared.update(Directory::close);
-        self.shared.update_when(None, |directory| directory.is_empty().then_some(()));
+        self.shared
+            .update_when(None, |directory| directory.is_empty().then_some(()));
         self.shared.timer.shut_down();
         self.shared.pool.shut_down();
     }
@@ -216,12 +283,18 @@ impl Host {
 
 impl fmt::Debug for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Host").field("threads", &self.threads()).field("networks", &self.networks()).finish()
+        f.debug_struct("Host")
+            .field("threads", &self.threads())
+            .field("networks", &self.networks())
+            .finish()
     }
 }
 
 impl fmt::Debug for HostBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("HostBuilder").field("limits", &self.limits).field("pool", &self.pool).finish_non_exhaustive()
+        f.debug_struct("HostBuilder")
+            .field("limits", &self.limits)
+            .field("pool", &self.pool)
+            .finish_non_exhaustive()
     }
 }

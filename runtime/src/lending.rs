@@ -13,7 +13,14 @@ pub(crate) fn lend(
     observer: Option<&dyn Observer>,
     work: Work,
 ) {
-    let (threads, traced) = (Threads { seat, request, span }, Traced(observer));
+    let (threads, traced) = (
+        Threads {
+            seat,
+            request,
+            span,
+        },
+        Traced(observer),
+    );
     let is_traced = !span.is_disabled() && tracing::span_enabled!(tracing::Level::DEBUG);
     work(&Run::new(&threads).with_observer(if is_traced { Some(&traced) } else { observer }));
 }
@@ -28,7 +35,11 @@ struct Threads<'a, R> {
 impl<R: Requester> Threads<'_, R> {
     #[inline]
     fn check(&self) -> Result<()> {
-        if self.request.is_stopped() { Err(Error::Stopped) } else { Ok(()) }
+        if self.request.is_stopped() {
+            Err(Error::Stopped)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -41,8 +52,9 @@ impl<R: Requester> Parallel for Threads<'_, R> {
         let (request, parent) = (self.request, (!self.span.is_disabled()).then(Span::current));
         self.seat.for_each(pieces, &move |piece, lane| {
             if !request.is_stopped() {
-                let _span =
-                    parent.as_ref().map(|parent| tracing::trace_span!(parent: parent, "piece", piece).entered());
+                let _span = parent
+                    .as_ref()
+                    .map(|parent| tracing::trace_span!(parent: parent, "piece", piece).entered());
                 work(piece, lane);
             }
         });
@@ -62,7 +74,8 @@ struct Traced<'a>(Option<&'a dyn Observer>);
 
 impl Observer for Traced<'_> {
     fn step(&self, step: &Step, work: &mut dyn FnMut()) {
-        let _span = tracing::debug_span!("operator", name = step.operator(), node = step.label()).entered();
+        let _span =
+            tracing::debug_span!("operator", name = step.operator(), node = step.label()).entered();
         match self.0 {
             Some(observer) => observer.step(step, work),
             None => work(),

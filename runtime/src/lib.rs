@@ -1,9 +1,10 @@
 //! Hosts many networks on several devices, with priorities and deadlines.
 //!
-//! A [`Host`] owns devices, a thread pool and named [`Network`]s. A request carries a reusable [`Context`] of inputs
-//! and outputs, and can be [waited for](Network::run), [awaited](Network::submit) or given a
-//! [callback](Network::submit_with). The runtime knows no concrete backend, and rewrites no graph itself.
-//! A [`parallel::ParallelDevice`] drives several of a host's devices as one.
+//! A [`Host`] owns devices, a thread pool and named [`Network`]s. A request carries a reusable
+//! [`Context`] of inputs and outputs, and can be [waited for](Network::run),
+//! [awaited](Network::submit) or given a [callback](Network::submit_with). The runtime knows no
+//! concrete backend, and rewrites no graph itself. A [`parallel::ParallelDevice`] drives several of
+//! a host's devices as one.
 //!
 //! ```
 //! use std::sync::Arc;

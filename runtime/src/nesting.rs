@@ -1,5 +1,6 @@
-//! Keeps chains of callbacks off the stack. A device may finish within the call that launches its work, and that
-//! launches the next; so launches and answers count their depth, and past a limit they move to a fresh stack.
+//! Keeps chains of callbacks off the stack. A device may finish within the call that launches its
+//! work, and that launches the next; so launches and answers count their depth, and past a limit
+//! they move to a fresh stack.
 
 use std::cell::Cell;
 

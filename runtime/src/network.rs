@@ -13,10 +13,12 @@ use crate::request::{Reply, Request, Submitted, call_back};
 use crate::shared::Shared;
 use crate::{Completion, Context, Pending, Result, RunOptions, Ticket};
 
-/// A handle to a network, through which requests are made. It is cheap to clone, and keeps its host alive.
+/// A handle to a network, through which requests are made. It is cheap to clone, and keeps its host
+/// alive.
 ///
 /// It follows the network through replacements. After removal everything answers
-/// [`NotFound`](crate::Error::NotFound), even if the name is used again. Dropping it removes nothing.
+/// [`NotFound`](crate::Error::NotFound), even if the name is used again. Dropping it removes
+/// nothing.
 #[derive(Clone)]
 pub struct Network {
     pub(crate) host: Arc<Shared>,
@@ -50,22 +52,24 @@ impl Network {
         &self.name
     }
 
-    /// Runs a request and blocks until its outputs are in `context`. This thread computes, as one of the host's.
+    /// Runs a request and blocks until its outputs are in `context`. This thread computes, as one
+    /// of the host's.
     ///
     /// # Errors
-    /// If the inputs or the outputs asked for do not suit the network, the network is gone, the queue is full, the
-    /// deadline passes, or a device fails. The context keeps its inputs.
+    /// If the inputs or the outputs asked for do not suit the network, the network is gone, the
+    /// queue is full, the deadline passes, or a device fails. The context keeps its inputs.
     pub fn run(&self, context: &mut Context, options: &RunOptions) -> Result<()> {
-        let completion = match Request::submit(self, std::mem::take(context), options, Reply::Blocking) {
-            Submitted::Accepted(request) => request.wait(),
-            Submitted::Refused(completion, _) => *completion,
-        };
+        let completion =
+            match Request::submit(self, std::mem::take(context), options, Reply::Blocking) {
+                Submitted::Accepted(request) => request.wait(),
+                Submitted::Refused(completion, _) => *completion,
+            };
         *context = completion.context;
         completion.result
     }
 
-    /// Submits a request, to be waited for or awaited. It waits for neither room nor threads, and the request runs
-    /// without being polled.
+    /// Submits a request, to be waited for or awaited. It waits for neither room nor threads, and
+    /// the request runs without being polled.
     pub fn submit(&self, context: Context, options: &RunOptions) -> Pending {
         match Request::submit(self, context, options, Reply::Held) {
             Submitted::Accepted(request) => Pending::accepted(request),
@@ -75,8 +79,9 @@ impl Network {
 
     /// Submits a request whose answer goes to `callback`, exactly once.
     ///
-    /// The callback runs on the thread that ended the request: this one, if it is refused. It may submit again, and if
-    /// it blocks it holds only that thread. A long chain of refusals moves to the host's threads, to spare the stack.
+    /// The callback runs on the thread that ended the request: this one, if it is refused. It may
+    /// submit again, and if it blocks it holds only that thread. A long chain of refusals moves to
+    /// the host's threads, to spare the stack.
     pub fn submit_with(
         &self,
         context: Context,
@@ -84,13 +89,19 @@ impl Network {
         callback: impl FnOnce(Completion) + Send + 'static,
     ) -> Ticket {
         match Request::submit(self, context, options, Reply::Callback(Box::new(callback))) {
-            Submitted::Accepted(request) => Ticket { id: request.id, request: Arc::downgrade(&request) },
+            Submitted::Accepted(request) => Ticket {
+                id: request.id,
+                request: Arc::downgrade(&request),
+            },
             Submitted::Refused(completion, reply) => {
                 let id = completion.id;
                 if let Reply::Callback(callback) = reply {
                     call_back(&self.host, options.priority, callback, *completion);
                 }
-                Ticket { id, request: Weak::new() }
+                Ticket {
+                    id,
+                    request: Weak::new(),
+                }
             }
         }
     }
@@ -115,30 +126,41 @@ impl Network {
                 signature: stage.signature.clone(),
                 sources: stage.sources.clone(),
                 estimated_seconds: stage.estimated_seconds,
-                devices: stage.sites.iter().map(|site| devices[site.device].device.name().to_owned()).collect(),
+                devices: stage
+                    .sites
+                    .iter()
+                    .map(|site| devices[site.device].device.name().to_owned())
+                    .collect(),
                 bytes: stage.reserved_bytes,
                 program: deployment.program(index)?,
             })
         });
         // Failing means that this version has just been unloaded.
-        described.collect::<Option<_>>().map_or_else(|| self.partitions(), Ok)
+        described
+            .collect::<Option<_>>()
+            .map_or_else(|| self.partitions(), Ok)
     }
 
-    /// Frees the working memory that is kept for later requests. Those then take it again as they need it.
+    /// Frees the working memory that is kept for later requests. Those then take it again as they
+    /// need it.
     pub fn release_idle_memory(&self) {
         if let Ok(deployment) = self.current() {
             deployment.release_idle_memory();
         }
     }
 
-    /// Removes the network without waiting: it accepts no more requests, and goes once the accepted ones have finished.
+    /// Removes the network without waiting: it accepts no more requests, and goes once the accepted
+    /// ones have finished.
     pub fn retire(&self) {
         self.host.update(|directory| directory.retire(self.id));
     }
 
     fn current(&self) -> Result<Arc<Deployment>> {
         let directory = self.host.directory();
-        directory.current(self.id).cloned().ok_or_else(|| directory.not_found(&self.name))
+        directory
+            .current(self.id)
+            .cloned()
+            .ok_or_else(|| directory.not_found(&self.name))
     }
 }
 

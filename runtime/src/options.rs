@@ -30,11 +30,20 @@ impl Default for RequestLimits {
 }
 
 impl RequestLimits {
-    pub(crate) const NONE: Self = Self { max_active: usize::MAX, max_queue: usize::MAX, reserved: 0 };
+    pub(crate) const NONE: Self = Self {
+        max_active: usize::MAX,
+        max_queue: usize::MAX,
+        reserved: 0,
+    };
 
-    /// At most `max_active` running, which must be at least 1, and `max_queue` waiting. Nothing is reserved.
+    /// At most `max_active` running, which must be at least 1, and `max_queue` waiting. Nothing is
+    /// reserved.
     pub fn new(max_active: usize, max_queue: usize) -> Self {
-        Self { max_active, max_queue, reserved: 0 }
+        Self {
+            max_active,
+            max_queue,
+            reserved: 0,
+        }
     }
 
     /// Adds places that only a request that outranks a running one may take.
@@ -44,7 +53,9 @@ impl RequestLimits {
 
     pub(crate) fn check(self) -> Result<Self> {
         match self.max_active {
-            0 => Err(Error::Settings("the limits must let at least one request run".into())),
+            0 => Err(Error::Settings(
+                "the limits must let at least one request run".into(),
+            )),
             _ => Ok(self),
         }
     }
@@ -112,15 +123,19 @@ impl LoadOptions {
         Self { optimize, ..self }
     }
 
-    /// The sizes of symbols to plan for, which are also the most that a request may have. Limited memory needs them
-    /// all. So does a backend that wants fixed shapes, and requests must then have exactly these.
+    /// The sizes of symbols to plan for, which are also the most that a request may have. Limited
+    /// memory needs them all. So does a backend that wants fixed shapes, and requests must then
+    /// have exactly these.
     pub fn with_sizes(self, sizes: Bindings) -> Self {
         Self { sizes, ..self }
     }
 
     /// The most bytes that one computed tensor may take.
     pub fn with_largest_tensor(self, bytes: usize) -> Self {
-        Self { largest_tensor: Some(bytes), ..self }
+        Self {
+            largest_tensor: Some(bytes),
+            ..self
+        }
     }
 
     /// Limits for this network alone. The host's apply as well.
@@ -128,63 +143,100 @@ impl LoadOptions {
         Self { limits, ..self }
     }
 
-    /// How many of its requests can be in flight, from 1 to 4096; the rest wait. By default slots are made on demand,
-    /// or number 2 where device memory is limited or a transfer mode is on.
+    /// How many of its requests can be in flight, from 1 to 4096; the rest wait. By default slots
+    /// are made on demand, or number 2 where device memory is limited or a transfer mode is on.
     pub fn with_slots(self, slots: usize) -> Self {
-        Self { slots: Some(slots), ..self }
+        Self {
+            slots: Some(slots),
+            ..self
+        }
     }
 
-    /// Loads this many instances of each partition on each of its devices, from 1 to 4096. They share code and weights,
-    /// and take turns.
+    /// Loads this many instances of each partition on each of its devices, from 1 to 4096. They
+    /// share code and weights, and take turns.
     pub fn with_replication(self, replication: usize) -> Self {
-        Self { replication, ..self }
+        Self {
+            replication,
+            ..self
+        }
     }
 
     /// Whether to copy the network across as many devices as there are. The default is off.
     pub fn with_saturation(self, saturate: bool) -> Self {
-        Self { saturation: saturate.then_some(usize::MAX), ..self }
+        Self {
+            saturation: saturate.then_some(usize::MAX),
+            ..self
+        }
     }
 
     /// Copies the network across at most this many devices.
     pub fn with_saturation_up_to(self, devices: usize) -> Self {
-        Self { saturation: Some(devices), ..self }
+        Self {
+            saturation: Some(devices),
+            ..self
+        }
     }
 
-    /// Whether values between partitions on one device stay there, rather than passing through the host.
+    /// Whether values between partitions on one device stay there, rather than passing through the
+    /// host.
     pub fn with_resident_transfers(self, resident: bool) -> Self {
         Self { resident, ..self }
     }
 
-    /// Whether values between devices that reach each other go directly, rather than through the host.
+    /// Whether values between devices that reach each other go directly, rather than through the
+    /// host.
     pub fn with_peer_transfers(self, peer: bool) -> Self {
         Self { peer, ..self }
     }
 
-    /// How to cut the graph over the devices. By default it is cut only where a backend or its memory demands it.
+    /// How to cut the graph over the devices. By default it is cut only where a backend or its
+    /// memory demands it.
     pub fn with_partitioning(self, mode: Mode) -> Self {
         Self { mode, ..self }
     }
 
-    /// Has the graph rewritten by a function that keeps its inputs and outputs: as a whole before it is cut or, where
-    /// the cuts are [configured](Mode::Configured) by the names in the graph as written, each partition afterwards.
-    pub fn with_rewrite(self, rewrite: impl Fn(Graph) -> tindra_ir::Result<Graph> + Send + Sync + 'static) -> Self {
-        Self { rewrite: Some(Rewrite(Arc::new(rewrite))), ..self }
+    /// Has the graph rewritten by a function that keeps its inputs and outputs: as a whole before
+    /// it is cut or, where the cuts are [configured](Mode::Configured) by the names in the graph as
+    /// written, each partition afterwards.
+    pub fn with_rewrite(
+        self,
+        rewrite: impl Fn(Graph) -> tindra_ir::Result<Graph> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            rewrite: Some(Rewrite(Arc::new(rewrite))),
+            ..self
+        }
     }
 
-    /// Whether to measure and reserve whole footprints even where memory is unlimited. That needs every size.
+    /// Whether to measure and reserve whole footprints even where memory is unlimited. That needs
+    /// every size.
     pub fn with_measured_footprints(self, measure: bool) -> Self {
         Self { measure, ..self }
     }
 
     /// Gives a backend only operators of these names, such as `Conv`.
-    pub fn with_allowed(mut self, backend: &str, operators: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.allowed.entry(backend.to_owned()).or_default().extend(operators.into_iter().map(Into::into));
+    pub fn with_allowed(
+        mut self,
+        backend: &str,
+        operators: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        self.allowed
+            .entry(backend.to_owned())
+            .or_default()
+            .extend(operators.into_iter().map(Into::into));
         self
     }
 
     /// Keeps operators of these names from a backend.
-    pub fn with_denied(mut self, backend: &str, operators: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.denied.entry(backend.to_owned()).or_default().extend(operators.into_iter().map(Into::into));
+    pub fn with_denied(
+        mut self,
+        backend: &str,
+        operators: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        self.denied
+            .entry(backend.to_owned())
+            .or_default()
+            .extend(operators.into_iter().map(Into::into));
         self
     }
 }
@@ -215,37 +267,60 @@ impl RunOptions {
 
     /// When to give up, whether waiting or running.
     pub fn with_deadline(self, deadline: Instant) -> Self {
-        Self { deadline: Some(deadline), ..self }
+        Self {
+            deadline: Some(deadline),
+            ..self
+        }
     }
 
     /// A deadline this long after each submission. If both are set, the earlier holds.
     pub fn with_timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
+        Self {
+            timeout: Some(timeout),
+            ..self
+        }
     }
 
-    /// Whether to wait when the queue is full, rather than be refused. A request with a callback does so by blocking
-    /// its submitter; any other waits its turn beyond the end of the queue.
+    /// Whether to wait when the queue is full, rather than be refused. A request with a callback
+    /// does so by blocking its submitter; any other waits its turn beyond the end of the queue.
     pub fn with_wait_for_room(self, wait_for_room: bool) -> Self {
-        Self { wait_for_room, ..self }
+        Self {
+            wait_for_room,
+            ..self
+        }
     }
 
-    /// Fetches only these outputs. Partitions that nothing needs are not run, unless they have an effect.
+    /// Fetches only these outputs. Partitions that nothing needs are not run, unless they have an
+    /// effect.
     pub fn with_fetch(self, outputs: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { fetch: Some(outputs.into_iter().map(Into::into).collect()), ..self }
+        Self {
+            fetch: Some(outputs.into_iter().map(Into::into).collect()),
+            ..self
+        }
     }
 
     /// Computes these outputs even if they are not [fetched](Self::with_fetch).
     pub fn with_also_run(self, outputs: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { also_run: outputs.into_iter().map(Into::into).collect(), ..self }
+        Self {
+            also_run: outputs.into_iter().map(Into::into).collect(),
+            ..self
+        }
     }
 
     /// Has `observer` wrap each step that runs on the host's threads, for instance to time it.
     pub fn with_observer(self, observer: Arc<dyn Observer + Send>) -> Self {
-        Self { observer: Some(observer), ..self }
+        Self {
+            observer: Some(observer),
+            ..self
+        }
     }
 
     pub(crate) fn deadline_from(&self, submitted: Instant) -> Option<Instant> {
-        self.timeout.and_then(|timeout| submitted.checked_add(timeout)).into_iter().chain(self.deadline).min()
+        self.timeout
+            .and_then(|timeout| submitted.checked_add(timeout))
+            .into_iter()
+            .chain(self.deadline)
+            .min()
     }
 }
 

@@ -35,7 +35,11 @@ pub struct Completion {
 impl Completion {
     pub(crate) fn new(id: RequestId, mut context: Context, result: Result<()>) -> Self {
         context.settle(result.is_ok());
-        Self { id, context, result }
+        Self {
+            id,
+            context,
+            result,
+        }
     }
 
     /// The context of a request that succeeded, or else its error.
@@ -57,8 +61,8 @@ impl Ticket {
         self.id
     }
 
-    /// Answers the request with [`Error::Cancelled`], on this thread, unless it has been answered. A waiter is
-    /// dropped, and a run stops at its next operator.
+    /// Answers the request with [`Error::Cancelled`], on this thread, unless it has been answered.
+    /// A waiter is dropped, and a run stops at its next operator.
     pub fn cancel(&self) {
         if let Some(request) = self.request.upgrade() {
             request.stop(Error::Cancelled);
@@ -72,7 +76,8 @@ impl fmt::Debug for Ticket {
     }
 }
 
-/// A request whose answer can be waited for, or awaited under any async runtime. Dropping it cancels the request.
+/// A request whose answer can be waited for, or awaited under any async runtime. Dropping it
+/// cancels the request.
 #[must_use = "dropping it cancels the request"]
 pub struct Pending {
     id: RequestId,
@@ -87,18 +92,30 @@ enum Progress {
 
 impl Pending {
     pub(crate) fn accepted(request: Arc<Request>) -> Self {
-        Self { id: request.id, progress: Progress::Accepted(request) }
+        Self {
+            id: request.id,
+            progress: Progress::Accepted(request),
+        }
     }
 
     pub(crate) fn refused(completion: Box<Completion>) -> Self {
-        Self { id: completion.id, progress: Progress::Refused(completion) }
+        Self {
+            id: completion.id,
+            progress: Progress::Refused(completion),
+        }
     }
 
     /// A way to cancel the request and still collect its answer.
     pub fn ticket(&self) -> Ticket {
-        let request =
-            if let Progress::Accepted(request) = &self.progress { Arc::downgrade(request) } else { Weak::new() };
-        Ticket { id: self.id, request }
+        let request = if let Progress::Accepted(request) = &self.progress {
+            Arc::downgrade(request)
+        } else {
+            Weak::new()
+        };
+        Ticket {
+            id: self.id,
+            request,
+        }
     }
 
     /// Whether the answer is there.

@@ -22,17 +22,31 @@ impl Registry {
 
     /// Lists `host` under `name`, in place of any other.
     pub fn register(&self, name: &str, host: &Host) {
-        self.living().insert(name.to_owned(), Arc::downgrade(&host.shared));
+        self.living()
+            .insert(name.to_owned(), Arc::downgrade(&host.shared));
     }
 
     /// The host under `name`, if it still exists.
     pub fn get(&self, name: &str) -> Option<Host> {
-        self.living().get(name)?.upgrade().map(|shared| Host { shared })
+        self.living()
+            .get(name)?
+            .upgrade()
+            .map(|shared| Host { shared })
     }
 
     /// The hosts that still exist, by name.
     pub fn hosts(&self) -> Vec<(String, Host)> {
-        self.living().iter().filter_map(|(name, host)| Some((name.clone(), Host { shared: host.upgrade()? }))).collect()
+        self.living()
+            .iter()
+            .filter_map(|(name, host)| {
+                Some((
+                    name.clone(),
+                    Host {
+                        shared: host.upgrade()?,
+                    },
+                ))
+            })
+            .collect()
     }
 
     fn living(&self) -> MutexGuard<'_, BTreeMap<String, Weak<Shared>>> {

@@ -24,7 +24,14 @@ pub(crate) struct Shared {
 impl Shared {
     pub(crate) fn new(directory: Directory, pool: Pool, devices: Devices) -> Self {
         let (directory, devices) = (Mutex::new(directory), Arc::new(devices));
-        Self { directory, changed: Condvar::new(), requests: AtomicU64::new(0), timer: Timer::new(), pool, devices }
+        Self {
+            directory,
+            changed: Condvar::new(),
+            requests: AtomicU64::new(0),
+            timer: Timer::new(),
+            pool,
+            devices,
+        }
     }
 
     pub(crate) fn next_request_id(&self) -> RequestId {
@@ -44,8 +51,8 @@ impl Shared {
         result
     }
 
-    /// As [`Self::update`], but tries `change` again after every other change until it gives something or `deadline`
-    /// passes.
+    /// As [`Self::update`], but tries `change` again after every other change until it gives
+    /// something or `deadline` passes.
     pub(crate) fn update_when<R>(
         &self,
         deadline: Option<Instant>,

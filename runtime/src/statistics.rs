@@ -75,9 +75,12 @@ impl Histogram {
         self.sum
     }
 
-    /// Each bucket's exclusive upper bound and its count, shortest first. The last bound is [`Duration::MAX`].
+    /// Each bucket's exclusive upper bound and its count, shortest first. The last bound is
+    /// [`Duration::MAX`].
     pub fn buckets(&self) -> impl Iterator<Item = (Duration, u64)> {
-        let bounds = (0..self.counts.len() - 1).map(|bit| Duration::from_micros(1 << bit)).chain([Duration::MAX]);
+        let bounds = (0..self.counts.len() - 1)
+            .map(|bit| Duration::from_micros(1 << bit))
+            .chain([Duration::MAX]);
         bounds.zip(self.counts)
     }
 }
@@ -94,7 +97,8 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// The requests that are running now. One that was stopped counts until its devices let go of it.
+    /// The requests that are running now. One that was stopped counts until its devices let go of
+    /// it.
     pub fn active(&self) -> usize {
         self.active
     }
@@ -119,7 +123,8 @@ impl Tally {
         &self.waiting
     }
 
-    /// The time from their leaving the queue to their end, which includes waiting for threads and devices.
+    /// The time from their leaving the queue to their end, which includes waiting for threads and
+    /// devices.
     pub fn running(&self) -> &Histogram {
         &self.running
     }

@@ -1,5 +1,6 @@
-//! Every primitive that the host's protocols rest on. Under `cfg(loom)` they become loom's, so that the models check
-//! the code that ships. Counters that only feed statistics or hints use `std`'s atomics.
+//! Every primitive that the host's protocols rest on. Under `cfg(loom)` they become loom's, so that
+//! the models check the code that ships. Counters that only feed statistics or hints use `std`'s
+//! atomics.
 
 use std::sync::PoisonError;
 use std::time::Instant;
@@ -19,13 +20,20 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Waits once for a signal, or until `deadline`.
-pub(crate) fn wait<'a, T>(signal: &Condvar, guard: MutexGuard<'a, T>, deadline: Option<Instant>) -> MutexGuard<'a, T> {
-    let Some(deadline) = deadline else { return signal.wait(guard).unwrap_or_else(PoisonError::into_inner) };
+pub(crate) fn wait<'a, T>(
+    signal: &Condvar,
+    guard: MutexGuard<'a, T>,
+    deadline: Option<Instant>,
+) -> MutexGuard<'a, T> {
+    let Some(deadline) = deadline else {
+        return signal.wait(guard).unwrap_or_else(PoisonError::into_inner);
+    };
     let woken = signal.wait_timeout(guard, deadline.saturating_duration_since(Instant::now()));
     woken.unwrap_or_else(PoisonError::into_inner).0
 }
 
-/// Whether the timer should ring. Loom has no clock: there every alarm is due, and so races with everything else.
+/// Whether the timer should ring. Loom has no clock: there every alarm is due, and so races with
+/// everything else.
 pub(crate) fn is_due(alarm: Instant) -> bool {
     cfg!(loom) || alarm <= Instant::now()
 }

@@ -1,4 +1,5 @@
-//! Answers requests at their deadlines. Its thread starts with the first that needs it, and sleeps until the earliest.
+//! Answers requests at their deadlines. Its thread starts with the first that needs it, and sleeps
+//! until the earliest.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -29,11 +30,19 @@ impl Timer {
         let mut alarms = lock(&self.0.0);
         if alarms.thread.is_none() {
             let shared = self.0.clone();
-            let thread = thread::Builder::new().name("tindra-timer".into()).spawn(move || serve(&shared.0, &shared.1));
-            let failed = |error| Error::Settings(format!("cannot start the thread that keeps deadlines: {error}"));
+            let thread = thread::Builder::new()
+                .name("tindra-timer".into())
+                .spawn(move || serve(&shared.0, &shared.1));
+            let failed = |error| {
+                Error::Settings(format!(
+                    "cannot start the thread that keeps deadlines: {error}"
+                ))
+            };
             alarms.thread = Some(thread.map_err(failed)?);
         }
-        alarms.due.insert((deadline, request.id), Arc::downgrade(request));
+        alarms
+            .due
+            .insert((deadline, request.id), Arc::downgrade(request));
         if alarms.next_look.is_none_or(|next| deadline < next) {
             alarms.next_look = Some(deadline);
             self.0.1.notify_one();
@@ -50,7 +59,8 @@ impl Timer {
         alarms.closed = true;
         let thread = alarms.thread.take();
         drop(alarms);
-        if let Some(thread) = thread.filter(|thread| thread.thread().id() != thread::current().id()) {
+        if let Some(thread) = thread.filter(|thread| thread.thread().id() != thread::current().id())
+        {
             self.0.1.notify_one();
             drop(thread.join());
         }
@@ -66,10 +76,16 @@ impl Drop for Timer {
 fn serve(alarms: &Mutex<Alarms>, changed: &Condvar) {
     let mut guard = lock(alarms);
     while !guard.closed {
-        guard.next_look = guard.due.first_key_value().map(|(&(deadline, _), _)| deadline);
+        guard.next_look = guard
+            .due
+            .first_key_value()
+            .map(|(&(deadline, _), _)| deadline);
         match guard.next_look {
             Some(deadline) if is_due(deadline) => {
-                let request = guard.due.pop_first().and_then(|(_, request)| request.upgrade());
+                let request = guard
+                    .due
+                    .pop_first()
+                    .and_then(|(_, request)| request.upgrade());
                 drop(guard);
                 if let Some(request) = request {
                     request.expire();

@@ -1,4 +1,5 @@
-//! Packs the buffers of a CSV file with the columns `id,lower,upper,size`, and prints `id,offset` rows.
+//! Packs the buffers of a CSV file with the columns `id,lower,upper,size`, and prints `id,offset`
+//! rows.
 //!
 //! `cargo run --release -p tindra-scheduler --example pack -- FILE.csv [EFFORT]`
 
@@ -13,9 +14,13 @@ type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let effort = arguments.get(1).map_or(Ok(DEFAULT_EFFORT), |effort| effort.parse());
+    let effort = arguments
+        .get(1)
+        .map_or(Ok(DEFAULT_EFFORT), |effort| effort.parse());
     let ([path] | [path, _], Ok(effort)) = (arguments.as_slice(), effort) else {
-        eprintln!("usage: pack FILE.csv [EFFORT]    (EFFORT is a whole number, {DEFAULT_EFFORT} by default)");
+        eprintln!(
+            "usage: pack FILE.csv [EFFORT]    (EFFORT is a whole number, {DEFAULT_EFFORT} by default)"
+        );
         return ExitCode::from(2);
     };
     if let Err(error) = pack(path, effort) {
@@ -28,7 +33,10 @@ fn main() -> ExitCode {
 fn pack(path: &str, effort: u32) -> Fallible<()> {
     let text = std::fs::read_to_string(path)?;
     let (ids, buffers) = parse(&text)?;
-    let packing = Packer::new().with_alignment(1).with_effort(effort).pack(&buffers)?;
+    let packing = Packer::new()
+        .with_alignment(1)
+        .with_effort(effort)
+        .pack(&buffers)?;
     let peak = check::packing(&buffers, packing.offsets(), packing.arena_bytes())?;
 
     let mut out = std::io::BufWriter::new(std::io::stdout().lock());
@@ -37,24 +45,41 @@ fn pack(path: &str, effort: u32) -> Fallible<()> {
         writeln!(out, "{id},{offset}")?;
     }
     out.flush()?;
-    eprintln!("{} buffers in {} bytes; at most {peak} are live at once", buffers.len(), packing.arena_bytes());
+    eprintln!(
+        "{} buffers in {} bytes; at most {peak} are live at once",
+        buffers.len(),
+        packing.arena_bytes()
+    );
     Ok(())
 }
 
 fn parse(text: &str) -> Fallible<(Vec<&str>, Vec<Buffer>)> {
-    let lines = text.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
-    let mut rows = lines.map(|(line, number)| (line.split(',').map(str::trim).collect::<Vec<_>>(), number));
-    if rows.next().is_none_or(|(header, _)| header != ["id", "lower", "upper", "size"]) {
+    let lines = text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .zip(1..)
+        .filter(|(line, _)| !line.trim().is_empty());
+    let mut rows =
+        lines.map(|(line, number)| (line.split(',').map(str::trim).collect::<Vec<_>>(), number));
+    if rows
+        .next()
+        .is_none_or(|(header, _)| header != ["id", "lower", "upper", "size"])
+    {
         return Err("the first line must be id,lower,upper,size".into());
     }
     let buffer = |row: &[&str]| {
-        let [_, lower, upper, size] = row else { return None };
+        let [_, lower, upper, size] = row else {
+            return None;
+        };
         let (lower, upper) = (lower.parse().ok()?, upper.parse().ok()?);
         (lower <= upper).then_some(Buffer::new(lower..upper, size.parse().ok()?))
     };
     rows.map(|(row, number)| match buffer(&row) {
         Some(buffer) => Ok((row[0], buffer)),
-        None => Err(format!("line {number} must hold an id and three whole numbers, with lower at most upper").into()),
+        None => Err(format!(
+            "line {number} must hold an id and three whole numbers, with lower at most upper"
+        )
+        .into()),
     })
     .collect()
 }

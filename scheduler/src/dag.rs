@@ -1,13 +1,16 @@
-//! A [`Dataflow`] reduced to what ordering and lifetimes need: who waits for whom, and who touches which buffer.
+//! A [`Dataflow`] reduced to what ordering and lifetimes need: who waits for whom, and who touches
+//! which buffer.
 //!
-//! Views and parts are resolved to their *root*, the data that owns the bytes. Data with several writers gets a *join*
-//! node, so that w writers and r readers cost w + r edges, not w × r. Nodes below `steps` are steps; the rest are joins.
+//! Views and parts are resolved to their *root*, the data that owns the bytes. Data with several
+//! writers gets a *join* node, so that w writers and r readers cost w + r edges, not w × r. Nodes
+//! below `steps` are steps; the rest are joins.
 
 use crate::dataflow::Kind;
 use crate::lists::Lists;
 use crate::{DataId, Dataflow, Error, StepId};
 
-/// A step's offer to write `result` over `operand`, whose root is `target`, that only timing can still rule out.
+/// A step's offer to write `result` over `operand`, whose root is `target`, that only timing can
+/// still rule out.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Offer {
     pub result: usize,
@@ -58,16 +61,26 @@ impl Dag {
         let predecessors = predecessors(flow, &writers, &root)?;
         let nodes = predecessors.len();
 
-        let uses = flow.reads.pairs().chain(flow.writes.pairs()).map(|(step, &id)| (step, id));
-        let uses = uses.chain(flow.scratch.iter().copied()).filter_map(|(step, id)| Some((step, root[id]?)));
+        let uses = flow
+            .reads
+            .pairs()
+            .chain(flow.writes.pairs())
+            .map(|(step, &id)| (step, id));
+        let uses = uses
+            .chain(flow.scratch.iter().copied())
+            .filter_map(|(step, id)| Some((step, root[id]?)));
         let touches = without_repeats(&Lists::group(nodes, uses), data);
 
         let mut kept = vec![false; data];
-        flow.kept.iter().filter_map(|&id| root[id]).for_each(|root| kept[root] = true);
+        flow.kept
+            .iter()
+            .filter_map(|&id| root[id])
+            .for_each(|root| kept[root] = true);
         let (mut result_bytes, mut scratch_bytes) = (vec![0usize; nodes], vec![0; nodes]);
         let mut resultless = vec![true; nodes];
         for (step, &id) in flow.writes.pairs() {
-            result_bytes[step] = result_bytes[step].saturating_add(root[id].map_or(0, |root| bytes[root]));
+            result_bytes[step] =
+                result_bytes[step].saturating_add(root[id].map_or(0, |root| bytes[root]));
             resultless[step] = false;
         }
         for &(step, id) in &flow.scratch {
@@ -77,7 +90,10 @@ impl Dag {
         let offers = offers(flow, &writers, &root, &kept);
         Ok(Self {
             steps,
-            successors: Lists::group(nodes, predecessors.pairs().map(|(node, &before)| (before, node))),
+            successors: Lists::group(
+                nodes,
+                predecessors.pairs().map(|(node, &before)| (before, node)),
+            ),
             users: Lists::group(data, touches.pairs().map(|(node, &root)| (root, node))),
             offers: Lists::group(nodes, offers.iter().copied()),
             predecessors,
@@ -98,7 +114,9 @@ impl Dag {
     /// Checks an order of steps, and puts each join into it as early as possible.
     pub fn with_joins(&self, order: &[StepId]) -> Result<Vec<usize>, Error> {
         const LISTED: usize = usize::MAX;
-        let mut waiting: Vec<usize> = (0..self.nodes()).map(|node| self.predecessors[node].len()).collect();
+        let mut waiting: Vec<usize> = (0..self.nodes())
+            .map(|node| self.predecessors[node].len())
+            .collect();
         let mut nodes = Vec::with_capacity(self.nodes());
         for &step in order {
             if step.0 >= self.steps {
@@ -119,18 +137,27 @@ impl Dag {
                 }
             }
         }
-        match waiting[..self.steps].iter().position(|&count| count != LISTED) {
+        match waiting[..self.steps]
+            .iter()
+            .position(|&count| count != LISTED)
+        {
             Some(missing) => Err(Error::BadOrder(StepId(missing))),
             None => Ok(nodes),
         }
     }
 
     /// The offers of `node` that hold, given which roots it is the last to use.
-    pub fn granted<'a>(&'a self, node: usize, dies: impl Fn(usize) -> bool + 'a) -> impl Iterator<Item = Offer> + 'a {
+    pub fn granted<'a>(
+        &'a self,
+        node: usize,
+        dies: impl Fn(usize) -> bool + 'a,
+    ) -> impl Iterator<Item = Offer> + 'a {
         let mut taken: Vec<Offer> = Vec::new();
         let offers = &self.offers[node];
         offers.iter().copied().filter(move |offer| {
-            let free = !taken.iter().any(|other| other.result == offer.result || other.target == offer.target);
+            let free = !taken
+                .iter()
+                .any(|other| other.result == offer.result || other.target == offer.target);
             let granted = free && dies(offer.target);
             if granted && offers.len() > 1 {
                 taken.push(*offer);
@@ -140,33 +167,50 @@ impl Dag {
     }
 }
 
-fn predecessors(flow: &Dataflow, writers: &Lists<usize>, root: &[Option<usize>]) -> Result<Lists<usize>, Error> {
+fn predecessors(
+    flow: &Dataflow,
+    writers: &Lists<usize>,
+    root: &[Option<usize>],
+) -> Result<Lists<usize>, Error> {
     let data = flow.kinds.len();
-    let parts = flow.kinds.iter().enumerate().filter_map(|(id, kind)| match *kind {
-        Kind::Part(whole) => Some((whole, id)),
-        _ => None,
-    });
+    let parts = flow
+        .kinds
+        .iter()
+        .enumerate()
+        .filter_map(|(id, kind)| match *kind {
+            Kind::Part(whole) => Some((whole, id)),
+            _ => None,
+        });
     let parts = Lists::group(data, parts);
     let viewed = |id: usize| match flow.kinds[id] {
         Kind::View(base) | Kind::Slice(base) => Some(base),
         _ => None,
     };
-    // The node after which each piece of data is complete. A whole follows its parts, and a view its base.
+    // The node after which each piece of data is complete. A whole follows its parts, and a view
+    // its base.
     let mut source: Vec<Option<usize>> = vec![None; data];
     let mut nodes = flow.reads.len();
     let (mut edges, mut sources) = (Vec::new(), Vec::new());
     let wholes = (0..data).rev().filter(|&id| viewed(id).is_none());
     for id in wholes.chain((0..data).filter(|&id| viewed(id).is_some())) {
         sources.clear();
-        sources.extend(writers[id].iter().copied().chain(parts[id].iter().filter_map(|&part| source[part])));
+        sources.extend(
+            writers[id]
+                .iter()
+                .copied()
+                .chain(parts[id].iter().filter_map(|&part| source[part])),
+        );
         if let Some(base) = viewed(id) {
             match source[base] {
                 None if root[id].is_some() => continue,
                 None => {}
                 Some(before) if sources.is_empty() => sources.push(before),
-                Some(before) => {
-                    edges.extend(sources.iter().filter(|&&step| step != before).map(|&step| (step, before)))
-                }
+                Some(before) => edges.extend(
+                    sources
+                        .iter()
+                        .filter(|&&step| step != before)
+                        .map(|&step| (step, before)),
+                ),
             }
         }
         source[id] = sources.first().copied();
@@ -180,12 +224,29 @@ fn predecessors(flow: &Dataflow, writers: &Lists<usize>, root: &[Option<usize>])
     if let Some(&id) = needed.find(|&&id| source[id].is_none() && root[id].is_some()) {
         return Err(Error::NeverWritten(DataId(id)));
     }
-    let operands = flow.reads.pairs().filter_map(|(step, &id)| Some((step, source[id]?)));
-    let sequences = flow.sequences.iter().map(|&(earlier, later)| (later, earlier));
-    Ok(without_repeats(&Lists::group(nodes, operands.chain(edges.iter().copied()).chain(sequences)), nodes))
+    let operands = flow
+        .reads
+        .pairs()
+        .filter_map(|(step, &id)| Some((step, source[id]?)));
+    let sequences = flow
+        .sequences
+        .iter()
+        .map(|&(earlier, later)| (later, earlier));
+    Ok(without_repeats(
+        &Lists::group(
+            nodes,
+            operands.chain(edges.iter().copied()).chain(sequences),
+        ),
+        nodes,
+    ))
 }
 
-fn offers(flow: &Dataflow, writers: &Lists<usize>, root: &[Option<usize>], kept: &[bool]) -> Vec<(usize, Offer)> {
+fn offers(
+    flow: &Dataflow,
+    writers: &Lists<usize>,
+    root: &[Option<usize>],
+    kept: &[bool],
+) -> Vec<(usize, Offer)> {
     let mut has_parts = vec![false; root.len()];
     let mut covers_root = Vec::with_capacity(root.len());
     for kind in &flow.kinds {
@@ -198,12 +259,24 @@ fn offers(flow: &Dataflow, writers: &Lists<usize>, root: &[Option<usize>], kept:
         });
     }
     let sound = |&(result, operand): &(usize, usize)| {
-        let (&[step], Some(target)) = (&writers[result], root[operand]) else { return None };
-        let mut operands = flow.reads[step].iter().filter(|&&id| root[id] == Some(target));
+        let (&[step], Some(target)) = (&writers[result], root[operand]) else {
+            return None;
+        };
+        let mut operands = flow.reads[step]
+            .iter()
+            .filter(|&&id| root[id] == Some(target));
         let read_once = operands.next() == Some(&operand) && operands.next().is_none();
         let written = flow.writes[step].iter().any(|&id| root[id] == Some(target));
-        let alike = flow.kinds[result] == flow.kinds[target] && covers_root[operand] && !has_parts[result];
-        (alike && read_once && !written && !kept[target]).then_some((step, Offer { result, operand, target }))
+        let alike =
+            flow.kinds[result] == flow.kinds[target] && covers_root[operand] && !has_parts[result];
+        (alike && read_once && !written && !kept[target]).then_some((
+            step,
+            Offer {
+                result,
+                operand,
+                target,
+            },
+        ))
     };
     flow.in_place.iter().filter_map(sound).collect()
 }
@@ -212,7 +285,12 @@ fn without_repeats(lists: &Lists<usize>, bound: usize) -> Lists<usize> {
     let mut seen_in = vec![usize::MAX; bound];
     let mut unique = Lists::default();
     for list in 0..lists.len() {
-        unique.push(lists[list].iter().copied().filter(|&item| std::mem::replace(&mut seen_in[item], list) != list));
+        unique.push(
+            lists[list]
+                .iter()
+                .copied()
+                .filter(|&item| std::mem::replace(&mut seen_in[item], list) != list),
+        );
     }
     unique
 }
@@ -220,6 +298,9 @@ fn without_repeats(lists: &Lists<usize>, bound: usize) -> Lists<usize> {
 /// Where each node stands in `order`, which lists them all.
 pub(crate) fn positions(order: &[usize]) -> Vec<usize> {
     let mut positions = vec![0; order.len()];
-    order.iter().enumerate().for_each(|(position, &node)| positions[node] = position);
+    order
+        .iter()
+        .enumerate()
+        .for_each(|(position, &node)| positions[node] = position);
     positions
 }

@@ -47,9 +47,11 @@ pub(crate) enum Kind {
     Part(usize),
 }
 
-/// Steps and the data between them. A step waits for the writers of what it reads; steps may be added in any order.
+/// Steps and the data between them. A step waits for the writers of what it reads; steps may be
+/// added in any order.
 ///
-/// Building never fails: a mistake is reported by [`order`](Self::order) or [`layout`](Self::layout).
+/// Building never fails: a mistake is reported by [`order`](Self::order) or
+/// [`layout`](Self::layout).
 #[derive(Clone, Debug, Default)]
 pub struct Dataflow {
     pub(crate) kinds: Vec<Kind>,
@@ -70,31 +72,35 @@ impl Dataflow {
         Self::default()
     }
 
-    /// Adds data that lives in the arena from its first write to its last read. The nominal size guides the order;
-    /// the real one comes with each [`bind`](crate::Layout::bind).
+    /// Adds data that lives in the arena from its first write to its last read. The nominal size
+    /// guides the order; the real one comes with each [`bind`](crate::Layout::bind).
     pub fn data(&mut self, nominal_bytes: usize) -> DataId {
-        self.add(Kind::Owned { bytes: nominal_bytes })
+        self.add(Kind::Owned {
+            bytes: nominal_bytes,
+        })
     }
 
-    /// Adds data that takes no arena space and is never overwritten: an input, a constant or an output.
+    /// Adds data that takes no arena space and is never overwritten: an input, a constant or an
+    /// output.
     pub fn external(&mut self) -> DataId {
         self.add(Kind::External)
     }
 
-    /// Adds another name for all the bytes of `base`, as a reshape does. It keeps `base` alive. It needs no writer;
-    /// a step that lists it as written must not change the bytes.
+    /// Adds another name for all the bytes of `base`, as a reshape does. It keeps `base` alive. It
+    /// needs no writer; a step that lists it as written must not change the bytes.
     pub fn view(&mut self, base: DataId) -> DataId {
         self.add(Kind::View(base.0))
     }
 
-    /// Like [`view`](Self::view), for only some of the bytes, or with other strides. It is never overwritten in place.
+    /// Like [`view`](Self::view), for only some of the bytes, or with other strides. It is never
+    /// overwritten in place.
     pub fn slice(&mut self, base: DataId) -> DataId {
         self.add(Kind::Slice(base.0))
     }
 
-    /// Adds a region of `whole` with a writer of its own, such as an operand of a concatenation. A reader of `whole`
-    /// waits for all its parts; a reader of the part waits for that part alone. Parts nest. The caller keeps them
-    /// apart within `whole`.
+    /// Adds a region of `whole` with a writer of its own, such as an operand of a concatenation. A
+    /// reader of `whole` waits for all its parts; a reader of the part waits for that part alone.
+    /// Parts nest. The caller keeps them apart within `whole`.
     pub fn part(&mut self, whole: DataId) -> DataId {
         let mut whole = whole.0;
         while let Some(&(Kind::View(base) | Kind::Slice(base))) = self.kinds.get(whole)
@@ -123,12 +129,13 @@ impl Dataflow {
         data
     }
 
-    /// Lets the step that writes `result` put it over its operand `target`. Of several offers for one result, the
-    /// first sound one is granted; [`Layout::overwritten_by`](crate::Layout::overwritten_by) tells which.
+    /// Lets the step that writes `result` put it over its operand `target`. Of several offers for
+    /// one result, the first sound one is granted;
+    /// [`Layout::overwritten_by`](crate::Layout::overwritten_by) tells which.
     ///
-    /// An offer is sound if `result` is plain [`data`](Self::data) with one writer and no parts, `target` is plain
-    /// data of the same nominal size or a view of such, the step reads that buffer through exactly one operand, and
-    /// every other reader of the buffer has finished.
+    /// An offer is sound if `result` is plain [`data`](Self::data) with one writer and no parts,
+    /// `target` is plain data of the same nominal size or a view of such, the step reads that
+    /// buffer through exactly one operand, and every other reader of the buffer has finished.
     pub fn allow_in_place(&mut self, result: DataId, target: DataId) {
         self.in_place.push((result.0, target.0));
     }
@@ -163,10 +170,20 @@ impl Dataflow {
             Kind::Owned { .. } | Kind::External => true,
         };
         self.kinds.iter().enumerate().all(base_is_older)
-            && self.reads.pairs().chain(self.writes.pairs()).all(|(_, &id)| id < data)
+            && self
+                .reads
+                .pairs()
+                .chain(self.writes.pairs())
+                .all(|(_, &id)| id < data)
             && self.scratch.iter().all(|&(step, _)| step < steps)
-            && self.in_place.iter().all(|&(result, target)| result.max(target) < data)
-            && self.sequences.iter().all(|&(earlier, later)| earlier.max(later) < steps)
+            && self
+                .in_place
+                .iter()
+                .all(|&(result, target)| result.max(target) < data)
+            && self
+                .sequences
+                .iter()
+                .all(|&(earlier, later)| earlier.max(later) < steps)
             && self.kept.iter().all(|&id| id < data)
     }
 

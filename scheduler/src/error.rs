@@ -23,9 +23,13 @@ pub enum Error {
     #[error("the alignment is {0}, but it must be a power of two")]
     BadAlignment(usize),
     /// The buffers together are too large to address.
-    #[error("the buffers add up to more than {} bytes; use smaller sizes", isize::MAX)]
+    #[error(
+        "the buffers add up to more than {} bytes; use smaller sizes",
+        isize::MAX
+    )]
     TooLarge,
-    /// A tensor's size does not follow from the sizes given; the text says which symbol is at fault.
+    /// A tensor's size does not follow from the sizes given; the text says which symbol is at
+    /// fault.
     #[error("cannot plan memory: {0}")]
     UnknownSize(String),
 }

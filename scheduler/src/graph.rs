@@ -37,8 +37,8 @@ pub struct Scheduler {
 
 /// A graph's node order and memory layout.
 ///
-/// The arena holds each computed tensor whose shape follows from the inputs' shapes. Inputs, outputs, constants,
-/// sequences and tensors whose size depends on data are external.
+/// The arena holds each computed tensor whose shape follows from the inputs' shapes. Inputs,
+/// outputs, constants, sequences and tensors whose size depends on data are external.
 #[derive(Clone, Debug)]
 pub struct Schedule {
     order: Vec<NodeId>,
@@ -52,7 +52,11 @@ pub struct Schedule {
 
 impl Default for Scheduler {
     fn default() -> Self {
-        Self { strategy: Strategy::default(), sharing: true, concurrent: false }
+        Self {
+            strategy: Strategy::default(),
+            sharing: true,
+            concurrent: false,
+        }
     }
 }
 
@@ -68,8 +72,9 @@ impl Scheduler {
         Self { strategy, ..self }
     }
 
-    /// Whether values may share a buffer. A reshape is then a view, an element-wise operator may work in place, and
-    /// an operand that is one contiguous run of a Concat's result is a part of it, after the operands before it.
+    /// Whether values may share a buffer. A reshape is then a view, an element-wise operator may
+    /// work in place, and an operand that is one contiguous run of a Concat's result is a part of
+    /// it, after the operands before it.
     #[must_use]
     pub fn with_sharing(self, sharing: bool) -> Self {
         Self { sharing, ..self }
@@ -81,8 +86,8 @@ impl Scheduler {
         Self { concurrent, ..self }
     }
 
-    /// Lists each node once, after its producers. `sizes` guides the order, and may lack any symbol. Fails if the
-    /// tensors are too large to address.
+    /// Lists each node once, after its producers. `sizes` guides the order, and may lack any
+    /// symbol. Fails if the tensors are too large to address.
     pub fn order(&self, graph: &Graph, sizes: &Bindings) -> Result<Vec<NodeId>, Error> {
         let description = Description::new(graph, sizes, self.sharing);
         Ok(description.nodes_in(&description.flow.order(self.strategy)?))
@@ -93,9 +98,21 @@ impl Scheduler {
         let description = Description::new(graph, sizes, self.sharing);
         let steps = description.flow.order(self.strategy)?;
         let order = description.nodes_in(&steps);
-        let Description { flow, data, types, .. } = description;
-        let layout = if self.concurrent { flow.concurrent_layout(&steps)? } else { flow.layout(&steps)? };
-        Ok(Schedule { order, flow, layout, data, types })
+        let Description {
+            flow, data, types, ..
+        } = description;
+        let layout = if self.concurrent {
+            flow.concurrent_layout(&steps)?
+        } else {
+            flow.layout(&steps)?
+        };
+        Ok(Schedule {
+            order,
+            flow,
+            layout,
+            data,
+            types,
+        })
     }
 }
 
@@ -115,28 +132,39 @@ impl Schedule {
         &self.layout
     }
 
-    /// The data that stands for `value`, by which [`Offsets::offset`] finds it. Panics for another graph's value.
+    /// The data that stands for `value`, by which [`Offsets::offset`] finds it. Panics for another
+    /// graph's value.
     pub fn data(&self, value: ValueId) -> DataId {
         self.data[value.index()]
     }
 
-    /// The arena bytes that `data` needs of its own at these sizes. Fails if a symbol has no size, or the tensor is too
-    /// large.
+    /// The arena bytes that `data` needs of its own at these sizes. Fails if a symbol has no size,
+    /// or the tensor is too large.
     pub fn bytes(&self, data: DataId, sizes: &Bindings) -> Result<usize, Error> {
-        let Some(Some(ty)) = self.types.get(data.index()) else { return Ok(0) };
-        ty.bytes(sizes).map_err(|error| Error::UnknownSize(error.to_string()))
+        let Some(Some(ty)) = self.types.get(data.index()) else {
+            return Ok(0);
+        };
+        ty.bytes(sizes)
+            .map_err(|error| Error::UnknownSize(error.to_string()))
     }
 
-    /// Computes the offsets for one request's sizes. Fails if a symbol has no size, or the tensors are too large.
+    /// Computes the offsets for one request's sizes. Fails if a symbol has no size, or the tensors
+    /// are too large.
     pub fn bind(&self, sizes: &Bindings, offsets: &mut Offsets) -> Result<(), Error> {
         let mut failure = None;
-        let bytes = |data| self.bytes(data, sizes).map_err(|error| failure = Some(error)).unwrap_or(0);
+        let bytes = |data| {
+            self.bytes(data, sizes)
+                .map_err(|error| failure = Some(error))
+                .unwrap_or(0)
+        };
         self.layout.bind(bytes, offsets)?;
         failure.map_or(Ok(()), Err)?;
         debug_assert!(
             self.layout.is_concurrent()
-                || crate::check::plan(&self.flow, &self.layout, offsets, |data| self.bytes(data, sizes).unwrap_or(0))
-                    .is_ok()
+                || crate::check::plan(&self.flow, &self.layout, offsets, |data| self
+                    .bytes(data, sizes)
+                    .unwrap_or(0))
+                .is_ok()
         );
         Ok(())
     }
@@ -155,7 +183,9 @@ impl<'a> Description<'a> {
     fn new(graph: &'a Graph, sizes: &Bindings, sharing: bool) -> Self {
         let sizes = nominal_sizes(graph, sizes);
         let viewed = |value: ValueId| match graph.definition(value)? {
-            (op, operands) if sharing && op.only_reshapes() && !graph.is_output(value) => operands.first().copied(),
+            (op, operands) if sharing && op.only_reshapes() && !graph.is_output(value) => {
+                operands.first().copied()
+            }
             _ => None,
         };
         let mut flow = Dataflow::new();
@@ -163,7 +193,11 @@ impl<'a> Description<'a> {
         let (mut data, mut types) = (vec![unset; graph.values().len()], vec![None]);
         // A whole must exist before its parts, and a base before its views.
         let mut whole_of = vec![None; data.len()];
-        for value in graph.values().rev().filter(|&value| viewed(value).is_none()) {
+        for value in graph
+            .values()
+            .rev()
+            .filter(|&value| viewed(value).is_none())
+        {
             let ty = arena_type(graph, value);
             let whole = whole_of[value.index()].filter(|_| ty.is_some());
             data[value.index()] = match (whole, ty) {
@@ -178,23 +212,45 @@ impl<'a> Description<'a> {
                 }
             }
         }
-        for (value, base) in graph.values().filter_map(|value| Some((value, viewed(value)?))) {
+        for (value, base) in graph
+            .values()
+            .filter_map(|value| Some((value, viewed(value)?)))
+        {
             data[value.index()] = flow.view(data[base.index()]);
         }
 
-        let nodes: Vec<NodeId> = graph.nodes().filter(|&node| !is_constant(graph, node)).collect();
+        let nodes: Vec<NodeId> = graph
+            .nodes()
+            .filter(|&node| !is_constant(graph, node))
+            .collect();
         let mut last_reader = vec![None; data.len()];
         for &node in &nodes {
             let (operands, results) = (graph.operands(node), graph.results(node));
-            let distinct = operands.iter().filter(|value| last_reader[value.index()].replace(node) != Some(node));
-            flow.step(distinct.map(|value| data[value.index()]), results.iter().map(|value| data[value.index()]));
-            if let (true, Op::Unary(_) | Op::Binary(_) | Op::Where, &[result]) = (sharing, graph.op(node), results) {
-                for operand in operands.iter().filter(|&&operand| graph.fact(operand).ty() == graph.fact(result).ty()) {
+            let distinct = operands
+                .iter()
+                .filter(|value| last_reader[value.index()].replace(node) != Some(node));
+            flow.step(
+                distinct.map(|value| data[value.index()]),
+                results.iter().map(|value| data[value.index()]),
+            );
+            if let (true, Op::Unary(_) | Op::Binary(_) | Op::Where, &[result]) =
+                (sharing, graph.op(node), results)
+            {
+                for operand in operands
+                    .iter()
+                    .filter(|&&operand| graph.fact(operand).ty() == graph.fact(result).ty())
+                {
                     flow.allow_in_place(data[result.index()], data[operand.index()]);
                 }
             }
         }
-        Self { graph, flow, nodes, data, types }
+        Self {
+            graph,
+            flow,
+            nodes,
+            data,
+            types,
+        }
     }
 
     fn nodes_in(&self, steps: &[crate::StepId]) -> Vec<NodeId> {
@@ -202,10 +258,19 @@ impl<'a> Description<'a> {
         let with_constants = steps
             .iter()
             .map(|step| self.nodes[step.index()])
-            .flat_map(|node| graph.operands(node).iter().filter_map(|&operand| graph.producer(operand)).chain([node]));
+            .flat_map(|node| {
+                graph
+                    .operands(node)
+                    .iter()
+                    .filter_map(|&operand| graph.producer(operand))
+                    .chain([node])
+            });
         let mut listed = vec![false; graph.nodes().len()];
         let unlisted = |node: &NodeId| !std::mem::replace(&mut listed[node.index()], true);
-        with_constants.chain(graph.nodes()).filter(unlisted).collect()
+        with_constants
+            .chain(graph.nodes())
+            .filter(unlisted)
+            .collect()
     }
 }
 
@@ -215,8 +280,15 @@ fn is_constant(graph: &Graph, node: NodeId) -> bool {
 
 fn nominal_sizes(graph: &Graph, given: &Bindings) -> Bindings {
     let mut sizes = given.clone();
-    let dims = graph.inputs().iter().filter_map(|&input| graph.fact(input).shape()).flatten();
-    for symbol in dims.filter_map(Dim::as_symbol).filter(|symbol| given.get(symbol).is_none()) {
+    let dims = graph
+        .inputs()
+        .iter()
+        .filter_map(|&input| graph.fact(input).shape())
+        .flatten();
+    for symbol in dims
+        .filter_map(Dim::as_symbol)
+        .filter(|symbol| given.get(symbol).is_none())
+    {
         // Only a size that is too large can be refused.
         let _ = sizes.set(symbol, NOMINAL_SIZE);
     }
@@ -232,9 +304,16 @@ fn arena_type(graph: &Graph, value: ValueId) -> Option<&TensorType> {
 /// The operands of the Concat that gives `value`, if each is one run of whole bytes in it.
 fn contiguous_operands(graph: &Graph, value: ValueId) -> &[ValueId] {
     let fact = graph.fact(value);
-    let (Some((Op::Concat { axis }, operands)), Some(shape)) = (graph.definition(value), fact.shape()) else {
+    let (Some((Op::Concat { axis }, operands)), Some(shape)) =
+        (graph.definition(value), fact.shape())
+    else {
         return &[];
     };
-    let leads = resolve_axis(*axis, shape.len()).is_ok_and(|axis| shape[..axis].iter().all(|dim| dim.is(1)));
-    if leads && fact.dtype().bits() >= 8 { operands } else { &[] }
+    let leads = resolve_axis(*axis, shape.len())
+        .is_ok_and(|axis| shape[..axis].iter().all(|dim| dim.is(1)));
+    if leads && fact.dtype().bits() >= 8 {
+        operands
+    } else {
+        &[]
+    }
 }

@@ -1,4 +1,5 @@
-//! What is decided once (order, sharing, lifetimes), and what is decided for each set of sizes (offsets).
+//! What is decided once (order, sharing, lifetimes), and what is decided for each set of sizes
+//! (offsets).
 
 use std::ops::Range;
 
@@ -23,7 +24,8 @@ pub struct Layout {
     lifetimes: Lifetimes,
 }
 
-/// The offsets for one set of sizes. Reuse it: once it has been bound, binding it again allocates nothing.
+/// The offsets for one set of sizes. Reuse it: once it has been bound, binding it again allocates
+/// nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Offsets {
     workspace: Workspace,
@@ -32,15 +34,15 @@ pub struct Offsets {
 }
 
 impl Dataflow {
-    /// Resolves sharing and lifetimes for steps that run one at a time, in `order`. Fails if that is no order of these
-    /// steps, or for what [`order`](Self::order) refuses.
+    /// Resolves sharing and lifetimes for steps that run one at a time, in `order`. Fails if that
+    /// is no order of these steps, or for what [`order`](Self::order) refuses.
     pub fn layout(&self, order: &[StepId]) -> Result<Layout, Error> {
         Layout::new(self, order, false)
     }
 
-    /// Resolves sharing and lifetimes for steps that may each start as soon as all that they wait for has finished.
-    /// `order` only guides the packing. [`sequence`](Self::sequence) trades overlap for memory. Fails as
-    /// [`layout`](Self::layout) does.
+    /// Resolves sharing and lifetimes for steps that may each start as soon as all that they wait
+    /// for has finished. `order` only guides the packing. [`sequence`](Self::sequence) trades
+    /// overlap for memory. Fails as [`layout`](Self::layout) does.
     pub fn concurrent_layout(&self, order: &[StepId]) -> Result<Layout, Error> {
         Layout::new(self, order, true)
     }
@@ -51,7 +53,11 @@ impl Layout {
         let dag = Dag::new(flow)?;
         let nodes = dag.with_joins(order)?;
         let positions = positions(&nodes);
-        let horizons = if concurrent { horizons(&dag, &nodes) } else { (0..nodes.len()).collect() };
+        let horizons = if concurrent {
+            horizons(&dag, &nodes)
+        } else {
+            (0..nodes.len()).collect()
+        };
         // By position among the nodes: how many steps stand up to and including it.
         let mut steps_through = Vec::with_capacity(nodes.len());
         for &node in &nodes {
@@ -62,8 +68,11 @@ impl Layout {
         let mut overwritten = vec![None; dag.root.len()];
         let mut spans: Vec<Range<usize>> = Vec::new();
         let mut owners = Vec::new();
-        // By root: how many users have yet to come, and the latest horizon of those that have only read it.
-        let mut users_left: Vec<usize> = (0..dag.root.len()).map(|root| dag.users[root].len()).collect();
+        // By root: how many users have yet to come, and the latest horizon of those that have only
+        // read it.
+        let mut users_left: Vec<usize> = (0..dag.root.len())
+            .map(|root| dag.users[root].len())
+            .collect();
         let mut read_until = vec![None; dag.root.len()];
         for step in order.iter().map(|step| step.0) {
             let position = positions[step];
@@ -83,16 +92,29 @@ impl Layout {
                     read_until[root] = read_until[root].max(Some(horizons[position]));
                 }
                 users_left[root] -= 1;
-                let end = if dag.kept[root] { order.len() } else { steps_through[horizons[position]] };
+                let end = if dag.kept[root] {
+                    order.len()
+                } else {
+                    steps_through[horizons[position]]
+                };
                 spans[buffer].end = spans[buffer].end.max(end);
             }
         }
         let mut nominal = vec![0; spans.len()];
-        owners.iter().for_each(|&(data, buffer)| nominal[buffer] = dag.bytes[data.0]);
+        owners
+            .iter()
+            .for_each(|&(data, buffer)| nominal[buffer] = dag.bytes[data.0]);
         let mut lifetimes = Lifetimes::new(spans);
         lifetimes.tune(&nominal, ALIGNMENT);
         let buffer_of = dag.root.iter().map(|root| buffer_of[(*root)?]).collect();
-        Ok(Self { order: order.to_vec(), concurrent, buffer_of, overwritten, owners, lifetimes })
+        Ok(Self {
+            order: order.to_vec(),
+            concurrent,
+            buffer_of,
+            overwritten,
+            owners,
+            lifetimes,
+        })
     }
 
     /// The steps, in the order that the layout was made for.
@@ -105,20 +127,26 @@ impl Layout {
         self.concurrent
     }
 
-    /// The operand that `result` is written over, if an offer of [`Dataflow::allow_in_place`] was granted.
+    /// The operand that `result` is written over, if an offer of [`Dataflow::allow_in_place`] was
+    /// granted.
     pub fn overwritten_by(&self, result: DataId) -> Option<DataId> {
         *self.overwritten.get(result.0)?
     }
 
-    /// The index among [`buffers`](Self::buffers) of the one that holds `data`; `None` if it is external or unused.
+    /// The index among [`buffers`](Self::buffers) of the one that holds `data`; `None` if it is
+    /// external or unused.
     pub fn buffer_of(&self, data: DataId) -> Option<usize> {
         *self.buffer_of.get(data.0)?
     }
 
     /// Computes offsets for real sizes. `bytes` is asked once for each [`data`](Dataflow::data) and
-    /// [`scratch`](Dataflow::scratch) in use. The result depends on those sizes alone, not on earlier bindings. Fails
-    /// if they are too large to address.
-    pub fn bind(&self, mut bytes: impl FnMut(DataId) -> usize, offsets: &mut Offsets) -> Result<(), Error> {
+    /// [`scratch`](Dataflow::scratch) in use. The result depends on those sizes alone, not on
+    /// earlier bindings. Fails if they are too large to address.
+    pub fn bind(
+        &self,
+        mut bytes: impl FnMut(DataId) -> usize,
+        offsets: &mut Offsets,
+    ) -> Result<(), Error> {
         offsets.by_data.clear();
         let sizes = offsets.workspace.reset(self.lifetimes.spans().len());
         for &(data, buffer) in &self.owners {
@@ -126,15 +154,32 @@ impl Layout {
         }
         offsets.workspace.place(&self.lifetimes, ALIGNMENT)?;
         let packed = offsets.workspace.offsets();
-        offsets.by_data.extend(self.buffer_of.iter().map(|buffer| buffer.map(|buffer| packed[buffer])));
+        offsets.by_data.extend(
+            self.buffer_of
+                .iter()
+                .map(|buffer| buffer.map(|buffer| packed[buffer])),
+        );
         Ok(())
     }
 
-    /// Each buffer with its offset under `offsets`. Lifetimes count positions in the order; sizes include padding.
-    pub fn buffers<'a>(&'a self, offsets: &'a Offsets) -> impl ExactSizeIterator<Item = (Buffer, usize)> + 'a {
-        let placed = offsets.workspace.sizes().iter().zip(offsets.workspace.offsets());
+    /// Each buffer with its offset under `offsets`. Lifetimes count positions in the order; sizes
+    /// include padding.
+    pub fn buffers<'a>(
+        &'a self,
+        offsets: &'a Offsets,
+    ) -> impl ExactSizeIterator<Item = (Buffer, usize)> + 'a {
+        let placed = offsets
+            .workspace
+            .sizes()
+            .iter()
+            .zip(offsets.workspace.offsets());
         let buffers = self.lifetimes.spans().iter().zip(placed);
-        buffers.map(|(span, (&bytes, &offset))| (Buffer::new(span.start as u64..span.end as u64, bytes), offset))
+        buffers.map(|(span, (&bytes, &offset))| {
+            (
+                Buffer::new(span.start as u64..span.end as u64, bytes),
+                offset,
+            )
+        })
     }
 }
 
@@ -144,8 +189,8 @@ impl Offsets {
         Self::default()
     }
 
-    /// Where the buffer that holds `data` starts; `None` if it is external or unused. For a view, a slice or a part,
-    /// this is the start of the outermost buffer.
+    /// Where the buffer that holds `data` starts; `None` if it is external or unused. For a view, a
+    /// slice or a part, this is the start of the outermost buffer.
     pub fn offset(&self, data: DataId) -> Option<usize> {
         *self.by_data.get(data.0)?
     }

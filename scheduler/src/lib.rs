@@ -1,7 +1,8 @@
-//! Orders the steps of a computation so that it needs little memory, and gives every buffer an offset in one arena.
+//! Orders the steps of a computation so that it needs little memory, and gives every buffer an
+//! offset in one arena.
 //!
-//! Describe the computation as a [`Dataflow`], choose an order, and resolve a [`Layout`] once. Each new set of sizes
-//! then costs one cheap [`Layout::bind`].
+//! Describe the computation as a [`Dataflow`], choose an order, and resolve a [`Layout`] once. Each
+//! new set of sizes then costs one cheap [`Layout::bind`].
 //!
 //! ```
 //! use tindra_scheduler::{Offsets, Dataflow, Strategy, check};
@@ -25,8 +26,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! [`Packer`] places plain intervals, with no graph behind them. [`check`] verifies orders and plans, and shares no
-//! logic with the code that makes them. With the default feature `ir`, `Scheduler` does all this for a Tindra graph.
+//! [`Packer`] places plain intervals, with no graph behind them. [`check`] verifies orders and
+//! plans, and shares no logic with the code that makes them. With the default feature `ir`,
+//! `Scheduler` does all this for a Tindra graph.
 
 #![forbid(unsafe_code)]
 

@@ -1,5 +1,6 @@
-//! Sends a host a million requests, with mixed priorities, deadlines and cancellations, while a kernel panics now and
-//! then and networks come and go. It fails unless each is answered exactly once, rightly, and memory stays flat.
+//! Sends a host a million requests, with mixed priorities, deadlines and cancellations, while a
+//! kernel panics now and then and networks come and go. It fails unless each is answered exactly
+//! once, rightly, and memory stays flat.
 //!
 //! `cargo run --release -p tindra-testsuite --example soak [REQUESTS]`
 
@@ -13,7 +14,9 @@ use std::time::Duration;
 use tindra_interpreter::Interpreter;
 use tindra_ir::op::{BinaryOp, Probe};
 use tindra_ir::{Builder, DType, Graph, Op, Tensor, TensorType};
-use tindra_runtime::{Context, Error, Host, LoadOptions, LocalDevice, Mode, Network, RequestLimits, RunOptions};
+use tindra_runtime::{
+    Context, Error, Host, LoadOptions, LocalDevice, Mode, Network, RequestLimits, RunOptions,
+};
 
 type Checked<T = ()> = Result<T, Box<dyn StdError + Send + Sync>>;
 
@@ -50,7 +53,12 @@ impl Ledger {
         self.answers[request].fetch_add(1, Relaxed);
         let x = input(request);
         let outcome = match result {
-            Ok(()) if x != POISON && context.output("y") == Ok(&Tensor::scalar(2.0 * x * x).into()) => "succeeded",
+            Ok(())
+                if x != POISON
+                    && context.output("y") == Ok(&Tensor::scalar(2.0 * x * x).into()) =>
+            {
+                "succeeded"
+            }
             Err(Error::Device { .. }) if x == POISON => "panicked",
             Err(Error::Timeout) => "timed out",
             Err(Error::Cancelled) => "cancelled",
@@ -58,7 +66,12 @@ impl Ledger {
             Err(Error::NotFound(name)) if name == "transient" => "not found",
             _ => "WRONG",
         };
-        *self.outcomes.lock().expect("nothing panics here").entry(outcome).or_default() += 1;
+        *self
+            .outcomes
+            .lock()
+            .expect("nothing panics here")
+            .entry(outcome)
+            .or_default() += 1;
     }
 }
 
@@ -69,8 +82,9 @@ fn input(request: usize) -> f32 {
 /// The moduli are coprime, so that every combination comes up.
 fn send(network: &Network, request: usize, ledger: &Arc<Ledger>) {
     let mut context = Context::from_iter([("x", Tensor::scalar(input(request)))]);
-    let mut options =
-        RunOptions::new().with_priority((request % 4) as i32).with_wait_for_room(!request.is_multiple_of(17));
+    let mut options = RunOptions::new()
+        .with_priority((request % 4) as i32)
+        .with_wait_for_room(!request.is_multiple_of(17));
     if request.is_multiple_of(7) {
         options = options.with_timeout(Duration::from_micros((request % 499) as u64));
     }
@@ -90,8 +104,9 @@ fn send(network: &Network, request: usize, ledger: &Arc<Ledger>) {
         }
         _ => {
             let ledger = ledger.clone();
-            let ticket =
-                network.submit_with(context, &options, move |end| ledger.record(request, &end.context, end.result));
+            let ticket = network.submit_with(context, &options, move |end| {
+                ledger.record(request, &end.context, end.result)
+            });
             if cancels {
                 ticket.cancel();
             }
@@ -103,27 +118,41 @@ fn send(network: &Network, request: usize, ledger: &Arc<Ledger>) {
 fn resident_kb() -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
-    line.and_then(|line| line.split_whitespace().next()?.parse().ok()).unwrap_or(0)
+    line.and_then(|line| line.split_whitespace().next()?.parse().ok())
+        .unwrap_or(0)
 }
 
 fn main() -> Checked {
-    let requests: usize = std::env::args().nth(1).map_or(Ok(1_000_000), |count| count.parse())?;
+    let requests: usize = std::env::args()
+        .nth(1)
+        .map_or(Ok(1_000_000), |count| count.parse())?;
     let device = |name| LocalDevice::new(name, Arc::new(Interpreter::new()));
     let host = Host::builder()
         .device(device("a"))
         .device(device("b"))
         .limits(RequestLimits::new(8, 8).with_reserved(2))
         .build()?;
-    let (whole, cut) = (LoadOptions::new().with_saturation(true), LoadOptions::new().with_partitioning(Mode::Balanced));
+    let (whole, cut) = (
+        LoadOptions::new().with_saturation(true),
+        LoadOptions::new().with_partitioning(Mode::Balanced),
+    );
     let networks = Mutex::new(host.add_module(NAMES.into_iter().zip(vec![graph()?; 3]), &whole)?);
     let networks = || networks.lock().expect("nothing panics here");
     // Counting from 1 touches the ledger's memory before it is measured.
-    let ledger =
-        Arc::new(Ledger { answers: (0..requests).map(|_| AtomicU8::new(1)).collect(), outcomes: Mutex::default() });
-    let (next, done, warm_kb) = (AtomicUsize::new(0), AtomicBool::new(false), AtomicUsize::new(0));
+    let ledger = Arc::new(Ledger {
+        answers: (0..requests).map(|_| AtomicU8::new(1)).collect(),
+        outcomes: Mutex::default(),
+    });
+    let (next, done, warm_kb) = (
+        AtomicUsize::new(0),
+        AtomicBool::new(false),
+        AtomicUsize::new(0),
+    );
 
     let client = || {
-        for request in std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&request| request < requests) {
+        for request in std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
+            .take_while(|&request| request < requests)
+        {
             if request == requests / 5 {
                 warm_kb.store(resident_kb(), Relaxed);
             }
@@ -136,7 +165,11 @@ fn main() -> Checked {
         (0..CLIENTS).for_each(|_| _ = scope.spawn(client));
         let mut rounds = 0;
         while !done.load(Relaxed) {
-            host.replace("replaced", graph()?, &cut.clone().with_peer_transfers(rounds % 2 == 0))?;
+            host.replace(
+                "replaced",
+                graph()?,
+                &cut.clone().with_peer_transfers(rounds % 2 == 0),
+            )?;
             host.remove("transient")?;
             let again = host.add("transient", graph()?, &whole)?;
             networks()[2] = again;
@@ -148,13 +181,25 @@ fn main() -> Checked {
     let (warm_kb, final_kb) = (warm_kb.into_inner(), resident_kb());
     host.shut_down();
 
-    let miscounted = ledger.answers.iter().filter(|answers| answers.load(Relaxed) != 2).count();
+    let miscounted = ledger
+        .answers
+        .iter()
+        .filter(|answers| answers.load(Relaxed) != 2)
+        .count();
     let outcomes = ledger.outcomes.lock().expect("nothing panics here");
-    let held: usize =
-        host.statistics().devices.iter().map(|device| device.memory_in_use + device.memory_reserved).sum();
+    let held: usize = host
+        .statistics()
+        .devices
+        .iter()
+        .map(|device| device.memory_in_use + device.memory_reserved)
+        .sum();
     println!("{requests} requests, {rounds} replacements and removals: {outcomes:?}");
     println!("not answered exactly once: {miscounted}; bytes left on devices: {held}");
     println!("resident memory: {warm_kb} kB after a fifth, {final_kb} kB at the end");
     let is_sound = miscounted == 0 && held == 0 && !outcomes.contains_key("WRONG");
-    if is_sound && final_kb <= warm_kb + MOST_GROWTH_KB { Ok(()) } else { Err("the soak failed".into()) }
+    if is_sound && final_kb <= warm_kb + MOST_GROWTH_KB {
+        Ok(())
+    } else {
+        Err("the soak failed".into())
+    }
 }

@@ -19,12 +19,15 @@ impl Tolerance {
             DType::BF16 => 2e-2,
             _ => 0.0,
         };
-        Self { relative: both, absolute: both }
+        Self {
+            relative: both,
+            absolute: both,
+        }
     }
 
     fn admits(self, actual: f64, expected: f64) -> bool {
-        let is_near =
-            expected.is_finite() && (actual - expected).abs() <= self.absolute + self.relative * expected.abs();
+        let is_near = expected.is_finite()
+            && (actual - expected).abs() <= self.absolute + self.relative * expected.abs();
         actual == expected || (actual.is_nan() && expected.is_nan()) || is_near
     }
 }
@@ -33,7 +36,9 @@ pub(crate) fn compare(actual: &Value, expected: &Value, tolerance: Option<Tolera
     match (actual, expected) {
         (Value::None, Value::None) => Ok(()),
         (_, Value::Tensor(expected)) => compare_tensors(actual.tensor()?, expected, tolerance),
-        (Value::Sequence(a, actual), Value::Sequence(b, expected)) if a == b && actual.len() == expected.len() => {
+        (Value::Sequence(a, actual), Value::Sequence(b, expected))
+            if a == b && actual.len() == expected.len() =>
+        {
             actual
                 .iter()
                 .zip(&**expected)
@@ -46,15 +51,28 @@ pub(crate) fn compare(actual: &Value, expected: &Value, tolerance: Option<Tolera
 fn compare_tensors(actual: &Tensor, expected: &Tensor, tolerance: Option<Tolerance>) -> Checked {
     let (dtype, shape) = (expected.dtype(), expected.shape());
     if (actual.dtype(), actual.shape()) != (dtype, shape) {
-        return Err(format!("got {}{:?}, but expected {dtype}{shape:?}", actual.dtype(), actual.shape()).into());
+        return Err(format!(
+            "got {}{:?}, but expected {dtype}{shape:?}",
+            actual.dtype(),
+            actual.shape()
+        )
+        .into());
     }
     if actual == expected {
         return Ok(());
     }
-    let tolerance = tolerance.filter(|_| dtype.is_float()).unwrap_or(Tolerance::usual(dtype));
-    let mut pairs = actual.to_floats()?.into_iter().zip(expected.to_floats()?).enumerate();
+    let tolerance = tolerance
+        .filter(|_| dtype.is_float())
+        .unwrap_or(Tolerance::usual(dtype));
+    let mut pairs = actual
+        .to_floats()?
+        .into_iter()
+        .zip(expected.to_floats()?)
+        .enumerate();
     match pairs.find(|&(_, (actual, expected))| !tolerance.admits(actual, expected)) {
-        Some((at, (actual, expected))) => Err(format!("element {at} of {shape:?} is {actual}, not {expected}").into()),
+        Some((at, (actual, expected))) => {
+            Err(format!("element {at} of {shape:?} is {actual}, not {expected}").into())
+        }
         None if dtype.is_float() => Ok(()),
         None => Err("integers differ in bits that a float does not hold".into()),
     }

@@ -1,4 +1,5 @@
-//! The small graphs that host cases run. They use only `Pow`, `Add`, `Neg`, `MatMul` and `Identity`, on `f32`.
+//! The small graphs that host cases run. They use only `Pow`, `Add`, `Neg`, `MatMul` and
+//! `Identity`, on `f32`.
 
 use tindra_ir::op::{BinaryOp, UnaryOp};
 use tindra_ir::{Builder, DType, Dim, Graph, Op, Tensor, TensorType, ValueId};
@@ -16,7 +17,9 @@ pub(crate) struct Sketch(pub(crate) Builder);
 
 impl Sketch {
     /// Starts with the input `x`.
-    pub(crate) fn with_input(shape: impl IntoIterator<Item = impl Into<Dim>>) -> Checked<(Self, ValueId)> {
+    pub(crate) fn with_input(
+        shape: impl IntoIterator<Item = impl Into<Dim>>,
+    ) -> Checked<(Self, ValueId)> {
         let mut builder = Builder::new();
         let x = builder.input("x", TensorType::new(DType::F32, shape))?;
         Ok((Self(builder), x))
@@ -62,24 +65,35 @@ pub(crate) fn square() -> Checked<Graph> {
 pub(crate) fn diamond() -> Checked<Graph> {
     let (mut sketch, x) = Sketch::with_input([3])?;
     let top = sketch.pow("top", x, 1.0)?;
-    let (left, right) = (sketch.pow("left", top, 2.0)?, sketch.pow("right", top, 3.0)?);
+    let (left, right) = (
+        sketch.pow("left", top, 2.0)?,
+        sketch.pow("right", top, 3.0)?,
+    );
     let sum = sketch.add("sum", left, right)?;
     sketch.finish(sum)
 }
 
-/// `y = a·[1, 1]ᵀ` and `z = -y`, cut with `a` on device 1, the product on device 0 and the rest on device 1.
+/// `y = a·[1, 1]ᵀ` and `z = -y`, cut with `a` on device 1, the product on device 0 and the rest on
+/// device 1.
 pub(crate) fn product(a: [f32; 4]) -> Checked<(Graph, LoadOptions)> {
     let mut sketch = Sketch(Builder::new());
     // A constant would be copied into its reader's partition, so `a` is computed.
-    let a = sketch.0.constant(Tensor::from_vec(&[2, 2], a.map(|a| -a).to_vec())?)?;
+    let a = sketch
+        .0
+        .constant(Tensor::from_vec(&[2, 2], a.map(|a| -a).to_vec())?)?;
     let a = sketch.node("a", Op::Unary(UnaryOp::Neg), &[a])?;
-    let ones = sketch.0.constant(Tensor::from_vec(&[2, 1], vec![1f32; 2])?)?;
+    let ones = sketch
+        .0
+        .constant(Tensor::from_vec(&[2, 1], vec![1f32; 2])?)?;
     let y = sketch.node("y", Op::MatMul(Default::default()), &[a, ones])?;
     let negated = sketch.node("negated", Op::Unary(UnaryOp::Neg), &[y])?;
     let z = sketch.node("z", Op::Identity, &[negated])?;
     sketch.0.output("y", y)?;
     sketch.0.output("z", z)?;
-    Ok((sketch.0.finish()?, cut(&[(&["a"], &[1]), (&["y"], &[0]), (&["negated", "z"], &[1])])))
+    Ok((
+        sketch.0.finish()?,
+        cut(&[(&["a"], &[1]), (&["y"], &[0]), (&["negated", "z"], &[1])]),
+    ))
 }
 
 /// `x[1, 64]` times `count` distinct random `[64, 64]` constants.
@@ -88,13 +102,18 @@ pub(crate) fn products(count: usize) -> Checked<Graph> {
     let mut random = Random(4);
     for index in 0..count {
         let weights = sketch.0.constant(random.floats(&[64, 64], -0.2, 0.2)?)?;
-        x = sketch.node(&format!("product{index}"), Op::MatMul(Default::default()), &[x, weights])?;
+        x = sketch.node(
+            &format!("product{index}"),
+            Op::MatMul(Default::default()),
+            &[x, weights],
+        )?;
     }
     sketch.0.output("y", x)?;
     Ok(sketch.0.finish()?)
 }
 
-/// Partitions named `p0`, `p1` and so on, each given as its nodes and its logical devices. Nothing is fused.
+/// Partitions named `p0`, `p1` and so on, each given as its nodes and its logical devices. Nothing
+/// is fused.
 pub(crate) fn cut(partitions: &[(&[&str], &[usize])]) -> LoadOptions {
     cut_with(partitions, |_, partition| partition)
 }
@@ -105,12 +124,20 @@ pub(crate) fn cut_with(
 ) -> LoadOptions {
     let numbered = || partitions.iter().enumerate();
     let mut config = Config::new(numbered().map(|(index, (_, devices))| {
-        adjust(index, PartitionConfig::new(&format!("p{index}")).with_logical_devices(devices.iter().copied()))
+        adjust(
+            index,
+            PartitionConfig::new(&format!("p{index}"))
+                .with_logical_devices(devices.iter().copied()),
+        )
     }));
     for (index, (nodes, _)) in numbered() {
-        config = nodes.iter().fold(config, |config, node| config.with_node(node, index));
+        config = nodes
+            .iter()
+            .fold(config, |config, node| config.with_node(node, index));
     }
-    LoadOptions::new().with_optimize(false).with_partitioning(Mode::Configured(config))
+    LoadOptions::new()
+        .with_optimize(false)
+        .with_partitioning(Mode::Configured(config))
 }
 
 pub(crate) fn context(x: &[f32]) -> Context {
@@ -119,12 +146,21 @@ pub(crate) fn context(x: &[f32]) -> Context {
 
 /// Whether the output `y` is `expected`, within 1e-5 of each element's size.
 pub(crate) fn has_y(context: &Context, expected: &[f32]) -> bool {
-    let is_near = |(actual, expected): (&f32, &f32)| (actual - expected).abs() <= 1e-5 * expected.abs().max(1.0);
-    let y = context.output("y").ok().and_then(|y| y.tensor().ok()?.as_slice::<f32>().ok());
+    let is_near = |(actual, expected): (&f32, &f32)| {
+        (actual - expected).abs() <= 1e-5 * expected.abs().max(1.0)
+    };
+    let y = context
+        .output("y")
+        .ok()
+        .and_then(|y| y.tensor().ok()?.as_slice::<f32>().ok());
     y.is_some_and(|y| y.len() == expected.len() && y.iter().zip(expected).all(is_near))
 }
 
 #[track_caller]
 pub(crate) fn assert_y(context: &Context, expected: &[f32]) {
-    assert!(has_y(context, expected), "y is {:?}, not {expected:?}", context.output("y"));
+    assert!(
+        has_y(context, expected),
+        "y is {:?}, not {expected:?}",
+        context.output("y")
+    );
 }

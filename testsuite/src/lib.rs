@@ -1,6 +1,7 @@
 //! Conformance cases for any Tindra backend or device, and devices for testing.
 //!
-//! In a backend's crate, a test target with `harness = false` and this `main` gives hundreds of named tests:
+//! In a backend's crate, a test target with `harness = false` and this `main` gives hundreds of
+//! named tests:
 //!
 //! ```no_run
 //! # use tindra_interpreter::Interpreter as MyBackend;
@@ -42,5 +43,7 @@ pub use suite::{Failure, Suite};
 
 /// Test code that panics under a lock has failed already.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }

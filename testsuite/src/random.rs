@@ -1,4 +1,5 @@
-//! Seeded numbers that are the same on every machine and in every version, so that a case never changes under a backend.
+//! Seeded numbers that are the same on every machine and in every version, so that a case never
+//! changes under a backend.
 
 use tindra_backend::Run;
 use tindra_ir::op::Cast;
@@ -31,7 +32,9 @@ impl Random {
 
     /// Floats between `low` and `high`.
     pub(crate) fn floats(&mut self, shape: &[usize], low: f64, high: f64) -> Checked<Tensor> {
-        let numbers = (0..shape.iter().product()).map(|_| self.between(low, high) as f32).collect();
+        let numbers = (0..shape.iter().product())
+            .map(|_| self.between(low, high) as f32)
+            .collect();
         Ok(Tensor::from_vec(shape, numbers)?)
     }
 }
@@ -40,6 +43,12 @@ impl Random {
 pub(crate) fn convert(shape: &[usize], numbers: Vec<f64>, dtype: DType) -> Checked<Tensor> {
     let numbers = Value::from(Tensor::from_vec(shape, numbers)?);
     let cast = Op::Cast(Cast::to(dtype));
-    let mut results = tindra_interpreter::evaluate(&cast, &[numbers], &Bindings::new(), usize::MAX, &Run::default())?;
+    let mut results = tindra_interpreter::evaluate(
+        &cast,
+        &[numbers],
+        &Bindings::new(),
+        usize::MAX,
+        &Run::default(),
+    )?;
     Ok(results.remove(0).into_tensor()?)
 }

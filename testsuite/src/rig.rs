@@ -28,7 +28,8 @@ impl Subject {
     pub(crate) fn rig_with_memory(&self, devices: usize, bytes: usize) -> Checked<Rig> {
         Rig::new(
             two_threads(),
-            self.rigged(devices).map(|device| device.with_info(move |info| info.with_memory(bytes))),
+            self.rigged(devices)
+                .map(|device| device.with_info(move |info| info.with_memory(bytes))),
         )
     }
 
@@ -46,10 +47,26 @@ pub(crate) fn two_threads() -> HostBuilder {
 }
 
 impl Rig {
-    pub(crate) fn new(builder: HostBuilder, devices: impl IntoIterator<Item = Rigged>) -> Checked<Self> {
+    pub(crate) fn new(
+        builder: HostBuilder,
+        devices: impl IntoIterator<Item = Rigged>,
+    ) -> Checked<Self> {
         let devices: Vec<_> = devices.into_iter().map(Arc::new).collect();
-        let host = builder.devices(devices.iter().map(|device| device.clone() as Arc<dyn Device>)).build()?;
-        Ok(Self { host, baseline: devices.iter().map(|device| device.memory_in_use()).collect(), devices })
+        let host = builder
+            .devices(
+                devices
+                    .iter()
+                    .map(|device| device.clone() as Arc<dyn Device>),
+            )
+            .build()?;
+        Ok(Self {
+            host,
+            baseline: devices
+                .iter()
+                .map(|device| device.memory_in_use())
+                .collect(),
+            devices,
+        })
     }
 
     pub(crate) fn close_gates(&self) {
@@ -62,18 +79,35 @@ impl Rig {
 
     /// The runs that each device has been given.
     pub(crate) fn runs(&self) -> Vec<usize> {
-        self.devices.iter().map(|device| device.runs_by_instance().iter().sum()).collect()
+        self.devices
+            .iter()
+            .map(|device| device.runs_by_instance().iter().sum())
+            .collect()
     }
 
     /// No name, reservation, instance or memory is left.
     #[track_caller]
     pub(crate) fn assert_empty(&self) {
         let statistics = self.host.statistics();
-        assert!(statistics.networks.is_empty() && self.host.networks().is_empty(), "networks are left");
-        assert!(statistics.devices.iter().all(|device| device.memory_reserved == 0), "memory is still reserved");
-        assert!(self.devices.iter().all(|device| device.loaded() == 0), "instances are still loaded");
+        assert!(
+            statistics.networks.is_empty() && self.host.networks().is_empty(),
+            "networks are left"
+        );
+        assert!(
+            statistics
+                .devices
+                .iter()
+                .all(|device| device.memory_reserved == 0),
+            "memory is still reserved"
+        );
+        assert!(
+            self.devices.iter().all(|device| device.loaded() == 0),
+            "instances are still loaded"
+        );
         let in_use = || self.devices.iter().map(|device| device.memory_in_use());
-        eventually("device memory returns to its baseline", || in_use().eq(self.baseline.iter().copied()));
+        eventually("device memory returns to its baseline", || {
+            in_use().eq(self.baseline.iter().copied())
+        });
     }
 }
 
@@ -130,13 +164,22 @@ pub(crate) fn expect(network: &Network, y: &[f32]) -> Checked {
 }
 
 /// Runs `client(0)`, `client(1)` and so on at once, and returns their results.
-pub(crate) fn on_threads<T: Send>(count: usize, client: impl Fn(usize) -> Checked<T> + Sync) -> Checked<Vec<T>> {
+pub(crate) fn on_threads<T: Send>(
+    count: usize,
+    client: impl Fn(usize) -> Checked<T> + Sync,
+) -> Checked<Vec<T>> {
     std::thread::scope(|scope| {
         let client = &client;
-        let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || client(index))).collect();
+        let threads: Vec<_> = (0..count)
+            .map(|index| scope.spawn(move || client(index)))
+            .collect();
         threads
             .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .map(|thread| {
+                thread
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
             .collect()
     })
 }

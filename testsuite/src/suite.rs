@@ -25,8 +25,8 @@ enum Expectation {
 
 /// The conformance suite, set up for one backend or device.
 ///
-/// Cases are chosen by patterns over their names, in which `*` stands for any text. Where several declarations match
-/// a case, the last holds. A declaration that matches no case is an error.
+/// Cases are chosen by patterns over their names, in which `*` stands for any text. Where several
+/// declarations match a case, the last holds. A declaration that matches no case is an error.
 #[derive(Clone)]
 #[must_use]
 pub struct Suite {
@@ -52,23 +52,31 @@ impl Suite {
         Self::for_device(move |name| LocalDevice::new(name, backend.clone()))
     }
 
-    /// For a device. `make` gives a new one of that name, with nothing on it; cases use up to five at once.
+    /// For a device. `make` gives a new one of that name, with nothing on it; cases use up to five
+    /// at once.
     pub fn for_device<D: Device>(make: impl Fn(&str) -> D + Send + Sync + 'static) -> Self {
         let make_device = Arc::new(move |name: &str| Arc::new(make(name)) as Arc<dyn Device>);
-        Self { make_device, expectations: Vec::new(), tolerances: Vec::new() }
+        Self {
+            make_device,
+            expectations: Vec::new(),
+            tolerances: Vec::new(),
+        }
     }
 
-    /// Declares cases that the backend refuses or fails. They show as ignored, and one that passes is an error.
+    /// Declares cases that the backend refuses or fails. They show as ignored, and one that passes
+    /// is an error.
     pub fn with_gap(self, pattern: &str, reason: &str) -> Self {
         self.expect(pattern, Expectation::Gap(reason.to_owned()))
     }
 
-    /// Lets cases pass through steps that are [marked as fallbacks](tindra_backend::Step::with_fallback).
+    /// Lets cases pass through steps that are [marked as
+    /// fallbacks](tindra_backend::Step::with_fallback).
     pub fn with_fallback(self, pattern: &str) -> Self {
         self.expect(pattern, Expectation::Fallback)
     }
 
-    /// Requires cases to pass on the backend's own code, as by default: for exceptions to an earlier declaration.
+    /// Requires cases to pass on the backend's own code, as by default: for exceptions to an
+    /// earlier declaration.
     pub fn with_native(self, pattern: &str) -> Self {
         self.expect(pattern, Expectation::Native)
     }
@@ -78,11 +86,14 @@ impl Suite {
         self
     }
 
-    /// Lets a float in these operator cases differ from the interpreter's by `absolute + relative * |expected|`.
+    /// Lets a float in these operator cases differ from the interpreter's by
+    /// `absolute + relative * |expected|`.
     ///
-    /// By default both are 1e-5 for `f32`, 1e-10 for `f64`, 2e-3 for `f16` and 2e-2 for `bf16`. Other types must be equal.
+    /// By default both are 1e-5 for `f32`, 1e-10 for `f64`, 2e-3 for `f16` and 2e-2 for `bf16`.
+    /// Other types must be equal.
     pub fn with_tolerance(mut self, pattern: &str, relative: f64, absolute: f64) -> Self {
-        self.tolerances.push((pattern.to_owned(), Tolerance { relative, absolute }));
+        self.tolerances
+            .push((pattern.to_owned(), Tolerance { relative, absolute }));
         self
     }
 
@@ -98,25 +109,50 @@ impl Suite {
             })
         };
         let mut trials: Vec<_> = cases::all().into_iter().map(trial).collect();
-        trials.push(Trial::test("declarations_match_cases", move || Ok(suite.check_patterns()?)));
+        trials.push(Trial::test("declarations_match_cases", move || {
+            Ok(suite.check_patterns()?)
+        }));
         libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
     }
 
-    /// Runs the cases that match `pattern`, one after another, and returns those that did not go as declared.
+    /// Runs the cases that match `pattern`, one after another, and returns those that did not go as
+    /// declared.
     pub fn failures(&self, pattern: &str) -> Vec<Failure> {
-        let chosen = cases::all().into_iter().filter(|case| matches(pattern, &case.name));
-        let mut verdicts: Vec<_> = chosen.map(|case| (case.name.clone(), self.judge(case).err())).collect();
-        let unmatched = verdicts.is_empty().then(|| format!("no case matches {pattern:?}"));
-        verdicts.push(("declarations_match_cases".into(), self.check_patterns().err().or(unmatched)));
-        verdicts.into_iter().filter_map(|(case, message)| Some(Failure { case, message: message? })).collect()
+        let chosen = cases::all()
+            .into_iter()
+            .filter(|case| matches(pattern, &case.name));
+        let mut verdicts: Vec<_> = chosen
+            .map(|case| (case.name.clone(), self.judge(case).err()))
+            .collect();
+        let unmatched = verdicts
+            .is_empty()
+            .then(|| format!("no case matches {pattern:?}"));
+        verdicts.push((
+            "declarations_match_cases".into(),
+            self.check_patterns().err().or(unmatched),
+        ));
+        verdicts
+            .into_iter()
+            .filter_map(|(case, message)| {
+                Some(Failure {
+                    case,
+                    message: message?,
+                })
+            })
+            .collect()
     }
 
     fn check_patterns(&self) -> Result<(), String> {
         let cases = cases::all();
-        let mut patterns =
-            self.expectations.iter().map(|rule| &rule.0).chain(self.tolerances.iter().map(|rule| &rule.0));
+        let mut patterns = self
+            .expectations
+            .iter()
+            .map(|rule| &rule.0)
+            .chain(self.tolerances.iter().map(|rule| &rule.0));
         match patterns.find(|pattern| !cases.iter().any(|case| matches(pattern, &case.name))) {
-            Some(pattern) => Err(format!("no case matches {pattern:?}; `-- --list` shows their names")),
+            Some(pattern) => Err(format!(
+                "no case matches {pattern:?}; `-- --list` shows their names"
+            )),
             None => Ok(()),
         }
     }
@@ -130,7 +166,9 @@ impl Suite {
             may_fall_back: matches!(expectation, Expectation::Fallback),
         };
         match (attempt(case, subject), expectation) {
-            (Ok(()), Expectation::Gap(why)) => Err(format!("it passes, but is declared a gap ({why})")),
+            (Ok(()), Expectation::Gap(why)) => {
+                Err(format!("it passes, but is declared a gap ({why})"))
+            }
             (Err(_), Expectation::Gap(why)) => Ok(Some(why)),
             (outcome, _) => outcome.map(|()| None),
         }
@@ -140,7 +178,9 @@ impl Suite {
 /// Runs a case on a thread of its own, so that neither a panic nor a hang takes the suite with it.
 fn attempt(case: Case, subject: Subject) -> Result<(), String> {
     let (send, receive) = mpsc::channel();
-    let thread = std::thread::Builder::new().name(case.name).spawn(move || _ = send.send((case.check)(&subject)));
+    let thread = std::thread::Builder::new()
+        .name(case.name)
+        .spawn(move || _ = send.send((case.check)(&subject)));
     let thread = thread.map_err(|error| error.to_string())?;
     match receive.recv_timeout(PATIENCE) {
         Ok(outcome) => outcome.map_err(|error| error.to_string()),
@@ -148,7 +188,10 @@ fn attempt(case: Case, subject: Subject) -> Result<(), String> {
         Err(RecvTimeoutError::Disconnected) => {
             let panic = thread.join().err();
             let message = panic.as_ref().and_then(|panic| {
-                panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref().copied())
+                panic
+                    .downcast_ref::<String>()
+                    .map(String::as_str)
+                    .or_else(|| panic.downcast_ref().copied())
             });
             Err(message.unwrap_or("it panicked").to_owned())
         }
@@ -156,14 +199,27 @@ fn attempt(case: Case, subject: Subject) -> Result<(), String> {
 }
 
 fn last_match<T: Clone>(rules: &[(String, T)], name: &str) -> Option<T> {
-    rules.iter().rfind(|(pattern, _)| matches(pattern, name)).map(|(_, rule)| rule.clone())
+    rules
+        .iter()
+        .rfind(|(pattern, _)| matches(pattern, name))
+        .map(|(_, rule)| rule.clone())
 }
 
 fn matches(pattern: &str, name: &str) -> bool {
-    let Some((first, rest)) = pattern.split_once('*') else { return pattern == name };
+    let Some((first, rest)) = pattern.split_once('*') else {
+        return pattern == name;
+    };
     let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let between = name.strip_prefix(first).and_then(|name| name.strip_suffix(last));
-    between.and_then(|text| middle.split('*').try_fold(text, |text, part| Some(text.split_once(part)?.1))).is_some()
+    let between = name
+        .strip_prefix(first)
+        .and_then(|name| name.strip_suffix(last));
+    between
+        .and_then(|text| {
+            middle
+                .split('*')
+                .try_fold(text, |text, part| Some(text.split_once(part)?.1))
+        })
+        .is_some()
 }
 
 impl fmt::Debug for Suite {
@@ -174,7 +230,9 @@ impl fmt::Debug for Suite {
 
 #[test]
 fn stars_stand_for_any_text() {
-    for pattern in ["*", "a::b::c", "a::*", "*::c", "*::b::*", "a*b*c", "a::b::c*"] {
+    for pattern in [
+        "*", "a::b::c", "a::*", "*::c", "*::b::*", "a*b*c", "a::b::c*",
+    ] {
         assert!(matches(pattern, "a::b::c"), "{pattern}");
     }
     for pattern in ["", "a", "b*", "*b", "a*c*b*", "a::b*b::c"] {

@@ -11,13 +11,18 @@ use tindra_interpreter::Interpreter;
 use tindra_ir::op::BinaryOp;
 use tindra_ir::{Builder, DType, Graph, Tensor, TensorType};
 use tindra_runtime::parallel::{ParallelDevice, ParallelTensor};
-use tindra_runtime::{Completion, Config, Context, Device, Error, Host, LoadOptions, LocalDevice, Mode, RequestLimits};
+use tindra_runtime::{
+    Completion, Config, Context, Device, Error, Host, LoadOptions, LocalDevice, Mode, RequestLimits,
+};
 use tindra_runtime::{Network, Outcome, PartitionConfig, Pending, RunOptions};
 use tindra_testsuite::devices::{Fault, Rigged};
 
 /// Loom's own stacks are too small for loading a graph.
 fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
-    thread::Builder::new().stack_size(1 << 15).spawn(work).unwrap()
+    thread::Builder::new()
+        .stack_size(1 << 15)
+        .spawn(work)
+        .unwrap()
 }
 
 fn model(preemptions: usize, scenario: fn()) {
@@ -28,18 +33,41 @@ fn model(preemptions: usize, scenario: fn()) {
 }
 
 fn host<const N: usize>(threads: usize, limits: RequestLimits) -> (Host, [Arc<Rigged>; N]) {
-    let local = |index: usize| Arc::new(LocalDevice::new(&index.to_string(), Arc::new(Interpreter::new())));
+    let local = |index: usize| {
+        Arc::new(LocalDevice::new(
+            &index.to_string(),
+            Arc::new(Interpreter::new()),
+        ))
+    };
     let devices: [_; N] = std::array::from_fn(|index| Arc::new(Rigged::new(local(index))));
-    let erased = devices.iter().map(|device| device.clone() as Arc<dyn Device>);
-    (Host::builder().threads(threads).limits(limits).devices(erased).build().unwrap(), devices)
+    let erased = devices
+        .iter()
+        .map(|device| device.clone() as Arc<dyn Device>);
+    (
+        Host::builder()
+            .threads(threads)
+            .limits(limits)
+            .devices(erased)
+            .build()
+            .unwrap(),
+        devices,
+    )
 }
 
 /// `y = x² + 2x`, from nodes named `left`, `right` and `sum`.
 fn graph() -> Graph {
     let mut builder = Builder::new();
     let x = builder.input("x", TensorType::scalar(DType::F32)).unwrap();
-    let mut node = |name, op, a, b| builder.binary(op, a, b).inspect(|&value| builder.name_value(value, name)).unwrap();
-    let (left, right) = (node("left", BinaryOp::Mul, x, x), node("right", BinaryOp::Add, x, x));
+    let mut node = |name, op, a, b| {
+        builder
+            .binary(op, a, b)
+            .inspect(|&value| builder.name_value(value, name))
+            .unwrap()
+    };
+    let (left, right) = (
+        node("left", BinaryOp::Mul, x, x),
+        node("right", BinaryOp::Add, x, x),
+    );
     let y = node("sum", BinaryOp::Add, left, right);
     builder.output("y", y).unwrap();
     builder.finish().unwrap()
@@ -54,7 +82,9 @@ fn submit(network: &Network) -> Pending {
 }
 
 fn checked(completion: Completion) -> Result<(), Error> {
-    completion.into_result().map(|context| assert_eq!(context.output("y"), Ok(&Tensor::scalar(15f32).into())))
+    completion
+        .into_result()
+        .map(|context| assert_eq!(context.output("y"), Ok(&Tensor::scalar(15f32).into())))
 }
 
 fn gated(threads: usize, limits: RequestLimits) -> (Host, Arc<Rigged>, Network) {
@@ -88,7 +118,9 @@ fn a_full_host_refuses_until_the_answer() {
         assert_eq!(checked(submit(&network).wait()), Err(Error::QueueFull));
         device.runs().open();
         checked(first.wait()).unwrap();
-        network.run(&mut context(), &RunOptions::new()).expect("an answered request has made room");
+        network
+            .run(&mut context(), &RunOptions::new())
+            .expect("an answered request has made room");
     });
 }
 
@@ -97,8 +129,17 @@ fn two_threads_add_and_remove_one_name() {
     model(3, || {
         let (host, [device]) = host(0, RequestLimits::default());
         let add_and_remove = |host: Host| {
-            let (added, removed) = (host.add("main", graph(), &LoadOptions::new()), host.remove("main"));
-            assert!(matches!((&added, &removed), (Ok(_) | Err(Error::Duplicate(_)), Ok(()) | Err(Error::NotFound(_)))));
+            let (added, removed) = (
+                host.add("main", graph(), &LoadOptions::new()),
+                host.remove("main"),
+            );
+            assert!(matches!(
+                (&added, &removed),
+                (
+                    Ok(_) | Err(Error::Duplicate(_)),
+                    Ok(()) | Err(Error::NotFound(_))
+                )
+            ));
             i32::from(added.is_ok()) - i32::from(removed.is_ok())
         };
         let theirs = host.clone();
@@ -112,11 +153,19 @@ fn two_threads_add_and_remove_one_name() {
 fn removal_against_accepted_requests() {
     model(2, || {
         let (host, device, network) = gated(0, RequestLimits::new(1, 1));
-        let (accepted, opener) = ([submit(&network), submit(&network)], open_elsewhere(&device));
+        let (accepted, opener) = (
+            [submit(&network), submit(&network)],
+            open_elsewhere(&device),
+        );
         host.remove("main").unwrap();
         assert_eq!(device.loaded(), 0);
-        assert_eq!(checked(submit(&network).wait()), Err(Error::NotFound("main".into())));
-        accepted.into_iter().for_each(|pending| checked(pending.wait()).unwrap());
+        assert_eq!(
+            checked(submit(&network).wait()),
+            Err(Error::NotFound("main".into()))
+        );
+        accepted
+            .into_iter()
+            .for_each(|pending| checked(pending.wait()).unwrap());
         opener.join().unwrap();
     });
 }
@@ -129,16 +178,22 @@ fn removal_against_submission() {
         let submitter = spawn(move || checked(submit(&network).wait()));
         host.remove("main").unwrap();
         assert_eq!((device.loaded(), host.statistics().total.active()), (0, 0));
-        assert!(matches!(submitter.join().unwrap(), Ok(()) | Err(Error::NotFound(_))));
+        assert!(matches!(
+            submitter.join().unwrap(),
+            Ok(()) | Err(Error::NotFound(_))
+        ));
     });
 }
 
-/// A second request, which waits behind a gated one, is stopped while that one finishes and starts it.
+/// A second request, which waits behind a gated one, is stopped while that one finishes and starts
+/// it.
 fn completes_exactly_once(options: RunOptions, cancels: bool) {
     let (host, device, network) = gated(0, RequestLimits::new(1, 1));
     let (first, answers) = (submit(&network), Arc::new(Mutex::new(Vec::new())));
     let theirs = answers.clone();
-    let ticket = network.submit_with(context(), &options, move |answer| theirs.lock().unwrap().push(answer));
+    let ticket = network.submit_with(context(), &options, move |answer| {
+        theirs.lock().unwrap().push(answer)
+    });
     let opener = open_elsewhere(&device);
     if cancels {
         ticket.cancel();
@@ -148,9 +203,18 @@ fn completes_exactly_once(options: RunOptions, cancels: bool) {
     host.shut_down();
 
     let answers: Vec<_> = answers.lock().unwrap().drain(..).map(checked).collect();
-    assert!(matches!(answers[..], [Ok(()) | Err(Error::Cancelled | Error::Timeout)]), "{answers:?}");
+    assert!(
+        matches!(
+            answers[..],
+            [Ok(()) | Err(Error::Cancelled | Error::Timeout)]
+        ),
+        "{answers:?}"
+    );
     let total = host.statistics().total;
-    let counted: u64 = [Outcome::Succeeded, Outcome::Cancelled, Outcome::TimedOut].map(|o| total.count(o)).iter().sum();
+    let counted: u64 = [Outcome::Succeeded, Outcome::Cancelled, Outcome::TimedOut]
+        .map(|o| total.count(o))
+        .iter()
+        .sum();
     assert_eq!((counted, total.active(), total.queued()), (2, 0, 0));
 }
 
@@ -161,26 +225,54 @@ fn completion_against_cancellation() {
 
 #[test]
 fn completion_against_expiry() {
-    model(2, || completes_exactly_once(RunOptions::new().with_timeout(Duration::from_secs(3600)), false));
+    model(2, || {
+        completes_exactly_once(
+            RunOptions::new().with_timeout(Duration::from_secs(3600)),
+            false,
+        )
+    });
 }
 
-/// Two branches, on devices of their own, end on different threads. Returns how often the sum was started.
+/// Two branches, on devices of their own, end on different threads. Returns how often the sum was
+/// started.
 fn two_branches(left_fault: Option<Fault>, expect: fn(Result<(), Error>)) -> usize {
     let (host, devices) = host::<3>(0, RequestLimits::default());
     let names = ["left", "right", "sum"].into_iter().enumerate();
-    let partition =
-        |(at, name): (usize, _)| PartitionConfig::new(name).with_logical_devices([at]).with_device(&at.to_string());
-    let config = names.clone().fold(Config::new(names.map(partition)), |config, (at, name)| config.with_node(name, at));
-    let network = host.add("main", graph(), &LoadOptions::new().with_partitioning(Mode::Configured(config))).unwrap();
+    let partition = |(at, name): (usize, _)| {
+        PartitionConfig::new(name)
+            .with_logical_devices([at])
+            .with_device(&at.to_string())
+    };
+    let config = names
+        .clone()
+        .fold(Config::new(names.map(partition)), |config, (at, name)| {
+            config.with_node(name, at)
+        });
+    let network = host
+        .add(
+            "main",
+            graph(),
+            &LoadOptions::new().with_partitioning(Mode::Configured(config)),
+        )
+        .unwrap();
     devices[..2].iter().for_each(|device| device.runs().close());
     devices[0].set_fault(left_fault);
 
     let pending = submit(&network);
     let openers = [open_elsewhere(&devices[0]), open_elsewhere(&devices[1])];
     expect(checked(pending.wait()));
-    let is_quiet = host.statistics().devices.iter().all(|device| device.outstanding == 0);
-    openers.into_iter().for_each(|opener| opener.join().unwrap());
-    assert!(is_quiet, "the answer comes after every started stage has ended");
+    let is_quiet = host
+        .statistics()
+        .devices
+        .iter()
+        .all(|device| device.outstanding == 0);
+    openers
+        .into_iter()
+        .for_each(|opener| opener.join().unwrap());
+    assert!(
+        is_quiet,
+        "the answer comes after every started stage has ended"
+    );
     devices[2].runs_by_instance()[0]
 }
 
@@ -194,7 +286,9 @@ fn failure_against_completion() {
     fn is_the_fault(result: Result<(), Error>) {
         assert!(matches!(result, Err(Error::Device { device, .. }) if device == "0"));
     }
-    model(2, || assert_eq!(two_branches(Some(Fault::Run), is_the_fault), 0));
+    model(2, || {
+        assert_eq!(two_branches(Some(Fault::Run), is_the_fault), 0)
+    });
 }
 
 /// A parallel device with `[1, 2]` on it, whose runs are held.
@@ -212,9 +306,14 @@ fn parallel_calls_against_their_operands() {
         let (parallel, devices, v) = gated_parallel();
         let doubled = parallel.binary(BinaryOp::Add, &v, &v).unwrap();
         let openers = devices.each_ref().map(open_elsewhere);
-        assert_eq!(parallel.unpack(&parallel.sum(&doubled).unwrap()).unwrap(), [6f32; 2].map(Tensor::scalar));
+        assert_eq!(
+            parallel.unpack(&parallel.sum(&doubled).unwrap()).unwrap(),
+            [6f32; 2].map(Tensor::scalar)
+        );
         parallel.synchronize().unwrap();
-        openers.into_iter().for_each(|opener| opener.join().unwrap());
+        openers
+            .into_iter()
+            .for_each(|opener| opener.join().unwrap());
     });
 }
 
@@ -227,7 +326,10 @@ fn parallel_failure_against_its_sibling() {
         let opener = open_elsewhere(&devices[1]);
         devices[0].runs().open();
         for result in [parallel.unpack(&doubled).map(drop), parallel.synchronize()] {
-            assert!(matches!(&result, Err(Error::Device { device, .. }) if device == "1"), "{result:?}");
+            assert!(
+                matches!(&result, Err(Error::Device { device, .. }) if device == "1"),
+                "{result:?}"
+            );
         }
         opener.join().unwrap();
     });
@@ -241,8 +343,14 @@ fn parallel_cancellation_against_completion() {
         let opener = spawn(move || devices.iter().for_each(|device| device.runs().open()));
         parallel.cancel();
         let read = parallel.unpack(&doubled);
-        assert!(read == Err(Error::Cancelled) || read == Ok([2f32, 4.0].map(Tensor::scalar).to_vec()), "{read:?}");
-        assert!(matches!(parallel.synchronize(), Ok(()) | Err(Error::Cancelled)));
+        assert!(
+            read == Err(Error::Cancelled) || read == Ok([2f32, 4.0].map(Tensor::scalar).to_vec()),
+            "{read:?}"
+        );
+        assert!(matches!(
+            parallel.synchronize(),
+            Ok(()) | Err(Error::Cancelled)
+        ));
         opener.join().unwrap();
     });
 }

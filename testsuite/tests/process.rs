@@ -1,5 +1,5 @@
-//! What a host does to its whole process: threads, wake-ups, allocations and memory. Nothing else may run meanwhile, so
-//! this binary runs its checks one after another.
+//! What a host does to its whole process: threads, wake-ups, allocations and memory. Nothing else
+//! may run meanwhile, so this binary runs its checks one after another.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -44,9 +44,15 @@ const WIDTH: usize = 16;
 /// `x[rows, 16]` through some layers.
 fn layers(count: usize, every_output: bool) -> Checked<Graph> {
     let mut builder = Builder::new();
-    let mut x = builder.input("x", TensorType::new(DType::F32, [Dim::symbol("rows"), WIDTH.into()]))?;
+    let mut x = builder.input(
+        "x",
+        TensorType::new(DType::F32, [Dim::symbol("rows"), WIDTH.into()]),
+    )?;
     for layer in 1..=count {
-        let weights = builder.constant(Tensor::from_vec(&[WIDTH, WIDTH], vec![0.03f32; WIDTH * WIDTH])?)?;
+        let weights = builder.constant(Tensor::from_vec(
+            &[WIDTH, WIDTH],
+            vec![0.03f32; WIDTH * WIDTH],
+        )?)?;
         let product = builder.matmul(x, weights)?;
         x = builder.unary(UnaryOp::Relu, product)?;
         if every_output || layer == count {
@@ -57,11 +63,17 @@ fn layers(count: usize, every_output: bool) -> Checked<Graph> {
 }
 
 fn host() -> Checked<Host> {
-    Ok(Host::builder().threads(2).device(LocalDevice::new("cpu", Arc::new(Cpu::new()))).build()?)
+    Ok(Host::builder()
+        .threads(2)
+        .device(LocalDevice::new("cpu", Arc::new(Cpu::new())))
+        .build()?)
 }
 
 fn rows(count: usize) -> Checked<Context> {
-    Ok(Context::from_iter([("x", Tensor::from_vec(&[count, WIDTH], vec![1f32; count * WIDTH])?)]))
+    Ok(Context::from_iter([(
+        "x",
+        Tensor::from_vec(&[count, WIDTH], vec![1f32; count * WIDTH])?,
+    )]))
 }
 
 fn run(network: &Network, count: usize) -> Checked {
@@ -70,11 +82,23 @@ fn run(network: &Network, count: usize) -> Checked {
 
 /// A field of each of the process's threads.
 fn of_threads(field: &str) -> Vec<String> {
-    let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    let threads = std::fs::read_dir("/proc/self/task")
+        .into_iter()
+        .flatten()
+        .flatten();
     let others = threads.filter(|thread| thread.file_name() != *std::process::id().to_string());
-    let statuses = others.filter_map(|thread| std::fs::read_to_string(thread.path().join("status")).ok());
+    let statuses =
+        others.filter_map(|thread| std::fs::read_to_string(thread.path().join("status")).ok());
     statuses
-        .filter_map(|status| Some(status.lines().find_map(|line| line.strip_prefix(field))?.trim().into()))
+        .filter_map(|status| {
+            Some(
+                status
+                    .lines()
+                    .find_map(|line| line.strip_prefix(field))?
+                    .trim()
+                    .into(),
+            )
+        })
         .collect()
 }
 
@@ -84,7 +108,9 @@ fn threads() -> usize {
 
 fn resident_mb() -> Checked<usize> {
     let status = std::fs::read_to_string("/proc/self/status")?;
-    let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
+    let kilobytes = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
     Ok(kilobytes.ok_or("no VmRSS")?.parse::<usize>()? >> 10)
 }
 
@@ -102,7 +128,13 @@ fn eventually(happened: impl Fn() -> bool) -> Checked {
 fn no_thread_is_left() -> Checked {
     eventually(|| threads() == 0)?;
     let network = host()?.add("main", layers(1, false)?, &LoadOptions::new())?;
-    network.submit(rows(1)?, &RunOptions::new().with_timeout(Duration::from_secs(600))).wait().into_result()?;
+    network
+        .submit(
+            rows(1)?,
+            &RunOptions::new().with_timeout(Duration::from_secs(600)),
+        )
+        .wait()
+        .into_result()?;
     assert_eq!(threads(), 3, "two workers and the timer");
     drop(network);
     eventually(|| threads() == 0)
@@ -110,8 +142,21 @@ fn no_thread_is_left() -> Checked {
 
 fn idle_threads_do_not_wake() -> Checked {
     let network = host()?.add("main", layers(2, false)?, &LoadOptions::new())?;
-    network.submit(rows(5000)?, &RunOptions::new().with_timeout(Duration::from_secs(600))).wait().into_result()?;
-    let activity = || ["State:", "voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:"].map(of_threads);
+    network
+        .submit(
+            rows(5000)?,
+            &RunOptions::new().with_timeout(Duration::from_secs(600)),
+        )
+        .wait()
+        .into_result()?;
+    let activity = || {
+        [
+            "State:",
+            "voluntary_ctxt_switches:",
+            "nonvoluntary_ctxt_switches:",
+        ]
+        .map(of_threads)
+    };
     eventually(|| {
         let before = activity();
         std::thread::sleep(Duration::from_millis(20));
@@ -126,7 +171,10 @@ fn idle_threads_do_not_wake() -> Checked {
 fn a_hundred_models_have_the_threads_of_one() -> Checked {
     eventually(|| threads() == 0)?;
     let (host, graph) = (host()?, layers(2, false)?);
-    let networks = host.add_module((0..100).map(|index| (index.to_string(), graph.clone())), &LoadOptions::new())?;
+    let networks = host.add_module(
+        (0..100).map(|index| (index.to_string(), graph.clone())),
+        &LoadOptions::new(),
+    )?;
     networks.iter().try_for_each(|network| run(network, 500))?;
     assert_eq!(threads(), 2);
     Ok(())
@@ -144,7 +192,11 @@ fn memory_levels_off_and_its_peak_can_be_released() -> Checked {
     run(&network, 1)?;
     host.release_idle_memory();
     run(&network, 1)?;
-    assert!(resident_mb()? <= level + 4, "{} MB are left of a level of {level}", resident_mb()?);
+    assert!(
+        resident_mb()? <= level + 4,
+        "{} MB are left of a level of {level}",
+        resident_mb()?
+    );
     Ok(())
 }
 
@@ -177,6 +229,17 @@ fn main() -> ExitCode {
         memory_levels_off_and_its_peak_can_be_released
     ];
     let mut trials = trials![a_warm_request_allocates_the_same_for_any_model];
-    trials.extend(on_linux.into_iter().map(|trial| trial.with_ignored_flag(!cfg!(target_os = "linux"))));
-    libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials).exit_code()
+    trials.extend(
+        on_linux
+            .into_iter()
+            .map(|trial| trial.with_ignored_flag(!cfg!(target_os = "linux"))),
+    );
+    libtest_mimic::run(
+        &Arguments {
+            test_threads: Some(1),
+            ..Arguments::from_args()
+        },
+        trials,
+    )
+    .exit_code()
 }

@@ -12,8 +12,8 @@ use crate::{Cpu, CustomOperator, Error, Model, Result};
 
 /// Settings for loading a [`Model`].
 ///
-/// A model runs on the process-wide host, unless it is given [another](Self::host), or gets one of its own by asking
-/// for threads, a backend or devices.
+/// A model runs on the process-wide host, unless it is given [another](Self::host), or gets one of
+/// its own by asking for threads, a backend or devices.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct ModelBuilder {
@@ -29,12 +29,19 @@ pub struct ModelBuilder {
 impl ModelBuilder {
     /// Runs on this host, beside its other networks.
     pub fn host(self, host: &Host) -> Self {
-        Self { host: Some(host.clone()), ..self }
+        Self {
+            host: Some(host.clone()),
+            ..self
+        }
     }
 
-    /// The most threads that compute at once, callers included. With 0, everything runs on the caller.
+    /// The most threads that compute at once, callers included. With 0, everything runs on the
+    /// caller.
     pub fn threads(self, threads: usize) -> Self {
-        Self { threads: Some(threads), ..self }
+        Self {
+            threads: Some(threads),
+            ..self
+        }
     }
 
     /// Adds a device that runs this backend in this process, with unlimited memory.
@@ -43,7 +50,8 @@ impl ModelBuilder {
         self.device(LocalDevice::new(&name, Arc::new(backend)))
     }
 
-    /// Adds a device. Each node goes to the first whose backend supports it. Without any, there is one [`Cpu`].
+    /// Adds a device. Each node goes to the first whose backend supports it. Without any, there is
+    /// one [`Cpu`].
     pub fn device(mut self, device: impl Device) -> Self {
         self.devices.push(Arc::new(device));
         self
@@ -51,10 +59,14 @@ impl ModelBuilder {
 
     /// Whether the graph is rewritten and its nodes are fused. The default is on.
     pub fn optimize(self, optimize: bool) -> Self {
-        Self { is_unoptimized: !optimize, ..self }
+        Self {
+            is_unoptimized: !optimize,
+            ..self
+        }
     }
 
-    /// The size to plan for along the inputs' axes of this name, which is also the most that a request may have.
+    /// The size to plan for along the inputs' axes of this name, which is also the most that a
+    /// request may have.
     pub fn dim(mut self, name: &str, size: usize) -> Self {
         self.dims.push((name.to_owned(), size));
         self
@@ -62,20 +74,33 @@ impl ModelBuilder {
 
     /// Makes the intermediate value of this name a further output.
     pub fn expose(self, name: &str) -> Self {
-        Self { import: self.import.with_exposed(name), ..self }
+        Self {
+            import: self.import.with_exposed(name),
+            ..self
+        }
     }
 
     /// Has the nodes of this domain and name computed by an operator of the caller's.
-    pub fn operator(self, domain: &str, name: &str, operator: impl CustomOperator + 'static) -> Self {
-        Self { import: self.import.with_operator(domain, name, Arc::new(operator)), ..self }
+    pub fn operator(
+        self,
+        domain: &str,
+        name: &str,
+        operator: impl CustomOperator + 'static,
+    ) -> Self {
+        Self {
+            import: self.import.with_operator(domain, name, Arc::new(operator)),
+            ..self
+        }
     }
 
-    /// How the file is imported. This replaces earlier calls of [`Self::expose`] and [`Self::operator`].
+    /// How the file is imported. This replaces earlier calls of [`Self::expose`] and
+    /// [`Self::operator`].
     pub fn import_options(self, import: ImportOptions) -> Self {
         Self { import, ..self }
     }
 
-    /// Slots, partitioning, replication and limits. Sizes and optimization are set by this builder instead.
+    /// Slots, partitioning, replication and limits. Sizes and optimization are set by this builder
+    /// instead.
     pub fn load_options(self, load: LoadOptions) -> Self {
         Self { load, ..self }
     }
@@ -90,22 +115,38 @@ impl ModelBuilder {
         self.load_file(ModelFile::from_bytes(bytes, &ModelLimits::default())?)
     }
 
-    /// Compiles a model that was opened with other limits, or with a resolver for its external data.
+    /// Compiles a model that was opened with other limits, or with a resolver for its external
+    /// data.
     pub fn load_file(self, file: ModelFile) -> Result<Model> {
         let has_own = self.threads.is_some() || !self.devices.is_empty();
         let host = match self.host {
-            Some(_) if has_own => return Err(Error::settings("a host brings its threads and devices; set them there")),
+            Some(_) if has_own => {
+                return Err(Error::settings(
+                    "a host brings its threads and devices; set them there",
+                ));
+            }
             Some(host) => host,
             None if has_own => start_host(self.threads, self.devices)?,
             None => shared_host()?,
         };
         let mut sizes = Bindings::new();
-        self.dims.iter().try_for_each(|(name, size)| sizes.set(&Symbol::named(name), *size))?;
+        self.dims
+            .iter()
+            .try_for_each(|(name, size)| sizes.set(&Symbol::named(name), *size))?;
         let load = match self.is_unoptimized {
             true => self.load.with_optimize(false),
-            false => self.load.with_optimize(true).with_rewrite(|graph| Ok(crate::optimize(graph))),
+            false => self
+                .load
+                .with_optimize(true)
+                .with_rewrite(|graph| Ok(crate::optimize(graph))),
         };
-        Model::new(Recipe { file, host, import: self.import, load, sizes })
+        Model::new(Recipe {
+            file,
+            host,
+            import: self.import,
+            load,
+            sizes,
+        })
     }
 }
 
@@ -114,18 +155,26 @@ fn start_host(threads: Option<usize>, mut devices: Vec<Arc<dyn Device>>) -> Resu
         devices.push(Arc::new(LocalDevice::new("cpu0", Arc::new(Cpu::new()))));
     }
     let builder = Host::builder().devices(devices);
-    Ok(threads.into_iter().fold(builder, |builder, threads| builder.threads(threads)).build()?)
+    Ok(threads
+        .into_iter()
+        .fold(builder, |builder, threads| builder.threads(threads))
+        .build()?)
 }
 
 pub fn shared_host() -> Result<Host> {
     static SHARED: Mutex<Option<Host>> = Mutex::new(None);
     let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
-    let host = shared.take().map_or_else(|| start_host(None, Vec::new()), Ok)?;
+    let host = shared
+        .take()
+        .map_or_else(|| start_host(None, Vec::new()), Ok)?;
     Ok(shared.insert(host).clone())
 }
 
 impl fmt::Debug for ModelBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ModelBuilder").field("threads", &self.threads).field("dims", &self.dims).finish_non_exhaustive()
+        f.debug_struct("ModelBuilder")
+            .field("threads", &self.threads)
+            .field("dims", &self.dims)
+            .finish_non_exhaustive()
     }
 }

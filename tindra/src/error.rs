@@ -18,7 +18,8 @@ pub enum Error {
     #[cfg(feature = "quantizer")]
     #[error(transparent)]
     Quantizer(#[from] tindra_quantizer::Error),
-    /// Inputs disagree on a size that the model gives one name, and it cannot run on them as they are.
+    /// Inputs disagree on a size that the model gives one name, and it cannot run on them as they
+    /// are.
     #[error("{mismatch}, and the model cannot take that: {cause}")]
     #[non_exhaustive]
     Disagreement {
@@ -30,11 +31,13 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the model was refused at load because Tindra, or every backend of its host, lacks something.
+    /// Whether the model was refused at load because Tindra, or every backend of its host, lacks
+    /// something.
     pub fn is_unsupported(&self) -> bool {
         matches!(
             self,
-            Self::Onnx(tindra_onnx::Error::Unsupported(_)) | Self::Runtime(tindra_runtime::Error::Unsupported(_))
+            Self::Onnx(tindra_onnx::Error::Unsupported(_))
+                | Self::Runtime(tindra_runtime::Error::Unsupported(_))
         )
     }
 

@@ -1,7 +1,7 @@
 //! Runs ONNX models, fast, in pure Rust.
 //!
-//! A [`Model`] is loaded once and then run from any number of threads. By default all models share one [`Host`], and
-//! so one pool of threads, on which urgent requests overtake the rest.
+//! A [`Model`] is loaded once and then run from any number of threads. By default all models share
+//! one [`Host`], and so one pool of threads, on which urgent requests overtake the rest.
 //!
 //! ```
 //! use tindra::{Model, Tensor};
@@ -16,8 +16,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Each layer underneath is a crate that is useful alone, and is re-exported here as a module. The feature `remote` adds
-//! devices in other processes, and `quantizer` the rewrite to int8.
+//! Each layer underneath is a crate that is useful alone, and is re-exported here as a module. The
+//! feature `remote` adds devices in other processes, and `quantizer` the rewrite to int8.
 //!
 //! Unoptimised kernels are very slow, so give debug builds this in your workspace's `Cargo.toml`:
 //!

@@ -13,9 +13,10 @@ use crate::{Error, ModelBuilder, Outputs, Result};
 ///
 /// Dropping the last clone never blocks: the model goes once its requests have finished.
 ///
-/// A request may feed an input that has a default, or give different sizes to axes that the file gives one name. The
-/// first such request waits while the model is compiled again for it. The four variants used last are kept, and a
-/// model that can get such requests keeps its file open, or its bytes.
+/// A request may feed an input that has a default, or give different sizes to axes that the file
+/// gives one name. The first such request waits while the model is compiled again for it. The four
+/// variants used last are kept, and a model that can get such requests keeps its file open, or its
+/// bytes.
 #[derive(Clone)]
 pub struct Model(Arc<Loaded>);
 
@@ -23,7 +24,8 @@ struct Loaded {
     base: Compiled,
     host: Host,
     metadata: Metadata,
-    /// `None` if no request can need one. The file is then closed, and bytes that were handed over are freed.
+    /// `None` if no request can need one. The file is then closed, and bytes that were handed over
+    /// are freed.
     variants: Option<Variants>,
 }
 
@@ -32,7 +34,8 @@ impl Model {
     ///
     /// # Errors
     ///
-    /// If the file cannot be read, is no valid model, exceeds a limit, or [uses what Tindra lacks](Error::is_unsupported).
+    /// If the file cannot be read, is no valid model, exceeds a limit, or [uses what Tindra
+    /// lacks](Error::is_unsupported).
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         Self::builder().load(path)
     }
@@ -49,9 +52,18 @@ impl Model {
     }
 
     pub(crate) fn new(recipe: Recipe) -> Result<Self> {
-        let (base, host, metadata) = (recipe.compile()?, recipe.host.clone(), recipe.file.metadata().clone());
+        let (base, host, metadata) = (
+            recipe.compile()?,
+            recipe.host.clone(),
+            recipe.file.metadata().clone(),
+        );
         let variants = Variants::if_possible(recipe, &base.signature);
-        Ok(Self(Arc::new(Loaded { base, host, metadata, variants })))
+        Ok(Self(Arc::new(Loaded {
+            base,
+            host,
+            metadata,
+            variants,
+        })))
     }
 
     /// The inputs that have no default.
@@ -79,8 +91,8 @@ impl Model {
         &self.0.host
     }
 
-    /// Its network on that host, which tells its partitions and takes callbacks. That serves no variants, and is
-    /// removed with the model.
+    /// Its network on that host, which tells its partitions and takes callbacks. That serves no
+    /// variants, and is removed with the model.
     pub fn network(&self) -> &Network {
         &self.0.base.network
     }
@@ -89,47 +101,71 @@ impl Model {
     ///
     /// # Errors
     ///
-    /// If an input is missing, unknown or of the wrong type or shape, or if an operator cannot take its operands.
-    pub fn run(&self, inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Value>)>) -> Result<Outputs> {
+    /// If an input is missing, unknown or of the wrong type or shape, or if an operator cannot take
+    /// its operands.
+    pub fn run(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Value>)>,
+    ) -> Result<Outputs> {
         let mut context: Context = inputs.into_iter().collect();
         self.run_with(&mut context, &RunOptions::new().with_wait_for_room(true))?;
         context.clear_inputs();
         Ok(Outputs(context))
     }
 
-    /// Runs a request with a priority or a deadline, and blocks until its outputs are in `context`. A context that is
-    /// used again lends the memory of its outputs to the next run.
+    /// Runs a request with a priority or a deadline, and blocks until its outputs are in `context`.
+    /// A context that is used again lends the memory of its outputs to the next run.
     pub fn run_with(&self, context: &mut Context, options: &RunOptions) -> Result<()> {
         let breach = match self.network().run(context, options) {
             Err(
-                breach @ (runtime::Error::Ir(tindra_ir::Error::SymbolMismatch { .. }) | runtime::Error::FoldedInput(_)),
+                breach @ (runtime::Error::Ir(tindra_ir::Error::SymbolMismatch { .. })
+                | runtime::Error::FoldedInput(_)),
             ) => breach,
             other => return Ok(other?),
         };
-        let Some(variant) = self.variant(context)? else { return Err(breach.into()) };
-        variant.network.run(context, options).map_err(|cause| match (&breach, &cause) {
-            (runtime::Error::Ir(tindra_ir::Error::SymbolMismatch { .. }), runtime::Error::Device { .. }) => {
-                Error::Disagreement { mismatch: Box::new(breach), cause: Box::new(cause.into()) }
-            }
-            _ => cause.into(),
-        })
+        let Some(variant) = self.variant(context)? else {
+            return Err(breach.into());
+        };
+        variant
+            .network
+            .run(context, options)
+            .map_err(|cause| match (&breach, &cause) {
+                (
+                    runtime::Error::Ir(tindra_ir::Error::SymbolMismatch { .. }),
+                    runtime::Error::Device { .. },
+                ) => Error::Disagreement {
+                    mismatch: Box::new(breach),
+                    cause: Box::new(cause.into()),
+                },
+                _ => cause.into(),
+            })
     }
 
-    /// Submits a request, to be waited for or awaited under any async runtime. Dropping the answer cancels it.
+    /// Submits a request, to be waited for or awaited under any async runtime. Dropping the answer
+    /// cancels it.
     ///
     /// This blocks, or fails, only if a variant has to be compiled.
     pub fn submit(&self, context: Context, options: &RunOptions) -> Result<Pending> {
         let variant = self.variant(&context)?;
-        Ok(variant.as_deref().unwrap_or(&self.0.base).network.submit(context, options))
+        Ok(variant
+            .as_deref()
+            .unwrap_or(&self.0.base)
+            .network
+            .submit(context, options))
     }
 
     fn variant(&self, context: &Context) -> Result<Option<Arc<Compiled>>> {
-        self.0.variants.as_ref().map_or(Ok(None), |variants| variants.serving(&self.0.base.signature, context))
+        self.0.variants.as_ref().map_or(Ok(None), |variants| {
+            variants.serving(&self.0.base.signature, context)
+        })
     }
 }
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Model").field("inputs", &self.inputs()).field("outputs", &self.outputs()).finish()
+        f.debug_struct("Model")
+            .field("inputs", &self.inputs())
+            .field("outputs", &self.outputs())
+            .finish()
     }
 }

@@ -10,7 +10,10 @@ pub struct Outputs(pub(crate) Context);
 impl Outputs {
     /// An output that is a tensor. The error lists the names that there are.
     pub fn get(&self, name: &str) -> Result<&Tensor> {
-        Ok(self.value(name)?.tensor().map_err(|error| error.at(format_args!("output {name:?}")))?)
+        Ok(self
+            .value(name)?
+            .tensor()
+            .map_err(|error| error.at(format_args!("output {name:?}")))?)
     }
 
     /// An output of any kind.
@@ -18,7 +21,8 @@ impl Outputs {
         Ok(self.0.output(name)?)
     }
 
-    /// Moves a tensor out, so that [`Tensor::into_vec`] need not copy it, and leaves [`Value::None`].
+    /// Moves a tensor out, so that [`Tensor::into_vec`] need not copy it, and leaves
+    /// [`Value::None`].
     pub fn take(&mut self, name: &str) -> Result<Tensor> {
         let tensor = self.get(name)?.clone();
         *self.0.output_mut(name)? = Value::None;

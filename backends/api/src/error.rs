@@ -23,7 +23,8 @@ pub enum Error {
     /// The run stopped early, because its request was cancelled or its deadline passed.
     #[error("the run was stopped")]
     Stopped,
-    /// The device is [out of reach](crate::device::Device::is_lost), for this reason. The work itself may be sound.
+    /// The device is [out of reach](crate::device::Device::is_lost), for this reason. The work
+    /// itself may be sound.
     #[error("the device is lost: {0}")]
     Lost(String),
     /// The backend or its device failed.

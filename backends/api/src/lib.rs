@@ -1,8 +1,9 @@
 //! The traits that a Tindra backend implements.
 //!
-//! A [`Backend`] says which nodes it supports and compiles a graph of them to a [`Program`]. A program holds the code
-//! and the weights, once; each request in flight has a [`Runner`] of its own for the memory that it writes. A runner
-//! blocks, works in host memory and owns no threads: it splits its work through the [`Parallel`] that it is handed.
+//! A [`Backend`] says which nodes it supports and compiles a graph of them to a [`Program`]. A
+//! program holds the code and the weights, once; each request in flight has a [`Runner`] of its own
+//! for the memory that it writes. A runner blocks, works in host memory and owns no threads: it
+//! splits its work through the [`Parallel`] that it is handed.
 //!
 //! ```
 //! use std::sync::atomic::{AtomicUsize, Ordering};

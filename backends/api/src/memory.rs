@@ -9,9 +9,14 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// `constants` bytes held once, and `arena` bytes of intermediates and scratch for each running request.
+    /// `constants` bytes held once, and `arena` bytes of intermediates and scratch for each running
+    /// request.
     pub fn new(constants: usize, arena: usize) -> Self {
-        Self { constants, arena, buffers: Vec::new() }
+        Self {
+            constants,
+            arena,
+            buffers: Vec::new(),
+        }
     }
 
     /// Adds the arena's plan, for those who draw or check it.
@@ -47,7 +52,11 @@ pub struct PlannedBuffer {
 impl PlannedBuffer {
     /// A buffer that is first written by the first of `steps` and last read by the last.
     pub fn new(label: &str, bytes: Range<usize>, steps: RangeInclusive<usize>) -> Self {
-        Self { label: label.to_owned(), bytes, steps }
+        Self {
+            label: label.to_owned(),
+            bytes,
+            steps,
+        }
     }
 
     /// What it holds.

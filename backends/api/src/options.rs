@@ -16,7 +16,12 @@ pub struct CompileOptions<'a> {
 impl Default for CompileOptions<'_> {
     fn default() -> Self {
         let largest_tensor = usize::try_from(16u64 << 30).unwrap_or(usize::MAX);
-        Self { optimize: true, sizes: Bindings::new(), parallel: &Serial, largest_tensor }
+        Self {
+            optimize: true,
+            sizes: Bindings::new(),
+            parallel: &Serial,
+            largest_tensor,
+        }
     }
 }
 
@@ -52,7 +57,10 @@ impl<'a> CompileOptions<'a> {
     /// The most bytes that one computed tensor may take. The default is 16 GiB.
     #[must_use]
     pub fn with_largest_tensor(self, largest_tensor: usize) -> Self {
-        Self { largest_tensor, ..self }
+        Self {
+            largest_tensor,
+            ..self
+        }
     }
 
     /// See [`Self::with_optimize`].

@@ -19,14 +19,20 @@ impl Default for Run<'_> {
 
 impl fmt::Debug for Run<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Run").field("threads", &self.parallel.threads()).finish_non_exhaustive()
+        f.debug_struct("Run")
+            .field("threads", &self.parallel.threads())
+            .finish_non_exhaustive()
     }
 }
 
 impl<'a> Run<'a> {
     /// A run on these threads, unobserved and without a memory limit.
     pub fn new(parallel: &'a dyn Parallel) -> Self {
-        Self { parallel, observer: None, memory_limit: usize::MAX }
+        Self {
+            parallel,
+            observer: None,
+            memory_limit: usize::MAX,
+        }
     }
 
     /// Has each step reported to `observer`.
@@ -38,7 +44,10 @@ impl<'a> Run<'a> {
     /// Limits the bytes of intermediates and scratch.
     #[must_use]
     pub fn with_memory_limit(self, memory_limit: usize) -> Self {
-        Self { memory_limit, ..self }
+        Self {
+            memory_limit,
+            ..self
+        }
     }
 
     /// The threads that the request may use.
@@ -77,19 +86,33 @@ pub struct Step {
 impl Step {
     /// A step of a kind such as `Conv+Relu`, at the node that users know as `label`.
     pub fn new(operator: &str, label: &str) -> Self {
-        Self { operator: operator.into(), label: label.into(), is_fallback: false, operations: 0, bytes: 0 }
+        Self {
+            operator: operator.into(),
+            label: label.into(),
+            is_fallback: false,
+            operations: 0,
+            bytes: 0,
+        }
     }
 
     /// Whether the backend hands the step to slower, general code. By default it does not.
     #[must_use]
     pub fn with_fallback(self, is_fallback: bool) -> Self {
-        Self { is_fallback, ..self }
+        Self {
+            is_fallback,
+            ..self
+        }
     }
 
-    /// Adds the arithmetic operations of the plain algorithm and the bytes read and written, at one request's sizes.
+    /// Adds the arithmetic operations of the plain algorithm and the bytes read and written, at one
+    /// request's sizes.
     #[must_use]
     pub fn with_cost(self, operations: u64, bytes: u64) -> Self {
-        Self { operations, bytes, ..self }
+        Self {
+            operations,
+            bytes,
+            ..self
+        }
     }
 
     /// The kind of step.

@@ -1,8 +1,9 @@
-//! Tindra's backend for processors, with AVX-512, AVX2, NEON or portable kernels chosen when it starts.
+//! Tindra's backend for processors, with AVX-512, AVX2, NEON or portable kernels chosen when it
+//! starts.
 //!
-//! Compiling turns each value into a strided view of a buffer, so that transposes, slices and most reshapes cost
-//! nothing, and images stay channels-last from one convolution to the next. Weights are packed once. A request's sizes
-//! only fill in the views' numbers and the arena's offsets.
+//! Compiling turns each value into a strided view of a buffer, so that transposes, slices and most
+//! reshapes cost nothing, and images stay channels-last from one convolution to the next. Weights
+//! are packed once. A request's sizes only fill in the views' numbers and the arena's offsets.
 //!
 //! ```
 //! use tindra_backend::{Backend, CompileOptions, Run};

@@ -28,7 +28,10 @@ impl Backend for Interpreter {
     }
 
     fn compile(&self, graph: Graph, options: &CompileOptions<'_>) -> Result<Arc<dyn Program>> {
-        Ok(Arc::new(Loaded { graph: Loader::default().graph(&graph)?, largest_tensor: options.largest_tensor() }))
+        Ok(Arc::new(Loaded {
+            graph: Loader::default().graph(&graph)?,
+            largest_tensor: options.largest_tensor(),
+        }))
     }
 
     fn estimate_memory(&self, graph: &Graph, options: &CompileOptions<'_>) -> Result<Memory> {
@@ -56,7 +59,10 @@ impl Program for Loaded {
     }
 
     fn steps(&self) -> Vec<Step> {
-        self.graph.nodes().filter_map(|node| step(&self.graph, node)).collect()
+        self.graph
+            .nodes()
+            .filter_map(|node| step(&self.graph, node))
+            .collect()
     }
 }
 
@@ -65,19 +71,31 @@ struct Stateless(Arc<Loaded>);
 impl Runner for Stateless {
     fn run(&mut self, inputs: &[Value], outputs: &mut [Value], run: &Run<'_>) -> Result<()> {
         let wanted = self.0.graph.outputs().len();
-        ensure!(outputs.len() == wanted, "the graph has {wanted} outputs, but there is room for {}", outputs.len());
+        ensure!(
+            outputs.len() == wanted,
+            "the graph has {wanted} outputs, but there is room for {}",
+            outputs.len()
+        );
         outputs.fill(Value::None);
-        outputs.swap_with_slice(&mut execute(&self.0.graph, inputs, self.0.largest_tensor, run)?);
+        outputs.swap_with_slice(&mut execute(
+            &self.0.graph,
+            inputs,
+            self.0.largest_tensor,
+            run,
+        )?);
         Ok(())
     }
 }
 
-/// The most bytes of intermediates alive at once. Those whose size depends on data are left to the run's limit.
+/// The most bytes of intermediates alive at once. Those whose size depends on data are left to the
+/// run's limit.
 fn memory(graph: &Graph, sizes: &Bindings) -> Result<Memory> {
     let bytes = |value: ValueId| match graph.fact(value).ty() {
         Type::Tensor(ty)
             if crate::execute::is_intermediate(graph, value)
-                && ty.shape().is_some_and(|shape| shape.iter().all(Dim::follows_from_inputs)) =>
+                && ty
+                    .shape()
+                    .is_some_and(|shape| shape.iter().all(Dim::follows_from_inputs)) =>
         {
             ty.bytes(sizes)
         }

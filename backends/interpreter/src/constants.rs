@@ -34,12 +34,24 @@ impl Loader {
             copies.insert(input, builder.input(port.name(), port.ty().clone())?);
         }
         for node in graph.nodes() {
-            let operands: Vec<ValueId> = graph.operands(node).iter().map(|operand| copies[operand]).collect();
-            let copy = builder.node(self.op(graph.op(node))?, &operands).map_err(|e| e.at(graph.describe(node)))?;
+            let operands: Vec<ValueId> = graph
+                .operands(node)
+                .iter()
+                .map(|operand| copies[operand])
+                .collect();
+            let copy = builder
+                .node(self.op(graph.op(node))?, &operands)
+                .map_err(|e| e.at(graph.describe(node)))?;
             if let Some(label) = graph.label(node) {
                 builder.name_node(copy, label);
             }
-            copies.extend(graph.results(node).iter().copied().zip(builder.graph().results(copy).iter().copied()));
+            copies.extend(
+                graph
+                    .results(node)
+                    .iter()
+                    .copied()
+                    .zip(builder.graph().results(copy).iter().copied()),
+            );
         }
         for (port, output) in graph.named_outputs() {
             builder.output(port.name(), copies[&output])?;

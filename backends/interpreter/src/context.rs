@@ -16,7 +16,9 @@ impl Context<'_> {
 
     /// A zeroed result, if it is within the limits.
     pub fn zeros(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        let bytes = dtype.bytes_for(shape).ok_or_else(|| too_large(format!("{dtype}{shape:?} is too large")))?;
+        let bytes = dtype
+            .bytes_for(shape)
+            .ok_or_else(|| too_large(format!("{dtype}{shape:?} is too large")))?;
         self.check_size(bytes, format_args!("a result of type {dtype}{shape:?}"))?;
         Ok(Tensor::zeros(dtype, shape)?)
     }
@@ -24,14 +26,20 @@ impl Context<'_> {
     /// Whether one value may take so many bytes.
     pub fn check_size(&self, bytes: usize, what: impl std::fmt::Display) -> Result<()> {
         match self.largest_tensor {
-            largest if bytes > largest => Err(too_large(format!("{what} exceeds the limit of {largest} bytes"))),
+            largest if bytes > largest => Err(too_large(format!(
+                "{what} exceeds the limit of {largest} bytes"
+            ))),
             _ => self.check_memory(bytes),
         }
     }
 
     pub fn check_memory(&self, needed: usize) -> Result<()> {
         let limit = self.run.memory_limit();
-        if needed > limit { Err(Error::out_of_memory(needed, limit)) } else { Ok(()) }
+        if needed > limit {
+            Err(Error::out_of_memory(needed, limit))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -39,10 +47,13 @@ fn too_large(message: String) -> Error {
     tindra_ir::Error::TooLarge(message).into()
 }
 
-/// Collects working memory whose size comes from a model: memory that cannot be had is an error, not an abort.
+/// Collects working memory whose size comes from a model: memory that cannot be had is an error,
+/// not an abort.
 pub fn scratch<T>(length: usize, element: impl FnMut(usize) -> T) -> Result<Vec<T>> {
     let mut elements = Vec::new();
-    elements.try_reserve_exact(length).map_err(|_| too_large(format!("cannot allocate {length} working elements")))?;
+    elements
+        .try_reserve_exact(length)
+        .map_err(|_| too_large(format!("cannot allocate {length} working elements")))?;
     elements.extend((0..length).map(element));
     Ok(elements)
 }

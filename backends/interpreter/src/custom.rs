@@ -6,9 +6,18 @@ use tindra_ir::{Fact, Type, Value};
 
 pub fn run(custom: &Custom, operands: &[Value], promised: &[Fact]) -> Result<Vec<Value>> {
     let results = custom.operator().run(custom.attributes(), operands)?;
-    ensure!(results.len() == promised.len(), "it gave {} results, but promised {}", results.len(), promised.len());
+    ensure!(
+        results.len() == promised.len(),
+        "it gave {} results, but promised {}",
+        results.len(),
+        promised.len()
+    );
     for (index, (result, fact)) in results.iter().zip(promised).enumerate() {
-        ensure!(conforms(result, fact.ty()), "result {index} is {result:?}, but it promised {}", fact.ty());
+        ensure!(
+            conforms(result, fact.ty()),
+            "result {index} is {result:?}, but it promised {}",
+            fact.ty()
+        );
     }
     Ok(results)
 }
@@ -25,7 +34,10 @@ fn conforms(value: &Value, ty: &Type) -> bool {
             tensor.dtype() == ty.dtype()
                 && ty.shape().is_none_or(|dims| {
                     dims.len() == shape.len()
-                        && dims.iter().zip(shape).all(|(dim, &n)| dim.size().is_none_or(|d| d == n))
+                        && dims
+                            .iter()
+                            .zip(shape)
+                            .all(|(dim, &n)| dim.size().is_none_or(|d| d == n))
                 })
         }
         _ => false,

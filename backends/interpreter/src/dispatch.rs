@@ -7,16 +7,18 @@ use crate::context::Context;
 use crate::element::{Input, Output};
 use crate::execute::execute;
 use crate::kernels::{
-    attention, elementwise, fourier, indexing, matmul, movement, normalize, ordering, quantize, random, recurrent,
-    reduce, resize, sampling, window,
+    attention, elementwise, fourier, indexing, matmul, movement, normalize, ordering, quantize,
+    random, recurrent, reduce, resize, sampling, window,
 };
 use crate::{containers, control, custom};
 
-/// Computes one operator's results. Operands that break its rules are an error, whatever their source.
+/// Computes one operator's results. Operands that break its rules are an error, whatever their
+/// source.
 ///
-/// `sizes` are those of the graph that the node is in. A result of more than `largest_tensor` bytes is refused before
-/// it is allocated. Of `run`, the memory limit is kept and `checkpoint` is called during long loops. A constant that is
-/// still in its file, here or in a nested graph, is read anew by each call.
+/// `sizes` are those of the graph that the node is in. A result of more than `largest_tensor` bytes
+/// is refused before it is allocated. Of `run`, the memory limit is kept and `checkpoint` is called
+/// during long loops. A constant that is still in its file, here or in a nested graph, is read anew
+/// by each call.
 pub fn evaluate(
     op: &Op,
     operands: &[Value],
@@ -24,27 +26,45 @@ pub fn evaluate(
     largest_tensor: usize,
     run: &Run<'_>,
 ) -> Result<Vec<Value>> {
-    let cx = &Context { largest_tensor, run: *run };
+    let cx = &Context {
+        largest_tensor,
+        run: *run,
+    };
     match (op, operands) {
         (Op::Constant(constant), []) => Ok(vec![constant.load()?.into()]),
         (Op::Dims(dims), []) => Ok(vec![dims.evaluate(sizes)?.into()]),
         (Op::Identity, [x]) => Ok(vec![x.clone()]),
         (Op::If { .. } | Op::Loop { .. }, _) => {
             run_nested(op, operands, largest_tensor, run, &mut |body, arguments| {
-                execute(op.bodies()[body], arguments, largest_tensor, &run.with_observer(None))
+                execute(
+                    op.bodies()[body],
+                    arguments,
+                    largest_tensor,
+                    &run.with_observer(None),
+                )
             })
         }
         _ if !op.takes_only_tensors() => on_values(cx, op, operands),
         _ => {
-            let tensors = operands.iter().map(Value::tensor).collect::<Result<Vec<_>, _>>()?;
-            Ok(on_tensors(cx, op, &tensors)?.into_iter().map(Value::from).collect())
+            let tensors = operands
+                .iter()
+                .map(Value::tensor)
+                .collect::<Result<Vec<_>, _>>()?;
+            Ok(on_tensors(cx, op, &tensors)?
+                .into_iter()
+                .map(Value::from)
+                .collect())
         }
     }
 }
 
-/// As [`evaluate`] for `If` and `Loop`, but `call(k, arguments)` runs the nested graph `op.bodies()[k]`, so that a
-/// backend can use its own compiled form of it. Any other operator is an error.
-#[expect(clippy::type_complexity, reason = "an alias would hide the callback's signature from its callers")]
+/// As [`evaluate`] for `If` and `Loop`, but `call(k, arguments)` runs the nested graph
+/// `op.bodies()[k]`, so that a backend can use its own compiled form of it. Any other operator is
+/// an error.
+#[expect(
+    clippy::type_complexity,
+    reason = "an alias would hide the callback's signature from its callers"
+)]
 pub fn run_nested(
     op: &Op,
     operands: &[Value],
@@ -55,20 +75,35 @@ pub fn run_nested(
     infer_from_values(op, operands)?;
     match op {
         Op::If { .. } => control::branch(operands, call),
-        Op::Loop { body, carried } => {
-            control::repeat(&Context { largest_tensor, run: *run }, body, *carried, operands, call)
-        }
+        Op::Loop { body, carried } => control::repeat(
+            &Context {
+                largest_tensor,
+                run: *run,
+            },
+            body,
+            *carried,
+            operands,
+            call,
+        ),
         _ => Err(Error::invalid(format!("{} has no nested graph", op.name()))),
     }
 }
 
 fn infer_from_values(op: &Op, operands: &[Value]) -> Result<Vec<Fact>> {
-    // An empty optional does not say what it could hold, so a nested graph's own input type stands in.
-    let body = op.bodies().first().map(|body| body.signature().inputs()).unwrap_or_default();
+    // An empty optional does not say what it could hold, so a nested graph's own input type stands
+    // in.
+    let body = op
+        .bodies()
+        .first()
+        .map(|body| body.signature().inputs())
+        .unwrap_or_default();
     let fact = |(index, value): (usize, &Value)| match value {
         Value::Tensor(tensor) => tensor.clone().into(),
         Value::Sequence(dtype, _) => Type::Sequence(*dtype).into(),
-        _ => match (index + body.len()).checked_sub(operands.len()).and_then(|index| body.get(index)) {
+        _ => match (index + body.len())
+            .checked_sub(operands.len())
+            .and_then(|index| body.get(index))
+        {
             Some(port) if matches!(port.ty(), Type::Optional(_)) => port.ty().clone().into(),
             _ => Type::Optional(Box::new(TensorType::unranked(DType::F32).into())).into(),
         },
@@ -88,7 +123,10 @@ fn on_values(cx: &Context<'_>, op: &Op, operands: &[Value]) -> Result<Vec<Value>
 }
 
 pub(crate) fn on_tensors(cx: &Context<'_>, op: &Op, operands: &[&Tensor]) -> Result<Vec<Tensor>> {
-    let facts: Vec<Fact> = operands.iter().map(|&tensor| tensor.clone().into()).collect();
+    let facts: Vec<Fact> = operands
+        .iter()
+        .map(|&tensor| tensor.clone().into())
+        .collect();
     let results = op.infer(&facts.iter().collect::<Vec<_>>())?;
     let inputs: Vec<Input<'_>> = operands.iter().map(|tensor| Input::new(tensor)).collect();
     match op {
@@ -98,21 +136,36 @@ pub(crate) fn on_tensors(cx: &Context<'_>, op: &Op, operands: &[&Tensor]) -> Res
         }
         Op::NonZero => return Ok(vec![ordering::non_zero(cx, inputs[0])?]),
         Op::Unique { axis, sorted } => return ordering::unique(cx, *axis, *sorted, inputs[0]),
-        Op::NonMaxSuppression { centred } => return Ok(vec![ordering::non_max_suppression(cx, *centred, &inputs)?]),
-        _ if op.only_reshapes() => return Ok(vec![operands[0].clone().reshape(&fixed_shape(&results[0])?)?]),
+        Op::NonMaxSuppression { centred } => {
+            return Ok(vec![ordering::non_max_suppression(cx, *centred, &inputs)?]);
+        }
+        _ if op.only_reshapes() => {
+            return Ok(vec![
+                operands[0].clone().reshape(&fixed_shape(&results[0])?)?,
+            ]);
+        }
         _ => {}
     }
     let allocate = |fact: &Fact| cx.zeros(fact.dtype(), &fixed_shape(fact)?);
     let mut results = results.iter().map(allocate).collect::<Result<Vec<_>>>()?;
     // The other axes of an empty tensor may be of any size, so no loop may run over them.
     if !results.iter().all(Tensor::is_empty) {
-        compute(cx, op, &inputs, &mut results.iter_mut().map(Output::new).collect::<Result<Vec<_>>>()?)?;
+        compute(
+            cx,
+            op,
+            &inputs,
+            &mut results
+                .iter_mut()
+                .map(Output::new)
+                .collect::<Result<Vec<_>>>()?,
+        )?;
     }
     Ok(results)
 }
 
 fn fixed_shape(fact: &Fact) -> Result<Vec<usize>> {
-    let too_large = || tindra_ir::Error::TooLarge(format!("a result of type {} is too large", fact.ty()));
+    let too_large =
+        || tindra_ir::Error::TooLarge(format!("a result of type {} is too large", fact.ty()));
     Ok(fact.ty().tensor()?.fixed_shape().ok_or_else(too_large)?)
 }
 
@@ -151,9 +204,15 @@ fn compute(cx: &Context<'_>, op: &Op, x: &[Input<'_>], results: &mut [Output<'_>
         Op::ScatterNd { combine } => indexing::scatter_nd(*combine, x, y),
         Op::Pad(mode) => movement::pad(*mode, x, y),
         Op::Tile => movement::tile(x[0], y),
-        Op::ArgExtreme { axis, greatest, last } => ordering::arg_extreme(*axis, *greatest, *last, x[0], y),
+        Op::ArgExtreme {
+            axis,
+            greatest,
+            last,
+        } => ordering::arg_extreme(*axis, *greatest, *last, x[0], y),
         Op::TopK { axis, greatest } => ordering::top_k(*axis, *greatest, x[0], results),
-        Op::ArgMaxPool { pool, column_major } => window::arg_max_pool(cx, pool, *column_major, x[0], y),
+        Op::ArgMaxPool { pool, column_major } => {
+            window::arg_max_pool(cx, pool, *column_major, x[0], y)
+        }
         Op::ConvTranspose(conv) => window::conv_transpose(cx, conv, x, y),
         Op::Resize(attributes) => resize::resize(cx, attributes, x, y),
         Op::GridSample(sample) => sampling::grid_sample(cx, sample, x[0], x[1], y),

@@ -1,7 +1,9 @@
-//! Every operator of Tindra's IR, written plainly: the oracle that faster backends are compared with.
+//! Every operator of Tindra's IR, written plainly: the oracle that faster backends are compared
+//! with.
 //!
-//! Elements of any type are read as `f64` or `i128`, computed with in that type, and rounded once when they are
-//! stored, so each operator is one loop. Each node's operands go through its type rule before its loop sees them.
+//! Elements of any type are read as `f64` or `i128`, computed with in that type, and rounded once
+//! when they are stored, so each operator is one loop. Each node's operands go through its type
+//! rule before its loop sees them.
 //!
 //! ```
 //! use tindra_backend::Run;

@@ -12,7 +12,8 @@ pub fn strides(shape: &[usize]) -> Vec<isize> {
     strides
 }
 
-/// The offsets `start + coordinates · strides`, for all coordinates within a shape in row-major order.
+/// The offsets `start + coordinates · strides`, for all coordinates within a shape in row-major
+/// order.
 pub struct Offsets {
     /// The size, stride and present coordinate of each axis, innermost first.
     axes: Vec<(usize, isize, usize)>,
@@ -22,15 +23,29 @@ pub struct Offsets {
 
 impl Offsets {
     pub fn new(shape: &[usize], strides: &[isize], start: isize) -> Self {
-        let axes = shape.iter().zip(strides).rev().filter(|(size, _)| **size > 1);
+        let axes = shape
+            .iter()
+            .zip(strides)
+            .rev()
+            .filter(|(size, _)| **size > 1);
         let axes = axes.map(|(&size, &stride)| (size, stride, 0)).collect();
-        Self { axes, next: start, remaining: shape.iter().product() }
+        Self {
+            axes,
+            next: start,
+            remaining: shape.iter().product(),
+        }
     }
 
-    /// Where each element of an array of shape `to` lies in one of shape `from` that broadcasts to it.
+    /// Where each element of an array of shape `to` lies in one of shape `from` that broadcasts to
+    /// it.
     pub fn broadcast(from: &[usize], to: &[usize]) -> Self {
         let mut steps = vec![0; to.len() - from.len()];
-        steps.extend(strides(from).into_iter().zip(from).map(|(stride, &size)| if size == 1 { 0 } else { stride }));
+        steps.extend(
+            strides(from)
+                .into_iter()
+                .zip(from)
+                .map(|(stride, &size)| if size == 1 { 0 } else { stride }),
+        );
         Self::new(to, &steps, 0)
     }
 }
@@ -66,7 +81,11 @@ pub struct Around {
 impl Around {
     pub fn new(shape: &[usize], axis: i64) -> Result<Self> {
         let axis = resolve_axis(axis, shape.len())?;
-        Ok(Self { outer: shape[..axis].iter().product(), size: shape[axis], inner: shape[axis + 1..].iter().product() })
+        Ok(Self {
+            outer: shape[..axis].iter().product(),
+            size: shape[axis],
+            inner: shape[axis + 1..].iter().product(),
+        })
     }
 
     /// The number of lines along the axis.
@@ -97,8 +116,16 @@ pub fn coordinates(mut offset: usize, shape: &[usize]) -> Vec<usize> {
 
 /// The position of an index that counts from the back if negative.
 pub fn position(index: i128, size: usize) -> Result<usize> {
-    usize::try_from(if index < 0 { index + size as i128 } else { index })
-        .ok()
-        .filter(|&position| position < size)
-        .ok_or_else(|| Error::invalid(format!("index {index} is out of range for an axis of size {size}")))
+    usize::try_from(if index < 0 {
+        index + size as i128
+    } else {
+        index
+    })
+    .ok()
+    .filter(|&position| position < size)
+    .ok_or_else(|| {
+        Error::invalid(format!(
+            "index {index} is out of range for an axis of size {size}"
+        ))
+    })
 }

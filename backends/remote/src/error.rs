@@ -30,7 +30,9 @@ pub enum Error {
 
 /// The deepest cause, which for a transport error is the only one that says anything.
 pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    let deepest = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    let deepest = std::iter::successors(Some(error), |error| error.source())
+        .last()
+        .unwrap_or(error);
     match deepest.downcast_ref::<tonic::Status>() {
         Some(status) if status.message().is_empty() => status.code().to_string(),
         Some(status) => status.message().to_owned(),

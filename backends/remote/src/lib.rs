@@ -1,7 +1,8 @@
 //! Tindra's devices across gRPC.
 //!
-//! A [`Worker`] serves devices on a socket, and a [`Connector`] makes each of them a [`RemoteDevice`], which a host
-//! uses like any other. Both sides bring their own network threads, so neither needs an async runtime or minds one.
+//! A [`Worker`] serves devices on a socket, and a [`Connector`] makes each of them a
+//! [`RemoteDevice`], which a host uses like any other. Both sides bring their own network threads,
+//! so neither needs an async runtime or minds one.
 //!
 //! ```
 //! use std::sync::Arc;

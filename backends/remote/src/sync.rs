@@ -1,5 +1,6 @@
-//! The locks and flags that this crate's own protocols rest on. In its unit tests they are loom's, so that the models
-//! check the code that ships. `cfg(loom)` cannot choose them here, since under it tokio has no sockets.
+//! The locks and flags that this crate's own protocols rest on. In its unit tests they are loom's,
+//! so that the models check the code that ships. `cfg(loom)` cannot choose them here, since under
+//! it tokio has no sockets.
 
 #[cfg(not(test))]
 use std as base;

@@ -1,5 +1,5 @@
-//! `bench --under`: how an urgent request fares while bulk work fills the host. `benches/zoo/contend.py` does the same
-//! with ONNX Runtime.
+//! `bench --under`: how an urgent request fares while bulk work fills the host.
+//! `benches/zoo/contend.py` does the same with ONNX Runtime.
 
 use std::io::Write;
 use std::path::Path;
@@ -45,7 +45,10 @@ pub fn run(args: &Args, bulk: &Path, out: &mut impl Write) -> Result<()> {
         writeln!(out, "urgent, {title}: median {p50:.2} ms, p99 {p99:.2} ms")?;
     }
     super::say_instructions(&args.options, out)?;
-    Ok(writeln!(out, "bulk requests a second: {alone:.2} alone, {shared:.2} beside the urgent ones")?)
+    Ok(writeln!(
+        out,
+        "bulk requests a second: {alone:.2} alone, {shared:.2} beside the urgent ones"
+    )?)
 }
 
 /// The median and p99 of requests that are sent one to a period.
@@ -74,8 +77,11 @@ fn under_load<T>(bulk: &Subject, foreground: impl FnOnce() -> T) -> Result<(T, f
         let clients: Vec<_> = (0..BULK_CLIENTS).map(|_| scope.spawn(client)).collect();
         let result = foreground();
         stop.store(true, Ordering::Relaxed);
-        let counts =
-            clients.into_iter().map(|client| client.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        let counts = clients.into_iter().map(|client| {
+            client
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
         let finished = counts.sum::<Result<u64>>()?;
         Ok((result, finished as f64 / start.elapsed().as_secs_f64()))
     })

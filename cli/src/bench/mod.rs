@@ -61,12 +61,23 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     let busy: Vec<f64> = std::iter::zip(before, host.statistics().devices)
         .map(|(before, after)| 1e3 * (after.busy - before.busy).as_secs_f64() / times.len() as f64)
         .collect();
-    let memory = peak_rss_mb().zip(memory_before).map(|(after, before)| after - before);
+    let memory = peak_rss_mb()
+        .zip(memory_before)
+        .map(|(after, before)| after - before);
     let [median, p99] = percentiles_ms(&mut times, [50.0, 99.0]);
-    let (first_result, requests, threads) = (1e3 * first_result.as_secs_f64(), times.len(), host.threads());
+    let (first_result, requests, threads) = (
+        1e3 * first_result.as_secs_f64(),
+        times.len(),
+        host.threads(),
+    );
     let profile = args.profile.then(|| {
         let profiler = Arc::new(Profiler::default());
-        repeat(&mut subject, &plain.with_observer(profiler.clone()), duration).map(|times| profiler.finish(times.len()))
+        repeat(
+            &mut subject,
+            &plain.with_observer(profiler.clone()),
+            duration,
+        )
+        .map(|times| profiler.finish(times.len()))
     });
     let profile = profile.transpose()?;
 
@@ -81,23 +92,36 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         return Ok(writeln!(out, "{figures}")?);
     }
     profile.map(|profile| profile.print(out)).transpose()?;
-    writeln!(out, "median {median:.3} ms, p99 {p99:.3} ms ({requests} requests, threads: {threads})")?;
+    writeln!(
+        out,
+        "median {median:.3} ms, p99 {p99:.3} ms ({requests} requests, threads: {threads})"
+    )?;
     say_instructions(&args.options, out)?;
     if busy.len() > 1 {
         writeln!(out, "time on each device: {busy:.3?} ms")?;
     }
-    let memory = memory.map(|mb| format!(", peak memory {mb:.1} MiB")).unwrap_or_default();
-    Ok(writeln!(out, "first result after {first_result:.1} ms{memory}")?)
+    let memory = memory
+        .map(|mb| format!(", peak memory {mb:.1} MiB"))
+        .unwrap_or_default();
+    Ok(writeln!(
+        out,
+        "first result after {first_result:.1} ms{memory}"
+    )?)
 }
 
 fn say_instructions(options: &Options, out: &mut impl Write) -> Result<()> {
-    Ok(options.instructions().into_iter().try_for_each(|name| writeln!(out, "instructions: {name}"))?)
+    Ok(options
+        .instructions()
+        .into_iter()
+        .try_for_each(|name| writeln!(out, "instructions: {name}"))?)
 }
 
 /// The time of each request, in seconds.
 fn repeat(subject: &mut Subject, options: &RunOptions, duration: Duration) -> Result<Vec<f32>> {
     let (mut times, start) = (Vec::new(), Instant::now());
-    while times.len() < FEWEST_REQUESTS || (start.elapsed() < duration && times.len() < MOST_REQUESTS) {
+    while times.len() < FEWEST_REQUESTS
+        || (start.elapsed() < duration && times.len() < MOST_REQUESTS)
+    {
         times.push(subject.time(options)?.as_secs_f32());
     }
     Ok(times)
@@ -108,7 +132,8 @@ fn percentiles_ms<const N: usize>(seconds: &mut [f32], percents: [f64; N]) -> [f
     seconds.sort_unstable_by(f32::total_cmp);
     percents.map(|percent| {
         let position = percent / 100.0 * (seconds.len() - 1) as f64;
-        let [below, above] = [position.floor(), position.ceil()].map(|index| f64::from(seconds[index as usize]));
+        let [below, above] =
+            [position.floor(), position.ceil()].map(|index| f64::from(seconds[index as usize]));
         1e3 * (below + position.fract() * (above - below))
     })
 }
@@ -116,10 +141,22 @@ fn percentiles_ms<const N: usize>(seconds: &mut [f32], percents: [f64; N]) -> [f
 /// The most memory that the process has held, where the system tells.
 fn peak_rss_mb() -> Option<f64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    Some(status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
+    Some(
+        status
+            .split_once("VmHWM:")?
+            .1
+            .split_whitespace()
+            .next()?
+            .parse::<f64>()
+            .ok()?
+            / 1024.0,
+    )
 }
 
 #[test]
 fn percentiles_interpolate() {
-    assert_eq!(percentiles_ms(&mut [4.0, 1.0, 2.0, 8.0], [0.0, 50.0, 75.0, 100.0]), [1e3, 3e3, 5e3, 8e3]);
+    assert_eq!(
+        percentiles_ms(&mut [4.0, 1.0, 2.0, 8.0], [0.0, 50.0, 75.0, 100.0]),
+        [1e3, 3e3, 5e3, 8e3]
+    );
 }

@@ -14,7 +14,8 @@ use crate::terminal::printable;
 #[derive(Default)]
 pub struct Profiler(Mutex<Steps>);
 
-/// The steps in the order in which they first ran. Those that agree in everything but their time share a row.
+/// The steps in the order in which they first ran. Those that agree in everything but their time
+/// share a row.
 #[derive(Default)]
 struct Steps {
     rows: Vec<Row>,
@@ -39,11 +40,24 @@ impl Observer for Profiler {
         work();
         let time = start.elapsed();
         let (operator, label) = (step.operator().to_owned(), step.label().to_owned());
-        let key = (operator.clone(), label.clone(), step.operations(), step.bytes());
+        let key = (
+            operator.clone(),
+            label.clone(),
+            step.operations(),
+            step.bytes(),
+        );
         let (operations, bytes) = (step.operations() as f64, step.bytes() as f64);
         let Steps { rows, positions } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let position = *positions.entry(key).or_insert(rows.len());
-        let row = Row { operator, label, is_fallback: step.is_fallback(), calls: 1, time, operations, bytes };
+        let row = Row {
+            operator,
+            label,
+            is_fallback: step.is_fallback(),
+            calls: 1,
+            time,
+            operations,
+            bytes,
+        };
         match rows.get_mut(position) {
             Some(sum) => sum.add(&row),
             None => rows.push(row),
@@ -73,15 +87,31 @@ pub struct Profile {
 
 impl Profiler {
     pub fn finish(&self, requests: usize) -> Profile {
-        let steps = self.0.lock().unwrap_or_else(PoisonError::into_inner).rows.clone();
+        let steps = self
+            .0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .rows
+            .clone();
         let mut kinds: HashMap<(&str, bool), Row> = HashMap::new();
         for step in &steps {
-            let empty = || Row { operator: step.operator.clone(), is_fallback: step.is_fallback, ..Row::default() };
-            kinds.entry((&step.operator, step.is_fallback)).or_insert_with(empty).add(step);
+            let empty = || Row {
+                operator: step.operator.clone(),
+                is_fallback: step.is_fallback,
+                ..Row::default()
+            };
+            kinds
+                .entry((&step.operator, step.is_fallback))
+                .or_insert_with(empty)
+                .add(step);
         }
         let mut kinds: Vec<Row> = kinds.into_values().collect();
         kinds.sort_by_key(|kind| std::cmp::Reverse(kind.time));
-        Profile { kinds, steps, requests: requests as f64 }
+        Profile {
+            kinds,
+            steps,
+            requests: requests as f64,
+        }
     }
 }
 
@@ -93,18 +123,36 @@ impl Profile {
     pub fn print(&self, out: &mut impl Write) -> Result<()> {
         let total: f64 = self.kinds.iter().map(|kind| self.ms(kind)).sum();
         for (title, rows) in [("step", &self.steps), ("operator", &self.kinds)] {
-            writeln!(out, "{:>10} {:>6} {:>6} {:>8} {:>7}  {title}", "ms", "%", "calls", "GFLOP/s", "GB/s")?;
+            writeln!(
+                out,
+                "{:>10} {:>6} {:>6} {:>8} {:>7}  {title}",
+                "ms", "%", "calls", "GFLOP/s", "GB/s"
+            )?;
             for row in rows {
-                let rate = |amount| row.rate(amount).map_or("-".to_owned(), |rate| format!("{rate:.1}"));
+                let rate = |amount| {
+                    row.rate(amount)
+                        .map_or("-".to_owned(), |rate| format!("{rate:.1}"))
+                };
                 let (ms, calls) = (self.ms(row), (row.calls as f64 / self.requests).round());
-                let (share, flops, bandwidth) = (100.0 * ms / total, rate(row.operations), rate(row.bytes));
-                let mark = if row.is_fallback { " (interpreter fallback)" } else { "" };
+                let (share, flops, bandwidth) =
+                    (100.0 * ms / total, rate(row.operations), rate(row.bytes));
+                let mark = if row.is_fallback {
+                    " (interpreter fallback)"
+                } else {
+                    ""
+                };
                 let name = printable(format!("{}{mark}  {}", row.operator, row.label).trim_end());
-                writeln!(out, "{ms:10.4} {share:6.1} {calls:6} {flops:>8} {bandwidth:>7}  {name}")?;
+                writeln!(
+                    out,
+                    "{ms:10.4} {share:6.1} {calls:6} {flops:>8} {bandwidth:>7}  {name}"
+                )?;
             }
             writeln!(out)?;
         }
-        Ok(writeln!(out, "{total:.4} ms of each request is in its steps")?)
+        Ok(writeln!(
+            out,
+            "{total:.4} ms of each request is in its steps"
+        )?)
     }
 
     pub fn to_json(&self) -> serde_json::Value {

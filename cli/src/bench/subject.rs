@@ -22,22 +22,43 @@ pub struct Subject {
 
 /// The first inputs of a case; `None` for a model alone.
 pub fn read_inputs(path: &Path) -> Result<Option<Stored>> {
-    path.is_dir().then(|| Stored::read(&case::data_sets(path)?[0], "input_")).transpose()
+    path.is_dir()
+        .then(|| Stored::read(&case::data_sets(path)?[0], "input_"))
+        .transpose()
 }
 
 impl Subject {
-    pub fn load(path: &Path, stored: Option<Stored>, options: &Options, host: &Host) -> Result<Self> {
-        let model = options.load(host, &if stored.is_some() { case::model(path) } else { path.to_owned() })?;
+    pub fn load(
+        path: &Path,
+        stored: Option<Stored>,
+        options: &Options,
+        host: &Host,
+    ) -> Result<Self> {
+        let model = options.load(
+            host,
+            &if stored.is_some() {
+                case::model(path)
+            } else {
+                path.to_owned()
+            },
+        )?;
         let start = Instant::now();
         let random = |port: &Port| {
             let value = random_input(port.ty(), &options.dims);
-            Ok((port.name().to_owned(), value.with_context(|| format!("cannot make up input {:?}", port.name()))?))
+            Ok((
+                port.name().to_owned(),
+                value.with_context(|| format!("cannot make up input {:?}", port.name()))?,
+            ))
         };
         let inputs = match stored {
             Some(stored) => stored.into_inputs(&model)?,
             None => model.inputs().iter().map(random).collect::<Result<_>>()?,
         };
-        Ok(Self { context: inputs.into_iter().collect(), model, preparation: start.elapsed() })
+        Ok(Self {
+            context: inputs.into_iter().collect(),
+            model,
+            preparation: start.elapsed(),
+        })
     }
 
     pub fn time(&mut self, options: &RunOptions) -> Result<Duration> {
@@ -47,17 +68,39 @@ impl Subject {
     }
 }
 
-/// Floats lie between -1 and 1. Integers are 0 or 1, since they are mostly indices and masks. A free size is 1.
+/// Floats lie between -1 and 1. Integers are 0 or 1, since they are mostly indices and masks. A
+/// free size is 1.
 fn random_input(ty: &Type, dims: &[(String, usize)]) -> Result<Value> {
     let shape = match (ty, ty.shape()) {
         (Type::Optional(_), _) => return Ok(Value::None),
         (_, Some(shape)) => shape,
         _ => bail!("its type, {ty}, has no shape; time a case instead"),
     };
-    let given = |dim: &Dim| dims.iter().rfind(|(name, _)| *dim == Dim::symbol(name)).map(|&(_, size)| size);
-    let shape: Vec<usize> = shape.iter().map(|dim| dim.size().or_else(|| given(dim)).unwrap_or(1)).collect();
-    let (mut tensor, mut random) = (Tensor::zeros(DType::F32, &shape)?, fastrand::Rng::with_seed(0));
+    let given = |dim: &Dim| {
+        dims.iter()
+            .rfind(|(name, _)| *dim == Dim::symbol(name))
+            .map(|&(_, size)| size)
+    };
+    let shape: Vec<usize> = shape
+        .iter()
+        .map(|dim| dim.size().or_else(|| given(dim)).unwrap_or(1))
+        .collect();
+    let (mut tensor, mut random) = (
+        Tensor::zeros(DType::F32, &shape)?,
+        fastrand::Rng::with_seed(0),
+    );
     let is_float = ty.dtype().is_float();
-    tensor.as_mut_slice()?.fill_with(|| if is_float { 2.0 * random.f32() - 1.0 } else { f32::from(random.bool()) });
-    Ok(if ty.dtype() == DType::F32 { tensor } else { cast(&tensor, ty.dtype())? }.into())
+    tensor.as_mut_slice()?.fill_with(|| {
+        if is_float {
+            2.0 * random.f32() - 1.0
+        } else {
+            f32::from(random.bool())
+        }
+    });
+    Ok(if ty.dtype() == DType::F32 {
+        tensor
+    } else {
+        cast(&tensor, ty.dtype())?
+    }
+    .into())
 }

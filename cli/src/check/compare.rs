@@ -16,7 +16,11 @@ pub struct Tolerances {
 
 impl Default for Tolerances {
     fn default() -> Self {
-        Self { rtol: 1e-3, atol: 1e-7, relative_l2: None }
+        Self {
+            rtol: 1e-3,
+            atol: 1e-7,
+            relative_l2: None,
+        }
     }
 }
 
@@ -27,23 +31,42 @@ impl Tolerances {
         let field = |name: &str| {
             let number = |value: &serde_json::Value| {
                 let number = value.as_f64().filter(|&number| number >= 0.0);
-                number.with_context(|| format!("{name} must be a number that is not negative, but is {value}"))
+                number.with_context(|| {
+                    format!("{name} must be a number that is not negative, but is {value}")
+                })
             };
             fields.get(name).map(number).transpose()
         };
         let usual = Self::default();
-        let (rtol, atol) = (field("rtol")?.unwrap_or(usual.rtol), field("atol")?.unwrap_or(usual.atol));
-        Ok(Self { rtol, atol, relative_l2: field("relative_l2")? })
+        let (rtol, atol) = (
+            field("rtol")?.unwrap_or(usual.rtol),
+            field("atol")?.unwrap_or(usual.atol),
+        );
+        Ok(Self {
+            rtol,
+            atol,
+            relative_l2: field("relative_l2")?,
+        })
     }
 
     pub fn compare(&self, actual: &Value, expected: &Value) -> Result<()> {
         match (actual, expected) {
-            (Value::Tensor(actual), Value::Tensor(expected)) => self.compare_tensors(actual, expected),
+            (Value::Tensor(actual), Value::Tensor(expected)) => {
+                self.compare_tensors(actual, expected)
+            }
             (Value::Sequence(_, actual), Value::Sequence(_, expected)) => {
-                ensure!(actual.len() == expected.len(), "it has {} tensors, not {}", actual.len(), expected.len());
-                actual.iter().zip(expected.iter()).enumerate().try_for_each(|(index, (actual, expected))| {
-                    self.compare_tensors(actual, expected).with_context(|| format!("tensor {index}"))
-                })
+                ensure!(
+                    actual.len() == expected.len(),
+                    "it has {} tensors, not {}",
+                    actual.len(),
+                    expected.len()
+                );
+                actual.iter().zip(expected.iter()).enumerate().try_for_each(
+                    |(index, (actual, expected))| {
+                        self.compare_tensors(actual, expected)
+                            .with_context(|| format!("tensor {index}"))
+                    },
+                )
             }
             (Value::None, Value::None) => Ok(()),
             _ => bail!("it is {actual:?}, not {expected:?}"),
@@ -58,16 +81,31 @@ impl Tolerances {
         }
         let (shape, actual, expected) = (actual.shape(), floats(actual)?, floats(expected)?);
         let pairs = || actual.iter().copied().zip(expected.iter().copied());
-        let mut wrong = pairs().enumerate().filter(|&(_, (actual, expected))| !self.allows(actual, expected));
+        let mut wrong = pairs()
+            .enumerate()
+            .filter(|&(_, (actual, expected))| !self.allows(actual, expected));
         if let Some((index, (found, wanted))) = wrong.next() {
             let (count, place) = (1 + wrong.count(), coordinates(index, shape));
-            bail!("{count} of {} elements differ; the first, at {place:?}, is {found:?}, not {wanted:?}", actual.len());
+            bail!(
+                "{count} of {} elements differ; the first, at {place:?}, is {found:?}, not {wanted:?}",
+                actual.len()
+            );
         }
         if let Some(limit) = self.relative_l2 {
             let finite = || pairs().filter(|(_, expected)| expected.is_finite());
-            let error = finite().map(|(actual, expected)| (actual - expected).powi(2)).sum::<f64>().sqrt();
-            let norm = finite().map(|(_, expected)| expected.powi(2)).sum::<f64>().sqrt();
-            ensure!(error <= limit * norm, "its relative L2 error is {:.4}, above {limit}", error / norm);
+            let error = finite()
+                .map(|(actual, expected)| (actual - expected).powi(2))
+                .sum::<f64>()
+                .sqrt();
+            let norm = finite()
+                .map(|(_, expected)| expected.powi(2))
+                .sum::<f64>()
+                .sqrt();
+            ensure!(
+                error <= limit * norm,
+                "its relative L2 error is {:.4}, above {limit}",
+                error / norm
+            );
         }
         Ok(())
     }

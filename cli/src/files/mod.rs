@@ -21,7 +21,10 @@ const LARGEST_TEXT: u64 = 256 << 20;
 pub fn read_rest(file: impl Read, limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.take(limit + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= limit, "it is beyond the limit of {limit} bytes");
+    ensure!(
+        bytes.len() as u64 <= limit,
+        "it is beyond the limit of {limit} bytes"
+    );
     Ok(bytes)
 }
 
@@ -31,6 +34,7 @@ pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
-    let text = String::from_utf8(read(path, LARGEST_TEXT)?).with_context(|| format!("{path:?} is not UTF-8 text"))?;
+    let text = String::from_utf8(read(path, LARGEST_TEXT)?)
+        .with_context(|| format!("{path:?} is not UTF-8 text"))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

@@ -17,9 +17,15 @@ pub fn read(reader: impl Read + Seek) -> Result<Vec<(String, Tensor)>> {
     let mut room = npy::LARGEST_ARRAY as u64;
     let read_member = |index| {
         let member = archive.by_index(index)?;
-        let name = member.name().strip_suffix(".npy").unwrap_or(member.name()).to_owned();
+        let name = member
+            .name()
+            .strip_suffix(".npy")
+            .unwrap_or(member.name())
+            .to_owned();
         let size = member.size();
-        room = room.checked_sub(size).with_context(|| format!("it unpacks to over {} bytes", npy::LARGEST_ARRAY))?;
+        room = room
+            .checked_sub(size)
+            .with_context(|| format!("it unpacks to over {} bytes", npy::LARGEST_ARRAY))?;
         // The checksum is compared on reading past the end.
         let tensor = npy::read(member.take(size + 1)).with_context(|| format!("array {name:?}"))?;
         Ok((name, tensor))
@@ -29,9 +35,13 @@ pub fn read(reader: impl Read + Seek) -> Result<Vec<(String, Tensor)>> {
 
 pub fn write(arrays: &[(String, &Tensor)], writer: impl Write + Seek) -> Result<()> {
     let mut archive = ZipWriter::new(writer);
-    let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
+    let options = SimpleFileOptions::default()
+        .compression_method(CompressionMethod::Stored)
+        .large_file(true);
     for (name, tensor) in arrays {
-        archive.start_file(format!("{name}.npy"), options).with_context(|| format!("array {name:?}"))?;
+        archive
+            .start_file(format!("{name}.npy"), options)
+            .with_context(|| format!("array {name:?}"))?;
         npy::write(tensor, &mut archive)?;
     }
     Ok(archive.finish()?.flush()?)

@@ -5,9 +5,17 @@ use tindra::{DType, Tensor};
 use super::{npy, npz};
 
 fn file(version: u8, descr: &str, fortran_order: &str, shape: &str, payload: &[u8]) -> Vec<u8> {
-    let header = format!("{{'descr': {descr}, 'fortran_order': {fortran_order}, 'shape': {shape}, }}   \n");
+    let header =
+        format!("{{'descr': {descr}, 'fortran_order': {fortran_order}, 'shape': {shape}, }}   \n");
     let length = (header.len() as u32).to_le_bytes();
-    [npy::MAGIC, &[version, 0], &length[..if version == 1 { 2 } else { 4 }], header.as_bytes(), payload].concat()
+    [
+        npy::MAGIC,
+        &[version, 0],
+        &length[..if version == 1 { 2 } else { 4 }],
+        header.as_bytes(),
+        payload,
+    ]
+    .concat()
 }
 
 fn refusal(bytes: &[u8]) -> String {
@@ -17,24 +25,36 @@ fn refusal(bytes: &[u8]) -> String {
 #[test]
 fn fortran_order() {
     let matrix = npy::read(&file(1, "'|u1'", "True", "(2, 3)", &[1, 2, 3, 4, 5, 6])[..]).unwrap();
-    assert_eq!(matrix, Tensor::from_vec(&[2, 3], vec![1u8, 3, 5, 2, 4, 6]).unwrap());
-    let cube = npy::read(&file(1, "'|u1'", "True", "(2, 3, 2)", &Vec::from_iter(0..12))[..]).unwrap();
+    assert_eq!(
+        matrix,
+        Tensor::from_vec(&[2, 3], vec![1u8, 3, 5, 2, 4, 6]).unwrap()
+    );
+    let cube =
+        npy::read(&file(1, "'|u1'", "True", "(2, 3, 2)", &Vec::from_iter(0..12))[..]).unwrap();
     assert_eq!(cube.bytes(), [0, 6, 2, 8, 4, 10, 1, 7, 3, 9, 5, 11]);
 }
 
 #[test]
 fn byte_order_and_versions() {
     for version in 1..=3 {
-        let one = npy::read(&file(version, "'>f4'", "False", "(1L,)", &[0x3f, 0x80, 0, 0])[..]).unwrap();
+        let one =
+            npy::read(&file(version, "'>f4'", "False", "(1L,)", &[0x3f, 0x80, 0, 0])[..]).unwrap();
         assert_eq!(one, Tensor::vector(vec![1.0f32]));
     }
 }
 
 #[test]
 fn scalars_and_empty_arrays() {
-    for (spelled, shape, payload) in [("()", &[][..], &[7u8][..]), ("(1,)", &[1], &[7]), ("(0, 3)", &[0, 3], &[])] {
+    for (spelled, shape, payload) in [
+        ("()", &[][..], &[7u8][..]),
+        ("(1,)", &[1], &[7]),
+        ("(0, 3)", &[0, 3], &[]),
+    ] {
         let tensor = npy::read(&file(1, "'|i1'", "False", spelled, payload)[..]).unwrap();
-        assert_eq!(tensor, Tensor::from_bytes(DType::I8, shape, payload).unwrap());
+        assert_eq!(
+            tensor,
+            Tensor::from_bytes(DType::I8, shape, payload).unwrap()
+        );
     }
 }
 
@@ -43,22 +63,38 @@ fn objects_and_short_payloads() {
     assert!(refusal(&file(1, "'|O'", "False", "(2,)", b"\x80\x04")).contains("Python objects"));
     assert!(refusal(&file(1, "[('a', '<f4')]", "False", "(1,)", &[0; 4])).contains("astype"));
     assert!(
-        refusal(&file(1, "'<f4'", "False", "(1000000000,)", &[0; 8])).contains("needs 4000000000 bytes, but has 8")
+        refusal(&file(1, "'<f4'", "False", "(1000000000,)", &[0; 8]))
+            .contains("needs 4000000000 bytes, but has 8")
     );
-    assert!(refusal(&file(1, "'<f4'", "False", "(4294967296, 4294967296)", &[])).contains("beyond the limit"));
+    assert!(
+        refusal(&file(1, "'<f4'", "False", "(4294967296, 4294967296)", &[]))
+            .contains("beyond the limit")
+    );
     assert!(refusal(&file(1, "'<f4'", "False", "(-1,)", &[])).contains("malformed"));
     assert!(refusal(&file(1, "'<f4'", "False", &"(".repeat(10_000), &[])).contains("malformed"));
-    assert!(refusal(&[npy::MAGIC, &[2, 0, 255, 255, 255, 255]].concat()).contains("beyond the limit"));
+    assert!(
+        refusal(&[npy::MAGIC, &[2, 0, 255, 255, 255, 255]].concat()).contains("beyond the limit")
+    );
 }
 
 fn archive() -> (Vec<(String, Tensor)>, Vec<u8>) {
     let arrays = vec![
-        ("a/b:0".to_owned(), Tensor::from_vec(&[2, 1, 2], vec![1.5f32, -2.0, 3.0, 4.0]).unwrap()),
+        (
+            "a/b:0".to_owned(),
+            Tensor::from_vec(&[2, 1, 2], vec![1.5f32, -2.0, 3.0, 4.0]).unwrap(),
+        ),
         ("flag".to_owned(), Tensor::scalar(true)),
         ("none".to_owned(), Tensor::vector(Vec::<i64>::new())),
     ];
     let mut bytes = Cursor::new(Vec::new());
-    npz::write(&arrays.iter().map(|(name, tensor)| (name.clone(), tensor)).collect::<Vec<_>>(), &mut bytes).unwrap();
+    npz::write(
+        &arrays
+            .iter()
+            .map(|(name, tensor)| (name.clone(), tensor))
+            .collect::<Vec<_>>(),
+        &mut bytes,
+    )
+    .unwrap();
     (arrays, bytes.into_inner())
 }
 
@@ -68,8 +104,15 @@ fn what_is_written_reads_back() {
     assert_eq!(npz::read(Cursor::new(bytes)).unwrap(), arrays);
 
     let mut widened = Vec::new();
-    npy::write(&Tensor::from_bytes(DType::I4, &[2], &[0x7f]).unwrap(), &mut widened).unwrap();
-    assert_eq!(npy::read(&widened[..]).unwrap(), Tensor::vector(vec![-1i8, 7]));
+    npy::write(
+        &Tensor::from_bytes(DType::I4, &[2], &[0x7f]).unwrap(),
+        &mut widened,
+    )
+    .unwrap();
+    assert_eq!(
+        npy::read(&widened[..]).unwrap(),
+        Tensor::vector(vec![-1i8, 7])
+    );
 }
 
 /// `TINDRA_MUTATIONS` sets a longer run.

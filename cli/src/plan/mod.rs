@@ -34,10 +34,17 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         check_destination(path, args.options.sources(&args.model))?;
     }
     let model = args.options.load(&args.options.host()?, &args.model)?;
-    let report = Report::new(&model.network().partitions()?, &args.options.dims, args.options.slots.unwrap_or(1))?;
+    let report = Report::new(
+        &model.network().partitions()?,
+        &args.options.dims,
+        args.options.slots.unwrap_or(1),
+    )?;
     if !report.assumed.is_empty() {
         let names = printable(&report.assumed.join(", "));
-        _ = writeln!(io::stderr(), "note: planning for size 1 of {names}; set a size with --dim NAME=SIZE");
+        _ = writeln!(
+            io::stderr(),
+            "note: planning for size 1 of {names}; set a size with --dim NAME=SIZE"
+        );
     }
     if let Some(path) = &args.svg {
         let title = args.model.display().to_string();
@@ -59,11 +66,22 @@ fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
     if !report.dims.is_empty() {
         writeln!(out, "sizes: {}", printable(&report.sizes_in_words()))?;
     }
-    writeln!(out, "arena: {} for each request", size(report.arena_bytes()))?;
-    writeln!(out, "peak of live bytes: {}", size(report.peak_live_bytes()))?;
+    writeln!(
+        out,
+        "arena: {} for each request",
+        size(report.arena_bytes())
+    )?;
+    writeln!(
+        out,
+        "peak of live bytes: {}",
+        size(report.peak_live_bytes())
+    )?;
     for partition in &report.partitions {
         writeln!(out, "partition {}:", printable(&partition.name))?;
-        report.describe(partition).iter().try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
+        report
+            .describe(partition)
+            .iter()
+            .try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
     }
     Ok(())
 }

@@ -43,47 +43,95 @@ impl Report {
     /// `slots` counts only where the host has not fixed their number.
     pub fn new(loaded: &[PartitionInfo], given: &[(String, usize)], slots: usize) -> Result<Self> {
         let (mut dims, mut assumed) = (BTreeMap::from_iter(given.iter().cloned()), Vec::new());
-        let shapes = loaded.iter().flat_map(|info| info.signature.inputs()).filter_map(|port| port.ty().shape());
-        for name in shapes.flatten().filter_map(Dim::as_symbol).filter_map(Symbol::name) {
+        let shapes = loaded
+            .iter()
+            .flat_map(|info| info.signature.inputs())
+            .filter_map(|port| port.ty().shape());
+        for name in shapes
+            .flatten()
+            .filter_map(Dim::as_symbol)
+            .filter_map(Symbol::name)
+        {
             dims.entry(name.to_owned()).or_insert_with(|| {
                 assumed.push(name.to_owned());
                 1
             });
         }
         let mut sizes = Bindings::new();
-        dims.iter().try_for_each(|(name, &size)| sizes.set(&Symbol::named(name), size))?;
+        dims.iter()
+            .try_for_each(|(name, &size)| sizes.set(&Symbol::named(name), size))?;
         let partition = |info: &PartitionInfo| {
             Partition::new(info, &sizes, slots).with_context(|| {
-                format!("cannot plan partition {:?}; check the sizes set by --dim", info.outline.name())
+                format!(
+                    "cannot plan partition {:?}; check the sizes set by --dim",
+                    info.outline.name()
+                )
             })
         };
-        Ok(Self { dims, assumed, partitions: loaded.iter().map(partition).collect::<Result<_>>()? })
+        Ok(Self {
+            dims,
+            assumed,
+            partitions: loaded.iter().map(partition).collect::<Result<_>>()?,
+        })
     }
 
     pub fn arena_bytes(&self) -> usize {
-        total(self.partitions.iter().map(|partition| partition.memory.arena()))
+        total(
+            self.partitions
+                .iter()
+                .map(|partition| partition.memory.arena()),
+        )
     }
 
     pub fn peak_live_bytes(&self) -> usize {
-        total(self.partitions.iter().map(|partition| partition.peak_live_bytes))
+        total(
+            self.partitions
+                .iter()
+                .map(|partition| partition.peak_live_bytes),
+        )
     }
 
     pub fn sizes_in_words(&self) -> String {
-        self.dims.iter().map(|(name, size)| format!("{name} = {size}")).collect::<Vec<_>>().join(", ")
+        self.dims
+            .iter()
+            .map(|(name, size)| format!("{name} = {size}"))
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 
     /// A partition in a few lines, for the terminal and the picture.
     pub fn describe(&self, partition: &Partition) -> Vec<String> {
-        let replicas =
-            if partition.replication > 1 { format!(", {} replicas", partition.replication) } else { "".into() };
+        let replicas = if partition.replication > 1 {
+            format!(", {} replicas", partition.replication)
+        } else {
+            "".into()
+        };
         let mut lines = vec![
-            format!("{} backend on {}{replicas}", partition.backend, partition.devices.join(", ")),
+            format!(
+                "{} backend on {}{replicas}",
+                partition.backend,
+                partition.devices.join(", ")
+            ),
             format!("{} on each device", size(partition.bytes)),
             format!("{} of weights", size(partition.memory.constants())),
-            format!("{} of arena, {} live at most", size(partition.memory.arena()), size(partition.peak_live_bytes)),
-            format!("{} steps, estimated at {:.2} ms", partition.steps.len(), partition.estimated_ms),
+            format!(
+                "{} of arena, {} live at most",
+                size(partition.memory.arena()),
+                size(partition.peak_live_bytes)
+            ),
+            format!(
+                "{} steps, estimated at {:.2} ms",
+                partition.steps.len(),
+                partition.estimated_ms
+            ),
         ];
-        let receives = |cut: &Cut| format!("receives {} from {}", size(cut.bytes), self.partitions[cut.from].name);
+        let receives = |cut: &Cut| {
+            format!(
+                "receives {} from {}",
+                size(cut.bytes),
+                self.partitions[cut.from].name
+            )
+        };
         lines.extend(partition.cuts.iter().map(receives));
         lines
     }
@@ -93,23 +141,44 @@ impl Partition {
     fn new(info: &PartitionInfo, sizes: &Bindings, slots: usize) -> Result<Self> {
         let (outline, memory) = (&info.outline, info.program.memory(sizes)?);
         // A size that depends on data is not known beforehand, and counts as nothing.
-        let bytes = |port: &Port| port.ty().tensor().and_then(|ty| ty.bytes(sizes)).unwrap_or(0);
+        let bytes = |port: &Port| {
+            port.ty()
+                .tensor()
+                .and_then(|ty| ty.bytes(sizes))
+                .unwrap_or(0)
+        };
         let mut cuts = BTreeMap::new();
         for (port, source) in info.signature.inputs().iter().zip(&info.sources) {
-            if let Source::Output { partition: from, .. } = *source {
-                let cut = cuts.entry(from).or_insert(Cut { from, tensors: Vec::new(), bytes: 0 });
+            if let Source::Output {
+                partition: from, ..
+            } = *source
+            {
+                let cut = cuts.entry(from).or_insert(Cut {
+                    from,
+                    tensors: Vec::new(),
+                    bytes: 0,
+                });
                 cut.tensors.push(port.name().to_owned());
                 cut.bytes = cut.bytes.saturating_add(bytes(port));
             }
         }
-        let ports = info.signature.inputs().iter().chain(info.signature.outputs());
-        let footprint = Footprint::new(memory.constants(), total(ports.map(bytes).chain([memory.arena()])));
+        let ports = info
+            .signature
+            .inputs()
+            .iter()
+            .chain(info.signature.outputs());
+        let footprint = Footprint::new(
+            memory.constants(),
+            total(ports.map(bytes).chain([memory.arena()])),
+        );
         Ok(Self {
             name: outline.name().to_owned(),
             backend: outline.backend().to_owned(),
             devices: info.devices.clone(),
             replication: outline.replication(),
-            bytes: info.bytes.max(footprint.bytes(slots, outline.replication())),
+            bytes: info
+                .bytes
+                .max(footprint.bytes(slots, outline.replication())),
             estimated_ms: info.estimated_seconds * 1e3,
             peak_live_bytes: peak_live_bytes(&memory)?,
             memory,
@@ -119,15 +188,18 @@ impl Partition {
     }
 }
 
-/// Counted afresh by the scheduler's checker. A backend without a plan frees each tensor after its last use, so what
-/// it needs is its peak.
+/// Counted afresh by the scheduler's checker. A backend without a plan frees each tensor after its
+/// last use, so what it needs is its peak.
 fn peak_live_bytes(memory: &Memory) -> Result<usize> {
     if memory.buffers().is_empty() {
         return Ok(memory.arena());
     }
     let placed = memory.buffers().iter().map(|buffer| {
         let lifetime = *buffer.steps().start() as u64..*buffer.steps().end() as u64 + 1;
-        (Buffer::new(lifetime, buffer.bytes().len()), buffer.bytes().start)
+        (
+            Buffer::new(lifetime, buffer.bytes().len()),
+            buffer.bytes().start,
+        )
     });
     let (buffers, offsets): (Vec<Buffer>, Vec<usize>) = placed.unzip();
     check::packing(&buffers, &offsets, memory.arena()).context("the backend's plan is unsound")

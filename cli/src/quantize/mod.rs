@@ -56,7 +56,8 @@ pub struct Args {
     /// Keep the node of this name, or with this output, in float; repeatable
     #[arg(long, value_name = "NAME")]
     exclude_node: Vec<String>,
-    /// Keep the most harmful layers in float until each output's relative L2 error on the samples is at most X
+    /// Keep the most harmful layers in float until each output's relative L2 error on the samples
+    /// is at most X
     #[arg(long, value_name = "X", requires = "calibration", value_parser = error_limit, allow_negative_numbers = true)]
     max_error: Option<f64>,
     /// The most threads that compute at once [default: as many as the process may use]
@@ -86,39 +87,76 @@ enum SchemeName {
 }
 
 fn error_limit(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|limit| *limit >= 0.0).ok_or("expected a number from 0 up, such as 0.02 for 2%")
+    text.parse()
+        .ok()
+        .filter(|limit| *limit >= 0.0)
+        .ok_or("expected a number from 0 up, such as 0.02 for 2%")
 }
 
 impl Args {
     fn settings(&self) -> QuantizeOptions {
+        let settings = QuantizeOptions::new()
+            .with_per_channel(!self.per_tensor)
+            .with_bias_correction(!self.keep_biases);
         let settings =
-            QuantizeOptions::new().with_per_channel(!self.per_tensor).with_bias_correction(!self.keep_biases);
-        let settings = settings.with_reduced_range(self.reduce_range).with_scheme(match self.scheme {
-            SchemeName::Asymmetric => Scheme::Asymmetric,
-            SchemeName::Symmetric => Scheme::Symmetric,
-            SchemeName::PowerOfTwo => Scheme::PowerOfTwo,
-        });
+            settings
+                .with_reduced_range(self.reduce_range)
+                .with_scheme(match self.scheme {
+                    SchemeName::Asymmetric => Scheme::Asymmetric,
+                    SchemeName::Symmetric => Scheme::Symmetric,
+                    SchemeName::PowerOfTwo => Scheme::PowerOfTwo,
+                });
         let method = self.method.map(|method| match method {
             MethodName::MinMax => Method::MinMax,
             MethodName::Kl => Method::Kl,
             MethodName::LeastSquares => Method::LeastSquares,
         });
-        let settings = method.into_iter().fold(settings, QuantizeOptions::with_method);
-        let settings = self.max_error.into_iter().fold(settings, QuantizeOptions::with_max_error);
-        let settings = self.exclude_op.iter().fold(settings, |settings, kind| settings.with_excluded_kind(kind));
-        self.exclude_node.iter().fold(settings, |settings, name| settings.with_excluded_node(name))
+        let settings = method
+            .into_iter()
+            .fold(settings, QuantizeOptions::with_method);
+        let settings = self
+            .max_error
+            .into_iter()
+            .fold(settings, QuantizeOptions::with_max_error);
+        let settings = self
+            .exclude_op
+            .iter()
+            .fold(settings, |settings, kind| settings.with_excluded_kind(kind));
+        self.exclude_node
+            .iter()
+            .fold(settings, |settings, name| settings.with_excluded_node(name))
     }
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
-    let samples = args.calibration.as_deref().map(Folder::open).transpose()?.unwrap_or_default();
-    files::check_destination(&args.out, args.profile.iter().chain(&args.merge).chain(samples.paths()))?;
-    args.profile.iter().try_for_each(|profile| files::check_destination(profile, [&args.out]))?;
-    let host = Host::builder().devices([Arc::new(LocalDevice::new("cpu0", Arc::new(Cpu::new()))) as Arc<dyn Device>]);
-    let host = args.threads.into_iter().fold(host, |host, threads| host.threads(threads.into())).build()?;
-    let quantizer =
-        ModelQuantizer::open_on(&host, &args.model).map_err(|error| model::cannot_load(&args.model, error))?;
-    let quantizer = quantizer.with_bins(args.bins as usize).with_progress(progress_bar()?);
+    let samples = args
+        .calibration
+        .as_deref()
+        .map(Folder::open)
+        .transpose()?
+        .unwrap_or_default();
+    files::check_destination(
+        &args.out,
+        args.profile
+            .iter()
+            .chain(&args.merge)
+            .chain(samples.paths()),
+    )?;
+    args.profile
+        .iter()
+        .try_for_each(|profile| files::check_destination(profile, [&args.out]))?;
+    let host = Host::builder()
+        .devices([Arc::new(LocalDevice::new("cpu0", Arc::new(Cpu::new()))) as Arc<dyn Device>]);
+    let host = args
+        .threads
+        .into_iter()
+        .fold(host, |host, threads| host.threads(threads.into()))
+        .build()?;
+    let quantizer = ModelQuantizer::open_on(&host, &args.model)
+        .map_err(|error| model::cannot_load(&args.model, error))?;
+    let quantizer = quantizer
+        .with_bins(args.bins as usize)
+        .with_progress(progress_bar()?);
     let settings = args.settings();
     quantizer.check(&settings, &args.out)?;
 
@@ -126,13 +164,24 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     let (report, written) = quantizer.quantize(&profile, &samples, &settings, &args.out)?;
     let read = quantizer.bytes();
     drop(quantizer);
-    report::write(&report::Facts { profile: &profile, is_reused, report: &report, read, written }, out)
+    report::write(
+        &report::Facts {
+            profile: &profile,
+            is_reused,
+            report: &report,
+            read,
+            written,
+        },
+        out,
+    )
 }
 
 /// The bar shows only on a terminal, and goes when the callback is dropped.
 fn progress_bar() -> Result<impl Fn(&str, usize, usize) + Send + Sync + 'static> {
     let style = ProgressStyle::with_template("{msg:24} {wide_bar} {pos}/{len}")?;
-    let bar = ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear);
+    let bar = ProgressBar::new(0)
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear);
     Ok(move |stage: &str, done: usize, steps: usize| {
         bar.set_length(steps as u64);
         bar.set_position(done as u64);
@@ -140,7 +189,8 @@ fn progress_bar() -> Result<impl Fn(&str, usize, usize) + Send + Sync + 'static>
     })
 }
 
-/// The profile to quantize by, and whether it was there before. A file that exists is never written.
+/// The profile to quantize by, and whether it was there before. A file that exists is never
+/// written.
 fn profile(args: &Args, quantizer: &ModelQuantizer, samples: &Folder) -> Result<(Profile, bool)> {
     let read = |path: &PathBuf| {
         let parse = |json: String| {
@@ -156,12 +206,18 @@ fn profile(args: &Args, quantizer: &ModelQuantizer, samples: &Folder) -> Result<
     if !is_reused && samples.count() > 0 {
         parts.push(quantizer.profile(samples)?);
     }
-    let absent =
-        || format!("there is no profile {:?}; give --calibration to make it", args.profile.clone().unwrap_or_default());
+    let absent = || {
+        format!(
+            "there is no profile {:?}; give --calibration to make it",
+            args.profile.clone().unwrap_or_default()
+        )
+    };
     let mut profile = parts.pop().with_context(absent)?;
     parts.iter().try_for_each(|part| profile.merge(part))?;
     if let Some(path) = args.profile.as_ref().filter(|_| !is_reused) {
-        files::write_whole(path, |file| Ok(file.write_all(profile.to_json().as_bytes())?))?;
+        files::write_whole(path, |file| {
+            Ok(file.write_all(profile.to_json().as_bytes())?)
+        })?;
     }
     Ok((profile, is_reused))
 }

@@ -23,17 +23,45 @@ pub struct Facts<'a> {
 }
 
 pub fn write(facts: &Facts<'_>, out: &mut impl Write) -> Result<()> {
-    let Facts { profile, is_reused, report, read, written } = *facts;
+    let Facts {
+        profile,
+        is_reused,
+        report,
+        read,
+        written,
+    } = *facts;
     let ratio = written as f64 / read as f64;
-    writeln!(out, "size         {} to {} ({ratio:.3})", DecimalBytes(read), DecimalBytes(written))?;
+    writeln!(
+        out,
+        "size         {} to {} ({ratio:.3})",
+        DecimalBytes(read),
+        DecimalBytes(written)
+    )?;
     let origin = if is_reused { "reused" } else { "new" };
-    let samples = if profile.samples() == 1 { "1 sample".into() } else { format!("{} samples", profile.samples()) };
-    writeln!(out, "calibration  {}, from a {origin} profile of {samples}", report.method())?;
+    let samples = if profile.samples() == 1 {
+        "1 sample".into()
+    } else {
+        format!("{} samples", profile.samples())
+    };
+    writeln!(
+        out,
+        "calibration  {}, from a {origin} profile of {samples}",
+        report.method()
+    )?;
     let mut counts = BTreeMap::<Outcome, usize>::new();
-    report.layers().iter().for_each(|layer| *counts.entry(layer.outcome()).or_default() += 1);
-    let counts: Vec<_> = counts.iter().map(|(outcome, count)| format!("{count} {outcome}")).collect();
-    let counts =
-        if counts.is_empty() { "none has float weights, so none was quantized".into() } else { counts.join("; ") };
+    report
+        .layers()
+        .iter()
+        .for_each(|layer| *counts.entry(layer.outcome()).or_default() += 1);
+    let counts: Vec<_> = counts
+        .iter()
+        .map(|(outcome, count)| format!("{count} {outcome}"))
+        .collect();
+    let counts = if counts.is_empty() {
+        "none has float weights, so none was quantized".into()
+    } else {
+        counts.join("; ")
+    };
     writeln!(out, "layers       {counts}")?;
 
     if report.outputs().next().is_none() {
@@ -45,22 +73,48 @@ pub fn write(facts: &Facts<'_>, out: &mut impl Write) -> Result<()> {
         writeln!(out, "  {}  {}", number(error), printable(name))?;
     }
     let is_harmful = |layer: &&LayerReport| layer.outcome() == Outcome::Harmful;
-    let lossy = report.layers().iter().filter(|layer| layer.error().is_some() && !is_harmful(layer));
-    list("Layers that lose most, by the error of their own result:", lossy.take(MOST_LISTED), out)?;
-    list("Layers kept in float, with the error that they would have:", report.layers().iter().filter(is_harmful), out)
+    let lossy = report
+        .layers()
+        .iter()
+        .filter(|layer| layer.error().is_some() && !is_harmful(layer));
+    list(
+        "Layers that lose most, by the error of their own result:",
+        lossy.take(MOST_LISTED),
+        out,
+    )?;
+    list(
+        "Layers kept in float, with the error that they would have:",
+        report.layers().iter().filter(is_harmful),
+        out,
+    )
 }
 
-fn list<'a>(title: &str, layers: impl Iterator<Item = &'a LayerReport>, out: &mut impl Write) -> Result<()> {
+fn list<'a>(
+    title: &str,
+    layers: impl Iterator<Item = &'a LayerReport>,
+    out: &mut impl Write,
+) -> Result<()> {
     for (index, layer) in layers.enumerate() {
         if index == 0 {
             writeln!(out, "\n{title}")?;
         }
-        let error = layer.error().map_or_else(|| format!("{:>8}", "unknown"), number);
-        writeln!(out, "  {error}  {} {}", layer.kind(), printable(layer.name()))?;
+        let error = layer
+            .error()
+            .map_or_else(|| format!("{:>8}", "unknown"), number);
+        writeln!(
+            out,
+            "  {error}  {} {}",
+            layer.kind(),
+            printable(layer.name())
+        )?;
     }
     Ok(())
 }
 
 fn number(error: f64) -> String {
-    if error > 0.0 && error < 1e-4 { format!("{error:8.2e}") } else { format!("{error:8.6}") }
+    if error > 0.0 && error < 1e-4 {
+        format!("{error:8.2e}")
+    } else {
+        format!("{error:8.6}")
+    }
 }

@@ -16,11 +16,20 @@ pub struct Folder(Vec<PathBuf>);
 impl Folder {
     /// Takes the `.npz` files in order of name, but for hidden ones.
     pub fn open(folder: &Path) -> Result<Self> {
-        let list = || fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>();
+        let list = || {
+            fs::read_dir(folder)?
+                .map(|entry| Ok(entry?.path()))
+                .collect::<Result<Vec<_>>>()
+        };
         let mut paths = list().with_context(|| format!("cannot read the folder {folder:?}"))?;
         paths.retain(|path| {
-            let is_hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-            !is_hidden && path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npz"))
+            let is_hidden = path
+                .file_name()
+                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+            !is_hidden
+                && path
+                    .extension()
+                    .is_some_and(|extension| extension.eq_ignore_ascii_case("npz"))
         });
         ensure!(
             !paths.is_empty(),
@@ -45,7 +54,8 @@ impl Samples for Folder {
         if !fs::metadata(&self.0[index])?.is_file() {
             return Err("it is not a file".into());
         }
-        npz::read(BufReader::new(File::open(&self.0[index])?)).map_err(|error| format!("{error:#}").into())
+        npz::read(BufReader::new(File::open(&self.0[index])?))
+            .map_err(|error| format!("{error:#}").into())
     }
 
     fn name(&self, index: usize) -> String {

@@ -9,10 +9,15 @@ use tokenizers::{PaddingParams, Tokenizer, TruncationParams};
 
 const MINILM: &str = "Xenova/all-MiniLM-L6-v2";
 
-/// A file of a model on the Hub. It is downloaded once, into the cache that other Hugging Face tools use.
+/// A file of a model on the Hub. It is downloaded once, into the cache that other Hugging Face
+/// tools use.
 pub fn download(repository: &str, file: &str) -> Result<PathBuf> {
     let (owner, name) = hf_hub::split_id(repository);
-    let path = HFClientSync::new()?.model(owner, name).download_file().filename(file).send();
+    let path = HFClientSync::new()?
+        .model(owner, name)
+        .download_file()
+        .filename(file)
+        .send();
     path.with_context(|| format!("cannot download {file} of {repository}"))
 }
 
@@ -31,42 +36,84 @@ impl Embedder {
     pub fn load() -> Result<Self> {
         let mut tokenizer = tokenizer(MINILM)?;
         // The model was trained on no longer texts.
-        let truncation = TruncationParams { max_length: 256, ..TruncationParams::default() };
+        let truncation = TruncationParams {
+            max_length: 256,
+            ..TruncationParams::default()
+        };
         tokenizer.with_padding(Some(PaddingParams::default()));
-        tokenizer.with_truncation(Some(truncation)).map_err(|error| anyhow!(error))?;
-        Ok(Self { model: Model::load(download(MINILM, "onnx/model.onnx")?)?, tokenizer })
+        tokenizer
+            .with_truncation(Some(truncation))
+            .map_err(|error| anyhow!(error))?;
+        Ok(Self {
+            model: Model::load(download(MINILM, "onnx/model.onnx")?)?,
+            tokenizer,
+        })
     }
 
     /// The model's inputs for a batch of texts, padded to the longest.
     pub fn request(&self, texts: &[impl AsRef<str>]) -> Result<Context> {
         let texts: Vec<&str> = texts.iter().map(AsRef::as_ref).collect();
-        let encodings = self.tokenizer.encode_batch(texts, true).map_err(|error| anyhow!(error))?;
-        let shape = [encodings.len(), encodings.first().context("there is no text")?.len()];
+        let encodings = self
+            .tokenizer
+            .encode_batch(texts, true)
+            .map_err(|error| anyhow!(error))?;
+        let shape = [
+            encodings.len(),
+            encodings.first().context("there is no text")?.len(),
+        ];
         let tensor = |field: fn(&tokenizers::Encoding) -> &[u32]| {
-            Tensor::from_vec(&shape, encodings.iter().flat_map(field).map(|&number| i64::from(number)).collect())
+            Tensor::from_vec(
+                &shape,
+                encodings
+                    .iter()
+                    .flat_map(field)
+                    .map(|&number| i64::from(number))
+                    .collect(),
+            )
         };
         Ok(Context::from_iter([
             ("input_ids", tensor(tokenizers::Encoding::get_ids)?),
-            ("attention_mask", tensor(tokenizers::Encoding::get_attention_mask)?),
-            ("token_type_ids", tensor(tokenizers::Encoding::get_type_ids)?),
+            (
+                "attention_mask",
+                tensor(tokenizers::Encoding::get_attention_mask)?,
+            ),
+            (
+                "token_type_ids",
+                tensor(tokenizers::Encoding::get_type_ids)?,
+            ),
         ]))
     }
 
     /// For each text of a finished request, the direction of its tokens' mean.
     pub fn embeddings(request: &Context) -> Result<Vec<Vec<f32>>> {
         let hidden = request.output("last_hidden_state")?.tensor()?;
-        let mask: &[i64] = request.input("attention_mask").context("the request has no mask")?.tensor()?.as_slice()?;
-        let &[_, tokens, width] = hidden.shape() else { return Err(anyhow!("the output is no batch of matrices")) };
+        let mask: &[i64] = request
+            .input("attention_mask")
+            .context("the request has no mask")?
+            .tensor()?
+            .as_slice()?;
+        let &[_, tokens, width] = hidden.shape() else {
+            return Err(anyhow!("the output is no batch of matrices"));
+        };
 
         let embed = |(states, mask): (&[f32], &[i64])| {
             let mut sum = vec![0.0; width];
-            for (state, _) in states.chunks(width).zip(mask).filter(|&(_, &is_text)| is_text == 1) {
+            for (state, _) in states
+                .chunks(width)
+                .zip(mask)
+                .filter(|&(_, &is_text)| is_text == 1)
+            {
                 sum.iter_mut().zip(state).for_each(|(sum, x)| *sum += x);
             }
             let length = dot(&sum, &sum).sqrt();
             sum.into_iter().map(|x| x / length).collect()
         };
-        Ok(hidden.as_slice()?.chunks(tokens * width).zip(mask.chunks(tokens)).map(embed).collect())
+        Ok(hidden
+            .as_slice()?
+            .chunks(tokens * width)
+            .zip(mask.chunks(tokens))
+            .map(embed)
+            .collect())
     }
 }
 

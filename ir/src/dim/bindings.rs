@@ -16,10 +16,13 @@ impl Bindings {
         Self::default()
     }
 
-    /// Gives `symbol` a size of at most 2^40, in place of any that it had. A larger size is an error.
+    /// Gives `symbol` a size of at most 2^40, in place of any that it had. A larger size is an
+    /// error.
     pub fn set(&mut self, symbol: &Symbol, size: usize) -> Result<()> {
         if size > LARGEST_SIZE {
-            return Err(Error::TooLarge(format!("{symbol} = {size} exceeds the largest size, {LARGEST_SIZE}")));
+            return Err(Error::TooLarge(format!(
+                "{symbol} = {size} exceeds the largest size, {LARGEST_SIZE}"
+            )));
         }
         match self.position(symbol) {
             Ok(found) => self.sizes[found].1 = size,
@@ -52,7 +55,9 @@ impl Bindings {
         polynomial::evaluate(dim, &|symbol| self.get(symbol)).ok_or_else(|| {
             let mut unbound = None;
             dim.visit_symbols(&mut |symbol| {
-                unbound = unbound.take().or(self.get(symbol).is_none().then(|| symbol.clone()))
+                unbound = unbound
+                    .take()
+                    .or(self.get(symbol).is_none().then(|| symbol.clone()))
             });
             match unbound {
                 Some(symbol) => invalid!("the size of {symbol} is not known"),
@@ -61,16 +66,22 @@ impl Bindings {
         })
     }
 
-    /// The value of an expression, as a size. Fails if it is negative, or as [`Self::evaluate`] does.
+    /// The value of an expression, as a size. Fails if it is negative, or as [`Self::evaluate`]
+    /// does.
     pub fn size(&self, dim: &Dim) -> Result<usize> {
         let value = self.evaluate(dim)?;
-        value.try_into().map_err(|_| invalid!("the size {dim} is {value} where {self}"))
+        value
+            .try_into()
+            .map_err(|_| invalid!("the size {dim} is {value} where {self}"))
     }
 }
 
 impl fmt::Display for Bindings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts: Vec<String> = self.iter().map(|(symbol, size)| format!("{symbol} = {size}")).collect();
+        let parts: Vec<String> = self
+            .iter()
+            .map(|(symbol, size)| format!("{symbol} = {size}"))
+            .collect();
         f.write_str(&parts.join(", "))
     }
 }

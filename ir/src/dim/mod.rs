@@ -1,5 +1,6 @@
-//! Symbolic integers. An expression is kept as a polynomial in canonical form, so that sizes which are equal by
-//! algebra compare equal, and division, minimum, maximum and broadcast are opaque factors within it.
+//! Symbolic integers. An expression is kept as a polynomial in canonical form, so that sizes which
+//! are equal by algebra compare equal, and division, minimum, maximum and broadcast are opaque
+//! factors within it.
 
 mod bindings;
 mod polynomial;
@@ -13,7 +14,11 @@ pub use bindings::Bindings;
 use polynomial::{Factor, Polynomial};
 
 /// The largest size that a symbol may stand for. Simplification relies on it.
-pub(crate) const LARGEST_SIZE: usize = if usize::BITS > 40 { (1u64 << 40) as usize } else { usize::MAX };
+pub(crate) const LARGEST_SIZE: usize = if usize::BITS > 40 {
+    (1u64 << 40) as usize
+} else {
+    usize::MAX
+};
 
 /// A size that is not known until the graph runs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -35,7 +40,8 @@ impl Symbol {
         Self(Origin::Data(number))
     }
 
-    /// The name of a size that the inputs give; `None` for one that a node decides, as `NonZero` does.
+    /// The name of a size that the inputs give; `None` for one that a node decides, as `NonZero`
+    /// does.
     pub fn name(&self) -> Option<&str> {
         match &self.0 {
             Origin::Input(name) => Some(name),
@@ -62,8 +68,9 @@ impl fmt::Display for Symbol {
 ///
 /// Arithmetic that overflows, or makes too long an expression, gives [`Dim::UNKNOWN`].
 ///
-/// `==` and `<` compare expressions, for sorting and look-up; they say nothing of which size is larger. For that, use
-/// [`Self::is_below`], [`Self::is_at_most`], [`Self::lesser`] and [`Self::greater`].
+/// `==` and `<` compare expressions, for sorting and look-up; they say nothing of which size is
+/// larger. For that, use [`Self::is_below`], [`Self::is_at_most`], [`Self::lesser`] and
+/// [`Self::greater`].
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Dim(Repr);
 
@@ -75,7 +82,8 @@ enum Repr {
 }
 
 impl Dim {
-    /// An integer about which nothing is known. In a graph's shapes, each becomes a symbol of its own.
+    /// An integer about which nothing is known. In a graph's shapes, each becomes a symbol of its
+    /// own.
     pub const UNKNOWN: Self = Self(Repr::Unknown);
 
     /// The size that the inputs call `name`.
@@ -155,9 +163,10 @@ impl Dim {
 
     /// Whether `self <= other` whatever the symbols are. False means "not shown".
     pub fn is_at_most(&self, other: &Self) -> bool {
-        let is_bounded_by =
-            |dim: &Self, limit: &Self| matches!(dim.as_factor(), Some(Factor::Min(a, b)) if a == limit || b == limit);
-        self.bounds().1 <= other.bounds().0 || (other - self).bounds().0 >= 0 || is_bounded_by(self, other)
+        let is_bounded_by = |dim: &Self, limit: &Self| matches!(dim.as_factor(), Some(Factor::Min(a, b)) if a == limit || b == limit);
+        self.bounds().1 <= other.bounds().0
+            || (other - self).bounds().0 >= 0
+            || is_bounded_by(self, other)
     }
 
     /// Whether `self < other` whatever the symbols are. False means "not shown".
@@ -177,7 +186,12 @@ impl Dim {
         self.choose(other, |a, b| b.is_at_most(a), Factor::Max)
     }
 
-    fn choose(&self, other: &Self, wins: fn(&Self, &Self) -> bool, undecided: fn(Self, Self) -> Factor) -> Self {
+    fn choose(
+        &self,
+        other: &Self,
+        wins: fn(&Self, &Self) -> bool,
+        undecided: fn(Self, Self) -> Factor,
+    ) -> Self {
         if self.is_unknown() || other.is_unknown() {
             Self::UNKNOWN
         } else if wins(self, other) {
@@ -194,7 +208,9 @@ impl Dim {
     pub fn div_floor(&self, divisor: &Self) -> Self {
         match (&self.0, &divisor.0) {
             (Repr::Unknown, _) | (_, Repr::Unknown | Repr::Fixed(0)) => Self::UNKNOWN,
-            (Repr::Fixed(a), Repr::Fixed(b)) => polynomial::div_floor(*a, *b).map_or(Self::UNKNOWN, Self::from),
+            (Repr::Fixed(a), Repr::Fixed(b)) => {
+                polynomial::div_floor(*a, *b).map_or(Self::UNKNOWN, Self::from)
+            }
             _ => polynomial::divide(self, divisor).unwrap_or(Self::UNKNOWN),
         }
     }
@@ -205,10 +221,11 @@ impl Dim {
         (self + divisor - 1).div_floor(divisor)
     }
 
-    /// The size that two axes broadcast to, or `None` if they never do. Where that depends on symbols, the result
-    /// holds whenever they do, and whoever runs the graph still has to check.
+    /// The size that two axes broadcast to, or `None` if they never do. Where that depends on
+    /// symbols, the result holds whenever they do, and whoever runs the graph still has to check.
     pub fn broadcast(&self, other: &Self) -> Option<Self> {
-        // A slice `[..n]` of a table with more than one row broadcasts against `n` only where it is `n` long.
+        // A slice `[..n]` of a table with more than one row broadcasts against `n` only where it is
+        // `n` long.
         let is_clamp_of = |dim: &Self, size: &Self| matches!(dim.as_factor(), Some(Factor::Min(limit, inner)) if inner == size && limit.fixed() > Some(1));
         Some(match (self.fixed(), other.fixed()) {
             (Some(1), _) => other.clone(),
@@ -297,10 +314,16 @@ arithmetic! {
 impl<T: Into<Dim>> std::iter::Product<T> for Dim {
     fn product<I: Iterator<Item = T>>(factors: I) -> Self {
         // Numbers multiply without allocating, so they are gathered apart.
-        let (number, rest) =
-            factors.map(T::into).fold((Self::from(1), Self::from(1)), |(number, rest), factor: Self| {
-                if factor.fixed().is_some() { (number * factor, rest) } else { (number, rest * factor) }
-            });
+        let (number, rest) = factors.map(T::into).fold(
+            (Self::from(1), Self::from(1)),
+            |(number, rest), factor: Self| {
+                if factor.fixed().is_some() {
+                    (number * factor, rest)
+                } else {
+                    (number, rest * factor)
+                }
+            },
+        );
         rest * number
     }
 }

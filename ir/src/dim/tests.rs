@@ -11,7 +11,10 @@ fn equal_sizes_have_one_form() {
     assert_eq!((&s + 1) * (&s - 1), &s * &s - 1);
     assert_eq!(s.lesser(&i64::MAX.into()), s);
     assert_eq!(s.broadcast(&s.lesser(&512.into())), Some(s.clone()));
-    assert_eq!(s.div_ceil(&2.into()).div_ceil(&2.into()), s.div_ceil(&4.into()));
+    assert_eq!(
+        s.div_ceil(&2.into()).div_ceil(&2.into()),
+        s.div_ceil(&4.into())
+    );
     assert_eq!((&s * 2 - &b + 1).to_string(), "-b + 2*s + 1");
 }
 
@@ -26,7 +29,8 @@ fn runaway_expressions_become_unknown() {
 fn expression() -> impl Strategy<Value = (Dim, Option<i64>)> {
     let leaf = prop_oneof![
         (-9i64..10).prop_map(|n| (Dim::from(n), Some(n))),
-        prop::sample::select(vec![("a", 7), ("b", 0), ("c", 12)]).prop_map(|(name, n)| (Dim::symbol(name), Some(n))),
+        prop::sample::select(vec![("a", 7), ("b", 0), ("c", 12)])
+            .prop_map(|(name, n)| (Dim::symbol(name), Some(n))),
     ];
     leaf.prop_recursive(5, 24, 2, |inner| {
         (inner.clone(), inner, 0..7).prop_map(|((a, x), (b, y), op)| {

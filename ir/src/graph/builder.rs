@@ -10,8 +10,9 @@ const HIGHEST_RANK: usize = 32;
 
 /// Makes a [`Graph`], typing each node as it is added.
 ///
-/// A call that fails adds nothing, except that a shorthand such as [`Self::reshape`] may leave its constants behind.
-/// Shorthands fail as [`Self::node`] does. Methods that cannot return an error panic if given another graph's id.
+/// A call that fails adds nothing, except that a shorthand such as [`Self::reshape`] may leave its
+/// constants behind. Shorthands fail as [`Self::node`] does. Methods that cannot return an error
+/// panic if given another graph's id.
 #[derive(Debug)]
 pub struct Builder {
     graph: Graph,
@@ -22,9 +23,24 @@ pub struct Builder {
 
 impl Default for Builder {
     fn default() -> Self {
-        let signature = Signature { inputs: Vec::new(), outputs: Vec::new(), folded_inputs: Vec::new() };
-        let graph = Graph { nodes: Vec::new(), values: Vec::new(), inputs: Vec::new(), outputs: Vec::new(), signature };
-        Self { graph, input_names: HashSet::new(), output_names: HashSet::new(), data_symbols: 0 }
+        let signature = Signature {
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            folded_inputs: Vec::new(),
+        };
+        let graph = Graph {
+            nodes: Vec::new(),
+            values: Vec::new(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            signature,
+        };
+        Self {
+            graph,
+            input_names: HashSet::new(),
+            output_names: HashSet::new(),
+            data_symbols: 0,
+        }
     }
 }
 
@@ -44,8 +60,8 @@ impl Builder {
         self.graph.fact(value)
     }
 
-    /// Adds an input. A size that is unknown, or that depends on another graph's data, gets a symbol of its own. Fails
-    /// if the name is taken, a size is negative, or the rank exceeds 32.
+    /// Adds an input. A size that is unknown, or that depends on another graph's data, gets a
+    /// symbol of its own. Fails if the name is taken, a size is negative, or the rank exceeds 32.
     pub fn input(&mut self, name: &str, ty: impl Into<Type>) -> Result<ValueId> {
         let ty = match ty.into() {
             // Nothing may rely on the shape of a tensor that can be absent.
@@ -59,7 +75,10 @@ impl Builder {
         };
         check_shape(&ty).map_err(|error| error.at(format_args!("input {name:?}")))?;
         let name: Arc<str> = name.into();
-        ensure!(self.input_names.insert(name.clone()), "two inputs are named {name:?}");
+        ensure!(
+            self.input_names.insert(name.clone()),
+            "two inputs are named {name:?}"
+        );
         let value = self.push_value(ty.clone().into(), None);
         self.graph.values[value.index()].name = Some(name.clone());
         self.graph.inputs.push(value);
@@ -67,7 +86,8 @@ impl Builder {
         Ok(value)
     }
 
-    /// Records that the source model has this input, and that the graph holds its default as a constant.
+    /// Records that the source model has this input, and that the graph holds its default as a
+    /// constant.
     pub fn folded_input(&mut self, name: &str) {
         self.graph.signature.folded_inputs.push(name.into());
     }
@@ -76,15 +96,21 @@ impl Builder {
     pub fn output(&mut self, name: &str, value: ValueId) -> Result<()> {
         self.check_exists(value)?;
         let name: Arc<str> = name.into();
-        ensure!(self.output_names.insert(name.clone()), "two outputs are named {name:?}");
+        ensure!(
+            self.output_names.insert(name.clone()),
+            "two outputs are named {name:?}"
+        );
         self.graph.values[value.index()].is_output = true;
         self.graph.outputs.push(value);
-        self.graph.signature.outputs.push(Port::new(name, self.graph.fact(value).ty().clone()));
+        self.graph
+            .signature
+            .outputs
+            .push(Port::new(name, self.graph.fact(value).ty().clone()));
         Ok(())
     }
 
-    /// Adds a node, with any number of results. Fails if the operands do not [suit the operator](Op::infer), or a
-    /// result's rank exceeds 32.
+    /// Adds a node, with any number of results. Fails if the operands do not [suit the
+    /// operator](Op::infer), or a result's rank exceeds 32.
     pub fn node(&mut self, op: Op, operands: &[ValueId]) -> Result<NodeId> {
         let facts = self.infer(&op, operands)?;
         Ok(self.push_node(op, operands, facts))
@@ -100,11 +126,16 @@ impl Builder {
 
     /// What is known of a node's results, if it can be added.
     fn infer(&self, op: &Op, operands: &[ValueId]) -> Result<Vec<Fact>> {
-        operands.iter().try_for_each(|&operand| self.check_exists(operand))?;
-        let known: smallvec::SmallVec<[&Fact; 6]> = operands.iter().map(|&operand| self.fact(operand)).collect();
+        operands
+            .iter()
+            .try_for_each(|&operand| self.check_exists(operand))?;
+        let known: smallvec::SmallVec<[&Fact; 6]> =
+            operands.iter().map(|&operand| self.fact(operand)).collect();
         let facts = op.infer(&known)?;
         facts.iter().try_for_each(|fact| check_shape(fact.ty()))?;
-        if self.graph.values.len() + facts.len() >= u32::MAX as usize || self.graph.nodes.len() >= u32::MAX as usize {
+        if self.graph.values.len() + facts.len() >= u32::MAX as usize
+            || self.graph.nodes.len() >= u32::MAX as usize
+        {
             return Err(Error::TooLarge("the graph has too many nodes".into()));
         }
         Ok(facts)
@@ -118,17 +149,37 @@ impl Builder {
                 readers.push(node);
             }
         }
-        let results = facts.into_iter().map(|fact| self.push_value(fact, Some(node))).collect();
-        self.graph.nodes.push(NodeData { op, name: None, operands: operands.into(), results });
+        let results = facts
+            .into_iter()
+            .map(|fact| self.push_value(fact, Some(node)))
+            .collect();
+        self.graph.nodes.push(NodeData {
+            op,
+            name: None,
+            operands: operands.into(),
+            results,
+        });
         node
     }
 
-    /// Adds a copy of another graph's node, with its names, that reads `operands`. Fails as [`Self::node`] does.
-    pub fn copy_node(&mut self, source: &Graph, node: NodeId, operands: &[ValueId]) -> Result<NodeId> {
+    /// Adds a copy of another graph's node, with its names, that reads `operands`. Fails as
+    /// [`Self::node`] does.
+    pub fn copy_node(
+        &mut self,
+        source: &Graph,
+        node: NodeId,
+        operands: &[ValueId],
+    ) -> Result<NodeId> {
         let original = &source.nodes[node.index()];
-        let copy = self.node(original.op.clone(), operands).map_err(|error| error.at(source.describe(node)))?;
+        let copy = self
+            .node(original.op.clone(), operands)
+            .map_err(|error| error.at(source.describe(node)))?;
         self.graph.nodes[copy.index()].name = original.name.clone();
-        for (new, old) in self.graph.nodes[copy.index()].results.iter().zip(&original.results) {
+        for (new, old) in self.graph.nodes[copy.index()]
+            .results
+            .iter()
+            .zip(&original.results)
+        {
             self.graph.values[new.index()].name = source.values[old.index()].name.clone();
         }
         Ok(copy)
@@ -147,19 +198,30 @@ impl Builder {
     /// Gives a node that has no name that of another graph's node.
     pub(crate) fn inherit_node_name(&mut self, node: NodeId, source: &Graph, original: NodeId) {
         let name = &mut self.graph.nodes[node.index()].name;
-        *name = name.take().or_else(|| source.nodes[original.index()].name.clone());
+        *name = name
+            .take()
+            .or_else(|| source.nodes[original.index()].name.clone());
     }
 
     /// Gives a value that has no name that of another graph's value.
     pub(crate) fn inherit_value_name(&mut self, value: ValueId, source: &Graph, original: ValueId) {
         let name = &mut self.graph.values[value.index()].name;
-        *name = name.take().or_else(|| source.values[original.index()].name.clone());
+        *name = name
+            .take()
+            .or_else(|| source.values[original.index()].name.clone());
     }
 
     /// The graph, if each named symbol in it is the size of some input's axis.
     pub fn finish(self) -> Result<Graph> {
         let graph = self.graph;
-        let input_dims = || graph.signature.inputs.iter().filter_map(|port| port.ty().shape()).flatten();
+        let input_dims = || {
+            graph
+                .signature
+                .inputs
+                .iter()
+                .filter_map(|port| port.ty().shape())
+                .flatten()
+        };
         let given: BTreeSet<&Symbol> = input_dims().filter_map(Dim::as_symbol).collect();
         let listed = graph.nodes.iter().flat_map(|node| match &node.op {
             Op::Dims(dims) => dims.elements(),
@@ -174,13 +236,18 @@ impl Builder {
             });
         }
         match missing {
-            Some(symbol) => Err(invalid!("no input has an axis of size {symbol}, so nothing says what it is")),
+            Some(symbol) => Err(invalid!(
+                "no input has an axis of size {symbol}, so nothing says what it is"
+            )),
             None => Ok(graph),
         }
     }
 
     fn check_exists(&self, value: ValueId) -> Result<()> {
-        ensure!(value.index() < self.graph.values.len(), "{value:?} is not a value of this graph");
+        ensure!(
+            value.index() < self.graph.values.len(),
+            "{value:?} is not a value of this graph"
+        );
         Ok(())
     }
 
@@ -192,7 +259,13 @@ impl Builder {
             self.data_symbols += 1;
             Symbol::from_data(self.data_symbols).into()
         });
-        self.graph.values.push(ValueData { fact, name: None, producer, readers: Default::default(), is_output: false });
+        self.graph.values.push(ValueData {
+            fact,
+            name: None,
+            producer,
+            readers: Default::default(),
+            is_output: false,
+        });
         ValueId(self.graph.values.len() as u32 - 1)
     }
 }
@@ -200,8 +273,16 @@ impl Builder {
 fn check_shape(ty: &Type) -> Result<()> {
     let shape = ty.shape().unwrap_or_default();
     if shape.len() > HIGHEST_RANK {
-        return Err(Error::TooLarge(format!("rank {} exceeds the highest, {HIGHEST_RANK}", shape.len())));
+        return Err(Error::TooLarge(format!(
+            "rank {} exceeds the highest, {HIGHEST_RANK}",
+            shape.len()
+        )));
     }
-    ensure!(!shape.iter().any(|dim| dim.fixed().is_some_and(i64::is_negative)), "{ty} has a negative size");
+    ensure!(
+        !shape
+            .iter()
+            .any(|dim| dim.fixed().is_some_and(i64::is_negative)),
+        "{ty} has a negative size"
+    );
     Ok(())
 }

@@ -14,7 +14,10 @@ impl Copies {
     pub(crate) fn start(source: &Graph, size: impl Fn(&Dim) -> Dim) -> Result<(Self, Builder)> {
         let (mut copies, mut builder) = (Self::new(source), Builder::new());
         for (port, &input) in source.signature.inputs.iter().zip(&source.inputs) {
-            copies.set(input, builder.input(port.name(), port.ty().clone().map_dims(|_, dim| size(dim)))?);
+            copies.set(
+                input,
+                builder.input(port.name(), port.ty().clone().map_dims(|_, dim| size(dim)))?,
+            );
         }
         Ok((copies, builder))
     }
@@ -33,8 +36,13 @@ impl Copies {
 
     /// Gives the copy the outputs of `source`.
     pub(crate) fn finish(&self, source: &Graph, mut builder: Builder) -> Result<Graph> {
-        source.signature.folded_inputs().for_each(|name| builder.folded_input(name));
-        source.named_outputs().try_for_each(|(port, value)| builder.output(port.name(), self.get(value)))?;
+        source
+            .signature
+            .folded_inputs()
+            .for_each(|name| builder.folded_input(name));
+        source
+            .named_outputs()
+            .try_for_each(|(port, value)| builder.output(port.name(), self.get(value)))?;
         builder.finish()
     }
 }

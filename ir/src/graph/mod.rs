@@ -59,8 +59,8 @@ struct ValueData {
     is_output: bool,
 }
 
-/// A typed, acyclic dataflow graph. It is closed: it reads nothing but its inputs, whose shapes give each of its
-/// named symbols a size. Clones share their weights.
+/// A typed, acyclic dataflow graph. It is closed: it reads nothing but its inputs, whose shapes
+/// give each of its named symbols a size. Clones share their weights.
 ///
 /// Methods panic if given an id from another graph.
 #[derive(Clone, Debug)]
@@ -74,12 +74,16 @@ pub struct Graph {
 
 impl Graph {
     /// Every node, each after those whose results it reads.
-    pub fn nodes(&self) -> impl DoubleEndedIterator<Item = NodeId> + ExactSizeIterator + Clone + use<> {
+    pub fn nodes(
+        &self,
+    ) -> impl DoubleEndedIterator<Item = NodeId> + ExactSizeIterator + Clone + use<> {
         (0..self.nodes.len() as u32).map(NodeId)
     }
 
     /// Every value.
-    pub fn values(&self) -> impl DoubleEndedIterator<Item = ValueId> + ExactSizeIterator + Clone + use<> {
+    pub fn values(
+        &self,
+    ) -> impl DoubleEndedIterator<Item = ValueId> + ExactSizeIterator + Clone + use<> {
         (0..self.values.len() as u32).map(ValueId)
     }
 
@@ -88,7 +92,8 @@ impl Graph {
         &self.inputs
     }
 
-    /// The graph's outputs, in the order of its signature. A value may be listed twice, and may be an input.
+    /// The graph's outputs, in the order of its signature. A value may be listed twice, and may be
+    /// an input.
     pub fn outputs(&self) -> &[ValueId] {
         &self.outputs
     }
@@ -100,7 +105,10 @@ impl Graph {
 
     /// Each output with its name and type.
     pub fn named_outputs(&self) -> impl Iterator<Item = (&Port, ValueId)> {
-        self.signature.outputs.iter().zip(self.outputs.iter().copied())
+        self.signature
+            .outputs
+            .iter()
+            .zip(self.outputs.iter().copied())
     }
 
     /// What the node does.
@@ -130,7 +138,8 @@ impl Graph {
 
     /// What a node goes by: its name, or else its first result's.
     pub fn label(&self, node: NodeId) -> Option<&str> {
-        self.node_name(node).or_else(|| self.value_name(*self.results(node).first()?))
+        self.node_name(node)
+            .or_else(|| self.value_name(*self.results(node).first()?))
     }
 
     /// The node as an error message names it, such as `Conv "stem"`.
@@ -153,7 +162,8 @@ impl Graph {
 
     /// The operator that gives the value, with its operands; `None` for an input.
     pub fn definition(&self, value: ValueId) -> Option<(&Op, &[ValueId])> {
-        self.producer(value).map(|node| (self.op(node), self.operands(node)))
+        self.producer(value)
+            .map(|node| (self.op(node), self.operands(node)))
     }
 
     /// The nodes that read the value, in order, each once.
@@ -186,18 +196,25 @@ impl Graph {
     pub fn constant_bytes(&self) -> usize {
         let (mut pending, mut lengths) = (vec![self], HashMap::new());
         while let Some(graph) = pending.pop() {
-            pending.extend(graph.nodes().flat_map(|node| graph.op(node).bodies()).map(|body| &**body));
+            pending.extend(
+                graph
+                    .nodes()
+                    .flat_map(|node| graph.op(node).bodies())
+                    .map(|body| &**body),
+            );
             let constants = graph.values().filter_map(|value| graph.constant(value));
             lengths.extend(constants.map(|constant| (constant.identity(), constant.byte_length())));
         }
         lengths.into_values().fold(0, usize::saturating_add)
     }
 
-    /// Moves a constant out, and leaves one of the same type that cannot be read. A backend that takes each weight
-    /// as it packs it never holds two copies of the model.
+    /// Moves a constant out, and leaves one of the same type that cannot be read. A backend that
+    /// takes each weight as it packs it never holds two copies of the model.
     pub fn take_constant(&mut self, value: ValueId) -> Option<Constant> {
         let node = self.producer(value)?;
-        let Op::Constant(constant) = &mut self.nodes[node.index()].op else { return None };
+        let Op::Constant(constant) = &mut self.nodes[node.index()].op else {
+            return None;
+        };
         Some(std::mem::replace(constant, constant.hollow()))
     }
 }

@@ -47,7 +47,11 @@ impl Builder {
 
     /// Converts the elements, unless they already have that type.
     pub fn cast(&mut self, x: ValueId, to: DType) -> Result<ValueId> {
-        if self.fact(x).dtype() == to { Ok(x) } else { self.add(Op::Cast(Cast::to(to)), &[x]) }
+        if self.fact(x).dtype() == to {
+            Ok(x)
+        } else {
+            self.add(Op::Cast(Cast::to(to)), &[x])
+        }
     }
 
     /// Multiplies matrices, as NumPy's `matmul` does.
@@ -79,13 +83,30 @@ impl Builder {
     }
 
     /// Keeps `start..end` of one axis.
-    pub fn slice(&mut self, x: ValueId, axis: i64, start: impl Into<Dim>, end: impl Into<Dim>) -> Result<ValueId> {
-        let operands = [x, self.dims(&[start.into()])?, self.dims(&[end.into()])?, self.ints(&[axis])?];
+    pub fn slice(
+        &mut self,
+        x: ValueId,
+        axis: i64,
+        start: impl Into<Dim>,
+        end: impl Into<Dim>,
+    ) -> Result<ValueId> {
+        let operands = [
+            x,
+            self.dims(&[start.into()])?,
+            self.dims(&[end.into()])?,
+            self.ints(&[axis])?,
+        ];
         self.add(Op::Slice, &operands)
     }
 
     /// Reduces these axes.
-    pub fn reduce(&mut self, op: ReduceOp, x: ValueId, axes: &[i64], keep_dims: bool) -> Result<ValueId> {
+    pub fn reduce(
+        &mut self,
+        op: ReduceOp,
+        x: ValueId,
+        axes: &[i64],
+        keep_dims: bool,
+    ) -> Result<ValueId> {
         let axes = self.ints(axes)?;
         self.add(Op::Reduce(Reduce::new(op, keep_dims)), &[x, axes])
     }

@@ -3,7 +3,8 @@ use crate::error::Result;
 use crate::{Bindings, Dim, Op};
 
 impl Graph {
-    /// The same graph, node for node, with these symbols set. Other symbols stay, as do those of nested graphs.
+    /// The same graph, node for node, with these symbols set. Other symbols stay, as do those of
+    /// nested graphs.
     ///
     /// The error names a node that cannot work at these sizes.
     pub fn with_sizes(&self, sizes: &Bindings) -> Result<Self> {
@@ -15,7 +16,8 @@ impl Graph {
                 other => other.clone(),
             };
             let copy = builder.node(op, &copies.of(self.operands(node)));
-            let copy = copy.map_err(|error| error.at(format_args!("{} where {sizes}", self.describe(node))))?;
+            let copy = copy
+                .map_err(|error| error.at(format_args!("{} where {sizes}", self.describe(node))))?;
             builder.inherit_node_name(copy, self, node);
             for (position, &old) in self.results(node).iter().enumerate() {
                 let new = builder.graph().results(copy)[position];

@@ -1,4 +1,5 @@
-//! The text form, for people and for tests: a line for each node, with short constants written where they are read.
+//! The text form, for people and for tests: a line for each node, with short constants written
+//! where they are read.
 
 use std::fmt;
 
@@ -27,7 +28,12 @@ fn write_graph(f: &mut fmt::Formatter<'_>, graph: &Graph, indent: &str) -> fmt::
     let mut spellings = vec![String::new(); graph.values.len()];
     for (port, input) in graph.signature.inputs.iter().zip(&graph.inputs) {
         spellings[input.index()] = format!("%{}", Symbol::named(port.name()));
-        writeln!(f, "{indent}input {}: {}", spellings[input.index()], port.ty())?;
+        writeln!(
+            f,
+            "{indent}input {}: {}",
+            spellings[input.index()],
+            port.ty()
+        )?;
     }
     let mut numbers = 0..;
     for node in graph.nodes() {
@@ -40,11 +46,21 @@ fn write_graph(f: &mut fmt::Formatter<'_>, graph: &Graph, indent: &str) -> fmt::
             spellings[result.index()] = format!("%{number}");
         }
         let spell = |value: ValueId| spellings[value.index()].clone();
-        let (names, operands) = (list("", results, spell), list(" ", graph.operands(node), spell));
+        let (names, operands) = (
+            list("", results, spell),
+            list(" ", graph.operands(node), spell),
+        );
         let types = list(": ", results, |value| graph.fact(value).ty().to_string());
         let equals = if results.is_empty() { "" } else { " = " };
-        let label = graph.label(node).map(|label| format!("  // {label:?}")).unwrap_or_default();
-        writeln!(f, "{indent}{names}{equals}{}{operands}{types}{label}", operator(graph.op(node)))?;
+        let label = graph
+            .label(node)
+            .map(|label| format!("  // {label:?}"))
+            .unwrap_or_default();
+        writeln!(
+            f,
+            "{indent}{names}{equals}{}{operands}{types}{label}",
+            operator(graph.op(node))
+        )?;
         for body in graph.op(node).bodies() {
             writeln!(f, "{indent}{{")?;
             write_graph(f, body, &format!("{indent}  "))?;
@@ -52,13 +68,22 @@ fn write_graph(f: &mut fmt::Formatter<'_>, graph: &Graph, indent: &str) -> fmt::
         }
     }
     graph.named_outputs().try_for_each(|(port, value)| {
-        writeln!(f, "{indent}output {} = {}", Symbol::named(port.name()), spellings[value.index()])
+        writeln!(
+            f,
+            "{indent}output {} = {}",
+            Symbol::named(port.name()),
+            spellings[value.index()]
+        )
     })
 }
 
 fn list(lead: &str, values: &[ValueId], spell: impl Fn(ValueId) -> String) -> String {
     let spelled: Vec<String> = values.iter().map(|&value| spell(value)).collect();
-    if values.is_empty() { String::new() } else { format!("{lead}{}", spelled.join(", ")) }
+    if values.is_empty() {
+        String::new()
+    } else {
+        format!("{lead}{}", spelled.join(", "))
+    }
 }
 
 /// The elements of a node that is a short scalar or vector.
@@ -70,14 +95,22 @@ pub(super) fn literal(graph: &Graph, node: NodeId) -> Option<String> {
             if tensor.len() > MOST_INLINE_ELEMENTS || tensor.shape().len() > 1 {
                 return None;
             }
-            (format!("{tensor:?}").split_once("] ")?.1.to_owned(), tensor.shape().len())
+            (
+                format!("{tensor:?}").split_once("] ")?.1.to_owned(),
+                tensor.shape().len(),
+            )
         }
         _ => return None,
     };
-    Some(if rank == 0 { listed[1..listed.len() - 1].to_owned() } else { listed })
+    Some(if rank == 0 {
+        listed[1..listed.len() - 1].to_owned()
+    } else {
+        listed
+    })
 }
 
-/// The operator's name with its attributes, which come from its `Debug` form so that a new operator needs no line here.
+/// The operator's name with its attributes, which come from its `Debug` form so that a new operator
+/// needs no line here.
 pub(super) fn operator(op: &Op) -> String {
     match op {
         Op::Unary(function) => format!("{function:?}"),
@@ -87,12 +120,20 @@ pub(super) fn operator(op: &Op) -> String {
         Op::MatMul(matmul) if !matmul.transpose_b => op.name().to_owned(),
         Op::Constant(constant) => {
             let described = format!("{constant:?}");
-            format!("Constant{}", described.split_once("] ").map(|(_, list)| format!(" {list}")).unwrap_or_default())
+            format!(
+                "Constant{}",
+                described
+                    .split_once("] ")
+                    .map(|(_, list)| format!(" {list}"))
+                    .unwrap_or_default()
+            )
         }
         _ => {
             let described = format!("{op:?}");
             match described.find('{').zip(described.rfind('}')) {
-                Some((open, close)) if open < close => format!("{} {}", op.name(), &described[open..=close]),
+                Some((open, close)) if open < close => {
+                    format!("{} {}", op.name(), &described[open..=close])
+                }
                 _ => described,
             }
         }

@@ -6,33 +6,60 @@ use crate::{DType, Dim, Fact, TensorType};
 pub fn unary(op: UnaryOp, x: &Fact) -> Result<Fact> {
     let dtype = match op {
         UnaryOp::Not => {
-            ensure!(x.dtype() == DType::Bool, "Not needs bool, but got {}", x.dtype());
+            ensure!(
+                x.dtype() == DType::Bool,
+                "Not needs bool, but got {}",
+                x.dtype()
+            );
             DType::Bool
         }
         UnaryOp::IsNan => {
-            ensure!(x.dtype().is_float(), "IsNan needs floats, but got {}", x.dtype());
+            ensure!(
+                x.dtype().is_float(),
+                "IsNan needs floats, but got {}",
+                x.dtype()
+            );
             DType::Bool
         }
         UnaryOp::Abs | UnaryOp::Neg | UnaryOp::Sign | UnaryOp::Relu => expect_number(x.dtype())?,
         _ => expect_float(x.dtype())?,
     };
-    Ok(combine(tensor_type(dtype, x.shape()), [x], |[x]| match op {
-        UnaryOp::Neg => x * -1,
-        UnaryOp::Abs => x.greater(&(x * -1)),
-        UnaryOp::Not => Dim::from(1) - x,
-        _ => Dim::UNKNOWN,
-    }))
+    Ok(combine(
+        tensor_type(dtype, x.shape()),
+        [x],
+        |[x]| match op {
+            UnaryOp::Neg => x * -1,
+            UnaryOp::Abs => x.greater(&(x * -1)),
+            UnaryOp::Not => Dim::from(1) - x,
+            _ => Dim::UNKNOWN,
+        },
+    ))
 }
 
 pub fn binary(op: BinaryOp, a: &Fact, b: &Fact) -> Result<Fact> {
-    let dtype = if op == BinaryOp::Pow { expect_number(b.dtype()).and(Ok(a.dtype()))? } else { same_dtype(&[a, b])? };
+    let dtype = if op == BinaryOp::Pow {
+        expect_number(b.dtype()).and(Ok(a.dtype()))?
+    } else {
+        same_dtype(&[a, b])?
+    };
     let is_logical = matches!(op, BinaryOp::And | BinaryOp::Or | BinaryOp::Xor);
     let is_shift = matches!(op, BinaryOp::ShiftLeft | BinaryOp::ShiftRight);
-    ensure!(!((is_logical || is_shift) && dtype.is_float()), "{} needs bool or integers, but got {dtype}", op.name());
+    ensure!(
+        !((is_logical || is_shift) && dtype.is_float()),
+        "{} needs bool or integers, but got {dtype}",
+        op.name()
+    );
     if !(dtype == DType::Bool && (is_logical || op == BinaryOp::Equal)) {
         expect_number(dtype)?;
     }
-    let ty = tensor_type(if op.is_comparison() { DType::Bool } else { dtype }, common_shape(&[a, b])?);
+    let ty = tensor_type(
+        if op.is_comparison() {
+            DType::Bool
+        } else {
+            dtype
+        },
+        common_shape(&[a, b])?,
+    );
     if is_logical && dtype != DType::Bool {
         return Ok(ty.into());
     }
@@ -61,17 +88,29 @@ fn symbolic(op: BinaryOp, a: &Dim, b: &Dim) -> Dim {
 }
 
 fn truth(always: bool, never: bool) -> Dim {
-    if always || never { i64::from(always).into() } else { Dim::UNKNOWN }
+    if always || never {
+        i64::from(always).into()
+    } else {
+        Dim::UNKNOWN
+    }
 }
 
 pub fn select(condition: &Fact, a: &Fact, b: &Fact) -> Result<Fact> {
-    ensure!(condition.dtype() == DType::Bool, "the condition must be bool, not {}", condition.dtype());
+    ensure!(
+        condition.dtype() == DType::Bool,
+        "the condition must be bool, not {}",
+        condition.dtype()
+    );
     let ty = tensor_type(same_dtype(&[a, b])?, common_shape(&[condition, a, b])?);
-    Ok(combine(ty, [condition, a, b], |[condition, a, b]| match condition.fixed() {
-        Some(0) => b.clone(),
-        Some(_) => a.clone(),
-        None => Dim::UNKNOWN,
-    }))
+    Ok(combine(
+        ty,
+        [condition, a, b],
+        |[condition, a, b]| match condition.fixed() {
+            Some(0) => b.clone(),
+            Some(_) => a.clone(),
+            None => Dim::UNKNOWN,
+        },
+    ))
 }
 
 pub fn cast(to: DType, x: &Fact) -> Fact {
@@ -82,21 +121,50 @@ pub fn cast(to: DType, x: &Fact) -> Fact {
 }
 
 pub fn bit_cast(to: DType, x: &Fact) -> Result<Fact> {
-    ensure!(to.bits() == x.dtype().bits(), "{} and {to} differ in width", x.dtype());
+    ensure!(
+        to.bits() == x.dtype().bits(),
+        "{} and {to} differ in width",
+        x.dtype()
+    );
     Ok(tensor_type(to, x.shape()).into())
 }
 
 fn common_shape(operands: &[&Fact]) -> Result<Option<Vec<Dim>>> {
-    let Some(shapes) = operands.iter().map(|x| x.shape()).collect::<Option<Vec<_>>>() else { return Ok(None) };
-    shapes.into_iter().try_fold(Vec::new(), |common, shape| broadcast(&common, shape)).map(Some)
+    let Some(shapes) = operands
+        .iter()
+        .map(|x| x.shape())
+        .collect::<Option<Vec<_>>>()
+    else {
+        return Ok(None);
+    };
+    shapes
+        .into_iter()
+        .try_fold(Vec::new(), |common, shape| broadcast(&common, shape))
+        .map(Some)
 }
 
-/// Follows the elements through `function`, where each operand has one of them or as many as the result.
-fn combine<const N: usize>(ty: TensorType, operands: [&Fact; N], function: impl Fn([&Dim; N]) -> Dim) -> Fact {
-    let elements = operands.iter().map(|x| x.elements()).collect::<Option<Vec<_>>>().and_then(|lists| {
-        let count = ty.shape()?.iter().product::<Dim>().size()?;
-        let element = |i: usize| function(std::array::from_fn(|k| &lists[k][i.min(lists[k].len() - 1)]));
-        lists.iter().all(|list| list.len() == 1 || list.len() == count).then(|| (0..count).map(element).collect())
-    });
+/// Follows the elements through `function`, where each operand has one of them or as many as the
+/// result.
+fn combine<const N: usize>(
+    ty: TensorType,
+    operands: [&Fact; N],
+    function: impl Fn([&Dim; N]) -> Dim,
+) -> Fact {
+    let elements = operands
+        .iter()
+        .map(|x| x.elements())
+        .collect::<Option<Vec<_>>>()
+        .and_then(|lists| {
+            let count = ty.shape()?.iter().product::<Dim>().size()?;
+            let element = |i: usize| {
+                function(std::array::from_fn(|k| {
+                    &lists[k][i.min(lists[k].len() - 1)]
+                }))
+            };
+            lists
+                .iter()
+                .all(|list| list.len() == 1 || list.len() == count)
+                .then(|| (0..count).map(element).collect())
+        });
     Fact::with_elements(ty, elements)
 }

@@ -1,7 +1,7 @@
 //! Type rules: from what is known of a node's operands to what is known of its results.
 //!
-//! A rule refuses what can never be right and accepts what may be, so whoever runs a graph with symbolic sizes still
-//! has to check. Given concrete operands, a rule is that check.
+//! A rule refuses what can never be right and accepts what may be, so whoever runs a graph with
+//! symbolic sizes still has to check. Given concrete operands, a rule is that check.
 
 mod containers;
 mod elementwise;
@@ -28,9 +28,16 @@ impl Op {
     /// What is known of the results, or why the operands do not suit this operator.
     pub fn infer(&self, operands: &[&Fact]) -> Result<Vec<Fact>> {
         let arity = self.arity();
-        ensure!(arity.contains(&operands.len()), "{} cannot take {} operands", self.name(), operands.len());
+        ensure!(
+            arity.contains(&operands.len()),
+            "{} cannot take {} operands",
+            self.name(),
+            operands.len()
+        );
         if self.takes_only_tensors() {
-            operands.iter().try_for_each(|operand| operand.ty().tensor().map(drop))?;
+            operands
+                .iter()
+                .try_for_each(|operand| operand.ty().tensor().map(drop))?;
         }
         let result = match self {
             Self::Constant(constant) => constant_fact(constant)?,
@@ -43,7 +50,9 @@ impl Op {
             Self::BitCast(to) => elementwise::bit_cast(*to, operands[0])?,
             Self::Shape => reshaping::shape(operands[0]),
             Self::Range => indexing::range(operands)?,
-            Self::Reshape { zero_copies } => reshaping::reshape(operands[0], operands[1], *zero_copies)?,
+            Self::Reshape { zero_copies } => {
+                reshaping::reshape(operands[0], operands[1], *zero_copies)?
+            }
             Self::Flatten { axis } => reshaping::flatten(operands[0], *axis)?,
             Self::Squeeze => reshaping::squeeze(operands[0], operands.get(1).copied())?,
             Self::Unsqueeze => reshaping::unsqueeze(operands[0], operands[1])?,
@@ -52,7 +61,9 @@ impl Op {
             Self::Slice => indexing::slice(operands[0], &operands[1..])?,
             Self::Concat { axis } => indexing::concat(operands, *axis)?,
             Self::Gather { axis } => indexing::gather(operands[0], operands[1], *axis)?,
-            Self::GatherNd { batch_dims } => indexing::gather_nd(operands[0], operands[1], *batch_dims)?,
+            Self::GatherNd { batch_dims } => {
+                indexing::gather_nd(operands[0], operands[1], *batch_dims)?
+            }
             Self::Reduce(reduce) => network::reduce(reduce, operands[0], operands.get(1).copied())?,
             Self::MatMul(matmul) => network::matmul(matmul, operands[0], operands[1])?,
             Self::Conv(conv) => network::conv(conv, operands)?,
@@ -66,13 +77,19 @@ impl Op {
             Self::Dequantize(quantization) => quantized::dequantize(quantization, operands)?,
             Self::DynamicQuantize => return network::dynamic_quantize(operands[0]),
             Self::If { then, otherwise } => return nested::branch(then, otherwise, operands),
-            Self::GatherElements { axis } => indexing::gather_elements(operands[0], operands[1], *axis)?,
-            Self::ScatterElements { axis, combine } => {
-                indexing::scatter(operands, *combine, indexing::gather_elements(operands[0], operands[1], *axis)?)?
+            Self::GatherElements { axis } => {
+                indexing::gather_elements(operands[0], operands[1], *axis)?
             }
-            Self::ScatterNd { combine } => {
-                indexing::scatter(operands, *combine, indexing::gather_nd(operands[0], operands[1], 0)?)?
-            }
+            Self::ScatterElements { axis, combine } => indexing::scatter(
+                operands,
+                *combine,
+                indexing::gather_elements(operands[0], operands[1], *axis)?,
+            )?,
+            Self::ScatterNd { combine } => indexing::scatter(
+                operands,
+                *combine,
+                indexing::gather_nd(operands[0], operands[1], 0)?,
+            )?,
             Self::Pad(mode) => reshaping::pad(*mode, operands)?,
             Self::Tile => reshaping::tile(operands[0], operands[1])?,
             Self::ArgExtreme { axis, .. } => ordering::arg_extreme(operands[0], *axis)?,
@@ -102,24 +119,45 @@ impl Op {
     fn arity(&self) -> RangeInclusive<usize> {
         match self {
             Self::Constant(_) | Self::Dims(_) => 0..=0,
-            Self::Identity | Self::Unary(_) | Self::Cast(_) | Self::Shape | Self::Flatten { .. } => 1..=1,
-            Self::Transpose(_) | Self::Pool(_) | Self::Softmax { .. } | Self::DynamicQuantize | Self::Probe(_) => 1..=1,
+            Self::Identity
+            | Self::Unary(_)
+            | Self::Cast(_)
+            | Self::Shape
+            | Self::Flatten { .. } => 1..=1,
+            Self::Transpose(_)
+            | Self::Pool(_)
+            | Self::Softmax { .. }
+            | Self::DynamicQuantize
+            | Self::Probe(_) => 1..=1,
             Self::Squeeze | Self::Reduce(_) | Self::RmsNorm(_) => 1..=2,
             Self::LayerNorm(_) => 1..=3,
             Self::Concat { .. } | Self::If { .. } => 1..=usize::MAX,
-            Self::Binary(_) | Self::Reshape { .. } | Self::Unsqueeze | Self::Expand | Self::MatMul(_) => 2..=2,
+            Self::Binary(_)
+            | Self::Reshape { .. }
+            | Self::Unsqueeze
+            | Self::Expand
+            | Self::MatMul(_) => 2..=2,
             Self::Gather { .. } | Self::GatherNd { .. } => 2..=2,
             Self::Conv(_) => 2..=3,
             Self::Where | Self::Range | Self::Quantize(_) | Self::Dequantize(_) => 3..=3,
             Self::Attention(_) => 3..=4,
             Self::Slice => 3..=5,
             Self::MatMulInteger | Self::ConvInteger(_) => 4..=4,
-            Self::BitCast(_) | Self::ArgExtreme { .. } | Self::Unique { .. } | Self::NonZero | Self::Det => 1..=1,
+            Self::BitCast(_)
+            | Self::ArgExtreme { .. }
+            | Self::Unique { .. }
+            | Self::NonZero
+            | Self::Det => 1..=1,
             Self::Optional(OptionalOp::Empty(_)) => 0..=0,
             Self::ArgMaxPool { .. } | Self::Random(_) | Self::Optional(_) => 1..=1,
-            Self::GatherElements { .. } | Self::Tile | Self::TopK { .. } | Self::GridSample(_) => 2..=2,
+            Self::GatherElements { .. } | Self::Tile | Self::TopK { .. } | Self::GridSample(_) => {
+                2..=2
+            }
             Self::Cumulate(_) | Self::Sequence(SequenceOp::At) => 2..=2,
-            Self::ConvTranspose(_) | Self::Resize(_) | Self::Dft { .. } | Self::Sequence(SequenceOp::Insert) => 2..=3,
+            Self::ConvTranspose(_)
+            | Self::Resize(_)
+            | Self::Dft { .. }
+            | Self::Sequence(SequenceOp::Insert) => 2..=3,
             Self::ScatterElements { .. } | Self::ScatterNd { .. } | Self::RoiPool(_) => 3..=3,
             Self::Pad(_) => 3..=4,
             Self::NonMaxSuppression { .. } => 4..=5,
@@ -139,8 +177,13 @@ fn constant_fact(constant: &Constant) -> Result<Fact> {
     })
 }
 
-fn tensor_type(dtype: DType, shape: Option<impl IntoIterator<Item = impl Into<Dim>>>) -> TensorType {
-    shape.map_or(TensorType::unranked(dtype), |shape| TensorType::new(dtype, shape))
+fn tensor_type(
+    dtype: DType,
+    shape: Option<impl IntoIterator<Item = impl Into<Dim>>>,
+) -> TensorType {
+    shape.map_or(TensorType::unranked(dtype), |shape| {
+        TensorType::new(dtype, shape)
+    })
 }
 
 /// A tensor of which only the rank may be known.
@@ -156,7 +199,10 @@ fn like(x: &Fact) -> Fact {
 
 /// Whether `x` may have exactly one element.
 fn is_single(x: &Fact) -> bool {
-    x.shape().unwrap_or_default().iter().all(|size| size.fixed().is_none_or(|size| size == 1))
+    x.shape()
+        .unwrap_or_default()
+        .iter()
+        .all(|size| size.fixed().is_none_or(|size| size == 1))
 }
 
 fn expect_single(what: &str, x: &Fact) -> Result<()> {
@@ -166,46 +212,75 @@ fn expect_single(what: &str, x: &Fact) -> Result<()> {
 
 /// The shape of an operand that must have this rank.
 fn ranked(what: &str, x: &Fact, rank: usize) -> Result<Vec<Dim>> {
-    ensure!(x.rank().is_none_or(|own| own == rank), "{what} must have rank {rank}, but is {}", x.ty());
-    Ok(x.shape().map_or_else(|| vec![Dim::UNKNOWN; rank], <[Dim]>::to_vec))
+    ensure!(
+        x.rank().is_none_or(|own| own == rank),
+        "{what} must have rank {rank}, but is {}",
+        x.ty()
+    );
+    Ok(x.shape()
+        .map_or_else(|| vec![Dim::UNKNOWN; rank], <[Dim]>::to_vec))
 }
 
 fn expect_shape(what: &str, x: &Fact, shape: &[Dim]) -> Result<()> {
-    let agrees =
-        |own: &[Dim]| own.len() == shape.len() && own.iter().zip(shape).all(|(a, b)| unify(what, a, b).is_ok());
-    ensure!(x.shape().is_none_or(agrees), "{what} must have shape {shape:?}, but is {}", x.ty());
+    let agrees = |own: &[Dim]| {
+        own.len() == shape.len()
+            && own
+                .iter()
+                .zip(shape)
+                .all(|(a, b)| unify(what, a, b).is_ok())
+    };
+    ensure!(
+        x.shape().is_none_or(agrees),
+        "{what} must have shape {shape:?}, but is {}",
+        x.ty()
+    );
     Ok(())
 }
 
 fn same_dtype(operands: &[&Fact]) -> Result<DType> {
     let dtype = operands[0].dtype();
     match operands.iter().find(|other| other.dtype() != dtype) {
-        Some(other) => Err(invalid!("operands must have one element type, but are {dtype} and {}", other.dtype())),
+        Some(other) => Err(invalid!(
+            "operands must have one element type, but are {dtype} and {}",
+            other.dtype()
+        )),
         None => Ok(dtype),
     }
 }
 
-/// Floats narrower than 16 bits and integers narrower than 8 are for storage: they can be moved and converted only.
+/// Floats narrower than 16 bits and integers narrower than 8 are for storage: they can be moved and
+/// converted only.
 fn is_arithmetic(dtype: DType) -> bool {
     (dtype.is_float() && dtype.bits() >= 16) || (dtype.is_integer() && dtype.bits() >= 8)
 }
 
 fn expect_number(dtype: DType) -> Result<DType> {
-    ensure!(is_arithmetic(dtype), "cannot compute with elements of type {dtype}");
+    ensure!(
+        is_arithmetic(dtype),
+        "cannot compute with elements of type {dtype}"
+    );
     Ok(dtype)
 }
 
 fn expect_float(dtype: DType) -> Result<DType> {
-    ensure!(dtype.is_float() && is_arithmetic(dtype), "needs floats of 16 bits or more, but got {dtype}");
+    ensure!(
+        dtype.is_float() && is_arithmetic(dtype),
+        "needs floats of 16 bits or more, but got {dtype}"
+    );
     Ok(dtype)
 }
 
 fn expect_indices(what: &str, indices: &Fact) -> Result<()> {
-    ensure!(matches!(indices.dtype(), DType::I64 | DType::I32), "{what} must be i64 or i32, not {}", indices.dtype());
+    ensure!(
+        matches!(indices.dtype(), DType::I64 | DType::I32),
+        "{what} must be i64 or i32, not {}",
+        indices.dtype()
+    );
     Ok(())
 }
 
-/// The length of an operand that lists sizes or axes, if it is known. Exporters also write a scalar for a list of one.
+/// The length of an operand that lists sizes or axes, if it is known. Exporters also write a scalar
+/// for a list of one.
 fn list_length(what: &str, list: &Fact) -> Result<Option<usize>> {
     expect_indices(what, list)?;
     match list.shape() {
@@ -218,16 +293,24 @@ fn list_length(what: &str, list: &Fact) -> Result<Option<usize>> {
 
 /// The one size that two must both be, in its more definite form.
 fn unify(what: &str, a: &Dim, b: &Dim) -> Result<Dim> {
-    ensure!(!a.is_below(b) && !b.is_below(a), "{what} must agree, but are {a} and {b}");
-    let prefer_b = a.fixed().is_none() && (b.fixed().is_some() || (!a.follows_from_inputs() && !b.is_unknown()));
+    ensure!(
+        !a.is_below(b) && !b.is_below(a),
+        "{what} must agree, but are {a} and {b}"
+    );
+    let prefer_b = a.fixed().is_none()
+        && (b.fixed().is_some() || (!a.follows_from_inputs() && !b.is_unknown()));
     Ok(if prefer_b { b } else { a }.clone())
 }
 
 fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
     let rank = a.len().max(b.len());
     let one = Dim::from(1);
-    let aligned =
-        |shape: &[Dim], axis: usize| (axis + shape.len()).checked_sub(rank).map_or(&one, |k| &shape[k]).clone();
+    let aligned = |shape: &[Dim], axis: usize| {
+        (axis + shape.len())
+            .checked_sub(rank)
+            .map_or(&one, |k| &shape[k])
+            .clone()
+    };
     (0..rank)
         .map(|axis| aligned(a, axis).broadcast(&aligned(b, axis)))
         .collect::<Option<_>>()
@@ -236,10 +319,17 @@ fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
 
 /// Checks that `operand` can broadcast to `shape` without enlarging it.
 fn expect_broadcasts_to(what: &str, operand: &Fact, shape: &[Dim]) -> Result<()> {
-    let Some(own) = operand.shape() else { return Ok(()) };
-    let clashes =
-        |(a, b): (&Dim, &Dim)| a.fixed().is_some_and(|size| size != 1 && b.fixed().is_some_and(|b| b != size));
+    let Some(own) = operand.shape() else {
+        return Ok(());
+    };
+    let clashes = |(a, b): (&Dim, &Dim)| {
+        a.fixed()
+            .is_some_and(|size| size != 1 && b.fixed().is_some_and(|b| b != size))
+    };
     let fits = own.len() <= shape.len() && !own.iter().rev().zip(shape.iter().rev()).any(clashes);
-    ensure!(fits, "{what} of shape {own:?} does not broadcast to {shape:?}");
+    ensure!(
+        fits,
+        "{what} of shape {own:?} does not broadcast to {shape:?}"
+    );
     Ok(())
 }

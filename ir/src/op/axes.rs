@@ -14,7 +14,10 @@ pub fn resolve_axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
     let mut positions = Vec::new();
     for &axis in axes {
         let position = resolve_axis(axis, rank)?;
-        ensure!(!positions.contains(&position), "axis {axis} is listed twice");
+        ensure!(
+            !positions.contains(&position),
+            "axis {axis} is listed twice"
+        );
         positions.push(position);
     }
     Ok(positions)

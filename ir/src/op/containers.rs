@@ -16,8 +16,8 @@ pub enum SequenceOp {
     At,
     /// `(sequence)`: the number of tensors, as an `i64` scalar.
     Length,
-    /// `(x, [lengths])`: `x` cut into parts of the listed lengths, or all of a scalar's length but for the last.
-    /// Without `lengths`, into single slices that lose the axis.
+    /// `(x, [lengths])`: `x` cut into parts of the listed lengths, or all of a scalar's length but
+    /// for the last. Without `lengths`, into single slices that lose the axis.
     Split {
         /// The axis that is cut.
         axis: i64,

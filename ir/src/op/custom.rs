@@ -5,17 +5,18 @@ use std::{fmt, sync::Arc};
 
 use crate::{Fact, Result, Tensor, Value};
 
-/// The type rule and the computation of a user-defined operator. It may be called on several threads at once.
+/// The type rule and the computation of a user-defined operator. It may be called on several
+/// threads at once.
 pub trait CustomOperator: Send + Sync {
-    /// What is known of the results, given what is known of the operands. Sizes may be symbolic, and a size that
-    /// depends on data is [`Dim::UNKNOWN`](crate::Dim::UNKNOWN).
+    /// What is known of the results, given what is known of the operands. Sizes may be symbolic,
+    /// and a size that depends on data is [`Dim::UNKNOWN`](crate::Dim::UNKNOWN).
     fn infer(&self, attributes: &Attributes, operands: &[&Fact]) -> Result<Vec<Fact>>;
 
     /// Computes the results. Those that contradict [`Self::infer`] are refused.
     fn run(&self, attributes: &Attributes, operands: &[Value]) -> Result<Vec<Value>>;
 
-    /// Whether it does more than compute its results from its operands, so that it may be neither removed, merged
-    /// nor computed at load.
+    /// Whether it does more than compute its results from its operands, so that it may be neither
+    /// removed, merged nor computed at load.
     fn has_effect(&self) -> bool {
         false
     }
@@ -57,8 +58,18 @@ struct Definition {
 
 impl Custom {
     /// The operator that models call `name` in `domain`.
-    pub fn new(domain: &str, name: &str, attributes: Attributes, operator: Arc<dyn CustomOperator>) -> Self {
-        Self(Arc::new(Definition { domain: domain.to_owned(), name: name.to_owned(), attributes, operator }))
+    pub fn new(
+        domain: &str,
+        name: &str,
+        attributes: Attributes,
+        operator: Arc<dyn CustomOperator>,
+    ) -> Self {
+        Self(Arc::new(Definition {
+            domain: domain.to_owned(),
+            name: name.to_owned(),
+            attributes,
+            operator,
+        }))
     }
 
     /// The operator's domain.
@@ -85,12 +96,19 @@ impl Custom {
 impl PartialEq for Custom {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0.operator, &other.0.operator)
-            && (self.domain(), self.name(), self.attributes()) == (other.domain(), other.name(), other.attributes())
+            && (self.domain(), self.name(), self.attributes())
+                == (other.domain(), other.name(), other.attributes())
     }
 }
 
 impl fmt::Debug for Custom {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}, {:?}, {:?}", self.domain(), self.name(), self.attributes())
+        write!(
+            f,
+            "{:?}, {:?}, {:?}",
+            self.domain(),
+            self.name(),
+            self.attributes()
+        )
     }
 }

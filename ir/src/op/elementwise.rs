@@ -115,7 +115,8 @@ named_enum! {
 }
 
 named_enum! {
-    /// A function of two elements of one type. Integer arithmetic wraps, and division by zero is an error.
+    /// A function of two elements of one type. Integer arithmetic wraps, and division by zero is an
+    /// error.
     BinaryOp {
         /// `a + b`.
         Add,
@@ -155,7 +156,8 @@ named_enum! {
         Xor,
         /// `a << b` on integers; 0 if `b` is negative or at least the type's width.
         ShiftLeft,
-        /// `a >> b` on integers, keeping the sign; only the sign if `b` is negative or at least the type's width.
+        /// `a >> b` on integers, keeping the sign; only the sign if `b` is negative or at least the
+        /// type's width.
         ShiftRight,
     }
 }
@@ -163,23 +165,37 @@ named_enum! {
 impl BinaryOp {
     /// Whether the result is `bool` whatever the operands are.
     pub fn is_comparison(self) -> bool {
-        matches!(self, Self::Equal | Self::Less | Self::LessOrEqual | Self::Greater | Self::GreaterOrEqual)
+        matches!(
+            self,
+            Self::Equal | Self::Less | Self::LessOrEqual | Self::Greater | Self::GreaterOrEqual
+        )
     }
 
     /// Whether the operands can be swapped.
     pub fn is_commutative(self) -> bool {
-        matches!(self, Self::Add | Self::Mul | Self::Min | Self::Max | Self::Equal | Self::And | Self::Or | Self::Xor)
+        matches!(
+            self,
+            Self::Add
+                | Self::Mul
+                | Self::Min
+                | Self::Max
+                | Self::Equal
+                | Self::And
+                | Self::Or
+                | Self::Xor
+        )
     }
 }
 
-/// A conversion of elements. Floats become integers by truncation and saturate; integers wrap, as does
-/// anything on its way to an integer under a byte.
+/// A conversion of elements. Floats become integers by truncation and saturate; integers wrap, as
+/// does anything on its way to an integer under a byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Cast {
     /// The type of the result.
     pub to: DType,
-    /// Whether a number too large for an 8-bit float becomes its largest, rather than infinity or NaN.
+    /// Whether a number too large for an 8-bit float becomes its largest, rather than infinity or
+    /// NaN.
     pub saturate: bool,
 }
 

@@ -1,17 +1,19 @@
 //! The operators, and their attributes.
 //!
-//! Sizes, axes and bounds that ONNX lets a graph compute are operands here too, so that each operator has one form.
-//! What is known of them beforehand is in their [`Fact`](crate::Fact)s. Only trailing operands, shown in brackets,
-//! can be left out. An `axis` counts from the back if negative.
+//! Sizes, axes and bounds that ONNX lets a graph compute are operands here too, so that each
+//! operator has one form. What is known of them beforehand is in their [`Fact`](crate::Fact)s. Only
+//! trailing operands, shown in brackets, can be left out. An `axis` counts from the back if
+//! negative.
 //!
 //! # How operators grow
 //!
-//! A backend that matches an operator would pass over an attribute that it has never heard of, and give a wrong
-//! answer. So what an operator computes is fixed for good, and with it its operands and its variant's fields, which
-//! programs may both build and match in full. New behaviour comes as a new variant: of [`Op`], or of an enum within it
-//! such as [`UnaryOp`], [`Padding`] or [`DType`]. All of those are non-exhaustive, and a backend refuses the variants
-//! that it does not know. A struct such as [`Conv`] gains only fields that are safe to ignore, such as hints; make one
-//! with its constructor, and then set its fields.
+//! A backend that matches an operator would pass over an attribute that it has never heard of, and
+//! give a wrong answer. So what an operator computes is fixed for good, and with it its operands
+//! and its variant's fields, which programs may both build and match in full. New behaviour comes
+//! as a new variant: of [`Op`], or of an enum within it such as [`UnaryOp`], [`Padding`] or
+//! [`DType`]. All of those are non-exhaustive, and a backend refuses the variants that it does not
+//! know. A struct such as [`Conv`] gains only fields that are safe to ignore, such as hints; make
+//! one with its constructor, and then set its fields.
 
 mod axes;
 mod containers;
@@ -74,8 +76,8 @@ pub enum Op {
     Range,
     /// `(x, shape)`: the same elements under another shape, in which one size may be -1.
     Reshape {
-        /// Whether a size of 0 stands for `x`'s size on that axis. Types and rewrites take a size that is an
-        /// expression in symbols as it is, even where it comes to 0.
+        /// Whether a size of 0 stands for `x`'s size on that axis. Types and rewrites take a size
+        /// that is an expression in symbols as it is, even where it comes to 0.
         zero_copies: bool,
     },
     /// `(x)`: a matrix whose rows are indexed by the axes before `axis`.
@@ -87,7 +89,8 @@ pub enum Op {
     Squeeze,
     /// `(x, axes)`: with axes of size 1 at those positions of the result.
     Unsqueeze,
-    /// `(x)`: axis `i` of the result is axis `permutation[i]`. An empty permutation reverses the axes.
+    /// `(x)`: axis `i` of the result is axis `permutation[i]`. An empty permutation reverses the
+    /// axes.
     Transpose(Vec<usize>),
     /// `(x, shape)`: `x` broadcast against the shape.
     Expand,
@@ -108,29 +111,34 @@ pub enum Op {
         /// How many leading axes `x` and `indices` share.
         batch_dims: usize,
     },
-    /// `(x, indices)`: for each index, the element at its own coordinates, but for the index along `axis`.
+    /// `(x, indices)`: for each index, the element at its own coordinates, but for the index along
+    /// `axis`.
     GatherElements {
         /// The axis that is indexed.
         axis: i64,
     },
-    /// `(x, indices, updates)`: `x` with the updates where [`Self::GatherElements`] would read them, in order.
+    /// `(x, indices, updates)`: `x` with the updates where [`Self::GatherElements`] would read
+    /// them, in order.
     ScatterElements {
         /// The axis that is indexed.
         axis: i64,
         /// Combines the old element with the update; without it, the update replaces it.
         combine: Option<BinaryOp>,
     },
-    /// `(x, indices, updates)`: `x` with the updates where [`Self::GatherNd`] would read them, in order.
+    /// `(x, indices, updates)`: `x` with the updates where [`Self::GatherNd`] would read them, in
+    /// order.
     ScatterNd {
         /// Combines the old element with the update; without it, the update replaces it.
         combine: Option<BinaryOp>,
     },
-    /// `(x, pads, value, [axes])`: with elements added before each axis and then after each; see [`resolve_pads`].
+    /// `(x, pads, value, [axes])`: with elements added before each axis and then after each; see
+    /// [`resolve_pads`].
     Pad(PadMode),
     /// `(x, repeats)`: `x` repeated so many times along each axis.
     Tile,
 
-    /// `(x)`: the index of the greatest or least element along an axis, which keeps size 1. A NaN beats any number.
+    /// `(x)`: the index of the greatest or least element along an axis, which keeps size 1. A NaN
+    /// beats any number.
     ArgExtreme {
         /// The axis that is searched.
         axis: i64,
@@ -139,15 +147,16 @@ pub enum Op {
         /// Whether the last of equals is chosen, rather than the first.
         last: bool,
     },
-    /// `(x, k)`: gives the `k` greatest or least elements in order, and their indices. Equals keep their order, and a
-    /// NaN is greater than any number.
+    /// `(x, k)`: gives the `k` greatest or least elements in order, and their indices. Equals keep
+    /// their order, and a NaN is greater than any number.
     TopK {
         /// The axis that is searched.
         axis: i64,
         /// Whether the greatest are sought.
         greatest: bool,
     },
-    /// `(x)`: gives the distinct slices, where each first occurs, which of them each slice is, and how often each occurs.
+    /// `(x)`: gives the distinct slices, where each first occurs, which of them each slice is, and
+    /// how often each occurs.
     Unique {
         /// The axis along which slices are taken.
         axis: i64,
@@ -156,8 +165,9 @@ pub enum Op {
     },
     /// `(x)`: the coordinates of the elements that are not zero, as `[rank, count]`.
     NonZero,
-    /// `(boxes, scores, most, overlap, [threshold])`: the `[image, class, box]` of at most `most` boxes for each image
-    /// and class, best first, none of which has an intersection over union above `overlap` with a better one.
+    /// `(boxes, scores, most, overlap, [threshold])`: the `[image, class, box]` of at most `most`
+    /// boxes for each image and class, best first, none of which has an intersection over union
+    /// above `overlap` with a better one.
     NonMaxSuppression {
         /// Whether a box is its centre and sides, rather than two opposite corners.
         centred: bool,
@@ -167,24 +177,28 @@ pub enum Op {
     Reduce(Reduce),
     /// `(a, b)`: the matrix product, with NumPy's broadcasting and treatment of vectors.
     MatMul(MatMul),
-    /// `(x, weights, [bias])`: `[batch, channels, ...]` correlated with `[filters, channels / groups, ...]`.
+    /// `(x, weights, [bias])`: `[batch, channels, ...]` correlated with
+    /// `[filters, channels / groups, ...]`.
     Conv(Conv),
     /// `(x)`: a statistic of each window of `[batch, channels, ...]`.
     Pool(Pool),
-    /// `(x)`: where in `x`, taken as a vector, each window's first greatest element lies; -1 for an empty window.
+    /// `(x)`: where in `x`, taken as a vector, each window's first greatest element lies; -1 for an
+    /// empty window.
     ArgMaxPool {
         /// The maximum pool.
         pool: Pool,
         /// Whether the first spatial axis counts fastest, rather than the last.
         column_major: bool,
     },
-    /// `(x, weights, [bias])`: the transpose of a convolution, with weights `[channels, filters / groups, ...]`.
+    /// `(x, weights, [bias])`: the transpose of a convolution, with weights
+    /// `[channels, filters / groups, ...]`.
     ConvTranspose(ConvTranspose),
     /// `(x, scales or sizes, [region])`: `x` resampled. Integers are rounded to the nearest.
     Resize(Resize),
     /// `(x, grid)`: see [`GridSample`].
     GridSample(GridSample),
-    /// `(x, regions, images)`: `[regions, channels, bins...]`, each region from the image of that index.
+    /// `(x, regions, images)`: `[regions, channels, bins...]`, each region from the image of that
+    /// index.
     RoiPool(RoiPool),
     /// `(x, weights, recurrence, bias, lengths, h, [c], [peepholes])`: see [`Recurrent`].
     Recurrent(Recurrent),
@@ -192,8 +206,9 @@ pub enum Op {
     Cumulate(Cumulate),
     /// `(x)`: the determinant of each matrix in the last two axes.
     Det,
-    /// `(x, axis, [length])`: the discrete Fourier transform of `x`, cut or padded with zeros to the length. The last
-    /// axis holds each number's real part and, unless its size is 1, its imaginary part.
+    /// `(x, axis, [length])`: the discrete Fourier transform of `x`, cut or padded with zeros to
+    /// the length. The last axis holds each number's real part and, unless its size is 1, its
+    /// imaginary part.
     Dft {
         /// Whether it is the inverse, which divides by the length.
         inverse: bool,
@@ -214,32 +229,37 @@ pub enum Op {
     /// `(query, key, value, [mask])`: see [`Attention`].
     Attention(Attention),
 
-    /// `(x, scale, zero)`: `x / scale + zero` in the type of `zero`, saturated. The quotient has the precision of `x`
-    /// and `scale`, and for an integer type it is rounded, ties to even, before `zero` is added.
+    /// `(x, scale, zero)`: `x / scale + zero` in the type of `zero`, saturated. The quotient has
+    /// the precision of `x` and `scale`, and for an integer type it is rounded, ties to even,
+    /// before `zero` is added.
     Quantize(Quantization),
     /// `(x, scale, zero)`: `(x - zero) * scale` in the type of `scale`.
     Dequantize(Quantization),
-    /// `(x)`: gives `(u8 tensor, f32 scale, u8 zero point)`, as ONNX's `DynamicQuantizeLinear`. Zeros get scale 1.
+    /// `(x)`: gives `(u8 tensor, f32 scale, u8 zero point)`, as ONNX's `DynamicQuantizeLinear`.
+    /// Zeros get scale 1.
     DynamicQuantize,
-    /// `(a, b, a_zero, b_zero)`: the `i32` matrix product of 8-bit operands less their zero points. A zero point that
-    /// is a vector has an element for each row of `a` or column of `b`; any other broadcasts against its operand.
+    /// `(a, b, a_zero, b_zero)`: the `i32` matrix product of 8-bit operands less their zero points.
+    /// A zero point that is a vector has an element for each row of `a` or column of `b`; any other
+    /// broadcasts against its operand.
     MatMulInteger,
-    /// `(x, weights, x_zero, weights_zero)`: the `i32` convolution of 8-bit operands less their zero points, which have
-    /// one element, or one for each channel and for each filter.
+    /// `(x, weights, x_zero, weights_zero)`: the `i32` convolution of 8-bit operands less their
+    /// zero points, which have one element, or one for each channel and for each filter.
     ConvInteger(Conv),
 
-    /// `(condition, arguments...)`: the results of one of two graphs, both of which take all the arguments.
+    /// `(condition, arguments...)`: the results of one of two graphs, both of which take all the
+    /// arguments.
     If {
         /// The graph that runs if the condition's one element is true.
         then: Body,
         /// The graph that runs otherwise.
         otherwise: Body,
     },
-    /// `(count, condition, carried..., captured...)`: runs the body while the condition holds, at most `count` times.
-    /// Gives the carried values, and then each further result of the body, stacked along a new first axis.
+    /// `(count, condition, carried..., captured...)`: runs the body while the condition holds, at
+    /// most `count` times. Gives the carried values, and then each further result of the body,
+    /// stacked along a new first axis.
     Loop {
-        /// Takes `(index, true, carried..., captured...)` with two scalars first, and gives `(condition, carried...,
-        /// further...)`.
+        /// Takes `(index, true, carried..., captured...)` with two scalars first, and gives
+        /// `(condition, carried..., further...)`.
         body: Body,
         /// The number of values that one iteration hands to the next.
         carried: usize,

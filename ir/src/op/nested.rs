@@ -2,8 +2,8 @@ use std::{fmt, ops::Deref, sync::Arc};
 
 use crate::Graph;
 
-/// A graph nested in an operator. Like any graph it is closed: what it needs from outside is passed as an argument,
-/// and its symbols are its own.
+/// A graph nested in an operator. Like any graph it is closed: what it needs from outside is passed
+/// as an argument, and its symbols are its own.
 #[derive(Clone)]
 pub struct Body {
     graph: Arc<Graph>,
@@ -18,7 +18,10 @@ impl Body {
 
 impl From<Graph> for Body {
     fn from(graph: Graph) -> Self {
-        Self { has_effect: graph.nodes().any(|node| graph.op(node).has_effect()), graph: Arc::new(graph) }
+        Self {
+            has_effect: graph.nodes().any(|node| graph.op(node).has_effect()),
+            graph: Arc::new(graph),
+        }
     }
 }
 

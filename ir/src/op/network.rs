@@ -44,11 +44,15 @@ pub struct Reduce {
 impl Reduce {
     /// A reduction of exactly the listed axes.
     pub fn new(op: ReduceOp, keep_dims: bool) -> Self {
-        Self { op, keep_dims, empty_means_all: false }
+        Self {
+            op,
+            keep_dims,
+            empty_means_all: false,
+        }
     }
 
-    /// The positions that are reduced, ascending, given the `axes` operand if there is one. Fails as
-    /// [`resolve_axes`](super::resolve_axes) does.
+    /// The positions that are reduced, ascending, given the `axes` operand if there is one. Fails
+    /// as [`resolve_axes`](super::resolve_axes) does.
     pub fn axes(&self, listed: Option<&[i64]>, rank: usize) -> crate::Result<Vec<usize>> {
         match listed {
             Some(axes) if !(axes.is_empty() && self.empty_means_all) => {
@@ -99,11 +103,16 @@ pub struct Cumulate {
 impl Cumulate {
     /// Totals from the start up to and with each element.
     pub fn new(op: CumulateOp) -> Self {
-        Self { op, exclusive: false, reverse: false }
+        Self {
+            op,
+            exclusive: false,
+            reverse: false,
+        }
     }
 }
 
-/// A matrix product. Transposing here, not before, lets a backend pack weights from their file as they are.
+/// A matrix product. Transposing here, not before, lets a backend pack weights from their file as
+/// they are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MatMul {
@@ -137,9 +146,10 @@ impl Norm {
 
 /// `softmax(scale * query @ key^T + mask) @ value`.
 ///
-/// The query is `[batch, heads, queries, depth]`, the key `[batch, key_heads, keys, depth]` and the value
-/// `[batch, key_heads, keys, value_depth]`. Consecutive groups of `heads / key_heads` heads share a key head. The mask
-/// has the query's element type and broadcasts to `[batch, heads, queries, keys]`.
+/// The query is `[batch, heads, queries, depth]`, the key `[batch, key_heads, keys, depth]` and the
+/// value `[batch, key_heads, keys, value_depth]`. Consecutive groups of `heads / key_heads` heads
+/// share a key head. The mask has the query's element type and broadcasts to
+/// `[batch, heads, queries, keys]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Attention {
@@ -152,6 +162,9 @@ pub struct Attention {
 impl Attention {
     /// Attention as the formula gives it.
     pub fn new(scale: f32) -> Self {
-        Self { scale, nan_to_zero: false }
+        Self {
+            scale,
+            nan_to_zero: false,
+        }
     }
 }

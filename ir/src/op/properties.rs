@@ -69,7 +69,8 @@ impl Op {
         }
     }
 
-    /// Whether running the node matters beyond its results, so that it may be neither removed, merged nor folded.
+    /// Whether running the node matters beyond its results, so that it may be neither removed,
+    /// merged nor folded.
     pub fn has_effect(&self) -> bool {
         match self {
             Self::Probe(_) | Self::Random(_) => true,
@@ -80,12 +81,22 @@ impl Op {
 
     /// Whether the result is the first operand's elements, in the same order.
     pub fn only_reshapes(&self) -> bool {
-        matches!(self, Self::Identity | Self::Reshape { .. } | Self::Flatten { .. } | Self::Squeeze | Self::Unsqueeze)
+        matches!(
+            self,
+            Self::Identity
+                | Self::Reshape { .. }
+                | Self::Flatten { .. }
+                | Self::Squeeze
+                | Self::Unsqueeze
+        )
     }
 
     /// Whether no operand may be a sequence or an optional.
     pub fn takes_only_tensors(&self) -> bool {
-        let takes_any = matches!(self, Self::Identity | Self::Sequence(_) | Self::Optional(_) | Self::Custom(_));
+        let takes_any = matches!(
+            self,
+            Self::Identity | Self::Sequence(_) | Self::Optional(_) | Self::Custom(_)
+        );
         !takes_any && self.bodies().is_empty()
     }
 

@@ -29,7 +29,12 @@ pub struct Random {
 impl Random {
     /// A stream from which nothing has been drawn.
     pub fn new(distribution: Distribution, dtype: DType, seed: Option<f32>) -> Self {
-        Self { distribution, dtype, seed, draws: Arc::default() }
+        Self {
+            distribution,
+            dtype,
+            seed,
+            draws: Arc::default(),
+        }
     }
 
     /// Counts a draw, and gives the number of those before it.
@@ -40,12 +45,17 @@ impl Random {
 
 impl PartialEq for Random {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.draws, &other.draws) && (self.distribution, self.dtype) == (other.distribution, other.dtype)
+        Arc::ptr_eq(&self.draws, &other.draws)
+            && (self.distribution, self.dtype) == (other.distribution, other.dtype)
     }
 }
 
 impl fmt::Debug for Random {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}, {}, seed: {:?}", self.distribution, self.dtype, self.seed)
+        write!(
+            f,
+            "{:?}, {}, seed: {:?}",
+            self.distribution, self.dtype, self.seed
+        )
     }
 }

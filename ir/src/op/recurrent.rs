@@ -8,7 +8,8 @@ pub enum Cell {
     Rnn,
     /// The gates update, reset and hidden.
     Gru {
-        /// Whether the reset gate scales the hidden state's projection, rather than the hidden state.
+        /// Whether the reset gate scales the hidden state's projection, rather than the hidden
+        /// state.
         linear_before_reset: bool,
     },
     /// The gates input, output, forget and cell.
@@ -78,8 +79,8 @@ impl Direction {
 /// | `h`, and for an LSTM `c` | `[directions, batch, hidden]` |
 /// | for an LSTM, optionally, `peepholes` | `[directions, 3 * hidden]` |
 ///
-/// It gives each step's `h` as `[steps, directions, batch, hidden]`, zero beyond a sequence's length, and then the last
-/// `h` and for an LSTM `c`, which are zero for a sequence of no steps.
+/// It gives each step's `h` as `[steps, directions, batch, hidden]`, zero beyond a sequence's
+/// length, and then the last `h` and for an LSTM `c`, which are zero for a sequence of no steps.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Recurrent {
@@ -96,6 +97,11 @@ pub struct Recurrent {
 impl Recurrent {
     /// A layer with the usual activations.
     pub fn new(cell: Cell, direction: Direction) -> Self {
-        Self { cell, direction, activations: cell.usual_activations().repeat(direction.count()), clip: None }
+        Self {
+            cell,
+            direction,
+            activations: cell.usual_activations().repeat(direction.count()),
+            clip: None,
+        }
     }
 }

@@ -2,8 +2,8 @@
 
 use super::{Interpolation, PadMode};
 
-/// Reads `[batch, channels, ...]` at each point of a grid `[batch, ..., axes]`, whose coordinates run from -1 to 1 and
-/// list the last axis first.
+/// Reads `[batch, channels, ...]` at each point of a grid `[batch, ..., axes]`, whose coordinates
+/// run from -1 to 1 and list the last axis first.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct GridSample {
@@ -18,7 +18,11 @@ pub struct GridSample {
 impl GridSample {
     /// Sampling with these settings.
     pub fn new(interpolation: Interpolation, padding: PadMode, align_corners: bool) -> Self {
-        Self { interpolation, padding, align_corners }
+        Self {
+            interpolation,
+            padding,
+            align_corners,
+        }
     }
 }
 
@@ -30,7 +34,8 @@ pub enum RoiMode {
     AlignAverage,
     /// The greatest weighted corner of any bilinear sample, as in ONNX's `RoiAlign`.
     AlignMax,
-    /// The greatest element, with the region and its bins rounded to whole elements, as in ONNX's `MaxRoiPool`.
+    /// The greatest element, with the region and its bins rounded to whole elements, as in ONNX's
+    /// `MaxRoiPool`.
     Max,
 }
 
@@ -46,13 +51,20 @@ pub struct RoiPool {
     pub scale: f32,
     /// The samples along each side of a bin; 0 for about one to each element.
     pub samples: usize,
-    /// Whether coordinates are shifted by half an element. If not, a region is at least one element wide.
+    /// Whether coordinates are shifted by half an element. If not, a region is at least one element
+    /// wide.
     pub half_pixel: bool,
 }
 
 impl RoiPool {
     /// Pooling into so many bins, with half-pixel coordinates.
     pub fn new(mode: RoiMode, bins: [usize; 2], scale: f32) -> Self {
-        Self { mode, bins, scale, samples: 0, half_pixel: true }
+        Self {
+            mode,
+            bins,
+            scale,
+            samples: 0,
+            half_pixel: true,
+        }
     }
 }

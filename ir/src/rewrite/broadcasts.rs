@@ -3,19 +3,33 @@ use super::sweep::{Node, Sweep};
 use crate::op::BinaryOp;
 use crate::{Op, ValueId};
 
-/// Computes element-wise operators on operands that are not yet broadcast, and broadcasts the result if need be.
+/// Computes element-wise operators on operands that are not yet broadcast, and broadcasts the
+/// result if need be.
 pub fn expand_last(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
     let is_expanded = |&operand: &ValueId| sweep.unexpanded(operand) != operand;
-    if !(is_elementwise(node.op) || *node.op == Op::Expand) || !node.operands.iter().any(is_expanded) {
+    if !(is_elementwise(node.op) || *node.op == Op::Expand)
+        || !node.operands.iter().any(is_expanded)
+    {
         return None;
     }
     // A zero that is broadcast to nothing is never divided by.
-    let can_fail = matches!(node.op, Op::Binary(BinaryOp::Div | BinaryOp::Mod | BinaryOp::Fmod | BinaryOp::Pow));
+    let can_fail = matches!(
+        node.op,
+        Op::Binary(BinaryOp::Div | BinaryOp::Mod | BinaryOp::Fmod | BinaryOp::Pow)
+    );
     if can_fail && sweep.fact(node.result).dtype().is_integer() {
         return None;
     }
     let shape = sweep.shape_of(node.result)?;
-    let small: Vec<ValueId> = node.operands.iter().map(|&operand| sweep.unexpanded(operand)).collect();
-    let result = if *node.op == Op::Expand { small[0] } else { sweep.add(node.op.clone(), &small)? };
+    let small: Vec<ValueId> = node
+        .operands
+        .iter()
+        .map(|&operand| sweep.unexpanded(operand))
+        .collect();
+    let result = if *node.op == Op::Expand {
+        small[0]
+    } else {
+        sweep.add(node.op.clone(), &small)?
+    };
     sweep.expand(result, &shape)
 }

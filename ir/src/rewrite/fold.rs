@@ -8,7 +8,8 @@ use crate::{Bindings, Constant, DType, Dim, Graph, Op, Tensor, Value, ValueId};
 
 /// Up to this many bytes, any operator may read or make.
 const SMALL: usize = 64 << 10;
-/// The bytes that all folds together may read or make: so many, and so many for each byte of constants.
+/// The bytes that all folds together may read or make: so many, and so many for each byte of
+/// constants.
 const BASE_BUDGET: usize = 64 << 20;
 const BUDGET_PER_BYTE: usize = 4;
 
@@ -19,8 +20,18 @@ pub struct Folder<'e> {
 
 impl<'e> Folder<'e> {
     pub fn new(evaluate: &'e Evaluator<'e>, graph: &Graph) -> Self {
-        let bytes = total(graph.values().filter_map(|value| graph.constant(value)).map(Constant::byte_length));
-        Self { evaluate, budget: bytes.saturating_mul(BUDGET_PER_BYTE).saturating_add(BASE_BUDGET) }
+        let bytes = total(
+            graph
+                .values()
+                .filter_map(|value| graph.constant(value))
+                .map(Constant::byte_length),
+        );
+        Self {
+            evaluate,
+            budget: bytes
+                .saturating_mul(BUDGET_PER_BYTE)
+                .saturating_add(BASE_BUDGET),
+        }
     }
 
     fn spend(&mut self, bytes: usize) -> Option<()> {
@@ -34,9 +45,17 @@ fn total(bytes: impl Iterator<Item = usize>) -> usize {
 }
 
 /// Replaces a node whose operands are all constant by its results.
-pub fn fold(sweep: &mut Sweep<'_, '_>, op: &Op, operands: &[ValueId], results: &[ValueId]) -> Option<Values> {
+pub fn fold(
+    sweep: &mut Sweep<'_, '_>,
+    op: &Op,
+    operands: &[ValueId],
+    results: &[ValueId],
+) -> Option<Values> {
     let constants = || operands.iter().map(|&operand| sweep.constant(operand));
-    if operands.is_empty() || constants().any(|constant| constant.is_none()) || !op.bodies().is_empty() {
+    if operands.is_empty()
+        || constants().any(|constant| constant.is_none())
+        || !op.bodies().is_empty()
+    {
         return None;
     }
     // However small they are, quantized weights tell a backend that it may compute in integers.
@@ -47,8 +66,16 @@ pub fn fold(sweep: &mut Sweep<'_, '_>, op: &Op, operands: &[ValueId], results: &
     let mut made = 0usize;
     for &result in results {
         // A size that depends on data is bounded by the evaluator, and looked at afterwards.
-        let bytes = sweep.fact(result).ty().tensor().ok()?.bytes(&Bindings::new());
-        let is_sized = sweep.fact(result).shape().is_some_and(|shape| shape.iter().all(|dim| dim.fixed().is_some()));
+        let bytes = sweep
+            .fact(result)
+            .ty()
+            .tensor()
+            .ok()?
+            .bytes(&Bindings::new());
+        let is_sized = sweep
+            .fact(result)
+            .shape()
+            .is_some_and(|shape| shape.iter().all(|dim| dim.fixed().is_some()));
         made = made.saturating_add(if is_sized { bytes.ok()? } else { SMALL });
     }
     if !is_worthwhile(op, read, made, sweep.stage) {
@@ -57,12 +84,21 @@ pub fn fold(sweep: &mut Sweep<'_, '_>, op: &Op, operands: &[ValueId], results: &
     sweep.folder.spend(read.max(made))?;
 
     let load = |&operand: &ValueId| sweep.constant(operand)?.load().ok().map(Value::from);
-    let values = (sweep.folder.evaluate)(op, &operands.iter().map(load).collect::<Option<Vec<_>>>()?)?;
-    let tensors: Vec<Tensor> = values.into_iter().map(|value| value.into_tensor().ok()).collect::<Option<_>>()?;
-    if tensors.len() != results.len() || total(tensors.iter().map(|tensor| tensor.bytes().len())) > made {
+    let values =
+        (sweep.folder.evaluate)(op, &operands.iter().map(load).collect::<Option<Vec<_>>>()?)?;
+    let tensors: Vec<Tensor> = values
+        .into_iter()
+        .map(|value| value.into_tensor().ok())
+        .collect::<Option<_>>()?;
+    if tensors.len() != results.len()
+        || total(tensors.iter().map(|tensor| tensor.bytes().len())) > made
+    {
         return None;
     }
-    tensors.into_iter().map(|tensor| sweep.add_constant(tensor)).collect()
+    tensors
+        .into_iter()
+        .map(|tensor| sweep.add_constant(tensor))
+        .collect()
 }
 
 fn is_worthwhile(op: &Op, read: usize, made: usize, stage: Stage) -> bool {
@@ -84,7 +120,9 @@ fn is_worthwhile(op: &Op, read: usize, made: usize, stage: Stage) -> bool {
 /// Replaces an integer tensor whose elements follow from the inputs' shapes, whatever computes it.
 pub fn known_integers(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
     let fact = sweep.fact(node.result);
-    let elements = fact.elements().filter(|elements| elements.iter().all(Dim::follows_from_inputs))?;
+    let elements = fact
+        .elements()
+        .filter(|elements| elements.iter().all(Dim::follows_from_inputs))?;
     let (dtype, shape) = (fact.dtype(), fact.ty().tensor().ok()?.fixed_shape()?);
     if let Some(fixed) = fact.ints() {
         let tensor = match dtype {
@@ -94,8 +132,16 @@ pub fn known_integers(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<Valu
         };
         return sweep.add_constant(tensor.ok()?);
     }
-    let dims = if shape.is_empty() { Dims::scalar(elements[0].clone()) } else { Dims::vector(&elements) };
+    let dims = if shape.is_empty() {
+        Dims::scalar(elements[0].clone())
+    } else {
+        Dims::vector(&elements)
+    };
     let listed = sweep.add(Op::Dims(dims), &[])?;
     let shaped = sweep.reshape(listed, &sweep.shape_of(node.result)?)?;
-    if dtype == DType::I64 { Some(shaped) } else { sweep.add(Op::Cast(Cast::to(dtype)), &[shaped]) }
+    if dtype == DType::I64 {
+        Some(shaped)
+    } else {
+        sweep.add(Op::Cast(Cast::to(dtype)), &[shaped])
+    }
 }

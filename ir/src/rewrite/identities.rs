@@ -12,19 +12,29 @@ pub fn same_value(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId>
         Op::Identity => true,
         // A saturating cast turns this type's infinities into numbers.
         Op::Cast(cast) => cast.to == sweep.fact(x).dtype() && cast.to != DType::F8E5M2,
-        Op::Transpose(permutation) => sweep.fact(x).rank().is_some_and(|rank| permutation.iter().copied().eq(0..rank)),
+        Op::Transpose(permutation) => sweep
+            .fact(x)
+            .rank()
+            .is_some_and(|rank| permutation.iter().copied().eq(0..rank)),
         Op::Concat { .. } => node.operands.len() == 1,
         op => (op.only_reshapes() || *op == Op::Expand) && sweep.same_type(x, node.result),
     };
     is_same.then_some(x)
 }
 
-/// Removes `x + 0`, `x * 1`, a choice with a constant condition and their like, where the shape stays.
+/// Removes `x + 0`, `x * 1`, a choice with a constant condition and their like, where the shape
+/// stays.
 pub fn neutral_operand(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
     let is_bool = sweep.fact(node.result).dtype() == DType::Bool;
     let keeps_type = |x: ValueId| sweep.same_type(x, node.result).then_some(x);
     let (function, a, b) = match (node.op, node.operands) {
-        (Op::Where, &[condition, a, b]) => return keeps_type(if sweep.uniform(condition)? == 0.0 { b } else { a }),
+        (Op::Where, &[condition, a, b]) => {
+            return keeps_type(if sweep.uniform(condition)? == 0.0 {
+                b
+            } else {
+                a
+            });
+        }
         (Op::Binary(function), &[a, b]) => (*function, a, b),
         _ => return None,
     };
@@ -35,33 +45,58 @@ pub fn neutral_operand(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<Val
         _ => return None,
     };
     let without = |x, other| keeps_type(x).filter(|_| sweep.uniform(other) == Some(neutral));
-    if function.is_commutative() { either([a, b], without) } else { without(a, b) }
+    if function.is_commutative() {
+        either([a, b], without)
+    } else {
+        without(a, b)
+    }
 }
 
 /// Removes a slice that keeps everything in order.
 pub fn whole_slice(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
-    let (Op::Slice, [x, bounds @ ..]) = (node.op, node.operands) else { return None };
+    let (Op::Slice, [x, bounds @ ..]) = (node.op, node.operands) else {
+        return None;
+    };
     if !sweep.same_type(*x, node.result) {
         return None;
     }
     let bounds: Vec<&Fact> = bounds.iter().map(|&bound| sweep.fact(bound)).collect();
     let slices = resolve_slices(sweep.fact(*x).shape()?, &bounds).ok()??;
-    slices.iter().all(|slice| slice.step == Some(1)).then_some(*x)
+    slices
+        .iter()
+        .all(|slice| slice.step == Some(1))
+        .then_some(*x)
 }
 
 /// Leaves out of a concatenation the operands that add nothing to it.
 pub fn empty_parts(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
-    let Op::Concat { axis } = node.op else { return None };
+    let Op::Concat { axis } = node.op else {
+        return None;
+    };
     let axis = resolve_axis(*axis, sweep.fact(node.result).rank()?).ok()?;
-    let is_empty = |part: ValueId| sweep.fact(part).shape().is_some_and(|shape: &[Dim]| shape[axis].is(0));
-    let parts: Vec<ValueId> = node.operands.iter().copied().filter(|&part| !is_empty(part)).collect();
+    let is_empty = |part: ValueId| {
+        sweep
+            .fact(part)
+            .shape()
+            .is_some_and(|shape: &[Dim]| shape[axis].is(0))
+    };
+    let parts: Vec<ValueId> = node
+        .operands
+        .iter()
+        .copied()
+        .filter(|&part| !is_empty(part))
+        .collect();
     sweep.add(node.op.clone(), &parts)
 }
 
 /// Turns `x ^ 2` into `x * x`, and `1 / x` into the reciprocal.
 pub fn cheaper_arithmetic(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
-    let (Op::Binary(function), &[a, b]) = (node.op, node.operands) else { return None };
-    let is = |constant, number, x| sweep.fact(constant).scalar() == Some(number) && sweep.same_type(x, node.result);
+    let (Op::Binary(function), &[a, b]) = (node.op, node.operands) else {
+        return None;
+    };
+    let is = |constant, number, x| {
+        sweep.fact(constant).scalar() == Some(number) && sweep.same_type(x, node.result)
+    };
     match function {
         _ if !sweep.fact(a).dtype().is_float() => None,
         BinaryOp::Pow if is(b, 2.0, a) => sweep.binary(BinaryOp::Mul, a, a),

@@ -1,9 +1,9 @@
 //! Brings a graph to the form that backends match against.
 //!
-//! Graphs are never edited, so a [`Sweep`] copies one node by node. It offers each copy to the rules, which look back
-//! at the new graph and may answer with another value; the nodes that they add are offered to the rules in turn.
-//! What nobody reads any more is pruned after the sweep. A rule looks a bounded distance back and the number of sweeps
-//! is fixed, so the time is linear.
+//! Graphs are never edited, so a [`Sweep`] copies one node by node. It offers each copy to the
+//! rules, which look back at the new graph and may answer with another value; the nodes that they
+//! add are offered to the rules in turn. What nobody reads any more is pruned after the sweep. A
+//! rule looks a bounded distance back and the number of sweeps is fixed, so the time is linear.
 
 mod activations;
 mod attention;
@@ -61,17 +61,22 @@ const AFTER_FOLDING: &[Rule] = &[
     attention::smaller_mask,
 ];
 
-/// Rules that would repeat work if another node read what they absorb. They wait for the second sweep, before which
-/// the readers that only wanted a shape have gone.
-const FUSIONS: &[Rule] =
-    &[norms::scale_and_bias, attention::spelled_out, views::unflattened_product, quantized::quantize_first];
+/// Rules that would repeat work if another node read what they absorb. They wait for the second
+/// sweep, before which the readers that only wanted a shape have gone.
+const FUSIONS: &[Rule] = &[
+    norms::scale_and_bias,
+    attention::spelled_out,
+    views::unflattened_product,
+    quantized::quantize_first,
+];
 
-/// Simplifies a graph, and those nested in it, without changing its inputs or what it computes, rounding apart.
+/// Simplifies a graph, and those nested in it, without changing its inputs or what it computes,
+/// rounding apart.
 ///
-/// Shape arithmetic becomes constants or [`Op::Dims`]; constants fold through `evaluate`, unless that would enlarge
-/// them much; identities, repeated nodes and dead ones go; norms, gated activations and attention that are spelled out
-/// become one node; and rows that are sliced away later are not computed. Whatever would fail is left to fail when the
-/// graph runs.
+/// Shape arithmetic becomes constants or [`Op::Dims`]; constants fold through `evaluate`, unless
+/// that would enlarge them much; identities, repeated nodes and dead ones go; norms, gated
+/// activations and attention that are spelled out become one node; and rows that are sliced away
+/// later are not computed. Whatever would fail is left to fail when the graph runs.
 ///
 /// ```
 /// # use tindra_ir::{Builder, DType, TensorType, op::{BinaryOp, UnaryOp}};

@@ -4,15 +4,26 @@ use crate::{Graph, Op, ValueId};
 
 /// Removes a `Pad` that neither adds nor removes.
 pub fn nothing_added(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
-    pads(sweep, node.result)?.iter().all(|&pair| pair == (0, 0)).then(|| node.operands[0])
+    pads(sweep, node.result)?
+        .iter()
+        .all(|&pair| pair == (0, 0))
+        .then(|| node.operands[0])
 }
 
 /// Makes zeros around an image part of the convolution's own padding. That of a pool is not zeros.
 pub fn into_convolution(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
-    let (Op::Conv(conv), [padded, weights @ ..]) = (node.op, node.operands) else { return None };
-    let (Op::Pad(PadMode::Constant), &[image, _, fill, ..]) = sweep.definition(*padded)? else { return None };
-    let (Padding::Explicit(own), pads) = (&conv.window.padding, pads(sweep, *padded)?) else { return None };
-    let [(0, 0), (0, 0), spatial @ ..] = pads.as_slice() else { return None };
+    let (Op::Conv(conv), [padded, weights @ ..]) = (node.op, node.operands) else {
+        return None;
+    };
+    let (Op::Pad(PadMode::Constant), &[image, _, fill, ..]) = sweep.definition(*padded)? else {
+        return None;
+    };
+    let (Padding::Explicit(own), pads) = (&conv.window.padding, pads(sweep, *padded)?) else {
+        return None;
+    };
+    let [(0, 0), (0, 0), spatial @ ..] = pads.as_slice() else {
+        return None;
+    };
     if sweep.fact(fill).scalar()? != 0.0 || conv.window.ceil_mode {
         return None;
     }
@@ -27,7 +38,16 @@ pub fn into_convolution(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<Va
 
 /// What a `Pad` adds before and after each axis, if that is fixed and nowhere negative.
 fn pads(graph: &Graph, padded: ValueId) -> Option<Vec<(usize, usize)>> {
-    let (Op::Pad(_), &[x, pads, _, ref axes @ ..]) = graph.definition(padded)? else { return None };
-    let pads = resolve_pads(graph.fact(x).rank()?, graph.fact(pads), axes.first().map(|&axes| graph.fact(axes)));
-    pads.ok()??.iter().map(|(before, after)| before.size().zip(after.size())).collect()
+    let (Op::Pad(_), &[x, pads, _, ref axes @ ..]) = graph.definition(padded)? else {
+        return None;
+    };
+    let pads = resolve_pads(
+        graph.fact(x).rank()?,
+        graph.fact(pads),
+        axes.first().map(|&axes| graph.fact(axes)),
+    );
+    pads.ok()??
+        .iter()
+        .map(|(before, after)| before.size().zip(after.size()))
+        .collect()
 }

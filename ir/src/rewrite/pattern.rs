@@ -18,17 +18,25 @@ impl Graph {
 
     /// The operand, if the value is this function of it.
     pub(super) fn as_unary(&self, value: ValueId, function: UnaryOp) -> Option<ValueId> {
-        self.definition(value).filter(|(op, _)| **op == Op::Unary(function)).map(|(_, operands)| operands[0])
+        self.definition(value)
+            .filter(|(op, _)| **op == Op::Unary(function))
+            .map(|(_, operands)| operands[0])
     }
 
     /// The operands, if the value is this function of them.
     pub(super) fn as_binary(&self, value: ValueId, function: BinaryOp) -> Option<[ValueId; 2]> {
-        self.definition(value).filter(|(op, _)| **op == Op::Binary(function))?.1.try_into().ok()
+        self.definition(value)
+            .filter(|(op, _)| **op == Op::Binary(function))?
+            .1
+            .try_into()
+            .ok()
     }
 
     /// The first operand, if the value's operator passes the test.
     pub(super) fn source(&self, value: ValueId, test: impl Fn(&Op) -> bool) -> Option<ValueId> {
-        self.definition(value).filter(|(op, _)| test(op)).map(|(_, operands)| operands[0])
+        self.definition(value)
+            .filter(|(op, _)| test(op))
+            .map(|(_, operands)| operands[0])
     }
 
     /// What the value is a broadcast of, or else the value.
@@ -36,10 +44,13 @@ impl Graph {
         self.source(value, |op| *op == Op::Expand).unwrap_or(value)
     }
 
-    /// `x` and `factor`, if the value is `x * factor` or `x / (1 / factor)` and has the shape of `x`.
+    /// `x` and `factor`, if the value is `x * factor` or `x / (1 / factor)` and has the shape of
+    /// `x`.
     pub(super) fn as_scaled(&self, value: ValueId) -> Option<(ValueId, f64)> {
         let (x, factor) = match self.definition(value)? {
-            (Op::Binary(BinaryOp::Mul), &[a, b]) => either([a, b], |x, factor| Some((x, self.fact(factor).scalar()?)))?,
+            (Op::Binary(BinaryOp::Mul), &[a, b]) => {
+                either([a, b], |x, factor| Some((x, self.fact(factor).scalar()?)))?
+            }
             (Op::Binary(BinaryOp::Div), &[x, divisor]) => (x, self.fact(divisor).scalar()?.recip()),
             _ => return None,
         };
@@ -48,18 +59,29 @@ impl Graph {
 
     /// The number that fills a constant, if one does.
     pub(super) fn uniform(&self, value: ValueId) -> Option<f64> {
-        let tensor = self.constant(value)?.in_memory().filter(|tensor| tensor.bytes().len() <= LARGEST_SEARCHED)?;
+        let tensor = self
+            .constant(value)?
+            .in_memory()
+            .filter(|tensor| tensor.bytes().len() <= LARGEST_SEARCHED)?;
         let width = tensor.dtype().bits().div_ceil(8);
         let (first, rest) = tensor.bytes().split_at_checked(width)?;
         if !rest.chunks(width).all(|element| element == first) {
             return None;
         }
-        Tensor::from_bytes(tensor.dtype(), &[], first).ok()?.to_floats().ok()?.first().copied()
+        Tensor::from_bytes(tensor.dtype(), &[], first)
+            .ok()?
+            .to_floats()
+            .ok()?
+            .first()
+            .copied()
     }
 }
 
 /// Tries a match on two operands in both orders.
-pub fn either<T>([a, b]: [ValueId; 2], mut test: impl FnMut(ValueId, ValueId) -> Option<T>) -> Option<T> {
+pub fn either<T>(
+    [a, b]: [ValueId; 2],
+    mut test: impl FnMut(ValueId, ValueId) -> Option<T>,
+) -> Option<T> {
     test(a, b).or_else(|| test(b, a))
 }
 

@@ -1,5 +1,5 @@
-//! One copy of a graph through the rules. Equal nodes are made once, which also ends any cycle of rules: a rule that
-//! asks for the node it was offered gets that node back.
+//! One copy of a graph through the rules. Equal nodes are made once, which also ends any cycle of
+//! rules: a rule that asks for the node it was offered gets that node back.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, Hasher};
@@ -62,7 +62,14 @@ impl<'a, 'e> Sweep<'a, 'e> {
         let (mut copies, builder) = Copies::start(source, Dim::clone).ok()?;
         let made = HashMap::with_capacity(source.nodes().len());
         let notes = vec![Notes::default(); source.inputs().len()];
-        let mut sweep = Self { stage, folder, builder, made, notes, depth: 0 };
+        let mut sweep = Self {
+            stage,
+            folder,
+            builder,
+            made,
+            notes,
+            depth: 0,
+        };
         sweep.copy_nodes(source, &mut copies, copy)?;
         copies.finish(source, sweep.builder).ok()
     }
@@ -77,7 +84,8 @@ impl<'a, 'e> Sweep<'a, 'e> {
             let results = copy(self, source, node, &copies.of(source.operands(node)))?;
             for (&old, &new) in source.results(node).iter().zip(&results) {
                 copies.set(old, new);
-                self.notes[new.index()].readers += source.readers(old).len() + usize::from(source.is_output(old));
+                self.notes[new.index()].readers +=
+                    source.readers(old).len() + usize::from(source.is_output(old));
                 self.builder.inherit_value_name(new, source, old);
             }
             if let Some(heir) = results.first().and_then(|&first| self.producer(first)) {
@@ -93,7 +101,10 @@ impl<'a, 'e> Sweep<'a, 'e> {
             // A small constant has been read already, and is then compared by its bits.
             Op::Constant(constant) if constant.in_memory().is_none() => {
                 let visible = source.fact(source.results(node)[0]).tensor();
-                self.add_all(&Op::Constant(visible.map_or(constant.clone(), |tensor| tensor.clone().into())), &[])
+                self.add_all(
+                    &Op::Constant(visible.map_or(constant.clone(), |tensor| tensor.clone().into())),
+                    &[],
+                )
             }
             op if op.bodies().is_empty() => self.add_all(op, operands),
             op => nested::copy(self, op, operands),
@@ -108,7 +119,11 @@ impl<'a, 'e> Sweep<'a, 'e> {
         }
         let key = self.key(op, operands);
         let is_same = |&&node: &&NodeId| self.operands(node) == operands && self.op(node) == op;
-        if let Some(&node) = self.made.get(&key).and_then(|alike| alike.iter().find(is_same)) {
+        if let Some(&node) = self
+            .made
+            .get(&key)
+            .and_then(|alike| alike.iter().find(is_same))
+        {
             let current = |&value: &ValueId| self.notes[value.index()].replacement.unwrap_or(value);
             return Some(self.results(node).iter().map(current).collect());
         }
@@ -120,7 +135,11 @@ impl<'a, 'e> Sweep<'a, 'e> {
 
         let own: Values = self.results(node).into();
         let is_leaf = matches!(op, Op::Constant(_));
-        let better = if is_leaf { None } else { self.deeper(|sweep| sweep.improve(op, operands, &own)) };
+        let better = if is_leaf {
+            None
+        } else {
+            self.deeper(|sweep| sweep.improve(op, operands, &own))
+        };
         for (own, &better) in own.iter().zip(better.iter().flatten()) {
             self.notes[own.index()].replacement = Some(better);
         }
@@ -130,15 +149,29 @@ impl<'a, 'e> Sweep<'a, 'e> {
     /// Does `work`, unless rules already nest too deep.
     pub fn deeper<T>(&mut self, work: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
         self.depth += 1;
-        let result = if self.depth <= DEEPEST { work(self) } else { None };
+        let result = if self.depth <= DEEPEST {
+            work(self)
+        } else {
+            None
+        };
         self.depth -= 1;
         result
     }
 
     fn improve(&mut self, op: &Op, operands: &[ValueId], results: &[ValueId]) -> Option<Values> {
-        let &[result] = results else { return fold::fold(self, op, operands, results) };
-        let node = Node { op, operands, result };
-        let fusions = if self.stage == Stage::Fuse { FUSIONS } else { &[] };
+        let &[result] = results else {
+            return fold::fold(self, op, operands, results);
+        };
+        let node = Node {
+            op,
+            operands,
+            result,
+        };
+        let fusions = if self.stage == Stage::Fuse {
+            FUSIONS
+        } else {
+            &[]
+        };
         self.apply(BEFORE_FOLDING, &node)
             .or_else(|| fold::fold(self, op, operands, results))
             .or_else(|| self.apply(AFTER_FOLDING, &node))
@@ -162,7 +195,10 @@ impl<'a, 'e> Sweep<'a, 'e> {
         const LARGEST_HASHED: usize = 1024;
         let mut hasher = self.made.hasher().build_hasher();
         match op {
-            Op::Constant(constant) => match constant.in_memory().filter(|_| constant.byte_length() <= LARGEST_HASHED) {
+            Op::Constant(constant) => match constant
+                .in_memory()
+                .filter(|_| constant.byte_length() <= LARGEST_HASHED)
+            {
                 Some(tensor) => (tensor.shape(), tensor.bytes()).hash(&mut hasher),
                 None => constant.identity().hash(&mut hasher),
             },
@@ -185,7 +221,9 @@ impl<'a, 'e> Sweep<'a, 'e> {
     pub fn redo(&mut self, model: ValueId, operands: &[ValueId]) -> Option<ValueId> {
         let model = self.producer(model)?;
         let result = self.add(self.op(model).clone(), operands)?;
-        let unnamed = self.producer(result).filter(|&node| self.node_name(node).is_none());
+        let unnamed = self
+            .producer(result)
+            .filter(|&node| self.node_name(node).is_none());
         if let (Some(node), Some(name)) = (unnamed, self.label(model).map(str::to_owned)) {
             self.builder.name_node(node, &name);
         }
@@ -224,8 +262,16 @@ impl<'a, 'e> Sweep<'a, 'e> {
         self.add(op, &[x, shape])
     }
 
-    pub fn slice(&mut self, x: ValueId, axis: usize, [start, end, step]: [Dim; 3]) -> Option<ValueId> {
+    pub fn slice(
+        &mut self,
+        x: ValueId,
+        axis: usize,
+        [start, end, step]: [Dim; 3],
+    ) -> Option<ValueId> {
         let bounds = [start, end, axis.into(), step].map(|bound| self.add_dims(&[bound]));
-        self.add(Op::Slice, &[x, bounds[0]?, bounds[1]?, bounds[2]?, bounds[3]?])
+        self.add(
+            Op::Slice,
+            &[x, bounds[0]?, bounds[1]?, bounds[2]?, bounds[3]?],
+        )
     }
 }

@@ -1,4 +1,5 @@
-//! Reshapes and transposes. Every reshape whose sizes follow from the inputs ends up as one `Reshape` that lists them.
+//! Reshapes and transposes. Every reshape whose sizes follow from the inputs ends up as one
+//! `Reshape` that lists them.
 
 use super::pattern::either;
 use super::sweep::{Node, Sweep};
@@ -23,13 +24,16 @@ pub fn merge_reshapes(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<Valu
 pub fn merge_transposes(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
     let (x, outer) = as_transpose(sweep, node.result)?;
     match as_transpose(sweep, x) {
-        Some((first, inner)) => sweep.add(Op::Transpose(outer.iter().map(|&axis| inner[axis]).collect()), &[first]),
+        Some((first, inner)) => sweep.add(
+            Op::Transpose(outer.iter().map(|&axis| inner[axis]).collect()),
+            &[first],
+        ),
         None => sweep.add(Op::Transpose(outer), &[x]),
     }
 }
 
-/// In Reshape, Transpose, Reshape, moves a last step that only splits axes to the front, where it merges with the
-/// first and often cancels it.
+/// In Reshape, Transpose, Reshape, moves a last step that only splits axes to the front, where it
+/// merges with the first and often cancels it.
 pub fn split_before_transpose(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
     let &transposed = node.operands.first().filter(|_| node.op.only_reshapes())?;
     let (reshaped, permutation) = as_transpose(sweep, transposed)?;
@@ -39,9 +43,18 @@ pub fn split_before_transpose(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Opt
 
     let mut order: Vec<usize> = (0..shape.len()).collect();
     order.sort_by_key(|&axis| permutation[owners[axis]]);
-    let split = sweep.reshape(reshaped, &order.iter().map(|&axis| shape[axis].clone()).collect::<Vec<_>>())?;
+    let split = sweep.reshape(
+        reshaped,
+        &order
+            .iter()
+            .map(|&axis| shape[axis].clone())
+            .collect::<Vec<_>>(),
+    )?;
     let mut inverse = vec![0; order.len()];
-    order.iter().enumerate().for_each(|(position, &axis)| inverse[axis] = position);
+    order
+        .iter()
+        .enumerate()
+        .for_each(|(position, &axis)| inverse[axis] = position);
     sweep.add(Op::Transpose(inverse), &[split])
 }
 
@@ -61,27 +74,47 @@ fn owners(coarse: &[Dim], fine: &[Dim]) -> Option<Vec<usize>> {
     (owners.len() == fine.len()).then_some(owners)
 }
 
-/// Lets a product read a matrix transposed, so that weights which are also used as they are stay one constant.
+/// Lets a product read a matrix transposed, so that weights which are also used as they are stay
+/// one constant.
 pub fn transposed_matrix(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
-    let (Op::MatMul(matmul), &[a, b]) = (node.op, node.operands) else { return None };
+    let (Op::MatMul(matmul), &[a, b]) = (node.op, node.operands) else {
+        return None;
+    };
     let (matrix, _) = as_transpose(sweep, b).filter(|(_, permutation)| permutation == &[1, 0])?;
-    sweep.add(Op::MatMul(MatMul { transpose_b: !matmul.transpose_b }), &[a, matrix])
+    sweep.add(
+        Op::MatMul(MatMul {
+            transpose_b: !matmul.transpose_b,
+        }),
+        &[a, matrix],
+    )
 }
 
-/// Does on the original axes a product, with its bias, whose rows were flattened for it and are now taken apart again.
-/// That is how a `Gemm` is made to take sequences, and the reshapes would part it from what follows.
+/// Does on the original axes a product, with its bias, whose rows were flattened for it and are now
+/// taken apart again. That is how a `Gemm` is made to take sequences, and the reshapes would part
+/// it from what follows.
 pub fn unflattened_product(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
     let &flat = node.operands.first().filter(|_| node.op.only_reshapes())?;
     let biased = sweep.as_binary(flat, BinaryOp::Add).and_then(|terms| {
-        either(terms, |product, bias| (sweep.fact(bias).rank()? <= 1).then_some((product, Some(bias))))
+        either(terms, |product, bias| {
+            (sweep.fact(bias).rank()? <= 1).then_some((product, Some(bias)))
+        })
     });
     let (product, bias) = biased.unwrap_or((flat, None));
-    let (Op::MatMul(_), &[rows, matrix]) = sweep.definition(product)? else { return None };
-    let ([_, depth], [_, width]) = (sweep.fact(rows).shape()?, sweep.fact(product).shape()?) else { return None };
+    let (Op::MatMul(_), &[rows, matrix]) = sweep.definition(product)? else {
+        return None;
+    };
+    let ([_, depth], [_, width]) = (sweep.fact(rows).shape()?, sweep.fact(product).shape()?) else {
+        return None;
+    };
     let (last, leading) = sweep.fact(node.result).shape()?.split_last()?;
     let is_private = sweep.reader_count(flat) <= 1 && sweep.reader_count(product) <= 1;
     let was_flattened = sweep.source(rows, Op::only_reshapes).is_some() && leading.len() >= 2;
-    if !(is_private && was_flattened && last == width && width.fixed() > Some(0) && sweep.same_type(product, flat)) {
+    if !(is_private
+        && was_flattened
+        && last == width
+        && width.fixed() > Some(0)
+        && sweep.same_type(product, flat))
+    {
         return None;
     }
     let shape = [leading, std::slice::from_ref(depth)].concat();
@@ -91,6 +124,15 @@ pub fn unflattened_product(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option
 }
 
 fn as_transpose(graph: &Graph, value: ValueId) -> Option<(ValueId, Vec<usize>)> {
-    let (Op::Transpose(permutation), &[x]) = graph.definition(value)? else { return None };
-    Some((x, if permutation.is_empty() { (0..graph.fact(x).rank()?).rev().collect() } else { permutation.clone() }))
+    let (Op::Transpose(permutation), &[x]) = graph.definition(value)? else {
+        return None;
+    };
+    Some((
+        x,
+        if permutation.is_empty() {
+            (0..graph.fact(x).rank()?).rev().collect()
+        } else {
+            permutation.clone()
+        },
+    ))
 }

@@ -1,5 +1,5 @@
-//! Weights stay in their file until a backend wants them. It can then read them a piece at a time straight into
-//! its own layout, so that they never exist twice.
+//! Weights stay in their file until a backend wants them. It can then read them a piece at a time
+//! straight into its own layout, so that they never exist twice.
 
 use std::{fmt, io, sync::Arc};
 
@@ -20,30 +20,55 @@ pub struct Constant(Arc<Place>);
 
 enum Place {
     Memory(Tensor),
-    Source { dtype: DType, shape: SmallVec<[usize; 4]>, source: Arc<dyn ByteSource>, offset: u64 },
+    Source {
+        dtype: DType,
+        shape: SmallVec<[usize; 4]>,
+        source: Arc<dyn ByteSource>,
+        offset: u64,
+    },
 }
 
 struct Taken;
 
 impl ByteSource for Taken {
     fn read_at(&self, _: u64, _: &mut [u8]) -> io::Result<()> {
-        Err(io::Error::other("the constant was already taken out of its graph"))
+        Err(io::Error::other(
+            "the constant was already taken out of its graph",
+        ))
     }
 }
 
 impl Constant {
-    /// A constant whose little-endian bytes start at `offset` in `source`. Nothing is read yet. Fails if its size or
-    /// its end cannot be addressed.
-    pub fn deferred(dtype: DType, shape: &[usize], source: Arc<dyn ByteSource>, offset: u64) -> Result<Self> {
+    /// A constant whose little-endian bytes start at `offset` in `source`. Nothing is read yet.
+    /// Fails if its size or its end cannot be addressed.
+    pub fn deferred(
+        dtype: DType,
+        shape: &[usize],
+        source: Arc<dyn ByteSource>,
+        offset: u64,
+    ) -> Result<Self> {
         let length = byte_length(dtype, shape)?;
-        ensure!(offset.checked_add(length as u64).is_some(), "offset {offset} lies beyond any file");
-        Ok(Self(Arc::new(Place::Source { dtype, shape: shape.into(), source, offset })))
+        ensure!(
+            offset.checked_add(length as u64).is_some(),
+            "offset {offset} lies beyond any file"
+        );
+        Ok(Self(Arc::new(Place::Source {
+            dtype,
+            shape: shape.into(),
+            source,
+            offset,
+        })))
     }
 
     /// A constant of the same type that holds nothing.
     pub(crate) fn hollow(&self) -> Self {
         let (dtype, shape) = (self.dtype(), self.shape().into());
-        Self(Arc::new(Place::Source { dtype, shape, source: Arc::new(Taken), offset: 0 }))
+        Self(Arc::new(Place::Source {
+            dtype,
+            shape,
+            source: Arc::new(Taken),
+            offset: 0,
+        }))
     }
 
     /// The type of the elements.
@@ -64,7 +89,9 @@ impl Constant {
 
     /// The bytes that the elements take.
     pub fn byte_length(&self) -> usize {
-        self.dtype().bytes_for(self.shape()).expect("checked when the constant was made")
+        self.dtype()
+            .bytes_for(self.shape())
+            .expect("checked when the constant was made")
     }
 
     /// The tensor, if it is in memory.
@@ -75,8 +102,8 @@ impl Constant {
         }
     }
 
-    /// The whole tensor. One that is not in memory is read anew by each call. Fails if its source or the allocation
-    /// does.
+    /// The whole tensor. One that is not in memory is read anew by each call. Fails if its source
+    /// or the allocation does.
     pub fn load(&self) -> Result<Tensor> {
         if let Some(tensor) = self.in_memory() {
             return Ok(tensor.clone());
@@ -86,15 +113,20 @@ impl Constant {
         tensor.with_clean_bools()
     }
 
-    /// Fills `into` with the bytes from byte `start` on. They come as stored, so a true `bool` may be any byte but 0.
-    /// Fails beyond the end, or if the source does.
+    /// Fills `into` with the bytes from byte `start` on. They come as stored, so a true `bool` may
+    /// be any byte but 0. Fails beyond the end, or if the source does.
     pub fn read(&self, start: usize, into: &mut [u8]) -> Result<()> {
         let end = start.saturating_add(into.len());
-        ensure!(end <= self.byte_length(), "bytes {start} to {end} lie outside {self:?}");
+        ensure!(
+            end <= self.byte_length(),
+            "bytes {start} to {end} lie outside {self:?}"
+        );
         match &*self.0 {
             Place::Memory(tensor) => into.copy_from_slice(&tensor.bytes()[start..end]),
             Place::Source { source, offset, .. } => {
-                source.read_at(offset + start as u64, into).map_err(|error| Error::Read(error.to_string()))?;
+                source
+                    .read_at(offset + start as u64, into)
+                    .map_err(|error| Error::Read(error.to_string()))?;
             }
         }
         Ok(())
@@ -104,7 +136,12 @@ impl Constant {
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         match &*self.0 {
             Place::Memory(tensor) => tensor.clone().reshape(shape).map(Self::from),
-            Place::Source { dtype, shape: old, source, offset } => {
+            Place::Source {
+                dtype,
+                shape: old,
+                source,
+                offset,
+            } => {
                 let reshaped = Self::deferred(*dtype, shape, source.clone(), *offset)?;
                 let same_count = shape.iter().product::<usize>() == old.iter().product();
                 ensure!(same_count, "cannot reshape {old:?} to {shape:?}");
@@ -125,10 +162,14 @@ impl From<Tensor> for Constant {
     }
 }
 
-/// Constants are equal if they are one handle, or both in memory with the same bits. Nothing is read to decide.
+/// Constants are equal if they are one handle, or both in memory with the same bits. Nothing is
+/// read to decide.
 impl PartialEq for Constant {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || self.in_memory().is_some_and(|tensor| other.in_memory() == Some(tensor))
+        Arc::ptr_eq(&self.0, &other.0)
+            || self
+                .in_memory()
+                .is_some_and(|tensor| other.in_memory() == Some(tensor))
     }
 }
 

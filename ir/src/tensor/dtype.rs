@@ -6,7 +6,8 @@ use super::storage::Buffer;
 
 macro_rules! dtypes {
     ($($(#[$doc:meta])* $variant:ident $name:literal $bits:literal $class:ident;)*) => {
-        /// The type of a tensor's elements. Those under a byte are packed, the first in the lowest bits.
+        /// The type of a tensor's elements. Those under a byte are packed, the first in the lowest
+        /// bits.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         #[non_exhaustive]
         pub enum DType { $($(#[$doc])* $variant,)* }
@@ -104,11 +105,15 @@ impl DType {
         matches!(self.class(), Class::Signed)
     }
 
-    /// The bytes that a tensor of this shape takes, or `None` if that is more than can be addressed.
+    /// The bytes that a tensor of this shape takes, or `None` if that is more than can be
+    /// addressed.
     ///
-    /// An empty tensor is held to the limit of its other dimensions, so that no partial product of a shape overflows.
+    /// An empty tensor is held to the limit of its other dimensions, so that no partial product of
+    /// a shape overflows.
     pub fn bytes_for(self, shape: &[usize]) -> Option<usize> {
-        let elements = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)))?;
+        let elements = shape
+            .iter()
+            .try_fold(1usize, |count, &size| count.checked_mul(size.max(1)))?;
         let bytes = elements.checked_mul(self.bits())?.div_ceil(8);
         Some(if shape.contains(&0) { 0 } else { bytes })
     }
@@ -120,8 +125,8 @@ impl fmt::Display for DType {
     }
 }
 
-/// A Rust type that tensors can be made from and viewed as: the primitive numbers, `bool`, [`f16`](struct@f16) and
-/// [`bf16`]. No other crate can implement it.
+/// A Rust type that tensors can be made from and viewed as: the primitive numbers, `bool`,
+/// [`f16`](struct@f16) and [`bf16`]. No other crate can implement it.
 pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
     /// The element type that this Rust type stands for.
     const DTYPE: DType;
@@ -195,6 +200,10 @@ impl sealed::Sealed for bool {
     }
 
     fn from_buffer(buffer: Buffer) -> Vec<Self> {
-        buffer.into_vec::<u8>().into_iter().map(|byte| byte != 0).collect()
+        buffer
+            .into_vec::<u8>()
+            .into_iter()
+            .map(|byte| byte != 0)
+            .collect()
     }
 }

@@ -28,15 +28,26 @@ pub struct Tensor {
 }
 
 pub(crate) fn byte_length(dtype: DType, shape: &[usize]) -> Result<usize> {
-    dtype.bytes_for(shape).ok_or_else(|| Error::TooLarge(format!("a tensor of type {dtype}{shape:?} is too large")))
+    dtype
+        .bytes_for(shape)
+        .ok_or_else(|| Error::TooLarge(format!("a tensor of type {dtype}{shape:?} is too large")))
 }
 
 impl Tensor {
     fn with_storage(dtype: DType, shape: &[usize], storage: Storage) -> Result<Self> {
         let (needed, given) = (byte_length(dtype, shape)?, storage.bytes().len());
         let count = |bytes: usize| bytes * 8 / dtype.bits();
-        ensure!(needed == given, "shape {shape:?} needs {} elements, but {} were given", count(needed), count(given));
-        Ok(Self { dtype, shape: shape.into(), storage: Arc::new(storage) })
+        ensure!(
+            needed == given,
+            "shape {shape:?} needs {} elements, but {} were given",
+            count(needed),
+            count(given)
+        );
+        Ok(Self {
+            dtype,
+            shape: shape.into(),
+            storage: Arc::new(storage),
+        })
     }
 
     /// Takes over a vector without copying it. Fails if the shape has another number of elements.
@@ -44,17 +55,24 @@ impl Tensor {
         Self::with_storage(T::DTYPE, shape, Storage::Owned(T::into_buffer(elements)))
     }
 
-    /// Shares a buffer, such as an `Arc<[f32]>` or a `&'static [i64]`, without copying it. Fails if the shape has
-    /// another number of elements.
-    pub fn from_shared<T: Element>(shape: &[usize], owner: impl AsRef<[T]> + Send + Sync + 'static) -> Result<Self> {
+    /// Shares a buffer, such as an `Arc<[f32]>` or a `&'static [i64]`, without copying it. Fails if
+    /// the shape has another number of elements.
+    pub fn from_shared<T: Element>(
+        shape: &[usize],
+        owner: impl AsRef<[T]> + Send + Sync + 'static,
+    ) -> Result<Self> {
         Self::with_storage(T::DTYPE, shape, Storage::shared(owner))
     }
 
-    /// Copies little-endian bytes, which need no alignment. Any `bool` that is not zero is true. Fails if the shape
-    /// takes another number of bytes.
+    /// Copies little-endian bytes, which need no alignment. Any `bool` that is not zero is true.
+    /// Fails if the shape takes another number of bytes.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
         let needed = byte_length(dtype, shape)?;
-        ensure!(needed == bytes.len(), "{dtype}{shape:?} needs {needed} bytes, but {} were given", bytes.len());
+        ensure!(
+            needed == bytes.len(),
+            "{dtype}{shape:?} needs {needed} bytes, but {} were given",
+            bytes.len()
+        );
         let mut tensor = Self::zeros(dtype, shape)?;
         tensor.bytes_mut()?.copy_from_slice(bytes);
         tensor.with_clean_bools()
@@ -62,7 +80,9 @@ impl Tensor {
 
     fn with_clean_bools(mut self) -> Result<Self> {
         if self.dtype == DType::Bool {
-            self.bytes_mut()?.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+            self.bytes_mut()?
+                .iter_mut()
+                .for_each(|byte| *byte = u8::from(*byte != 0));
         }
         Ok(self)
     }
@@ -70,20 +90,30 @@ impl Tensor {
     /// A tensor whose bits are all zero. Memory that cannot be had is an error.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
         let bytes = byte_length(dtype, shape)?;
-        let buffer = Buffer::zeroed(dtype, bytes)
-            .ok_or_else(|| Error::TooLarge(format!("cannot allocate {bytes} bytes for {dtype}{shape:?}")))?;
+        let buffer = Buffer::zeroed(dtype, bytes).ok_or_else(|| {
+            Error::TooLarge(format!(
+                "cannot allocate {bytes} bytes for {dtype}{shape:?}"
+            ))
+        })?;
         Self::with_storage(dtype, shape, Storage::Owned(buffer))
     }
 
     /// A tensor of rank 0.
     pub fn scalar<T: Element>(value: T) -> Self {
-        Self { shape: SmallVec::new(), ..Self::vector(vec![value]) }
+        Self {
+            shape: SmallVec::new(),
+            ..Self::vector(vec![value])
+        }
     }
 
     /// A tensor of rank 1 that takes over the vector.
     pub fn vector<T: Element>(elements: Vec<T>) -> Self {
         let shape = SmallVec::from_slice(&[elements.len()]);
-        Self { dtype: T::DTYPE, shape, storage: Arc::new(Storage::Owned(T::into_buffer(elements))) }
+        Self {
+            dtype: T::DTYPE,
+            shape,
+            storage: Arc::new(Storage::Owned(T::into_buffer(elements))),
+        }
     }
 
     /// The type of the elements.
@@ -111,12 +141,16 @@ impl Tensor {
         self.storage.bytes()
     }
 
-    /// The bytes for writing, copied first if they are shared. Fails if that copy cannot be allocated.
+    /// The bytes for writing, copied first if they are shared. Fails if that copy cannot be
+    /// allocated.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         if self.sole_buffer().is_none() {
             *self = Self::from_bytes(self.dtype, &self.shape, self.bytes())?;
         }
-        Ok(self.sole_buffer().expect("a fresh copy has one owner").bytes_mut())
+        Ok(self
+            .sole_buffer()
+            .expect("a fresh copy has one owner")
+            .bytes_mut())
     }
 
     fn sole_buffer(&mut self) -> Option<&mut Buffer> {
@@ -127,27 +161,38 @@ impl Tensor {
     }
 
     fn expect_dtype<T: Element>(&self) -> Result<()> {
-        ensure!(self.dtype == T::DTYPE, "the tensor holds {}, not {}", self.dtype, T::DTYPE);
+        ensure!(
+            self.dtype == T::DTYPE,
+            "the tensor holds {}, not {}",
+            self.dtype,
+            T::DTYPE
+        );
         Ok(())
     }
 
     /// The elements, if they are of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         self.expect_dtype::<T>()?;
-        T::cast_from_bytes(self.bytes()).ok_or_else(|| invalid!("the tensor holds invalid {}", T::DTYPE))
+        T::cast_from_bytes(self.bytes())
+            .ok_or_else(|| invalid!("the tensor holds invalid {}", T::DTYPE))
     }
 
     /// The elements for writing, if they are of type `T`; copied first if they are shared.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
         self.expect_dtype::<T>()?;
-        T::cast_from_bytes_mut(self.bytes_mut()?).ok_or_else(|| invalid!("the tensor holds invalid {}", T::DTYPE))
+        T::cast_from_bytes_mut(self.bytes_mut()?)
+            .ok_or_else(|| invalid!("the tensor holds invalid {}", T::DTYPE))
     }
 
-    /// The elements as a vector, without a copy unless they are shared. Fails if they are not of type `T`.
+    /// The elements as a vector, without a copy unless they are shared. Fails if they are not of
+    /// type `T`.
     pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>> {
         self.expect_dtype::<T>()?;
         match self.sole_buffer() {
-            Some(buffer) => Ok(T::from_buffer(std::mem::replace(buffer, Buffer::Words1(Vec::new())))),
+            Some(buffer) => Ok(T::from_buffer(std::mem::replace(
+                buffer,
+                Buffer::Words1(Vec::new()),
+            ))),
             None => self.as_slice().map(<[T]>::to_vec),
         }
     }
@@ -155,17 +200,27 @@ impl Tensor {
     /// The same elements under another shape. Fails if their number differs.
     pub fn reshape(mut self, shape: &[usize]) -> Result<Self> {
         byte_length(self.dtype, shape)?;
-        ensure!(shape.iter().product::<usize>() == self.len(), "cannot reshape {:?} to {shape:?}", self.shape);
+        ensure!(
+            shape.iter().product::<usize>() == self.len(),
+            "cannot reshape {:?} to {shape:?}",
+            self.shape
+        );
         self.shape = shape.into();
         Ok(self)
     }
 
-    /// Makes this a tensor of the given type, with arbitrary elements, in the memory that it has if it alone owns it.
+    /// Makes this a tensor of the given type, with arbitrary elements, in the memory that it has if
+    /// it alone owns it.
     ///
-    /// This is how a backend reuses the outputs of an earlier run. It fails as [`Self::zeros`] does.
+    /// This is how a backend reuses the outputs of an earlier run. It fails as [`Self::zeros`]
+    /// does.
     pub fn recycle(&mut self, dtype: DType, shape: &[usize]) -> Result<()> {
         let bytes = byte_length(dtype, shape)?;
-        if self.dtype == dtype && self.sole_buffer().is_some_and(|buffer| buffer.try_resize(bytes)) {
+        if self.dtype == dtype
+            && self
+                .sole_buffer()
+                .is_some_and(|buffer| buffer.try_resize(bytes))
+        {
             self.shape = shape.into();
         } else {
             *self = Self::zeros(dtype, shape)?;
@@ -183,8 +238,8 @@ impl Tensor {
         }
     }
 
-    /// The elements of a tensor of 16-bit or wider floats, or of integers of a byte or more, as `f64`. Any other type
-    /// is an error.
+    /// The elements of a tensor of 16-bit or wider floats, or of integers of a byte or more, as
+    /// `f64`. Any other type is an error.
     pub fn to_floats(&self) -> Result<Vec<f64>> {
         macro_rules! widen {
             ($($dtype:ident: $rust:ty => $convert:expr,)*) => {

@@ -6,7 +6,8 @@ use bytemuck::allocation::try_zeroed_vec;
 
 use super::{DType, Element};
 
-/// A vector of words as wide as the elements, so that any `Vec<T>` converts without a copy and stays aligned.
+/// A vector of words as wide as the elements, so that any `Vec<T>` converts without a copy and
+/// stays aligned.
 #[derive(Clone)]
 pub enum Buffer {
     Words1(Vec<u8>),
@@ -59,7 +60,9 @@ fn resize<W: bytemuck::Pod>(words: &mut Vec<W>, bytes: usize) -> bool {
     const IDLE_WORDS_ALLOWED: usize = 1024;
     let length = bytes / size_of::<W>();
     let fits = words.capacity() <= 4 * length + IDLE_WORDS_ALLOWED
-        && words.try_reserve(length.saturating_sub(words.len())).is_ok();
+        && words
+            .try_reserve(length.saturating_sub(words.len()))
+            .is_ok();
     if fits {
         words.resize(length, W::zeroed());
     }

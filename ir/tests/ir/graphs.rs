@@ -13,7 +13,8 @@ fn setting_symbols_reaches_every_type_and_size_tensor() -> Result<()> {
     sizes.set(&Symbol::named("n"), 3)?;
     let graph = builder.finish()?.with_sizes(&sizes)?;
     graph.verify()?;
-    let text = "input %x: f32[m, 3]\n%0 = Reshape %x, [3*m]: f32[3*m]  // \"flat\"\noutput y = %0\n";
+    let text =
+        "input %x: f32[m, 3]\n%0 = Reshape %x, [3*m]: f32[3*m]  // \"flat\"\noutput y = %0\n";
     assert_eq!(graph.to_string(), text);
     Ok(())
 }
@@ -27,8 +28,15 @@ fn sizes_that_a_node_cannot_take_are_refused() -> Result<()> {
     builder.output("sum", sum)?;
     let mut sizes = Bindings::new();
     sizes.set(&Symbol::named("n"), 3)?;
-    let error = builder.finish()?.with_sizes(&sizes).unwrap_err().to_string();
-    assert_eq!(error, "Add (node 0) where n = 3: shapes [3] and [4] do not broadcast");
+    let error = builder
+        .finish()?
+        .with_sizes(&sizes)
+        .unwrap_err()
+        .to_string();
+    assert_eq!(
+        error,
+        "Add (node 0) where n = 3: shapes [3] and [4] do not broadcast"
+    );
     Ok(())
 }
 
@@ -38,7 +46,11 @@ fn names_stay_text() -> Result<()> {
     let x = builder.input("a\"];\\N\x1b&lt;", TensorType::scalar(DType::F32))?;
     builder.output("y\n", x)?;
     let graph = builder.finish()?;
-    assert!(graph.to_dot().contains("label=\"a\\\"];\\\\N\u{fffd}&amp;lt;\"]"));
+    assert!(
+        graph
+            .to_dot()
+            .contains("label=\"a\\\"];\\\\N\u{fffd}&amp;lt;\"]")
+    );
     assert_eq!(graph.to_string().lines().count(), 2);
     assert!(!graph.to_string().contains('\x1b'));
     Ok(())
@@ -70,7 +82,12 @@ fn a_symbolic_axis_can_be_sliced_with_the_largest_steps() -> Result<()> {
         let mut builder = Builder::new();
         let mut x = builder.input("x", TensorType::new(DType::F32, [Dim::symbol("n")]))?;
         for _ in 0..2 {
-            let operands = [x, builder.ints(&[start])?, builder.ints(&[end])?, builder.ints(&[0])?];
+            let operands = [
+                x,
+                builder.ints(&[start])?,
+                builder.ints(&[end])?,
+                builder.ints(&[0])?,
+            ];
             let step = builder.ints(&[step])?;
             x = builder.add(Op::Slice, &[&operands[..], &[step]].concat())?;
             for (n, count) in [(0, 0), (1, 1), (5, 1)] {

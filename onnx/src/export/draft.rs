@@ -22,10 +22,22 @@ pub struct Draft<'w> {
 
 impl<'w> Draft<'w> {
     pub fn new(writer: &'w Writer, op_type: &str, inputs: &[Wire]) -> Self {
-        let subject = inputs.get(usize::from(op_type == "Where")).map(|wire| wire.dtype);
-        let proto = NodeProto { op_type: op_type.to_owned(), ..NodeProto::default() };
+        let subject = inputs
+            .get(usize::from(op_type == "Where"))
+            .map(|wire| wire.dtype);
+        let proto = NodeProto {
+            op_type: op_type.to_owned(),
+            ..NodeProto::default()
+        };
         let inputs = inputs.iter().copied().map(Some).collect();
-        Self { writer, proto, inputs, subject, result: subject.unwrap_or(DType::F32), unread: None }
+        Self {
+            writer,
+            proto,
+            inputs,
+            subject,
+            result: subject.unwrap_or(DType::F32),
+            unread: None,
+        }
     }
 
     /// A user's operator, of whose types nothing is known.
@@ -51,7 +63,10 @@ impl<'w> Draft<'w> {
 
     /// Puts an output that nothing reads before the others.
     pub fn skipping_an_output(self) -> Self {
-        Self { unread: Some(self.writer.fresh_wire("unread", self.result)), ..self }
+        Self {
+            unread: Some(self.writer.fresh_wire("unread", self.result)),
+            ..self
+        }
     }
 
     pub fn since(self, opset: i64) -> Self {
@@ -63,14 +78,24 @@ impl<'w> Draft<'w> {
         if condition { change(self) } else { self }
     }
 
-    /// Moves the node to the private domain, since the standard operator does not allow what it does.
+    /// Moves the node to the private domain, since the standard operator does not allow what it
+    /// does.
     pub fn private(mut self) -> Self {
         self.proto.domain = PRIVATE.to_owned();
         self
     }
 
-    pub fn attribute(mut self, name: &str, kind: Kind, fill: impl FnOnce(&mut AttributeProto)) -> Self {
-        let mut attribute = AttributeProto { name: name.to_owned(), kind: kind as i32, ..AttributeProto::default() };
+    pub fn attribute(
+        mut self,
+        name: &str,
+        kind: Kind,
+        fill: impl FnOnce(&mut AttributeProto),
+    ) -> Self {
+        let mut attribute = AttributeProto {
+            name: name.to_owned(),
+            kind: kind as i32,
+            ..AttributeProto::default()
+        };
         fill(&mut attribute);
         self.proto.attribute.push(attribute);
         self
@@ -94,32 +119,51 @@ impl<'w> Draft<'w> {
     }
 
     pub fn text(self, name: &str, value: &str) -> Self {
-        self.attribute(name, Kind::String, |attribute| attribute.s = Some(value.into()))
+        self.attribute(name, Kind::String, |attribute| {
+            attribute.s = Some(value.into())
+        })
     }
 
     /// The word that chooses this value.
-    pub fn choice<T: PartialEq + Debug>(self, name: &str, choices: &[(&str, T)], value: T) -> Result<Self> {
-        let (word, _) = choices.iter().find(|(_, choice)| *choice == value).ok_or_else(|| unknown(value))?;
+    pub fn choice<T: PartialEq + Debug>(
+        self,
+        name: &str,
+        choices: &[(&str, T)],
+        value: T,
+    ) -> Result<Self> {
+        let (word, _) = choices
+            .iter()
+            .find(|(_, choice)| *choice == value)
+            .ok_or_else(|| unknown(value))?;
         Ok(self.text(name, word))
     }
 
     /// A list, unless it is empty.
     pub fn ints(self, name: &str, values: &[i64]) -> Self {
-        self.when(!values.is_empty(), |draft| draft.attribute(name, Kind::Ints, |list| list.ints = values.to_vec()))
+        self.when(!values.is_empty(), |draft| {
+            draft.attribute(name, Kind::Ints, |list| list.ints = values.to_vec())
+        })
     }
 
     /// A list, unless it is empty.
     pub fn counts(self, name: &str, values: &[usize]) -> Self {
-        self.ints(name, &values.iter().copied().map(saturated).collect::<Vec<_>>())
+        self.ints(
+            name,
+            &values.iter().copied().map(saturated).collect::<Vec<_>>(),
+        )
     }
 
     /// A list, unless it is empty.
     pub fn floats(self, name: &str, values: Vec<f32>) -> Self {
-        self.when(!values.is_empty(), |draft| draft.attribute(name, Kind::Floats, |list| list.floats = values))
+        self.when(!values.is_empty(), |draft| {
+            draft.attribute(name, Kind::Floats, |list| list.floats = values)
+        })
     }
 
     pub fn graph(self, name: &str, graph: GraphProto) -> Self {
-        self.attribute(name, Kind::Graph, |attribute| attribute.g = Some(Box::new(graph)))
+        self.attribute(name, Kind::Graph, |attribute| {
+            attribute.g = Some(Box::new(graph))
+        })
     }
 
     /// Adds the node as a step that the IR has no name for, and gives its one output.
@@ -142,20 +186,45 @@ impl<'w> Draft<'w> {
         while self.inputs.last() == Some(&None) {
             self.inputs.pop();
         }
-        let input = self.inputs.iter().map(|wire| wire.map(|wire| writer.name(wire)).unwrap_or_default()).collect();
-        let output = self.unread.iter().chain(outputs).map(|&wire| writer.name(wire)).collect();
-        writer.push(NodeProto { name, input, output, ..self.proto });
+        let input = self
+            .inputs
+            .iter()
+            .map(|wire| wire.map(|wire| writer.name(wire)).unwrap_or_default())
+            .collect();
+        let output = self
+            .unread
+            .iter()
+            .chain(outputs)
+            .map(|&wire| writer.name(wire))
+            .collect();
+        writer.push(NodeProto {
+            name,
+            input,
+            output,
+            ..self.proto
+        });
     }
 
     fn add_widened(mut self, name: String, output: Wire, narrow: DType, wider: DType) {
         let writer = self.writer;
-        for input in self.inputs.iter_mut().flatten().filter(|input| input.dtype == narrow) {
+        for input in self
+            .inputs
+            .iter_mut()
+            .flatten()
+            .filter(|input| input.dtype == narrow)
+        {
             *input = writer.cast(*input, wider);
         }
         let wide = writer.fresh_wire(&self.proto.op_type, wider);
-        Self { subject: Some(wider), ..self }.add_as(name, &[wide]);
+        Self {
+            subject: Some(wider),
+            ..self
+        }
+        .add_as(name, &[wide]);
         // Saturating would turn infinities into numbers.
-        let back = writer.casting(wide, narrow).when(narrow == DType::F8E5M2, |cast| cast.int("saturate", 0));
+        let back = writer
+            .casting(wide, narrow)
+            .when(narrow == DType::F8E5M2, |cast| cast.int("saturate", 0));
         back.add_as(String::new(), &[output]);
     }
 }

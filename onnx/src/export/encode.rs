@@ -1,5 +1,5 @@
-//! The bytes of a model. The framing around the weights is written by hand, so that they pass through a small buffer
-//! and are never part of a message in memory.
+//! The bytes of a model. The framing around the weights is written by hand, so that they pass
+//! through a small buffer and are never part of a message in memory.
 
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
@@ -17,7 +17,10 @@ const CHUNK: usize = 1 << 20;
 pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 pub fn entry(key: &str, value: &str) -> Entry {
-    Entry { key: key.into(), value: value.into() }
+    Entry {
+        key: key.into(),
+        value: value.into(),
+    }
 }
 
 /// The start of a field that has so many bytes.
@@ -50,13 +53,16 @@ pub struct Whole<'a> {
 impl Whole<'_> {
     pub fn write(&self, sink: Sink<'_>) -> Result<()> {
         sink(&self.start)?;
-        self.weights.iter().try_for_each(|(framing, weight)| sink(framing).and_then(|()| copy(weight, sink)))
+        self.weights
+            .iter()
+            .try_for_each(|(framing, weight)| sink(framing).and_then(|()| copy(weight, sink)))
     }
 }
 
 impl Export {
-    /// The model without its [weights](Self::weights). Each is external data whose location is its index, which is how
-    /// [`ModelFile::with_weights`](crate::ModelFile::with_weights) finds it again.
+    /// The model without its [weights](Self::weights). Each is external data whose location is its
+    /// index, which is how [`ModelFile::with_weights`](crate::ModelFile::with_weights) finds it
+    /// again.
     pub fn protobuf(&self) -> Vec<u8> {
         self.with_external_data(|index| (index.to_string(), 0))
     }
@@ -65,10 +71,14 @@ impl Export {
     ///
     /// # Errors
     ///
-    /// [`Error::TooLarge`] if it takes about 2 GiB or more. It also fails if a weight cannot be read.
+    /// [`Error::TooLarge`] if it takes about 2 GiB or more. It also fails if a weight cannot be
+    /// read.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let whole = self.whole();
-        check_length(whole.length, "save it to a file, which puts the weights beside it")?;
+        check_length(
+            whole.length,
+            "save it to a file, which puts the weights beside it",
+        )?;
         let mut bytes = Vec::new();
         let reserved = bytes.try_reserve_exact(whole.length as usize);
         reserved.map_err(|_| Error::TooLarge(format!("cannot allocate {} bytes", whole.length)))?;
@@ -82,7 +92,11 @@ impl Export {
     /// The model up to its weights' fields, which take so many bytes.
     fn start(&self, following: u64) -> Vec<u8> {
         let mut bytes = self.header.clone();
-        open_field(GRAPH_FIELD, following.saturating_add(self.graph.len() as u64), &mut bytes);
+        open_field(
+            GRAPH_FIELD,
+            following.saturating_add(self.graph.len() as u64),
+            &mut bytes,
+        );
         bytes.extend(&self.graph);
         bytes
     }
@@ -97,7 +111,11 @@ impl Export {
                 entry("offset", &offset.to_string()),
                 entry("length", &weight.byte_length().to_string()),
             ];
-            let tensor = TensorProto { external_data, data_location: EXTERNAL, ..types::tensor(name, weight) };
+            let tensor = TensorProto {
+                external_data,
+                data_location: EXTERNAL,
+                ..types::tensor(name, weight)
+            };
             prost::encoding::message::encode(INITIALIZER_FIELD, &tensor, &mut fields);
         }
         [self.start(fields.len() as u64), fields].concat()
@@ -106,22 +124,35 @@ impl Export {
     pub(super) fn whole(&self) -> Whole<'_> {
         let (mut weights, mut following) = (Vec::new(), 0u64);
         for (name, weight) in self.weight_names.iter().zip(&self.weights) {
-            let (mut tensor, length) = (types::tensor(name, weight).encode_to_vec(), weight.byte_length() as u64);
+            let (mut tensor, length) = (
+                types::tensor(name, weight).encode_to_vec(),
+                weight.byte_length() as u64,
+            );
             open_field(RAW_DATA_FIELD, length, &mut tensor);
             let mut framing = Vec::new();
-            open_field(INITIALIZER_FIELD, tensor.len() as u64 + length, &mut framing);
+            open_field(
+                INITIALIZER_FIELD,
+                tensor.len() as u64 + length,
+                &mut framing,
+            );
             framing.extend(tensor);
             following = following.saturating_add(framing.len() as u64 + length);
             weights.push((framing, weight));
         }
         let start = self.start(following);
-        Whole { length: following.saturating_add(start.len() as u64), start, weights }
+        Whole {
+            length: following.saturating_add(start.len() as u64),
+            start,
+            weights,
+        }
     }
 }
 
 pub fn check_length(length: u64, advice: &str) -> Result<()> {
     match length <= LARGEST_PROTOBUF {
         true => Ok(()),
-        false => Err(Error::TooLarge(format!("the model takes {length} bytes, more than a protobuf holds; {advice}"))),
+        false => Err(Error::TooLarge(format!(
+            "the model takes {length} bytes, more than a protobuf holds; {advice}"
+        ))),
     }
 }

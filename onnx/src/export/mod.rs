@@ -1,7 +1,9 @@
-//! From a graph to a model: each node is spelled in standard ONNX, in the oldest opset that can say them all.
+//! From a graph to a model: each node is spelled in standard ONNX, in the oldest opset that can say
+//! them all.
 //!
-//! How some operators are spelled depends on the opset, and which opset is needed shows only while spelling them. So
-//! the graph is written in the oldest, and again in a newer one for as long as a node asks for that.
+//! How some operators are spelled depends on the opset, and which opset is needed shows only while
+//! spelling them. So the graph is written in the oldest, and again in a newer one for as long as a
+//! node asks for that.
 
 mod draft;
 mod encode;
@@ -29,10 +31,12 @@ use crate::proto::{ModelProto, OperatorSetId, PRIVATE, PRIVATE_VERSION, STANDARD
 
 /// The first with quantization by channel, and with `Softmax` along one axis.
 const OLDEST_OPSET: i64 = 13;
-/// Constants up to this many bytes stay in the protobuf, where other tools look for shapes and axes.
+/// Constants up to this many bytes stay in the protobuf, where other tools look for shapes and
+/// axes.
 const LARGEST_INLINE: usize = 1024;
 
-/// A graph as an ONNX model, with its weights apart. It holds handles to them, and reads none until it is written.
+/// A graph as an ONNX model, with its weights apart. It holds handles to them, and reads none until
+/// it is written.
 #[derive(Clone)]
 pub struct Export {
     /// The encoded fields of the model, but for its graph.
@@ -46,21 +50,29 @@ pub struct Export {
 
 /// Turns a graph into a standard ONNX model with the same inputs, outputs and results.
 ///
-/// Fused operators may be spelled out, and [`tindra_ir::rewrite`] fuses them again after an import. A custom operator
-/// is written as the node it came from.
+/// Fused operators may be spelled out, and [`tindra_ir::rewrite`] fuses them again after an import.
+/// A custom operator is written as the node it came from.
 ///
 /// # Errors
 ///
-/// [`Error::Unexportable`](crate::Error::Unexportable) for a probe, for graphs nested more than 30 deep, and for a port
-/// whose name is empty or stands for two values. It also fails if a constant of up to 1 KiB cannot be read.
+/// [`Error::Unexportable`](crate::Error::Unexportable) for a probe, for graphs nested more than 30
+/// deep, and for a port whose name is empty or stands for two values. It also fails if a constant
+/// of up to 1 KiB cannot be read.
 pub fn export(graph: &Graph, options: &ExportOptions) -> Result<Export> {
-    let source_opsets: HashMap<&str, i64> = options.metadata.opsets().chain([(PRIVATE, PRIVATE_VERSION)]).collect();
+    let source_opsets: HashMap<&str, i64> = options
+        .metadata
+        .opsets()
+        .chain([(PRIVATE, PRIVATE_VERSION)])
+        .collect();
     let mut opset = OLDEST_OPSET;
     let (mut proto, writer) = loop {
         let writer = Writer::new(graph, opset);
         let proto = scope::main_graph(&writer, graph, &options.metadata)?;
         // A user's operator in the standard domain may be missing from opsets before its own.
-        if let Some(&source) = source_opsets.get(STANDARD).filter(|_| writer.has_standard_custom.get()) {
+        if let Some(&source) = source_opsets
+            .get(STANDARD)
+            .filter(|_| writer.has_standard_custom.get())
+        {
             writer.need(source.min(NEWEST_OPSET));
         }
         if writer.needed_opset() == opset {
@@ -69,7 +81,10 @@ pub fn export(graph: &Graph, options: &ExportOptions) -> Result<Export> {
         opset = writer.needed_opset();
     };
 
-    let mut opset_import = vec![OperatorSetId { domain: String::new(), version: opset }];
+    let mut opset_import = vec![OperatorSetId {
+        domain: String::new(),
+        version: opset,
+    }];
     for domain in writer.domains() {
         let version = source_opsets.get(domain.as_str()).copied().unwrap_or(1);
         opset_import.push(OperatorSetId { domain, version });
@@ -78,15 +93,28 @@ pub fn export(graph: &Graph, options: &ExportOptions) -> Result<Export> {
     for (name, constant) in writer.into_constants() {
         if constant.byte_length() <= LARGEST_INLINE {
             let raw_data = Some(constant.load()?.bytes().to_vec());
-            proto.initializer.push(TensorProto { raw_data, ..types::tensor(&name, &constant) });
+            proto.initializer.push(TensorProto {
+                raw_data,
+                ..types::tensor(&name, &constant)
+            });
         } else {
             weights.push(constant);
             weight_names.push(name);
         }
     }
-    let header = ModelProto { ir_version: support::ir_version(opset), opset_import, ..options.header() };
+    let header = ModelProto {
+        ir_version: support::ir_version(opset),
+        opset_import,
+        ..options.header()
+    };
     let (header, graph) = (header.encode_to_vec(), proto.encode_to_vec());
-    Ok(Export { header, graph, weights, weight_names, largest_file: options.largest_file })
+    Ok(Export {
+        header,
+        graph,
+        weights,
+        weight_names,
+        largest_file: options.largest_file,
+    })
 }
 
 impl Export {
@@ -103,6 +131,8 @@ impl Export {
 
 impl fmt::Debug for Export {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Export").field("weights", &self.weight_names).finish_non_exhaustive()
+        f.debug_struct("Export")
+            .field("weights", &self.weight_names)
+            .finish_non_exhaustive()
     }
 }

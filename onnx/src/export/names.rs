@@ -12,12 +12,20 @@ pub struct Names {
 
 impl Names {
     pub fn new<'a>(reserved: impl Iterator<Item = &'a str>) -> Self {
-        Self { reserved: reserved.map(str::to_owned).collect(), given: HashSet::new(), suffixes: HashMap::new() }
+        Self {
+            reserved: reserved.map(str::to_owned).collect(),
+            given: HashSet::new(),
+            suffixes: HashMap::new(),
+        }
     }
 
     /// This very name for the first who asks, even if it is reserved.
     pub fn own(&mut self, name: &str) -> String {
-        if self.given.insert(name.to_owned()) { name.to_owned() } else { self.fresh(name) }
+        if self.given.insert(name.to_owned()) {
+            name.to_owned()
+        } else {
+            self.fresh(name)
+        }
     }
 
     /// A name that is neither reserved nor given: `stem`, with a number if need be.

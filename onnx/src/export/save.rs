@@ -1,4 +1,5 @@
-//! Saving to a file. Everything is written under names that nothing uses yet, and one rename then makes it the model.
+//! Saving to a file. Everything is written under names that nothing uses yet, and one rename then
+//! makes it the model.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -14,19 +15,28 @@ const PAGE: u64 = 4096;
 impl Export {
     /// Writes the model to `path`, whole or not at all, and gives the bytes written in all.
     ///
-    /// The weights of a [large](crate::ExportOptions::with_largest_file) model go beside it, in `NAME.data`. Another
-    /// model may need a file that already has that name, so it is left alone, and `NAME.1.data` is tried next.
+    /// The weights of a [large](crate::ExportOptions::with_largest_file) model go beside it, in
+    /// `NAME.data`. Another model may need a file that already has that name, so it is left alone,
+    /// and `NAME.1.data` is tried next.
     ///
     /// # Errors
     ///
-    /// [`Error::Write`] if a file cannot be written, or if something other than a regular file is at `path`. It also
-    /// fails if a weight cannot be read, or if the model takes 2 GiB even without them. What was at `path` then stays.
+    /// [`Error::Write`] if a file cannot be written, or if something other than a regular file is
+    /// at `path`. It also fails if a weight cannot be read, or if the model takes 2 GiB even
+    /// without them. What was at `path` then stays.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<u64> {
         let path = path.as_ref();
         // A rename would replace a device or a pipe.
         let is_replaceable = fs::metadata(path).map_or(true, |existing| existing.is_file());
-        let Some(name) = path.file_name().filter(|_| is_replaceable).map(|name| name.to_string_lossy()) else {
-            return Err(Error::write(path, &io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file")));
+        let Some(name) = path
+            .file_name()
+            .filter(|_| is_replaceable)
+            .map(|name| name.to_string_lossy())
+        else {
+            return Err(Error::write(
+                path,
+                &io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"),
+            ));
         };
         let mut model = NewFile::create(path, &name, "partial")?;
         let (whole, mut data) = (self.whole(), None);
@@ -36,7 +46,10 @@ impl Export {
             let data = data.insert(NewFile::create(path, &name, "data")?);
             let mut offsets = Vec::new();
             for weight in &self.weights {
-                data.write(&[0; PAGE as usize][..(data.length.next_multiple_of(PAGE) - data.length) as usize])?;
+                data.write(
+                    &[0; PAGE as usize]
+                        [..(data.length.next_multiple_of(PAGE) - data.length) as usize],
+                )?;
                 offsets.push(data.length);
                 copy(weight, &mut |bytes| data.write(bytes))?;
             }
@@ -69,7 +82,14 @@ impl<'a> NewFile<'a> {
             let path = model.with_file_name(&name);
             match File::create_new(&path) {
                 Ok(file) => {
-                    return Ok(Self { model, name, path, file: BufWriter::new(file), length: 0, is_kept: false });
+                    return Ok(Self {
+                        model,
+                        name,
+                        path,
+                        file: BufWriter::new(file),
+                        length: 0,
+                        is_kept: false,
+                    });
                 }
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => attempts += 1,
                 Err(error) => return Err(Error::write(model, &error)),
@@ -80,11 +100,16 @@ impl<'a> NewFile<'a> {
 
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.length += bytes.len() as u64;
-        self.file.write_all(bytes).map_err(|error| Error::write(self.model, &error))
+        self.file
+            .write_all(bytes)
+            .map_err(|error| Error::write(self.model, &error))
     }
 
     fn sync(&mut self) -> Result<()> {
-        let synced = self.file.flush().and_then(|()| self.file.get_ref().sync_all());
+        let synced = self
+            .file
+            .flush()
+            .and_then(|()| self.file.get_ref().sync_all());
         synced.map_err(|error| Error::write(self.model, &error))
     }
 

@@ -26,15 +26,23 @@ pub struct Scope<'a> {
 pub fn main_graph(writer: &Writer, graph: &Graph, metadata: &Metadata) -> Result<GraphProto> {
     let port = |name: &str, ty: &Type| {
         writer.need(opset_for_passing(ty));
-        ValueInfo { name: name.to_owned(), ty: Some(types::declare(ty)) }
+        ValueInfo {
+            name: name.to_owned(),
+            ty: Some(types::declare(ty)),
+        }
     };
     let claim = |name: &str, value: ValueId| {
         if name.is_empty() || writer.value_names.borrow_mut().own(name) != name {
-            return Err(unexportable!("the name {name:?} is empty, or that of an input and of a different output"));
+            return Err(unexportable!(
+                "the name {name:?} is empty, or that of an input and of a different output"
+            ));
         }
         Ok(writer.wire(name.to_owned(), graph.fact(value).dtype()))
     };
-    let mut proto = GraphProto { name: metadata.name().into(), ..GraphProto::default() };
+    let mut proto = GraphProto {
+        name: metadata.name().into(),
+        ..GraphProto::default()
+    };
     if proto.name.is_empty() {
         proto.name = "main".into();
     }
@@ -45,28 +53,40 @@ pub fn main_graph(writer: &Writer, graph: &Graph, metadata: &Metadata) -> Result
     }
 
     let mut scope = Scope::new(writer, graph, &inputs, 0);
-    let (mut copies, ranks) = (Vec::new(), metadata.output_ranks().collect::<HashMap<_, _>>());
+    let (mut copies, ranks) = (
+        Vec::new(),
+        metadata.output_ranks().collect::<HashMap<_, _>>(),
+    );
     for (output, value) in graph.named_outputs() {
-        proto.output.push(match (output.ty(), ranks.get(output.name())) {
-            (Type::Tensor(ty), Some(&rank)) if ty.shape().is_none() => {
-                port(output.name(), &TensorType::new(ty.dtype(), vec![Dim::UNKNOWN; rank]).into())
-            }
-            (ty, _) => port(output.name(), ty),
-        });
+        proto
+            .output
+            .push(match (output.ty(), ranks.get(output.name())) {
+                (Type::Tensor(ty), Some(&rank)) if ty.shape().is_none() => port(
+                    output.name(),
+                    &TensorType::new(ty.dtype(), vec![Dim::UNKNOWN; rank]).into(),
+                ),
+                (ty, _) => port(output.name(), ty),
+            });
         match &mut scope.wires[value.index()] {
             Some(input) if writer.name(*input) == output.name() => {}
-            unnamed @ None if graph.constant(value).is_none() => *unnamed = Some(claim(output.name(), value)?),
+            unnamed @ None if graph.constant(value).is_none() => {
+                *unnamed = Some(claim(output.name(), value)?)
+            }
             _ => copies.push((value, claim(output.name(), value)?)),
         }
     }
     let (nodes, outcome) = writer.collect(|| {
         scope.write_nodes()?;
         for (value, output) in copies {
-            identity(writer, scope.wire(value), graph.fact(value).ty()).add_as(String::new(), &[output]);
+            identity(writer, scope.wire(value), graph.fact(value).ty())
+                .add_as(String::new(), &[output]);
         }
         Ok(())
     });
-    outcome.map(|()| GraphProto { node: nodes, ..proto })
+    outcome.map(|()| GraphProto {
+        node: nodes,
+        ..proto
+    })
 }
 
 /// The first opset in which `Identity`, `If` and `Loop` take this kind of value.
@@ -85,15 +105,28 @@ pub fn identity<'w>(writer: &'w Writer, x: Wire, ty: &Type) -> Draft<'w> {
 impl<'a> Scope<'a> {
     pub fn new(writer: &'a Writer, graph: &'a Graph, inputs: &[Wire], depth: usize) -> Self {
         let mut wires = vec![None; graph.values().len()];
-        graph.inputs().iter().zip(inputs).for_each(|(value, &wire)| wires[value.index()] = Some(wire));
-        Self { writer, graph, sizes: Sizes::new(graph, inputs).into(), depth, wires }
+        graph
+            .inputs()
+            .iter()
+            .zip(inputs)
+            .for_each(|(value, &wire)| wires[value.index()] = Some(wire));
+        Self {
+            writer,
+            graph,
+            sizes: Sizes::new(graph, inputs).into(),
+            depth,
+            wires,
+        }
     }
 
-    /// A constant becomes an initializer when it is first read, so that one which turns into an attribute does not.
+    /// A constant becomes an initializer when it is first read, so that one which turns into an
+    /// attribute does not.
     pub fn wire(&self, value: ValueId) -> Wire {
         match self.graph.constant(value) {
             Some(constant) => self.writer.constant(constant, || self.new_wire(value)),
-            None => self.wires[value.index()].expect("a node comes after those whose results it reads"),
+            None => {
+                self.wires[value.index()].expect("a node comes after those whose results it reads")
+            }
         }
     }
 
@@ -111,8 +144,12 @@ impl<'a> Scope<'a> {
         let graph = self.graph;
         for node in graph.nodes() {
             let is_idle = graph.results(node).is_empty() && !graph.op(node).has_effect();
-            if !(is_idle || matches!(graph.op(node), Op::Constant(_)) || operators::is_part_of_gemm(graph, node)) {
-                self.write_node(node).map_err(|error| error.at(graph.describe(node)))?;
+            if !(is_idle
+                || matches!(graph.op(node), Op::Constant(_))
+                || operators::is_part_of_gemm(graph, node))
+            {
+                self.write_node(node)
+                    .map_err(|error| error.at(graph.describe(node)))?;
             }
         }
         Ok(())
@@ -129,7 +166,11 @@ impl<'a> Scope<'a> {
             Some(name) => self.writer.node_names.borrow_mut().own(name),
             None => String::new(),
         };
-        operators::spell(&Site { scope: self, id: node })?.add_as(name, &outputs);
+        operators::spell(&Site {
+            scope: self,
+            id: node,
+        })?
+        .add_as(name, &outputs);
         Ok(())
     }
 }

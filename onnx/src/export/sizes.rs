@@ -1,4 +1,5 @@
-//! Computes symbolic sizes from the shapes of a graph's inputs, with nodes whose results an import can follow.
+//! Computes symbolic sizes from the shapes of a graph's inputs, with nodes whose results an import
+//! can follow.
 
 use std::collections::HashMap;
 
@@ -25,7 +26,11 @@ impl Sizes {
                 axes.entry(size.clone()).or_insert((position, axis));
             }
         }
-        Self { axes, inputs: inputs.iter().map(|&input| (input, None)).collect(), computed: HashMap::new() }
+        Self {
+            axes,
+            inputs: inputs.iter().map(|&input| (input, None)).collect(),
+            computed: HashMap::new(),
+        }
     }
 
     /// Vectors that list these sizes when they are joined; at least one.
@@ -37,24 +42,41 @@ impl Sizes {
                 Some(fixed) => Some(writer.ints(&fixed)),
                 None => self.one(writer, &run[0]),
             };
-            pieces.push(piece.ok_or_else(|| unexportable!("the size {} does not follow from the inputs", run[0]))?);
+            pieces.push(piece.ok_or_else(|| {
+                unexportable!("the size {} does not follow from the inputs", run[0])
+            })?);
         }
         Ok(pieces)
     }
 
     /// One size, if it follows from the inputs.
     pub fn one(&mut self, writer: &Writer, size: &Dim) -> Option<Wire> {
-        self.at_hand(writer, size).or_else(|| Some(self.compute(writer, &Expression::parse(&size.to_string())?)?.1))
+        self.at_hand(writer, size).or_else(|| {
+            Some(
+                self.compute(writer, &Expression::parse(&size.to_string())?)?
+                    .1,
+            )
+        })
     }
 
     /// A size that takes no arithmetic.
     fn at_hand(&mut self, writer: &Writer, size: &Dim) -> Option<Wire> {
-        if let Some(known) = size.fixed().map(|fixed| writer.ints(&[fixed])).or(self.computed.get(size).copied()) {
+        if let Some(known) = size
+            .fixed()
+            .map(|fixed| writer.ints(&[fixed]))
+            .or(self.computed.get(size).copied())
+        {
             return Some(known);
         }
         let &(position, axis) = self.axes.get(size)?;
         let (input, shape) = &mut self.inputs[position];
-        let wire = writer.apply("Gather", &[*shape.get_or_insert_with(|| writer.shape(*input)), writer.ints(&[axis])]);
+        let wire = writer.apply(
+            "Gather",
+            &[
+                *shape.get_or_insert_with(|| writer.shape(*input)),
+                writer.ints(&[axis]),
+            ],
+        );
         self.computed.insert(size.clone(), wire);
         Some(wire)
     }
@@ -64,11 +86,16 @@ impl Sizes {
         if let Some(wire) = self.at_hand(writer, &size) {
             return Some((size, wire));
         }
-        let Expression::Apply(function, operands) = expression else { return None };
+        let Expression::Apply(function, operands) = expression else {
+            return None;
+        };
         let mut total = self.compute(writer, operands.first()?)?;
         for operand in &operands[1..] {
             let next = self.compute(writer, operand)?;
-            total = (function.of(&total.0, &next.0), Self::apply(writer, *function, &total, &next));
+            total = (
+                function.of(&total.0, &next.0),
+                Self::apply(writer, *function, &total, &next),
+            );
         }
         if !size.is_unknown() {
             self.computed.insert(size, total.1);
@@ -76,7 +103,12 @@ impl Sizes {
         Some(total)
     }
 
-    fn apply(writer: &Writer, function: Function, (left, a): &(Dim, Wire), (right, b): &(Dim, Wire)) -> Wire {
+    fn apply(
+        writer: &Writer,
+        function: Function,
+        (left, a): &(Dim, Wire),
+        (right, b): &(Dim, Wire),
+    ) -> Wire {
         let (a, b) = (*a, *b);
         let is_natural = |size: &Dim| Dim::from(0).is_at_most(size);
         match function {
@@ -84,9 +116,14 @@ impl Sizes {
             Function::Multiply => writer.apply("Mul", &[a, b]),
             Function::Min => writer.apply("Min", &[a, b]),
             Function::Max => writer.apply("Max", &[a, b]),
-            Function::DivideDown if is_natural(left) && is_natural(right) => writer.apply("Div", &[a, b]),
+            Function::DivideDown if is_natural(left) && is_natural(right) => {
+                writer.apply("Div", &[a, b])
+            }
             // `Div` rounds toward zero, but `Mod` goes with rounding down.
-            Function::DivideDown => writer.apply("Div", &[writer.apply("Sub", &[a, writer.apply("Mod", &[a, b])]), b]),
+            Function::DivideDown => writer.apply(
+                "Div",
+                &[writer.apply("Sub", &[a, writer.apply("Mod", &[a, b])]), b],
+            ),
             Function::Broadcast => {
                 let row = writer.apply("Expand", &[writer.number(DType::F32, 0.0), a]);
                 writer.shape(writer.apply("Expand", &[row, b]))

@@ -1,4 +1,5 @@
-//! Which element types ONNX's operators take, and from which opset on. The IR's operators take more.
+//! Which element types ONNX's operators take, and from which opset on. The IR's operators take
+//! more.
 
 use tindra_ir::DType::{self, *};
 
@@ -37,25 +38,34 @@ pub fn first_opset(dtype: DType) -> i64 {
     }
 }
 
-/// How an operator can work on a type. What every type needs of the operator is for its spelling to say.
+/// How an operator can work on a type. What every type needs of the operator is for its spelling to
+/// say.
 pub fn of(op_type: &str, dtype: DType) -> Support {
     use Support::{Since, Through};
     let is_tiny = first_opset(dtype) > OLDEST_OPSET;
     let is_short = matches!(dtype, I8 | U8 | I16 | U16);
     match (op_type, dtype) {
-        ("Cast" | "BitCast" | "Identity" | "Shape" | "Reshape" | "DequantizeLinear", _) => Since(OLDEST_OPSET),
+        ("Cast" | "BitCast" | "Identity" | "Shape" | "Reshape" | "DequantizeLinear", _) => {
+            Since(OLDEST_OPSET)
+        }
         ("Flatten" | "Squeeze" | "Unsqueeze" | "Transpose" | "Pad", _) if is_tiny => Since(21),
         ("IsNaN", F8E4M3FN | F8E4M3FNUZ | F8E5M2 | F8E5M2FNUZ) => Since(20),
-        ("Optional" | "OptionalGetElement" | "OptionalHasElement", _) if is_tiny || dtype == BF16 => Since(28),
+        ("Optional" | "OptionalGetElement" | "OptionalHasElement", _)
+            if is_tiny || dtype == BF16 =>
+        {
+            Since(28)
+        }
         (
-            "Concat" | "Expand" | "Gather" | "GatherElements" | "GatherND" | "ScatterElements" | "ScatterND" | "Slice"
-            | "Tile" | "Where",
+            "Concat" | "Expand" | "Gather" | "GatherElements" | "GatherND" | "ScatterElements"
+            | "ScatterND" | "Slice" | "Tile" | "Where",
             _,
         ) if is_tiny => Through(if dtype.is_float() { F32 } else { I32 }),
         _ if is_tiny => Support::None,
 
         ("Add" | "Sub" | "Mul" | "Div", _) if is_short => Since(14),
-        ("MatMul" | "ReduceSum" | "ReduceProd" | "CumSum" | "CumProd" | "PRelu", _) if is_short => Through(I32),
+        ("MatMul" | "ReduceSum" | "ReduceProd" | "CumSum" | "CumProd" | "PRelu", _) if is_short => {
+            Through(I32)
+        }
         ("Relu", _) if dtype.is_signed_integer() => Since(14),
         ("Neg" | "Relu", U8 | U16 | U32) => Through(I64),
         ("BitShift", _) if dtype.is_signed_integer() => Since(28),
@@ -109,8 +119,8 @@ pub fn of(op_type: &str, dtype: DType) -> Support {
         | ("NonMaxSuppression", F16 | BF16 | F64)
         | ("QuantizeLinear", F64)
         | (
-            "SequenceConstruct" | "SequenceInsert" | "SequenceErase" | "SequenceAt" | "SequenceLength"
-            | "ConcatFromSequence",
+            "SequenceConstruct" | "SequenceInsert" | "SequenceErase" | "SequenceAt"
+            | "SequenceLength" | "ConcatFromSequence",
             BF16,
         ) => Support::None,
         ("Conv", _) if !dtype.is_float() => Support::None,

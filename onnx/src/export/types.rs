@@ -18,22 +18,44 @@ pub fn tensor(name: &str, constant: &Constant) -> TensorProto {
 
 /// The type of one of the main graph's ports.
 pub fn declare(ty: &Type) -> TypeProto {
-    let holding = |inner: TypeProto| Some(Box::new(ElementType { elem_type: Some(inner) }));
+    let holding = |inner: TypeProto| {
+        Some(Box::new(ElementType {
+            elem_type: Some(inner),
+        }))
+    };
     match ty {
-        Type::Sequence(dtype) => TypeProto { sequence_type: holding(of_tensor(*dtype, None)), ..TypeProto::default() },
-        Type::Optional(inner) => TypeProto { optional_type: holding(declare(inner)), ..TypeProto::default() },
+        Type::Sequence(dtype) => TypeProto {
+            sequence_type: holding(of_tensor(*dtype, None)),
+            ..TypeProto::default()
+        },
+        Type::Optional(inner) => TypeProto {
+            optional_type: holding(declare(inner)),
+            ..TypeProto::default()
+        },
         _ => of_tensor(ty.dtype(), ty.shape()),
     }
 }
 
-/// The type of a nested graph's port. Its symbols are its own, whereas ONNX's names hold for the whole model.
+/// The type of a nested graph's port. Its symbols are its own, whereas ONNX's names hold for the
+/// whole model.
 pub fn declare_nested(ty: &Type) -> TypeProto {
-    declare(&ty.clone().map_dims(|_, size| size.fixed().map_or(Dim::UNKNOWN, Dim::from)))
+    declare(
+        &ty.clone()
+            .map_dims(|_, size| size.fixed().map_or(Dim::UNKNOWN, Dim::from)),
+    )
 }
 
 fn of_tensor(dtype: DType, shape: Option<&[Dim]>) -> TypeProto {
-    let shape = shape.map(|shape| ShapeProto { dim: shape.iter().map(dimension).collect() });
-    TypeProto { tensor_type: Some(TensorTypeProto { elem_type: element_code(dtype), shape }), ..TypeProto::default() }
+    let shape = shape.map(|shape| ShapeProto {
+        dim: shape.iter().map(dimension).collect(),
+    });
+    TypeProto {
+        tensor_type: Some(TensorTypeProto {
+            elem_type: element_code(dtype),
+            shape,
+        }),
+        ..TypeProto::default()
+    }
 }
 
 fn dimension(size: &Dim) -> Dimension {
@@ -42,5 +64,9 @@ fn dimension(size: &Dim) -> Dimension {
         _ if size.fixed().is_some() || !size.follows_from_inputs() => (String::new(), size.is(0)),
         _ => (size.to_string(), true),
     };
-    Dimension { dim_value: size.fixed(), dim_param, denotation: if is_exact { EXACT.into() } else { Vec::new() } }
+    Dimension {
+        dim_value: size.fixed(),
+        dim_param,
+        denotation: if is_exact { EXACT.into() } else { Vec::new() },
+    }
 }

@@ -1,4 +1,5 @@
-//! The model under construction: its values, its constants, and the nodes of the graph that is being written.
+//! The model under construction: its values, its constants, and the nodes of the graph that is
+//! being written.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
@@ -44,7 +45,8 @@ impl Writer {
             needed_opset: Cell::new(opset),
             domains: RefCell::default(),
             has_standard_custom: Cell::new(false),
-            value_names: Names::new(graph.values().filter_map(|value| graph.value_name(value))).into(),
+            value_names: Names::new(graph.values().filter_map(|value| graph.value_name(value)))
+                .into(),
             node_names: Names::new(graph.nodes().filter_map(|node| graph.node_name(node))).into(),
             wires: RefCell::default(),
             nodes: RefCell::default(),
@@ -69,7 +71,11 @@ impl Writer {
     }
 
     pub fn into_constants(self) -> Vec<(String, Constant)> {
-        self.constants.take().into_iter().map(|(wire, constant)| (self.name(wire), constant)).collect()
+        self.constants
+            .take()
+            .into_iter()
+            .map(|(wire, constant)| (self.name(wire), constant))
+            .collect()
     }
 
     /// A value under a name that [`Self::value_names`] has given out.
@@ -77,7 +83,10 @@ impl Writer {
         self.need(support::first_opset(dtype));
         let mut wires = self.wires.borrow_mut();
         wires.push(name);
-        Wire { index: wires.len() - 1, dtype }
+        Wire {
+            index: wires.len() - 1,
+            dtype,
+        }
     }
 
     pub fn fresh_wire(&self, stem: &str, dtype: DType) -> Wire {
@@ -104,11 +113,15 @@ impl Writer {
 
     /// The initializer that holds a constant. `make` is asked for its value only the first time.
     pub fn constant(&self, constant: &Constant, make: impl FnOnce() -> Wire) -> Wire {
-        *self.by_identity.borrow_mut().entry(constant.identity()).or_insert_with(|| {
-            let wire = make();
-            self.constants.borrow_mut().push((wire, constant.clone()));
-            wire
-        })
+        *self
+            .by_identity
+            .borrow_mut()
+            .entry(constant.identity())
+            .or_insert_with(|| {
+                let wire = make();
+                self.constants.borrow_mut().push((wire, constant.clone()));
+                wire
+            })
     }
 
     /// A small constant that the graph does not have, such as a list of axes.
@@ -150,11 +163,17 @@ impl Writer {
     }
 
     pub fn casting(&self, x: Wire, to: DType) -> Draft<'_> {
-        self.node("Cast", &[x]).int("to", crate::file::element_code(to).into()).giving(to)
+        self.node("Cast", &[x])
+            .int("to", crate::file::element_code(to).into())
+            .giving(to)
     }
 
     pub fn cast(&self, x: Wire, to: DType) -> Wire {
-        if x.dtype == to { x } else { self.casting(x, to).add() }
+        if x.dtype == to {
+            x
+        } else {
+            self.casting(x, to).add()
+        }
     }
 
     pub fn shape(&self, x: Wire) -> Wire {
@@ -168,11 +187,18 @@ impl Writer {
 
     /// To exactly the sizes that these vectors list.
     pub fn reshaping(&self, x: Wire, sizes: &[Wire]) -> Draft<'_> {
-        self.node("Reshape", &[x, self.join(sizes).add()]).flag("allowzero", true).since(14)
+        self.node("Reshape", &[x, self.join(sizes).add()])
+            .flag("allowzero", true)
+            .since(14)
     }
 
-    /// A function of several steps. On 16-bit floats it is computed in `f32`, and so rounded only once.
-    pub fn formula<'w>(&'w self, operands: &[Wire], steps: impl FnOnce(&[Wire]) -> Draft<'w>) -> Draft<'w> {
+    /// A function of several steps. On 16-bit floats it is computed in `f32`, and so rounded only
+    /// once.
+    pub fn formula<'w>(
+        &'w self,
+        operands: &[Wire],
+        steps: impl FnOnce(&[Wire]) -> Draft<'w>,
+    ) -> Draft<'w> {
         let dtype = operands[0].dtype;
         if dtype.bits() >= 32 {
             return steps(operands);

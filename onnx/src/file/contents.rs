@@ -11,8 +11,8 @@ use super::{ModelFile, tensor};
 use crate::proto::{Functions, NodeProto, STANDARD};
 
 impl ModelFile {
-    /// How often the file uses each operator, nested graphs and functions included. Operators outside the standard
-    /// domain are named `domain.Name`.
+    /// How often the file uses each operator, nested graphs and functions included. Operators
+    /// outside the standard domain are named `domain.Name`.
     pub fn operator_counts(&self) -> BTreeMap<String, usize> {
         let mut counts = BTreeMap::new();
         for node in self.all_nodes() {
@@ -25,30 +25,39 @@ impl ModelFile {
         counts
     }
 
-    /// What each node goes by, which is its name or else its first output's, and its operator. Nested graphs are
-    /// included. The nodes of a function go by its caller's name, so a call is also listed once with each operator that
-    /// it reaches.
+    /// What each node goes by, which is its name or else its first output's, and its operator.
+    /// Nested graphs are included. The nodes of a function go by its caller's name, so a call is
+    /// also listed once with each operator that it reaches.
     pub fn nodes(&self) -> impl Iterator<Item = (&str, &str)> {
         let functions = Functions::of(&self.proto);
         with_nested(&self.graph().node).flat_map(move |node| {
-            operators_reached(node, &functions).into_iter().map(|operator| (node.label(), operator))
+            operators_reached(node, &functions)
+                .into_iter()
+                .map(|operator| (node.label(), operator))
         })
     }
 
-    /// The files in which the model says that it has external data, used or not, each once. There are none unless it
-    /// was opened from a path or given a directory.
+    /// The files in which the model says that it has external data, used or not, each once. There
+    /// are none unless it was opened from a path or given a directory.
     pub fn data_files(&self) -> Vec<PathBuf> {
-        self.locations().iter().filter_map(|location| self.storage.external.path(location)).collect()
+        self.locations()
+            .iter()
+            .filter_map(|location| self.storage.external.path(location))
+            .collect()
     }
 
-    /// Reads the bytes of the model and then of each file of its external data, for instance to hash them. Files that an
-    /// import would not open, because they are absent or forbidden, are left out.
+    /// Reads the bytes of the model and then of each file of its external data, for instance to
+    /// hash them. Files that an import would not open, because they are absent or forbidden, are
+    /// left out.
     pub fn reader(&self) -> impl Read + use<> {
         // One file may go by any number of spellings.
         let mut seen = HashSet::new();
         let locations = self.locations().into_iter().filter(|location| {
             seen.insert(
-                Path::new(&**location).components().filter(|part| *part != Component::CurDir).collect::<PathBuf>(),
+                Path::new(&**location)
+                    .components()
+                    .filter(|part| *part != Component::CurDir)
+                    .collect::<PathBuf>(),
             )
         });
         let data = locations.filter_map(|location| self.storage.external.open(&location).ok());
@@ -56,37 +65,68 @@ impl ModelFile {
     }
 
     fn locations(&self) -> BTreeSet<Cow<'_, str>> {
-        let defaults = self.proto.functions.iter().flat_map(|function| &function.attribute_proto);
-        let attributes: Vec<_> = self.all_nodes().flat_map(|node| &node.attribute).chain(defaults).collect();
-        let graphs = || attributes.iter().filter_map(|attribute| attribute.g.as_deref()).chain([self.graph()]);
-        let sparse = attributes.iter().filter_map(|attribute| attribute.sparse_tensor.as_deref());
+        let defaults = self
+            .proto
+            .functions
+            .iter()
+            .flat_map(|function| &function.attribute_proto);
+        let attributes: Vec<_> = self
+            .all_nodes()
+            .flat_map(|node| &node.attribute)
+            .chain(defaults)
+            .collect();
+        let graphs = || {
+            attributes
+                .iter()
+                .filter_map(|attribute| attribute.g.as_deref())
+                .chain([self.graph()])
+        };
+        let sparse = attributes
+            .iter()
+            .filter_map(|attribute| attribute.sparse_tensor.as_deref());
         let sparse = sparse.chain(graphs().flat_map(|graph| &graph.sparse_initializer));
         let tensors = (graphs().flat_map(|graph| &graph.initializer))
-            .chain(attributes.iter().filter_map(|attribute| attribute.t.as_deref()))
+            .chain(
+                attributes
+                    .iter()
+                    .filter_map(|attribute| attribute.t.as_deref()),
+            )
             .chain(sparse.flat_map(|sparse| sparse.values.iter().chain(&sparse.indices)));
         tensors.filter_map(tensor::location).collect()
     }
 
     fn all_nodes(&self) -> impl Iterator<Item = &NodeProto> {
-        let functions = self.proto.functions.iter().flat_map(|function| &function.node);
+        let functions = self
+            .proto
+            .functions
+            .iter()
+            .flat_map(|function| &function.node);
         with_nested(self.graph().node.iter().chain(functions))
     }
 }
 
 /// These nodes, and then those of the graphs nested in them.
-fn with_nested<'a>(nodes: impl IntoIterator<Item = &'a NodeProto>) -> impl Iterator<Item = &'a NodeProto> {
+fn with_nested<'a>(
+    nodes: impl IntoIterator<Item = &'a NodeProto>,
+) -> impl Iterator<Item = &'a NodeProto> {
     let mut pending = VecDeque::from_iter(nodes);
     iter::from_fn(move || {
-        pending.pop_front().inspect(|node| pending.extend(node.graphs().flat_map(|graph| &graph.node)))
+        pending
+            .pop_front()
+            .inspect(|node| pending.extend(node.graphs().flat_map(|graph| &graph.node)))
     })
 }
 
-/// A node's operator and, if it calls a function, all that the call reaches. Calls may go in circles here.
+/// A node's operator and, if it calls a function, all that the call reaches. Calls may go in
+/// circles here.
 fn operators_reached<'a>(node: &'a NodeProto, functions: &Functions<'a>) -> BTreeSet<&'a str> {
     let (mut operators, mut entered, mut pending) = (BTreeSet::new(), HashSet::new(), vec![node]);
     while let Some(node) = pending.pop() {
         operators.insert(node.op_type.as_str());
-        if let Some(function) = functions.called_by(node).filter(|&function| entered.insert(ptr::from_ref(function))) {
+        if let Some(function) = functions
+            .called_by(node)
+            .filter(|&function| entered.insert(ptr::from_ref(function)))
+        {
             pending.extend(with_nested(&function.node));
         }
     }

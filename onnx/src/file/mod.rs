@@ -21,8 +21,9 @@ use crate::{ImportOptions, Metadata, ModelLimits};
 
 /// An ONNX model that has been opened, and can be imported any number of times. Clones are cheap.
 ///
-/// It keeps its files open, and so do the graphs imported from it until their constants are read. A file that is
-/// replaced meanwhile does no harm; reading from one that was overwritten in place is an error.
+/// It keeps its files open, and so do the graphs imported from it until their constants are read. A
+/// file that is replaced meanwhile does no harm; reading from one that was overwritten in place is
+/// an error.
 #[derive(Clone)]
 pub struct ModelFile {
     pub(crate) proto: Arc<ModelProto>,
@@ -35,20 +36,27 @@ impl ModelFile {
     ///
     /// # Errors
     ///
-    /// If `path` is no regular file that can be read, and as [`Self::from_bytes`]. External data is not opened yet.
+    /// If `path` is no regular file that can be read, and as [`Self::from_bytes`]. External data is
+    /// not opened yet.
     pub fn open(path: impl AsRef<Path>, limits: &ModelLimits) -> Result<Self> {
         let path = path.as_ref();
-        let opened = Source::open(path, true).and_then(|source| Ok((source, ExternalData::beside(path)?)));
+        let opened =
+            Source::open(path, true).and_then(|source| Ok((source, ExternalData::beside(path)?)));
         let (source, external) = opened.map_err(|error| Error::read(path, &error))?;
         Self::read(source, external, limits)
     }
 
-    /// Takes a model in memory, such as a `Vec<u8>` or what `include_bytes!` gives. It needs no alignment.
+    /// Takes a model in memory, such as a `Vec<u8>` or what `include_bytes!` gives. It needs no
+    /// alignment.
     ///
     /// # Errors
     ///
-    /// [`Error::NotOnnx`] if it is damaged or no model, and [`Error::TooLarge`] if it exceeds the limits.
-    pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static, limits: &ModelLimits) -> Result<Self> {
+    /// [`Error::NotOnnx`] if it is damaged or no model, and [`Error::TooLarge`] if it exceeds the
+    /// limits.
+    pub fn from_bytes(
+        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
+        limits: &ModelLimits,
+    ) -> Result<Self> {
         Self::read(Source::memory(bytes), ExternalData::nowhere(), limits)
     }
 
@@ -59,12 +67,13 @@ impl ModelFile {
     /// If the directory cannot be found.
     pub fn with_data_directory(mut self, directory: impl AsRef<Path>) -> Result<Self> {
         let directory = directory.as_ref();
-        self.storage.external = Arc::new(ExternalData::within(directory).map_err(|e| Error::read(directory, &e))?);
+        self.storage.external =
+            Arc::new(ExternalData::within(directory).map_err(|e| Error::read(directory, &e))?);
         Ok(self)
     }
 
-    /// Has `resolver` give the whole contents of each external file, once. It is handed the location that the model
-    /// states, after absolute ones and those with `..` have been refused.
+    /// Has `resolver` give the whole contents of each external file, once. It is handed the
+    /// location that the model states, after absolute ones and those with `..` have been refused.
     #[must_use]
     pub fn with_resolver<B: AsRef<[u8]> + Send + Sync + 'static>(
         mut self,
@@ -76,11 +85,12 @@ impl ModelFile {
     }
 
     /// Takes the external data from these constants, and opens no file. This is the way back from
-    /// [`Export::protobuf`](crate::Export::protobuf) and [`Export::weights`](crate::Export::weights): a location is an
-    /// index, and the constant there must have the type and shape that the model declares.
+    /// [`Export::protobuf`](crate::Export::protobuf) and
+    /// [`Export::weights`](crate::Export::weights): a location is an index, and the constant there
+    /// must have the type and shape that the model declares.
     ///
-    /// Imported graphs share the handles. Drop this file after the import, so that a backend can free each weight as it
-    /// packs it.
+    /// Imported graphs share the handles. Drop this file after the import, so that a backend can
+    /// free each weight as it packs it.
     #[must_use]
     pub fn with_weights(mut self, weights: Vec<Constant>) -> Self {
         self.storage.external = Arc::new(ExternalData::among(weights));
@@ -88,26 +98,40 @@ impl ModelFile {
     }
 
     fn read(source: Source, external: ExternalData, limits: &ModelLimits) -> Result<Self> {
-        let decode = |bytes: Vec<u8>| ModelProto::decode(bytes.as_slice()).map_err(|e| Error::NotOnnx(damaged(&e)));
-        let proto = skim::skim(&source, limits).and_then(decode).and_then(|proto| match proto.graph {
-            Some(_) => Ok(proto),
-            None => Err(Error::NotOnnx("it holds no graph; it may be cut off, or another kind of protobuf".into())),
-        });
+        let decode = |bytes: Vec<u8>| {
+            ModelProto::decode(bytes.as_slice()).map_err(|e| Error::NotOnnx(damaged(&e)))
+        };
+        let proto = skim::skim(&source, limits)
+            .and_then(decode)
+            .and_then(|proto| match proto.graph {
+                Some(_) => Ok(proto),
+                None => Err(Error::NotOnnx(
+                    "it holds no graph; it may be cut off, or another kind of protobuf".into(),
+                )),
+            });
         let proto = proto.map_err(|error| match (&error, recognise(&source)) {
             (Error::NotOnnx(_), Some(kind)) => Error::NotOnnx(kind.into()),
             _ => error,
         })?;
-        let storage = Storage { own: source, external: Arc::new(external), limits: limits.clone() };
-        Ok(Self { metadata: Arc::new(Metadata::of(&proto)), proto: Arc::new(proto), storage })
+        let storage = Storage {
+            own: source,
+            external: Arc::new(external),
+            limits: limits.clone(),
+        };
+        Ok(Self {
+            metadata: Arc::new(Metadata::of(&proto)),
+            proto: Arc::new(proto),
+            storage,
+        })
     }
 
     /// Lowers the model to a graph. Large weights are not read.
     ///
     /// # Errors
     ///
-    /// [`Error::Unsupported`] for what Tindra lacks, and [`Error::TooLarge`] beyond the limits that the file was opened
-    /// with. [`Error::Invalid`] if the model breaks a rule or the options name what it does not have. It also fails if
-    /// external data cannot be opened.
+    /// [`Error::Unsupported`] for what Tindra lacks, and [`Error::TooLarge`] beyond the limits that
+    /// the file was opened with. [`Error::Invalid`] if the model breaks a rule or the options name
+    /// what it does not have. It also fails if external data cannot be opened.
     pub fn import(&self, options: &ImportOptions) -> Result<Graph> {
         crate::import::import(self, options)
     }
@@ -118,42 +142,72 @@ impl ModelFile {
     }
 
     pub(crate) fn graph(&self) -> &GraphProto {
-        self.proto.graph.as_ref().expect("checked when the file was read")
+        self.proto
+            .graph
+            .as_ref()
+            .expect("checked when the file was read")
     }
 }
 
 impl fmt::Debug for ModelFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ModelFile").field("metadata", &self.metadata).finish_non_exhaustive()
+        f.debug_struct("ModelFile")
+            .field("metadata", &self.metadata)
+            .finish_non_exhaustive()
     }
 }
 
 fn damaged(error: &prost::DecodeError) -> String {
     // The decoder names every enclosing message, which may be a hundred.
     let text = error.to_string();
-    format!("it is damaged ({})", text.rsplit(": ").next().unwrap_or_default())
+    format!(
+        "it is damaged ({})",
+        text.rsplit(": ").next().unwrap_or_default()
+    )
 }
 
 /// What people most often have in hand when they think that they have a model.
 fn recognise(source: &Source) -> Option<&'static str> {
     let mut head = vec![0; source.length.min(256) as usize];
     source.bytes.read_at(0, &mut head).ok()?;
-    let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head).trim_ascii_start();
+    let text = head
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(&head)
+        .trim_ascii_start();
     let kinds: [(&[u8], _); 8] = [
-        (b"version https://git-lfs", "it is a Git LFS pointer; run `git lfs pull` to fetch the model"),
-        (b"<", "it looks like an HTML page; download the raw file instead"),
+        (
+            b"version https://git-lfs",
+            "it is a Git LFS pointer; run `git lfs pull` to fetch the model",
+        ),
+        (
+            b"<",
+            "it looks like an HTML page; download the raw file instead",
+        ),
         (b"{", "it looks like JSON"),
-        (b"PK\x03\x04", "it is a zip archive, perhaps a PyTorch checkpoint; unpack it or export it to ONNX"),
+        (
+            b"PK\x03\x04",
+            "it is a zip archive, perhaps a PyTorch checkpoint; unpack it or export it to ONNX",
+        ),
         (b"\x1f\x8b", "it is compressed with gzip; unpack it first"),
         (b"GGUF", "it is a GGUF file"),
         (b"\x93NUMPY", "it is a NumPy array"),
-        (b"\x89HDF", "it is an HDF5 file, perhaps from Keras; export it to ONNX"),
+        (
+            b"\x89HDF",
+            "it is an HDF5 file, perhaps from Keras; export it to ONNX",
+        ),
     ];
     match kinds.into_iter().find(|(start, _)| text.starts_with(start)) {
         Some((_, kind)) => Some(kind),
         None if head.is_empty() => Some("it is empty"),
-        None if head.get(4..8) == Some(b"ORTM") => Some("it is in ONNX Runtime's own format; use the .onnx file"),
-        None if head.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) => Some("it is text"),
+        None if head.get(4..8) == Some(b"ORTM") => {
+            Some("it is in ONNX Runtime's own format; use the .onnx file")
+        }
+        None if head
+            .iter()
+            .all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) =>
+        {
+            Some("it is text")
+        }
         None => None,
     }
 }

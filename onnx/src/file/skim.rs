@@ -1,5 +1,6 @@
-//! Copies a model's protobuf without its weights. This walks only the framing of the messages that lead to tensors,
-//! and puts a [`Span`] in place of each long run of tensor bytes. The copy is then decoded as usual.
+//! Copies a model's protobuf without its weights. This walks only the framing of the messages that
+//! lead to tensors, and puts a [`Span`] in place of each long run of tensor bytes. The copy is then
+//! decoded as usual.
 
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
@@ -61,20 +62,31 @@ struct Skimmer<'a> {
 }
 
 pub fn skim(source: &Source, limits: &ModelLimits) -> Result<Vec<u8>> {
-    let mut skimmer = Skimmer { source, limits, window: Vec::new(), window_start: 0, copy: Vec::new(), messages: 0 };
+    let mut skimmer = Skimmer {
+        source,
+        limits,
+        window: Vec::new(),
+        window_start: 0,
+        copy: Vec::new(),
+        messages: 0,
+    };
     skimmer.message(Kind::Model, 0, source.length, 0)?;
     Ok(skimmer.copy)
 }
 
 fn read(source: &Source, at: u64, into: &mut [u8]) -> Result<()> {
-    source.bytes.read_at(at, into).map_err(|error| Error::read("the model", &error))
+    source
+        .bytes
+        .read_at(at, into)
+        .map_err(|error| Error::read("the model", &error))
 }
 
 impl Skimmer<'_> {
     /// The bytes from `at` on that are at hand; at least one, since `at` lies inside the file.
     fn ahead(&mut self, at: u64) -> Result<&[u8]> {
         if !(self.window_start..self.window_start + self.window.len() as u64).contains(&at) {
-            self.window.resize(WINDOW.min(self.source.length - at) as usize, 0);
+            self.window
+                .resize(WINDOW.min(self.source.length - at) as usize, 0);
             self.window_start = at;
             read(self.source, at, &mut self.window)?;
         }
@@ -83,8 +95,12 @@ impl Skimmer<'_> {
 
     fn overrun(&self, at: u64, end: u64) -> Error {
         Error::NotOnnx(match end == self.source.length {
-            true => format!("it is cut off or damaged: the field at byte {at} runs past its end, at byte {end}"),
-            false => format!("it is damaged: the field at byte {at} runs past the message that holds it"),
+            true => format!(
+                "it is cut off or damaged: the field at byte {at} runs past its end, at byte {end}"
+            ),
+            false => {
+                format!("it is damaged: the field at byte {at} runs past the message that holds it")
+            }
         })
     }
 
@@ -101,7 +117,9 @@ impl Skimmer<'_> {
                 return Ok(value);
             }
         }
-        Err(Error::NotOnnx(format!("it is damaged, or no protobuf: the number at byte {start} has no end")))
+        Err(Error::NotOnnx(format!(
+            "it is damaged, or no protobuf: the number at byte {start} has no end"
+        )))
     }
 
     fn field(&mut self, start: u64, end: u64) -> Result<Field> {
@@ -115,19 +133,35 @@ impl Skimmer<'_> {
             // The marks around a group, which the decoder skips as an unknown field.
             (1.., 3 | 4) => 0,
             (1.., 5) => 4,
-            _ => return Err(Error::NotOnnx(format!("it is damaged, or no protobuf: byte {start} starts no field"))),
+            _ => {
+                return Err(Error::NotOnnx(format!(
+                    "it is damaged, or no protobuf: byte {start} starts no field"
+                )));
+            }
         };
         if length > end - at {
             return Err(self.overrun(start, end));
         }
-        Ok(Field { number, start, payload: (key & 7 == 2).then_some(at), end: at + length })
+        Ok(Field {
+            number,
+            start,
+            payload: (key & 7 == 2).then_some(at),
+            end: at + length,
+        })
     }
 
     fn keep(&mut self, field: &Field) -> Result<()> {
-        let (old, length) = (self.copy.len(), usize::try_from(field.end - field.start).unwrap_or(usize::MAX));
-        self.copy.try_reserve(length).map_err(|_| Error::TooLarge(format!("cannot allocate {length} bytes")))?;
+        let (old, length) = (
+            self.copy.len(),
+            usize::try_from(field.end - field.start).unwrap_or(usize::MAX),
+        );
+        self.copy
+            .try_reserve(length)
+            .map_err(|_| Error::TooLarge(format!("cannot allocate {length} bytes")))?;
         if self.ahead(field.start)?.len() >= length {
-            self.copy.extend_from_slice(&self.window[(field.start - self.window_start) as usize..][..length]);
+            self.copy.extend_from_slice(
+                &self.window[(field.start - self.window_start) as usize..][..length],
+            );
             return Ok(());
         }
         self.copy.resize(old + length, 0);
@@ -140,17 +174,26 @@ impl Skimmer<'_> {
         while at < end {
             let field = self.field(at, end)?;
             at = field.end;
-            if matches!(field.number, FLOAT_DATA | RAW_DATA_FIELD) && found.replace(field).is_some() {
+            if matches!(field.number, FLOAT_DATA | RAW_DATA_FIELD) && found.replace(field).is_some()
+            {
                 return Ok(None);
             }
         }
-        let is_long = |field: &Field| field.payload.is_some_and(|payload| field.end - payload >= SHORTEST_SKIPPED);
+        let is_long = |field: &Field| {
+            field
+                .payload
+                .is_some_and(|payload| field.end - payload >= SHORTEST_SKIPPED)
+        };
         Ok(found.filter(is_long).map(|field| field.start))
     }
 
     fn message(&mut self, kind: Kind, mut at: u64, end: u64, graphs: usize) -> Result<()> {
         self.limits.check_nesting(graphs.saturating_sub(1))?;
-        let skippable = if kind == Kind::Tensor { self.skippable(at, end)? } else { None };
+        let skippable = if kind == Kind::Tensor {
+            self.skippable(at, end)?
+        } else {
+            None
+        };
         while at < end {
             let field = self.field(at, end)?;
             at = field.end;
@@ -160,7 +203,11 @@ impl Skimmer<'_> {
             match (field.payload, inner) {
                 (Some(offset), _) if skippable == Some(field.start) => {
                     encode_key(SKIPPED, WireType::LengthDelimited, &mut self.copy);
-                    let span = Span { offset, length: field.end - offset }.encode_to_vec();
+                    let span = Span {
+                        offset,
+                        length: field.end - offset,
+                    }
+                    .encode_to_vec();
                     encode_varint(span.len() as u64, &mut self.copy);
                     self.copy.extend(span);
                 }
@@ -168,10 +215,16 @@ impl Skimmer<'_> {
                     encode_key(field.number, WireType::LengthDelimited, &mut self.copy);
                     let body = self.copy.len() + LENGTH_BYTES;
                     self.copy.resize(body, 0);
-                    self.message(inner, payload, field.end, graphs + usize::from(inner == Kind::Graph))?;
+                    self.message(
+                        inner,
+                        payload,
+                        field.end,
+                        graphs + usize::from(inner == Kind::Graph),
+                    )?;
                     let length = (self.copy.len() - body) as u64;
                     for (k, byte) in self.copy[body - LENGTH_BYTES..body].iter_mut().enumerate() {
-                        *byte = (length >> (7 * k)) as u8 & 0x7f | if k + 1 < LENGTH_BYTES { 0x80 } else { 0 };
+                        *byte = (length >> (7 * k)) as u8 & 0x7f
+                            | if k + 1 < LENGTH_BYTES { 0x80 } else { 0 };
                     }
                 }
                 _ if field.number == SKIPPED => {}

@@ -15,15 +15,25 @@ pub struct Source {
 
 impl Source {
     pub fn memory(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        Self { length: bytes.as_ref().len() as u64, bytes: Arc::new(InMemory(bytes)) }
+        Self {
+            length: bytes.as_ref().len() as u64,
+            bytes: Arc::new(InMemory(bytes)),
+        }
     }
 
     /// A file that is not kept open is opened for each read.
     pub fn open(path: &Path, keep_open: bool) -> io::Result<Self> {
         let file = open_regular(path)?;
         let stamp = stamp(&file)?;
-        let on_disk = OnDisk { path: std::path::absolute(path)?, file: keep_open.then_some(file), stamp };
-        Ok(Self { length: stamp.0, bytes: Arc::new(on_disk) })
+        let on_disk = OnDisk {
+            path: std::path::absolute(path)?,
+            file: keep_open.then_some(file),
+            stamp,
+        };
+        Ok(Self {
+            length: stamp.0,
+            bytes: Arc::new(on_disk),
+        })
     }
 }
 
@@ -36,13 +46,18 @@ pub struct Concatenation {
 
 impl Concatenation {
     pub fn of(sources: impl Iterator<Item = Source>) -> Self {
-        Self { waiting: sources.filter(|source| source.length > 0).collect(), position: 0 }
+        Self {
+            waiting: sources.filter(|source| source.length > 0).collect(),
+            position: 0,
+        }
     }
 }
 
 impl io::Read for Concatenation {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let Some(source) = self.waiting.front() else { return Ok(0) };
+        let Some(source) = self.waiting.front() else {
+            return Ok(0);
+        };
         let count = (source.length - self.position).min(into.len() as u64) as usize;
         source.bytes.read_at(self.position, &mut into[..count])?;
         self.position += count as u64;
@@ -58,8 +73,13 @@ struct InMemory<B>(B);
 
 impl<B: AsRef<[u8]> + Send + Sync> ByteSource for InMemory<B> {
     fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        let rest = usize::try_from(offset).ok().and_then(|offset| self.0.as_ref().get(offset..));
-        into.copy_from_slice(rest.and_then(|rest| rest.get(..into.len())).ok_or(io::ErrorKind::UnexpectedEof)?);
+        let rest = usize::try_from(offset)
+            .ok()
+            .and_then(|offset| self.0.as_ref().get(offset..));
+        into.copy_from_slice(
+            rest.and_then(|rest| rest.get(..into.len()))
+                .ok_or(io::ErrorKind::UnexpectedEof)?,
+        );
         Ok(())
     }
 }
@@ -74,19 +94,27 @@ struct OnDisk {
 fn open_regular(path: &Path) -> io::Result<File> {
     match fs::metadata(path)?.is_file() {
         true => File::open(path),
-        false => Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file")),
+        false => Err(io::Error::new(
+            io::ErrorKind::InvalidInput,
+            "it is not a regular file",
+        )),
     }
 }
 
 fn stamp(file: &File) -> io::Result<(u64, Option<SystemTime>)> {
-    file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()))
+    file.metadata()
+        .map(|metadata| (metadata.len(), metadata.modified().ok()))
 }
 
 impl OnDisk {
     fn read_from(&self, file: &File, offset: u64, into: &mut [u8]) -> io::Result<()> {
         let outcome = read_exact_at(file, offset, into);
         // Bytes from a file that was overwritten would be another model's weights.
-        if stamp(file)? == self.stamp { outcome } else { Err(io::Error::other("it has changed since it was opened")) }
+        if stamp(file)? == self.stamp {
+            outcome
+        } else {
+            Err(io::Error::other("it has changed since it was opened"))
+        }
     }
 }
 
@@ -109,7 +137,9 @@ fn read_exact_at(file: &File, offset: u64, into: &mut [u8]) -> io::Result<()> {
 fn read_exact_at(mut file: &File, offset: u64, into: &mut [u8]) -> io::Result<()> {
     use std::io::{Read, Seek};
     static CURSOR: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _turn = CURSOR.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+    let _turn = CURSOR
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner);
     file.seek(io::SeekFrom::Start(offset))?;
     file.read_exact(into)
 }

@@ -51,7 +51,10 @@ pub fn element_type(code: i64) -> Result<DType> {
 
 /// 0, which stands for an undefined type, if ONNX lacks this one.
 pub fn element_code(dtype: DType) -> i32 {
-    CODES.iter().find(|(_, own)| *own == dtype).map_or(0, |(code, _)| *code)
+    CODES
+        .iter()
+        .find(|(_, own)| *own == dtype)
+        .map_or(0, |(code, _)| *code)
 }
 
 /// The places where a model's tensors have their bytes.
@@ -65,17 +68,27 @@ pub struct Storage {
 impl Storage {
     /// For tensors that hold their own bytes.
     pub fn none() -> Self {
-        Self { own: Source::memory([]), external: Arc::new(ExternalData::nowhere()), limits: ModelLimits::default() }
+        Self {
+            own: Source::memory([]),
+            external: Arc::new(ExternalData::nowhere()),
+            limits: ModelLimits::default(),
+        }
     }
 
     pub fn constant(&self, tensor: &TensorProto) -> Result<Constant> {
-        self.dense(tensor).map_err(|error| error.at(format_args!("tensor {:?}", tensor.name)))
+        self.dense(tensor)
+            .map_err(|error| error.at(format_args!("tensor {:?}", tensor.name)))
     }
 
     fn layout(&self, dtype: DType, dims: &[i64]) -> Result<(Vec<usize>, usize)> {
-        let shape = dims.iter().map(|&size| usize::try_from(size)).collect::<Result<Vec<_>, _>>();
+        let shape = dims
+            .iter()
+            .map(|&size| usize::try_from(size))
+            .collect::<Result<Vec<_>, _>>();
         let shape = shape.map_err(|_| invalid!("shape {dims:?} has a negative size"))?;
-        let bytes = dtype.bytes_for(&shape).ok_or_else(|| Error::TooLarge(format!("shape {dims:?} is too large")))?;
+        let bytes = dtype
+            .bytes_for(&shape)
+            .ok_or_else(|| Error::TooLarge(format!("shape {dims:?} is too large")))?;
         self.limits.check_constant(bytes)?;
         Ok((shape, bytes))
     }
@@ -87,10 +100,16 @@ impl Storage {
             if let Some(weight) = self.external.weight(&location)? {
                 let is_declared = (weight.dtype(), weight.shape()) == (dtype, &shape);
                 let (given, sizes) = (weight.dtype(), weight.shape());
-                ensure!(is_declared, "it is {dtype}{shape:?}, but weight {location} is {given}{sizes:?}");
+                ensure!(
+                    is_declared,
+                    "it is {dtype}{shape:?}, but weight {location} is {given}{sizes:?}"
+                );
                 return Ok(weight.clone());
             }
-            let (offset, length) = (external_number(tensor, "offset")?, external_number(tensor, "length")?);
+            let (offset, length) = (
+                external_number(tensor, "offset")?,
+                external_number(tensor, "length")?,
+            );
             (self.external.open(&location)?, offset.unwrap_or(0), length)
         } else if let Some(span) = &tensor.skipped {
             (self.own.clone(), span.offset, Some(span.length))
@@ -103,9 +122,15 @@ impl Storage {
         };
         let (needed, end) = (needed as u64, source.length);
         let length = length.unwrap_or(needed);
-        ensure!(length == needed, "{dtype}{shape:?} needs {needed} bytes, but {length} were given");
+        ensure!(
+            length == needed,
+            "{dtype}{shape:?} needs {needed} bytes, but {length} were given"
+        );
         let fits = offset.checked_add(needed).is_some_and(|last| last <= end);
-        ensure!(fits, "its {needed} bytes at offset {offset} run past the end of their file, which has {end}");
+        ensure!(
+            fits,
+            "its {needed} bytes at offset {offset} run past the end of their file, which has {end}"
+        );
         Ok(Constant::deferred(dtype, &shape, source.bytes, offset)?)
     }
 
@@ -116,7 +141,12 @@ impl Storage {
 
     fn densify(&self, sparse: &SparseTensor) -> Result<Tensor> {
         let part = |part: &Option<TensorProto>| -> Result<Tensor> {
-            Ok(self.dense(part.as_ref().ok_or_else(|| invalid!("its values or indices are missing"))?)?.load()?)
+            Ok(self
+                .dense(
+                    part.as_ref()
+                        .ok_or_else(|| invalid!("its values or indices are missing"))?,
+                )?
+                .load()?)
         };
         let (values, indices) = (part(&sparse.values)?, part(&sparse.indices)?);
         let (shape, _) = self.layout(values.dtype(), &sparse.dims)?;
@@ -125,16 +155,30 @@ impl Storage {
             return Err(unsupported!("sparse tensors of {}", values.dtype()));
         }
         let flat = [shape.iter().product()];
-        let axes = if indices.shape().len() == 2 { &shape[..] } else { &flat };
+        let axes = if indices.shape().len() == 2 {
+            &shape[..]
+        } else {
+            &flat
+        };
         let indices = indices.to_ints()?;
-        ensure!(!axes.is_empty() && indices.len() == values.len() * axes.len(), "its indices do not suit its values");
+        ensure!(
+            !axes.is_empty() && indices.len() == values.len() * axes.len(),
+            "its indices do not suit its values"
+        );
         let mut dense = Tensor::zeros(values.dtype(), &shape)?;
         let bytes = dense.bytes_mut()?;
         for (coordinates, value) in indices.chunks(axes.len()).zip(values.bytes().chunks(width)) {
-            let offset = coordinates.iter().zip(axes).try_fold(0, |offset, (&index, &size)| {
-                usize::try_from(index).ok().filter(|&index| index < size).map(|index| offset * size + index)
-            });
-            let offset = offset.ok_or_else(|| invalid!("index {coordinates:?} lies outside {shape:?}"))?;
+            let offset = coordinates
+                .iter()
+                .zip(axes)
+                .try_fold(0, |offset, (&index, &size)| {
+                    usize::try_from(index)
+                        .ok()
+                        .filter(|&index| index < size)
+                        .map(|index| offset * size + index)
+                });
+            let offset =
+                offset.ok_or_else(|| invalid!("index {coordinates:?} lies outside {shape:?}"))?;
             bytes[offset * width..][..width].copy_from_slice(value);
         }
         Ok(dense)
@@ -143,31 +187,63 @@ impl Storage {
 
 /// Where the tensor's bytes are, if they are external.
 pub fn location(tensor: &TensorProto) -> Option<Cow<'_, str>> {
-    (tensor.data_location == EXTERNAL).then(|| external_entry(tensor, "location").unwrap_or_default())
+    (tensor.data_location == EXTERNAL)
+        .then(|| external_entry(tensor, "location").unwrap_or_default())
 }
 
 fn external_entry<'a>(tensor: &'a TensorProto, key: &str) -> Option<Cow<'a, str>> {
-    let entry = tensor.external_data.iter().rfind(|entry| entry.key == key.as_bytes())?;
+    let entry = tensor
+        .external_data
+        .iter()
+        .rfind(|entry| entry.key == key.as_bytes())?;
     Some(String::from_utf8_lossy(&entry.value))
 }
 
 fn external_number(tensor: &TensorProto, key: &str) -> Result<Option<u64>> {
-    let parse = |text: &str| text.parse().map_err(|_| invalid!("the external data's {key} is {text:?}"));
-    external_entry(tensor, key).as_deref().map(parse).transpose()
+    let parse = |text: &str| {
+        text.parse()
+            .map_err(|_| invalid!("the external data's {key} is {text:?}"))
+    };
+    external_entry(tensor, key)
+        .as_deref()
+        .map(parse)
+        .transpose()
 }
 
-/// The bytes of elements that are listed as numbers. Narrow types are listed as bit patterns, those under a byte
-/// already packed.
+/// The bytes of elements that are listed as numbers. Narrow types are listed as bit patterns, those
+/// under a byte already packed.
 fn listed_bytes(dtype: DType, tensor: &TensorProto) -> Vec<u8> {
     let width = dtype.bits().div_ceil(8);
     match dtype {
-        DType::F32 => tensor.float_data.iter().flat_map(|x| x.to_le_bytes()).collect(),
-        DType::F64 => tensor.double_data.iter().flat_map(|x| x.to_le_bytes()).collect(),
-        DType::I64 => tensor.int64_data.iter().flat_map(|x| x.to_le_bytes()).collect(),
-        DType::Bool => tensor.int32_data.iter().map(|&x| u8::from(x != 0)).collect(),
-        DType::U32 | DType::U64 => {
-            tensor.uint64_data.iter().flat_map(|x| x.to_le_bytes().into_iter().take(width)).collect()
-        }
-        _ => tensor.int32_data.iter().flat_map(|x| x.to_le_bytes().into_iter().take(width)).collect(),
+        DType::F32 => tensor
+            .float_data
+            .iter()
+            .flat_map(|x| x.to_le_bytes())
+            .collect(),
+        DType::F64 => tensor
+            .double_data
+            .iter()
+            .flat_map(|x| x.to_le_bytes())
+            .collect(),
+        DType::I64 => tensor
+            .int64_data
+            .iter()
+            .flat_map(|x| x.to_le_bytes())
+            .collect(),
+        DType::Bool => tensor
+            .int32_data
+            .iter()
+            .map(|&x| u8::from(x != 0))
+            .collect(),
+        DType::U32 | DType::U64 => tensor
+            .uint64_data
+            .iter()
+            .flat_map(|x| x.to_le_bytes().into_iter().take(width))
+            .collect(),
+        _ => tensor
+            .int32_data
+            .iter()
+            .flat_map(|x| x.to_le_bytes().into_iter().take(width))
+            .collect(),
     }
 }

@@ -13,18 +13,39 @@ pub fn lower<'a>(n: &Node<'_, 'a>, operator: &Arc<dyn CustomOperator>) -> Result
     for &(name, proto) in &n.attributes {
         let is = |kind: Kind| proto.kind == kind as i32;
         let value = match &proto.t {
-            Some(tensor) if is(Kind::Tensor) => Attribute::Tensor(n.frame.importer.constant(tensor)?.load()?),
+            Some(tensor) if is(Kind::Tensor) => {
+                Attribute::Tensor(n.frame.importer.constant(tensor)?.load()?)
+            }
             _ if is(Kind::Int) => Attribute::Int(proto.i.unwrap_or_default()),
             _ if is(Kind::Float) => Attribute::Float(proto.f.unwrap_or_default()),
             _ if is(Kind::String) => Attribute::Bytes(proto.s.clone().unwrap_or_default()),
             _ if is(Kind::Ints) => Attribute::Ints(proto.ints.clone()),
             _ if is(Kind::Floats) => Attribute::Floats(proto.floats.clone()),
             _ if is(Kind::Strings) => Attribute::BytesList(proto.strings.clone()),
-            _ => return Err(unsupported!("the kind of attribute {name:?}, on a user-defined operator")),
+            _ => {
+                return Err(unsupported!(
+                    "the kind of attribute {name:?}, on a user-defined operator"
+                ));
+            }
         };
         attributes.insert(name.to_owned(), value);
     }
-    let absent = || n.apply(Op::Optional(OptionalOp::Empty(TensorType::unranked(DType::F32).into())), &[]);
-    let operands: Vec<_> = (0..n.input_count()).map(|index| n.optional(index).unwrap_or_else(absent)).collect();
-    Ok(n.node(Op::Custom(Custom::new(n.proto.domain(), &n.proto.op_type, attributes, operator.clone())), &operands))
+    let absent = || {
+        n.apply(
+            Op::Optional(OptionalOp::Empty(TensorType::unranked(DType::F32).into())),
+            &[],
+        )
+    };
+    let operands: Vec<_> = (0..n.input_count())
+        .map(|index| n.optional(index).unwrap_or_else(absent))
+        .collect();
+    Ok(n.node(
+        Op::Custom(Custom::new(
+            n.proto.domain(),
+            &n.proto.op_type,
+            attributes,
+            operator.clone(),
+        )),
+        &operands,
+    ))
 }

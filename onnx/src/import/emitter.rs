@@ -1,11 +1,14 @@
-//! The graph under construction. Its methods do not return errors: the first one is kept, the terms made after it are
-//! void, and the walk asks for it after each node. That lets a lowering read like its formula.
+//! The graph under construction. Its methods do not return errors: the first one is kept, the terms
+//! made after it are void, and the walk asks for it after each node. That lets a lowering read like
+//! its formula.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
-use tindra_ir::{Builder, Constant, DType, Fact, Graph, NodeId, Op, Tensor, TensorType, Type, ValueId};
+use tindra_ir::{
+    Builder, Constant, DType, Fact, Graph, NodeId, Op, Tensor, TensorType, Type, ValueId,
+};
 
 use super::{Operand, Term};
 use crate::ModelLimits;
@@ -15,7 +18,8 @@ pub struct Emitter {
     builder: RefCell<Builder>,
     error: RefCell<Option<Error>>,
     limits: ModelLimits,
-    /// The nodes made so far, in this graph and in all others of the import, discarded attempts included.
+    /// The nodes made so far, in this graph and in all others of the import, discarded attempts
+    /// included.
     spent: Rc<Cell<usize>>,
     lists: RefCell<HashMap<Vec<i64>, ValueId>>,
     /// Names inside a function recur with each call, so its nodes go by the call's name.
@@ -38,7 +42,11 @@ impl Emitter {
 
     /// An empty graph that draws on the same budget.
     pub fn nested(&self) -> Self {
-        Self { spent: self.spent.clone(), is_nested: true, ..Self::new(&self.limits) }
+        Self {
+            spent: self.spent.clone(),
+            is_nested: true,
+            ..Self::new(&self.limits)
+        }
     }
 
     pub fn spend(&self, nodes: usize) -> Result<()> {
@@ -58,19 +66,27 @@ impl Emitter {
 
     pub fn fail(&self, error: Error) -> Term<'_> {
         self.error.borrow_mut().get_or_insert(error);
-        Term { emitter: self, id: None }
+        Term {
+            emitter: self,
+            id: None,
+        }
     }
 
     fn attempt<T>(&self, work: impl FnOnce(&mut Builder) -> tindra_ir::Result<T>) -> Option<T> {
         if self.error.borrow().is_some() {
             return None;
         }
-        let outcome = self.spend(1).and_then(|()| Ok(work(&mut self.builder.borrow_mut())?));
+        let outcome = self
+            .spend(1)
+            .and_then(|()| Ok(work(&mut self.builder.borrow_mut())?));
         outcome.map_err(|error| self.fail(error)).ok()
     }
 
     fn term(&self, work: impl FnOnce(&mut Builder) -> tindra_ir::Result<ValueId>) -> Term<'_> {
-        Term { emitter: self, id: self.attempt(work) }
+        Term {
+            emitter: self,
+            id: self.attempt(work),
+        }
     }
 
     pub fn input(&self, name: &str, ty: Type) -> Term<'_> {
@@ -86,14 +102,27 @@ impl Emitter {
     }
 
     pub fn output(&self, name: &str, value: Term<'_>) {
-        value.id.and_then(|id| self.attempt(|builder| builder.output(name, id)));
+        value
+            .id
+            .and_then(|id| self.attempt(|builder| builder.output(name, id)));
     }
 
     /// Adds a node and gives all its results; none after an error.
     pub fn node(&self, op: Op, operands: &[Term<'_>]) -> Vec<Term<'_>> {
         let operands: Vec<ValueId> = operands.iter().filter_map(|operand| operand.id).collect();
-        let results = self.attempt(|builder| builder.node(op, &operands).map(|n| builder.graph().results(n).to_vec()));
-        results.into_iter().flatten().map(|id| Term { emitter: self, id: Some(id) }).collect()
+        let results = self.attempt(|builder| {
+            builder
+                .node(op, &operands)
+                .map(|n| builder.graph().results(n).to_vec())
+        });
+        results
+            .into_iter()
+            .flatten()
+            .map(|id| Term {
+                emitter: self,
+                id: Some(id),
+            })
+            .collect()
     }
 
     /// Adds a node with one result.
@@ -127,16 +156,25 @@ impl Emitter {
     /// A constant `i64` vector.
     pub fn vector(&self, values: &[i64]) -> Term<'_> {
         if let Some(&id) = self.lists.borrow().get(values) {
-            return Term { emitter: self, id: Some(id) };
+            return Term {
+                emitter: self,
+                id: Some(id),
+            };
         }
         let term = self.constant(Tensor::vector(values.to_vec()));
-        self.lists.borrow_mut().extend(term.id.map(|id| (values.to_vec(), id)));
+        self.lists
+            .borrow_mut()
+            .extend(term.id.map(|id| (values.to_vec(), id)));
         term
     }
 
     /// One `i64` vector from numbers, scalars and vectors; see [`list`](super::list).
     pub fn join<'a>(&'a self, pieces: &[&dyn Operand<'a>]) -> Term<'a> {
-        if let Some(known) = pieces.iter().map(|piece| piece.ints()).collect::<Option<Vec<_>>>() {
+        if let Some(known) = pieces
+            .iter()
+            .map(|piece| piece.ints())
+            .collect::<Option<Vec<_>>>()
+        {
             return self.vector(&known.concat());
         }
         let as_vector = |piece: &&dyn Operand<'a>| match piece.ints() {
@@ -150,11 +188,18 @@ impl Emitter {
     }
 
     pub fn concat<'a>(&'a self, parts: &[Term<'a>], axis: i64) -> Term<'a> {
-        if let [only] = parts { *only } else { self.apply(Op::Concat { axis }, parts) }
+        if let [only] = parts {
+            *only
+        } else {
+            self.apply(Op::Concat { axis }, parts)
+        }
     }
 
     pub(super) fn fact(&self, id: Option<ValueId>) -> Fact {
-        id.map_or_else(|| TensorType::unranked(DType::F32).into(), |id| self.builder.borrow().fact(id).clone())
+        id.map_or_else(
+            || TensorType::unranked(DType::F32).into(),
+            |id| self.builder.borrow().fact(id).clone(),
+        )
     }
 
     pub(super) fn constant_of(&self, id: ValueId) -> Option<Constant> {
@@ -173,11 +218,21 @@ impl Emitter {
         outcome
     }
 
-    /// Makes a result that was there before node `start`, or that `taken` holds, a value of its own. So each node of
-    /// the main graph leaves one that goes by its name and its outputs', even if it computes nothing, and a partitions
-    /// file can name it. The rewrites remove these again.
-    pub fn distinct<'a>(&'a self, start: usize, result: Term<'a>, taken: &mut HashSet<ValueId>) -> Term<'a> {
-        let Some(id) = result.id.filter(|_| !self.is_nested && !self.is_within_call.get()) else { return result };
+    /// Makes a result that was there before node `start`, or that `taken` holds, a value of its
+    /// own. So each node of the main graph leaves one that goes by its name and its outputs', even
+    /// if it computes nothing, and a partitions file can name it. The rewrites remove these again.
+    pub fn distinct<'a>(
+        &'a self,
+        start: usize,
+        result: Term<'a>,
+        taken: &mut HashSet<ValueId>,
+    ) -> Term<'a> {
+        let Some(id) = result
+            .id
+            .filter(|_| !self.is_nested && !self.is_within_call.get())
+        else {
+            return result;
+        };
         match result.constant() {
             _ if self.is_new(start, id) && taken.insert(id) => result,
             Some(constant) => self.constant(constant),
@@ -186,11 +241,16 @@ impl Emitter {
     }
 
     fn is_new(&self, start: usize, value: ValueId) -> bool {
-        self.builder.borrow().graph().producer(value).is_some_and(|node| node.index() >= start)
+        self.builder
+            .borrow()
+            .graph()
+            .producer(value)
+            .is_some_and(|node| node.index() >= start)
     }
 
-    /// Gives the nodes from `start` on the name of the ONNX node that they came from. If it has none, they go by its
-    /// label, which a single node already does through its result. Constants count only if there is nothing else.
+    /// Gives the nodes from `start` on the name of the ONNX node that they came from. If it has
+    /// none, they go by its label, which a single node already does through its result. Constants
+    /// count only if there is nothing else.
     pub fn name_nodes(&self, start: usize, name: &str, label: &str) {
         if self.is_within_call.get() {
             return;
@@ -199,16 +259,26 @@ impl Emitter {
         let graph = builder.graph();
         let is_new = |node: &NodeId| node.index() >= start;
         let computes = |node: &NodeId| !matches!(graph.op(*node), Op::Constant(_));
-        let (computing, constants): (Vec<_>, Vec<_>) = graph.nodes().rev().take_while(is_new).partition(computes);
-        let nodes = if computing.is_empty() { constants } else { computing };
+        let (computing, constants): (Vec<_>, Vec<_>) =
+            graph.nodes().rev().take_while(is_new).partition(computes);
+        let nodes = if computing.is_empty() {
+            constants
+        } else {
+            computing
+        };
         if !name.is_empty() || nodes.len() > 1 {
-            nodes.into_iter().for_each(|node| builder.name_node(node, label));
+            nodes
+                .into_iter()
+                .for_each(|node| builder.name_node(node, label));
         }
     }
 
     /// Names a value, unless it was there before node `start` and so keeps its own name.
     pub fn name_value(&self, start: usize, value: Term<'_>, name: &str) {
-        if let Some(id) = value.id.filter(|&id| self.is_new(start, id) && !self.is_within_call.get()) {
+        if let Some(id) = value
+            .id
+            .filter(|&id| self.is_new(start, id) && !self.is_within_call.get())
+        {
             self.builder.borrow_mut().name_value(id, name);
         }
     }

@@ -1,4 +1,5 @@
-//! From a decoded model to a graph: survey it for what is missing, then lower its nodes in dependency order.
+//! From a decoded model to a graph: survey it for what is missing, then lower its nodes in
+//! dependency order.
 
 mod custom;
 mod emitter;
@@ -42,7 +43,10 @@ pub struct Importer<'a> {
 
 impl<'a> Importer<'a> {
     fn custom(&self, node: &NodeProto) -> Option<&'a Arc<dyn CustomOperator>> {
-        self.options.operators.get(node.domain())?.get(&node.op_type)
+        self.options
+            .operators
+            .get(node.domain())?
+            .get(&node.op_type)
     }
 
     fn constant(&self, tensor: &'a TensorProto) -> Result<Constant> {
@@ -69,7 +73,11 @@ pub fn import(file: &ModelFile, options: &ImportOptions) -> Result<Graph> {
     emitter.finish()
 }
 
-fn lower_main_graph<'a>(importer: &'a Importer<'a>, emitter: &'a Emitter, options: &ImportOptions) -> Result<()> {
+fn lower_main_graph<'a>(
+    importer: &'a Importer<'a>,
+    emitter: &'a Emitter,
+    options: &ImportOptions,
+) -> Result<()> {
     let graph = importer.file.graph();
     let frame = Frame::new(importer);
     let mut scope = Scope::new(emitter);
@@ -82,7 +90,13 @@ fn lower_main_graph<'a>(importer: &'a Importer<'a>, emitter: &'a Emitter, option
             continue;
         }
         let ty = types::declared(input.ty.as_ref(), options.separate_symbols);
-        scope.bind(name, Some(emitter.input(name, ty.map_err(|error| error.at(format_args!("input {name:?}")))?)));
+        scope.bind(
+            name,
+            Some(emitter.input(
+                name,
+                ty.map_err(|error| error.at(format_args!("input {name:?}")))?,
+            )),
+        );
         emitter.check()?;
     }
     if let Some(name) = fed.into_iter().min() {
@@ -91,9 +105,19 @@ fn lower_main_graph<'a>(importer: &'a Importer<'a>, emitter: &'a Emitter, option
     scope.lower(&frame, &graph.node)?;
     ensure!(!graph.output.is_empty(), "the model has no outputs");
     let mut listed = HashSet::new();
-    for name in graph.output.iter().map(|output| &output.name).chain(&options.exposed) {
+    for name in graph
+        .output
+        .iter()
+        .map(|output| &output.name)
+        .chain(&options.exposed)
+    {
         if listed.insert(name) {
-            emitter.output(name, scope.required(importer, name).map_err(|error| error.at("the outputs"))?);
+            emitter.output(
+                name,
+                scope
+                    .required(importer, name)
+                    .map_err(|error| error.at("the outputs"))?,
+            );
         }
     }
     Ok(())

@@ -1,5 +1,5 @@
-//! One ONNX node, as its lowering sees it. As with terms, a missing input or a mistyped attribute fails the emitter,
-//! and what is returned in its place does not matter.
+//! One ONNX node, as its lowering sees it. As with terms, a missing input or a mistyped attribute
+//! fails the emitter, and what is returned in its place does not matter.
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -35,7 +35,8 @@ impl<'a> Deref for Node<'_, 'a> {
 
 impl<'m, 'a> Node<'m, 'a> {
     pub fn input(&self, index: usize) -> Term<'a> {
-        self.optional(index).unwrap_or_else(|| self.fail(invalid!("input {index} is missing")))
+        self.optional(index)
+            .unwrap_or_else(|| self.fail(invalid!("input {index} is missing")))
     }
 
     pub fn optional(&self, index: usize) -> Option<Term<'a>> {
@@ -44,11 +45,16 @@ impl<'m, 'a> Node<'m, 'a> {
 
     /// The inputs up to the last that is present, of which none may be missing.
     pub fn inputs(&self) -> Vec<Term<'a>> {
-        (0..self.input_count()).map(|index| self.input(index)).collect()
+        (0..self.input_count())
+            .map(|index| self.input(index))
+            .collect()
     }
 
     pub fn input_count(&self) -> usize {
-        self.inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1)
+        self.inputs
+            .iter()
+            .rposition(Option::is_some)
+            .map_or(0, |last| last + 1)
     }
 
     /// The IR operator that takes this node's inputs as they are.
@@ -58,7 +64,8 @@ impl<'m, 'a> Node<'m, 'a> {
 
     /// A list of integers that was an attribute before it became an input.
     pub fn ints_or_input(&self, name: &str, index: usize) -> Option<Term<'a>> {
-        self.optional(index).or_else(|| Some(self.vector(self.ints(name)?)))
+        self.optional(index)
+            .or_else(|| Some(self.vector(self.ints(name)?)))
     }
 
     /// The number of outputs, with those left out.
@@ -68,7 +75,11 @@ impl<'m, 'a> Node<'m, 'a> {
 
     /// Whether any output from this one on is used.
     pub fn wants_from(&self, index: usize) -> bool {
-        self.proto.output.iter().skip(index).any(|name| !name.is_empty())
+        self.proto
+            .output
+            .iter()
+            .skip(index)
+            .any(|name| !name.is_empty())
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -84,7 +95,11 @@ impl<'m, 'a> Node<'m, 'a> {
     }
 
     /// What an attribute without a default holds.
-    pub fn required<T: Default>(&self, name: &str, read: impl FnOnce(&Self, &str) -> Option<T>) -> T {
+    pub fn required<T: Default>(
+        &self,
+        name: &str,
+        read: impl FnOnce(&Self, &str) -> Option<T>,
+    ) -> T {
         read(self, name).unwrap_or_else(|| {
             self.fail(invalid!("attribute {name:?} is missing"));
             T::default()
@@ -114,12 +129,19 @@ impl<'m, 'a> Node<'m, 'a> {
 
     /// Integers that must not be negative.
     pub fn counts(&self, name: &str) -> Option<Vec<usize>> {
-        Some(self.ints(name)?.iter().map(|&value| self.natural(name, value)).collect())
+        Some(
+            self.ints(name)?
+                .iter()
+                .map(|&value| self.natural(name, value))
+                .collect(),
+        )
     }
 
     fn natural(&self, name: &str, value: i64) -> usize {
         usize::try_from(value).unwrap_or_else(|_| {
-            self.fail(invalid!("attribute {name:?} must not be negative, but holds {value}"));
+            self.fail(invalid!(
+                "attribute {name:?} must not be negative, but holds {value}"
+            ));
             0
         })
     }
@@ -138,29 +160,52 @@ impl<'m, 'a> Node<'m, 'a> {
     }
 
     pub fn text(&self, name: &str) -> Option<String> {
-        Some(String::from_utf8_lossy(self.attribute(name, Kind::String)?.s.as_deref().unwrap_or_default()).into())
+        Some(
+            String::from_utf8_lossy(
+                self.attribute(name, Kind::String)?
+                    .s
+                    .as_deref()
+                    .unwrap_or_default(),
+            )
+            .into(),
+        )
     }
 
     /// What a string attribute chooses; the first choice is the default.
     pub fn choice<T: Clone>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
-        let Some(text) = self.text(name).filter(|text| !text.is_empty()) else { return Ok(choices[0].1.clone()) };
+        let Some(text) = self.text(name).filter(|text| !text.is_empty()) else {
+            return Ok(choices[0].1.clone());
+        };
         let chosen = choices.iter().find(|(choice, _)| *choice == text);
-        chosen.map(|(_, value)| value.clone()).ok_or_else(|| unsupported!("{name} {text:?}"))
+        chosen
+            .map(|(_, value)| value.clone())
+            .ok_or_else(|| unsupported!("{name} {text:?}"))
     }
 
     /// An element type; 0 stands for none.
     pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
-        self.int(name).filter(|&code| code != 0).map(element_type).transpose()
+        self.int(name)
+            .filter(|&code| code != 0)
+            .map(element_type)
+            .transpose()
     }
 
     pub fn tensor(&self, name: &str) -> Result<Option<Constant>> {
-        let tensor = self.attribute(name, Kind::Tensor).and_then(|attribute| attribute.t.as_deref());
-        tensor.map(|tensor| self.frame.importer.constant(tensor)).transpose()
+        let tensor = self
+            .attribute(name, Kind::Tensor)
+            .and_then(|attribute| attribute.t.as_deref());
+        tensor
+            .map(|tensor| self.frame.importer.constant(tensor))
+            .transpose()
     }
 
     pub fn sparse_tensor(&self, name: &str) -> Result<Option<Constant>> {
-        let tensor = self.attribute(name, Kind::SparseTensor).and_then(|attribute| attribute.sparse_tensor.as_deref());
-        tensor.map(|tensor| self.frame.importer.file.storage.sparse(tensor)).transpose()
+        let tensor = self
+            .attribute(name, Kind::SparseTensor)
+            .and_then(|attribute| attribute.sparse_tensor.as_deref());
+        tensor
+            .map(|tensor| self.frame.importer.file.storage.sparse(tensor))
+            .transpose()
     }
 
     pub fn texts(&self, name: &str) -> Option<Vec<String>> {
@@ -174,11 +219,17 @@ impl<'m, 'a> Node<'m, 'a> {
     }
 
     pub fn declared_type(&self, name: &str) -> Result<Type> {
-        declared(self.attribute(name, Kind::Type).and_then(|attribute| attribute.tp.as_deref()), true)
+        declared(
+            self.attribute(name, Kind::Type)
+                .and_then(|attribute| attribute.tp.as_deref()),
+            true,
+        )
     }
 
     pub fn graph(&self, name: &str) -> Result<&'m GraphProto> {
-        let graph = self.attribute(name, Kind::Graph).and_then(|attribute| attribute.g.as_deref());
+        let graph = self
+            .attribute(name, Kind::Graph)
+            .and_then(|attribute| attribute.g.as_deref());
         graph.ok_or_else(|| invalid!("attribute {name:?} is missing"))
     }
 
@@ -187,7 +238,8 @@ impl<'m, 'a> Node<'m, 'a> {
         self.captures.values().flatten().copied().collect()
     }
 
-    /// Lowers the graph of this attribute into `emitter`, where `capture` gives the values from around it.
+    /// Lowers the graph of this attribute into `emitter`, where `capture` gives the values from
+    /// around it.
     pub fn inline<'i>(
         &self,
         name: &str,
@@ -200,15 +252,31 @@ impl<'m, 'a> Node<'m, 'a> {
         emitter.spend(order::extent(graph))?;
         let mut scope = Scope::new(emitter);
         for name in order::captures(graph) {
-            scope.bind(name, self.captures.get(name).copied().flatten().map(capture));
+            scope.bind(
+                name,
+                self.captures.get(name).copied().flatten().map(capture),
+            );
         }
         scope.add_initializers(graph);
         let (given, taken) = (arguments.len(), graph.input.len());
-        let is_complete =
-            graph.input.get(given..).is_some_and(|rest| rest.iter().all(|port| scope.is_initializer(&port.name)));
-        ensure!(is_complete, "{name} takes {taken} inputs, but is given {given}");
-        graph.input.iter().zip(arguments).for_each(|(port, &argument)| scope.bind(&port.name, Some(argument)));
+        let is_complete = graph
+            .input
+            .get(given..)
+            .is_some_and(|rest| rest.iter().all(|port| scope.is_initializer(&port.name)));
+        ensure!(
+            is_complete,
+            "{name} takes {taken} inputs, but is given {given}"
+        );
+        graph
+            .input
+            .iter()
+            .zip(arguments)
+            .for_each(|(port, &argument)| scope.bind(&port.name, Some(argument)));
         scope.lower(self.frame, &graph.node)?;
-        graph.output.iter().map(|port| scope.required(self.frame.importer, &port.name)).collect()
+        graph
+            .output
+            .iter()
+            .map(|port| scope.required(self.frame.importer, &port.name))
+            .collect()
     }
 }

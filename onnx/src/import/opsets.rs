@@ -10,10 +10,17 @@ pub struct Opsets<'a>(HashMap<(*const FunctionProto, &'a str), i64>);
 
 impl<'a> Opsets<'a> {
     pub fn of(model: &'a ModelProto) -> Self {
-        let functions = model.functions.iter().map(|function| (ptr::from_ref(function), &function.opset_import));
+        let functions = model
+            .functions
+            .iter()
+            .map(|function| (ptr::from_ref(function), &function.opset_import));
         let mut versions = HashMap::new();
         for (owner, imports) in functions.chain([(ptr::null(), &model.opset_import)]) {
-            versions.extend(imports.iter().map(|set| ((owner, standard_as(&set.domain)), set.version)));
+            versions.extend(
+                imports
+                    .iter()
+                    .map(|set| ((owner, standard_as(&set.domain)), set.version)),
+            );
         }
         Self(versions)
     }
@@ -27,11 +34,13 @@ impl<'a> Opsets<'a> {
         let domain = if domain == PRIVATE { STANDARD } else { domain };
         let own = within.and_then(|function| self.imported(function, domain));
         // ONNX Runtime's optimiser forgets to import its own domain.
-        own.or_else(|| self.imported(ptr::null(), domain)).or((domain != STANDARD).then_some(1))
+        own.or_else(|| self.imported(ptr::null(), domain))
+            .or((domain != STANDARD).then_some(1))
     }
 
     /// Whether the model has a version of the private domain that this one of Tindra does not know.
     pub fn is_from_newer_tindra(&self) -> bool {
-        self.imported(ptr::null(), PRIVATE).is_some_and(|version| version > PRIVATE_VERSION)
+        self.imported(ptr::null(), PRIVATE)
+            .is_some_and(|version| version > PRIVATE_VERSION)
     }
 }

@@ -5,9 +5,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::{Emitter, Importer, Node, Term, custom, order};
 use crate::error::{Result, ensure, invalid, unsupported};
 use crate::operators;
-use crate::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensor, TensorProto};
+use crate::proto::{
+    AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensor, TensorProto,
+};
 
-/// The function call that nodes are lowered within; the main graph's has no function and no attributes.
+/// The function call that nodes are lowered within; the main graph's has no function and no
+/// attributes.
 pub struct Frame<'a> {
     pub importer: &'a Importer<'a>,
     function: Option<&'a FunctionProto>,
@@ -16,7 +19,11 @@ pub struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     pub fn new(importer: &'a Importer<'a>) -> Self {
-        Self { importer, function: None, attributes: HashMap::new() }
+        Self {
+            importer,
+            function: None,
+            attributes: HashMap::new(),
+        }
     }
 
     /// A node's attributes, with those that refer to the call's replaced or left out.
@@ -26,7 +33,9 @@ impl<'a> Frame<'a> {
             let value = match attribute.ref_attr_name.as_str() {
                 "" => attribute,
                 reference => match self.attributes.get(reference) {
-                    Some(value) if value.g.is_some() => return Err(unsupported!("a graph as a function's attribute")),
+                    Some(value) if value.g.is_some() => {
+                        return Err(unsupported!("a graph as a function's attribute"));
+                    }
                     Some(value) => value,
                     None => continue,
                 },
@@ -54,16 +63,32 @@ pub struct Scope<'m, 'e> {
 
 impl<'m, 'e> Scope<'m, 'e> {
     pub fn new(emitter: &'e Emitter) -> Self {
-        Self { emitter, names: HashMap::new() }
+        Self {
+            emitter,
+            names: HashMap::new(),
+        }
     }
 
     pub fn add_initializers(&mut self, graph: &'m GraphProto) {
-        self.names.extend(graph.initializer.iter().map(|tensor| (tensor.name.as_str(), Binding::Dense(tensor))));
-        self.names.extend(graph.sparse_initializer.iter().map(|tensor| (tensor.name(), Binding::Sparse(tensor))));
+        self.names.extend(
+            graph
+                .initializer
+                .iter()
+                .map(|tensor| (tensor.name.as_str(), Binding::Dense(tensor))),
+        );
+        self.names.extend(
+            graph
+                .sparse_initializer
+                .iter()
+                .map(|tensor| (tensor.name(), Binding::Sparse(tensor))),
+        );
     }
 
     pub fn is_initializer(&self, name: &str) -> bool {
-        matches!(self.names.get(name), Some(Binding::Dense(_) | Binding::Sparse(_)))
+        matches!(
+            self.names.get(name),
+            Some(Binding::Dense(_) | Binding::Sparse(_))
+        )
     }
 
     pub fn bind(&mut self, name: &'m str, value: Option<Term<'e>>) {
@@ -74,43 +99,67 @@ impl<'m, 'e> Scope<'m, 'e> {
         if name.is_empty() {
             return Ok(None);
         }
-        let binding = self.names.get_mut(name).ok_or_else(|| invalid!("the value {name:?} is not defined"))?;
+        let binding = self
+            .names
+            .get_mut(name)
+            .ok_or_else(|| invalid!("the value {name:?} is not defined"))?;
         let constant = match *binding {
             Binding::Value(value) => return Ok(value),
             Binding::Dense(tensor) => importer.constant(tensor)?,
             Binding::Sparse(tensor) => importer.file.storage.sparse(tensor)?,
         };
         let value = self.emitter.named_constant(name, constant);
-        self.emitter.check().map_err(|error| error.at(format_args!("tensor {name:?}")))?;
+        self.emitter
+            .check()
+            .map_err(|error| error.at(format_args!("tensor {name:?}")))?;
         *binding = Binding::Value(Some(value));
         Ok(Some(value))
     }
 
     pub fn required(&mut self, importer: &Importer<'m>, name: &str) -> Result<Term<'e>> {
-        self.optional(importer, name)?.ok_or_else(|| invalid!("the value {name:?} is absent"))
+        self.optional(importer, name)?
+            .ok_or_else(|| invalid!("the value {name:?} is absent"))
     }
 
     pub fn lower(&mut self, frame: &Frame<'m>, nodes: &'m [NodeProto]) -> Result<()> {
         for node in order::sorted(nodes)? {
-            self.lower_node(frame, node).map_err(|error| error.at(node.describe()))?;
+            self.lower_node(frame, node)
+                .map_err(|error| error.at(node.describe()))?;
         }
         Ok(())
     }
 
     fn lower_node(&mut self, frame: &Frame<'m>, proto: &'m NodeProto) -> Result<()> {
         let (importer, emitter) = (frame.importer, self.emitter);
-        let inputs = proto.input.iter().map(|name| self.optional(importer, name)).collect::<Result<Vec<_>>>()?;
+        let inputs = proto
+            .input
+            .iter()
+            .map(|name| self.optional(importer, name))
+            .collect::<Result<Vec<_>>>()?;
         let attributes = frame.resolve(proto)?;
         let mut captures = BTreeMap::new();
         for name in proto.graphs().flat_map(order::captures) {
             captures.insert(name, self.optional(importer, name)?);
         }
         let start = emitter.position();
-        let opset = importer.opsets.version(frame.function, proto.domain()).unwrap_or_default();
-        let node = Node { emitter, frame, proto, opset, inputs, attributes, captures };
+        let opset = importer
+            .opsets
+            .version(frame.function, proto.domain())
+            .unwrap_or_default();
+        let node = Node {
+            emitter,
+            frame,
+            proto,
+            opset,
+            inputs,
+            attributes,
+            captures,
+        };
         let results = match (importer.custom(proto), importer.functions.called_by(proto)) {
             (Some(operator), _) => custom::lower(&node, operator),
-            (None, Some(function)) => call(importer, emitter, function, &node.inputs, node.attributes),
+            (None, Some(function)) => {
+                call(importer, emitter, function, &node.inputs, node.attributes)
+            }
             _ => operators::find(proto.domain(), &proto.op_type)
                 .ok_or_else(|| unsupported!("the operator"))?
                 .lower(&node),
@@ -118,9 +167,19 @@ impl<'m, 'e> Scope<'m, 'e> {
         // What went wrong first explains the rest.
         emitter.check()?;
         let (results, mut taken) = (results?, HashSet::new());
-        for (index, name) in proto.output.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-            let result = *results.get(index).ok_or_else(|| invalid!("it has no output {index} for {name:?}"))?;
-            ensure!(!self.names.contains_key(name.as_str()), "the value {name:?} is defined twice");
+        for (index, name) in proto
+            .output
+            .iter()
+            .enumerate()
+            .filter(|(_, name)| !name.is_empty())
+        {
+            let result = *results
+                .get(index)
+                .ok_or_else(|| invalid!("it has no output {index} for {name:?}"))?;
+            ensure!(
+                !self.names.contains_key(name.as_str()),
+                "the value {name:?} is defined twice"
+            );
             let result = emitter.distinct(start, result, &mut taken);
             emitter.name_value(start, result, name);
             self.bind(name, Some(result));
@@ -138,13 +197,28 @@ fn call<'m, 'e>(
     given: Vec<(&'m str, &'m AttributeProto)>,
 ) -> Result<Vec<Term<'e>>> {
     let taken = function.input.len();
-    ensure!(arguments.len() <= taken, "the function takes {taken} inputs, but is given {}", arguments.len());
-    let defaults = function.attribute_proto.iter().map(|attribute| (attribute.name.as_str(), attribute));
-    let frame = Frame { importer, function: Some(function), attributes: defaults.chain(given).collect() };
+    ensure!(
+        arguments.len() <= taken,
+        "the function takes {taken} inputs, but is given {}",
+        arguments.len()
+    );
+    let defaults = function
+        .attribute_proto
+        .iter()
+        .map(|attribute| (attribute.name.as_str(), attribute));
+    let frame = Frame {
+        importer,
+        function: Some(function),
+        attributes: defaults.chain(given).collect(),
+    };
     let mut scope = Scope::new(emitter);
     for (index, name) in function.input.iter().enumerate() {
         scope.bind(name, arguments.get(index).copied().flatten());
     }
     emitter.within_call(|| scope.lower(&frame, &function.node))?;
-    function.output.iter().map(|name| scope.required(importer, name)).collect()
+    function
+        .output
+        .iter()
+        .map(|name| scope.required(importer, name))
+        .collect()
 }

@@ -1,5 +1,5 @@
-//! One pass over all that a model can reach, before anything is built. It lists every missing operator, and measures
-//! what functions would expand to without expanding them.
+//! One pass over all that a model can reach, before anything is built. It lists every missing
+//! operator, and measures what functions would expand to without expanding them.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -10,7 +10,8 @@ use crate::error::{Error, Missing, Result, invalid};
 use crate::operators;
 use crate::proto::{FunctionProto, NodeProto, PRIVATE};
 
-/// A function's node counts once more for each so many bytes, since each call works through them again.
+/// A function's node counts once more for each so many bytes, since each call works through them
+/// again.
 const BYTES_PER_NODE: usize = 512;
 
 /// What a list of nodes expands to.
@@ -31,17 +32,35 @@ struct Survey<'a> {
 }
 
 pub fn survey<'a>(importer: &'a Importer<'a>) -> Result<()> {
-    let mut survey = Survey { importer, functions: HashMap::new(), missing: BTreeMap::new(), path: Extent::default() };
+    let mut survey = Survey {
+        importer,
+        functions: HashMap::new(),
+        missing: BTreeMap::new(),
+        path: Extent::default(),
+    };
     survey.nodes(&importer.file.graph().node, None)?;
     let describe = |((domain, name, reason), count): ((&str, &str, String), usize)| {
-        let nodes = if count == 1 { "1 node".to_owned() } else { format!("{count} nodes") };
-        let description = format!("{}.{}{reason} ({nodes})", domain.escape_debug(), name.escape_debug());
-        Missing { operator: Some((domain.to_owned(), name.to_owned())), description }
+        let nodes = if count == 1 {
+            "1 node".to_owned()
+        } else {
+            format!("{count} nodes")
+        };
+        let description = format!(
+            "{}.{}{reason} ({nodes})",
+            domain.escape_debug(),
+            name.escape_debug()
+        );
+        Missing {
+            operator: Some((domain.to_owned(), name.to_owned())),
+            description,
+        }
     };
     if survey.missing.is_empty() {
         Ok(())
     } else {
-        Err(Error::Unsupported(survey.missing.into_iter().map(describe).collect()))
+        Err(Error::Unsupported(
+            survey.missing.into_iter().map(describe).collect(),
+        ))
     }
 }
 
@@ -53,8 +72,15 @@ impl<'a> Survey<'a> {
         limits.check_call_depth(self.path.call_depth + extent.call_depth)
     }
 
-    fn nodes(&mut self, nodes: &'a [NodeProto], within: Option<&'a FunctionProto>) -> Result<Extent> {
-        let mut extent = Extent { nodes: nodes.len(), ..Extent::default() };
+    fn nodes(
+        &mut self,
+        nodes: &'a [NodeProto],
+        within: Option<&'a FunctionProto>,
+    ) -> Result<Extent> {
+        let mut extent = Extent {
+            nodes: nodes.len(),
+            ..Extent::default()
+        };
         self.check(extent)?;
         for node in nodes {
             let mut inner = Vec::new();
@@ -62,7 +88,10 @@ impl<'a> Survey<'a> {
                 self.path.nesting += 1;
                 let nested = self.nodes(&graph.node, within)?;
                 self.path.nesting -= 1;
-                inner.push(Extent { nesting: nested.nesting + 1, ..nested });
+                inner.push(Extent {
+                    nesting: nested.nesting + 1,
+                    ..nested
+                });
             }
             match self.importer.functions.called_by(node) {
                 _ if self.importer.custom(node).is_some() => {}
@@ -81,14 +110,21 @@ impl<'a> Survey<'a> {
 
     fn function(&mut self, function: &'a FunctionProto) -> Result<Extent> {
         if let Some(known) = self.functions.get(&std::ptr::from_ref(function)) {
-            return known.ok_or_else(|| invalid!("the function {:?} calls itself, directly or not", function.name));
+            return known.ok_or_else(|| {
+                invalid!(
+                    "the function {:?} calls itself, directly or not",
+                    function.name
+                )
+            });
         }
         self.functions.insert(function, None);
         self.path.call_depth += 1;
         let mut extent = self.nodes(&function.node, Some(function))?;
         self.path.call_depth -= 1;
         extent.call_depth += 1;
-        extent.nodes = extent.nodes.saturating_add(function.encoded_len() / BYTES_PER_NODE);
+        extent.nodes = extent
+            .nodes
+            .saturating_add(function.encoded_len() / BYTES_PER_NODE);
         self.functions.insert(function, Some(extent));
         Ok(extent)
     }
@@ -101,12 +137,26 @@ impl<'a> Survey<'a> {
                 Some(" as a newer Tindra wrote it".to_owned())
             }
             Some(operator) => {
-                let undeclared = || invalid!("{}: the model imports no opset of {}", node.describe(), node.domain());
-                operator.objection(node, opsets.version(within, node.domain()).ok_or_else(undeclared)?)
+                let undeclared = || {
+                    invalid!(
+                        "{}: the model imports no opset of {}",
+                        node.describe(),
+                        node.domain()
+                    )
+                };
+                operator.objection(
+                    node,
+                    opsets
+                        .version(within, node.domain())
+                        .ok_or_else(undeclared)?,
+                )
             }
         };
         if let Some(reason) = reason {
-            *self.missing.entry((node.domain(), &node.op_type, reason)).or_default() += 1;
+            *self
+                .missing
+                .entry((node.domain(), &node.op_type, reason))
+                .or_default() += 1;
         }
         Ok(())
     }

@@ -134,7 +134,9 @@ impl<'a> Term<'a> {
 
     /// The rank, for a lowering that cannot do without.
     pub fn known_rank(self) -> Result<i64> {
-        self.rank().map(|rank| rank as i64).ok_or_else(|| unsupported!("an input whose rank is not known at load"))
+        self.rank()
+            .map(|rank| rank as i64)
+            .ok_or_else(|| unsupported!("an input whose rank is not known at load"))
     }
 
     /// The size of an axis, if it is fixed.
@@ -175,13 +177,22 @@ impl<'a> Term<'a> {
     }
 
     pub fn cast(self, to: DType) -> Self {
-        if self.dtype() == to { self } else { self.apply(Op::Cast(Cast::to(to)), &[]) }
+        if self.dtype() == to {
+            self
+        } else {
+            self.apply(Op::Cast(Cast::to(to)), &[])
+        }
     }
 
-    /// In a float type in which a formula of several steps loses nothing: `f32` for narrower floats, `f64` for integers.
+    /// In a float type in which a formula of several steps loses nothing: `f32` for narrower
+    /// floats, `f64` for integers.
     pub fn widened(self) -> Self {
         let dtype = self.dtype();
-        self.cast(if dtype.is_float() && dtype != DType::F64 { DType::F32 } else { DType::F64 })
+        self.cast(if dtype.is_float() && dtype != DType::F64 {
+            DType::F32
+        } else {
+            DType::F64
+        })
     }
 
     pub fn shape(self) -> Self {
@@ -203,7 +214,9 @@ impl<'a> Term<'a> {
 
     /// A 1 for each axis from this one on.
     pub fn ones_from(self, axis: i64) -> Self {
-        self.emitter.vector(&[1]).expand(list![self.sizes(axis, i64::MAX).shape()])
+        self.emitter
+            .vector(&[1])
+            .expand(list![self.sizes(axis, i64::MAX).shape()])
     }
 
     /// The product of all elements, as a scalar.
@@ -212,7 +225,10 @@ impl<'a> Term<'a> {
     }
 
     pub fn reshape(self, shape: &[&dyn Operand<'a>]) -> Self {
-        self.apply(Op::Reshape { zero_copies: false }, &[self.emitter.join(shape)])
+        self.apply(
+            Op::Reshape { zero_copies: false },
+            &[self.emitter.join(shape)],
+        )
     }
 
     pub fn expand(self, shape: &[&dyn Operand<'a>]) -> Self {
@@ -224,25 +240,47 @@ impl<'a> Term<'a> {
     }
 
     pub fn unsqueeze(self, axes: &[i64]) -> Self {
-        if axes.is_empty() { self } else { self.apply(Op::Unsqueeze, &[self.emitter.vector(axes)]) }
+        if axes.is_empty() {
+            self
+        } else {
+            self.apply(Op::Unsqueeze, &[self.emitter.vector(axes)])
+        }
     }
 
     pub fn squeeze(self, axes: &[i64]) -> Self {
-        if axes.is_empty() { self } else { self.apply(Op::Squeeze, &[self.emitter.vector(axes)]) }
+        if axes.is_empty() {
+            self
+        } else {
+            self.apply(Op::Squeeze, &[self.emitter.vector(axes)])
+        }
     }
 
     pub fn transpose(self, permutation: &[usize]) -> Self {
         let is_identity = permutation.is_sorted() && self.rank() == Some(permutation.len());
-        if is_identity { self } else { self.apply(Op::Transpose(permutation.to_vec()), &[]) }
+        if is_identity {
+            self
+        } else {
+            self.apply(Op::Transpose(permutation.to_vec()), &[])
+        }
     }
 
     pub fn slice(self, axis: i64, start: impl Operand<'a>, end: impl Operand<'a>) -> Self {
         let emitter = self.emitter;
-        self.apply(Op::Slice, &[emitter.join(list![start]), emitter.join(list![end]), emitter.vector(&[axis])])
+        self.apply(
+            Op::Slice,
+            &[
+                emitter.join(list![start]),
+                emitter.join(list![end]),
+                emitter.vector(&[axis]),
+            ],
+        )
     }
 
     pub fn reversed(self, axis: i64) -> Self {
-        self.apply(Op::Slice, &[-1, i64::MIN, axis, -1].map(|bound| self.emitter.vector(&[bound])))
+        self.apply(
+            Op::Slice,
+            &[-1, i64::MIN, axis, -1].map(|bound| self.emitter.vector(&[bound])),
+        )
     }
 
     /// The same tensor, if an axis has this size; otherwise an error, at load where possible.
@@ -250,22 +288,36 @@ impl<'a> Term<'a> {
         if (self.size(axis) - size).ints() == Some(vec![0]) {
             return self;
         }
-        self.reshape(list![self.sizes(0, axis), size, self.sizes(axis, i64::MAX).slice(0, 1, i64::MAX)])
+        self.reshape(list![
+            self.sizes(0, axis),
+            size,
+            self.sizes(axis, i64::MAX).slice(0, 1, i64::MAX)
+        ])
     }
 
     pub fn pad(self, pads: Self, value: impl Operand<'a>, axes: Option<Self>) -> Self {
         self.apply(
             Op::Pad(PadMode::Constant),
-            &[&[pads, value.term(self.emitter, self.dtype())], axes.as_slice()].concat(),
+            &[
+                &[pads, value.term(self.emitter, self.dtype())],
+                axes.as_slice(),
+            ]
+            .concat(),
         )
     }
 
     pub fn gather(self, indices: impl Operand<'a>, axis: i64) -> Self {
-        self.apply(Op::Gather { axis }, &[indices.term(self.emitter, DType::I64)])
+        self.apply(
+            Op::Gather { axis },
+            &[indices.term(self.emitter, DType::I64)],
+        )
     }
 
     pub fn reduce(self, op: ReduceOp, axes: &[i64], keep_dims: bool) -> Self {
-        self.apply(Op::Reduce(Reduce::new(op, keep_dims)), &[self.emitter.vector(axes)])
+        self.apply(
+            Op::Reduce(Reduce::new(op, keep_dims)),
+            &[self.emitter.vector(axes)],
+        )
     }
 
     pub fn matmul(self, other: Self) -> Self {
@@ -279,13 +331,20 @@ impl<'a> Term<'a> {
 
     /// The integers from `start` up to but without this scalar.
     pub fn range_from(self, start: i64) -> Self {
-        start.term(self.emitter, DType::I64).apply(Op::Range, &[self, 1.term(self.emitter, DType::I64)])
+        start
+            .term(self.emitter, DType::I64)
+            .apply(Op::Range, &[self, 1.term(self.emitter, DType::I64)])
     }
 
-    /// With axes of size 1 added at the end, so that this tensor's first axis meets `axis` of `x` in a broadcast.
+    /// With axes of size 1 added at the end, so that this tensor's first axis meets `axis` of `x`
+    /// in a broadcast.
     pub fn aligned(self, x: Self, axis: i64) -> Self {
         if let (Some(own), Some(rank)) = (self.rank(), x.rank()) {
-            let axis = if axis < 0 { axis.saturating_add(rank as i64) } else { axis };
+            let axis = if axis < 0 {
+                axis.saturating_add(rank as i64)
+            } else {
+                axis
+            };
             return self.unsqueeze(&(own as i64..rank as i64 - axis.max(0)).collect::<Vec<_>>());
         }
         let ones = x.ones_from(axis).slice(0, self.shape().shape(), i64::MAX);

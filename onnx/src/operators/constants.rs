@@ -27,11 +27,16 @@ fn constant<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let listed = [
         n.float("value_float").map(Tensor::scalar),
         n.int("value_int").map(Tensor::scalar),
-        n.floats("value_floats").map(|values| Tensor::vector(values.to_vec())),
-        n.ints("value_ints").map(|values| Tensor::vector(values.to_vec())),
+        n.floats("value_floats")
+            .map(|values| Tensor::vector(values.to_vec())),
+        n.ints("value_ints")
+            .map(|values| Tensor::vector(values.to_vec())),
     ];
     let stored = [n.tensor("value")?, n.sparse_tensor("sparse_value")?];
-    let mut values = stored.into_iter().flatten().chain(listed.into_iter().flatten().map(Into::into));
+    let mut values = stored
+        .into_iter()
+        .flatten()
+        .chain(listed.into_iter().flatten().map(Into::into));
     match (values.next(), values.next()) {
         (Some(value), None) => Ok(n.constant(value)),
         _ => Err(invalid!("it needs exactly one value")),
@@ -53,12 +58,22 @@ fn diagonals(x: Term<'_>) -> Term<'_> {
 
 fn eye_like<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let x = n.input(0);
-    Ok(diagonals(x).equals(n.int("k").unwrap_or(0)).cast(n.dtype("dtype")?.unwrap_or(x.dtype())))
+    Ok(diagonals(x)
+        .equals(n.int("k").unwrap_or(0))
+        .cast(n.dtype("dtype")?.unwrap_or(x.dtype())))
 }
 
 fn trilu<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (x, k) = (n.input(0), n.optional(1).map_or_else(|| n.number(DType::I64, 0.0), |k| k.reshape(&[])));
-    let is_outside = if n.flag("upper", true) { diagonals(x).less(k) } else { diagonals(x).greater(k) };
+    let (x, k) = (
+        n.input(0),
+        n.optional(1)
+            .map_or_else(|| n.number(DType::I64, 0.0), |k| k.reshape(&[])),
+    );
+    let is_outside = if n.flag("upper", true) {
+        diagonals(x).less(k)
+    } else {
+        diagonals(x).greater(k)
+    };
     Ok(n.number(x.dtype(), 0.0).when(is_outside, x))
 }
 

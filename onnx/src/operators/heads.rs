@@ -1,4 +1,5 @@
-//! What the attention operators of all domains share: splitting into heads, masks, and rotary embeddings.
+//! What the attention operators of all domains share: splitting into heads, masks, and rotary
+//! embeddings.
 
 use tindra_ir::op::{Attention, BinaryOp};
 use tindra_ir::{DType, Op};
@@ -15,16 +16,21 @@ pub fn head_count(n: &Node<'_, '_>, name: &str) -> Result<i64> {
 
 /// `[batch, steps, heads * depth]` as `[batch, heads, steps, depth]`.
 pub fn split_heads(x: Term<'_>, heads: i64) -> Term<'_> {
-    x.reshape(list![x.size(0), x.size(1), heads, x.size(2) / heads]).transpose(&[0, 2, 1, 3])
+    x.reshape(list![x.size(0), x.size(1), heads, x.size(2) / heads])
+        .transpose(&[0, 2, 1, 3])
 }
 
 pub fn merge_heads(x: Term<'_>) -> Term<'_> {
-    x.transpose(&[0, 2, 1, 3]).reshape(list![x.size(0), x.size(2), x.size(1) * x.size(3)])
+    x.transpose(&[0, 2, 1, 3])
+        .reshape(list![x.size(0), x.size(2), x.size(1) * x.size(3)])
 }
 
 /// Repeats each head of `[batch, heads, ...]`, so that there are as many as wanted.
 pub fn repeat_heads<'a>(x: Term<'a>, wanted: Term<'a>) -> Term<'a> {
-    if wanted.ints().is_some_and(|wanted| x.fixed_size(1) == wanted.first().copied()) {
+    if wanted
+        .ints()
+        .is_some_and(|wanted| x.fixed_size(1) == wanted.first().copied())
+    {
         return x;
     }
     x.gather(wanted.range_from(0) / (wanted / x.size(1)), 1)
@@ -42,16 +48,29 @@ pub struct Heads<'a> {
 impl<'a> Heads<'a> {
     /// Without a scale, it is the inverse of the depth's square root.
     pub fn new([query, key, value]: [Term<'a>; 3], scale: Option<f32>) -> Self {
-        let (query, scale) = match scale.or_else(|| Some((query.fixed_size(3)? as f32).sqrt().recip())) {
-            Some(scale) => (query, scale),
-            None => (query / query.size(3).cast(DType::F32).sqrt().cast(query.dtype()), 1.0),
-        };
-        Self { query, key, value, scale, mask: None }
+        let (query, scale) =
+            match scale.or_else(|| Some((query.fixed_size(3)? as f32).sqrt().recip())) {
+                Some(scale) => (query, scale),
+                None => (
+                    query / query.size(3).cast(DType::F32).sqrt().cast(query.dtype()),
+                    1.0,
+                ),
+            };
+        Self {
+            query,
+            key,
+            value,
+            scale,
+            mask: None,
+        }
     }
 
     /// Puts earlier keys and values before the new ones.
     pub fn prepend(&mut self, n: &Node<'_, 'a>, key: Term<'a>, value: Term<'a>) {
-        (self.key, self.value) = (n.concat(&[key, self.key], 2), n.concat(&[value, self.value], 2));
+        (self.key, self.value) = (
+            n.concat(&[key, self.key], 2),
+            n.concat(&[value, self.value], 2),
+        );
     }
 
     pub fn add_to_scores(&mut self, bias: Term<'a>) {
@@ -60,7 +79,11 @@ impl<'a> Heads<'a> {
 
     /// Adds `penalty` to the scores that are not allowed.
     pub fn allow_only(&mut self, is_allowed: Term<'a>, penalty: f64) {
-        self.add_to_scores(is_allowed.number(self.query.dtype(), 0.0).when(is_allowed, penalty));
+        self.add_to_scores(
+            is_allowed
+                .number(self.query.dtype(), 0.0)
+                .when(is_allowed, penalty),
+        );
     }
 
     /// The position of each key.
@@ -75,10 +98,15 @@ impl<'a> Heads<'a> {
 
     /// Hides the keys that lie more than `before` positions before a query, or `after` after it.
     pub fn limit_window(&mut self, first: Term<'a>, before: Option<i64>, after: Option<i64>) {
-        let limits =
-            [before.map(|most| (BinaryOp::GreaterOrEqual, -most)), after.map(|most| (BinaryOp::LessOrEqual, most))];
+        let limits = [
+            before.map(|most| (BinaryOp::GreaterOrEqual, -most)),
+            after.map(|most| (BinaryOp::LessOrEqual, most)),
+        ];
         for (comparison, limit) in limits.into_iter().flatten() {
-            self.allow_only(self.distances(first).binary(comparison, limit), f64::NEG_INFINITY);
+            self.allow_only(
+                self.distances(first).binary(comparison, limit),
+                f64::NEG_INFINITY,
+            );
         }
     }
 
@@ -86,32 +114,58 @@ impl<'a> Heads<'a> {
     pub fn attend(&self) -> Term<'a> {
         let mut attention = Attention::new(self.scale);
         attention.nan_to_zero = self.mask.is_some();
-        self.query.apply(Op::Attention(attention), &[&[self.key, self.value], self.mask.as_slice()].concat())
+        self.query.apply(
+            Op::Attention(attention),
+            &[&[self.key, self.value], self.mask.as_slice()].concat(),
+        )
     }
 
     pub fn scores(&self) -> Term<'a> {
         let key = repeat_heads(self.key, self.query.size(1));
-        self.query.widened().matmul_transposed(key.widened()).scaled(self.scale.into())
+        self.query
+            .widened()
+            .matmul_transposed(key.widened())
+            .scaled(self.scale.into())
     }
 
     pub fn weigh_values(&self, weights: Term<'a>) -> Term<'a> {
         let value = repeat_heads(self.value, self.query.size(1)).widened();
-        weights.cast(value.dtype()).matmul(value).cast(self.query.dtype())
+        weights
+            .cast(value.dtype())
+            .matmul(value)
+            .cast(self.query.dtype())
     }
 
     /// The result step by step, with the scores as they are, capped, masked and normalised.
     pub fn spelled_out(&self, cap: f64) -> (Term<'a>, [Term<'a>; 4]) {
         let scores = self.scores();
-        let capped = if cap > 0.0 { (scores / cap).tanh() * cap } else { scores };
+        let capped = if cap > 0.0 {
+            (scores / cap).tanh() * cap
+        } else {
+            scores
+        };
         let masked = capped.plus(self.mask.map(Term::widened));
         let weights = masked.apply(Op::Softmax { axis: -1 }, &[]);
-        let weights = if self.mask.is_some() { weights.when(weights.equals(weights), 0) } else { weights };
-        (self.weigh_values(weights), [scores, capped, masked, weights])
+        let weights = if self.mask.is_some() {
+            weights.when(weights.equals(weights), 0)
+        } else {
+            weights
+        };
+        (
+            self.weigh_values(weights),
+            [scores, capped, masked, weights],
+        )
     }
 }
 
-/// Rotates pairs from the start of the last axis of `[batch, heads, steps, depth]`, by angles `[batch, steps, pairs]`.
-pub fn rotate<'a>(n: &Node<'_, 'a>, x: Term<'a>, [cos, sin]: [Term<'a>; 2], is_interleaved: bool) -> Term<'a> {
+/// Rotates pairs from the start of the last axis of `[batch, heads, steps, depth]`, by angles
+/// `[batch, steps, pairs]`.
+pub fn rotate<'a>(
+    n: &Node<'_, 'a>,
+    x: Term<'a>,
+    [cos, sin]: [Term<'a>; 2],
+    is_interleaved: bool,
+) -> Term<'a> {
     let (pairs, [cos, sin]) = (cos.size(-1), [cos, sin].map(|table| table.unsqueeze(&[1])));
     let rotated = x.slice(3, 0, pairs * 2);
     let (halves, axis) = match is_interleaved {
@@ -121,6 +175,12 @@ pub fn rotate<'a>(n: &Node<'_, 'a>, x: Term<'a>, [cos, sin]: [Term<'a>; 2], is_i
     let [a, b] = [0, 1].map(|half| halves.slice(axis, half, half + 1).squeeze(&[axis]));
     let turned = [a * cos - b * sin, a * sin + b * cos].map(|half| half.unsqueeze(&[axis]));
     let turned = n.concat(&turned, axis).reshape(list![rotated.shape()]);
-    let is_whole = x.fixed_size(3).is_some_and(|depth| rotated.fixed_size(3) == Some(depth));
-    if is_whole { turned } else { n.concat(&[turned, x.slice(3, pairs * 2, i64::MAX)], 3) }
+    let is_whole = x
+        .fixed_size(3)
+        .is_some_and(|depth| rotated.fixed_size(3) == Some(depth));
+    if is_whole {
+        turned
+    } else {
+        n.concat(&[turned, x.slice(3, pairs * 2, i64::MAX)], 3)
+    }
 }

@@ -1,5 +1,5 @@
-//! Every ONNX operator that can be imported. Each module has a table, whose rows give an operator's name, the
-//! attributes that it knows, and its lowering to the IR in every opset.
+//! Every ONNX operator that can be imported. Each module has a table, whose rows give an operator's
+//! name, the attributes that it knows, and its lowering to the IR in every opset.
 
 mod attention;
 mod constants;
@@ -33,7 +33,8 @@ use crate::error::Result;
 use crate::import::{Node, Term};
 use crate::proto::{NodeProto, PRIVATE, STANDARD};
 
-/// The newest version of the standard operator set. A newer one may change what an operator means, and is refused.
+/// The newest version of the standard operator set. A newer one may change what an operator means,
+/// and is refused.
 pub(crate) const NEWEST_OPSET: i64 = 29;
 
 const TABLES: &[&[Operator]] = &[
@@ -60,8 +61,14 @@ const TABLES: &[&[Operator]] = &[
     windows::TABLE,
 ];
 
-static BY_NAME: LazyLock<BTreeMap<(&str, &str), &Operator>> =
-    LazyLock::new(|| TABLES.iter().copied().flatten().map(|row| ((row.domain, row.name), row)).collect());
+static BY_NAME: LazyLock<BTreeMap<(&str, &str), &Operator>> = LazyLock::new(|| {
+    TABLES
+        .iter()
+        .copied()
+        .flatten()
+        .map(|row| ((row.domain, row.name), row))
+        .collect()
+});
 
 /// Every operator that can be imported, by domain and then by name.
 pub fn operators() -> impl Iterator<Item = &'static Operator> {
@@ -70,7 +77,9 @@ pub fn operators() -> impl Iterator<Item = &'static Operator> {
 
 pub(crate) fn find(domain: &str, name: &str) -> Option<&'static Operator> {
     let by_name: &BTreeMap<(&str, &str), &'static Operator> = &BY_NAME;
-    by_name.get(&(if domain == PRIVATE { STANDARD } else { domain }, name)).copied()
+    by_name
+        .get(&(if domain == PRIVATE { STANDARD } else { domain }, name))
+        .copied()
 }
 
 type LowerOne = for<'a> fn(&Node<'_, 'a>) -> Result<Term<'a>>;
@@ -93,18 +102,35 @@ pub struct Operator {
 
 /// A standard operator with one output.
 const fn one(name: &'static str, attributes: &'static str, lower: LowerOne) -> Operator {
-    Operator { domain: STANDARD, name, oldest_opset: 1, attributes, caveat: "", lowering: Lowering::One(lower) }
+    Operator {
+        domain: STANDARD,
+        name,
+        oldest_opset: 1,
+        attributes,
+        caveat: "",
+        lowering: Lowering::One(lower),
+    }
 }
 
 /// A standard operator with any number of outputs.
 const fn many(name: &'static str, attributes: &'static str, lower: LowerMany) -> Operator {
-    Operator { domain: STANDARD, name, oldest_opset: 1, attributes, caveat: "", lowering: Lowering::Many(lower) }
+    Operator {
+        domain: STANDARD,
+        name,
+        oldest_opset: 1,
+        attributes,
+        caveat: "",
+        lowering: Lowering::Many(lower),
+    }
 }
 
 impl Operator {
     /// Refuses older opsets, in which the operator had another form.
     const fn since(self, oldest_opset: i64) -> Self {
-        Self { oldest_opset, ..self }
+        Self {
+            oldest_opset,
+            ..self
+        }
     }
 
     const fn of(self, domain: &'static str) -> Self {
@@ -127,7 +153,11 @@ impl Operator {
 
     /// The versions of its domain in which it is accepted.
     pub fn opsets(&self) -> RangeInclusive<i64> {
-        self.oldest_opset..=if self.domain == STANDARD { NEWEST_OPSET } else { 1 }
+        self.oldest_opset..=if self.domain == STANDARD {
+            NEWEST_OPSET
+        } else {
+            1
+        }
     }
 
     /// The attributes that it has in any version. A node with another is refused.
@@ -149,13 +179,19 @@ impl Operator {
                 self.opsets().end()
             ));
         }
-        // Names with an underscore first are tools' own notes, and `consumed_inputs` was a hint about memory.
+        // Names with an underscore first are tools' own notes, and `consumed_inputs` was a hint
+        // about memory.
         let is_known = |name: &str| {
-            name.starts_with('_') || name == "consumed_inputs" || self.attributes().any(|known| known == name)
+            name.starts_with('_')
+                || name == "consumed_inputs"
+                || self.attributes().any(|known| known == name)
         };
-        let is_private = |name: &str| node.domain == PRIVATE && spellings::PRIVATE_ATTRIBUTES.contains(&name);
-        let unknown =
-            node.attribute.iter().find(|attribute| !is_known(&attribute.name) && !is_private(&attribute.name))?;
+        let is_private =
+            |name: &str| node.domain == PRIVATE && spellings::PRIVATE_ATTRIBUTES.contains(&name);
+        let unknown = node
+            .attribute
+            .iter()
+            .find(|attribute| !is_known(&attribute.name) && !is_private(&attribute.name))?;
         Some(format!(" with attribute {:?}", unknown.name))
     }
 

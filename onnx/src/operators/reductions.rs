@@ -11,25 +11,55 @@ use crate::import::{Node, Term, list};
 const ATTRIBUTES: &str = "axes keepdims noop_with_empty_axes";
 
 pub const TABLE: &[Operator] = &[
-    one("CumProd", "exclusive reverse", |n| n.pass(cumulate(n, CumulateOp::Product))),
-    one("CumSum", "exclusive reverse", |n| n.pass(cumulate(n, CumulateOp::Sum))),
+    one("CumProd", "exclusive reverse", |n| {
+        n.pass(cumulate(n, CumulateOp::Product))
+    }),
+    one("CumSum", "exclusive reverse", |n| {
+        n.pass(cumulate(n, CumulateOp::Sum))
+    }),
     one("Hardmax", "axis", |n| along_axis(n, hardmax)),
     one("LogCumSumExp", "axis", |n| {
-        Ok(n.input(0)
-            .apply(cumulate(n, CumulateOp::LogSumExp), &[n.optional(1).unwrap_or_else(|| n.vector(&[n.axis(0)]))]))
+        Ok(n.input(0).apply(
+            cumulate(n, CumulateOp::LogSumExp),
+            &[n.optional(1).unwrap_or_else(|| n.vector(&[n.axis(0)]))],
+        ))
     }),
     one("LogSoftmax", "axis", |n| along_axis(n, log_softmax)),
-    one("ReduceL1", ATTRIBUTES, |n| Ok(reduce(n, ReduceOp::Sum, n.input(0).abs()))),
-    one("ReduceL2", ATTRIBUTES, |n| Ok(formula(n.input(0), |x| reduce(n, ReduceOp::Sum, x * x).sqrt()))),
-    one("ReduceLogSum", ATTRIBUTES, |n| Ok(formula(n.input(0), |x| reduce(n, ReduceOp::Sum, x).ln()))),
-    one("ReduceLogSumExp", ATTRIBUTES, |n| Ok(formula(n.input(0), |x| log_sum_exp(n, x)))),
-    one("ReduceMax", ATTRIBUTES, |n| Ok(reduce(n, ReduceOp::Max, n.input(0)))),
-    one("ReduceMean", ATTRIBUTES, |n| Ok(reduce(n, ReduceOp::Mean, n.input(0)))),
-    one("ReduceMin", ATTRIBUTES, |n| Ok(reduce(n, ReduceOp::Min, n.input(0)))),
-    one("ReduceProd", ATTRIBUTES, |n| Ok(reduce(n, ReduceOp::Product, n.input(0)))),
-    one("ReduceSum", ATTRIBUTES, |n| Ok(reduce(n, ReduceOp::Sum, n.input(0)))),
-    one("ReduceSumSquare", ATTRIBUTES, |n| Ok(reduce(n, ReduceOp::Sum, n.input(0) * n.input(0)))),
-    one("Softmax", "axis", |n| along_axis(n, |x, axis| x.apply(Op::Softmax { axis }, &[]))),
+    one("ReduceL1", ATTRIBUTES, |n| {
+        Ok(reduce(n, ReduceOp::Sum, n.input(0).abs()))
+    }),
+    one("ReduceL2", ATTRIBUTES, |n| {
+        Ok(formula(n.input(0), |x| {
+            reduce(n, ReduceOp::Sum, x * x).sqrt()
+        }))
+    }),
+    one("ReduceLogSum", ATTRIBUTES, |n| {
+        Ok(formula(n.input(0), |x| reduce(n, ReduceOp::Sum, x).ln()))
+    }),
+    one("ReduceLogSumExp", ATTRIBUTES, |n| {
+        Ok(formula(n.input(0), |x| log_sum_exp(n, x)))
+    }),
+    one("ReduceMax", ATTRIBUTES, |n| {
+        Ok(reduce(n, ReduceOp::Max, n.input(0)))
+    }),
+    one("ReduceMean", ATTRIBUTES, |n| {
+        Ok(reduce(n, ReduceOp::Mean, n.input(0)))
+    }),
+    one("ReduceMin", ATTRIBUTES, |n| {
+        Ok(reduce(n, ReduceOp::Min, n.input(0)))
+    }),
+    one("ReduceProd", ATTRIBUTES, |n| {
+        Ok(reduce(n, ReduceOp::Product, n.input(0)))
+    }),
+    one("ReduceSum", ATTRIBUTES, |n| {
+        Ok(reduce(n, ReduceOp::Sum, n.input(0)))
+    }),
+    one("ReduceSumSquare", ATTRIBUTES, |n| {
+        Ok(reduce(n, ReduceOp::Sum, n.input(0) * n.input(0)))
+    }),
+    one("Softmax", "axis", |n| {
+        along_axis(n, |x, axis| x.apply(Op::Softmax { axis }, &[]))
+    }),
 ];
 
 fn reduce<'a>(n: &Node<'_, 'a>, op: ReduceOp, x: Term<'a>) -> Term<'a> {
@@ -39,7 +69,10 @@ fn reduce<'a>(n: &Node<'_, 'a>, op: ReduceOp, x: Term<'a>) -> Term<'a> {
 fn reduce_keeping<'a>(n: &Node<'_, 'a>, op: ReduceOp, x: Term<'a>, keep_dims: bool) -> Term<'a> {
     let mut reduce = Reduce::new(op, keep_dims);
     let empty_means_all = !n.flag("noop_with_empty_axes", false);
-    match n.ints_or_input("axes", 1).filter(|axes| axes.fixed_size(0) != Some(0)) {
+    match n
+        .ints_or_input("axes", 1)
+        .filter(|axes| axes.fixed_size(0) != Some(0))
+    {
         Some(axes) => {
             reduce.empty_means_all = empty_means_all && axes.fixed_size(0).is_none();
             x.apply(Op::Reduce(reduce), &[axes])
@@ -62,8 +95,17 @@ fn cumulate(n: &Node<'_, '_>, op: CumulateOp) -> Op {
 }
 
 fn hardmax(x: Term<'_>, axis: i64) -> Term<'_> {
-    let first = x.apply(Op::ArgExtreme { axis, greatest: true, last: false }, &[]);
-    first.equals(x.size(axis).range_from(0).aligned(x, axis)).cast(x.dtype())
+    let first = x.apply(
+        Op::ArgExtreme {
+            axis,
+            greatest: true,
+            last: false,
+        },
+        &[],
+    );
+    first
+        .equals(x.size(axis).range_from(0).aligned(x, axis))
+        .cast(x.dtype())
 }
 
 pub fn log_softmax(x: Term<'_>, axis: i64) -> Term<'_> {

@@ -1,14 +1,22 @@
-//! The words by which attributes choose among alternatives, for import and export alike. The first is the default.
+//! The words by which attributes choose among alternatives, for import and export alike. The first
+//! is the default.
 
 use tindra_ir::op::{BinaryOp, Coordinates, Direction, PadMode, ResizeTarget, Rounding, UnaryOp};
 
 type Choices<T> = &'static [(&'static str, T)];
 
-pub const PAD_MODES: Choices<PadMode> =
-    &[("constant", PadMode::Constant), ("edge", PadMode::Edge), ("reflect", PadMode::Reflect), ("wrap", PadMode::Wrap)];
+pub const PAD_MODES: Choices<PadMode> = &[
+    ("constant", PadMode::Constant),
+    ("edge", PadMode::Edge),
+    ("reflect", PadMode::Reflect),
+    ("wrap", PadMode::Wrap),
+];
 
-pub const GRID_PADDINGS: Choices<PadMode> =
-    &[("zeros", PadMode::Constant), ("border", PadMode::Edge), ("reflection", PadMode::Reflect)];
+pub const GRID_PADDINGS: Choices<PadMode> = &[
+    ("zeros", PadMode::Constant),
+    ("border", PadMode::Edge),
+    ("reflection", PadMode::Reflect),
+];
 
 /// Only the private domain needs the last two.
 pub const REDUCTIONS: Choices<Option<BinaryOp>> = &[
@@ -21,8 +29,11 @@ pub const REDUCTIONS: Choices<Option<BinaryOp>> = &[
     ("div", Some(BinaryOp::Div)),
 ];
 
-pub const DIRECTIONS: Choices<Direction> =
-    &[("forward", Direction::Forward), ("reverse", Direction::Reverse), ("bidirectional", Direction::Both)];
+pub const DIRECTIONS: Choices<Direction> = &[
+    ("forward", Direction::Forward),
+    ("reverse", Direction::Reverse),
+    ("bidirectional", Direction::Both),
+];
 
 pub const ASPECT_POLICIES: Choices<ResizeTarget> = &[
     ("stretch", ResizeTarget::Sizes),
@@ -49,14 +60,15 @@ pub const COORDINATES: Choices<Coordinates> = &[
 
 pub const CROP_AND_RESIZE: &str = "tf_crop_and_resize";
 
-/// The attributes that the private domain allows on further operators, such as `ceil_mode` on `Conv`.
+/// The attributes that the private domain allows on further operators, such as `ceil_mode` on
+/// `Conv`.
 pub const PRIVATE_ATTRIBUTES: &[&str] = &["ceil_mode", "cubic_coeff_a", "exclusive", "reverse"];
 
 /// The activations without parameters that only the private domain has. They go by the IR's names.
 pub const PRIVATE_ACTIVATIONS: &[UnaryOp] = {
     use UnaryOp::*;
     &[
-        Abs, Neg, Sign, Reciprocal, Sqrt, Exp, Log, Erf, Sin, Cos, Silu, Gelu, GeluTanh, HardSwish, Tan, Asin, Acos,
-        Atan, Sinh, Cosh, Asinh, Acosh, Atanh, Expm1, Log1p, Floor, Ceil, Round,
+        Abs, Neg, Sign, Reciprocal, Sqrt, Exp, Log, Erf, Sin, Cos, Silu, Gelu, GeluTanh, HardSwish,
+        Tan, Asin, Acos, Atan, Sinh, Cosh, Asinh, Acosh, Atanh, Expm1, Log1p, Floor, Ceil, Round,
     ]
 };

@@ -9,8 +9,12 @@ use tindra_ir::{Bindings, Tensor, Value};
 
 /// The folders under `root` that hold a model, in order.
 pub fn folders(root: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(root).unwrap().map(|entry| entry.unwrap().path());
-    let mut folders: Vec<_> = entries.filter(|folder| folder.join("model.onnx").exists()).collect();
+    let entries = fs::read_dir(root)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let mut folders: Vec<_> = entries
+        .filter(|folder| folder.join("model.onnx").exists())
+        .collect();
     folders.sort();
     folders
 }
@@ -21,55 +25,89 @@ pub fn own_folders() -> Vec<PathBuf> {
 
 /// The contents of one data set's `input` or `output` files.
 pub fn files(case: &Path, set: usize, kind: &str) -> Vec<Vec<u8>> {
-    (0..).map_while(|index| fs::read(case.join(format!("test_data_set_{set}/{kind}_{index}.pb"))).ok()).collect()
+    (0..)
+        .map_while(|index| {
+            fs::read(case.join(format!("test_data_set_{set}/{kind}_{index}.pb"))).ok()
+        })
+        .collect()
 }
 
 fn tensors(case: &Path, set: usize, kind: &str) -> Vec<Tensor> {
-    files(case, set, kind).iter().map(|bytes| tindra_onnx::read_tensor(bytes).unwrap().1).collect()
+    files(case, set, kind)
+        .iter()
+        .map(|bytes| tindra_onnx::read_tensor(bytes).unwrap().1)
+        .collect()
 }
 
 fn check(case: &Path) -> Result<(), Box<dyn std::error::Error>> {
     let tolerances: serde_json::Value = serde_json::from_slice(&fs::read(case.join("data.json"))?)?;
     let [rtol, atol] = ["rtol", "atol"].map(|key| tolerances[key].as_f64().unwrap());
     let graph = tindra_onnx::load(case.join("model.onnx"))?;
-    let mut runner = Interpreter::new().compile(with_every_value(&graph), &CompileOptions::default())?.runner();
+    let mut runner = Interpreter::new()
+        .compile(with_every_value(&graph), &CompileOptions::default())?
+        .runner();
     for set in 0..2 {
-        let inputs: Vec<Value> = tensors(case, set, "input").into_iter().map(Value::from).collect();
+        let inputs: Vec<Value> = tensors(case, set, "input")
+            .into_iter()
+            .map(Value::from)
+            .collect();
         let (mut values, mut sizes) = (vec![Value::None; graph.values().len()], Bindings::new());
         runner.run(&inputs, &mut values, &Run::default())?;
         graph.signature().bind(&inputs, &mut sizes)?;
         for (id, value) in graph.values().zip(&values) {
-            let (Some(inferred), Ok(tensor)) = (graph.fact(id).shape(), value.tensor()) else { continue };
-            let agrees =
-                inferred.iter().zip(tensor.shape()).all(|(dim, &size)| sizes.size(dim).unwrap_or(size) == size);
-            assert!(agrees && inferred.len() == tensor.shape().len(), "{case:?}: {inferred:?} is {tensor:?}");
+            let (Some(inferred), Ok(tensor)) = (graph.fact(id).shape(), value.tensor()) else {
+                continue;
+            };
+            let agrees = inferred
+                .iter()
+                .zip(tensor.shape())
+                .all(|(dim, &size)| sizes.size(dim).unwrap_or(size) == size);
+            assert!(
+                agrees && inferred.len() == tensor.shape().len(),
+                "{case:?}: {inferred:?} is {tensor:?}"
+            );
         }
         let expected = tensors(case, set, "output");
         assert_eq!(expected.len(), graph.outputs().len());
         for (id, expected) in graph.outputs().iter().zip(expected) {
             let actual = values[id.index()].tensor()?;
-            let pairs = actual.to_floats()?.into_iter().zip(expected.to_floats()?).enumerate();
-            let wrong: Vec<_> =
-                pairs.filter(|(_, (a, e))| a.is_nan() || (a - e).abs() > atol + rtol * e.abs()).collect();
-            if !wrong.is_empty() || (actual.dtype(), actual.shape()) != (expected.dtype(), expected.shape()) {
+            let pairs = actual
+                .to_floats()?
+                .into_iter()
+                .zip(expected.to_floats()?)
+                .enumerate();
+            let wrong: Vec<_> = pairs
+                .filter(|(_, (a, e))| a.is_nan() || (a - e).abs() > atol + rtol * e.abs())
+                .collect();
+            if !wrong.is_empty()
+                || (actual.dtype(), actual.shape()) != (expected.dtype(), expected.shape())
+            {
                 let (first, last) = (wrong.first(), wrong.last());
-                return Err(format!("set {set}: {actual:?} for {expected:?}, wrong from {first:?} to {last:?}").into());
+                return Err(format!(
+                    "set {set}: {actual:?} for {expected:?}, wrong from {first:?} to {last:?}"
+                )
+                .into());
             }
         }
     }
     Ok(())
 }
 
-/// The same graph with each value as an output, so that every inferred shape meets the computed one.
+/// The same graph with each value as an output, so that every inferred shape meets the computed
+/// one.
 fn with_every_value(graph: &tindra_ir::Graph) -> tindra_ir::Graph {
     let mut builder = tindra_ir::Builder::new();
     for port in graph.signature().inputs() {
         builder.input(port.name(), port.ty().clone()).unwrap();
     }
     for node in graph.nodes() {
-        builder.copy_node(graph, node, graph.operands(node)).unwrap();
+        builder
+            .copy_node(graph, node, graph.operands(node))
+            .unwrap();
     }
-    graph.values().for_each(|value| builder.output(&value.index().to_string(), value).unwrap());
+    graph
+        .values()
+        .for_each(|value| builder.output(&value.index().to_string(), value).unwrap());
     builder.finish().unwrap()
 }
 
@@ -77,6 +115,9 @@ fn with_every_value(graph: &tindra_ir::Graph) -> tindra_ir::Graph {
 fn every_case_matches_onnx_runtime() {
     let cases = own_folders();
     assert!(cases.len() >= 16, "the cases are missing");
-    let failures: Vec<_> = cases.iter().filter_map(|case| Some(format!("{case:?}: {}", check(case).err()?))).collect();
+    let failures: Vec<_> = cases
+        .iter()
+        .filter_map(|case| Some(format!("{case:?}: {}", check(case).err()?)))
+        .collect();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }

@@ -1,5 +1,5 @@
-//! Import and export, with the interpreter behind them. The pitfalls of the format are tested in the `tindra` crate, on
-//! every backend.
+//! Import and export, with the interpreter behind them. The pitfalls of the format are tested in
+//! the `tindra` crate, on every backend.
 
 mod cases;
 mod export;

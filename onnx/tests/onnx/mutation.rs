@@ -1,6 +1,8 @@
-//! Damaged models and inputs are refused, or run; they never panic. One that runs gives the same after an export.
+//! Damaged models and inputs are refused, or run; they never panic. One that runs gives the same
+//! after an export.
 //!
-//! `TINDRA_MUTATIONS` sets the number of mutants, and `TINDRA_MUTATION_CASES` names a folder of further cases.
+//! `TINDRA_MUTATIONS` sets the number of mutants, and `TINDRA_MUTATION_CASES` names a folder of
+//! further cases.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
@@ -17,9 +19,43 @@ use crate::wire::{Field, Kind, Payload, encode, parse, visit_messages};
 
 const LARGEST_TENSOR: usize = 1 << 18;
 const CHECKPOINTS: usize = 5000;
-const NUMBERS: &[i64] =
-    &[0, 0, 1, 1, 2, 3, 4, 6, 7, 9, 10, 21, -1, -1, -2, -5, 33, 1 << 23, 1 << 31, 1 << 40, 1 << 62, i64::MAX, i64::MIN];
-const FLOATS: &[f32] = &[0.0, -1.0, 0.5, 3.0, 1e-30, 1e9, 1e30, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
+const NUMBERS: &[i64] = &[
+    0,
+    0,
+    1,
+    1,
+    2,
+    3,
+    4,
+    6,
+    7,
+    9,
+    10,
+    21,
+    -1,
+    -1,
+    -2,
+    -5,
+    33,
+    1 << 23,
+    1 << 31,
+    1 << 40,
+    1 << 62,
+    i64::MAX,
+    i64::MIN,
+];
+const FLOATS: &[f32] = &[
+    0.0,
+    -1.0,
+    0.5,
+    3.0,
+    1e-30,
+    1e9,
+    1e30,
+    f32::INFINITY,
+    f32::NEG_INFINITY,
+    f32::NAN,
+];
 
 /// A valid model may loop for ever, so a run is stopped after so many checkpoints.
 struct Budget {
@@ -29,7 +65,10 @@ struct Budget {
 
 impl Budget {
     fn of(most: usize) -> Self {
-        Self { passed: AtomicUsize::new(0), most }
+        Self {
+            passed: AtomicUsize::new(0),
+            most,
+        }
     }
 }
 
@@ -43,7 +82,11 @@ impl Parallel for Budget {
     }
 
     fn checkpoint(&self) -> Result<(), Error> {
-        if self.passed.fetch_add(1, Ordering::Relaxed) < self.most { Ok(()) } else { Err(Error::Stopped) }
+        if self.passed.fetch_add(1, Ordering::Relaxed) < self.most {
+            Ok(())
+        } else {
+            Err(Error::Stopped)
+        }
     }
 }
 
@@ -63,11 +106,17 @@ impl Mutator {
             4 | 5 => (at / 4 * 4, self.pick(FLOATS).to_le_bytes().to_vec()),
             _ => (at / 8 * 8, self.pick(NUMBERS).to_le_bytes().to_vec()),
         };
-        bytes.iter_mut().skip(new.0).zip(new.1).for_each(|(byte, new)| *byte = new);
+        bytes
+            .iter_mut()
+            .skip(new.0)
+            .zip(new.1)
+            .for_each(|(byte, new)| *byte = new);
     }
 
     fn field(&mut self, fields: &mut Vec<Field>) {
-        let Some(at) = self.0.choice(0..fields.len()) else { return };
+        let Some(at) = self.0.choice(0..fields.len()) else {
+            return;
+        };
         match (self.0.u8(..10), &mut fields[at].1) {
             (0, _) => drop(fields.remove(at)),
             (1, _) => fields.insert(at, fields[at].clone()),
@@ -85,7 +134,11 @@ impl Mutator {
         let is_own = |operator: &&Operator| {
             node.iter().any(|field| matches!(field, (4, Payload::Bytes(name)) if name == operator.name().as_bytes()))
         };
-        let own = all.iter().copied().find(is_own).filter(|_| self.0.u8(..4) > 0);
+        let own = all
+            .iter()
+            .copied()
+            .find(is_own)
+            .filter(|_| self.0.u8(..4) > 0);
         let operator = own.unwrap_or_else(|| self.pick(&all));
         if own.is_none() {
             node.retain(|(number, _)| *number != 5);
@@ -94,12 +147,17 @@ impl Mutator {
                     .map(|(number, text)| (number, Payload::Bytes(text.into()))),
             );
         }
-        let Some(name) = self.0.choice(operator.attributes().collect::<Vec<_>>()) else { return };
+        let Some(name) = self.0.choice(operator.attributes().collect::<Vec<_>>()) else {
+            return;
+        };
         let (kind, number, count) = match name.ends_with('s') || name.ends_with("shape") {
             true if self.0.bool() => (7, 8, self.0.usize(..5)),
             _ => self.pick(&[(2, 3, 1), (2, 3, 1), (2, 3, 1), (1, 2, 1)]),
         };
-        let mut fields = vec![(1, Payload::Bytes(name.into())), (20, Payload::Number(kind))];
+        let mut fields = vec![
+            (1, Payload::Bytes(name.into())),
+            (20, Payload::Number(kind)),
+        ];
         let mut value = || {
             if kind == 1 {
                 Payload::Float(self.pick(FLOATS).to_le_bytes())
@@ -126,7 +184,9 @@ impl Mutator {
                 Kind::Graph,
             ]);
             let mut count = 0;
-            visit_messages(Kind::Model, &mut model, &mut |kind, _| count += i64::from(kind == wanted));
+            visit_messages(Kind::Model, &mut model, &mut |kind, _| {
+                count += i64::from(kind == wanted)
+            });
             let mut left = self.0.i64(0..count.max(1));
             visit_messages(Kind::Model, &mut model, &mut |kind, fields| {
                 left -= i64::from(kind == wanted);
@@ -143,32 +203,58 @@ impl Mutator {
 
 /// Whether the model ran to its end.
 fn runs(model: Vec<u8>, inputs: &[Vec<u8>], rewrites: bool) -> Option<()> {
-    let limits = ModelLimits::default().with_nodes(20_000).with_largest_constant(LARGEST_TENSOR);
-    let mut graph = ModelFile::from_bytes(model, &limits).ok()?.import(&ImportOptions::new()).ok()?;
+    let limits = ModelLimits::default()
+        .with_nodes(20_000)
+        .with_largest_constant(LARGEST_TENSOR);
+    let mut graph = ModelFile::from_bytes(model, &limits)
+        .ok()?
+        .import(&ImportOptions::new())
+        .ok()?;
     let budget = Budget::of(CHECKPOINTS);
     if rewrites {
         let fold = |op: &Op, operands: &[Value]| {
-            evaluate(op, operands, &Bindings::new(), LARGEST_TENSOR, &Run::new(&budget)).ok()
+            evaluate(
+                op,
+                operands,
+                &Bindings::new(),
+                LARGEST_TENSOR,
+                &Run::new(&budget),
+            )
+            .ok()
         };
         graph = tindra_ir::rewrite(graph, &fold);
     }
     let back = tindra_onnx::export(&graph, &ExportOptions::new()).and_then(|export| {
         let file = ModelFile::from_bytes(export.protobuf(), &ModelLimits::default()).unwrap();
-        file.with_weights(export.into_weights()).import(&ImportOptions::new())
+        file.with_weights(export.into_weights())
+            .import(&ImportOptions::new())
     });
     let ports = graph.signature().inputs().iter().zip(inputs);
-    let inputs: Vec<_> =
-        ports.map(|(port, bytes)| tindra_onnx::read_value(bytes, port.ty()).ok()).collect::<Option<_>>()?;
+    let inputs: Vec<_> = ports
+        .map(|(port, bytes)| tindra_onnx::read_value(bytes, port.ty()).ok())
+        .collect::<Option<_>>()?;
     let expected = run(&graph, &inputs, 1).ok()?;
-    if graph.signature().inputs().iter().any(|port| port.name().is_empty()) {
+    if graph
+        .signature()
+        .inputs()
+        .iter()
+        .any(|port| port.name().is_empty())
+    {
         assert!(matches!(back, Err(tindra_onnx::Error::Unexportable(_))));
         return Some(());
     }
     // What is spelled out takes more steps and wider tensors.
-    let actual = run(&back.unwrap_or_else(|error| panic!("{error}\n{graph}")), &inputs, 64);
+    let actual = run(
+        &back.unwrap_or_else(|error| panic!("{error}\n{graph}")),
+        &inputs,
+        64,
+    );
     let actual = actual.unwrap_or_else(|error| panic!("{error}\n{graph}"));
     let is_random = graph.nodes().any(|node| graph.op(node).has_effect());
-    let agrees = actual.iter().zip(&expected).all(|(actual, expected)| agree(actual, expected));
+    let agrees = actual
+        .iter()
+        .zip(&expected)
+        .all(|(actual, expected)| agree(actual, expected));
     assert!(is_random || agrees, "{actual:?} for {expected:?}\n{graph}");
     Some(())
 }
@@ -178,12 +264,18 @@ fn run(graph: &Graph, inputs: &[Value], allowance: usize) -> Result<Vec<Value>, 
     let mut outputs = vec![Value::None; graph.outputs().len()];
     let options = CompileOptions::default().with_largest_tensor(allowance * LARGEST_TENSOR);
     let budget = Budget::of(allowance * CHECKPOINTS);
-    Interpreter::new().compile(graph.clone(), &options)?.runner().run(inputs, &mut outputs, &Run::new(&budget))?;
+    Interpreter::new()
+        .compile(graph.clone(), &options)?
+        .runner()
+        .run(inputs, &mut outputs, &Run::new(&budget))?;
     Ok(outputs)
 }
 
 fn try_mutant(case: &Path, seed: u64) -> bool {
-    let (mut model, mut inputs) = (std::fs::read(case.join("model.onnx")).unwrap(), files(case, 0, "input"));
+    let (mut model, mut inputs) = (
+        std::fs::read(case.join("model.onnx")).unwrap(),
+        files(case, 0, "input"),
+    );
     let mut mutator = Mutator(fastrand::Rng::with_seed(seed));
     match (mutator.0.u8(..8), mutator.0.choice(&mut inputs)) {
         (0, _) => mutator.bytes(&mut model),
@@ -201,7 +293,11 @@ fn try_mutant(case: &Path, seed: u64) -> bool {
 fn mutants_never_panic() {
     let count: u64 = std::env::var("TINDRA_MUTATIONS").map_or(400, |count| count.parse().unwrap());
     let mut cases = own_folders();
-    cases.extend(std::env::var_os("TINDRA_MUTATION_CASES").iter().flat_map(|root| folders(&PathBuf::from(root))));
+    cases.extend(
+        std::env::var_os("TINDRA_MUTATION_CASES")
+            .iter()
+            .flat_map(|root| folders(&PathBuf::from(root))),
+    );
     let (mut ran, mut panics, mut slowest) = (0, Vec::new(), (std::time::Duration::ZERO, 0));
     for (seed, case) in (0..count).zip(cases.iter().cycle()) {
         let start = std::time::Instant::now();
@@ -211,7 +307,13 @@ fn mutants_never_panic() {
         }
         slowest = slowest.max((start.elapsed(), seed));
     }
-    println!("{ran} of {count} mutants ran; the slowest took {:?}, with seed {}", slowest.0, slowest.1);
+    println!(
+        "{ran} of {count} mutants ran; the slowest took {:?}, with seed {}",
+        slowest.0, slowest.1
+    );
     assert!(panics.is_empty(), "these seeds panicked: {panics:?}");
-    assert!((count / 20..count * 19 / 20).contains(&ran), "{ran} of {count} mutants ran, so one side went untested");
+    assert!(
+        (count / 20..count * 19 / 20).contains(&ran),
+        "{ran} of {count} mutants ran, so one side went untested"
+    );
 }

@@ -5,20 +5,34 @@ use std::fmt::Write;
 
 use tindra_onnx::{Operator, operators};
 
-const MARK: &str = "<!-- The rest is generated: TINDRA_UPDATE_DOCS=1 cargo test -p tindra-onnx table -->\n";
+const MARK: &str =
+    "<!-- The rest is generated: TINDRA_UPDATE_DOCS=1 cargo test -p tindra-onnx table -->\n";
 
 fn tables() -> String {
     let mut domains: BTreeMap<&str, Vec<&Operator>> = BTreeMap::new();
     operators().for_each(|operator| domains.entry(operator.domain()).or_default().push(operator));
     let mut text = String::new();
     for (domain, rows) in domains {
-        writeln!(text, "\n## `{domain}`\n\n| Operator | Opsets | Attributes | Limits |\n|---|---|---|---|").unwrap();
+        writeln!(
+            text,
+            "\n## `{domain}`\n\n| Operator | Opsets | Attributes | Limits |\n|---|---|---|---|"
+        )
+        .unwrap();
         for row in rows {
             let (oldest, newest) = row.opsets().into_inner();
-            let opsets = if oldest == newest { newest.to_string() } else { format!("{oldest} to {newest}") };
+            let opsets = if oldest == newest {
+                newest.to_string()
+            } else {
+                format!("{oldest} to {newest}")
+            };
             let attributes = row.attributes().collect::<Vec<_>>().join(", ");
-            writeln!(text, "| {} | {opsets} | {attributes} | {} |", row.name(), row.caveat().unwrap_or_default())
-                .unwrap();
+            writeln!(
+                text,
+                "| {} | {opsets} | {attributes} | {} |",
+                row.name(),
+                row.caveat().unwrap_or_default()
+            )
+            .unwrap();
         }
     }
     text
@@ -32,6 +46,9 @@ fn the_documented_table_is_current() {
     if std::env::var_os("TINDRA_UPDATE_DOCS").is_some() {
         std::fs::write(path, format!("{prose}{MARK}{}", tables())).unwrap();
     } else {
-        assert!(documented == tables(), "docs/operators.md is out of date; see the comment in it");
+        assert!(
+            documented == tables(),
+            "docs/operators.md is out of date; see the comment in it"
+        );
     }
 }

@@ -54,8 +54,10 @@ pub fn parse(kind: Kind, mut bytes: &[u8]) -> Vec<Field> {
             _ => {
                 let length = decode_varint(&mut bytes).unwrap() as usize;
                 let inner = bytes.split_off(..length).unwrap();
-                kind.of_field(key >> 3)
-                    .map_or_else(|| Payload::Bytes(inner.to_vec()), |kind| Payload::Message(kind, parse(kind, inner)))
+                kind.of_field(key >> 3).map_or_else(
+                    || Payload::Bytes(inner.to_vec()),
+                    |kind| Payload::Message(kind, parse(kind, inner)),
+                )
             }
         };
         fields.push((key >> 3, payload));
@@ -75,14 +77,20 @@ pub fn encode(fields: &[Field]) -> Vec<u8> {
                 (2, Some(body.len() as u64), body)
             }
         };
-        std::iter::once(number << 3 | wire_type).chain(prefix).for_each(|value| encode_varint(value, &mut bytes));
+        std::iter::once(number << 3 | wire_type)
+            .chain(prefix)
+            .for_each(|value| encode_varint(value, &mut bytes));
         bytes.extend(body);
     }
     bytes
 }
 
 /// Calls `visit` on each message, outermost first.
-pub fn visit_messages(kind: Kind, fields: &mut Vec<Field>, visit: &mut dyn FnMut(Kind, &mut Vec<Field>)) {
+pub fn visit_messages(
+    kind: Kind,
+    fields: &mut Vec<Field>,
+    visit: &mut dyn FnMut(Kind, &mut Vec<Field>),
+) {
     visit(kind, fields);
     for (_, payload) in fields {
         if let Payload::Message(kind, inner) = payload {

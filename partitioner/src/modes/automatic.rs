@@ -1,7 +1,7 @@
 //! Cuts by backend, then by memory, and then moves each cut back to where fewer bytes cross.
 //!
-//! Only the backend knows what a stretch of nodes takes, so each candidate is extracted and measured. Doubling and
-//! bisection keep their number logarithmic.
+//! Only the backend knows what a stretch of nodes takes, so each candidate is extracted and
+//! measured. Doubling and bisection keep their number logarithmic.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -45,14 +45,26 @@ struct Cutter<'a> {
 pub(crate) fn automatic<'a>(settings: &'a Partitioner, graph: &Graph) -> Result<Vec<Draft<'a>>> {
     let backends = backends(&settings.devices);
     let choices = choose_backends(graph, &backends)?;
-    let mut used = graph.nodes().filter(|&node| !is_copied(graph, node)).map(|node| choices[node.index()]);
+    let mut used = graph
+        .nodes()
+        .filter(|&node| !is_copied(graph, node))
+        .map(|node| choices[node.index()]);
     let first = used.next();
     if used.all(|choice| Some(choice) == first) {
         let backend = backends[first.unwrap_or(0)];
-        let footprint = settings.is_limited(backend).then(|| settings.measure(graph, backend)).transpose()?;
+        let footprint = settings
+            .is_limited(backend)
+            .then(|| settings.measure(graph, backend))
+            .transpose()?;
         let largest = devices_of(&settings.devices, backend.name())[0].capacity();
-        if first.is_none() || footprint.is_none_or(|footprint| settings.bytes(footprint) <= largest) {
-            return Ok(vec![Draft { nodes: Vec::new(), backend, device: 0, footprint }]);
+        if first.is_none() || footprint.is_none_or(|footprint| settings.bytes(footprint) <= largest)
+        {
+            return Ok(vec![Draft {
+                nodes: Vec::new(),
+                backend,
+                device: 0,
+                footprint,
+            }]);
         }
     }
 
@@ -61,7 +73,14 @@ pub(crate) fn automatic<'a>(settings: &'a Partitioner, graph: &Graph) -> Result<
         by_backend.push((backend, order.len()..order.len() + nodes.len()));
         order.extend(nodes);
     }
-    let mut cutter = Cutter { settings, graph, backends: &backends, order, room: Vec::new(), measured: HashMap::new() };
+    let mut cutter = Cutter {
+        settings,
+        graph,
+        backends: &backends,
+        order,
+        room: Vec::new(),
+        measured: HashMap::new(),
+    };
     let mut stretches = match cutter.fill(&by_backend, Policy::Spread) {
         Err(Error::OutOfMemory { .. }) => cutter.fill(&by_backend, Policy::Compact),
         result => result,
@@ -69,7 +88,11 @@ pub(crate) fn automatic<'a>(settings: &'a Partitioner, graph: &Graph) -> Result<
     cutter.narrow(&mut stretches)?;
     // A lone stretch stands for the whole graph, whose unused inputs and constants count too.
     let is_cut = stretches.len() > 1;
-    let draft = |Stretch { nodes, backend, device }| Draft {
+    let draft = |Stretch {
+                     nodes,
+                     backend,
+                     device,
+                 }| Draft {
         footprint: cutter.measured.get(&nodes).copied().filter(|_| is_cut),
         nodes: cutter.order[nodes].to_vec(),
         backend: backends[backend],
@@ -88,13 +111,19 @@ impl Cutter<'_> {
         let is_last = nodes.end == self.order.len();
         let footprint = match self.measured.get(&nodes) {
             Some(&footprint) => footprint,
-            None => self.settings.measure_nodes(self.graph, &self.order[nodes.clone()], backend, is_last)?,
+            None => self.settings.measure_nodes(
+                self.graph,
+                &self.order[nodes.clone()],
+                backend,
+                is_last,
+            )?,
         };
         self.measured.insert(nodes, footprint);
         Ok(self.settings.bytes(footprint))
     }
 
-    /// Like [`Self::need`], but `None` for a cut that cannot be made because a size there depends on data.
+    /// Like [`Self::need`], but `None` for a cut that cannot be made because a size there depends
+    /// on data.
     fn need_if_known(&mut self, nodes: Range<usize>, backend: usize) -> Result<Option<usize>> {
         match self.need(nodes, backend) {
             Err(Error::Unbounded(_) | Error::Unmeasurable { .. }) => Ok(None),
@@ -103,7 +132,9 @@ impl Cutter<'_> {
     }
 
     fn fits(&mut self, nodes: Range<usize>, backend: usize, room: usize) -> Result<bool> {
-        Ok(self.need_if_known(nodes, backend)?.is_some_and(|need| need <= room))
+        Ok(self
+            .need_if_known(nodes, backend)?
+            .is_some_and(|need| need <= room))
     }
 
     fn capacities(&self, backend: usize) -> Vec<usize> {
@@ -112,8 +143,14 @@ impl Cutter<'_> {
     }
 
     fn fill(&mut self, runs: &[(usize, Range<usize>)], policy: Policy) -> Result<Vec<Stretch>> {
-        self.room = (0..self.backends.len()).map(|backend| self.capacities(backend)).collect();
-        let mut tenants: Vec<Vec<usize>> = self.room.iter().map(|devices| vec![0; devices.len()]).collect();
+        self.room = (0..self.backends.len())
+            .map(|backend| self.capacities(backend))
+            .collect();
+        let mut tenants: Vec<Vec<usize>> = self
+            .room
+            .iter()
+            .map(|devices| vec![0; devices.len()])
+            .collect();
         let mut stretches = Vec::new();
         for (backend, mut rest) in runs.iter().cloned() {
             while !rest.is_empty() {
@@ -124,15 +161,25 @@ impl Cutter<'_> {
                     Policy::Spread => fitting.min_by_key(|&device| tenants[device]),
                     Policy::Compact => fitting.min_by_key(|&device| room[device]),
                 };
-                let device = whole.or((0..room.len()).rev().max_by_key(|&device| room[device])).unwrap_or(0);
+                let device = whole
+                    .or((0..room.len()).rev().max_by_key(|&device| room[device]))
+                    .unwrap_or(0);
                 let room = room[device];
-                let end = if whole.is_some() { rest.end } else { self.longest(rest.clone(), backend, room)? };
+                let end = if whole.is_some() {
+                    rest.end
+                } else {
+                    self.longest(rest.clone(), backend, room)?
+                };
                 if end == rest.start {
                     return Err(self.shortage(rest, backend, room)?);
                 }
                 tenants[device] += 1;
                 self.room[backend][device] -= self.need(rest.start..end, backend)?;
-                stretches.push(Stretch { nodes: rest.start..end, backend, device });
+                stretches.push(Stretch {
+                    nodes: rest.start..end,
+                    backend,
+                    device,
+                });
                 rest.start = end;
             }
         }
@@ -141,19 +188,26 @@ impl Cutter<'_> {
 
     /// The end of a long prefix of `nodes` that fits, given that all of them do not.
     fn longest(&mut self, nodes: Range<usize>, backend: usize, room: usize) -> Result<usize> {
-        // A longer prefix may fit where a shorter does not, by ending at a smaller tensor; only constants never shrink.
+        // A longer prefix may fit where a shorter does not, by ending at a smaller tensor; only
+        // constants never shrink.
         let (mut fitting, mut length) = (nodes.start, 1);
         while length < nodes.len() {
             let prefix = nodes.start..nodes.start + length;
             if self.fits(prefix.clone(), backend, room)? {
                 fitting = prefix.end;
-            } else if self.measured.get(&prefix).is_some_and(|footprint| footprint.constants() > room) {
+            } else if self
+                .measured
+                .get(&prefix)
+                .is_some_and(|footprint| footprint.constants() > room)
+            {
                 break;
             }
             length += if length < 4 { 1 } else { length };
         }
         let too_long = nodes.end.min(fitting + (fitting - nodes.start).max(1));
-        self.bisect(fitting, too_long, |cutter, end| cutter.fits(nodes.start..end, backend, room))
+        self.bisect(fitting, too_long, |cutter, end| {
+            cutter.fits(nodes.start..end, backend, room)
+        })
     }
 
     /// A position that holds, next to one that does not, between `good` and `bad`.
@@ -165,38 +219,68 @@ impl Cutter<'_> {
     ) -> Result<usize> {
         while good.abs_diff(bad) > 1 {
             let middle = good.midpoint(bad);
-            *(if holds(self, middle)? { &mut good } else { &mut bad }) = middle;
+            *(if holds(self, middle)? {
+                &mut good
+            } else {
+                &mut bad
+            }) = middle;
         }
         Ok(good)
     }
 
-    /// The error for when not even the first of `rest` fits in `room`, the most that any device has left.
+    /// The error for when not even the first of `rest` fits in `room`, the most that any device has
+    /// left.
     fn shortage(&mut self, rest: Range<usize>, backend: usize, room: usize) -> Result<Error> {
         let capacities = self.capacities(backend);
         let node = self.graph.describe(self.order[rest.start]);
-        let (alone, remainder) = (self.need_if_known(rest.start..rest.start + 1, backend)?, self.need(rest, backend)?);
-        let total = |bytes: &[usize]| bytes.iter().fold(0usize, |sum, &bytes| sum.saturating_add(bytes));
+        let (alone, remainder) = (
+            self.need_if_known(rest.start..rest.start + 1, backend)?,
+            self.need(rest, backend)?,
+        );
+        let total = |bytes: &[usize]| {
+            bytes
+                .iter()
+                .fold(0usize, |sum, &bytes| sum.saturating_add(bytes))
+        };
         let limit = total(&capacities);
         let need = (limit - total(&self.room[backend])).saturating_add(remainder);
         let name = self.backends[backend].name();
         Ok(match alone {
-            Some(need) if need > capacities[0] => Error::OutOfMemory { what: node, needed: need, limit: capacities[0] },
-            _ if need > limit => {
-                Error::OutOfMemory { what: format!("on all devices of {name:?}, the model"), needed: need, limit }
-            }
+            Some(need) if need > capacities[0] => Error::OutOfMemory {
+                what: node,
+                needed: need,
+                limit: capacities[0],
+            },
+            _ if need > limit => Error::OutOfMemory {
+                what: format!("on all devices of {name:?}, the model"),
+                needed: need,
+                limit,
+            },
             _ => {
                 let what = format!("on the emptiest device of {name:?}, the model from {node} on");
-                Error::OutOfMemory { what, needed: remainder, limit: room }
+                Error::OutOfMemory {
+                    what,
+                    needed: remainder,
+                    limit: room,
+                }
             }
         })
     }
 
-    /// Filling leaves the slack in the last stretch of each run. Going backwards, each cut uses what it needs of it.
+    /// Filling leaves the slack in the last stretch of each run. Going backwards, each cut uses
+    /// what it needs of it.
     fn narrow(&mut self, stretches: &mut Vec<Stretch>) -> Result<()> {
         let crossing = self.crossing_bytes();
         for index in (1..stretches.len()).rev() {
-            let Ok([left, right]) = stretches.get_disjoint_mut([index - 1, index]) else { continue };
-            let (backend, start, cut, end) = (left.backend, left.nodes.start, left.nodes.end, right.nodes.end);
+            let Ok([left, right]) = stretches.get_disjoint_mut([index - 1, index]) else {
+                continue;
+            };
+            let (backend, start, cut, end) = (
+                left.backend,
+                left.nodes.start,
+                left.nodes.end,
+                right.nodes.end,
+            );
             if backend != right.backend {
                 continue;
             }
@@ -204,18 +288,28 @@ impl Cutter<'_> {
             self.room[backend][right.device] += self.need(cut..end, backend)?;
             let room = self.room[backend][right.device];
             if self.fits(start..end, backend, room)? {
-                *left = Stretch { nodes: start..end, backend, device: right.device };
+                *left = Stretch {
+                    nodes: start..end,
+                    backend,
+                    device: right.device,
+                };
                 self.room[backend][left.device] -= self.need(start..end, backend)?;
                 stretches.remove(index);
                 continue;
             }
-            let earliest = self.bisect(cut, start, |cutter, at| cutter.fits(at..end, backend, room))?;
-            let mut narrower: Vec<usize> = (earliest..cut).rev().filter(|&at| crossing[at] < crossing[cut]).collect();
+            let earliest =
+                self.bisect(cut, start, |cutter, at| cutter.fits(at..end, backend, room))?;
+            let mut narrower: Vec<usize> = (earliest..cut)
+                .rev()
+                .filter(|&at| crossing[at] < crossing[cut])
+                .collect();
             narrower.sort_by_key(|&at| crossing[at]);
             for at in narrower.into_iter().take(NARROWING_TRIES).chain([cut]) {
                 let mut room = self.room[backend].clone();
                 let mut take = |need: Option<usize>, device: usize| {
-                    need.and_then(|need| room[device].checked_sub(need)).map(|left| room[device] = left).is_some()
+                    need.and_then(|need| room[device].checked_sub(need))
+                        .map(|left| room[device] = left)
+                        .is_some()
                 };
                 if take(self.need_if_known(start..at, backend)?, left.device)
                     && take(self.need_if_known(at..end, backend)?, right.device)
@@ -232,11 +326,22 @@ impl Cutter<'_> {
     fn crossing_bytes(&self) -> Vec<i128> {
         let (graph, costs) = (self.graph, Costs::new(self.graph, &self.settings.sizes));
         let mut positions = vec![0; graph.nodes().len()];
-        self.order.iter().enumerate().for_each(|(position, node)| positions[node.index()] = position);
+        self.order
+            .iter()
+            .enumerate()
+            .for_each(|(position, node)| positions[node.index()] = position);
         let mut crossing = vec![0; self.order.len() + 1];
         for (position, &node) in self.order.iter().enumerate() {
-            for &value in graph.results(node).iter().filter(|&&value| is_sent(graph, value)) {
-                let last = graph.readers(value).iter().map(|reader| positions[reader.index()]).max();
+            for &value in graph
+                .results(node)
+                .iter()
+                .filter(|&&value| is_sent(graph, value))
+            {
+                let last = graph
+                    .readers(value)
+                    .iter()
+                    .map(|reader| positions[reader.index()])
+                    .max();
                 let bytes = i128::from(costs.bytes(value) as u64);
                 crossing[position + 1] += bytes;
                 crossing[last.unwrap_or(position) + 1] -= bytes;

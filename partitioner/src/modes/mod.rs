@@ -1,6 +1,7 @@
 //! The ways to choose a cut, and what they share.
 //!
-//! Automatic and balanced cuts are stretches of one topological order, so their partitions can form no cycle.
+//! Automatic and balanced cuts are stretches of one topological order, so their partitions can form
+//! no cycle.
 
 mod automatic;
 mod balanced;
@@ -39,18 +40,39 @@ fn choose_backends(graph: &Graph, backends: &[&BackendSpec]) -> Result<Vec<usize
         refused.push(format!("{} ({})", graph.describe(node), reasons.join(", ")));
         0
     };
-    let choices = graph.nodes().map(|node| if is_copied(graph, node) { 0 } else { choose(node) }).collect();
-    if refused.is_empty() { Ok(choices) } else { Err(Error::Unsupported(refused)) }
+    let choices = graph
+        .nodes()
+        .map(|node| {
+            if is_copied(graph, node) {
+                0
+            } else {
+                choose(node)
+            }
+        })
+        .collect();
+    if refused.is_empty() {
+        Ok(choices)
+    } else {
+        Err(Error::Unsupported(refused))
+    }
 }
 
-/// The nodes that are not copied, depth first, which keeps each next to those that it exchanges tensors with.
+/// The nodes that are not copied, depth first, which keeps each next to those that it exchanges
+/// tensors with.
 fn depth_first(graph: &Graph) -> Vec<NodeId> {
-    let nodes: Vec<NodeId> = graph.nodes().filter(|&node| !is_copied(graph, node)).collect();
+    let nodes: Vec<NodeId> = graph
+        .nodes()
+        .filter(|&node| !is_copied(graph, node))
+        .collect();
     let mut flow = Dataflow::new();
     let data: Vec<_> = graph.values().map(|_| flow.external()).collect();
     for &node in &nodes {
-        let [reads, writes] = [graph.operands(node), graph.results(node)].map(|values| values.iter());
-        flow.step(reads.map(|value| data[value.index()]), writes.map(|value| data[value.index()]));
+        let [reads, writes] =
+            [graph.operands(node), graph.results(node)].map(|values| values.iter());
+        flow.step(
+            reads.map(|value| data[value.index()]),
+            writes.map(|value| data[value.index()]),
+        );
     }
     match flow.order(Strategy::Topological) {
         Ok(steps) => steps.into_iter().map(|step| nodes[step.index()]).collect(),
@@ -58,20 +80,26 @@ fn depth_first(graph: &Graph) -> Vec<NodeId> {
     }
 }
 
-/// Splits `order` into few runs of one colour each, which together are still in topological order: it stays with a
-/// colour for as long as a node of it is ready. `colours` is by node.
+/// Splits `order` into few runs of one colour each, which together are still in topological order:
+/// it stays with a colour for as long as a node of it is ready. `colours` is by node.
 fn runs(graph: &Graph, order: &[NodeId], colours: &[usize]) -> Vec<(usize, Vec<NodeId>)> {
     let mut readers = vec![Vec::new(); colours.len()];
     let mut waiting = vec![0; order.len()];
     for (position, &node) in order.iter().enumerate() {
-        let producers = graph.operands(node).iter().filter_map(|&operand| graph.producer(operand));
+        let producers = graph
+            .operands(node)
+            .iter()
+            .filter_map(|&operand| graph.producer(operand));
         for producer in producers.filter(|&producer| !is_copied(graph, producer)) {
             readers[producer.index()].push(position);
             waiting[position] += 1;
         }
     }
     let key = |position: usize| (colours[order[position].index()], position);
-    let mut ready: BTreeSet<_> = (0..order.len()).filter(|&position| waiting[position] == 0).map(key).collect();
+    let mut ready: BTreeSet<_> = (0..order.len())
+        .filter(|&position| waiting[position] == 0)
+        .map(key)
+        .collect();
     let mut done = vec![false; order.len()];
     let mut runs = Vec::new();
     for first in 0..order.len() {
@@ -90,7 +118,13 @@ fn runs(graph: &Graph, order: &[NodeId], colours: &[usize]) -> Vec<(usize, Vec<N
                 }
             }
         }
-        runs.push((colour, positions.into_iter().map(|position| order[position]).collect()));
+        runs.push((
+            colour,
+            positions
+                .into_iter()
+                .map(|position| order[position])
+                .collect(),
+        ));
     }
     runs
 }

@@ -1,11 +1,13 @@
-//! Improves a placement by moving and swapping stretches, taking some steps for the worse while it is "hot".
+//! Improves a placement by moving and swapping stretches, taking some steps for the worse while it
+//! is "hot".
 //!
-//! The busiest load alone would be blind to most moves, so the search minimises a high power of all loads. It uses
-//! only exactly rounded arithmetic, so that every platform finds the same placement.
+//! The busiest load alone would be blind to most moves, so the search minimises a high power of all
+//! loads. It uses only exactly rounded arithmetic, so that every platform finds the same placement.
 
 use super::Ledger;
 
-/// Each round starts from the best so far, with one of these temperatures: the share by which energy may rise.
+/// Each round starts from the best so far, with one of these temperatures: the share by which
+/// energy may rise.
 const TEMPERATURES: [f64; 4] = [0.02, 0.1, 0.4, 1.5];
 const ROUNDS: usize = 16;
 
@@ -39,15 +41,26 @@ pub(super) fn improve(start: &Ledger<'_>, order: &[usize], work: u64) -> Vec<usi
     if order.is_empty() || start.loads.len() < 2 {
         return best;
     }
-    let work = work.min((order.len() as u64).saturating_pow(2).saturating_mul(WORK_PER_PAIR)) / ROUNDS as u64;
+    let work = work.min(
+        (order.len() as u64)
+            .saturating_pow(2)
+            .saturating_mul(WORK_PER_PAIR),
+    ) / ROUNDS as u64;
     for (round, temperature) in TEMPERATURES.into_iter().cycle().take(ROUNDS).enumerate() {
         let (ledger, scale) = (Ledger::new(start.problem, best.clone()), least);
-        let mut search = Search { ledger, order, random: Random(round as u64), moved: Vec::new(), work: 0 };
+        let mut search = Search {
+            ledger,
+            order,
+            random: Random(round as u64),
+            moved: Vec::new(),
+            work: 0,
+        };
         let mut energy = search.energy(scale);
         while search.work < work {
             search.step();
             let left = 1.0 - search.work as f64 / work as f64;
-            let tolerance = temperature * left * left * left.abs() * search.random.below(1024) as f64 / 1024.0;
+            let tolerance =
+                temperature * left * left * left.abs() * search.random.below(1024) as f64 / 1024.0;
             let next = search.energy(scale);
             if next > energy * (1.0 + tolerance) || !search.ledger.fits() {
                 search.undo();
@@ -68,7 +81,11 @@ pub(super) fn improve(start: &Ledger<'_>, order: &[usize], work: u64) -> Vec<usi
 impl Search<'_> {
     /// The sum of the 16th powers of the loads.
     fn energy(&self, scale: f64) -> f64 {
-        self.ledger.loads.iter().map(|load| (0..4).fold(load / scale, |power, _| power * power)).sum()
+        self.ledger
+            .loads
+            .iter()
+            .map(|load| (0..4).fold(load / scale, |power, _| power * power))
+            .sum()
     }
 
     fn step(&mut self) {
@@ -79,7 +96,11 @@ impl Search<'_> {
         match self.random.below(3) {
             // Into the stretch that it borders on.
             0 => {
-                let outside = if forward { position.wrapping_sub(1) } else { position + 1 };
+                let outside = if forward {
+                    position.wrapping_sub(1)
+                } else {
+                    position + 1
+                };
                 if let Some(&neighbour) = self.order.get(outside) {
                     self.shift(position, forward, self.ledger.devices[neighbour]);
                 }
@@ -99,11 +120,24 @@ impl Search<'_> {
 
     /// A position and a direction to go from it; usually at the edge of a stretch, looking in.
     fn pick(&mut self) -> (usize, bool) {
-        let (mut position, forward) = (self.random.below(self.order.len()), self.random.below(2) == 0);
+        let (mut position, forward) = (
+            self.random.below(self.order.len()),
+            self.random.below(2) == 0,
+        );
         if self.random.below(4) > 0 {
             let device = self.ledger.devices[self.order[position]];
-            let behind = |position: usize| if forward { position.wrapping_sub(1) } else { position + 1 };
-            while self.order.get(behind(position)).is_some_and(|&group| self.ledger.devices[group] == device) {
+            let behind = |position: usize| {
+                if forward {
+                    position.wrapping_sub(1)
+                } else {
+                    position + 1
+                }
+            };
+            while self
+                .order
+                .get(behind(position))
+                .is_some_and(|&group| self.ledger.devices[group] == device)
+            {
                 position = behind(position);
                 self.work += u64::from(position % 8 == 0);
             }
@@ -113,21 +147,39 @@ impl Search<'_> {
 
     /// Moves a random length of the stretch at `position` to another device.
     fn shift(&mut self, mut position: usize, forward: bool, to: usize) {
-        let (problem, from) = (self.ledger.problem, self.ledger.devices[self.order[position]]);
-        let longest = 1 << self.random.below(self.order.len().div_ceil(4).ilog2() as usize + 2);
+        let (problem, from) = (
+            self.ledger.problem,
+            self.ledger.devices[self.order[position]],
+        );
+        let longest = 1
+            << self
+                .random
+                .below(self.order.len().div_ceil(4).ilog2() as usize + 2);
         for _ in 0..=self.random.below(longest) {
-            let Some(&group) = self.order.get(position) else { break };
-            if from == to || self.ledger.devices[group] != from || problem.kind(to).times[group].is_infinite() {
+            let Some(&group) = self.order.get(position) else {
+                break;
+            };
+            if from == to
+                || self.ledger.devices[group] != from
+                || problem.kind(to).times[group].is_infinite()
+            {
                 break;
             }
             self.ledger.assign(group, to);
             self.moved.push((group, from));
             self.work += 1 + problem.nets_of[group].len() as u64;
-            position = if forward { position + 1 } else { position.wrapping_sub(1) };
+            position = if forward {
+                position + 1
+            } else {
+                position.wrapping_sub(1)
+            };
         }
     }
 
     fn undo(&mut self) {
-        self.moved.iter().rev().for_each(|&(group, device)| self.ledger.assign(group, device));
+        self.moved
+            .iter()
+            .rev()
+            .for_each(|&(group, device)| self.ledger.assign(group, device));
     }
 }

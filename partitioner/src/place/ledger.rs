@@ -18,7 +18,13 @@ impl<'a> Ledger<'a> {
     pub fn new(problem: &'a Problem, devices: Vec<usize>) -> Self {
         let count = problem.kind_of.len();
         let present = vec![0; problem.nets.len() * count];
-        let mut ledger = Self { problem, devices, loads: vec![0.0; count], used: vec![0.0; count], present };
+        let mut ledger = Self {
+            problem,
+            devices,
+            loads: vec![0.0; count],
+            used: vec![0.0; count],
+            present,
+        };
         (0..ledger.devices.len()).for_each(|group| ledger.count(group, 1));
         ledger
     }
@@ -28,7 +34,10 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn fits(&self) -> bool {
-        self.used.iter().enumerate().all(|(device, &used)| used <= self.problem.kind(device).capacity)
+        self.used
+            .iter()
+            .enumerate()
+            .all(|(device, &used)| used <= self.problem.kind(device).capacity)
     }
 
     /// Moves a group to a device that can run it.
@@ -45,7 +54,9 @@ impl<'a> Ledger<'a> {
         let mut change = f64::from(sign) * kind.times[group];
         for &net in &problem.nets_of[group] {
             let present = &mut self.present[net * self.loads.len() + device];
-            let pays = |present: u32| i32::from(present > 0 && (present as usize) < problem.nets[net].len());
+            let pays = |present: u32| {
+                i32::from(present > 0 && (present as usize) < problem.nets[net].len())
+            };
             let paid = pays(*present);
             *present = present.wrapping_add_signed(sign);
             change += f64::from(pays(*present) - paid) * kind.transfers[net];

@@ -1,8 +1,8 @@
 //! Places the nodes of any weighted DAG on devices, so that the busiest device has the least load.
 //!
-//! A device's load is its nodes' time, plus a transfer for each value that enters or leaves it. A dynamic programme
-//! finds the best cut of several linear orders into one stretch for each device. Annealing then moves and swaps short
-//! stretches, which lets a device hold several.
+//! A device's load is its nodes' time, plus a transfer for each value that enters or leaves it. A
+//! dynamic programme finds the best cut of several linear orders into one stretch for each device.
+//! Annealing then moves and swaps short stretches, which lets a device hold several.
 //!
 //! ```
 //! use tindra_partitioner::place::{CostModel, Placer, Workload};
@@ -38,7 +38,8 @@ use crate::{Error, Result};
 use ledger::Ledger;
 use problem::Problem;
 
-/// What nodes cost on devices. Every figure must be a number that is not negative, and only capacities may be infinite.
+/// What nodes cost on devices. Every figure must be a number that is not negative, and only
+/// capacities may be infinite.
 pub trait CostModel {
     /// How many devices there are.
     fn devices(&self) -> usize;
@@ -46,7 +47,8 @@ pub trait CostModel {
     /// The time that `node` takes on `device`, or `None` if it cannot run there.
     fn time(&self, node: usize, device: usize) -> Option<f64>;
 
-    /// The time that `device` spends if `producer`'s value enters or leaves it, however many nodes read it.
+    /// The time that `device` spends if `producer`'s value enters or leaves it, however many nodes
+    /// read it.
     fn transfer(&self, _producer: usize, _device: usize) -> f64 {
         0.0
     }
@@ -72,7 +74,10 @@ pub struct Workload {
 impl Workload {
     /// So many nodes, without edges.
     pub fn new(nodes: usize) -> Self {
-        Self { consumers: vec![Vec::new(); nodes], ties: Vec::new() }
+        Self {
+            consumers: vec![Vec::new(); nodes],
+            ties: Vec::new(),
+        }
     }
 
     /// Says that `consumer` reads `producer`'s value.
@@ -98,7 +103,9 @@ impl Workload {
     fn check(&self, node: usize) -> Result<()> {
         match self.consumers.len() {
             count if node < count => Ok(()),
-            count => Err(Error::Settings(format!("there is no node {node} in a workload of {count} nodes"))),
+            count => Err(Error::Settings(format!(
+                "there is no node {node} in a workload of {count} nodes"
+            ))),
         }
     }
 }
@@ -131,7 +138,10 @@ pub struct Placer {
 
 impl Default for Placer {
     fn default() -> Self {
-        Self { effort: 100, least_gain: 0.0 }
+        Self {
+            effort: 100,
+            least_gain: 0.0,
+        }
     }
 }
 
@@ -141,14 +151,15 @@ impl Placer {
         Self::default()
     }
 
-    /// Sets how long to anneal. A unit is 100,000 looks at a node or an edge, or about a millisecond. With 0, each
-    /// device gets one stretch.
+    /// Sets how long to anneal. A unit is 100,000 looks at a node or an edge, or about a
+    /// millisecond. With 0, each device gets one stretch.
     #[must_use]
     pub fn with_effort(self, effort: u32) -> Self {
         Self { effort, ..self }
     }
 
-    /// Keeps one stretch for each device, unless several lower the busiest load by at least this share of it.
+    /// Keeps one stretch for each device, unless several lower the busiest load by at least this
+    /// share of it.
     #[must_use]
     pub fn with_least_gain(self, least_gain: f64) -> Self {
         Self { least_gain, ..self }
@@ -157,24 +168,42 @@ impl Placer {
     /// Places every node.
     ///
     /// # Errors
-    /// If the workload has a cycle, a cost is negative or not finite, or no room is found for some node.
+    /// If the workload has a cycle, a cost is negative or not finite, or no room is found for some
+    /// node.
     pub fn place(&self, workload: &Workload, model: &dyn CostModel) -> Result<Placement> {
         let problem = Problem::new(workload, model)?;
         let orders = orders::linear_orders(workload, &problem)?;
-        let cuts =
-            orders.iter().filter_map(|order| Some((Ledger::new(&problem, contiguous::cut(&problem, order)?), order)));
+        let cuts = orders.iter().filter_map(|order| {
+            Some((
+                Ledger::new(&problem, contiguous::cut(&problem, order)?),
+                order,
+            ))
+        });
         let (mut best, order) = match cuts.min_by(|a, b| a.0.busiest().total_cmp(&b.0.busiest())) {
             Some(best) => best,
-            None => (Ledger::new(&problem, problem.fit_largest_first()?), &orders[0]),
+            None => (
+                Ledger::new(&problem, problem.fit_largest_first()?),
+                &orders[0],
+            ),
         };
         let worthwhile = best.busiest() * (1.0 - self.least_gain);
         if problem.lower_bound() < worthwhile {
-            let annealed = Ledger::new(&problem, anneal::improve(&best, order, u64::from(self.effort) * 100_000));
+            let annealed = Ledger::new(
+                &problem,
+                anneal::improve(&best, order, u64::from(self.effort) * 100_000),
+            );
             if annealed.busiest() < worthwhile && annealed.fits() {
                 best = annealed;
             }
         }
-        let devices = problem.group_of.iter().map(|&group| best.devices[group]).collect();
-        Ok(Placement { devices, loads: best.loads })
+        let devices = problem
+            .group_of
+            .iter()
+            .map(|&group| best.devices[group])
+            .collect();
+        Ok(Placement {
+            devices,
+            loads: best.loads,
+        })
     }
 }

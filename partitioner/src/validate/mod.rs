@@ -19,7 +19,12 @@ pub(crate) use shape::topological_order;
 use crate::{DeviceSpec, Outline, Result};
 
 /// Checks every rule.
-pub fn all(outlines: &[Outline], devices: &[DeviceSpec], slots: usize, peer_transfers: bool) -> Result<()> {
+pub fn all(
+    outlines: &[Outline],
+    devices: &[DeviceSpec],
+    slots: usize,
+    peer_transfers: bool,
+) -> Result<()> {
     shape(outlines)?;
     count(outlines, devices)?;
     memory(outlines, devices, slots)?;

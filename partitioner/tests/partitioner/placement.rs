@@ -19,11 +19,19 @@ impl CostModel for Case {
 
     fn time(&self, node: usize, device: usize) -> Option<f64> {
         let (time, _, size) = self.nodes[node];
-        if device == 2 { Some(4.0 * f64::from(time)) } else { (size > 0).then_some(time.into()) }
+        if device == 2 {
+            Some(4.0 * f64::from(time))
+        } else {
+            (size > 0).then_some(time.into())
+        }
     }
 
     fn transfer(&self, producer: usize, device: usize) -> f64 {
-        if device == 2 { 0.0 } else { self.nodes[producer].1.into() }
+        if device == 2 {
+            0.0
+        } else {
+            self.nodes[producer].1.into()
+        }
     }
 
     fn size(&self, node: usize) -> f64 {
@@ -39,7 +47,9 @@ impl Case {
     /// The first and last nodes are tied.
     fn workload(&self) -> Workload {
         let mut workload = Workload::new(self.nodes.len());
-        self.edges.iter().for_each(|&(from, to)| workload.connect(from, to).unwrap());
+        self.edges
+            .iter()
+            .for_each(|&(from, to)| workload.connect(from, to).unwrap());
         workload.tie(0, self.nodes.len() - 1).unwrap();
         workload
     }
@@ -49,13 +59,22 @@ impl Case {
         let load = |device: usize| {
             let own = || (0..devices.len()).filter(|&node| devices[node] == device);
             let crosses = |node: &usize| {
-                self.edges
-                    .iter()
-                    .any(|&(from, to)| from == *node && (devices[from] == device) != (devices[to] == device))
+                self.edges.iter().any(|&(from, to)| {
+                    from == *node && (devices[from] == device) != (devices[to] == device)
+                })
             };
-            let transfers: f64 = (0..devices.len()).filter(crosses).map(|node| self.transfer(node, device)).sum();
-            (own().map(|node| self.size(node)).sum::<f64>() <= self.capacity(device)).then_some(())?;
-            Some(transfers + own().map(|node| self.time(node, device)).sum::<Option<f64>>()?)
+            let transfers: f64 = (0..devices.len())
+                .filter(crosses)
+                .map(|node| self.transfer(node, device))
+                .sum();
+            (own().map(|node| self.size(node)).sum::<f64>() <= self.capacity(device))
+                .then_some(())?;
+            Some(
+                transfers
+                    + own()
+                        .map(|node| self.time(node, device))
+                        .sum::<Option<f64>>()?,
+            )
         };
         (devices.first() == devices.last()).then_some(load(0)?.max(load(1)?).max(load(2)?))
     }
@@ -108,18 +127,46 @@ impl CostModel for Uniform {
 fn a_chain_too_long_for_every_cut_to_be_tried_is_still_even() {
     let mut chain = Workload::new(3000);
     (1..3000).for_each(|node| chain.connect(node - 1, node).unwrap());
-    let placement = Placer::new().with_effort(0).place(&chain, &Uniform { time: 1.0, capacity: 3000.0 }).unwrap();
-    assert!(placement.loads().iter().all(|&load| load < 760.0), "{:?}", placement.loads());
+    let placement = Placer::new()
+        .with_effort(0)
+        .place(
+            &chain,
+            &Uniform {
+                time: 1.0,
+                capacity: 3000.0,
+            },
+        )
+        .unwrap();
+    assert!(
+        placement.loads().iter().all(|&load| load < 760.0),
+        "{:?}",
+        placement.loads()
+    );
 }
 
 #[test]
 fn bad_workloads_are_errors() {
-    let place = |workload: &Workload, time, capacity| Placer::new().place(workload, &Uniform { time, capacity });
+    let place = |workload: &Workload, time, capacity| {
+        Placer::new().place(workload, &Uniform { time, capacity })
+    };
     let mut workload = Workload::new(5);
-    assert!(place(&Workload::new(0), 1.0, 1.0).unwrap().devices().is_empty());
+    assert!(
+        place(&Workload::new(0), 1.0, 1.0)
+            .unwrap()
+            .devices()
+            .is_empty()
+    );
     assert_eq!(place(&workload, 1.0, 1.0), Err(Error::Unplaceable(4)));
-    assert!(matches!(place(&workload, f64::NAN, 9.0), Err(Error::Settings(_))));
+    assert!(matches!(
+        place(&workload, f64::NAN, 9.0),
+        Err(Error::Settings(_))
+    ));
     assert!(workload.connect(0, 5).is_err());
     workload.connect(1, 1).unwrap();
-    assert!(place(&workload, 1.0, 9.0).unwrap_err().to_string().contains("cycle through node 1"));
+    assert!(
+        place(&workload, 1.0, 9.0)
+            .unwrap_err()
+            .to_string()
+            .contains("cycle through node 1")
+    );
 }

@@ -1,6 +1,7 @@
 //! Random graphs on random devices give a valid plan that computes the same, or a typed error.
 //!
-//! Graphs are run on hashes in place of tensors: equal hashes mean the same operators on the same operands.
+//! Graphs are run on hashes in place of tensors: equal hashes mean the same operators on the same
+//! operands.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -8,7 +9,8 @@ use proptest::prelude::*;
 use tindra_ir::op::{BinaryOp, UnaryOp};
 use tindra_ir::{Bindings, Builder, DType, Dim, Graph, Op, Symbol, Tensor, TensorType};
 use tindra_partitioner::{
-    BackendSpec, Config, DeviceSpec, Error, Mode, PartitionConfig, Partitioner, Plan, Source, validate,
+    BackendSpec, Config, DeviceSpec, Error, Mode, PartitionConfig, Partitioner, Plan, Source,
+    validate,
 };
 
 use crate::fixtures::seeded;
@@ -50,17 +52,28 @@ fn graph(recipes: &[(u8, usize, usize)]) -> tindra_ir::Result<Graph> {
 
 fn run(graph: &Graph, inputs: &[u64]) -> Vec<u64> {
     let mut hashes = vec![0; graph.values().len()];
-    graph.inputs().iter().zip(inputs).for_each(|(input, &hash)| hashes[input.index()] = hash);
+    graph
+        .inputs()
+        .iter()
+        .zip(inputs)
+        .for_each(|(input, &hash)| hashes[input.index()] = hash);
     for node in graph.nodes() {
         let mut hasher = DefaultHasher::new();
         match graph.op(node) {
             Op::Constant(constant) => constant.load().unwrap().bytes().hash(&mut hasher),
             op => format!("{op:?}").hash(&mut hasher),
         }
-        graph.operands(node).iter().for_each(|operand| hashes[operand.index()].hash(&mut hasher));
+        graph
+            .operands(node)
+            .iter()
+            .for_each(|operand| hashes[operand.index()].hash(&mut hasher));
         hashes[graph.results(node)[0].index()] = hasher.finish();
     }
-    graph.outputs().iter().map(|output| hashes[output.index()]).collect()
+    graph
+        .outputs()
+        .iter()
+        .map(|output| hashes[output.index()])
+        .collect()
 }
 
 fn run_plan(plan: &Plan, inputs: &[u64]) -> Vec<u64> {

@@ -21,7 +21,11 @@ fn general() -> Searcher {
     Searcher::new(true, None)
 }
 
-fn search(ranking: &mut Ranking<usize>, searcher: &mut Searcher, ranks: Range<usize>) -> Option<usize> {
+fn search(
+    ranking: &mut Ranking<usize>,
+    searcher: &mut Searcher,
+    ranks: Range<usize>,
+) -> Option<usize> {
     ranking.search(searcher, ranks).map(|taken| taken.task)
 }
 
@@ -32,7 +36,11 @@ fn take_all(ranking: &mut Ranking<usize>, mut searcher: Searcher) -> Vec<usize> 
 #[test]
 fn handles_are_reranked_on_acquire_and_release() {
     let priorities = |ranking: &Ranking<()>| -> Vec<i32> {
-        ranking.ranks.iter().map(|&index| ranking.handles[index].standing.priority).collect()
+        ranking
+            .ranks
+            .iter()
+            .map(|&index| ranking.handles[index].standing.priority)
+            .collect()
     };
     let mut ranking = Ranking::new();
     let [two, ..] = [2, 1, 3].map(|priority| ranking.acquire(priority).0);
@@ -57,7 +65,10 @@ fn queues_are_first_in_first_out() {
 
 #[test]
 fn equals_take_turns() {
-    assert_eq!(take_all(&mut equal_requests(5, &[2, 2, 3, 3]), general()), [2, 3, 2, 3]);
+    assert_eq!(
+        take_all(&mut equal_requests(5, &[2, 2, 3, 3]), general()),
+        [2, 3, 2, 3]
+    );
 }
 
 #[test]
@@ -97,7 +108,10 @@ fn inter_tasks_come_first() {
 
 #[test]
 fn intra_workers_take_only_intra_tasks() {
-    assert_eq!(take_all(&mut intra_then_inter(), Searcher::new(false, None)), [10]);
+    assert_eq!(
+        take_all(&mut intra_then_inter(), Searcher::new(false, None)),
+        [10]
+    );
 }
 
 #[test]
@@ -113,7 +127,10 @@ fn the_eleventh_inter_task_is_withheld() {
 #[test]
 fn a_sub_pool_serves_its_own_ranks_first() {
     let mut ranking = equal_requests(4, &[0, 0, 1, 1, 2, 2, 3, 3]);
-    assert_eq!(take_all(&mut ranking, Searcher::new(true, Some(0.0..0.5))), [0, 1, 0, 1, 2, 2, 3, 3]);
+    assert_eq!(
+        take_all(&mut ranking, Searcher::new(true, Some(0.0..0.5))),
+        [0, 1, 0, 1, 2, 2, 3, 3]
+    );
 }
 
 #[test]
@@ -124,7 +141,9 @@ fn a_low_sub_pool_shelters_low_priorities() {
         ranking.push(handle, Kind::Inter, priority);
     }
     let mut worker = Searcher::new(true, Some(0.5..1.0));
-    let order: Vec<_> = std::iter::from_fn(|| ranking.take(&mut worker)).map(|t| (t.task, t.sheltered)).collect();
+    let order: Vec<_> = std::iter::from_fn(|| ranking.take(&mut worker))
+        .map(|t| (t.task, t.sheltered))
+        .collect();
     assert_eq!(order, [(0, true), (9, false)]);
 }
 

@@ -12,7 +12,9 @@ fn every_piece_runs_once_in_a_lane_of_its_own_within_the_thread_bound() {
         let client = |priority: i32| {
             for pieces in (0..60).chain([1000]) {
                 let runs: Vec<_> = (0..pieces).map(|_| AtomicUsize::new(0)).collect();
-                let lanes: Vec<_> = (0..pool.threads()).map(|_| AtomicBool::new(false)).collect();
+                let lanes: Vec<_> = (0..pool.threads())
+                    .map(|_| AtomicBool::new(false))
+                    .collect();
                 let body = |piece: usize, lane: usize| {
                     assert!(!lanes[lane].swap(true, SeqCst));
                     assert!(computing.fetch_add(1, SeqCst) < pool.threads());
@@ -31,7 +33,9 @@ fn every_piece_runs_once_in_a_lane_of_its_own_within_the_thread_bound() {
                 assert!(runs.iter().all(|runs| runs.load(SeqCst) == 1));
             }
         };
-        thread::scope(|clients| [0, 0, 1, 2, -1, 2].map(|priority| _ = clients.spawn(move || client(priority))));
+        thread::scope(|clients| {
+            [0, 0, 1, 2, -1, 2].map(|priority| _ = clients.spawn(move || client(priority)))
+        });
     }
 }
 
@@ -50,7 +54,8 @@ fn a_loop_gets_every_thread() {
 fn one_thread_wakes_nobody() {
     let pool = pool(1);
     let caller = thread::current().id();
-    pool.acquire(0).run(|seat| seat.for_each(100, &|_, _| assert_eq!(thread::current().id(), caller)));
+    pool.acquire(0)
+        .run(|seat| seat.for_each(100, &|_, _| assert_eq!(thread::current().id(), caller)));
     assert_eq!(pool.activity().wake_ups, 0);
 }
 
@@ -83,7 +88,9 @@ fn a_panic_in_any_piece_reaches_the_caller_after_the_others_end() {
             thread::yield_now();
             ended.store(true, SeqCst);
         };
-        let panic = catch_unwind(AssertUnwindSafe(|| pool.acquire(0).run(|seat| seat.for_each(2, &body))));
+        let panic = catch_unwind(AssertUnwindSafe(|| {
+            pool.acquire(0).run(|seat| seat.for_each(2, &body))
+        }));
         assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"boom"));
         assert!(ended.into_inner());
     }

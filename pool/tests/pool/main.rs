@@ -1,4 +1,5 @@
-//! The pool through its public interface. Orderings are forced with channels and the pool's own counters.
+//! The pool through its public interface. Orderings are forced with channels and the pool's own
+//! counters.
 #![cfg(not(loom))]
 
 mod giving_way;
@@ -18,7 +19,10 @@ fn pool(threads: usize) -> Pool {
 fn eventually(happened: impl Fn() -> bool) {
     let start = Instant::now();
     while !happened() {
-        assert!(start.elapsed() < Duration::from_secs(60), "it never happened");
+        assert!(
+            start.elapsed() < Duration::from_secs(60),
+            "it never happened"
+        );
         std::thread::sleep(Duration::from_micros(200));
     }
 }

@@ -9,11 +9,15 @@ use tindra_pool::{Pool, Request, step_aside};
 
 use crate::{eventually, pool};
 
-/// The order in which one worker serves two tasks each of requests with these priorities, queued beforehand.
+/// The order in which one worker serves two tasks each of requests with these priorities, queued
+/// beforehand.
 fn order_served(priorities: &[i32]) -> Vec<usize> {
     let pool = pool(1);
     let order = Arc::new(Mutex::new(Vec::new()));
-    let requests: Vec<_> = priorities.iter().map(|&priority| pool.acquire(priority)).collect();
+    let requests: Vec<_> = priorities
+        .iter()
+        .map(|&priority| pool.acquire(priority))
+        .collect();
     requests[0].run(|_| {
         for (index, request) in requests.iter().enumerate().flat_map(|request| [request; 2]) {
             let order = order.clone();
@@ -41,7 +45,9 @@ fn inter_and_intra_tasks_of_many_requests_all_run() {
             }
         });
     };
-    thread::scope(|threads| (0..10).for_each(|index| _ = threads.spawn(move || client(index == 2))));
+    thread::scope(|threads| {
+        (0..10).for_each(|index| _ = threads.spawn(move || client(index == 2)))
+    });
     assert_eq!(ran.into_inner(), 40);
 }
 
@@ -75,7 +81,8 @@ fn the_urgent_request_is_served_first() {
 #[test]
 fn idle_workers_park_and_stay_parked() {
     let pool = pool(3);
-    pool.acquire(0).run(|seat| seat.for_each(64, &|_, _| thread::yield_now()));
+    pool.acquire(0)
+        .run(|seat| seat.for_each(64, &|_, _| thread::yield_now()));
     eventually(|| pool.activity().parked == 3);
     let idle = pool.activity();
     thread::sleep(Duration::from_millis(50));
@@ -84,14 +91,18 @@ fn idle_workers_park_and_stay_parked() {
 
 #[test]
 fn the_default_size_is_what_the_process_may_use() {
-    assert_eq!(Pool::builder().build().unwrap().threads(), thread::available_parallelism().unwrap().get());
+    assert_eq!(
+        Pool::builder().build().unwrap().threads(),
+        thread::available_parallelism().unwrap().get()
+    );
 }
 
 #[test]
 fn tasks_of_a_released_handle_still_run() {
     let pool = pool(1);
     let (done, ran) = mpsc::channel();
-    pool.acquire(0).run(|_| pool.acquire(0).spawn(move |_| done.send(()).unwrap()));
+    pool.acquire(0)
+        .run(|_| pool.acquire(0).spawn(move |_| done.send(()).unwrap()));
     ran.recv().unwrap();
 }
 
@@ -136,7 +147,11 @@ fn without_workers_a_long_chain_of_tasks_runs_on_the_caller() {
         });
     }
     let (pool, left) = (pool(0), Arc::new(AtomicUsize::new(50_000)));
-    chain(Arc::new(pool.acquire(0)), left.clone(), thread::current().id());
+    chain(
+        Arc::new(pool.acquire(0)),
+        left.clone(),
+        thread::current().id(),
+    );
     assert_eq!((left.load(SeqCst), pool.activity().workers), (0, 0));
 }
 
@@ -144,7 +159,9 @@ fn without_workers_a_long_chain_of_tasks_runs_on_the_caller() {
 fn a_scoped_panic_reaches_the_spawner_and_spares_the_worker() {
     let pool = pool(1);
     let request = pool.acquire(0);
-    let panic = catch_unwind(AssertUnwindSafe(|| request.scope(|scope| scope.spawn(|_| panic!("boom")))));
+    let panic = catch_unwind(AssertUnwindSafe(|| {
+        request.scope(|scope| scope.spawn(|_| panic!("boom")))
+    }));
     assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"boom"));
     let mut ran = false;
     request.scope(|scope| scope.spawn(|_| ran = true));

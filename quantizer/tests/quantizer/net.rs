@@ -13,7 +13,9 @@ pub struct Interpreted;
 impl Engine for Interpreted {
     fn load(&self, graph: Graph) -> Result<Session<'_>, Failure> {
         let count = graph.outputs().len();
-        let mut runner = Interpreter::new().compile(graph, &CompileOptions::default())?.runner();
+        let mut runner = Interpreter::new()
+            .compile(graph, &CompileOptions::default())?
+            .runner();
         Ok(Box::new(move |inputs| {
             let mut outputs = vec![Value::None; count];
             runner.run(inputs, &mut outputs, &Run::default())?;
@@ -25,7 +27,13 @@ impl Engine for Interpreted {
 /// Numbers from -1 to 1.
 pub fn random(seed: u64, shape: &[usize]) -> Tensor {
     let mut rng = fastrand::Rng::with_seed(seed);
-    Tensor::from_vec(shape, (0..shape.iter().product()).map(|_| rng.f32() * 2.0 - 1.0).collect()).unwrap()
+    Tensor::from_vec(
+        shape,
+        (0..shape.iter().product())
+            .map(|_| rng.f32() * 2.0 - 1.0)
+            .collect(),
+    )
+    .unwrap()
 }
 
 pub fn edited(mut tensor: Tensor, edit: impl FnOnce(&mut [f32])) -> Tensor {
@@ -35,7 +43,9 @@ pub fn edited(mut tensor: Tensor, edit: impl FnOnce(&mut [f32])) -> Tensor {
 
 /// Samples for an input `x` whose first axis varies.
 pub fn samples(shape: &[usize]) -> Vec<Sample> {
-    (1..=4).map(|rows| vec![("x", random(100 + rows as u64, &[&[rows], shape].concat()))]).collect()
+    (1..=4)
+        .map(|rows| vec![("x", random(100 + rows as u64, &[&[rows], shape].concat()))])
+        .collect()
 }
 
 pub struct Net {
@@ -47,8 +57,12 @@ impl Net {
     /// Its input has a batch axis before these.
     pub fn new(shape: &[usize]) -> Self {
         let (mut builder, shape) = (Builder::new(), shape.iter().map(|&size| size.into()));
-        let x =
-            builder.input("x", TensorType::new(DType::F32, [Dim::symbol("batch")].into_iter().chain(shape))).unwrap();
+        let x = builder
+            .input(
+                "x",
+                TensorType::new(DType::F32, [Dim::symbol("batch")].into_iter().chain(shape)),
+            )
+            .unwrap();
         Self { builder, x }
     }
 
@@ -85,7 +99,11 @@ impl Net {
     pub fn conv(&mut self, name: &str, x: ValueId, filters: usize) -> ValueId {
         let mut window = Window::default();
         window.padding = Padding::SameUpper;
-        let operands = [x, self.weights(&[filters, self.size(x, |_| 1), 3, 3]), self.weights(&[filters])];
+        let operands = [
+            x,
+            self.weights(&[filters, self.size(x, |_| 1), 3, 3]),
+            self.weights(&[filters]),
+        ];
         self.add(name, Op::Conv(Conv::new(window, 1)), &operands)
     }
 
@@ -104,14 +122,25 @@ impl Net {
 }
 
 pub fn run(graph: &Graph, sample: &Sample) -> Vec<f64> {
-    let inputs: Vec<Value> = sample.iter().map(|(_, tensor)| tensor.clone().into()).collect();
-    Interpreted.load(graph.clone()).unwrap()(&inputs).unwrap()[0].tensor().unwrap().to_floats().unwrap()
+    let inputs: Vec<Value> = sample
+        .iter()
+        .map(|(_, tensor)| tensor.clone().into())
+        .collect();
+    Interpreted.load(graph.clone()).unwrap()(&inputs).unwrap()[0]
+        .tensor()
+        .unwrap()
+        .to_floats()
+        .unwrap()
 }
 
 /// The relative L2 error of the first output, found without the quantizer.
 pub fn error(float: &Graph, quantized: &Graph, samples: &[Sample]) -> f64 {
-    let pairs = samples.iter().flat_map(|sample| run(float, sample).into_iter().zip(run(quantized, sample)));
-    let sums = pairs.fold((0.0, 0.0), |sums, (a, b)| (sums.0 + (a - b) * (a - b), sums.1 + a * a));
+    let pairs = samples
+        .iter()
+        .flat_map(|sample| run(float, sample).into_iter().zip(run(quantized, sample)));
+    let sums = pairs.fold((0.0, 0.0), |sums, (a, b)| {
+        (sums.0 + (a - b) * (a - b), sums.1 + a * a)
+    });
     f64::sqrt(sums.0 / sums.1)
 }
 
@@ -124,24 +153,47 @@ pub struct Quantized {
 /// Also checks what holds of every result: its signature is the same, and its report is true.
 pub fn quantize(float: &Graph, samples: &Vec<Sample>, options: &QuantizeOptions) -> Quantized {
     let quantizer = Quantizer::new(float.clone(), Interpreted).unwrap();
-    let (graph, report) = quantizer.quantize(&quantizer.profile(samples).unwrap(), samples, options).unwrap();
-    assert_eq!((graph.verify(), graph.signature()), (Ok(()), float.signature()));
-    let (error, reported) = (error(float, &graph, samples), report.outputs().next().unwrap().1);
-    assert!((error - reported).abs() < 1e-6, "{error} was reported as {reported}");
-    Quantized { graph, report, error }
+    let (graph, report) = quantizer
+        .quantize(&quantizer.profile(samples).unwrap(), samples, options)
+        .unwrap();
+    assert_eq!(
+        (graph.verify(), graph.signature()),
+        (Ok(()), float.signature())
+    );
+    let (error, reported) = (
+        error(float, &graph, samples),
+        report.outputs().next().unwrap().1,
+    );
+    assert!(
+        (error - reported).abs() < 1e-6,
+        "{error} was reported as {reported}"
+    );
+    Quantized {
+        graph,
+        report,
+        error,
+    }
 }
 
 /// Quantizes with the default options, which must lose under 2%.
 #[track_caller]
 pub fn quantize_well(float: &Graph, samples: &Vec<Sample>) -> Quantized {
     let quantized = quantize(float, samples, &QuantizeOptions::new());
-    assert!(quantized.error < 0.02, "the error is {}:\n{}", quantized.error, quantized.graph);
+    assert!(
+        quantized.error < 0.02,
+        "the error is {}:\n{}",
+        quantized.error,
+        quantized.graph
+    );
     quantized
 }
 
 impl Quantized {
     pub fn node(&self, label: &str) -> NodeId {
-        self.graph.nodes().find(|&node| self.graph.label(node) == Some(label)).expect(label)
+        self.graph
+            .nodes()
+            .find(|&node| self.graph.label(node) == Some(label))
+            .expect(label)
     }
 
     /// For each operand of a node, the integer type that it is read from, or else its own.
@@ -151,26 +203,56 @@ impl Quantized {
             Some((Op::Dequantize(_), from)) => graph.fact(from[0]).dtype().to_string(),
             _ => graph.fact(operand).dtype().to_string(),
         };
-        graph.operands(self.node(label)).iter().map(dtype).collect::<Vec<_>>().join(" ")
+        graph
+            .operands(self.node(label))
+            .iter()
+            .map(dtype)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     /// The scales and the zero points of a node's operand.
     pub fn parameters(&self, label: &str, operand: usize) -> [Vec<f64>; 2] {
-        let (_, from) = self.graph.definition(self.graph.operands(self.node(label))[operand]).unwrap();
-        [1, 2].map(|slot| self.graph.constant(from[slot]).unwrap().load().unwrap().to_floats().unwrap())
+        let (_, from) = self
+            .graph
+            .definition(self.graph.operands(self.node(label))[operand])
+            .unwrap();
+        [1, 2].map(|slot| {
+            self.graph
+                .constant(from[slot])
+                .unwrap()
+                .load()
+                .unwrap()
+                .to_floats()
+                .unwrap()
+        })
     }
 
     pub fn count(&self, kind: &str) -> usize {
-        self.graph.nodes().filter(|&node| self.graph.op(node).name() == kind).count()
+        self.graph
+            .nodes()
+            .filter(|&node| self.graph.op(node).name() == kind)
+            .count()
     }
 
     /// The element type of each constant of this shape.
     pub fn constants(&self, shape: &[usize]) -> Vec<DType> {
-        let constants = self.graph.values().filter_map(|value| self.graph.constant(value));
-        constants.filter(|constant| constant.shape() == shape).map(|constant| constant.dtype()).collect()
+        let constants = self
+            .graph
+            .values()
+            .filter_map(|value| self.graph.constant(value));
+        constants
+            .filter(|constant| constant.shape() == shape)
+            .map(|constant| constant.dtype())
+            .collect()
     }
 
     pub fn outcome(&self, name: &str) -> Outcome {
-        self.report.layers().iter().find(|layer| layer.name() == name).expect(name).outcome()
+        self.report
+            .layers()
+            .iter()
+            .find(|layer| layer.name() == name)
+            .expect(name)
+            .outcome()
     }
 }

@@ -6,17 +6,23 @@ use tindra_quantizer::{Error, Method, Outcome, QuantizeOptions, Quantizer};
 
 use crate::net::{Interpreted, Net, Sample, edited, quantize, random, samples};
 
-/// Two branches lose much of their own result, to a channel that is huge and unused. Only `harmful` matters to the sum.
+/// Two branches lose much of their own result, to a channel that is huge and unused. Only `harmful`
+/// matters to the sum.
 fn uneven() -> Graph {
     let mut net = Net::new(&[8]);
     let first = net.dense("first", net.x, 8);
-    let [harmful, harmless] = [("harmful", 60.0, 1.0), ("harmless", 600.0, 1e-4)].map(|(name, gain, share)| {
-        let gains = net.constant(edited(random(1, &[8]), |gains| gains[0] = gain));
-        let input = net.binary(&format!("{name}.input"), BinaryOp::Mul, first, gains);
-        let quieten = |w: &mut [f32]| w.iter_mut().enumerate().for_each(|(i, w)| *w *= if i < 8 { 0.0 } else { share });
-        let weights = net.constant(edited(random(2, &[8, 8]), quieten));
-        net.product(name, input, weights)
-    });
+    let [harmful, harmless] =
+        [("harmful", 60.0, 1.0), ("harmless", 600.0, 1e-4)].map(|(name, gain, share)| {
+            let gains = net.constant(edited(random(1, &[8]), |gains| gains[0] = gain));
+            let input = net.binary(&format!("{name}.input"), BinaryOp::Mul, first, gains);
+            let quieten = |w: &mut [f32]| {
+                w.iter_mut()
+                    .enumerate()
+                    .for_each(|(i, w)| *w *= if i < 8 { 0.0 } else { share })
+            };
+            let weights = net.constant(edited(random(2, &[8, 8]), quieten));
+            net.product(name, input, weights)
+        });
     let sum = net.binary("sum", BinaryOp::Add, harmful, harmless);
     let y = net.dense("last", sum, 8);
     net.finish(y)
@@ -25,7 +31,11 @@ fn uneven() -> Graph {
 #[test]
 fn the_report_lists_the_layers_that_lose_most_first() {
     let report = quantize(&uneven(), &samples(&[8]), &QuantizeOptions::new()).report;
-    let layers: Vec<_> = report.layers().iter().map(|layer| (layer.name(), layer.error().unwrap() > 0.05)).collect();
+    let layers: Vec<_> = report
+        .layers()
+        .iter()
+        .map(|layer| (layer.name(), layer.error().unwrap() > 0.05))
+        .collect();
     assert_eq!(layers[..2], [("harmless", true), ("harmful", true)]);
     assert!(layers.len() == 4 && !layers[2].1);
 }
@@ -33,10 +43,22 @@ fn the_report_lists_the_layers_that_lose_most_first() {
 #[test]
 fn a_limit_keeps_in_float_only_what_harms_the_output() {
     let in_float = |limit: f64| {
-        let quantized = quantize(&uneven(), &samples(&[8]), &QuantizeOptions::new().with_max_error(limit));
-        assert!(quantized.error <= limit, "{} exceeds {limit}", quantized.error);
+        let quantized = quantize(
+            &uneven(),
+            &samples(&[8]),
+            &QuantizeOptions::new().with_max_error(limit),
+        );
+        assert!(
+            quantized.error <= limit,
+            "{} exceeds {limit}",
+            quantized.error
+        );
         let layers = ["first", "harmful", "harmless", "last"];
-        Vec::from_iter(layers.into_iter().filter(|layer| quantized.outcome(layer) == Outcome::Harmful))
+        Vec::from_iter(
+            layers
+                .into_iter()
+                .filter(|layer| quantized.outcome(layer) == Outcome::Harmful),
+        )
     };
     assert_eq!(in_float(1.0), [""; 0]);
     assert_eq!(in_float(0.02), ["harmful"]);
@@ -51,7 +73,9 @@ fn outliers_are_clipped_only_if_that_helps() {
         let weights = net.constant(edited(random(1, &[32, 4]), |w| w[..4].fill(outlier_weight)));
         let y = net.product("y", net.x, weights);
         let samples = vec![vec![("x", edited(random(2, &[400, 32]), |x| x[0] = 9.0))]];
-        quantize(&net.finish(y), &samples, &QuantizeOptions::new()).report.method()
+        quantize(&net.finish(y), &samples, &QuantizeOptions::new())
+            .report
+            .method()
     };
     assert_ne!(method(0.0), Method::MinMax);
     assert_eq!(method(1.0), Method::MinMax);
@@ -62,14 +86,23 @@ fn biases_cancel_the_drift_of_rounded_weights() {
     let mut net = Net::new(&[16, 4, 4]);
     let y = net.conv("y", net.x, 4);
     // Pixels far from 0, on a grid that quantizing keeps exactly.
-    let bright =
-        |seed| edited(random(seed, &[1, 16, 4, 4]), |x| x.iter_mut().for_each(|x| *x = (245.0 + 10.0 * *x).round()));
-    let [seen, unseen] = [0..4, 4..8].map(|seeds| Vec::from_iter(seeds.map(|seed| vec![("x", bright(seed))])));
+    let bright = |seed| {
+        edited(random(seed, &[1, 16, 4, 4]), |x| {
+            x.iter_mut().for_each(|x| *x = (245.0 + 10.0 * *x).round())
+        })
+    };
+    let [seen, unseen] =
+        [0..4, 4..8].map(|seeds| Vec::from_iter(seeds.map(|seed| vec![("x", bright(seed))])));
     let graph = net.finish(y);
     let [corrected, kept] = [true, false].map(|correct| {
         crate::net::error(
             &graph,
-            &quantize(&graph, &seen, &QuantizeOptions::new().with_bias_correction(correct)).graph,
+            &quantize(
+                &graph,
+                &seen,
+                &QuantizeOptions::new().with_bias_correction(correct),
+            )
+            .graph,
             &unseen,
         )
     });
@@ -78,18 +111,32 @@ fn biases_cancel_the_drift_of_rounded_weights() {
 
 #[test]
 fn without_samples_nothing_is_measured() {
-    let (quantizer, none) = (Quantizer::new(uneven(), Interpreted).unwrap(), Vec::<Sample>::new());
+    let (quantizer, none) = (
+        Quantizer::new(uneven(), Interpreted).unwrap(),
+        Vec::<Sample>::new(),
+    );
     let profile = quantizer.profile(&samples(&[8])).unwrap();
-    let (graph, report) = quantizer.quantize(&profile, &none, &QuantizeOptions::new()).unwrap();
+    let (graph, report) = quantizer
+        .quantize(&profile, &none, &QuantizeOptions::new())
+        .unwrap();
     let measured = quantize(
         &uneven(),
         &samples(&[8]),
-        &QuantizeOptions::new().with_method(Method::MinMax).with_bias_correction(false),
+        &QuantizeOptions::new()
+            .with_method(Method::MinMax)
+            .with_bias_correction(false),
     );
-    assert_eq!((graph.to_string(), report.outputs().count()), (measured.graph.to_string(), 0));
+    assert_eq!(
+        (graph.to_string(), report.outputs().count()),
+        (measured.graph.to_string(), 0)
+    );
     assert!(matches!(
         quantizer.quantize(&profile, &none, &QuantizeOptions::new().with_max_error(0.1)),
         Err(Error::Settings(_))
     ));
-    assert!(quantizer.check_settings(&QuantizeOptions::new().with_max_error(f64::NAN)).is_err());
+    assert!(
+        quantizer
+            .check_settings(&QuantizeOptions::new().with_max_error(f64::NAN))
+            .is_err()
+    );
 }

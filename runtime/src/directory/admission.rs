@@ -1,7 +1,7 @@
 //! Who runs, who waits and who is refused.
 //!
-//! A request runs when the host's limits, its network's limits and its version's slots all have room. After every
-//! change, no waiter could run; so a newcomer that can run passes over nobody.
+//! A request runs when the host's limits, its network's limits and its version's slots all have
+//! room. After every change, no waiter could run; so a newcomer that can run passes over nobody.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -31,12 +31,23 @@ pub(super) struct Load {
 
 impl Load {
     pub(super) fn new(limits: RequestLimits) -> Self {
-        Self { limits, tally: Tally::default(), running: BTreeMap::new() }
+        Self {
+            limits,
+            tally: Tally::default(),
+            running: BTreeMap::new(),
+        }
     }
 
     fn can_run(&self, priority: i32) -> bool {
-        let outranks_one = || self.running.first_key_value().is_some_and(|(&lowest, _)| priority > lowest);
-        self.tally.active.checked_sub(self.limits.max_active).is_none_or(|n| n < self.limits.reserved && outranks_one())
+        let outranks_one = || {
+            self.running
+                .first_key_value()
+                .is_some_and(|(&lowest, _)| priority > lowest)
+        };
+        self.tally
+            .active
+            .checked_sub(self.limits.max_active)
+            .is_none_or(|n| n < self.limits.reserved && outranks_one())
     }
 
     fn can_queue(&self) -> bool {
@@ -56,7 +67,11 @@ impl Load {
         self.tally.active -= 1;
         self.tally.waiting.record(ended.waited);
         self.tally.running.record(ended.ran);
-        self.tally.routes.iter_mut().zip(ended.routes).for_each(|(total, count)| *total += count);
+        self.tally
+            .routes
+            .iter_mut()
+            .zip(ended.routes)
+            .for_each(|(total, count)| *total += count);
     }
 }
 
@@ -76,7 +91,10 @@ pub(crate) struct Ended {
 
 impl Entry {
     fn position(&self, deployment: &Arc<Deployment>) -> usize {
-        let found = self.versions.iter().position(|version| Arc::ptr_eq(&version.deployment, deployment));
+        let found = self
+            .versions
+            .iter()
+            .position(|version| Arc::ptr_eq(&version.deployment, deployment));
         found.expect("a version stays until its accepted requests let go")
     }
 
@@ -88,7 +106,12 @@ impl Entry {
 impl Directory {
     /// Keeps the current version of a network loaded until [`Self::let_go`].
     pub(crate) fn accept(&mut self, id: NetworkId) -> Option<Arc<Deployment>> {
-        let version = self.entries.get_mut(&id).filter(|entry| !entry.removing)?.versions.last_mut()?;
+        let version = self
+            .entries
+            .get_mut(&id)
+            .filter(|entry| !entry.removing)?
+            .versions
+            .last_mut()?;
         version.accepted += 1;
         Some(version.deployment.clone())
     }
@@ -102,18 +125,28 @@ impl Directory {
     }
 
     /// The host's load, and the entry and position of a version that has accepted a request.
-    fn locate(&mut self, id: NetworkId, deployment: &Arc<Deployment>) -> (&mut Load, &mut Entry, usize) {
-        let entry = self.entries.get_mut(&id).expect("a network stays until its accepted requests let go");
+    fn locate(
+        &mut self,
+        id: NetworkId,
+        deployment: &Arc<Deployment>,
+    ) -> (&mut Load, &mut Entry, usize) {
+        let entry = self
+            .entries
+            .get_mut(&id)
+            .expect("a network stays until its accepted requests let go");
         let at = entry.position(deployment);
         (&mut self.load, entry, at)
     }
 
     pub(crate) fn count(&mut self, id: NetworkId, outcome: Outcome) {
         self.load.tally.outcomes[outcome as usize] += 1;
-        self.entries.entry(id).and_modify(|entry| entry.load.tally.outcomes[outcome as usize] += 1);
+        self.entries
+            .entry(id)
+            .and_modify(|entry| entry.load.tally.outcomes[outcome as usize] += 1);
     }
 
-    /// Lets an accepted request run or wait, if there is room. With `overflow`, the queue always has room.
+    /// Lets an accepted request run or wait, if there is room. With `overflow`, the queue always
+    /// has room.
     pub(crate) fn admit(&mut self, request: &Arc<Request>, overflow: bool) -> Admitted {
         let (host, entry, at) = self.locate(request.network, &request.deployment);
         if host.can_run(request.priority) && entry.can_run(&entry.versions[at], request.priority) {
@@ -125,7 +158,9 @@ impl Directory {
         }
         host.tally.queued += 1;
         entry.load.tally.queued += 1;
-        entry.versions[at].waiters.insert(turn(request), request.clone());
+        entry.versions[at]
+            .waiters
+            .insert(turn(request), request.clone());
         self.backlogged.insert(request.network);
         Admitted::Waiting
     }
@@ -159,7 +194,10 @@ impl Directory {
 
     fn dequeue(&mut self, request: &Request) -> Option<Arc<Request>> {
         let entry = self.entries.get_mut(&request.network)?;
-        let waiter = entry.versions.iter_mut().find_map(|version| version.waiters.remove(&turn(request)))?;
+        let waiter = entry
+            .versions
+            .iter_mut()
+            .find_map(|version| version.waiters.remove(&turn(request)))?;
         self.load.tally.queued -= 1;
         entry.load.tally.queued -= 1;
         if entry.load.tally.queued == 0 {
@@ -181,7 +219,10 @@ impl Directory {
         let entries = self.backlogged.iter().map(|id| &self.entries[id]);
         let firsts = entries.flat_map(|entry| {
             entry.versions.iter().filter_map(move |version| {
-                version.waiters.first_key_value().filter(|(_, first)| entry.can_run(version, first.priority))
+                version
+                    .waiters
+                    .first_key_value()
+                    .filter(|(_, first)| entry.can_run(version, first.priority))
             })
         });
         let (_, next) = firsts.min_by_key(|(turn, _)| **turn)?;

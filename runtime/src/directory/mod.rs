@@ -1,7 +1,9 @@
-//! A host's networks by name, and their life cycle. With [`admission`], this is all that is under the host's lock.
+//! A host's networks by name, and their life cycle. With [`admission`], this is all that is under
+//! the host's lock.
 //!
-//! A name is claimed before its network loads, and freed only after its memory is. A request is *accepted* against the
-//! current version of a network, which then stays loaded until that request lets go, whatever happens to the name.
+//! A name is claimed before its network loads, and freed only after its memory is. A request is
+//! *accepted* against the current version of a network, which then stays loaded until that request
+//! lets go, whatever happens to the name.
 
 mod admission;
 
@@ -83,12 +85,20 @@ impl Directory {
     }
 
     pub(crate) fn not_found(&self, name: &str) -> Error {
-        if self.closed { Error::ShutDown } else { Error::NotFound(name.to_owned()) }
+        if self.closed {
+            Error::ShutDown
+        } else {
+            Error::NotFound(name.to_owned())
+        }
     }
 
     /// The network that is serving under `name`.
     pub(crate) fn find(&self, name: &str) -> Result<NetworkId> {
-        self.names.get(name).copied().filter(|&id| self.current(id).is_some()).ok_or_else(|| self.not_found(name))
+        self.names
+            .get(name)
+            .copied()
+            .filter(|&id| self.current(id).is_some())
+            .ok_or_else(|| self.not_found(name))
     }
 
     pub(crate) fn current(&self, id: NetworkId) -> Option<&Arc<Deployment>> {
@@ -96,11 +106,16 @@ impl Directory {
     }
 
     pub(crate) fn serving(&self) -> impl Iterator<Item = (NetworkId, &Arc<str>)> {
-        self.entries.iter().filter(|(_, entry)| entry.current().is_some()).map(|(&id, entry)| (id, &entry.name))
+        self.entries
+            .iter()
+            .filter(|(_, entry)| entry.current().is_some())
+            .map(|(&id, entry)| (id, &entry.name))
     }
 
     pub(crate) fn is_loading(&self, name: &str) -> bool {
-        self.names.get(name).is_some_and(|id| self.entries[id].loading)
+        self.names
+            .get(name)
+            .is_some_and(|id| self.entries[id].loading)
     }
 
     pub(crate) fn contains(&self, id: NetworkId) -> bool {
@@ -117,14 +132,24 @@ impl Directory {
             return Err(Error::ShutDown);
         }
         let mut seen = BTreeSet::new();
-        if let Some(taken) = names.iter().find(|&name| self.names.contains_key(name) || !seen.insert(name)) {
+        if let Some(taken) = names
+            .iter()
+            .find(|&name| self.names.contains_key(name) || !seen.insert(name))
+        {
             return Err(Error::Duplicate(taken.to_string()));
         }
         let claim = |name: &Arc<str>| {
             self.next_id += 1;
             self.names.insert(name.clone(), self.next_id);
             let (name, versions, load) = (name.clone(), Vec::new(), Load::new(RequestLimits::NONE));
-            let entry = Entry { name, loading: true, removing: false, versions, unloading: 0, load };
+            let entry = Entry {
+                name,
+                loading: true,
+                removing: false,
+                versions,
+                unloading: 0,
+                load,
+            };
             self.entries.insert(self.next_id, entry);
             self.next_id
         };
@@ -134,28 +159,47 @@ impl Directory {
     /// Marks the network under `name` as being replaced. Nothing else may be loading for it.
     pub(crate) fn claim_for_replacement(&mut self, name: &str) -> Result<NetworkId> {
         let id = self.find(name)?;
-        self.entries.entry(id).and_modify(|entry| entry.loading = true);
+        self.entries
+            .entry(id)
+            .and_modify(|entry| entry.loading = true);
         Ok(id)
     }
 
-    /// Makes `deployment` the current version of a claimed network, and tells whether that is still serving.
-    pub(crate) fn publish(&mut self, id: NetworkId, deployment: Arc<Deployment>, limits: RequestLimits) -> bool {
-        let Some(entry) = self.entries.get_mut(&id) else { return false };
-        entry.versions.push(Version { deployment, accepted: 0, active: 0, waiters: BTreeMap::new() });
+    /// Makes `deployment` the current version of a claimed network, and tells whether that is still
+    /// serving.
+    pub(crate) fn publish(
+        &mut self,
+        id: NetworkId,
+        deployment: Arc<Deployment>,
+        limits: RequestLimits,
+    ) -> bool {
+        let Some(entry) = self.entries.get_mut(&id) else {
+            return false;
+        };
+        entry.versions.push(Version {
+            deployment,
+            accepted: 0,
+            active: 0,
+            waiters: BTreeMap::new(),
+        });
         entry.load.limits = limits;
         !entry.removing
     }
 
     /// Ends a claim, whether or not anything was published.
     pub(crate) fn end_claim(&mut self, id: NetworkId) {
-        self.entries.entry(id).and_modify(|entry| entry.loading = false);
+        self.entries
+            .entry(id)
+            .and_modify(|entry| entry.loading = false);
         self.sweep(id);
         self.start_waiters();
     }
 
     /// Stops accepting requests for a network. It goes once those that it has accepted let go.
     pub(crate) fn retire(&mut self, id: NetworkId) {
-        self.entries.entry(id).and_modify(|entry| entry.removing = true);
+        self.entries
+            .entry(id)
+            .and_modify(|entry| entry.removing = true);
         self.sweep(id);
     }
 
@@ -166,15 +210,25 @@ impl Directory {
     }
 
     pub(crate) fn unloaded(&mut self, id: NetworkId) {
-        self.entries.entry(id).and_modify(|entry| entry.unloading -= 1);
+        self.entries
+            .entry(id)
+            .and_modify(|entry| entry.unloading -= 1);
         self.sweep(id);
     }
 
     /// Has versions unloaded that nobody needs any more, and frees the name once nothing is left.
     fn sweep(&mut self, id: NetworkId) {
-        let Some(entry) = self.entries.get_mut(&id) else { return };
-        let outdated = entry.versions.len().saturating_sub(usize::from(!entry.removing));
-        for version in entry.versions.extract_if(..outdated, |version| version.accepted == 0) {
+        let Some(entry) = self.entries.get_mut(&id) else {
+            return;
+        };
+        let outdated = entry
+            .versions
+            .len()
+            .saturating_sub(usize::from(!entry.removing));
+        for version in entry
+            .versions
+            .extract_if(..outdated, |version| version.accepted == 0)
+        {
             entry.unloading += 1;
             self.effects.unload.push((id, version.deployment));
         }
@@ -185,7 +239,15 @@ impl Directory {
     }
 
     pub(crate) fn tallies(&self) -> (Tally, BTreeMap<String, Tally>) {
-        let loaded = self.entries.values().filter(|entry| !entry.versions.is_empty());
-        (self.load.tally.clone(), loaded.map(|entry| (entry.name.to_string(), entry.load.tally.clone())).collect())
+        let loaded = self
+            .entries
+            .values()
+            .filter(|entry| !entry.versions.is_empty());
+        (
+            self.load.tally.clone(),
+            loaded
+                .map(|entry| (entry.name.to_string(), entry.load.tally.clone()))
+                .collect(),
+        )
     }
 }

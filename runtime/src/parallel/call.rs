@@ -1,8 +1,9 @@
 //! One call on a parallel device: steps that fail together.
 //!
-//! A step is a run or a copy on one component. It starts when its operands are settled, on the thread that settled the
-//! last, and always settles its own results. The first failure is kept and stops the call's other steps, whose results
-//! then get that failure rather than their own cancellation; so do the results of any call that reads them.
+//! A step is a run or a copy on one component. It starts when its operands are settled, on the
+//! thread that settled the last, and always settles its own results. The first failure is kept and
+//! stops the call's other steps, whose results then get that failure rather than their own
+//! cancellation; so do the results of any call that reads them.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -48,10 +49,16 @@ impl Step {
     /// Takes a value for each result.
     pub(super) fn end(&self, outcome: Result<Vec<Datum>>) {
         match self.call.check().and(outcome) {
-            Ok(values) => self.results.iter().zip(values).for_each(|(part, value)| part.settle(Ok(value))),
+            Ok(values) => self
+                .results
+                .iter()
+                .zip(values)
+                .for_each(|(part, value)| part.settle(Ok(value))),
             Err(error) => {
                 let cause = self.call.fail(error);
-                self.results.iter().for_each(|part| part.settle(Err(cause.clone())));
+                self.results
+                    .iter()
+                    .for_each(|part| part.settle(Err(cause.clone())));
             }
         }
         if let Some(turn) = &self.turn_ended {
@@ -61,9 +68,24 @@ impl Step {
 }
 
 impl Call {
-    pub(super) fn new(queue: Arc<Queue>, number: u64, priority: i32, deadline: Option<Instant>, span: Span) -> Self {
+    pub(super) fn new(
+        queue: Arc<Queue>,
+        number: u64,
+        priority: i32,
+        deadline: Option<Instant>,
+        span: Span,
+    ) -> Self {
         let (stopped, state, changed) = (AtomicBool::new(false), Mutex::default(), Condvar::new());
-        Self { queue, number, priority, deadline, span, stopped, state, changed }
+        Self {
+            queue,
+            number,
+            priority,
+            deadline,
+            span,
+            stopped,
+            state,
+            changed,
+        }
     }
 
     /// Adds a step with this many results, which `start` is given with the values of its operands.
@@ -76,11 +98,24 @@ impl Call {
     ) -> Vec<Part> {
         let (after, turn_ended) = turn.map_or((None, None), |turn| (turn.after, Some(turn.ended)));
         let results: Vec<_> = (0..results).map(|_| Part::awaited()).collect();
-        let (call, step) = (self.clone(), Step { call: self.clone(), results: results.clone(), turn_ended });
+        let (call, step) = (
+            self.clone(),
+            Step {
+                call: self.clone(),
+                results: results.clone(),
+                turn_ended,
+            },
+        );
         when_settled(operands, after, move |values| {
-            call.go_on(move || match step.call.check().and(values.map_err(|cause| step.call.inherit(cause))) {
-                Ok(values) => start(step, values),
-                Err(error) => step.end(Err(error)),
+            call.go_on(move || {
+                match step
+                    .call
+                    .check()
+                    .and(values.map_err(|cause| step.call.inherit(cause)))
+                {
+                    Ok(values) => start(step, values),
+                    Err(error) => step.end(Err(error)),
+                }
             });
         });
         results
@@ -89,7 +124,12 @@ impl Call {
     fn go_on(self: Arc<Self>, next: impl FnOnce() + Send + 'static) {
         let depth = nesting::depth();
         if depth >= DEEPEST_NESTING {
-            return self.queue.host.pool.acquire(self.priority).spawn(move |_| nested(0, next));
+            return self
+                .queue
+                .host
+                .pool
+                .acquire(self.priority)
+                .spawn(move |_| nested(0, next));
         }
         drop(self);
         nested(depth + 1, next);
@@ -104,7 +144,12 @@ impl Call {
         self.queue.host.pool.before_waiting();
         let mut state = lock(&self.state);
         loop {
-            if let Some(answer) = state.answer.take().map(Ok).or_else(|| state.failure.clone().map(Err)) {
+            if let Some(answer) = state
+                .answer
+                .take()
+                .map(Ok)
+                .or_else(|| state.failure.clone().map(Err))
+            {
                 return answer;
             } else if has_passed(self.deadline) {
                 drop(state);
@@ -121,7 +166,11 @@ impl Call {
 
     fn check(&self) -> Result<()> {
         // A failure that came first is kept, so this counts only if the deadline is the reason.
-        if self.is_stopped() { Err(self.fail(Error::Timeout)) } else { Ok(()) }
+        if self.is_stopped() {
+            Err(self.fail(Error::Timeout))
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn on_stop(&self, hook: Box<dyn FnOnce() + Send>) {

@@ -1,7 +1,8 @@
 //! Drives several of a host's devices as one.
 //!
-//! A [`ParallelDevice`]'s tensors have a component on each device, and its operations run on all of them at once. A
-//! call only queues its work and gives handles to the results; [`unpack`](ParallelDevice::unpack) waits for them.
+//! A [`ParallelDevice`]'s tensors have a component on each device, and its operations run on all of
+//! them at once. A call only queues its work and gives handles to the results;
+//! [`unpack`](ParallelDevice::unpack) waits for them.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -48,12 +49,14 @@ use crate::{Error, Host, Result};
 
 /// An ordered list of local or remote devices, which work as one. Clones share its queue.
 ///
-/// Operations run in the order of their calls on every component, on the host's threads if it is local. With 256 calls
-/// unfinished, the next waits for room. A failure stops the other components' share of its call, and is the error of
-/// every tensor that depends on it; other calls go on. Dropping the device neither waits for calls nor stops them.
+/// Operations run in the order of their calls on every component, on the host's threads if it is
+/// local. With 256 calls unfinished, the next waits for room. A failure stops the other components'
+/// share of its call, and is the error of every tensor that depends on it; other calls go on.
+/// Dropping the device neither waits for calls nor stops them.
 ///
-/// A call is refused, and changes nothing, if its operands do not suit it or belong to another parallel device, if the
-/// host has been shut down, or if its timeout passes while it waits for room.
+/// A call is refused, and changes nothing, if its operands do not suit it or belong to another
+/// parallel device, if the host has been shut down, or if its timeout passes while it waits for
+/// room.
 #[derive(Clone)]
 pub struct ParallelDevice {
     /// One for each component.
@@ -64,80 +67,133 @@ pub struct ParallelDevice {
 }
 
 impl ParallelDevice {
-    /// Has a component on each of the host's devices with these names. They go on serving the host's networks.
+    /// Has a component on each of the host's devices with these names. They go on serving the
+    /// host's networks.
     ///
     /// # Errors
     /// If there are no names, or one is unknown or repeated.
     pub fn new(host: &Host, devices: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
-        let (names, mut positions): (Vec<_>, _) = (host.devices().map(|device| device.name()).collect(), Vec::new());
+        let (names, mut positions): (Vec<_>, _) = (
+            host.devices().map(|device| device.name()).collect(),
+            Vec::new(),
+        );
         for name in devices {
             let name = name.as_ref();
-            let unknown = || Error::Settings(format!("there is no device named {name:?}; the host has {names:?}"));
-            let position = names.iter().position(|known| *known == name).ok_or_else(unknown)?;
+            let unknown = || {
+                Error::Settings(format!(
+                    "there is no device named {name:?}; the host has {names:?}"
+                ))
+            };
+            let position = names
+                .iter()
+                .position(|known| *known == name)
+                .ok_or_else(unknown)?;
             if positions.contains(&position) {
                 return Err(Error::Settings(format!("device {name:?} is listed twice")));
             }
             positions.push(position);
         }
         if positions.is_empty() {
-            return Err(Error::Settings("a parallel device needs at least one device".into()));
+            return Err(Error::Settings(
+                "a parallel device needs at least one device".into(),
+            ));
         }
         let caches = positions.iter().map(|_| Cache::default()).collect();
-        Ok(Self { caches, queue: Arc::new(Queue::new(host.shared.clone(), positions)), priority: 0, timeout: None })
+        Ok(Self {
+            caches,
+            queue: Arc::new(Queue::new(host.shared.clone(), positions)),
+            priority: 0,
+            timeout: None,
+        })
     }
 
-    /// A handle whose calls have this priority among the host's requests. They still keep their order.
+    /// A handle whose calls have this priority among the host's requests. They still keep their
+    /// order.
     #[must_use]
     pub fn with_priority(self, priority: i32) -> Self {
         Self { priority, ..self }
     }
 
-    /// A handle whose calls fail with [`Error::Timeout`] if they have not ended this long after they were made.
+    /// A handle whose calls fail with [`Error::Timeout`] if they have not ended this long after
+    /// they were made.
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
+        Self {
+            timeout: Some(timeout),
+            ..self
+        }
     }
 
     /// Its devices, in the order of the components.
     pub fn devices(&self) -> impl ExactSizeIterator<Item = &Arc<dyn Device>> {
-        self.components().map(|component| &self.queue.device(component).device)
+        self.components()
+            .map(|component| &self.queue.device(component).device)
     }
 
     /// Places one plain tensor on each device. They must have one element type.
-    pub fn pack(&self, tensors: impl IntoIterator<Item = impl Into<Operand>>) -> Result<ParallelTensor> {
+    pub fn pack(
+        &self,
+        tensors: impl IntoIterator<Item = impl Into<Operand>>,
+    ) -> Result<ParallelTensor> {
         let plain = |operand: Operand| match operand {
             Operand::Plain(tensor) => Ok(tensor),
-            Operand::Parallel(_) => Err(Error::invalid("a parallel tensor cannot be copied to one device; unpack it")),
+            Operand::Parallel(_) => Err(Error::invalid(
+                "a parallel tensor cannot be copied to one device; unpack it",
+            )),
         };
-        let tensors: Vec<_> = tensors.into_iter().map(|tensor| plain(tensor.into())).collect::<Result<_>>()?;
+        let tensors: Vec<_> = tensors
+            .into_iter()
+            .map(|tensor| plain(tensor.into()))
+            .collect::<Result<_>>()?;
         let (wanted, given) = (self.components().len(), tensors.len());
         if given != wanted {
-            return Err(Error::invalid(format!("pack takes a tensor for each of {wanted} devices, but got {given}")));
+            return Err(Error::invalid(format!(
+                "pack takes a tensor for each of {wanted} devices, but got {given}"
+            )));
         }
         let dtype = tensors[0].dtype();
-        if let Some(other) = tensors.iter().map(Tensor::dtype).find(|&other| other != dtype) {
-            return Err(Error::invalid(format!("pack takes tensors of one element type, but got {dtype} and {other}")));
+        if let Some(other) = tensors
+            .iter()
+            .map(Tensor::dtype)
+            .find(|&other| other != dtype)
+        {
+            return Err(Error::invalid(format!(
+                "pack takes tensors of one element type, but got {dtype} and {other}"
+            )));
         }
         let call = self.call()?;
-        let upload = |(component, tensor)| (TensorType::from(&tensor), call.upload(component, Part::on_host(tensor)));
+        let upload = |(component, tensor)| {
+            (
+                TensorType::from(&tensor),
+                call.upload(component, Part::on_host(tensor)),
+            )
+        };
         Ok(self.tensor(tensors.into_iter().enumerate().map(upload).collect()))
     }
 
-    /// Places the same tensor on each device. A plain operand is sent anew by each call; this sends it once.
+    /// Places the same tensor on each device. A plain operand is sent anew by each call; this sends
+    /// it once.
     pub fn broadcast(&self, tensor: Tensor) -> Result<ParallelTensor> {
         self.pack(self.components().map(|_| &tensor))
     }
 
     /// Each component's position, as an `i64` scalar.
     pub fn indices(&self) -> Result<ParallelTensor> {
-        self.pack(self.components().map(|component| Tensor::scalar(component as i64)))
+        self.pack(
+            self.components()
+                .map(|component| Tensor::scalar(component as i64)),
+        )
     }
 
-    /// Waits for a tensor to be computed, and copies its components to the host. The error is the first cause.
+    /// Waits for a tensor to be computed, and copies its components to the host. The error is the
+    /// first cause.
     pub fn unpack(&self, tensor: &ParallelTensor) -> Result<Vec<Tensor>> {
         self.check_owns(tensor)?;
         let call = self.call()?;
-        let copies = self.components().map(|component| call.download(component, tensor.part(component))).collect();
+        let copies = self
+            .components()
+            .map(|component| call.download(component, tensor.part(component)))
+            .collect();
         let read = |datum| match datum {
             Datum::Host(value) => Ok(value.into_tensor()?),
             Datum::Device(_) => unreachable!("a download ends in host memory"),
@@ -145,7 +201,8 @@ impl ParallelDevice {
         call.wait_for(copies)?.into_iter().map(read).collect()
     }
 
-    /// Waits for every call so far. It gives the first failure since it was last called, whether or not that was read.
+    /// Waits for every call so far. It gives the first failure since it was last called, whether or
+    /// not that was read.
     pub fn synchronize(&self) -> Result<()> {
         self.queue.synchronize(self.deadline())
     }
@@ -173,10 +230,16 @@ impl ParallelDevice {
     }
 
     fn tensor(&self, components: Vec<(TensorType, Part)>) -> ParallelTensor {
-        ParallelTensor { components: components.into(), queue: self.queue.clone() }
+        ParallelTensor {
+            components: components.into(),
+            queue: self.queue.clone(),
+        }
     }
 
-    fn operands(&self, operands: impl IntoIterator<Item = impl Into<Operand>>) -> Result<Vec<Operand>> {
+    fn operands(
+        &self,
+        operands: impl IntoIterator<Item = impl Into<Operand>>,
+    ) -> Result<Vec<Operand>> {
         let checked = |operand| match &operand {
             Operand::Parallel(tensor) => self.check_owns(tensor).map(|()| operand),
             Operand::Plain(_) => Ok(operand),
@@ -187,13 +250,22 @@ impl ParallelDevice {
     fn check_owns(&self, tensor: &ParallelTensor) -> Result<()> {
         match Arc::ptr_eq(&self.queue, &tensor.queue) {
             true => Ok(()),
-            false => Err(Error::invalid("the tensor belongs to another parallel device; unpack it there first")),
+            false => Err(Error::invalid(
+                "the tensor belongs to another parallel device; unpack it there first",
+            )),
         }
     }
 }
 
 impl fmt::Debug for ParallelDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ParallelDevice").field(&self.devices().map(|device| device.name()).collect::<Vec<_>>()).finish()
+        f.debug_tuple("ParallelDevice")
+            .field(
+                &self
+                    .devices()
+                    .map(|device| device.name())
+                    .collect::<Vec<_>>(),
+            )
+            .finish()
     }
 }

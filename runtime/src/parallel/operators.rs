@@ -1,4 +1,5 @@
-//! Single operators and sums. Each becomes a small graph, which stays loaded for the next call like it.
+//! Single operators and sums. Each becomes a small graph, which stays loaded for the next call like
+//! it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -39,12 +40,19 @@ impl Recipe {
                     Known::Type(ty) => builder.input(&format!("operand {index}"), ty.clone()),
                     Known::Value(tensor) => builder.constant(tensor.clone()),
                 };
-                let operands: Vec<_> = operands.iter().enumerate().map(add).collect::<tindra_ir::Result<_>>()?;
-                let node = builder.node(op.clone(), &operands).map_err(|error| error.at(op.name()))?;
+                let operands: Vec<_> = operands
+                    .iter()
+                    .enumerate()
+                    .map(add)
+                    .collect::<tindra_ir::Result<_>>()?;
+                let node = builder
+                    .node(op.clone(), &operands)
+                    .map_err(|error| error.at(op.name()))?;
                 builder.graph().results(node).to_vec()
             }
             Self::Sum(ty, terms) => {
-                // The other terms take the first one's symbols, so that they must have its shape and do not broadcast.
+                // The other terms take the first one's symbols, so that they must have its shape
+                // and do not broadcast.
                 let mut sum = builder.input("component 0", ty.clone())?;
                 let ty = builder.fact(sum).ty().clone();
                 for component in 1..*terms {
@@ -62,8 +70,13 @@ impl Recipe {
 
     fn gives_fixed_shapes(&self) -> bool {
         let is_fixed = |shape: &[Dim]| shape.iter().all(|dim| dim.size().is_some());
-        let outputs =
-            |graph: Graph| graph.signature().outputs().iter().all(|port| port.ty().shape().is_some_and(is_fixed));
+        let outputs = |graph: Graph| {
+            graph
+                .signature()
+                .outputs()
+                .iter()
+                .all(|port| port.ty().shape().is_some_and(is_fixed))
+        };
         self.graph().is_ok_and(outputs)
     }
 }
@@ -95,9 +108,14 @@ impl Cache {
 impl ParallelDevice {
     /// Queues an operator on every component, and gives its results. Plain operands are broadcast.
     ///
-    /// The first call with an operator and operand types waits while that is compiled and loaded. Where the results'
-    /// shapes depend on short plain operands, such as a `Reshape`'s sizes, those are compiled in.
-    pub fn apply(&self, op: Op, operands: impl IntoIterator<Item = impl Into<Operand>>) -> Result<Vec<ParallelTensor>> {
+    /// The first call with an operator and operand types waits while that is compiled and loaded.
+    /// Where the results' shapes depend on short plain operands, such as a `Reshape`'s sizes, those
+    /// are compiled in.
+    pub fn apply(
+        &self,
+        op: Op,
+        operands: impl IntoIterator<Item = impl Into<Operand>>,
+    ) -> Result<Vec<ParallelTensor>> {
         let mut operands = self.operands(operands)?;
         let short = |operand: &Operand| match operand {
             Operand::Plain(tensor) if tensor.len() <= LONGEST_CONSTANT => Some(tensor.clone()),
@@ -113,30 +131,46 @@ impl ParallelDevice {
         let has_constants = operands.iter().any(|operand| short(operand).is_some())
             && !matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Where)
             && !recipe(0, false).gives_fixed_shapes();
-        let programs = self.components().map(|component| self.loaded(component, recipe(component, has_constants)));
+        let programs = self
+            .components()
+            .map(|component| self.loaded(component, recipe(component, has_constants)));
         let programs: Vec<_> = programs.collect::<Result<_>>()?;
         operands.retain(|operand| !has_constants || short(operand).is_none());
         self.run(&programs, &operands)
     }
 
     /// [Applies](Self::apply) an element-wise operator.
-    pub fn binary(&self, op: BinaryOp, a: impl Into<Operand>, b: impl Into<Operand>) -> Result<ParallelTensor> {
+    pub fn binary(
+        &self,
+        op: BinaryOp,
+        a: impl Into<Operand>,
+        b: impl Into<Operand>,
+    ) -> Result<ParallelTensor> {
         Ok(self.apply(Op::Binary(op), [a.into(), b.into()])?.remove(0))
     }
 
     /// Adds up components of one shape, and gives every component the same total.
     ///
-    /// They are added in order on the first device. Terms and total travel directly between devices that reach each
-    /// other, and otherwise through the host.
+    /// They are added in order on the first device. Terms and total travel directly between devices
+    /// that reach each other, and otherwise through the host.
     pub fn sum(&self, tensor: &ParallelTensor) -> Result<ParallelTensor> {
         self.check_owns(tensor)?;
         let types: Vec<_> = tensor.types().cloned().collect();
         if types.len() == 1 {
             return Ok(tensor.clone());
         }
-        let differ = |a: &TensorType, b: &TensorType| a.fixed_shape().zip(b.fixed_shape()).is_some_and(|(a, b)| a != b);
-        if types.iter().any(|ty| ty.shape().is_none() || differ(ty, &types[0])) {
-            return Err(Error::invalid(format!("a sum needs components of one shape and known rank, not {tensor:?}")));
+        let differ = |a: &TensorType, b: &TensorType| {
+            a.fixed_shape()
+                .zip(b.fixed_shape())
+                .is_some_and(|(a, b)| a != b)
+        };
+        if types
+            .iter()
+            .any(|ty| ty.shape().is_none() || differ(ty, &types[0]))
+        {
+            return Err(Error::invalid(format!(
+                "a sum needs components of one shape and known rank, not {tensor:?}"
+            )));
         }
         let adder = self.loaded(0, Recipe::Sum(types[0].clone(), types.len()))?;
         let ty = output_types(&adder.signature, &types)?.remove(0);
@@ -144,18 +178,31 @@ impl ParallelDevice {
         let call = self.call()?;
         let gather = |from| match from {
             0 => tensor.part(0),
-            _ => call.send(from, 0, tensor.part(from)).unwrap_or_else(|| call.download(from, tensor.part(from))),
+            _ => call
+                .send(from, 0, tensor.part(from))
+                .unwrap_or_else(|| call.download(from, tensor.part(from))),
         };
         let terms = self.components().map(gather).collect();
-        let total = call.run(0, adder, terms, self.queue.take_turns(1).remove(0)).remove(0);
+        let total = call
+            .run(0, adder, terms, self.queue.take_turns(1).remove(0))
+            .remove(0);
         let mut on_host = None;
         let mut spread = |to| match to {
             0 => total.clone(),
             _ => call.send(0, to, total.clone()).unwrap_or_else(|| {
-                call.upload(to, on_host.get_or_insert_with(|| call.download(0, total.clone())).clone())
+                call.upload(
+                    to,
+                    on_host
+                        .get_or_insert_with(|| call.download(0, total.clone()))
+                        .clone(),
+                )
             }),
         };
-        Ok(self.tensor(self.components().map(|to| (ty.clone(), spread(to))).collect()))
+        Ok(self.tensor(
+            self.components()
+                .map(|to| (ty.clone(), spread(to)))
+                .collect(),
+        ))
     }
 
     fn loaded(&self, component: usize, recipe: Recipe) -> Result<Arc<Loaded>> {

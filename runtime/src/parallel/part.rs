@@ -8,7 +8,8 @@ use tindra_ir::Tensor;
 use crate::Result;
 use crate::sync::{Mutex, lock};
 
-/// One component of a tensor. It is settled exactly once, with its value or with the reason why it has none.
+/// One component of a tensor. It is settled exactly once, with its value or with the reason why it
+/// has none.
 #[derive(Clone)]
 pub(super) struct Part(Arc<Mutex<State>>);
 
@@ -41,7 +42,9 @@ impl Part {
     }
 
     pub(super) fn on_host(tensor: Tensor) -> Self {
-        Self(Arc::new(Mutex::new(State::Settled(Ok(Datum::Host(tensor.into()))))))
+        Self(Arc::new(Mutex::new(State::Settled(Ok(Datum::Host(
+            tensor.into(),
+        ))))))
     }
 
     /// Whatever waited only for this goes on, on this thread.
@@ -60,7 +63,8 @@ impl Part {
     }
 }
 
-/// Once `parts` and `after` are settled, calls `action` with the values of `parts` or the first of their errors.
+/// Once `parts` and `after` are settled, calls `action` with the values of `parts` or the first of
+/// their errors.
 pub(super) fn when_settled(
     parts: Vec<Part>,
     after: Option<Part>,
@@ -68,7 +72,8 @@ pub(super) fn when_settled(
 ) {
     let awaited: Vec<Part> = parts.iter().cloned().chain(after).collect();
     let action = Box::new(move || action(parts.into_iter().map(|part| part.outcome()).collect()));
-    // The one more is this call's, so that the action cannot start before it has let go of the parts.
+    // The one more is this call's, so that the action cannot start before it has let go of the
+    // parts.
     let waiter = Arc::new(Waiter(Mutex::new((awaited.len() + 1, Some(action)))));
     for part in awaited {
         match &mut *lock(&part.0) {

@@ -14,7 +14,8 @@ use crate::error::{contained, guarded};
 use crate::provision::{compile, supports};
 use crate::{Error, LoadOptions, Result};
 
-/// A graph that is loaded on every component. Clones are cheap; it is unloaded once they and their runs are gone.
+/// A graph that is loaded on every component. Clones are cheap; it is unloaded once they and their
+/// runs are gone.
 #[derive(Clone)]
 pub struct ParallelProgram {
     device: ParallelDevice,
@@ -46,26 +47,35 @@ impl ParallelProgram {
         &self.components[0].signature
     }
 
-    /// Queues a run on every component. Inputs and outputs are in the order of the signature, and each component gives
-    /// the symbols its own sizes. The run has the priority and timeout of the handle that compiled the graph.
-    pub fn run(&self, inputs: impl IntoIterator<Item = impl Into<Operand>>) -> Result<Vec<ParallelTensor>> {
-        self.device.run(&self.components, &self.device.operands(inputs)?)
+    /// Queues a run on every component. Inputs and outputs are in the order of the signature, and
+    /// each component gives the symbols its own sizes. The run has the priority and timeout of the
+    /// handle that compiled the graph.
+    pub fn run(
+        &self,
+        inputs: impl IntoIterator<Item = impl Into<Operand>>,
+    ) -> Result<Vec<ParallelTensor>> {
+        self.device
+            .run(&self.components, &self.device.operands(inputs)?)
     }
 }
 
 impl fmt::Debug for ParallelProgram {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ParallelProgram").field("device", &self.device).finish_non_exhaustive()
+        f.debug_struct("ParallelProgram")
+            .field("device", &self.device)
+            .finish_non_exhaustive()
     }
 }
 
 impl ParallelDevice {
-    /// Compiles a graph once for each backend, and loads all of it on every component, where its weights are reserved.
-    /// Its inputs and outputs must be tensors.
+    /// Compiles a graph once for each backend, and loads all of it on every component, where its
+    /// weights are reserved. Its inputs and outputs must be tensors.
     ///
-    /// Of the options, only [`with_rewrite`](LoadOptions::with_rewrite), [`with_optimize`](LoadOptions::with_optimize),
-    /// [`with_largest_tensor`](LoadOptions::with_largest_tensor) and [`with_sizes`](LoadOptions::with_sizes) apply.
-    /// The sizes are no bound here, but a backend that wants fixed shapes takes no others.
+    /// Of the options, only [`with_rewrite`](LoadOptions::with_rewrite),
+    /// [`with_optimize`](LoadOptions::with_optimize),
+    /// [`with_largest_tensor`](LoadOptions::with_largest_tensor) and
+    /// [`with_sizes`](LoadOptions::with_sizes) apply. The sizes are no bound here, but a backend
+    /// that wants fixed shapes takes no others.
     ///
     /// # Errors
     /// If some device does not run the whole graph, has no room for its weights, or fails.
@@ -74,36 +84,67 @@ impl ParallelDevice {
             Some(rewrite) => (rewrite.0)(graph)?,
             None => graph,
         };
-        let (mut by_backend, mut components, weights) = (HashMap::new(), Vec::new(), graph.constant_bytes());
+        let (mut by_backend, mut components, weights) =
+            (HashMap::new(), Vec::new(), graph.constant_bytes());
         for (component, &device) in self.queue.devices.iter().enumerate() {
-            let reservation = self.queue.host.devices.reserve(device, weights, "the graph")?;
+            let reservation = self
+                .queue
+                .host
+                .devices
+                .reserve(device, weights, "the graph")?;
             let backend = self.queue.device(component).backend.name();
             if !by_backend.contains_key(backend) {
-                by_backend.insert(backend, self.compile_for(component, graph.clone(), options)?);
+                by_backend.insert(
+                    backend,
+                    self.compile_for(component, graph.clone(), options)?,
+                );
             }
             components.push(self.load(component, &by_backend[backend], Some(reservation))?);
         }
-        Ok(ParallelProgram { device: self.clone(), components })
+        Ok(ParallelProgram {
+            device: self.clone(),
+            components,
+        })
     }
 
-    pub(super) fn compile_for(&self, component: usize, graph: Graph, options: &LoadOptions) -> Result<Compiled> {
+    pub(super) fn compile_for(
+        &self,
+        component: usize,
+        graph: Graph,
+        options: &LoadOptions,
+    ) -> Result<Compiled> {
         let (device, signature) = (self.queue.device(component), graph.signature());
-        if let Some(port) =
-            signature.inputs().iter().chain(signature.outputs()).find(|port| port.ty().tensor().is_err())
+        if let Some(port) = signature
+            .inputs()
+            .iter()
+            .chain(signature.outputs())
+            .find(|port| port.ty().tensor().is_err())
         {
             let (name, ty) = (port.name(), port.ty());
-            return Err(Error::Unsupported(format!("{name:?} is {ty}, but a parallel device holds only tensors")));
+            return Err(Error::Unsupported(format!(
+                "{name:?} is {ty}, but a parallel device holds only tensors"
+            )));
         }
         tindra_pool::step_aside();
-        for node in graph.nodes().filter(|&node| !matches!(graph.op(node), Op::Constant(_) | Op::Dims(_))) {
+        for node in graph
+            .nodes()
+            .filter(|&node| !matches!(graph.op(node), Op::Constant(_) | Op::Dims(_)))
+        {
             supports(&*device.backend, &graph, node, &options.sizes).map_err(|reason| {
                 let (name, node) = (device.device.name(), graph.describe(node));
                 Error::Unsupported(format!("device {name:?} cannot run {node}: {reason}"))
             })?;
         }
-        let graph = if device.backend.wants_fixed_shapes() { graph.with_sizes(&options.sizes)? } else { graph };
+        let graph = if device.backend.wants_fixed_shapes() {
+            graph.with_sizes(&options.sizes)?
+        } else {
+            graph
+        };
         let signature = graph.signature().clone();
-        Ok(Compiled { program: compile(&self.queue.host, device, graph, options, &mut Vec::new())?, signature })
+        Ok(Compiled {
+            program: compile(&self.queue.host, device, graph, options, &mut Vec::new())?,
+            signature,
+        })
     }
 
     pub(super) fn load(
@@ -113,37 +154,82 @@ impl ParallelDevice {
         claim: Option<Reservation>,
     ) -> Result<Arc<Loaded>> {
         let device = self.queue.device(component);
-        let instance = guarded(|| device.device.load(&compiled.program)).map_err(|cause| device.error(cause))?;
-        Ok(Arc::new(Loaded { instance, signature: compiled.signature.clone(), _reservation: claim }))
+        let instance = guarded(|| device.device.load(&compiled.program))
+            .map_err(|cause| device.error(cause))?;
+        Ok(Arc::new(Loaded {
+            instance,
+            signature: compiled.signature.clone(),
+            _reservation: claim,
+        }))
     }
 
     /// Queues one program on each component. Nothing is queued unless the operands suit them all.
-    pub(super) fn run(&self, programs: &[Arc<Loaded>], operands: &[Operand]) -> Result<Vec<ParallelTensor>> {
+    pub(super) fn run(
+        &self,
+        programs: &[Arc<Loaded>],
+        operands: &[Operand],
+    ) -> Result<Vec<ParallelTensor>> {
         let typed = programs.iter().enumerate().map(|(component, loaded)| {
-            output_types(&loaded.signature, &operands.iter().map(|operand| operand.ty(component)).collect::<Vec<_>>())
+            output_types(
+                &loaded.signature,
+                &operands
+                    .iter()
+                    .map(|operand| operand.ty(component))
+                    .collect::<Vec<_>>(),
+            )
         });
         let types: Vec<_> = typed.collect::<Result<_>>()?;
         let call = self.call()?;
         let mut results = vec![Vec::new(); types[0].len()];
-        for (component, (turn, types)) in self.queue.take_turns(programs.len()).into_iter().zip(types).enumerate() {
-            let inputs = operands.iter().map(|operand| operand.part(component)).collect();
+        for (component, (turn, types)) in self
+            .queue
+            .take_turns(programs.len())
+            .into_iter()
+            .zip(types)
+            .enumerate()
+        {
+            let inputs = operands
+                .iter()
+                .map(|operand| operand.part(component))
+                .collect();
             let parts = call.run(component, programs[component].clone(), inputs, turn);
-            results.iter_mut().zip(types.into_iter().zip(parts)).for_each(|(result, typed)| result.push(typed));
+            results
+                .iter_mut()
+                .zip(types.into_iter().zip(parts))
+                .for_each(|(result, typed)| result.push(typed));
         }
-        Ok(results.into_iter().map(|components| self.tensor(components)).collect())
+        Ok(results
+            .into_iter()
+            .map(|components| self.tensor(components))
+            .collect())
     }
 }
 
-/// Checks inputs as far as their types are known. The device checks the rest when it has the values.
-pub(super) fn output_types(signature: &Signature, inputs: &[TensorType]) -> Result<Vec<TensorType>> {
+/// Checks inputs as far as their types are known. The device checks the rest when it has the
+/// values.
+pub(super) fn output_types(
+    signature: &Signature,
+    inputs: &[TensorType],
+) -> Result<Vec<TensorType>> {
     let wanted = signature.inputs().len();
     if inputs.len() != wanted {
-        return Err(Error::invalid(format!("the graph takes {wanted} inputs, but was given {}", inputs.len())));
+        return Err(Error::invalid(format!(
+            "the graph takes {wanted} inputs, but was given {}",
+            inputs.len()
+        )));
     }
     let mut sizes = Bindings::new();
-    signature.inputs().iter().zip(inputs).try_for_each(|(port, given)| bind(port, given, &mut sizes))?;
+    signature
+        .inputs()
+        .iter()
+        .zip(inputs)
+        .try_for_each(|(port, given)| bind(port, given, &mut sizes))?;
     let resolve = |_, dim: &Dim| sizes.size(dim).map_or(Dim::UNKNOWN, Dim::from);
-    signature.outputs().iter().map(|port| Ok(port.ty().clone().map_dims(resolve).tensor()?.clone())).collect()
+    signature
+        .outputs()
+        .iter()
+        .map(|port| Ok(port.ty().clone().map_dims(resolve).tensor()?.clone()))
+        .collect()
 }
 
 fn bind(port: &Port, given: &TensorType, sizes: &mut Bindings) -> Result<()> {
@@ -151,7 +237,11 @@ fn bind(port: &Port, given: &TensorType, sizes: &mut Bindings) -> Result<()> {
     let mut agrees = wanted.dtype() == given.dtype();
     if let Some((wanted, given)) = wanted.shape().zip(given.shape()) {
         agrees &= wanted.len() == given.len();
-        for (dim, size) in wanted.iter().zip(given).filter_map(|(dim, size)| Some((dim, size.size()?))) {
+        for (dim, size) in wanted
+            .iter()
+            .zip(given)
+            .filter_map(|(dim, size)| Some((dim, size.size()?)))
+        {
             match (sizes.size(dim), dim.as_symbol()) {
                 (Ok(expected), _) => agrees &= size == expected,
                 (Err(_), Some(symbol)) => sizes.set(symbol, size)?,
@@ -162,6 +252,13 @@ fn bind(port: &Port, given: &TensorType, sizes: &mut Bindings) -> Result<()> {
     if agrees {
         return Ok(());
     }
-    let known = if sizes.iter().next().is_some() { format!(" where {sizes}") } else { String::new() };
-    Err(Error::input(port.name(), format!("is {given}, but the graph takes {wanted}{known}")))
+    let known = if sizes.iter().next().is_some() {
+        format!(" where {sizes}")
+    } else {
+        String::new()
+    };
+    Err(Error::input(
+        port.name(),
+        format!("is {given}, but the graph takes {wanted}{known}"),
+    ))
 }

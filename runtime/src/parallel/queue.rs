@@ -1,4 +1,5 @@
-//! The calls that a parallel device has accepted: how many there may be, and the order of their runs.
+//! The calls that a parallel device has accepted: how many there may be, and the order of their
+//! runs.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -41,8 +42,19 @@ pub(super) struct Turn {
 impl Queue {
     pub(super) fn new(host: Arc<Shared>, devices: Vec<usize>) -> Self {
         let latest_runs = vec![None; devices.len()];
-        let state = State { calls: BTreeMap::new(), next_number: 0, latest_runs, failure: None, watchers: 0 };
-        Self { host, devices, state: Mutex::new(state), call_ended: Condvar::new() }
+        let state = State {
+            calls: BTreeMap::new(),
+            next_number: 0,
+            latest_runs,
+            failure: None,
+            watchers: 0,
+        };
+        Self {
+            host,
+            devices,
+            state: Mutex::new(state),
+            call_ended: Condvar::new(),
+        }
     }
 
     pub(super) fn device(&self, component: usize) -> &HostDevice {
@@ -50,7 +62,11 @@ impl Queue {
     }
 
     /// Waits for room, and accepts a call, which lasts until it is dropped.
-    pub(super) fn accept(self: &Arc<Self>, priority: i32, deadline: Option<Instant>) -> Result<Arc<Call>> {
+    pub(super) fn accept(
+        self: &Arc<Self>,
+        priority: i32,
+        deadline: Option<Instant>,
+    ) -> Result<Arc<Call>> {
         if self.host.directory().is_closed() {
             return Err(Error::ShutDown);
         }
@@ -71,33 +87,54 @@ impl Queue {
         }
     }
 
-    /// The next turn on each of the first components. They are taken together, so calls from several threads have
-    /// the same order everywhere.
+    /// The next turn on each of the first components. They are taken together, so calls from
+    /// several threads have the same order everywhere.
     pub(super) fn take_turns(&self, components: usize) -> Vec<Turn> {
         let next = |latest: &mut Option<Part>| {
             let ended = Part::awaited();
-            Turn { after: latest.replace(ended.clone()), ended }
+            Turn {
+                after: latest.replace(ended.clone()),
+                ended,
+            }
         };
-        lock(&self.state).latest_runs[..components].iter_mut().map(next).collect()
+        lock(&self.state).latest_runs[..components]
+            .iter_mut()
+            .map(next)
+            .collect()
     }
 
     pub(super) fn note_failure(&self, error: &Error) {
-        lock(&self.state).failure.get_or_insert_with(|| error.clone());
+        lock(&self.state)
+            .failure
+            .get_or_insert_with(|| error.clone());
     }
 
     pub(super) fn synchronize(&self, deadline: Option<Instant>) -> Result<()> {
         let later = lock(&self.state).next_number;
-        let mut state = self.wait_until(deadline, |state| state.calls.range(..later).next().is_none())?;
+        let mut state = self.wait_until(deadline, |state| {
+            state.calls.range(..later).next().is_none()
+        })?;
         state.failure.take().map_or(Ok(()), Err)
     }
 
     pub(super) fn cancel(&self) {
-        let calls: Vec<_> = lock(&self.state).calls.values().filter_map(Weak::upgrade).collect();
+        let calls: Vec<_> = lock(&self.state)
+            .calls
+            .values()
+            .filter_map(Weak::upgrade)
+            .collect();
         // Last first, so that stopping one does not start the next.
-        calls.into_iter().rev().for_each(|call| _ = call.fail(Error::Cancelled));
+        calls
+            .into_iter()
+            .rev()
+            .for_each(|call| _ = call.fail(Error::Cancelled));
     }
 
-    fn wait_until(&self, deadline: Option<Instant>, holds: impl Fn(&State) -> bool) -> Result<MutexGuard<'_, State>> {
+    fn wait_until(
+        &self,
+        deadline: Option<Instant>,
+        holds: impl Fn(&State) -> bool,
+    ) -> Result<MutexGuard<'_, State>> {
         let mut state = lock(&self.state);
         if !holds(&state) {
             drop(state);

@@ -8,10 +8,11 @@ use tindra_ir::{DType, Tensor, TensorType};
 use super::part::Part;
 use super::queue::Queue;
 
-/// A tensor with one component on each device of a [`ParallelDevice`](super::ParallelDevice). The components have one
-/// element type, and may differ in shape.
+/// A tensor with one component on each device of a [`ParallelDevice`](super::ParallelDevice). The
+/// components have one element type, and may differ in shape.
 ///
-/// It never changes, and may not have been computed yet. Clones are cheap; dropping the last frees the components.
+/// It never changes, and may not have been computed yet. Clones are cheap; dropping the last frees
+/// the components.
 #[derive(Clone)]
 pub struct ParallelTensor {
     pub(super) components: Arc<[(TensorType, Part)]>,
@@ -24,7 +25,8 @@ impl ParallelTensor {
         self.components[0].0.dtype()
     }
 
-    /// The type of each component. A size that depends on data is [unknown](tindra_ir::Dim::UNKNOWN).
+    /// The type of each component. A size that depends on data is
+    /// [unknown](tindra_ir::Dim::UNKNOWN).
     pub fn types(&self) -> impl ExactSizeIterator<Item = &TensorType> {
         self.components.iter().map(|(ty, _)| ty)
     }

@@ -5,8 +5,9 @@ use crate::{Error, Result};
 
 /// Keeps a value on each component, of one element type for good. Dropping it frees them.
 ///
-/// An assignment that is refused changes nothing. After one that fails on a device, the variable's value is that
-/// failure until it is [assigned](Self::assign) anew, so that a lost update cannot go unnoticed.
+/// An assignment that is refused changes nothing. After one that fails on a device, the variable's
+/// value is that failure until it is [assigned](Self::assign) anew, so that a lost update cannot go
+/// unnoticed.
 #[derive(Debug)]
 pub struct Variable {
     device: ParallelDevice,
@@ -16,7 +17,10 @@ pub struct Variable {
 impl ParallelDevice {
     /// Makes a variable. Its calls have this handle's priority and timeout.
     pub fn variable(&self, initial: impl Into<Operand>) -> Result<Variable> {
-        Ok(Variable { device: self.clone(), value: self.place(initial.into())? })
+        Ok(Variable {
+            device: self.clone(),
+            value: self.place(initial.into())?,
+        })
     }
 
     fn place(&self, operand: Operand) -> Result<ParallelTensor> {

@@ -24,15 +24,28 @@ struct Logical<'a> {
     bytes: usize,
 }
 
-/// Gives each logical device, largest first, the emptiest device that fits and that this plan has not taken.
+/// Gives each logical device, largest first, the emptiest device that fits and that this plan has
+/// not taken.
 ///
-/// The plan fitted when it was made, so this fails only if another network has taken the room since.
-pub(super) fn reserve(devices: &Arc<Devices>, plan: &Plan) -> Result<(Reservation, Vec<Placement>)> {
-    let bytes: Vec<usize> = plan.partitions().iter().map(|partition| bytes_of(partition, plan.slots())).collect();
+/// The plan fitted when it was made, so this fails only if another network has taken the room
+/// since.
+pub(super) fn reserve(
+    devices: &Arc<Devices>,
+    plan: &Plan,
+) -> Result<(Reservation, Vec<Placement>)> {
+    let bytes: Vec<usize> = plan
+        .partitions()
+        .iter()
+        .map(|partition| bytes_of(partition, plan.slots()))
+        .collect();
     let mut logical = BTreeMap::new();
     for (outline, &bytes) in plan.partitions().iter().map(Partition::outline).zip(&bytes) {
         for &id in outline.logical_devices() {
-            let tenant = logical.entry(id).or_insert(Logical { backend: outline.backend(), pinned: None, bytes: 0 });
+            let tenant = logical.entry(id).or_insert(Logical {
+                backend: outline.backend(),
+                pinned: None,
+                bytes: 0,
+            });
             tenant.pinned = tenant.pinned.or(outline.device());
             tenant.bytes = tenant.bytes.saturating_add(bytes);
         }
@@ -53,12 +66,29 @@ pub(super) fn reserve(devices: &Arc<Devices>, plan: &Plan) -> Result<(Reservatio
     let (mut physical, mut claims) = (BTreeMap::new(), Vec::new());
     let mut taken = vec![false; devices.all.len()];
     for ((id, tenant), candidates) in logical.iter().zip(candidates) {
-        let free = |device: usize| devices.all[device].free(reserved[device]).unwrap_or(usize::MAX);
-        let fullness = |&device: &usize| (Reverse(free(device)), reserved[device].bytes, reserved[device].networks);
-        let emptiest = candidates.into_iter().filter(|&device| !taken[device]).min_by_key(fullness);
+        let free = |device: usize| {
+            devices.all[device]
+                .free(reserved[device])
+                .unwrap_or(usize::MAX)
+        };
+        let fullness = |&device: &usize| {
+            (
+                Reverse(free(device)),
+                reserved[device].bytes,
+                reserved[device].networks,
+            )
+        };
+        let emptiest = candidates
+            .into_iter()
+            .filter(|&device| !taken[device])
+            .min_by_key(fullness);
         let Some(device) = emptiest.filter(|&device| free(device) >= tenant.bytes) else {
             let what = format!("logical device {id} of backend {:?}", tenant.backend);
-            return Err(Error::OutOfMemory { what, needed: tenant.bytes, limit: emptiest.map_or(0, free) });
+            return Err(Error::OutOfMemory {
+                what,
+                needed: tenant.bytes,
+                limit: emptiest.map_or(0, free),
+            });
         };
         taken[device] = true;
         physical.insert(*id, device);
@@ -68,14 +98,25 @@ pub(super) fn reserve(devices: &Arc<Devices>, plan: &Plan) -> Result<(Reservatio
     drop(reserved);
 
     let place = |(partition, bytes): (&Partition, usize)| Placement {
-        devices: partition.outline().logical_devices().iter().map(|id| physical[id]).collect(),
+        devices: partition
+            .outline()
+            .logical_devices()
+            .iter()
+            .map(|id| physical[id])
+            .collect(),
         bytes,
     };
-    Ok((reservation, plan.partitions().iter().zip(bytes).map(place).collect()))
+    Ok((
+        reservation,
+        plan.partitions().iter().zip(bytes).map(place).collect(),
+    ))
 }
 
-/// The footprint if it was measured. Otherwise memory is unlimited, and the weights serve to spread networks out.
+/// The footprint if it was measured. Otherwise memory is unlimited, and the weights serve to spread
+/// networks out.
 fn bytes_of(partition: &Partition, slots: Option<usize>) -> usize {
     let (outline, weights) = (partition.outline(), || partition.graph().constant_bytes());
-    outline.footprint().map_or_else(weights, |footprint| footprint.bytes(slots.unwrap_or(1), outline.replication()))
+    outline.footprint().map_or_else(weights, |footprint| {
+        footprint.bytes(slots.unwrap_or(1), outline.replication())
+    })
 }

@@ -11,20 +11,47 @@ use crate::error::guarded;
 use crate::sync::lock;
 use crate::{Error, LoadOptions, Result};
 
-/// The slots with resident transfers, unless set. The partitioner chooses the same in the other cases.
+/// The slots with resident transfers, unless set. The partitioner chooses the same in the other
+/// cases.
 const RESIDENT_SLOTS: usize = 2;
 
 /// Plans for the devices that can be reached, and the memory that they have left.
-pub(super) fn plan(devices: &Devices, threads: usize, graph: Graph, options: &LoadOptions) -> Result<Plan> {
-    let is_known = |name: &str| devices.all.iter().any(|device| device.backend.name() == name);
-    if let Some((name, _)) = options.allowed.iter().chain(&options.denied).find(|(name, _)| !is_known(name)) {
-        return Err(Error::Settings(format!("operators are listed for backend {name:?}, which no device has")));
+pub(super) fn plan(
+    devices: &Devices,
+    threads: usize,
+    graph: Graph,
+    options: &LoadOptions,
+) -> Result<Plan> {
+    let is_known = |name: &str| {
+        devices
+            .all
+            .iter()
+            .any(|device| device.backend.name() == name)
+    };
+    if let Some((name, _)) = options
+        .allowed
+        .iter()
+        .chain(&options.denied)
+        .find(|(name, _)| !is_known(name))
+    {
+        return Err(Error::Settings(format!(
+            "operators are listed for backend {name:?}, which no device has"
+        )));
     }
     let reserved = lock(&devices.reserved).clone();
-    let usable = devices.all.iter().zip(reserved).filter(|(host, _)| !host.is_lost());
+    let usable = devices
+        .all
+        .iter()
+        .zip(reserved)
+        .filter(|(host, _)| !host.is_lost());
     let described = usable.map(|(host, reserved)| {
-        let device = partitioner::DeviceSpec::new(host.device.name(), &describe_backend(host, threads, options));
-        host.free(reserved).into_iter().fold(device, partitioner::DeviceSpec::with_memory)
+        let device = partitioner::DeviceSpec::new(
+            host.device.name(),
+            &describe_backend(host, threads, options),
+        );
+        host.free(reserved)
+            .into_iter()
+            .fold(device, partitioner::DeviceSpec::with_memory)
     });
 
     let mut partitioner = Partitioner::new(described)
@@ -45,10 +72,17 @@ pub(super) fn plan(devices: &Devices, threads: usize, graph: Graph, options: &Lo
     }?)
 }
 
-fn describe_backend(host: &HostDevice, threads: usize, options: &LoadOptions) -> partitioner::BackendSpec {
+fn describe_backend(
+    host: &HostDevice,
+    threads: usize,
+    options: &LoadOptions,
+) -> partitioner::BackendSpec {
     let name = host.backend.name();
-    let capabilities =
-        Arc::new(Asker { backend: host.backend.clone(), threads: Lanes(threads), options: options.clone() });
+    let capabilities = Arc::new(Asker {
+        backend: host.backend.clone(),
+        threads: Lanes(threads),
+        options: options.clone(),
+    });
     let mut backend = partitioner::BackendSpec::new(name).with_capabilities(capabilities);
     if let Some(operators) = options.allowed.get(name) {
         backend = backend.with_allowed(operators);
@@ -59,18 +93,30 @@ fn describe_backend(host: &HostDevice, threads: usize, options: &LoadOptions) ->
     if let Some((operations, bytes)) = host.info.speed() {
         backend = backend.with_speed(operations, bytes);
     }
-    host.info.peer_inputs().into_iter().fold(backend, partitioner::BackendSpec::with_peer_inputs)
+    host.info
+        .peer_inputs()
+        .into_iter()
+        .fold(backend, partitioner::BackendSpec::with_peer_inputs)
 }
 
 /// Whether a backend runs a node, given the sizes that would be set if it wants fixed shapes.
-pub(crate) fn supports(backend: &dyn Backend, graph: &Graph, node: NodeId, sizes: &Bindings) -> Result<(), String> {
+pub(crate) fn supports(
+    backend: &dyn Backend,
+    graph: &Graph,
+    node: NodeId,
+    sizes: &Bindings,
+) -> Result<(), String> {
     guarded(|| Ok(backend.supports(graph, node))).map_err(|error| error.to_string())??;
     if !backend.wants_fixed_shapes() {
         return Ok(());
     }
     let unfixed = |reason: &dyn std::fmt::Display| format!("it needs fixed shapes, but {reason}");
     for &value in graph.operands(node).iter().chain(graph.results(node)) {
-        let ty = graph.fact(value).ty().tensor().map_err(|error| unfixed(&error))?;
+        let ty = graph
+            .fact(value)
+            .ty()
+            .tensor()
+            .map_err(|error| unfixed(&error))?;
         ty.bytes(sizes).map_err(|error| unfixed(&error))?;
     }
     Ok(())
@@ -83,7 +129,8 @@ struct Asker {
     options: LoadOptions,
 }
 
-/// Has the host's number of threads, on which scratch memory depends, but runs everything on the caller.
+/// Has the host's number of threads, on which scratch memory depends, but runs everything on the
+/// caller.
 struct Lanes(usize);
 
 impl Parallel for Lanes {
@@ -91,7 +138,11 @@ impl Parallel for Lanes {
         self.0
     }
 
-    fn for_each(&self, pieces: usize, work: &(dyn Fn(usize, usize) + Sync)) -> tindra_backend::Result<()> {
+    fn for_each(
+        &self,
+        pieces: usize,
+        work: &(dyn Fn(usize, usize) + Sync),
+    ) -> tindra_backend::Result<()> {
         Serial.for_each(pieces, work)
     }
 }
@@ -102,17 +153,35 @@ impl Capabilities for Asker {
     }
 
     fn memory(&self, graph: &Graph, sizes: &Bindings) -> Result<Memory, String> {
-        let options = self.options.for_compiling().with_sizes(sizes.clone()).with_parallel(&self.threads);
+        let options = self
+            .options
+            .for_compiling()
+            .with_sizes(sizes.clone())
+            .with_parallel(&self.threads);
         let memory = guarded(|| match self.backend.wants_fixed_shapes() {
-            true => self.backend.estimate_memory(&graph.with_sizes(sizes)?, &options),
+            true => self
+                .backend
+                .estimate_memory(&graph.with_sizes(sizes)?, &options),
             false => self.backend.estimate_memory(graph, &options),
         });
-        memory.map(|memory| Memory::new(memory.constants(), memory.arena())).map_err(|error| error.to_string())
+        memory
+            .map(|memory| Memory::new(memory.constants(), memory.arena()))
+            .map_err(|error| error.to_string())
     }
 
     fn cost(&self, graph: &Graph, node: NodeId, estimate: Cost) -> Cost {
-        let (operations, bytes) = guarded(|| Ok(self.backend.cost_factors(graph, node))).unwrap_or((1.0, 1.0));
-        let scaled = |plain: f64, factor: f64| if factor.is_finite() && factor >= 0.0 { plain * factor } else { plain };
-        Cost::new(scaled(estimate.operations(), operations), scaled(estimate.bytes(), bytes))
+        let (operations, bytes) =
+            guarded(|| Ok(self.backend.cost_factors(graph, node))).unwrap_or((1.0, 1.0));
+        let scaled = |plain: f64, factor: f64| {
+            if factor.is_finite() && factor >= 0.0 {
+                plain * factor
+            } else {
+                plain
+            }
+        };
+        Cost::new(
+            scaled(estimate.operations(), operations),
+            scaled(estimate.bytes(), bytes),
+        )
     }
 }

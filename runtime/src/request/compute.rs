@@ -39,13 +39,21 @@ impl Requester for Request {
     fn compute(self: Arc<Self>, stage: usize, work: Work) {
         let mut state = lock(&self.state);
         // A submitter inside a run that cannot stop could not be answered on time.
-        let can_return_on_time = self.deadline.is_none() || state.device(&self, stage).info.can_stop();
-        if matches!(state.reply, Reply::Blocking) && state.callers_stage.is_none() && can_return_on_time {
+        let can_return_on_time =
+            self.deadline.is_none() || state.device(&self, stage).info.can_stop();
+        if matches!(state.reply, Reply::Blocking)
+            && state.callers_stage.is_none()
+            && can_return_on_time
+        {
             state.callers_stage = Some(stage);
             state.callers_work = Some(work);
             return self.notify(state);
         }
-        let (threads, span, queued) = (state.threads(), state.span.clone(), take_span(&mut state.queue_span));
+        let (threads, span, queued) = (
+            state.threads(),
+            state.span.clone(),
+            take_span(&mut state.queue_span),
+        );
         drop(state);
         threads.spawn(move |seat| {
             drop(queued);
@@ -53,16 +61,31 @@ impl Requester for Request {
         });
     }
 
-    fn finished(self: Arc<Self>, stage: usize, operands: Operands, result: Result<()>, busy: Option<Duration>) {
+    fn finished(
+        self: Arc<Self>,
+        stage: usize,
+        operands: Operands,
+        result: Result<()>,
+        busy: Option<Duration>,
+    ) {
         self.stage_ended(stage, operands, result, busy);
     }
 }
 
 impl Request {
-    pub(super) fn compute_in(&self, seat: &Seat<'_>, stage: usize, work: Work, request_span: &Span) {
+    pub(super) fn compute_in(
+        &self,
+        seat: &Seat<'_>,
+        stage: usize,
+        work: Work,
+        request_span: &Span,
+    ) {
         let name = self.deployment.stages[stage].outline.name();
         let span = tracing::info_span!(parent: request_span, "partition", name).entered();
-        let observer = self.observer.as_deref().map(|observer| observer as &dyn Observer);
+        let observer = self
+            .observer
+            .as_deref()
+            .map(|observer| observer as &dyn Observer);
         lend(seat, self, &span, observer, work);
     }
 }

@@ -1,4 +1,5 @@
-//! Where a request's values go: from its inputs, between its stages by their routes, and to its outputs.
+//! Where a request's values go: from its inputs, between its stages by their routes, and to its
+//! outputs.
 
 use std::time::Instant;
 
@@ -45,24 +46,32 @@ pub(super) struct Flow<'a> {
 }
 
 impl<'a> Flow<'a> {
-    /// Finds the stages that are needed, gives out the inputs, and launches those stages that wait for no other.
+    /// Finds the stages that are needed, gives out the inputs, and launches those stages that wait
+    /// for no other.
     pub(super) fn begin(&mut self) {
         let deployment = &self.request.deployment;
         for (index, stage) in deployment.stages.iter().enumerate().rev() {
-            let needed = stage.has_effect || stage.outputs.iter().any(|outlet| self.is_needed(outlet));
+            let needed =
+                stage.has_effect || stage.outputs.iter().any(|outlet| self.is_needed(outlet));
             let berth = &mut self.execution.slot[index];
             (berth.needed, berth.missing_inputs) = (needed, stage.awaited);
         }
         for (input, outlet) in deployment.inputs.iter().enumerate() {
             let value = std::mem::replace(&mut self.context.bound_inputs[input], Value::None);
             for reader in &outlet.readers {
-                self.execution.slot[reader.stage].operands.inputs[reader.input] = Datum::Host(value.clone());
+                self.execution.slot[reader.stage].operands.inputs[reader.input] =
+                    Datum::Host(value.clone());
             }
             self.fetch(outlet, &value);
         }
         for (symbol, reader) in &deployment.size_readers {
-            // An empty tensor can always be made; failing that, the stage would refuse the missing input.
-            let carrier = self.context.sizes.get(symbol).and_then(|size| Tensor::zeros(DType::F32, &[0, size]).ok());
+            // An empty tensor can always be made; failing that, the stage would refuse the missing
+            // input.
+            let carrier = self
+                .context
+                .sizes
+                .get(symbol)
+                .and_then(|size| Tensor::zeros(DType::F32, &[0, size]).ok());
             self.execution.slot[reader.stage].operands.inputs[reader.input] =
                 Datum::Host(carrier.map_or(Value::None, Value::from));
         }
@@ -74,16 +83,26 @@ impl<'a> Flow<'a> {
     }
 
     fn is_needed(&self, outlet: &Outlet) -> bool {
-        outlet.results.iter().any(|&result| self.context.wants[result] != Want::Nothing)
+        outlet
+            .results
+            .iter()
+            .any(|&result| self.context.wants[result] != Want::Nothing)
             || self.readers(outlet).next().is_some()
     }
 
     fn is_fetched(&self, outlet: &Outlet) -> bool {
-        outlet.results.iter().any(|&result| self.context.wants[result] == Want::Fetch)
+        outlet
+            .results
+            .iter()
+            .any(|&result| self.context.wants[result] == Want::Fetch)
     }
 
     fn readers(&self, outlet: &Outlet) -> impl Iterator<Item = Reader> {
-        outlet.readers.iter().copied().filter(|reader| self.execution.slot[reader.stage].needed)
+        outlet
+            .readers
+            .iter()
+            .copied()
+            .filter(|reader| self.execution.slot[reader.stage].needed)
     }
 
     fn outlet(&self, origin: Origin) -> &'a Outlet {
@@ -91,24 +110,38 @@ impl<'a> Flow<'a> {
     }
 
     fn device(&self, stage: usize) -> usize {
-        self.request.deployment.site(&self.execution.slot, stage).device
+        self.request
+            .deployment
+            .site(&self.execution.slot, stage)
+            .device
     }
 
     /// The route to a reader, and the device that it must find the value on; `None` for the host.
     fn route(&self, from: usize, reader: Reader) -> (Route, Option<usize>) {
-        let route = self.request.deployment.route(&self.request.host.devices, &self.execution.slot, from, reader.stage);
-        (route, (route != Route::Host).then(|| self.device(reader.stage)))
+        let route = self.request.deployment.route(
+            &self.request.host.devices,
+            &self.execution.slot,
+            from,
+            reader.stage,
+        );
+        (
+            route,
+            (route != Route::Host).then(|| self.device(reader.stage)),
+        )
     }
 
     fn launch(&mut self, index: usize) {
         let (deployment, devices) = (&self.request.deployment, &self.request.host.devices);
         let stage = &deployment.stages[index];
         if !deployment.binds_slots() {
-            self.execution.slot[index].site = devices.choose(stage.sites.iter().map(|site| site.device));
+            self.execution.slot[index].site =
+                devices.choose(stage.sites.iter().map(|site| site.device));
         }
         let mut operands = std::mem::take(&mut self.execution.slot[index].operands);
         for (output, outlet) in stage.outputs.iter().enumerate() {
-            operands.stays[output] = self.readers(outlet).any(|reader| self.route(index, reader).0 != Route::Host);
+            operands.stays[output] = self
+                .readers(outlet)
+                .any(|reader| self.route(index, reader).0 != Route::Host);
             // The last result's memory is offered for reuse, which needs it to have no other owner.
             for &result in outlet.results.iter().rev() {
                 let earlier = std::mem::replace(&mut self.context.outputs[result], Value::None);
@@ -118,7 +151,11 @@ impl<'a> Flow<'a> {
         devices.all[self.device(index)].run_began();
         let berth = &mut self.execution.slot[index];
         berth.launched = Some(Instant::now());
-        self.launches.push(Launch::Stage { stage: index, site: berth.site, operands });
+        self.launches.push(Launch::Stage {
+            stage: index,
+            site: berth.site,
+            operands,
+        });
     }
 
     /// Sends on the outputs of a stage that has succeeded.
@@ -127,7 +164,8 @@ impl<'a> Flow<'a> {
         for output in 0..self.request.deployment.stages[stage].outputs.len() {
             let origin = Origin { stage, output };
             let datum = std::mem::take(&mut self.execution.slot[stage].operands.outputs[output]);
-            // A device may leave in host memory what it was asked to keep. Every reader then takes it from there.
+            // A device may leave in host memory what it was asked to keep. Every reader then takes
+            // it from there.
             self.execution.slot[stage].operands.stays[output] = matches!(datum, Datum::Device(_));
             let Datum::Device(value) = &datum else {
                 self.hand_out(origin, &datum, None);
@@ -135,7 +173,10 @@ impl<'a> Flow<'a> {
                 continue;
             };
             let outlet = self.outlet(origin);
-            let mut places: SmallVec<[_; 4]> = self.readers(outlet).map(|reader| self.route(stage, reader).1).collect();
+            let mut places: SmallVec<[_; 4]> = self
+                .readers(outlet)
+                .map(|reader| self.route(stage, reader).1)
+                .collect();
             places.extend(self.is_fetched(outlet).then_some(None));
             places.sort_unstable();
             places.dedup();
@@ -143,7 +184,12 @@ impl<'a> Flow<'a> {
                 if to == Some(from) {
                     self.hand_out(origin, &datum, to);
                 } else {
-                    self.launches.push(Launch::Copy { origin, value: value.clone(), from, to });
+                    self.launches.push(Launch::Copy {
+                        origin,
+                        value: value.clone(),
+                        from,
+                        to,
+                    });
                 }
             }
         }
@@ -157,7 +203,8 @@ impl<'a> Flow<'a> {
             let (route, wanted) = self.route(origin.stage, reader);
             let berth = &mut self.execution.slot[reader.stage];
             if berth.needed && (wanted == place || !stayed) {
-                self.execution.routes[if place.is_none() { Route::Host } else { route } as usize] += 1;
+                self.execution.routes
+                    [if place.is_none() { Route::Host } else { route } as usize] += 1;
                 berth.operands.inputs[reader.input] = datum.clone();
                 berth.missing_inputs -= 1;
                 if berth.missing_inputs == 0 {

@@ -1,8 +1,9 @@
 //! A request, from submission to its one answer.
 //!
-//! Finishing, cancellation and expiry race to take the context out of the request's state, and whoever gets it answers.
-//! Being answered and letting go are separate: a stopped request is answered at once, and keeps its slot and its place
-//! among the active ones until its devices have returned its buffers.
+//! Finishing, cancellation and expiry race to take the context out of the request's state, and
+//! whoever gets it answers. Being answered and letting go are separate: a stopped request is
+//! answered at once, and keeps its slot and its place among the active ones until its devices have
+//! returned its buffers.
 
 mod compute;
 mod executor;
@@ -64,7 +65,8 @@ struct State {
     has_alarm: bool,
     stop_hooks: Vec<Box<dyn FnOnce() + Send>>,
     execution: Option<Execution>,
-    /// The stage that a blocking submitter has been given, until that ends, and its work until it is picked up.
+    /// The stage that a blocking submitter has been given, until that ends, and its work until it
+    /// is picked up.
     callers_stage: Option<usize>,
     callers_work: Option<Work>,
     span: Span,
@@ -87,14 +89,25 @@ pub(crate) enum Submitted {
 }
 
 impl Request {
-    pub(crate) fn submit(network: &Network, mut context: Context, options: &RunOptions, reply: Reply) -> Submitted {
+    pub(crate) fn submit(
+        network: &Network,
+        mut context: Context,
+        options: &RunOptions,
+        reply: Reply,
+    ) -> Submitted {
         let (host, submitted) = (&network.host, Instant::now());
         let (id, priority) = (host.next_request_id(), options.priority);
         let deployment = match accept(network, &mut context, options) {
             Ok(deployment) => deployment,
-            Err(error) => return Submitted::Refused(Box::new(Completion::new(id, context, Err(error))), reply),
+            Err(error) => {
+                return Submitted::Refused(
+                    Box::new(Completion::new(id, context, Err(error))),
+                    reply,
+                );
+            }
         };
-        let span = tracing::info_span!("request", network = network.name(), id = id.get(), priority);
+        let span =
+            tracing::info_span!("request", network = network.name(), id = id.get(), priority);
         let blocks_for_room = options.wait_for_room && matches!(reply, Reply::Callback(_));
         let needs_alarm = !matches!(reply, Reply::Blocking);
         let state = State {
@@ -131,7 +144,11 @@ impl Request {
                     request.arm();
                 }
                 if admitted == Admitted::Running {
-                    request.start(if blocks_for_room { Instant::now() } else { submitted });
+                    request.start(if blocks_for_room {
+                        Instant::now()
+                    } else {
+                        submitted
+                    });
                 }
             }
             Err(error) => request.refuse(error),
@@ -141,11 +158,16 @@ impl Request {
 
     fn seek_admission(self: &Arc<Self>, wait_for_room: bool, blocks: bool) -> Result<Admitted> {
         let granted = |admitted| Some(admitted).filter(|&admitted| admitted != Admitted::No);
-        if self.deadline.is_some_and(|deadline| deadline <= self.submitted) {
+        if self
+            .deadline
+            .is_some_and(|deadline| deadline <= self.submitted)
+        {
             Err(Error::Timeout)
         } else if blocks {
             self.host
-                .update_when(self.deadline, |directory| granted(directory.admit(self, false)))
+                .update_when(self.deadline, |directory| {
+                    granted(directory.admit(self, false))
+                })
                 .ok_or(Error::Timeout)
         } else {
             granted(self.host.directory().admit(self, wait_for_room)).ok_or(Error::QueueFull)
@@ -165,8 +187,11 @@ impl Request {
     }
 
     fn arm(self: &Arc<Self>) {
-        let Some(deadline) = self.deadline else { return };
-        // Under the lock, so that an alarm is never left behind by a request that has been answered.
+        let Some(deadline) = self.deadline else {
+            return;
+        };
+        // Under the lock, so that an alarm is never left behind by a request that has been
+        // answered.
         let mut state = lock(&self.state);
         if state.context.is_some() {
             let armed = self.host.timer.arm(deadline, self);
@@ -188,7 +213,9 @@ impl Request {
         match self.halt(&Error::Timeout) {
             Some(answer) if matches!(answer.reply, Reply::Callback(_)) => {
                 let request = self.clone();
-                self.host.pool.spawn_blocking(move || request.deliver(answer, Err(Error::Timeout)));
+                self.host
+                    .pool
+                    .spawn_blocking(move || request.deliver(answer, Err(Error::Timeout)));
             }
             Some(answer) => self.deliver(answer, Err(Error::Timeout)),
             None => {}
@@ -214,7 +241,10 @@ impl Request {
         if let Some(deadline) = self.deadline.filter(|_| state.has_alarm) {
             self.host.timer.disarm(deadline, self.id);
         }
-        Some(Answer { context, reply: std::mem::replace(&mut state.reply, Reply::Held) })
+        Some(Answer {
+            context,
+            reply: std::mem::replace(&mut state.reply, Reply::Held),
+        })
     }
 
     /// No lock is held.
@@ -222,8 +252,11 @@ impl Request {
         let completion = Completion::new(self.id, answer.context, result);
         let mut state = lock(&self.state);
         // Dropping these runs other people's code, so it waits until the lock is released.
-        let ended =
-            (take_span(&mut state.queue_span), take_span(&mut state.span), std::mem::take(&mut state.stop_hooks));
+        let ended = (
+            take_span(&mut state.queue_span),
+            take_span(&mut state.span),
+            std::mem::take(&mut state.stop_hooks),
+        );
         if let Reply::Callback(callback) = answer.reply {
             drop(state);
             drop(ended);
@@ -249,14 +282,20 @@ impl Request {
 }
 
 /// Ties a request to the network's current version, if its inputs suit that.
-fn accept(network: &Network, context: &mut Context, options: &RunOptions) -> Result<Arc<Deployment>> {
+fn accept(
+    network: &Network,
+    context: &mut Context,
+    options: &RunOptions,
+) -> Result<Arc<Deployment>> {
     let mut directory = network.host.directory();
     let Some(deployment) = directory.accept(network.id) else {
         directory.count(network.id, Outcome::Refused);
         return Err(directory.not_found(network.name()));
     };
     drop(directory);
-    let bound = context.bind(&deployment.ports, options).and_then(|()| deployment.check_sizes(&context.sizes));
+    let bound = context
+        .bind(&deployment.ports, options)
+        .and_then(|()| deployment.check_sizes(&context.sizes));
     if let Err(error) = bound {
         network.host.update(|directory| {
             directory.count(network.id, Outcome::Invalid);
@@ -267,8 +306,8 @@ fn accept(network: &Network, context: &mut Context, options: &RunOptions) -> Res
     Ok(deployment)
 }
 
-/// A callback may submit a request that is refused at once, whose callback submits the next, and so on without end. So
-/// past a limit the chain goes on from a fresh stack.
+/// A callback may submit a request that is refused at once, whose callback submits the next, and so
+/// on without end. So past a limit the chain goes on from a fresh stack.
 pub(crate) fn call_back(host: &Shared, priority: i32, callback: Callback, completion: Completion) {
     let call = move |depth| {
         // The callback may block, and must then hold nothing but its thread.

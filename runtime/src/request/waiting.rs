@@ -7,7 +7,8 @@ use crate::sync::{has_passed, lock, wait};
 use crate::{Completion, Error};
 
 impl Request {
-    /// Blocks until the answer. A blocking submitter is given stages to compute meanwhile, which spares a wake-up.
+    /// Blocks until the answer. A blocking submitter is given stages to compute meanwhile, which
+    /// spares a wake-up.
     pub(crate) fn wait(&self) -> Completion {
         let mut state = lock(&self.state);
         let mut queued = Some(take_span(&mut state.queue_span).entered());

@@ -3,20 +3,28 @@ use std::collections::BTreeMap;
 use super::Violation;
 use crate::Buffer;
 
-/// Checks that all buffers lie within the arena, and that those alive together share no byte. Returns the peak of
-/// live bytes.
-pub fn packing(buffers: &[Buffer], offsets: &[usize], arena_bytes: usize) -> Result<usize, Violation> {
+/// Checks that all buffers lie within the arena, and that those alive together share no byte.
+/// Returns the peak of live bytes.
+pub fn packing(
+    buffers: &[Buffer],
+    offsets: &[usize],
+    arena_bytes: usize,
+) -> Result<usize, Violation> {
     if buffers.len() != offsets.len() {
         return Err(Violation::Mismatch);
     }
     let mut events = Vec::new();
     for (index, buffer) in buffers.iter().enumerate() {
         if buffer.bytes() > 0 && !buffer.lifetime().is_empty() {
-            events.extend([(buffer.lifetime().start, true, index), (buffer.lifetime().end, false, index)]);
+            events.extend([
+                (buffer.lifetime().start, true, index),
+                (buffer.lifetime().end, false, index),
+            ]);
         }
     }
     events.sort_unstable();
-    // The live buffers by offset. They are disjoint, so only the last to start below a new one's end can reach it.
+    // The live buffers by offset. They are disjoint, so only the last to start below a new one's
+    // end can reach it.
     let mut alive = BTreeMap::new();
     let (mut live, mut peak) = (0, 0);
     for (_, is_birth, index) in events {
@@ -26,7 +34,10 @@ pub fn packing(buffers: &[Buffer], offsets: &[usize], arena_bytes: usize) -> Res
             live -= bytes;
             continue;
         }
-        let end = offset.checked_add(bytes).filter(|&end| end <= arena_bytes).ok_or(Violation::OutOfArena(index))?;
+        let end = offset
+            .checked_add(bytes)
+            .filter(|&end| end <= arena_bytes)
+            .ok_or(Violation::OutOfArena(index))?;
         if let Some((_, &(other_end, other))) = alive.range(..end).next_back()
             && other_end > offset
         {

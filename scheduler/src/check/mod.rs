@@ -1,5 +1,5 @@
-//! Plain checks of orders and plans. They work from the caller's description alone, and share no logic with the code
-//! that they check.
+//! Plain checks of orders and plans. They work from the caller's description alone, and share no
+//! logic with the code that they check.
 
 mod concurrent;
 mod intervals;
@@ -40,8 +40,9 @@ pub fn order(flow: &Dataflow, order: &[StepId]) -> Result<(), Violation> {
     times(flow, order).map(drop)
 }
 
-/// Checks a layout's order, and that under `placed` nothing is overwritten while it is needed. `bytes` gives the
-/// sizes that were bound. Returns the peak of live bytes, from first write to last read, without padding.
+/// Checks a layout's order, and that under `placed` nothing is overwritten while it is needed.
+/// `bytes` gives the sizes that were bound. Returns the peak of live bytes, from first write to
+/// last read, without padding.
 ///
 /// It takes near-linear time, or quadratic time for a concurrent layout.
 pub fn plan(
@@ -53,17 +54,27 @@ pub fn plan(
     let times = times(flow, layout.order())?;
     let owners = owners(flow);
     let mut users = vec![Vec::new(); owners.len()];
-    let uses = flow.reads.pairs().chain(flow.writes.pairs()).map(|(step, &data)| (step, data));
-    uses.chain(flow.scratch.iter().copied()).for_each(|(step, data)| users[owners[data]].push(step));
-    let in_arena = |data: usize| flow.kinds[owners[data]] != Kind::External && !users[owners[data]].is_empty();
+    let uses = flow
+        .reads
+        .pairs()
+        .chain(flow.writes.pairs())
+        .map(|(step, &data)| (step, data));
+    uses.chain(flow.scratch.iter().copied())
+        .for_each(|(step, data)| users[owners[data]].push(step));
+    let in_arena =
+        |data: usize| flow.kinds[owners[data]] != Kind::External && !users[owners[data]].is_empty();
 
-    // A step takes two ticks, so that a result written in place can take over from its operand in between.
+    // A step takes two ticks, so that a result written in place can take over from its operand in
+    // between.
     let mut lifetimes = vec![0..0; owners.len()];
     let mut offsets = vec![0; owners.len()];
     for data in (0..owners.len()).filter(|&data| in_arena(data)) {
         let offset = placed.offset(DataId(data));
-        let sound = |&at: &usize| at % ALIGNMENT == 0 && offset == placed.offset(DataId(owners[data]));
-        offsets[data] = offset.filter(sound).ok_or(Violation::BadOffset(DataId(data)))?;
+        let sound =
+            |&at: &usize| at % ALIGNMENT == 0 && offset == placed.offset(DataId(owners[data]));
+        offsets[data] = offset
+            .filter(sound)
+            .ok_or(Violation::BadOffset(DataId(data)))?;
         let ticks = users[data].iter().map(|&step| 2 * times[step] as u64);
         if let (Some(first), Some(last)) = (ticks.clone().min(), ticks.max()) {
             lifetimes[data] = first..last + 2;
@@ -75,15 +86,23 @@ pub fn plan(
     let offers: std::collections::HashSet<_> = flow.in_place.iter().collect();
     let mut takeovers = Vec::new();
     for result in 0..owners.len() {
-        let Some(DataId(operand)) = layout.overwritten_by(DataId(result)) else { continue };
+        let Some(DataId(operand)) = layout.overwritten_by(DataId(result)) else {
+            continue;
+        };
         let refused = Violation::BadInPlace(DataId(result));
         if !offers.contains(&(result, operand)) || lifetimes[result].is_empty() {
             return Err(refused);
         }
         let (target, tick) = (owners[operand], lifetimes[result].start);
         let step = layout.order()[tick as usize / 2].0;
-        let operands: Vec<_> = flow.reads[step].iter().filter(|&&read| owners[read] == target).collect();
-        if operands != [&operand] || offsets[result] != offsets[target] || lifetimes[target].end != tick + 2 {
+        let operands: Vec<_> = flow.reads[step]
+            .iter()
+            .filter(|&&read| owners[read] == target)
+            .collect();
+        if operands != [&operand]
+            || offsets[result] != offsets[target]
+            || lifetimes[target].end != tick + 2
+        {
             return Err(refused);
         }
         lifetimes[target].end = tick + 1;
@@ -91,7 +110,11 @@ pub fn plan(
         takeovers.push((target, step));
     }
     let sized = |(data, lifetime): (usize, std::ops::Range<u64>)| {
-        let bytes = if lifetime.is_empty() { 0 } else { bytes(DataId(data)) };
+        let bytes = if lifetime.is_empty() {
+            0
+        } else {
+            bytes(DataId(data))
+        };
         Buffer::new(lifetime, bytes)
     };
     let buffers: Vec<Buffer> = lifetimes.into_iter().enumerate().map(sized).collect();
@@ -121,15 +144,24 @@ fn times(flow: &Dataflow, order: &[StepId]) -> Result<Vec<usize>, Violation> {
     }
     let mut times = vec![None; flow.steps().len()];
     for (time, &step) in order.iter().enumerate() {
-        if times.get_mut(step.0).ok_or(Violation::Mismatch)?.replace(time).is_some() {
+        if times
+            .get_mut(step.0)
+            .ok_or(Violation::Mismatch)?
+            .replace(time)
+            .is_some()
+        {
             return Err(Violation::NotListedOnce(step));
         }
     }
-    let listed = flow.steps().map(|step| times[step.0].ok_or(Violation::NotListedOnce(step)));
+    let listed = flow
+        .steps()
+        .map(|step| times[step.0].ok_or(Violation::NotListedOnce(step)));
     let times = listed.collect::<Result<Vec<usize>, _>>()?;
 
     let mut complete_at = vec![None; flow.kinds.len()];
-    flow.writes.pairs().for_each(|(step, &data)| complete_at[data] = complete_at[data].max(Some(times[step])));
+    flow.writes
+        .pairs()
+        .for_each(|(step, &data)| complete_at[data] = complete_at[data].max(Some(times[step])));
     for (data, kind) in flow.kinds.iter().enumerate().rev() {
         if let Kind::Part(whole) = *kind {
             complete_at[whole] = complete_at[whole].max(complete_at[data]);
@@ -140,9 +172,18 @@ fn times(flow: &Dataflow, order: &[StepId]) -> Result<Vec<usize>, Violation> {
             complete_at[data] = complete_at[data].max(complete_at[base]);
         }
     }
-    let early_read = flow.reads.pairs().find(|&(step, &data)| complete_at[data] >= Some(times[step]));
-    let early_start = flow.sequences.iter().find(|&&(earlier, later)| times[earlier] >= times[later]);
-    match early_read.map(|(step, _)| step).or(early_start.map(|&(_, later)| later)) {
+    let early_read = flow
+        .reads
+        .pairs()
+        .find(|&(step, &data)| complete_at[data] >= Some(times[step]));
+    let early_start = flow
+        .sequences
+        .iter()
+        .find(|&&(earlier, later)| times[earlier] >= times[later]);
+    match early_read
+        .map(|(step, _)| step)
+        .or(early_start.map(|&(_, later)| later))
+    {
         Some(step) => Err(Violation::TooEarly(StepId(step))),
         None => Ok(times),
     }

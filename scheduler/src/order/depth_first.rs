@@ -8,11 +8,13 @@ use crate::{Error, StepId};
 
 pub(super) fn left_to_right(dag: &Dag) -> Result<Vec<usize>, Error> {
     // Steps on a cycle may lead to no sink, so every other node is tried too.
-    post_order(&dag.predecessors, sinks(dag).chain(0..dag.nodes())).map_err(|step| Error::Cycle(StepId(step)))
+    post_order(&dag.predecessors, sinks(dag).chain(0..dag.nodes()))
+        .map_err(|step| Error::Cycle(StepId(step)))
 }
 
-/// Visits operands in descending order of the bytes that computing them needs beyond their result, which is optimal
-/// on trees. Shared operands are counted once for each reader, so on other graphs the needs are estimates.
+/// Visits operands in descending order of the bytes that computing them needs beyond their result,
+/// which is optimal on trees. Shared operands are counted once for each reader, so on other graphs
+/// the needs are estimates.
 pub(super) fn hungriest_first(dag: &Dag, topological: &[usize]) -> Vec<usize> {
     let mut surplus = vec![0usize; dag.nodes()];
     let sorted = |nodes: &[usize], surplus: &[usize], into: &mut Vec<usize>| {
@@ -45,7 +47,10 @@ fn sinks(dag: &Dag) -> impl Iterator<Item = usize> {
 }
 
 /// Fails with the lowest node of a cycle, which is a step, as joins are numbered after them.
-fn post_order(predecessors: &Lists<usize>, roots: impl Iterator<Item = usize>) -> Result<Vec<usize>, usize> {
+fn post_order(
+    predecessors: &Lists<usize>,
+    roots: impl Iterator<Item = usize>,
+) -> Result<Vec<usize>, usize> {
     #[derive(Clone, Copy, PartialEq)]
     enum Visit {
         New,
@@ -67,7 +72,11 @@ fn post_order(predecessors: &Lists<usize>, roots: impl Iterator<Item = usize>) -
                     stack.push((operand, predecessors[operand].iter()));
                 }
                 Some((operand, Visit::Open)) => {
-                    let cycle = stack.iter().rev().map(|(node, _)| *node).take_while(|&node| node != operand);
+                    let cycle = stack
+                        .iter()
+                        .rev()
+                        .map(|(node, _)| *node)
+                        .take_while(|&node| node != operand);
                     return Err(cycle.fold(operand, usize::min));
                 }
                 Some((_, Visit::Done)) => {}

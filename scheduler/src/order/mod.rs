@@ -1,6 +1,7 @@
 //! Chooses the order of steps.
 //!
-//! The memory-aware order starts from the best of a few cheap candidates, and then searches exactly around its peak.
+//! The memory-aware order starts from the best of a few cheap candidates, and then searches exactly
+//! around its peak.
 
 mod depth_first;
 mod stretch;
@@ -15,26 +16,35 @@ use crate::{Dataflow, Error, StepId};
 pub enum Strategy {
     /// Depth-first post-order, operands left to right.
     Topological,
-    /// The operand that needs most memory beyond its result goes first; small stretches around the peak are then
-    /// searched exactly. The peak never exceeds the topological one, and is the least possible for up to 12 steps.
-    /// A step that writes nothing directly follows its producer.
+    /// The operand that needs most memory beyond its result goes first; small stretches around the
+    /// peak are then searched exactly. The peak never exceeds the topological one, and is the least
+    /// possible for up to 12 steps. A step that writes nothing directly follows its producer.
     #[default]
     MemoryAware,
 }
 
 impl Dataflow {
-    /// Lists every step once, after all that it waits for. Fails for a cycle, data that is read but never written,
-    /// another dataflow's id, or sizes too large to address.
+    /// Lists every step once, after all that it waits for. Fails for a cycle, data that is read but
+    /// never written, another dataflow's id, or sizes too large to address.
     pub fn order(&self, strategy: Strategy) -> Result<Vec<StepId>, Error> {
         let dag = Dag::new(self)?;
         let mut order = depth_first::left_to_right(&dag)?;
         if strategy == Strategy::MemoryAware {
-            order = memory_aware(&dag, order, dag.with_joins(&self.steps().collect::<Vec<_>>()).ok());
+            order = memory_aware(
+                &dag,
+                order,
+                dag.with_joins(&self.steps().collect::<Vec<_>>()).ok(),
+            );
         }
-        Ok(order.into_iter().filter(|&node| node < dag.steps).map(StepId).collect())
+        Ok(order
+            .into_iter()
+            .filter(|&node| node < dag.steps)
+            .map(StepId)
+            .collect())
     }
 
-    /// The most nominal bytes live at once under `order`, without padding. Fails as [`layout`](Self::layout) does.
+    /// The most nominal bytes live at once under `order`, without padding. Fails as
+    /// [`layout`](Self::layout) does.
     pub fn peak_bytes(&self, order: &[StepId]) -> Result<usize, Error> {
         let dag = Dag::new(self)?;
         Ok(usage::peak(&dag, &dag.with_joins(order)?))
@@ -52,14 +62,23 @@ fn memory_aware(dag: &Dag, topological: Vec<usize>, as_added: Option<Vec<usize>>
         }
     }
     let mut searched = best.clone();
-    if stretch::lower_peak(dag, &mut searched) < peak { hoist_resultless(dag, &searched) } else { best }
+    if stretch::lower_peak(dag, &mut searched) < peak {
+        hoist_resultless(dag, &searched)
+    } else {
+        best
+    }
 }
 
 /// Runs each node without a result as soon as it can, which can only shorten lifetimes.
 fn hoist_resultless(dag: &Dag, order: &[usize]) -> Vec<usize> {
-    let mut waiting: Vec<usize> = (0..dag.nodes()).map(|node| dag.predecessors[node].len()).collect();
+    let mut waiting: Vec<usize> = (0..dag.nodes())
+        .map(|node| dag.predecessors[node].len())
+        .collect();
     let mut hoisted = Vec::with_capacity(order.len());
-    for &node in order.iter().filter(|&&node| !dag.resultless[node] || dag.predecessors[node].is_empty()) {
+    for &node in order
+        .iter()
+        .filter(|&&node| !dag.resultless[node] || dag.predecessors[node].is_empty())
+    {
         let mut next = hoisted.len();
         hoisted.push(node);
         while let Some(&done) = hoisted.get(next) {

@@ -1,4 +1,5 @@
-//! Live bytes, as nodes are run and taken back. They depend on which nodes have run, but not on their order.
+//! Live bytes, as nodes are run and taken back. They depend on which nodes have run, but not on
+//! their order.
 
 use crate::dag::Dag;
 
@@ -18,25 +19,42 @@ pub(super) struct Effect {
 
 impl<'a> Usage<'a> {
     pub fn new(dag: &'a Dag) -> Self {
-        Self { dag, finished: vec![0; dag.bytes.len()], live: 0 }
+        Self {
+            dag,
+            finished: vec![0; dag.bytes.len()],
+            live: 0,
+        }
     }
 
     pub fn effect(&self, node: usize) -> Effect {
         let dag = self.dag;
-        let dies = |root: usize| self.finished[root] + 1 == dag.users[root].len() && !dag.kept[root];
+        let dies =
+            |root: usize| self.finished[root] + 1 == dag.users[root].len() && !dag.kept[root];
         let (mut born, mut freed) = (0, 0);
         for &root in &dag.touches[node] {
-            born += if self.finished[root] == 0 { dag.bytes[root] } else { 0 };
+            born += if self.finished[root] == 0 {
+                dag.bytes[root]
+            } else {
+                0
+            };
             freed += if dies(root) { dag.bytes[root] } else { 0 };
         }
-        let shared: usize = dag.granted(node, dies).map(|offer| dag.bytes[offer.target]).sum();
-        Effect { during: self.live + born - shared, after: self.live + born - freed }
+        let shared: usize = dag
+            .granted(node, dies)
+            .map(|offer| dag.bytes[offer.target])
+            .sum();
+        Effect {
+            during: self.live + born - shared,
+            after: self.live + born - freed,
+        }
     }
 
     /// Returns the live bytes while `node` runs.
     pub fn run(&mut self, node: usize) -> usize {
         let effect = self.effect(node);
-        self.dag.touches[node].iter().for_each(|&root| self.finished[root] += 1);
+        self.dag.touches[node]
+            .iter()
+            .for_each(|&root| self.finished[root] += 1);
         self.live = effect.after;
         effect.during
     }

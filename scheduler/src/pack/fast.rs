@@ -1,6 +1,8 @@
-//! The fast default: a few greedy passes, which stop once one comes close to the peak of live bytes.
+//! The fast default: a few greedy passes, which stop once one comes close to the peak of live
+//! bytes.
 //!
-//! After each pass, the buffers that stuck out move to the front of the order, since they are the hard ones to place.
+//! After each pass, the buffers that stuck out move to the front of the order, since they are the
+//! hard ones to place.
 
 use std::cmp::Reverse;
 
@@ -13,7 +15,8 @@ use crate::Error;
 /// The most passes from each starting order.
 const PASSES: usize = 8;
 
-/// Where very many buffers live together a pass is dear, so all passes together may look at about this many pairs.
+/// Where very many buffers live together a pass is dear, so all passes together may look at about
+/// this many pairs.
 const MOST_LOOKS: usize = 4_000_000;
 
 #[derive(Clone, Copy)]
@@ -40,7 +43,12 @@ pub(crate) struct Workspace {
 impl Workspace {
     /// Returns `count` zeroed sizes to fill in.
     pub fn reset(&mut self, count: usize) -> &mut [usize] {
-        for list in [&mut self.sizes, &mut self.offsets, &mut self.order, &mut self.next_order] {
+        for list in [
+            &mut self.sizes,
+            &mut self.offsets,
+            &mut self.order,
+            &mut self.next_order,
+        ] {
             list.clear();
             list.resize(count, 0);
         }
@@ -86,14 +94,18 @@ impl Workspace {
             self.lower_bound = self.lower_bound.max(live);
         }
         let Some(neighbours) = &lifetimes.neighbours else {
-            self.arena_bytes = self.free_list.place(&lifetimes.events, &self.sizes, &mut self.offsets);
+            self.arena_bytes =
+                self.free_list
+                    .place(&lifetimes.events, &self.sizes, &mut self.offsets);
             return;
         };
 
         self.arena_bytes = usize::MAX;
         let good_enough = self.lower_bound + self.lower_bound / 100;
         if !lifetimes.tuned.is_empty() {
-            let arena = self.greedy.place(neighbours, &self.sizes, &lifetimes.tuned, Fit::Lowest);
+            let arena = self
+                .greedy
+                .place(neighbours, &self.sizes, &lifetimes.tuned, Fit::Lowest);
             self.keep_if_smaller(arena);
         }
         let both_ends = Fit::NearestEnd(self.lower_bound);
@@ -121,11 +133,18 @@ impl Workspace {
         }
     }
 
-    /// Spends up to `work` on bringing the arena that [`place`](Self::place) found down to `target`.
+    /// Spends up to `work` on bringing the arena that [`place`](Self::place) found down to
+    /// `target`.
     pub fn search(&mut self, lifetimes: &Lifetimes, target: usize, work: u64) {
         let target = target.max(self.lower_bound);
         if work > 0 && self.arena_bytes > target && lifetimes.neighbours.is_some() {
-            let arena = search::pack(lifetimes.spans(), &self.sizes, target, work, &mut self.greedy.offsets);
+            let arena = search::pack(
+                lifetimes.spans(),
+                &self.sizes,
+                target,
+                work,
+                &mut self.greedy.offsets,
+            );
             self.keep_if_smaller(arena);
         }
     }
@@ -139,20 +158,33 @@ impl Workspace {
 
     fn sort(&mut self, lifetimes: &Lifetimes, start: Start) {
         let (spans, sizes) = (lifetimes.spans(), &self.sizes);
-        self.order.iter_mut().enumerate().for_each(|(index, buffer)| *buffer = index);
+        self.order
+            .iter_mut()
+            .enumerate()
+            .for_each(|(index, buffer)| *buffer = index);
         match start {
-            Start::Largest => self.order.sort_unstable_by_key(|&b| (Reverse(sizes[b]), spans[b].start, b)),
-            Start::Earliest => self.order.sort_unstable_by_key(|&b| (spans[b].start, Reverse(spans[b].end), b)),
-            Start::Latest => self.order.sort_unstable_by_key(|&b| (Reverse(spans[b].end), spans[b].start, b)),
-            Start::Longest => self.order.sort_unstable_by_key(|&b| (Reverse((spans[b].len(), sizes[b])), b)),
+            Start::Largest => self
+                .order
+                .sort_unstable_by_key(|&b| (Reverse(sizes[b]), spans[b].start, b)),
+            Start::Earliest => self
+                .order
+                .sort_unstable_by_key(|&b| (spans[b].start, Reverse(spans[b].end), b)),
+            Start::Latest => self
+                .order
+                .sort_unstable_by_key(|&b| (Reverse(spans[b].end), spans[b].start, b)),
+            Start::Longest => self
+                .order
+                .sort_unstable_by_key(|&b| (Reverse((spans[b].len(), sizes[b])), b)),
         }
     }
 
     fn promote_above(&mut self, limit: usize) {
-        let sticks_out = |buffer: &&usize| self.greedy.offsets[**buffer] + self.sizes[**buffer] > limit;
+        let sticks_out =
+            |buffer: &&usize| self.greedy.offsets[**buffer] + self.sizes[**buffer] > limit;
         self.next_order.clear();
         self.next_order.extend(self.order.iter().filter(sticks_out));
-        self.next_order.extend(self.order.iter().filter(|buffer| !sticks_out(buffer)));
+        self.next_order
+            .extend(self.order.iter().filter(|buffer| !sticks_out(buffer)));
         std::mem::swap(&mut self.order, &mut self.next_order);
     }
 }

@@ -1,9 +1,10 @@
-//! Placement in linear time, for when thousands of buffers are alive at once: it replays their births and deaths
-//! against a heap with size classes and coalescing.
+//! Placement in linear time, for when thousands of buffers are alive at once: it replays their
+//! births and deaths against a heap with size classes and coalescing.
 
 use super::lifetimes::Event;
 
-/// How many free blocks of a buffer's own class to try before taking one of a larger class, which always fits.
+/// How many free blocks of a buffer's own class to try before taking one of a larger class, which
+/// always fits.
 const TRIES: usize = 8;
 const CLASSES: usize = usize::BITS as usize;
 
@@ -41,7 +42,9 @@ impl FreeList {
         self.top = None;
         for &event in events {
             match event {
-                Event::Birth(buffer) | Event::Death(buffer) if sizes[buffer] == 0 => offsets[buffer] = 0,
+                Event::Birth(buffer) | Event::Death(buffer) if sizes[buffer] == 0 => {
+                    offsets[buffer] = 0
+                }
                 Event::Birth(buffer) => {
                     self.block_of[buffer] = self.allocate(sizes[buffer]);
                     offsets[buffer] = self.blocks[self.block_of[buffer]].offset;
@@ -53,23 +56,42 @@ impl FreeList {
     }
 
     fn end(&self) -> usize {
-        self.top.map_or(0, |top| self.blocks[top].offset + self.blocks[top].size)
+        self.top
+            .map_or(0, |top| self.blocks[top].offset + self.blocks[top].size)
     }
 
     fn allocate(&mut self, size: usize) -> usize {
         let class = size.ilog2() as usize;
-        let alike = std::iter::successors(self.newest[class], |&block| self.blocks[block].older).take(TRIES);
-        let found = alike.filter(|&block| self.blocks[block].size >= size).min_by_key(|&block| self.blocks[block].size);
+        let alike = std::iter::successors(self.newest[class], |&block| self.blocks[block].older)
+            .take(TRIES);
+        let found = alike
+            .filter(|&block| self.blocks[block].size >= size)
+            .min_by_key(|&block| self.blocks[block].size);
         let found = found.or_else(|| self.newest[class + 1..].iter().find_map(|&block| block));
         // A free block at the top can grow to any size.
         let Some(block) = found.or(self.top.filter(|&top| self.blocks[top].free)) else {
-            return self.insert(Block { offset: self.end(), size, below: self.top, ..Block::default() });
+            return self.insert(Block {
+                offset: self.end(),
+                size,
+                below: self.top,
+                ..Block::default()
+            });
         };
         self.unlist(block);
-        let Block { offset, size: available, above, .. } = self.blocks[block];
+        let Block {
+            offset,
+            size: available,
+            above,
+            ..
+        } = self.blocks[block];
         self.blocks[block].size = size;
         if available > size {
-            let rest = Block { offset: offset + size, size: available - size, below: Some(block), ..Block::default() };
+            let rest = Block {
+                offset: offset + size,
+                size: available - size,
+                below: Some(block),
+                ..Block::default()
+            };
             let rest = self.insert(Block { above, ..rest });
             self.list(rest);
         }
@@ -77,11 +99,17 @@ impl FreeList {
     }
 
     fn release(&mut self, mut block: usize) {
-        if let Some(above) = self.blocks[block].above.filter(|&above| self.blocks[above].free) {
+        if let Some(above) = self.blocks[block]
+            .above
+            .filter(|&above| self.blocks[above].free)
+        {
             self.unlist(above);
             self.absorb(block, above);
         }
-        if let Some(below) = self.blocks[block].below.filter(|&below| self.blocks[below].free) {
+        if let Some(below) = self.blocks[block]
+            .below
+            .filter(|&below| self.blocks[below].free)
+        {
             self.unlist(below);
             self.absorb(below, block);
             block = below;
@@ -114,14 +142,21 @@ impl FreeList {
 
     fn list(&mut self, block: usize) {
         let older = self.newest[self.blocks[block].size.ilog2() as usize].replace(block);
-        self.blocks[block] = Block { free: true, newer: None, older, ..self.blocks[block] };
+        self.blocks[block] = Block {
+            free: true,
+            newer: None,
+            older,
+            ..self.blocks[block]
+        };
         if let Some(older) = older {
             self.blocks[older].newer = Some(block);
         }
     }
 
     fn unlist(&mut self, block: usize) {
-        let Block { size, newer, older, .. } = self.blocks[block];
+        let Block {
+            size, newer, older, ..
+        } = self.blocks[block];
         self.blocks[block].free = false;
         match newer {
             Some(newer) => self.blocks[newer].older = older,

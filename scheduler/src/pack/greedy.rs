@@ -1,4 +1,5 @@
-//! One pass of placement: each buffer in turn takes a gap among those already placed that live with it.
+//! One pass of placement: each buffer in turn takes a gap among those already placed that live with
+//! it.
 
 use crate::lists::Lists;
 
@@ -27,22 +28,32 @@ impl Greedy {
     }
 
     /// Returns the size of the arena.
-    pub fn place(&mut self, neighbours: &Lists<u32>, sizes: &[usize], order: &[usize], fit: Fit) -> usize {
+    pub fn place(
+        &mut self,
+        neighbours: &Lists<u32>,
+        sizes: &[usize],
+        order: &[usize],
+        fit: Fit,
+    ) -> usize {
         self.offsets.fill(UNPLACED);
         let mut arena = 0;
         for &buffer in order {
             let size = sizes[buffer];
             self.taken.clear();
             if size > 0 {
-                let others =
-                    neighbours[buffer].iter().map(|&other| (self.offsets[other as usize], sizes[other as usize]));
+                let others = neighbours[buffer]
+                    .iter()
+                    .map(|&other| (self.offsets[other as usize], sizes[other as usize]));
                 let placed = others.filter(|&(offset, size)| offset != UNPLACED && size > 0);
-                self.taken.extend(placed.map(|(offset, size)| (offset, offset + size)));
+                self.taken
+                    .extend(placed.map(|(offset, size)| (offset, offset + size)));
                 self.taken.sort_unstable_by_key(|&(start, _)| start);
             }
             let lowest = self.lowest_gap(size);
             let offset = match fit {
-                Fit::NearestEnd(top) => self.highest_gap(size, top).filter(|&high| top - size - high < lowest),
+                Fit::NearestEnd(top) => self
+                    .highest_gap(size, top)
+                    .filter(|&high| top - size - high < lowest),
                 Fit::Lowest => None,
             };
             self.offsets[buffer] = offset.unwrap_or(lowest);

@@ -6,12 +6,13 @@ use super::{Buffer, Workspace};
 use crate::Error;
 use crate::lists::Lists;
 
-/// Pairs of buffers alive together are listed only up to this many, so that time and memory stay linear.
+/// Pairs of buffers alive together are listed only up to this many, so that time and memory stay
+/// linear.
 const BASE_PAIRS: usize = 250_000;
 const PAIRS_PER_BUFFER: usize = 24;
 
-/// The search that tuning may add where the heuristics are more than 2% off: about ten milliseconds, which can get
-/// somewhere with up to so many buffers.
+/// The search that tuning may add where the heuristics are more than 2% off: about ten
+/// milliseconds, which can get somewhere with up to so many buffers.
 const TUNING_WORK: u64 = 4_000_000;
 const MOST_SEARCHED: usize = 1000;
 
@@ -36,18 +37,30 @@ pub(crate) struct Lifetimes {
 impl Lifetimes {
     pub fn new(spans: Vec<Range<usize>>) -> Self {
         let ends = spans.iter().enumerate();
-        let ends =
-            ends.flat_map(|(buffer, span)| [(span.start, Event::Birth(buffer)), (span.end, Event::Death(buffer))]);
+        let ends = ends.flat_map(|(buffer, span)| {
+            [
+                (span.start, Event::Birth(buffer)),
+                (span.end, Event::Death(buffer)),
+            ]
+        });
         let mut timed: Vec<_> = ends.collect();
         timed.sort_unstable();
         let events: Vec<Event> = timed.into_iter().map(|(_, event)| event).collect();
         let neighbours = neighbours(&events);
-        Self { spans, events, neighbours, tuned: Vec::new() }
+        Self {
+            spans,
+            events,
+            neighbours,
+            tuned: Vec::new(),
+        }
     }
 
     /// Numbers the distinct times from 0. An empty lifetime is put after all others.
     pub fn of(buffers: &[Buffer]) -> Result<Self, Error> {
-        if let Some(index) = buffers.iter().position(|buffer| buffer.lifetime.end < buffer.lifetime.start) {
+        if let Some(index) = buffers
+            .iter()
+            .position(|buffer| buffer.lifetime.end < buffer.lifetime.start)
+        {
             return Err(Error::BackwardLifetime(index));
         }
         // Two buffers are alive together exactly if they both are when one of them starts.
@@ -70,14 +83,18 @@ impl Lifetimes {
         &self.spans
     }
 
-    /// Finds a good order of placement for these sizes. Other sizes of the same network usually suit it too, and are
-    /// then placed in one pass.
+    /// Finds a good order of placement for these sizes. Other sizes of the same network usually
+    /// suit it too, and are then placed in one pass.
     pub fn tune(&mut self, sizes: &[usize], alignment: usize) {
         let mut workspace = Workspace::default();
         workspace.reset(sizes.len()).copy_from_slice(sizes);
         if self.neighbours.is_some() && workspace.place(self, alignment).is_ok() {
             if sizes.len() <= MOST_SEARCHED {
-                workspace.search(self, workspace.lower_bound() + workspace.lower_bound() / 50, TUNING_WORK);
+                workspace.search(
+                    self,
+                    workspace.lower_bound() + workspace.lower_bound() / 50,
+                    TUNING_WORK,
+                );
             }
             let mut order: Vec<usize> = (0..sizes.len()).collect();
             // Lowest fit in this order gives each buffer at most its present offset.
@@ -102,5 +119,10 @@ fn neighbours(events: &[Event]) -> Option<Lists<u32>> {
             }
         }
     }
-    Some(Lists::group(count, pairs.iter().flat_map(|&(a, b)| [(a as usize, b), (b as usize, a)])))
+    Some(Lists::group(
+        count,
+        pairs
+            .iter()
+            .flat_map(|&(a, b)| [(a as usize, b), (b as usize, a)]),
+    ))
 }

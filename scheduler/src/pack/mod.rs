@@ -22,7 +22,8 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// A buffer that lives from `lifetime.start` until just before `lifetime.end`, in any unit of time.
+    /// A buffer that lives from `lifetime.start` until just before `lifetime.end`, in any unit of
+    /// time.
     pub fn new(lifetime: Range<u64>, bytes: usize) -> Self {
         Self { lifetime, bytes }
     }
@@ -66,7 +67,11 @@ pub struct Packing {
 
 impl Default for Packer {
     fn default() -> Self {
-        Self { alignment: ALIGNMENT, effort: 0, target: 0 }
+        Self {
+            alignment: ALIGNMENT,
+            effort: 0,
+            target: 0,
+        }
     }
 }
 
@@ -83,24 +88,26 @@ impl Packer {
         self
     }
 
-    /// Where the heuristics fall short of the peak of live bytes, searches for a smaller arena. Effort counts work, not
-    /// time, so results repeat; a unit is a million inner-loop iterations, or a few milliseconds. The default is 0.
-    /// There is no search where thousands of buffers are alive at once.
+    /// Where the heuristics fall short of the peak of live bytes, searches for a smaller arena.
+    /// Effort counts work, not time, so results repeat; a unit is a million inner-loop iterations,
+    /// or a few milliseconds. The default is 0. There is no search where thousands of buffers are
+    /// alive at once.
     #[must_use]
     pub fn with_effort(mut self, units: u32) -> Self {
         self.effort = units;
         self
     }
 
-    /// Aims the search at an arena of this size, and ends it there. By default it aims at the peak of live bytes.
+    /// Aims the search at an arena of this size, and ends it there. By default it aims at the peak
+    /// of live bytes.
     #[must_use]
     pub fn with_target(mut self, arena_bytes: usize) -> Self {
         self.target = arena_bytes;
         self
     }
 
-    /// Gives each buffer an offset. Fails if the alignment is no power of two, a lifetime runs backwards, or the sizes
-    /// are too large to address.
+    /// Gives each buffer an offset. Fails if the alignment is no power of two, a lifetime runs
+    /// backwards, or the sizes are too large to address.
     pub fn pack(&self, buffers: &[Buffer]) -> Result<Packing, Error> {
         if !self.alignment.is_power_of_two() {
             return Err(Error::BadAlignment(self.alignment));
@@ -108,7 +115,11 @@ impl Packer {
         let lifetimes = Lifetimes::of(buffers)?;
         let mut workspace = Workspace::default();
         for (size, buffer) in workspace.reset(buffers.len()).iter_mut().zip(buffers) {
-            *size = if buffer.lifetime.is_empty() { 0 } else { buffer.bytes };
+            *size = if buffer.lifetime.is_empty() {
+                0
+            } else {
+                buffer.bytes
+            };
         }
         workspace.place(&lifetimes, self.alignment)?;
         workspace.search(&lifetimes, self.target, u64::from(self.effort) * 1_000_000);
@@ -140,7 +151,10 @@ impl Packing {
 /// Once the total is known to be addressable, no sum of sizes or of two offsets can overflow.
 pub(crate) fn check_total(mut sizes: impl Iterator<Item = usize>) -> Result<(), Error> {
     let total = sizes.try_fold(0usize, usize::checked_add);
-    total.filter(|&total| isize::try_from(total).is_ok()).map(drop).ok_or(Error::TooLarge)
+    total
+        .filter(|&total| isize::try_from(total).is_ok())
+        .map(drop)
+        .ok_or(Error::TooLarge)
 }
 
 /// A well-mixed hash (SplitMix64), for choices that must look random and yet repeat.

@@ -1,7 +1,7 @@
 //! Spends a budget of work on a smaller arena.
 //!
-//! A buffer that lives with all the others can go to the bottom, and what remains often falls apart in time. Each such
-//! piece is packed alone, and the work goes to whichever is tallest.
+//! A buffer that lives with all the others can go to the bottom, and what remains often falls apart
+//! in time. Each such piece is packed alone, and the work goes to whichever is tallest.
 
 use std::ops::Range;
 
@@ -16,7 +16,11 @@ pub(super) fn pack(
     offsets: &mut [usize],
 ) -> usize {
     offsets.fill(0);
-    let unit = sizes.iter().copied().fold(0, greatest_common_divisor).max(1);
+    let unit = sizes
+        .iter()
+        .copied()
+        .fold(0, greatest_common_divisor)
+        .max(1);
     target -= target % unit;
     let mut pieces = split(spans, sizes, offsets);
     while let Some(piece) = pieces.iter_mut().max_by_key(|piece| piece.top())
@@ -25,13 +29,23 @@ pub(super) fn pack(
     {
         work = work.saturating_sub(piece.improve(&mut target, unit, work) + pieces.len() as u64);
     }
-    pieces.iter().flat_map(Piece::offsets).for_each(|(buffer, offset)| offsets[buffer] = offset);
-    offsets.iter().zip(sizes).map(|(offset, size)| offset + size).max().unwrap_or(0)
+    pieces
+        .iter()
+        .flat_map(Piece::offsets)
+        .for_each(|(buffer, offset)| offsets[buffer] = offset);
+    offsets
+        .iter()
+        .zip(sizes)
+        .map(|(offset, size)| offset + size)
+        .max()
+        .unwrap_or(0)
 }
 
 /// Gives an offset to each buffer that can go to the bottom, and returns the rest in pieces.
 fn split(spans: &[Range<usize>], sizes: &[usize], offsets: &mut [usize]) -> Vec<Piece> {
-    let mut all: Vec<usize> = (0..sizes.len()).filter(|&buffer| sizes[buffer] > 0).collect();
+    let mut all: Vec<usize> = (0..sizes.len())
+        .filter(|&buffer| sizes[buffer] > 0)
+        .collect();
     all.sort_by_key(|&buffer| spans[buffer].start);
     let (mut pending, mut pieces) = (vec![(all, 0)], Vec::new());
     while let Some((buffers, base)) = pending.pop() {
@@ -43,9 +57,15 @@ fn split(spans: &[Range<usize>], sizes: &[usize], offsets: &mut [usize]) -> Vec<
                 linked.push(buffer);
             }
             let last_birth = linked.last().map_or(0, |&buffer| spans[buffer].start);
-            let first_death = linked.iter().map(|&buffer| spans[buffer].end).min().unwrap_or(0);
+            let first_death = linked
+                .iter()
+                .map(|&buffer| spans[buffer].end)
+                .min()
+                .unwrap_or(0);
             let mut raised = base;
-            for buffer in linked.extract_if(.., |&mut b| spans[b].start < first_death && spans[b].end > last_birth) {
+            for buffer in linked.extract_if(.., |&mut b| {
+                spans[b].start < first_death && spans[b].end > last_birth
+            }) {
                 offsets[buffer] = raised;
                 raised += sizes[buffer];
             }

@@ -1,9 +1,10 @@
 //! An exact search for a packing within a given capacity, which builds it from the bottom up.
 //!
-//! Any packing can be let down until each buffer rests on the ground or on another, so only such packings are tried.
-//! A decision takes a buffer at the lowest level still open, and either puts it there or rules that out. A branch is given
-//! up when, at some time, the buffers still to place cannot be stacked from their lowest offsets within the capacity.
-//! Those times gain weight, and later attempts decide around them first.
+//! Any packing can be let down until each buffer rests on the ground or on another, so only such
+//! packings are tried. A decision takes a buffer at the lowest level still open, and either puts it
+//! there or rules that out. A branch is given up when, at some time, the buffers still to place
+//! cannot be stacked from their lowest offsets within the capacity. Those times gain weight, and
+//! later attempts decide around them first.
 
 use std::ops::Range;
 
@@ -73,7 +74,9 @@ impl Skyline {
         let times = spans.iter().map(|span| span.end).max().unwrap_or(0);
         let mut neighbours = vec![Vec::new(); spans.len()];
         for (buffer, span) in spans.iter().enumerate() {
-            for other in (buffer + 1..spans.len()).take_while(|&other| spans[other].start < span.end) {
+            for other in
+                (buffer + 1..spans.len()).take_while(|&other| spans[other].start < span.end)
+            {
                 neighbours[buffer].push(other);
                 neighbours[other].push(buffer);
             }
@@ -111,8 +114,8 @@ impl Skyline {
         self.work
     }
 
-    /// Lets the `foundation` down in order, and searches for the rest until `failures` branches have failed or `work`
-    /// is spent. `seed` varies the choices.
+    /// Lets the `foundation` down in order, and searches for the rest until `failures` branches
+    /// have failed or `work` is spent. `seed` varies the choices.
     pub fn attempt(
         &mut self,
         capacity: usize,
@@ -132,7 +135,10 @@ impl Skyline {
         let mut decisions: Vec<Decision> = Vec::new();
         let mut scope = 0..self.spans.len();
         loop {
-            let Some(group) = self.group(scope).or_else(|| self.group(0..self.spans.len())) else {
+            let Some(group) = self
+                .group(scope)
+                .or_else(|| self.group(0..self.spans.len()))
+            else {
                 return Outcome::Packed;
             };
             if self.work > work {
@@ -140,7 +146,11 @@ impl Skyline {
             }
             if self.is_feasible(&group, capacity) {
                 let buffer = self.choose(capacity);
-                decisions.push(Decision { buffer, group: group.clone(), trail_length: self.trail.len() });
+                decisions.push(Decision {
+                    buffer,
+                    group: group.clone(),
+                    trail_length: self.trail.len(),
+                });
                 self.place(buffer);
                 scope = group;
                 continue;
@@ -163,57 +173,103 @@ impl Skyline {
     }
 
     fn shuffle(&mut self, seed: u64) {
-        let unit = |salt: usize| (scramble(scramble(seed) ^ salt as u64) >> 40) as f32 / (1 << 24) as f32;
+        let unit =
+            |salt: usize| (scramble(scramble(seed) ^ salt as u64) >> 40) as f32 / (1 << 24) as f32;
         let (by_size, noise) = (1.5 * unit(usize::MAX), 3.0 * unit(usize::MAX - 1));
         for (buffer, preference) in self.preference.iter_mut().enumerate() {
-            *preference =
-                log2(self.spans[buffer].len()) + by_size * log2(self.sizes[buffer]) + 1.5 * noise * unit(buffer);
+            *preference = log2(self.spans[buffer].len())
+                + by_size * log2(self.sizes[buffer])
+                + 1.5 * noise * unit(buffer);
         }
-        self.weights.iter_mut().for_each(|weight| *weight = 1.0 + (*weight - 1.0) * WEIGHT_DECAY);
-        self.by_snugness = if unit(usize::MAX - 4) < 0.7 { 3.0 * unit(usize::MAX - 3) } else { 0.0 };
+        self.weights
+            .iter_mut()
+            .for_each(|weight| *weight = 1.0 + (*weight - 1.0) * WEIGHT_DECAY);
+        self.by_snugness = if unit(usize::MAX - 4) < 0.7 {
+            3.0 * unit(usize::MAX - 3)
+        } else {
+            0.0
+        };
         self.heeds_weights = unit(usize::MAX - 2) < 0.5;
     }
 
-    /// Of the runs of unplaced buffers in `scope` that are linked by living together, the one that failed most.
+    /// Of the runs of unplaced buffers in `scope` that are linked by living together, the one that
+    /// failed most.
     fn group(&self, scope: Range<usize>) -> Option<Range<usize>> {
-        let mut unplaced = scope.filter(|&buffer| !self.states[buffer].placed).peekable();
+        let mut unplaced = scope
+            .filter(|&buffer| !self.states[buffer].placed)
+            .peekable();
         let groups = std::iter::from_fn(|| {
             let first = unplaced.next()?;
             let (mut last, mut end) = (first, self.spans[first].end);
             while let Some(buffer) = unplaced.next_if(|&buffer| self.spans[buffer].start < end) {
                 (last, end) = (buffer, end.max(self.spans[buffer].end));
             }
-            Some((first..last + 1, self.weights[self.spans[first].start..end].iter().copied().fold(0.0, f32::max)))
+            Some((
+                first..last + 1,
+                self.weights[self.spans[first].start..end]
+                    .iter()
+                    .copied()
+                    .fold(0.0, f32::max),
+            ))
         });
-        groups.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(group, _)| group)
+        groups
+            .max_by(|a, b| a.1.total_cmp(&b.1))
+            .map(|(group, _)| group)
     }
 
     fn set(&mut self, buffer: usize, state: State) {
-        self.trail.push((buffer, std::mem::replace(&mut self.states[buffer], state)));
+        self.trail
+            .push((buffer, std::mem::replace(&mut self.states[buffer], state)));
     }
 
     fn place(&mut self, buffer: usize) {
         let top = self.states[buffer].support + self.sizes[buffer];
-        self.set(buffer, State { placed: true, ..self.states[buffer] });
+        self.set(
+            buffer,
+            State {
+                placed: true,
+                ..self.states[buffer]
+            },
+        );
         for index in 0..self.neighbours[buffer].len() {
             let other = self.neighbours[buffer][index];
             let state = self.states[other];
             if !state.placed && state.support < top {
-                self.set(other, State { support: top, ..state });
+                self.set(
+                    other,
+                    State {
+                        support: top,
+                        ..state
+                    },
+                );
             }
         }
     }
 
     fn rule_out(&mut self, buffer: usize) {
         let state = self.states[buffer];
-        self.set(buffer, State { least: state.support + 1, ..state });
+        self.set(
+            buffer,
+            State {
+                least: state.support + 1,
+                ..state
+            },
+        );
     }
 
     /// Lifts each buffer that does not rest to the lowest top that could come to bear it.
     fn lift(&mut self, group: &Range<usize>) -> bool {
-        let top = |states: &[State], sizes: &[usize], buffer: usize| states[buffer].low() + sizes[buffer];
-        let resting = group.clone().filter(|&buffer| !self.states[buffer].placed && self.states[buffer].rests());
-        let Some(lowest_top) = resting.map(|buffer| top(&self.states, &self.sizes, buffer)).min() else { return false };
+        let top =
+            |states: &[State], sizes: &[usize], buffer: usize| states[buffer].low() + sizes[buffer];
+        let resting = group
+            .clone()
+            .filter(|&buffer| !self.states[buffer].placed && self.states[buffer].rests());
+        let Some(lowest_top) = resting
+            .map(|buffer| top(&self.states, &self.sizes, buffer))
+            .min()
+        else {
+            return false;
+        };
         for buffer in group.clone() {
             let state = self.states[buffer];
             if state.placed || state.rests() {
@@ -221,16 +277,26 @@ impl Skyline {
             }
             self.work += 2 * self.neighbours[buffer].len() as u64;
             let (mut bearer, mut headroom) = (usize::MAX, usize::MAX);
-            for &other in self.neighbours[buffer].iter().filter(|&&other| !self.states[other].placed) {
+            for &other in self.neighbours[buffer]
+                .iter()
+                .filter(|&&other| !self.states[other].placed)
+            {
                 bearer = bearer.min(top(&self.states, &self.sizes, other));
                 headroom = headroom.min(self.states[other].low());
             }
-            // If nothing else can use the place that was ruled out, it could drop there: that branch covered it.
+            // If nothing else can use the place that was ruled out, it could drop there: that
+            // branch covered it.
             if headroom >= state.support + self.sizes[buffer] {
                 return false;
             }
             if bearer.max(lowest_top) > state.least {
-                self.set(buffer, State { least: bearer.max(lowest_top), ..state });
+                self.set(
+                    buffer,
+                    State {
+                        least: bearer.max(lowest_top),
+                        ..state
+                    },
+                );
             }
         }
         true
@@ -242,9 +308,15 @@ impl Skyline {
         }
         self.open.clear();
         let unplaced = group.clone().filter(|&buffer| !self.states[buffer].placed);
-        self.open.extend(unplaced.map(|buffer| (self.states[buffer].low(), buffer)));
+        self.open
+            .extend(unplaced.map(|buffer| (self.states[buffer].low(), buffer)));
         self.open.sort_unstable();
-        let end = self.open.iter().map(|&(_, buffer)| self.spans[buffer].end).max().unwrap_or(0);
+        let end = self
+            .open
+            .iter()
+            .map(|&(_, buffer)| self.spans[buffer].end)
+            .max()
+            .unwrap_or(0);
         let times = self.spans[group.start].start..end;
         self.heights[times.clone()].fill(0);
         self.choices[times.clone()].fill(0);
@@ -252,40 +324,68 @@ impl Skyline {
         for &(low, buffer) in &self.open {
             let (span, size) = (&self.spans[buffer], self.sizes[buffer]);
             self.work += 16 + span.len() as u64;
-            self.heights[span.clone()].iter_mut().for_each(|height| *height = low.max(*height) + size);
+            self.heights[span.clone()]
+                .iter_mut()
+                .for_each(|height| *height = low.max(*height) + size);
         }
-        let overfull = times.clone().filter(|&time| self.heights[time] > capacity).count();
+        let overfull = times
+            .clone()
+            .filter(|&time| self.heights[time] > capacity)
+            .count();
         for time in times.filter(|&time| self.heights[time] > capacity) {
             self.weights[time] += 1.0 / overfull as f32;
         }
         overfull == 0
     }
 
-    /// At the lowest level, finds the time with the fewest ways to go on for its weight, and picks a buffer there.
+    /// At the lowest level, finds the time with the fewest ways to go on for its weight, and picks
+    /// a buffer there.
     fn choose(&mut self, capacity: usize) -> usize {
         let (spans, choices) = (&self.spans, &mut self.choices);
         let lowest = self.open.first().map_or(0, |&(low, _)| low);
         let level = self.open.iter().take_while(|&&(low, _)| low == lowest);
-        let candidates = level.map(|&(_, buffer)| buffer).filter(|&buffer| self.states[buffer].rests());
+        let candidates = level
+            .map(|&(_, buffer)| buffer)
+            .filter(|&buffer| self.states[buffer].rests());
         for buffer in candidates.clone() {
-            choices[spans[buffer].clone()].iter_mut().for_each(|count| *count += 1);
+            choices[spans[buffer].clone()]
+                .iter_mut()
+                .for_each(|count| *count += 1);
         }
         let urgency = |time: usize| {
             let slack = (capacity - self.heights[time]) as f32 / capacity as f32;
             let ways = choices[time] as f32 + if slack > 0.0 { 1.0 + 10.0 * slack } else { 0.0 };
-            (if self.heeds_weights { self.weights[time] } else { 1.0 }) / ways
+            (if self.heeds_weights {
+                self.weights[time]
+            } else {
+                1.0
+            }) / ways
         };
-        let start = candidates.clone().map(|buffer| spans[buffer].start).min().unwrap_or(0);
-        let end = candidates.clone().map(|buffer| spans[buffer].end).max().unwrap_or(0);
+        let start = candidates
+            .clone()
+            .map(|buffer| spans[buffer].start)
+            .min()
+            .unwrap_or(0);
+        let end = candidates
+            .clone()
+            .map(|buffer| spans[buffer].end)
+            .max()
+            .unwrap_or(0);
         let times = (start..end).filter(|&time| choices[time] > 0);
-        let time = times.map(|time| (urgency(time), time)).max_by(|a, b| a.0.total_cmp(&b.0)).map_or(0, |best| best.1);
-        // A side is snug if it meets a wall, and more so if the buffer's top is level with the wall's.
+        let time = times
+            .map(|time| (urgency(time), time))
+            .max_by(|a, b| a.0.total_cmp(&b.0))
+            .map_or(0, |best| best.1);
+        // A side is snug if it meets a wall, and more so if the buffer's top is level with the
+        // wall's.
         let snugness = |top: usize, beside: usize| {
             let level = &self.open[self.open.partition_point(|&(low, _)| low < top)..];
             let mut level = level.iter().take_while(|&&(low, _)| low == top);
             match choices.get(beside) {
                 Some(1..) if (start..end).contains(&beside) => 0.0,
-                _ if top == capacity || level.any(|&(_, other)| spans[other].contains(&beside)) => 2.0,
+                _ if top == capacity || level.any(|&(_, other)| spans[other].contains(&beside)) => {
+                    2.0
+                }
                 _ => 1.0,
             }
         };
@@ -295,11 +395,15 @@ impl Skyline {
             (self.preference[buffer] + self.by_snugness * snug, buffer)
         };
         let there = candidates.filter(|&buffer| spans[buffer].contains(&time));
-        there.map(promise).max_by(|a, b| a.0.total_cmp(&b.0)).map_or(0, |best| best.1)
+        there
+            .map(promise)
+            .max_by(|a, b| a.0.total_cmp(&b.0))
+            .map_or(0, |best| best.1)
     }
 }
 
-/// Exact at powers of two and linear between them. Unlike the library's logarithm, it is the same on every platform.
+/// Exact at powers of two and linear between them. Unlike the library's logarithm, it is the same
+/// on every platform.
 fn log2(number: usize) -> f32 {
     let whole = number.ilog2();
     whole as f32 + number as f32 / (1usize << whole) as f32 - 1.0

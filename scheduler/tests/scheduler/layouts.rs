@@ -10,7 +10,9 @@ fn as_added(flow: &Dataflow) -> Layout {
 
 fn bound(flow: &Dataflow, layout: &Layout) -> Offsets {
     let mut offsets = Offsets::new();
-    layout.bind(|data| flow.nominal_bytes(data), &mut offsets).unwrap();
+    layout
+        .bind(|data| flow.nominal_bytes(data), &mut offsets)
+        .unwrap();
     check::plan(flow, layout, &offsets, |data| flow.nominal_bytes(data)).unwrap();
     offsets
 }
@@ -45,7 +47,10 @@ fn in_place_waits_for_readers_of_views() {
             flow.step([view], []);
         }
         flow.allow_in_place(y, x);
-        assert_eq!(as_added(&flow).overwritten_by(y), (!late_reader).then_some(x));
+        assert_eq!(
+            as_added(&flow).overwritten_by(y),
+            (!late_reader).then_some(x)
+        );
     }
 }
 
@@ -83,7 +88,10 @@ fn parts_share_their_whole_and_its_reader_waits_for_all() {
     let order = flow.order(Strategy::MemoryAware).unwrap();
     assert_eq!(order, [first, second, reader]);
     let offsets = bound(&flow, &flow.layout(&order).unwrap());
-    assert_eq!([left, right, scratch].map(|data| offsets.offset(data)), [Some(0), Some(0), Some(256)]);
+    assert_eq!(
+        [left, right, scratch].map(|data| offsets.offset(data)),
+        [Some(0), Some(0), Some(256)]
+    );
 }
 
 #[test]
@@ -101,8 +109,14 @@ fn overlapping_branches_share_nothing_but_successive_blocks_do() {
         flow.step(ends, [stem]);
     }
     let order = flow.order(Strategy::Topological).unwrap();
-    assert_eq!(bound(&flow, &flow.layout(&order).unwrap()).peak_live_bytes(), 6400 + 128);
-    assert_eq!(bound(&flow, &flow.concurrent_layout(&order).unwrap()).peak_live_bytes(), 2 * 6400 + 192);
+    assert_eq!(
+        bound(&flow, &flow.layout(&order).unwrap()).peak_live_bytes(),
+        6400 + 128
+    );
+    assert_eq!(
+        bound(&flow, &flow.concurrent_layout(&order).unwrap()).peak_live_bytes(),
+        2 * 6400 + 192
+    );
 }
 
 #[test]
@@ -114,16 +128,26 @@ fn the_checker_catches_a_plan_for_other_sizes_or_readers() {
     let layout = as_added(&flow);
     let offsets = bound(&flow, &layout);
     assert_eq!(
-        check::plan(&flow, &layout, &offsets, |data| if data == x { 65 } else { 64 }),
+        check::plan(&flow, &layout, &offsets, |data| if data == x {
+            65
+        } else {
+            64
+        }),
         Err(Violation::Overlap(0, 1))
     );
-    assert_eq!(check::plan(&flow, &layout, &offsets, |_| 129), Err(Violation::OutOfArena(0)));
+    assert_eq!(
+        check::plan(&flow, &layout, &offsets, |_| 129),
+        Err(Violation::OutOfArena(0))
+    );
 
     flow.allow_in_place(y, x);
     let layout = as_added(&flow);
     let offsets = bound(&flow, &layout);
     flow.keep(x);
-    assert_eq!(check::plan(&flow, &layout, &offsets, |_| 64), Err(Violation::BadInPlace(y)));
+    assert_eq!(
+        check::plan(&flow, &layout, &offsets, |_| 64),
+        Err(Violation::BadInPlace(y))
+    );
 }
 
 #[test]
@@ -132,19 +156,26 @@ fn sizes_beyond_the_address_space_are_an_error() {
     let results = [flow.data(1), flow.data(1)];
     flow.step([], results);
     for bytes in [usize::MAX, usize::MAX / 2] {
-        assert_eq!(as_added(&flow).bind(|_| bytes, &mut Offsets::new()), Err(Error::TooLarge));
+        assert_eq!(
+            as_added(&flow).bind(|_| bytes, &mut Offsets::new()),
+            Err(Error::TooLarge)
+        );
     }
 }
 
 #[test]
 fn a_warm_binding_allocates_nothing() {
-    // With every result kept, the longer computation has too many buffers alive at once for the greedy passes.
+    // With every result kept, the longer computation has too many buffers alive at once for the
+    // greedy passes.
     for (steps, keeps_all) in [(200, false), (1500, true)] {
         let mut flow = Dataflow::new();
         let mut results = vec![flow.external()];
         for step in 0..steps {
             let result = flow.data(64);
-            flow.step([results[step], results[step.saturating_sub(step % 9)]], [result]);
+            flow.step(
+                [results[step], results[step.saturating_sub(step % 9)]],
+                [result],
+            );
             results.push(result);
             if keeps_all {
                 flow.keep(result);
@@ -154,7 +185,9 @@ fn a_warm_binding_allocates_nothing() {
         let mut offsets = bound(&flow, &layout);
         let counts = allocation_counter::measure(|| {
             for length in 1..20 {
-                layout.bind(|data| data.index() * length % 11 * 100, &mut offsets).unwrap();
+                layout
+                    .bind(|data| data.index() * length % 11 * 100, &mut offsets)
+                    .unwrap();
             }
         });
         assert_eq!(counts.count_total, 0);

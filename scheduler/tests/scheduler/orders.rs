@@ -9,20 +9,29 @@ use crate::random::{config, dataflow, recipes};
 /// The peak by the checker's count.
 fn checked_peak(flow: &Dataflow, order: &[StepId]) -> usize {
     let (layout, mut offsets) = (flow.layout(order).unwrap(), Offsets::new());
-    layout.bind(|data| flow.nominal_bytes(data), &mut offsets).unwrap();
+    layout
+        .bind(|data| flow.nominal_bytes(data), &mut offsets)
+        .unwrap();
     check::plan(flow, &layout, &offsets, |data| flow.nominal_bytes(data)).unwrap()
 }
 
-/// The least peak of any order, by trying every set of finished nodes. Node i reads the set `operands[i]`.
+/// The least peak of any order, by trying every set of finished nodes. Node i reads the set
+/// `operands[i]`.
 fn optimum(operands: &[u32], sizes: &[usize]) -> usize {
     let nodes = || 0..sizes.len();
     let mut best = BTreeMap::from([(0u32, 0)]);
     for _ in nodes() {
         let mut next = BTreeMap::new();
         for (done, peak) in best {
-            let needed = nodes().filter(|node| done >> node & 1 == 0).fold(0, |set, node| set | operands[node]);
-            let live: usize = nodes().filter(|node| (done & needed) >> node & 1 == 1).map(|node| sizes[node]).sum();
-            for node in nodes().filter(|&node| done >> node & 1 == 0 && operands[node] & !done == 0) {
+            let needed = nodes()
+                .filter(|node| done >> node & 1 == 0)
+                .fold(0, |set, node| set | operands[node]);
+            let live: usize = nodes()
+                .filter(|node| (done & needed) >> node & 1 == 1)
+                .map(|node| sizes[node])
+                .sum();
+            for node in nodes().filter(|&node| done >> node & 1 == 0 && operands[node] & !done == 0)
+            {
                 let entry = next.entry(done | 1 << node).or_insert(usize::MAX);
                 *entry = peak.max(live + sizes[node]).min(*entry);
             }
@@ -81,7 +90,10 @@ fn mistakes_are_errors() {
     let mut flow = Dataflow::new();
     let (a, b) = (flow.data(1), flow.data(1));
     let first = flow.step([a], [b]);
-    assert_eq!(flow.order(Strategy::Topological), Err(Error::NeverWritten(a)));
+    assert_eq!(
+        flow.order(Strategy::Topological),
+        Err(Error::NeverWritten(a))
+    );
     flow.step([b], [a]);
     assert_eq!(flow.order(Strategy::MemoryAware), Err(Error::Cycle(first)));
 
@@ -98,7 +110,10 @@ fn bad_orders_are_refused_by_layout_and_checker() {
     for (order, violation) in [
         (vec![reader, writer], Violation::TooEarly(reader)),
         (vec![writer], Violation::NotListedOnce(reader)),
-        (vec![writer, reader, reader], Violation::NotListedOnce(reader)),
+        (
+            vec![writer, reader, reader],
+            Violation::NotListedOnce(reader),
+        ),
     ] {
         assert_eq!(flow.layout(&order).unwrap_err(), Error::BadOrder(reader));
         assert_eq!(check::order(&flow, &order), Err(violation));

@@ -32,7 +32,10 @@ fn least_height(buffers: &[Buffer], skyline: [usize; 10]) -> usize {
         under.fill(under.iter().max().unwrap() + buffer.bytes());
         least_height(&rest, skyline)
     };
-    (0..buffers.len()).map(dropping).min().unwrap_or(skyline.into_iter().max().unwrap())
+    (0..buffers.len())
+        .map(dropping)
+        .min()
+        .unwrap_or(skyline.into_iter().max().unwrap())
 }
 
 /// Buffers that tile 40 units of time by 256 bytes exactly, laid from the bottom up.
@@ -42,9 +45,16 @@ fn tiling(mut seed: usize) -> Vec<Buffer> {
         seed % bound
     };
     let (mut skyline, mut buffers) = ([0; 40], Vec::new());
-    while let Some(start) = (0..40).filter(|&time| skyline[time] < 256).min_by_key(|&time| skyline[time]) {
+    while let Some(start) = (0..40)
+        .filter(|&time| skyline[time] < 256)
+        .min_by_key(|&time| skyline[time])
+    {
         let floor = skyline[start];
-        let length = skyline[start..].iter().take_while(|&&height| height == floor).count().min(2 + below(12));
+        let length = skyline[start..]
+            .iter()
+            .take_while(|&&height| height == floor)
+            .count()
+            .min(2 + below(12));
         let bytes = (8 * (1 + below(12))).min(256 - floor);
         skyline[start..start + length].fill(floor + bytes);
         buffers.push(Buffer::new(start as u64..(start + length) as u64, bytes));
@@ -56,8 +66,21 @@ fn tiling(mut seed: usize) -> Vec<Buffer> {
 fn the_search_rebuilds_tilings_that_defeat_the_heuristics() {
     let mut defeats = 0;
     for buffers in (0..10).map(tiling) {
-        defeats += usize::from(Packer::new().with_alignment(1).pack(&buffers).unwrap().arena_bytes() > 256);
-        let search = || Packer::new().with_alignment(1).with_effort(100).pack(&buffers).unwrap();
+        defeats += usize::from(
+            Packer::new()
+                .with_alignment(1)
+                .pack(&buffers)
+                .unwrap()
+                .arena_bytes()
+                > 256,
+        );
+        let search = || {
+            Packer::new()
+                .with_alignment(1)
+                .with_effort(100)
+                .pack(&buffers)
+                .unwrap()
+        };
         assert_eq!(check::packing(&buffers, search().offsets(), 256), Ok(256));
         assert_eq!(search(), search());
     }
@@ -66,17 +89,35 @@ fn the_search_rebuilds_tilings_that_defeat_the_heuristics() {
 
 #[test]
 fn thousands_alive_at_once_are_packed_soundly() {
-    let buffer = |index: u64| Buffer::new(index..index + 1 + index * 7919 % 4000, (index * 104_729 % 5000) as usize);
+    let buffer = |index: u64| {
+        Buffer::new(
+            index..index + 1 + index * 7919 % 4000,
+            (index * 104_729 % 5000) as usize,
+        )
+    };
     let buffers: Vec<_> = (0..20_000).map(buffer).collect();
     let packing = Packer::new().pack(&buffers).unwrap();
     let peak = check::packing(&buffers, packing.offsets(), packing.arena_bytes()).unwrap();
-    assert!(packing.arena_bytes() < peak * 5 / 4, "{} for a peak of {peak}", packing.arena_bytes());
+    assert!(
+        packing.arena_bytes() < peak * 5 / 4,
+        "{} for a peak of {peak}",
+        packing.arena_bytes()
+    );
 }
 
 #[test]
 fn bad_input_is_an_error() {
     let backward = std::ops::Range { start: 2, end: 1 };
-    assert_eq!(Packer::new().pack(&[Buffer::new(backward, 1)]), Err(Error::BackwardLifetime(0)));
-    assert_eq!(Packer::new().with_alignment(0).pack(&[]), Err(Error::BadAlignment(0)));
-    assert_eq!(Packer::new().pack(&[Buffer::new(0..1, usize::MAX)]), Err(Error::TooLarge));
+    assert_eq!(
+        Packer::new().pack(&[Buffer::new(backward, 1)]),
+        Err(Error::BackwardLifetime(0))
+    );
+    assert_eq!(
+        Packer::new().with_alignment(0).pack(&[]),
+        Err(Error::BadAlignment(0))
+    );
+    assert_eq!(
+        Packer::new().pack(&[Buffer::new(0..1, usize::MAX)]),
+        Err(Error::TooLarge)
+    );
 }

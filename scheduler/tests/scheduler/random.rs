@@ -5,14 +5,23 @@ use proptest::test_runner::{Config, RngSeed};
 use tindra_scheduler::{DataId, Dataflow};
 
 pub fn config(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
-/// One step: its operands (counted back from the latest data), its result's size, and what is special about it.
+/// One step: its operands (counted back from the latest data), its result's size, and what is
+/// special about it.
 pub type Recipe = (Vec<usize>, usize, u8);
 
 pub fn recipes(steps: std::ops::RangeInclusive<usize>) -> impl Strategy<Value = Vec<Recipe>> {
-    prop::collection::vec((prop::collection::vec(0..8usize, 0..4), 0..5usize, 0..16u8), steps)
+    prop::collection::vec(
+        (prop::collection::vec(0..8usize, 0..4), 0..5usize, 0..16u8),
+        steps,
+    )
 }
 
 /// A computation that uses every feature, with one step for each recipe.
@@ -21,8 +30,10 @@ pub fn dataflow(recipes: &[Recipe]) -> Dataflow {
     let mut readable = vec![flow.external()];
     let mut open_whole: Option<DataId> = None;
     for (operands, size, special) in recipes {
-        let reads: Vec<DataId> =
-            operands.iter().map(|back| readable[readable.len() - 1 - back % readable.len()]).collect();
+        let reads: Vec<DataId> = operands
+            .iter()
+            .map(|back| readable[readable.len() - 1 - back % readable.len()])
+            .collect();
         let bytes = [64, 64, 100, 640, 1000][*size];
         let (result, completed) = match (special, reads.first()) {
             (0, _) => {
@@ -51,7 +62,9 @@ pub fn dataflow(recipes: &[Recipe]) -> Dataflow {
             _ => {}
         }
         if special % 3 != 2 {
-            reads.iter().for_each(|&target| flow.allow_in_place(result, target));
+            reads
+                .iter()
+                .for_each(|&target| flow.allow_in_place(result, target));
         }
         readable.push(result);
         readable.extend(completed);

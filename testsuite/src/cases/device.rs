@@ -26,7 +26,8 @@ cases! { "device":
 
 type Ended = (Operands, tindra_backend::Result<()>);
 
-/// Submits one job. It runs pieces last to first, in every lane, and stops after being asked a number of times.
+/// Submits one job. It runs pieces last to first, in every lane, and stops after being asked a
+/// number of times.
 struct Probe {
     threads: usize,
     asks_left: AtomicUsize,
@@ -35,11 +36,17 @@ struct Probe {
 
 impl Requester for Probe {
     fn is_stopped(&self) -> bool {
-        self.asks_left.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_err()
+        self.asks_left
+            .fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1))
+            .is_err()
     }
 
     fn on_stop(&self, hook: Box<dyn FnOnce() + Send>) {
-        if self.asks_left.fetch_update(SeqCst, SeqCst, |left| (left < NEVER / 2).then_some(0)).is_ok() {
+        if self
+            .asks_left
+            .fetch_update(SeqCst, SeqCst, |left| (left < NEVER / 2).then_some(0))
+            .is_ok()
+        {
             hook();
         }
     }
@@ -64,21 +71,44 @@ impl Parallel for Probe {
         self.threads
     }
 
-    fn for_each(&self, pieces: usize, work: &(dyn Fn(usize, usize) + Sync)) -> tindra_backend::Result<()> {
-        (0..pieces).rev().for_each(|piece| work(piece, piece % self.threads));
+    fn for_each(
+        &self,
+        pieces: usize,
+        work: &(dyn Fn(usize, usize) + Sync),
+    ) -> tindra_backend::Result<()> {
+        (0..pieces)
+            .rev()
+            .for_each(|piece| work(piece, piece % self.threads));
         self.checkpoint()
     }
 
     fn checkpoint(&self) -> tindra_backend::Result<()> {
-        if self.is_stopped() { Err(Error::Stopped) } else { Ok(()) }
+        if self.is_stopped() {
+            Err(Error::Stopped)
+        } else {
+            Ok(())
+        }
     }
 }
 
 const NEVER: usize = usize::MAX;
 
-fn run_with(instance: &dyn Instance, operands: Operands, threads: usize, stops_after: usize) -> Checked<Ended> {
+fn run_with(
+    instance: &dyn Instance,
+    operands: Operands,
+    threads: usize,
+    stops_after: usize,
+) -> Checked<Ended> {
     let (ended, has_ended) = mpsc::channel();
-    instance.run(Job::new(Arc::new(Probe { threads, asks_left: stops_after.into(), ended }), 0, operands));
+    instance.run(Job::new(
+        Arc::new(Probe {
+            threads,
+            asks_left: stops_after.into(),
+            ended,
+        }),
+        0,
+        operands,
+    ));
     Ok(has_ended.recv()?)
 }
 
@@ -98,7 +128,9 @@ fn vector(elements: &[f32]) -> Value {
 }
 
 fn expect(actual: &Datum, expected: &[f32]) -> Checked {
-    let Datum::Host(actual) = actual else { return Err("the output is not in host memory".into()) };
+    let Datum::Host(actual) = actual else {
+        return Err("the output is not in host memory".into());
+    };
     compare(actual, &vector(expected), None)
 }
 
@@ -118,7 +150,9 @@ impl Subject {
 
 fn load(device: &dyn Device, graph: Graph) -> Checked<Box<dyn Instance>> {
     let backend = device.backend();
-    let mut computed = graph.nodes().filter(|&node| !matches!(graph.op(node), Op::Constant(_)));
+    let mut computed = graph
+        .nodes()
+        .filter(|&node| !matches!(graph.op(node), Op::Constant(_)));
     computed.try_for_each(|node| backend.supports(&graph, node))?;
     Ok(device.load(&backend.compile(graph, &CompileOptions::default().with_optimize(false))?)?)
 }
@@ -128,7 +162,10 @@ fn a_claim_to_stop_is_kept(subject: &Subject) -> Checked {
     let instance = load(&*device, powers(3, &[1.0; 500])?)?;
     let (_, result) = run_with(&*instance, on_host(vector(&X)), 1, 3)?;
     if device.info().can_stop() && result != Err(Error::Stopped) {
-        return Err(format!("the device claims that it can stop, but a run that was stopped gave {result:?}").into());
+        return Err(format!(
+            "the device claims that it can stop, but a run that was stopped gave {result:?}"
+        )
+        .into());
     }
     expect(&run(&*instance, on_host(vector(&X)))?, &X)
 }
@@ -141,36 +178,67 @@ fn eviction_frees_all_memory(subject: &Subject) -> Checked {
         (0..20).try_for_each(|_| expect(&run(&*instance, on_host(vector(&X)))?, &SQUARES))?;
         instance.release_idle_memory();
         expect(&run(&*instance, on_host(vector(&X)))?, &SQUARES)?;
-        let _kept = evicts.then_some(instance).inspect(|instance| instance.evict());
-        eventually("the device's memory is back to what it was", || device.memory_in_use() == baseline);
+        let _kept = evicts
+            .then_some(instance)
+            .inspect(|instance| instance.evict());
+        eventually("the device's memory is back to what it was", || {
+            device.memory_in_use() == baseline
+        });
     }
     Ok(())
 }
 
 fn inputs_and_weights_are_let_go(subject: &Subject) -> Checked {
-    let (device, weights, input) = (subject.started("device")?, Arc::<[f32]>::from(X), Arc::<[f32]>::from(X));
+    let (device, weights, input) = (
+        subject.started("device")?,
+        Arc::<[f32]>::from(X),
+        Arc::<[f32]>::from(X),
+    );
     let (mut sketch, x) = Sketch::with_input([3])?;
-    let constant = sketch.0.constant(Tensor::from_shared(&[3], weights.clone())?)?;
+    let constant = sketch
+        .0
+        .constant(Tensor::from_shared(&[3], weights.clone())?)?;
     let y = sketch.add("sum", x, constant)?;
     let instance = load(&*device, sketch.finish(y)?)?;
-    expect(&run(&*instance, on_host(Tensor::from_shared(&[3], input.clone())?))?, &[2.0, 4.0, 6.0])?;
-    shortly("the caller's input is let go after the run", || Arc::strong_count(&input) == 1);
+    expect(
+        &run(
+            &*instance,
+            on_host(Tensor::from_shared(&[3], input.clone())?),
+        )?,
+        &[2.0, 4.0, 6.0],
+    )?;
+    shortly("the caller's input is let go after the run", || {
+        Arc::strong_count(&input) == 1
+    });
     instance.evict();
-    shortly("the weights are let go after eviction", || Arc::strong_count(&weights) == 1);
+    shortly("the weights are let go after eviction", || {
+        Arc::strong_count(&weights) == 1
+    });
     Ok(())
 }
 
 fn stale_outputs_do_not_show(subject: &Subject) -> Checked {
     let device = subject.started("device")?;
     let instance = load(&*device, square()?)?;
-    for stale in [vector(&[f32::NAN; 3]), vector(&[7.0; 50]), Tensor::scalar(1u8).into()] {
+    for stale in [
+        vector(&[f32::NAN; 3]),
+        vector(&[7.0; 50]),
+        Tensor::scalar(1u8).into(),
+    ] {
         for is_shared in [false, true] {
             let (mut operands, tensor) = (on_host(vector(&X)), stale.tensor()?);
-            let offered = Value::from(Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.bytes())?);
+            let offered = Value::from(Tensor::from_bytes(
+                tensor.dtype(),
+                tensor.shape(),
+                tensor.bytes(),
+            )?);
             let other_owner = is_shared.then(|| offered.clone());
             operands.outputs[0] = Datum::Host(offered);
             expect(&run(&*instance, operands)?, &SQUARES)?;
-            assert!(other_owner.is_none_or(|kept| kept == stale), "an output that is still shared was overwritten");
+            assert!(
+                other_owner.is_none_or(|kept| kept == stale),
+                "an output that is still shared was overwritten"
+            );
         }
     }
     Ok(())
@@ -181,7 +249,10 @@ fn threads_change_no_bit(subject: &Subject) -> Checked {
     let (mut sketch, x) = Sketch::with_input([70, 96])?;
     let weights = sketch.0.constant(random.floats(&[96, 130], -1.0, 1.0)?)?;
     let y = sketch.node("product", Op::MatMul(Default::default()), &[x, weights])?;
-    let (instance, x) = (load(&*device, sketch.finish(y)?)?, random.floats(&[70, 96], -1.0, 1.0)?);
+    let (instance, x) = (
+        load(&*device, sketch.finish(y)?)?,
+        random.floats(&[70, 96], -1.0, 1.0)?,
+    );
     let mut results = Vec::new();
     for threads in [1, 2, 5] {
         let (mut operands, result) = run_with(&*instance, on_host(x.clone()), threads, NEVER)?;
@@ -190,7 +261,10 @@ fn threads_change_no_bit(subject: &Subject) -> Checked {
         };
         results.push(y);
     }
-    assert!(results.iter().all(|y| *y == results[0]), "the result depends on the number of threads");
+    assert!(
+        results.iter().all(|y| *y == results[0]),
+        "the result depends on the number of threads"
+    );
     Ok(())
 }
 
@@ -199,7 +273,11 @@ fn values_stay_resident(subject: &Subject) -> Checked {
     let device = subject.started("device")?;
     let uploaded = copy(|done| device.upload(vector(&X), done));
     if !device.info().keeps_values() {
-        return if uploaded.is_err() { Ok(()) } else { Err("it keeps values, but does not say so".into()) };
+        return if uploaded.is_err() {
+            Ok(())
+        } else {
+            Err("it keeps values, but does not say so".into())
+        };
     }
     let (instance, mut value) = (load(&*device, square()?)?, Datum::Device(uploaded?));
     for _ in 0..2 {
@@ -207,11 +285,18 @@ fn values_stay_resident(subject: &Subject) -> Checked {
         operands.stays[0] = true;
         value = run(&*instance, operands)?;
     }
-    let Datum::Device(value) = value else { return Err("the output did not stay on the device".into()) };
-    expect(&Datum::Host(copy(|done| device.download(&value, done))?), &[1.0, 16.0, 81.0])?;
+    let Datum::Device(value) = value else {
+        return Err("the output did not stay on the device".into());
+    };
+    expect(
+        &Datum::Host(copy(|done| device.download(&value, done))?),
+        &[1.0, 16.0, 81.0],
+    )?;
     let holding = device.memory_in_use();
     drop(value);
-    eventually("dropping the value frees its memory", || device.memory_in_use() < holding);
+    eventually("dropping the value frees its memory", || {
+        device.memory_in_use() < holding
+    });
     Ok(())
 }
 

@@ -38,14 +38,26 @@ pub(crate) struct Case {
 }
 
 impl Case {
-    fn new(name: impl Into<String>, check: impl FnOnce(&Subject) -> Checked + Send + 'static) -> Self {
-        Self { name: name.into(), check: Box::new(check) }
+    fn new(
+        name: impl Into<String>,
+        check: impl FnOnce(&Subject) -> Checked + Send + 'static,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            check: Box::new(check),
+        }
     }
 }
 
 pub(crate) fn all() -> Vec<Case> {
-    [operators::cases, device::cases, host::cases, partitions::cases, parallel::cases]
-        .into_iter()
-        .flat_map(|cases| cases())
-        .collect()
+    [
+        operators::cases,
+        device::cases,
+        host::cases,
+        partitions::cases,
+        parallel::cases,
+    ]
+    .into_iter()
+    .flat_map(|cases| cases())
+    .collect()
 }

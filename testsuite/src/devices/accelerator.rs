@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
 
 use tindra_backend::device::{Datum, Device, DeviceInfo, Done, Instance, Job, Resident};
-use tindra_backend::{Backend, CompileOptions, Error, Memory, Parallel, Program, Result, Run, Serial};
+use tindra_backend::{
+    Backend, CompileOptions, Error, Memory, Parallel, Program, Result, Run, Serial,
+};
 use tindra_ir::{Bindings, Graph, NodeId, Tensor, Value};
 
 use crate::lock;
@@ -15,8 +17,9 @@ type Command = Box<dyn FnOnce() + Send>;
 
 /// A device that behaves like an accelerator card, and computes with any blocking backend.
 ///
-/// It has a thread of its own, which does runs and copies in order. It takes only fixed shapes. The host cannot touch
-/// its memory: every tensor that goes in or out is copied, and [counted](Self::traffic).
+/// It has a thread of its own, which does runs and copies in order. It takes only fixed shapes. The
+/// host cannot touch its memory: every tensor that goes in or out is copied, and
+/// [counted](Self::traffic).
 pub struct Accelerator {
     name: String,
     backend: Arc<dyn Backend>,
@@ -58,7 +61,11 @@ impl<T> Drop for Block<T> {
 }
 
 fn duplicate(tensor: &Tensor) -> Result<Tensor> {
-    Ok(Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.bytes())?)
+    Ok(Tensor::from_bytes(
+        tensor.dtype(),
+        tensor.shape(),
+        tensor.bytes(),
+    )?)
 }
 
 impl Card {
@@ -72,7 +79,11 @@ impl Card {
 
     fn allocate<T>(&self, contents: T, bytes: usize) -> Block<T> {
         self.bytes_in_use.fetch_add(bytes, SeqCst);
-        Block { contents, bytes, bytes_in_use: self.bytes_in_use.clone() }
+        Block {
+            contents,
+            bytes,
+            bytes_in_use: self.bytes_in_use.clone(),
+        }
     }
 
     fn store(&self, tensor: Tensor) -> Resident {
@@ -103,15 +114,32 @@ impl Card {
             Datum::Host(value) => self.upload(value).map(Value::from),
             Datum::Device(value) => self.read(value).map(Value::from),
         };
-        let inputs: Vec<_> = job.operands().inputs.iter().map(fetch).collect::<Result<_>>()?;
+        let inputs: Vec<_> = job
+            .operands()
+            .inputs
+            .iter()
+            .map(fetch)
+            .collect::<Result<_>>()?;
         let mut outputs = vec![Value::None; job.operands().outputs.len()];
         let watch = Watch(job);
         watch.checkpoint()?;
-        program.runner().run(&inputs, &mut outputs, &Run::new(&watch).with_memory_limit(job.memory_limit()))?;
+        program.runner().run(
+            &inputs,
+            &mut outputs,
+            &Run::new(&watch).with_memory_limit(job.memory_limit()),
+        )?;
         let operands = job.operands();
-        for ((value, output), &stays) in outputs.into_iter().zip(&mut operands.outputs).zip(&operands.stays) {
+        for ((value, output), &stays) in outputs
+            .into_iter()
+            .zip(&mut operands.outputs)
+            .zip(&operands.stays)
+        {
             let tensor = value.into_tensor()?;
-            *output = if stays { Datum::Device(self.store(tensor)) } else { Datum::Host(self.download(&tensor)?) };
+            *output = if stays {
+                Datum::Device(self.store(tensor))
+            } else {
+                Datum::Host(self.download(&tensor)?)
+            };
         }
         Ok(())
     }
@@ -130,14 +158,22 @@ impl Parallel for Watch<'_> {
     }
 
     fn checkpoint(&self) -> Result<()> {
-        if self.0.is_stopped() { Err(Error::Stopped) } else { Ok(()) }
+        if self.0.is_stopped() {
+            Err(Error::Stopped)
+        } else {
+            Ok(())
+        }
     }
 }
 
 impl Accelerator {
     /// A device with unlimited memory, whose backend is named `accelerator`.
     pub fn new(name: &str, backend: Arc<dyn Backend>) -> Self {
-        Self { name: name.to_owned(), backend: Arc::new(FixedShapes(backend)), card: Arc::default() }
+        Self {
+            name: name.to_owned(),
+            backend: Arc::new(FixedShapes(backend)),
+            card: Arc::default(),
+        }
     }
 
     /// What it has copied so far.
@@ -161,15 +197,22 @@ impl Device for Accelerator {
 
     fn start(&self) -> Result<()> {
         let (queue, commands) = mpsc::channel::<Command>();
-        let thread = std::thread::Builder::new().spawn(move || commands.into_iter().for_each(|command| command()));
+        let thread = std::thread::Builder::new()
+            .spawn(move || commands.into_iter().for_each(|command| command()));
         thread.map_err(|error| Error::Failed(error.to_string()))?;
         *lock(&self.card.queue) = Some(queue);
         Ok(())
     }
 
     fn load(&self, program: &Arc<dyn Program>) -> Result<Box<dyn Instance>> {
-        let block = self.card.allocate(program.clone(), program.memory(&Bindings::new())?.constants());
-        Ok(Box::new(Loaded { card: self.card.clone(), program: Mutex::new(Some(block)) }))
+        let block = self.card.allocate(
+            program.clone(),
+            program.memory(&Bindings::new())?.constants(),
+        );
+        Ok(Box::new(Loaded {
+            card: self.card.clone(),
+            program: Mutex::new(Some(block)),
+        }))
     }
 
     fn memory_in_use(&self) -> usize {
@@ -177,12 +220,14 @@ impl Device for Accelerator {
     }
 
     fn upload(&self, value: Value, done: Done<Resident>) {
-        self.card.enqueue(move |card| done.finish(card.upload(&value).map(|tensor| card.store(tensor))));
+        self.card
+            .enqueue(move |card| done.finish(card.upload(&value).map(|tensor| card.store(tensor))));
     }
 
     fn download(&self, value: &Resident, done: Done<Value>) {
         let tensor = self.card.read(value);
-        self.card.enqueue(move |card| done.finish(tensor.and_then(|tensor| card.download(&tensor))));
+        self.card
+            .enqueue(move |card| done.finish(tensor.and_then(|tensor| card.download(&tensor))));
     }
 
     fn reaches(&self, peer: &dyn Device) -> bool {
@@ -191,10 +236,16 @@ impl Device for Accelerator {
 
     fn copy_from_peer(&self, peer: &dyn Device, value: &Resident, done: Done<Resident>) {
         let peer = (peer as &dyn Any).downcast_ref::<Self>();
-        let tensor = peer.ok_or_else(|| Error::Failed("that is no peer".into())).and_then(|peer| peer.card.read(value));
+        let tensor = peer
+            .ok_or_else(|| Error::Failed("that is no peer".into()))
+            .and_then(|peer| peer.card.read(value));
         self.card.enqueue(move |card| {
             lock(&card.traffic).from_peers += 1;
-            done.finish(tensor.and_then(|tensor| duplicate(&tensor)).map(|tensor| card.store(tensor)));
+            done.finish(
+                tensor
+                    .and_then(|tensor| duplicate(&tensor))
+                    .map(|tensor| card.store(tensor)),
+            );
         });
     }
 }
@@ -212,7 +263,12 @@ struct Loaded {
 
 impl Instance for Loaded {
     fn run(&self, mut job: Job) {
-        let Some(program) = lock(&self.program).as_ref().map(|block| block.contents.clone()) else { return };
+        let Some(program) = lock(&self.program)
+            .as_ref()
+            .map(|block| block.contents.clone())
+        else {
+            return;
+        };
         self.card.enqueue(move |card| {
             let started = Instant::now();
             let result = card.run(program, &mut job);
@@ -239,9 +295,13 @@ impl Backend for FixedShapes {
 
     fn compile(&self, graph: Graph, options: &CompileOptions<'_>) -> Result<Arc<dyn Program>> {
         for port in graph.signature().inputs() {
-            port.ty().tensor()?.bytes(&Bindings::new()).map_err(|error| Error::Unsupported(error.to_string()))?;
+            port.ty()
+                .tensor()?
+                .bytes(&Bindings::new())
+                .map_err(|error| Error::Unsupported(error.to_string()))?;
         }
-        self.0.compile(graph, &options.clone().with_parallel(&Serial))
+        self.0
+            .compile(graph, &options.clone().with_parallel(&Serial))
     }
 
     fn estimate_memory(&self, graph: &Graph, options: &CompileOptions<'_>) -> Result<Memory> {

@@ -5,8 +5,8 @@ use crate::lock;
 
 type Held = Box<dyn FnOnce() + Send>;
 
-/// Holds things back until it is told to let them through, so that tests force an order without sleeping.
-/// It starts open.
+/// Holds things back until it is told to let them through, so that tests force an order without
+/// sleeping. It starts open.
 #[derive(Default)]
 pub struct Gate(Mutex<Option<VecDeque<Held>>>);
 

@@ -26,7 +26,8 @@ pub enum Fault {
     Lost,
 }
 
-/// Wraps any device so that a test can hold back its loads and runs, make it fail, and see what it was given.
+/// Wraps any device so that a test can hold back its loads and runs, make it fail, and see what it
+/// was given.
 pub struct Rigged {
     inner: Arc<dyn Device>,
     adjust_info: Box<dyn Fn(DeviceInfo) -> DeviceInfo + Send + Sync>,
@@ -47,30 +48,50 @@ struct Controls {
 
 impl Controls {
     fn check(&self, fault: Fault) -> Result<()> {
-        if *lock(&self.fault) == Some(fault) { Err(Error::Failed(format!("rigged fault: {fault:?}"))) } else { Ok(()) }
+        if *lock(&self.fault) == Some(fault) {
+            Err(Error::Failed(format!("rigged fault: {fault:?}")))
+        } else {
+            Ok(())
+        }
     }
 
     fn check_reachable(&self, fault: Fault) -> Result<()> {
-        self.check(Fault::Lost).map_err(|error| Error::Lost(error.to_string())).and_then(|()| self.check(fault))
+        self.check(Fault::Lost)
+            .map_err(|error| Error::Lost(error.to_string()))
+            .and_then(|()| self.check(fault))
     }
 }
 
 impl Rigged {
     /// A wrapper that changes nothing yet.
     pub fn new(inner: Arc<dyn Device>) -> Self {
-        Self { inner, adjust_info: Box::new(|info| info), backend_name: None, controls: Arc::default() }
+        Self {
+            inner,
+            adjust_info: Box::new(|info| info),
+            backend_name: None,
+            controls: Arc::default(),
+        }
     }
 
     /// Changes what it says of its limits and abilities.
     #[must_use]
-    pub fn with_info(self, adjust: impl Fn(DeviceInfo) -> DeviceInfo + Send + Sync + 'static) -> Self {
-        Self { adjust_info: Box::new(adjust), ..self }
+    pub fn with_info(
+        self,
+        adjust: impl Fn(DeviceInfo) -> DeviceInfo + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            adjust_info: Box::new(adjust),
+            ..self
+        }
     }
 
     /// Makes its backend pass for another.
     #[must_use]
     pub fn with_backend_name(self, name: &str) -> Self {
-        Self { backend_name: Some(name.to_owned()), ..self }
+        Self {
+            backend_name: Some(name.to_owned()),
+            ..self
+        }
     }
 
     /// The gate that runs pass on their way in. A held run holds no thread.
@@ -90,7 +111,10 @@ impl Rigged {
 
     /// The runs given to each instance that it has ever loaded, held ones included.
     pub fn runs_by_instance(&self) -> Vec<usize> {
-        lock(&self.controls.instances).iter().map(|&(runs, _)| runs).collect()
+        lock(&self.controls.instances)
+            .iter()
+            .map(|&(runs, _)| runs)
+            .collect()
     }
 
     /// How many runs had been told to stop by the time that they passed the gate.
@@ -100,7 +124,10 @@ impl Rigged {
 
     /// How many instances are loaded now.
     pub fn loaded(&self) -> usize {
-        lock(&self.controls.instances).iter().filter(|&&(_, is_loaded)| is_loaded).count()
+        lock(&self.controls.instances)
+            .iter()
+            .filter(|&&(_, is_loaded)| is_loaded)
+            .count()
     }
 
     /// How many graphs its backend has been asked to compile.
@@ -110,7 +137,9 @@ impl Rigged {
 }
 
 fn unwrapped(device: &dyn Device) -> &dyn Device {
-    (device as &dyn Any).downcast_ref::<Rigged>().map_or(device, |rigged| &*rigged.inner)
+    (device as &dyn Any)
+        .downcast_ref::<Rigged>()
+        .map_or(device, |rigged| &*rigged.inner)
 }
 
 impl Device for Rigged {
@@ -120,7 +149,11 @@ impl Device for Rigged {
 
     fn backend(&self) -> Arc<dyn Backend> {
         let (name, controls) = (self.backend_name.clone(), self.controls.clone());
-        Arc::new(RiggedBackend { inner: self.inner.backend(), name, controls })
+        Arc::new(RiggedBackend {
+            inner: self.inner.backend(),
+            name,
+            controls,
+        })
     }
 
     fn info(&self) -> DeviceInfo {
@@ -128,7 +161,9 @@ impl Device for Rigged {
     }
 
     fn start(&self) -> Result<()> {
-        self.controls.check(Fault::Start).and_then(|()| self.inner.start())
+        self.controls
+            .check(Fault::Start)
+            .and_then(|()| self.inner.start())
     }
 
     fn is_lost(&self) -> bool {
@@ -141,7 +176,11 @@ impl Device for Rigged {
         let inner = self.inner.load(program)?.into();
         let mut instances = lock(&self.controls.instances);
         instances.push((0, true));
-        Ok(Box::new(RiggedInstance { inner, index: instances.len() - 1, controls: self.controls.clone() }))
+        Ok(Box::new(RiggedInstance {
+            inner,
+            index: instances.len() - 1,
+            controls: self.controls.clone(),
+        }))
     }
 
     fn memory_in_use(&self) -> usize {
@@ -161,7 +200,9 @@ impl Device for Rigged {
     }
 
     fn copy_from_peer(&self, peer: &dyn Device, value: &Resident, done: Done<Resident>) {
-        self.copy(done, |done| self.inner.copy_from_peer(unwrapped(peer), value, done));
+        self.copy(done, |done| {
+            self.inner.copy_from_peer(unwrapped(peer), value, done)
+        });
     }
 }
 

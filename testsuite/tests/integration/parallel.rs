@@ -1,4 +1,5 @@
-//! The parallel device on particular devices: its routes, its bounds, and operators that not every backend has.
+//! The parallel device on particular devices: its routes, its bounds, and operators that not every
+//! backend has.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +20,11 @@ fn accelerator(name: &str) -> Arc<Accelerator> {
 }
 
 fn over(threads: usize, devices: [Arc<dyn Device>; 2]) -> (Host, ParallelDevice) {
-    let host = Host::builder().threads(threads).devices(devices).build().unwrap();
+    let host = Host::builder()
+        .threads(threads)
+        .devices(devices)
+        .build()
+        .unwrap();
     let parallel = ParallelDevice::new(&host, ["a", "b"]).unwrap();
     (host, parallel)
 }
@@ -39,12 +44,21 @@ fn add_one(parallel: &ParallelDevice, x: &ParallelTensor) -> Result<ParallelTens
 
 fn doubled_sum(parallel: &ParallelDevice) {
     let v = parallel.pack([floats(&[1.0]), floats(&[2.0])]).unwrap();
-    let sum = parallel.sum(&parallel.binary(BinaryOp::Add, &v, &v).unwrap()).unwrap();
-    assert_eq!(parallel.unpack(&sum).unwrap(), [floats(&[6.0]), floats(&[6.0])]);
+    let sum = parallel
+        .sum(&parallel.binary(BinaryOp::Add, &v, &v).unwrap())
+        .unwrap();
+    assert_eq!(
+        parallel.unpack(&sum).unwrap(),
+        [floats(&[6.0]), floats(&[6.0])]
+    );
 }
 
 fn copies(card: &Accelerator) -> [usize; 3] {
-    [card.traffic().uploads, card.traffic().downloads, card.traffic().from_peers]
+    [
+        card.traffic().uploads,
+        card.traffic().downloads,
+        card.traffic().from_peers,
+    ]
 }
 
 #[test]
@@ -66,54 +80,109 @@ fn sizes_in_plain_operands_are_compiled_in_for_fixed_shapes() {
     let (_, parallel) = over(1, [accelerator("a"), accelerator("b")]);
     let v = parallel.broadcast(floats(&[1.0, 2.0])).unwrap();
     for shape in [[2, 1], [1, 2]] {
-        let operands = [Operand::from(&v), Tensor::vector(shape.map(|size| size as i64).to_vec()).into()];
-        let reshaped = parallel.apply(Op::Reshape { zero_copies: false }, operands).unwrap().remove(0);
-        assert_eq!(parallel.unpack(&reshaped).unwrap()[1], floats(&[1.0, 2.0]).reshape(&shape).unwrap());
+        let operands = [
+            Operand::from(&v),
+            Tensor::vector(shape.map(|size| size as i64).to_vec()).into(),
+        ];
+        let reshaped = parallel
+            .apply(Op::Reshape { zero_copies: false }, operands)
+            .unwrap()
+            .remove(0);
+        assert_eq!(
+            parallel.unpack(&reshaped).unwrap()[1],
+            floats(&[1.0, 2.0]).reshape(&shape).unwrap()
+        );
     }
-    assert!(matches!(parallel.apply(Op::NonZero, [&v]), Err(Error::Unsupported(why)) if why.contains("device \"a\"")));
+    assert!(
+        matches!(parallel.apply(Op::NonZero, [&v]), Err(Error::Unsupported(why)) if why.contains("device \"a\""))
+    );
 }
 
 #[test]
 fn sizes_that_depend_on_data_are_checked_on_the_device() {
     let (_, parallel) = rigged(1);
     let found = |b: &[f32]| {
-        parallel.apply(Op::NonZero, [parallel.pack([floats(&[0.0, 1.0, 1.0]), floats(b)]).unwrap()]).unwrap().remove(0)
+        parallel
+            .apply(
+                Op::NonZero,
+                [parallel
+                    .pack([floats(&[0.0, 1.0, 1.0]), floats(b)])
+                    .unwrap()],
+            )
+            .unwrap()
+            .remove(0)
     };
     let agreeing = found(&[1.0, 0.0, 1.0]);
-    assert!(agreeing.types().all(|ty| ty.shape() == Some(&[1.into(), Dim::UNKNOWN])));
+    assert!(
+        agreeing
+            .types()
+            .all(|ty| ty.shape() == Some(&[1.into(), Dim::UNKNOWN]))
+    );
     let sum = parallel.unpack(&parallel.sum(&agreeing).unwrap()).unwrap();
     assert_eq!(sum[1], Tensor::from_vec(&[1, 2], vec![1i64, 4]).unwrap());
     let would_broadcast = parallel.sum(&found(&[0.0, 0.0, 1.0])).unwrap();
-    assert!(matches!(parallel.unpack(&would_broadcast), Err(Error::Device { .. })));
+    assert!(matches!(
+        parallel.unpack(&would_broadcast),
+        Err(Error::Device { .. })
+    ));
 }
 
 #[test]
 fn a_graph_takes_an_uneven_batch_and_reserves_its_weights() {
     let mut builder = Builder::new();
-    let x = builder.input("x", TensorType::new(DType::F32, [Dim::symbol("n"), 100.into()])).unwrap();
+    let x = builder
+        .input(
+            "x",
+            TensorType::new(DType::F32, [Dim::symbol("n"), 100.into()]),
+        )
+        .unwrap();
     let weights = builder.constant(floats(&[1.0; 100])).unwrap();
     let y = builder.matmul(x, weights).unwrap();
     builder.output("y", y).unwrap();
     let graph = builder.finish().unwrap();
 
-    let (host, parallel) = over(1, [Arc::new(local("a")), Arc::new(local("b").with_memory(700))]);
-    let program = parallel.compile(graph.clone(), &LoadOptions::new()).unwrap();
+    let (host, parallel) = over(
+        1,
+        [Arc::new(local("a")), Arc::new(local("b").with_memory(700))],
+    );
+    let program = parallel
+        .compile(graph.clone(), &LoadOptions::new())
+        .unwrap();
     let second = parallel.compile(graph, &LoadOptions::new());
-    assert!(matches!(second, Err(Error::OutOfMemory { needed: 400, limit: 300, .. })));
-    assert!(host.statistics().devices.iter().all(|device| device.memory_reserved == 400));
+    assert!(matches!(
+        second,
+        Err(Error::OutOfMemory {
+            needed: 400,
+            limit: 300,
+            ..
+        })
+    ));
+    assert!(
+        host.statistics()
+            .devices
+            .iter()
+            .all(|device| device.memory_reserved == 400)
+    );
 
-    let batch = parallel.pack([3, 2].map(|n| floats(&vec![2.0; n * 100]).reshape(&[n, 100]).unwrap())).unwrap();
+    let batch = parallel
+        .pack([3, 2].map(|n| floats(&vec![2.0; n * 100]).reshape(&[n, 100]).unwrap()))
+        .unwrap();
     let y = program.run([batch]).unwrap().remove(0);
     assert_eq!(format!("{y:?}"), "ParallelTensor(f32[3], f32[2])");
-    assert_eq!(parallel.unpack(&y).unwrap(), [floats(&[200.0; 3]), floats(&[200.0; 2])]);
+    assert_eq!(
+        parallel.unpack(&y).unwrap(),
+        [floats(&[200.0; 3]), floats(&[200.0; 2])]
+    );
 }
 
 #[test]
 fn the_queue_is_bounded_and_a_failure_runs_down_it_without_recursing() {
     for threads in [0, 1] {
         let ([a, _], parallel) = rigged(threads);
-        let (mut x, impatient) =
-            (parallel.broadcast(floats(&[0.0])).unwrap(), parallel.clone().with_timeout(Duration::ZERO));
+        let (mut x, impatient) = (
+            parallel.broadcast(floats(&[0.0])).unwrap(),
+            parallel.clone().with_timeout(Duration::ZERO),
+        );
         a.runs().close();
         for _ in 0..256 {
             x = add_one(&parallel, &x).unwrap();
@@ -121,7 +190,11 @@ fn the_queue_is_bounded_and_a_failure_runs_down_it_without_recursing() {
         assert_eq!(add_one(&impatient, &x).unwrap_err(), Error::Timeout);
         a.set_fault(Some(Fault::Run));
         let small_stack = std::thread::Builder::new().stack_size(128 << 10);
-        small_stack.spawn(move || a.runs().open()).unwrap().join().unwrap();
+        small_stack
+            .spawn(move || a.runs().open())
+            .unwrap()
+            .join()
+            .unwrap();
         assert!(matches!(parallel.unpack(&x), Err(Error::Device { device, .. }) if device == "a"));
     }
 }
@@ -132,7 +205,10 @@ fn a_chain_may_be_longer_than_the_queue() {
         let (_, parallel) = rigged(threads);
         let start = parallel.pack([floats(&[0.0]), floats(&[0.5])]).unwrap();
         let end = (0..2000).fold(start, |x, _| add_one(&parallel, &x).unwrap());
-        assert_eq!(parallel.unpack(&end).unwrap(), [floats(&[2000.0]), floats(&[2000.5])]);
+        assert_eq!(
+            parallel.unpack(&end).unwrap(),
+            [floats(&[2000.0]), floats(&[2000.5])]
+        );
     }
 }
 
@@ -141,7 +217,11 @@ fn only_the_latest_operators_stay_loaded() {
     let ([a, _], parallel) = rigged(0);
     let often = parallel.broadcast(floats(&[])).unwrap();
     for length in 1..=100 {
-        add_one(&parallel, &parallel.broadcast(floats(&vec![0.0; length])).unwrap()).unwrap();
+        add_one(
+            &parallel,
+            &parallel.broadcast(floats(&vec![0.0; length])).unwrap(),
+        )
+        .unwrap();
         add_one(&parallel, &often).unwrap();
     }
     parallel.synchronize().unwrap();
@@ -152,11 +232,17 @@ fn only_the_latest_operators_stay_loaded() {
 fn misuse_is_refused() {
     let (host, parallel) = over(1, [Arc::new(local("a")), Arc::new(local("b"))]);
     for names in [&[][..], &["a", "a"], &["a", "c"]] {
-        assert!(matches!(ParallelDevice::new(&host, names), Err(Error::Settings(_))));
+        assert!(matches!(
+            ParallelDevice::new(&host, names),
+            Err(Error::Settings(_))
+        ));
     }
     let v = parallel.indices().unwrap();
     assert!(matches!(add_one(&parallel, &v), Err(Error::Ir(_))));
-    assert!(matches!(parallel.apply(Op::Binary(BinaryOp::Add), [&v]), Err(Error::Ir(_))));
+    assert!(matches!(
+        parallel.apply(Op::Binary(BinaryOp::Add), [&v]),
+        Err(Error::Ir(_))
+    ));
     assert!(matches!(
         parallel.apply(Op::Sequence(SequenceOp::Construct(DType::I64)), [&v]),
         Err(Error::Unsupported(_))

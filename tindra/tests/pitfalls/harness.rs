@@ -29,26 +29,46 @@ pub fn ints(elements: &[i64]) -> Tensor {
 }
 
 pub fn open(model: &Message) -> Result<ModelFile> {
-    Ok(ModelFile::from_bytes(model.clone(), &ModelLimits::default())?)
+    Ok(ModelFile::from_bytes(
+        model.clone(),
+        &ModelLimits::default(),
+    )?)
 }
 
 /// The model on each backend, with rewriting on and off.
 pub fn configurations(file: &ModelFile) -> impl Iterator<Item = (String, Result<Model>)> {
-    [(false, false), (false, true), (true, false), (true, true)].into_iter().map(|(is_cpu, optimize)| {
-        let builder = if is_cpu { Model::builder() } else { Model::builder().backend(Interpreter::new()) };
-        (format!("cpu: {is_cpu}, optimize: {optimize}"), builder.optimize(optimize).load_file(file.clone()))
-    })
+    [(false, false), (false, true), (true, false), (true, true)]
+        .into_iter()
+        .map(|(is_cpu, optimize)| {
+            let builder = if is_cpu {
+                Model::builder()
+            } else {
+                Model::builder().backend(Interpreter::new())
+            };
+            (
+                format!("cpu: {is_cpu}, optimize: {optimize}"),
+                builder.optimize(optimize).load_file(file.clone()),
+            )
+        })
 }
 
 pub fn run(model: &Model, inputs: &[(&str, Tensor)]) -> Result<Vec<Tensor>> {
     let outputs = model.run(inputs.iter().cloned())?;
-    model.outputs().iter().map(|port| outputs.get(port.name()).cloned()).collect()
+    model
+        .outputs()
+        .iter()
+        .map(|port| outputs.get(port.name()).cloned())
+        .collect()
 }
 
 fn is_close(actual: &Tensor, expected: &Tensor) -> bool {
-    let (Ok(a), Ok(e)) = (actual.as_slice::<f32>(), expected.as_slice::<f32>()) else { return actual == expected };
+    let (Ok(a), Ok(e)) = (actual.as_slice::<f32>(), expected.as_slice::<f32>()) else {
+        return actual == expected;
+    };
     let close = |(a, e): (&f32, &f32)| {
-        a == e || (a.is_nan() && e.is_nan()) || (e.is_finite() && (a - e).abs() <= 1e-6 + 1e-5 * e.abs())
+        a == e
+            || (a.is_nan() && e.is_nan())
+            || (e.is_finite() && (a - e).abs() <= 1e-6 + 1e-5 * e.abs())
     };
     actual.shape() == expected.shape() && a.iter().zip(e).all(close)
 }
@@ -56,9 +76,15 @@ fn is_close(actual: &Tensor, expected: &Tensor) -> bool {
 #[track_caller]
 pub fn file_gives(file: &ModelFile, inputs: &[(&str, Tensor)], expected: &[Tensor]) {
     for (configuration, model) in configurations(file) {
-        let actual = model.and_then(|model| run(&model, inputs)).unwrap_or_else(|e| panic!("{configuration}: {e}"));
-        let agrees = actual.len() == expected.len() && actual.iter().zip(expected).all(|(a, e)| is_close(a, e));
-        assert!(agrees, "{configuration}: {actual:?}, but expected {expected:?}");
+        let actual = model
+            .and_then(|model| run(&model, inputs))
+            .unwrap_or_else(|e| panic!("{configuration}: {e}"));
+        let agrees = actual.len() == expected.len()
+            && actual.iter().zip(expected).all(|(a, e)| is_close(a, e));
+        assert!(
+            agrees,
+            "{configuration}: {actual:?}, but expected {expected:?}"
+        );
     }
 }
 
@@ -69,8 +95,13 @@ pub fn gives(model: &Message, inputs: &[(&str, Tensor)], expected: &[Tensor]) {
 
 #[track_caller]
 pub fn mentions<T>(outcome: Result<T>, words: &[&str]) {
-    let Err(error) = outcome else { panic!("expected an error with {words:?}") };
-    assert!(words.iter().all(|word| error.to_string().contains(word)), "{words:?} are not all in: {error}");
+    let Err(error) = outcome else {
+        panic!("expected an error with {words:?}")
+    };
+    assert!(
+        words.iter().all(|word| error.to_string().contains(word)),
+        "{words:?} are not all in: {error}"
+    );
 }
 
 /// Loading is an error with these words.
@@ -90,20 +121,47 @@ pub struct Nodes<'a> {
 }
 
 pub fn nodes<const N: usize>(opset: i64, text: &str, tensors: [Tensor; N]) -> Nodes<'_> {
-    Nodes { opset, text, tensors: ["a", "b", "c", "d", "e", "f"].into_iter().zip(tensors).collect() }
+    Nodes {
+        opset,
+        text,
+        tensors: ["a", "b", "c", "d", "e", "f"]
+            .into_iter()
+            .zip(tensors)
+            .collect(),
+    }
 }
 
 impl Nodes<'_> {
-    /// The tensors are all fed, or only the first, or none: type rules, kernels and folding each see other facts.
-    fn variants(&self, outputs: usize) -> impl Iterator<Item = (Message, &[(&'static str, Tensor)])> {
+    /// The tensors are all fed, or only the first, or none: type rules, kernels and folding each
+    /// see other facts.
+    fn variants(
+        &self,
+        outputs: usize,
+    ) -> impl Iterator<Item = (Message, &[(&'static str, Tensor)])> {
         let mut counts = vec![self.tensors.len(), 1, 0];
         counts.dedup();
         counts.into_iter().map(move |count| {
             let (fed, constant) = self.tensors.split_at(count);
-            let shape = |x: &Tensor| x.shape().iter().map(usize::to_string).collect::<Vec<_>>().join(",");
-            let graph = fed.iter().fold(message(), |graph, (name, x)| graph.input(name, x.dtype(), &shape(x)));
-            let graph = constant.iter().fold(graph, |graph, (name, x)| graph.initializer(name, x));
-            (graph.nodes(self.text).outputs(&["y", "z", "w"][..outputs].join(" ")).model(self.opset), fed)
+            let shape = |x: &Tensor| {
+                x.shape()
+                    .iter()
+                    .map(usize::to_string)
+                    .collect::<Vec<_>>()
+                    .join(",")
+            };
+            let graph = fed.iter().fold(message(), |graph, (name, x)| {
+                graph.input(name, x.dtype(), &shape(x))
+            });
+            let graph = constant
+                .iter()
+                .fold(graph, |graph, (name, x)| graph.initializer(name, x));
+            (
+                graph
+                    .nodes(self.text)
+                    .outputs(&["y", "z", "w"][..outputs].join(" "))
+                    .model(self.opset),
+                fed,
+            )
         })
     }
 

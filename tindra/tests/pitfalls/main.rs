@@ -1,5 +1,5 @@
-//! The faults that ONNX runtimes are prone to, each a test named after its id. Every model is run on both backends,
-//! with rewriting on and off.
+//! The faults that ONNX runtimes are prone to, each a test named after its id. Every model is run
+//! on both backends, with rewriting on and off.
 
 mod files;
 mod guards;

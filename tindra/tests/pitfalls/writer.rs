@@ -37,7 +37,9 @@ impl Message {
     }
 
     pub fn ints(self, number: u64, values: &[i64]) -> Self {
-        values.iter().fold(self, |message, &value| message.int(number, value))
+        values
+            .iter()
+            .fold(self, |message, &value| message.int(number, value))
     }
 
     pub fn float(self, number: u64, value: f32) -> Self {
@@ -45,7 +47,11 @@ impl Message {
     }
 
     pub fn bytes(self, number: u64, value: impl AsRef<[u8]>) -> Self {
-        self.field(number, 2, &[&varint(value.as_ref().len() as u64), value.as_ref()].concat())
+        self.field(
+            number,
+            2,
+            &[&varint(value.as_ref().len() as u64), value.as_ref()].concat(),
+        )
     }
 
     /// Adds an attribute to a node, which `value` fills in. `kind` is its `AttributeType`.
@@ -65,7 +71,9 @@ impl Message {
 
     /// Adds untyped ports to a graph: inputs are field 11, and outputs field 12.
     pub fn ports(self, number: u64, names: &str) -> Self {
-        names.split_whitespace().fold(self, |graph, name| graph.bytes(number, message().bytes(1, name)))
+        names.split_whitespace().fold(self, |graph, name| {
+            graph.bytes(number, message().bytes(1, name))
+        })
     }
 
     pub fn outputs(self, names: &str) -> Self {
@@ -78,7 +86,8 @@ impl Message {
 
     /// Adds nodes to a graph, separated by semicolons; see [`node`].
     pub fn nodes(self, text: &str) -> Self {
-        text.split(';').fold(self, |graph, text| graph.node(node(text)))
+        text.split(';')
+            .fold(self, |graph, text| graph.node(node(text)))
     }
 
     pub fn node(self, node: Self) -> Self {
@@ -87,15 +96,32 @@ impl Message {
 
     /// The model that holds this graph.
     pub fn model(self, opset: i64) -> Self {
-        message().int(1, 10).bytes(8, message().int(2, opset)).bytes(7, self)
+        message()
+            .int(1, 10)
+            .bytes(8, message().int(2, opset))
+            .bytes(7, self)
     }
 }
 
 /// ONNX's number for an element type.
 pub fn code(dtype: DType) -> i64 {
     use DType::*;
-    let codes = [(F32, 1), (U8, 2), (I8, 3), (I16, 5), (I32, 6), (I64, 7), (Bool, 9), (F16, 10), (F8E4M3FN, 17)];
-    codes.into_iter().find(|(known, _)| *known == dtype).unwrap().1
+    let codes = [
+        (F32, 1),
+        (U8, 2),
+        (I8, 3),
+        (I16, 5),
+        (I32, 6),
+        (I64, 7),
+        (Bool, 9),
+        (F16, 10),
+        (F8E4M3FN, 17),
+    ];
+    codes
+        .into_iter()
+        .find(|(known, _)| *known == dtype)
+        .unwrap()
+        .1
 }
 
 pub fn port(name: &str, dtype: DType, shape: &str) -> Message {
@@ -104,9 +130,14 @@ pub fn port(name: &str, dtype: DType, shape: &str) -> Message {
         Err(_) if size == "_" => message(),
         Err(_) => message().bytes(2, size),
     };
-    let shape =
-        shape.split(',').filter(|size| !size.is_empty()).fold(message(), |shape, size| shape.bytes(1, dim(size)));
-    message().bytes(1, name).bytes(2, message().bytes(1, message().int(1, code(dtype)).bytes(2, shape)))
+    let shape = shape
+        .split(',')
+        .filter(|size| !size.is_empty())
+        .fold(message(), |shape, size| shape.bytes(1, dim(size)));
+    message().bytes(1, name).bytes(
+        2,
+        message().bytes(1, message().int(1, code(dtype)).bytes(2, shape)),
+    )
 }
 
 /// A tensor without its elements.
@@ -115,34 +146,59 @@ pub fn header(name: &str, dtype: DType, shape: &[i64]) -> Message {
 }
 
 pub fn stored(name: &str, tensor: &Tensor) -> Message {
-    header(name, tensor.dtype(), &tensor.shape().iter().map(|&size| size as i64).collect::<Vec<_>>())
-        .bytes(9, tensor.bytes())
+    header(
+        name,
+        tensor.dtype(),
+        &tensor
+            .shape()
+            .iter()
+            .map(|&size| size as i64)
+            .collect::<Vec<_>>(),
+    )
+    .bytes(9, tensor.bytes())
 }
 
 /// A tensor of floats in another file.
 pub fn external(name: &str, length: i64, entries: &[(&str, &str)]) -> Message {
-    let entry =
-        |tensor: Message, (key, value): &(&str, &str)| tensor.bytes(13, message().bytes(1, key).bytes(2, value));
-    entries.iter().fold(header(name, DType::F32, &[length]).int(14, 1), entry)
+    let entry = |tensor: Message, (key, value): &(&str, &str)| {
+        tensor.bytes(13, message().bytes(1, key).bytes(2, value))
+    };
+    entries
+        .iter()
+        .fold(header(name, DType::F32, &[length]).int(14, 1), entry)
 }
 
-/// A node from `outputs = domain:Operator inputs name=value`, where `_` is an absent name. A value is an integer, a
-/// float, `[integers]`, `@reference` to a float, or else text.
+/// A node from `outputs = domain:Operator inputs name=value`, where `_` is an absent name. A value
+/// is an integer, a float, `[integers]`, `@reference` to a float, or else text.
 pub fn node(text: &str) -> Message {
     let (outputs, rest) = text.split_once(" = ").unwrap();
-    let name = |word: &str| if word == "_" { String::new() } else { word.to_owned() };
+    let name = |word: &str| {
+        if word == "_" {
+            String::new()
+        } else {
+            word.to_owned()
+        }
+    };
     let mut words = rest.split_whitespace();
     let operator = words.next().unwrap();
     let (domain, operator) = operator.split_once(':').unwrap_or(("", operator));
-    let node = outputs.split_whitespace().fold(message(), |node, word| node.bytes(2, name(word)));
+    let node = outputs
+        .split_whitespace()
+        .fold(message(), |node, word| node.bytes(2, name(word)));
     words.fold(node.bytes(4, operator).bytes(7, domain), |node, word| {
-        let Some((key, value)) = word.split_once('=') else { return node.bytes(1, name(word)) };
+        let Some((key, value)) = word.split_once('=') else {
+            return node.bytes(1, name(word));
+        };
         if let Ok(int) = value.parse() {
             node.attribute(key, 2, |a| a.int(3, int))
         } else if let Ok(float) = value.parse() {
             node.attribute(key, 1, |a| a.float(2, float))
         } else if let Some(list) = value.strip_prefix('[') {
-            let ints: Vec<i64> = list.trim_end_matches(']').split(',').map(|int| int.parse().unwrap()).collect();
+            let ints: Vec<i64> = list
+                .trim_end_matches(']')
+                .split(',')
+                .map(|int| int.parse().unwrap())
+                .collect();
             node.attribute(key, 7, |a| a.ints(8, &ints))
         } else if let Some(reference) = value.strip_prefix('@') {
             node.attribute(key, 1, |a| a.bytes(21, reference))
@@ -154,6 +210,12 @@ pub fn node(text: &str) -> Message {
 
 /// A function from `x` to `y` in the domain `local`.
 pub fn function(name: &str, nodes: &str) -> Message {
-    let function = message().bytes(1, name).bytes(10, "local").bytes(4, "x").bytes(5, "y");
-    nodes.split(';').fold(function, |function, text| function.bytes(7, node(text)))
+    let function = message()
+        .bytes(1, name)
+        .bytes(10, "local")
+        .bytes(4, "x")
+        .bytes(5, "y");
+    nodes
+        .split(';')
+        .fold(function, |function, text| function.bytes(7, node(text)))
 }

@@ -11,7 +11,8 @@ use crate::{Error, Result, Run};
 pub struct Operands {
     /// The inputs. The device uploads those that are in host memory.
     pub inputs: Vec<Datum>,
-    /// Where the device puts the outputs. They arrive empty, or holding earlier results whose memory may be reused.
+    /// Where the device puts the outputs. They arrive empty, or holding earlier results whose
+    /// memory may be reused.
     pub outputs: Vec<Datum>,
     /// For each output, whether it stays on the device. Otherwise it must be put in host memory.
     pub stays: Vec<bool>,
@@ -20,7 +21,11 @@ pub struct Operands {
 impl Operands {
     /// These inputs, and room for `outputs` results in host memory.
     pub fn new(inputs: Vec<Datum>, outputs: usize) -> Self {
-        Self { inputs, outputs: vec![Datum::default(); outputs], stays: vec![false; outputs] }
+        Self {
+            inputs,
+            outputs: vec![Datum::default(); outputs],
+            stays: vec![false; outputs],
+        }
     }
 }
 
@@ -53,10 +58,17 @@ pub trait Requester: Send + Sync {
     }
 
     /// Called exactly once for each job, with the time that the device worked on it, if it said.
-    fn finished(self: Arc<Self>, tag: usize, operands: Operands, result: Result<()>, busy: Option<Duration>);
+    fn finished(
+        self: Arc<Self>,
+        tag: usize,
+        operands: Operands,
+        result: Result<()>,
+        busy: Option<Duration>,
+    );
 }
 
-/// One run of an [`Instance`](super::Instance). It ends exactly once: dropping it unfinished reports a failure.
+/// One run of an [`Instance`](super::Instance). It ends exactly once: dropping it unfinished
+/// reports a failure.
 pub struct Job {
     /// Taken when the job ends.
     requester: Option<Arc<dyn Requester>>,
@@ -69,7 +81,13 @@ pub struct Job {
 impl Job {
     /// A job whose end is reported to `requester`, under `tag`.
     pub fn new(requester: Arc<dyn Requester>, tag: usize, operands: Operands) -> Self {
-        Self { requester: Some(requester), tag, operands, memory_limit: usize::MAX, busy: None }
+        Self {
+            requester: Some(requester),
+            tag,
+            operands,
+            memory_limit: usize::MAX,
+            busy: None,
+        }
     }
 
     /// Limits the bytes of intermediates and scratch.
@@ -91,7 +109,9 @@ impl Job {
 
     /// A device with a queue should start the highest number first.
     pub fn priority(&self) -> i32 {
-        self.requester.as_ref().map_or(0, |requester| requester.priority())
+        self.requester
+            .as_ref()
+            .map_or(0, |requester| requester.priority())
     }
 
     /// When the request stops by itself.
@@ -99,54 +119,75 @@ impl Job {
         self.requester.as_ref()?.deadline()
     }
 
-    /// Whether the request was cancelled or is past its deadline. A device that can stop then finishes the job with
-    /// [`Error::Stopped`].
+    /// Whether the request was cancelled or is past its deadline. A device that can stop then
+    /// finishes the job with [`Error::Stopped`].
     pub fn is_stopped(&self) -> bool {
-        self.requester.as_ref().is_none_or(|requester| requester.is_stopped())
+        self.requester
+            .as_ref()
+            .is_none_or(|requester| requester.is_stopped())
     }
 
-    /// Has `hook` called when the request is stopped, or now if it has been, for a device that does not poll. The hook
-    /// must not block, and may be called after the job has finished. It need not be called for the
-    /// [deadline](Self::deadline), which the device can keep itself.
+    /// Has `hook` called when the request is stopped, or now if it has been, for a device that does
+    /// not poll. The hook must not block, and may be called after the job has finished. It need not
+    /// be called for the [deadline](Self::deadline), which the device can keep itself.
     pub fn on_stop(&self, hook: impl FnOnce() + Send + 'static) {
         if let Some(requester) = &self.requester {
             requester.on_stop(Box::new(hook));
         }
     }
 
-    /// Runs blocking `work` on the requester's compute threads, at the job's priority. `work` gets the job back, to
-    /// finish it, with a [`Run`] that splits loops over those threads and notices when the request stops.
+    /// Runs blocking `work` on the requester's compute threads, at the job's priority. `work` gets
+    /// the job back, to finish it, with a [`Run`] that splits loops over those threads and notices
+    /// when the request stops.
     pub fn compute(self, work: impl FnOnce(Self, &Run<'_>) + Send + 'static) {
-        let (Some(requester), tag, limit) = (self.requester.clone(), self.tag, self.memory_limit) else { return };
-        requester.compute(tag, Box::new(move |run| work(self, &run.with_memory_limit(limit))));
+        let (Some(requester), tag, limit) = (self.requester.clone(), self.tag, self.memory_limit)
+        else {
+            return;
+        };
+        requester.compute(
+            tag,
+            Box::new(move |run| work(self, &run.with_memory_limit(limit))),
+        );
     }
 
-    /// Says how long the device worked on the job. Otherwise all the time since it was submitted counts.
+    /// Says how long the device worked on the job. Otherwise all the time since it was submitted
+    /// counts.
     pub fn report_busy_time(&mut self, busy: Duration) {
         self.busy = Some(busy);
     }
 
-    /// Ends the job. The request may go on and complete on this thread, and its callback may block. So hold no lock,
-    /// and use no thread that other jobs cannot do without.
+    /// Ends the job. The request may go on and complete on this thread, and its callback may block.
+    /// So hold no lock, and use no thread that other jobs cannot do without.
     pub fn finish(mut self, result: Result<()>) {
         self.end(|| result);
     }
 
     fn end(&mut self, result: impl FnOnce() -> Result<()>) {
         if let Some(requester) = self.requester.take() {
-            requester.finished(self.tag, std::mem::take(&mut self.operands), result(), self.busy);
+            requester.finished(
+                self.tag,
+                std::mem::take(&mut self.operands),
+                result(),
+                self.busy,
+            );
         }
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.end(|| Err(Error::Failed("the device dropped a run without finishing it".into())));
+        self.end(|| {
+            Err(Error::Failed(
+                "the device dropped a run without finishing it".into(),
+            ))
+        });
     }
 }
 
 impl fmt::Debug for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Job").field("priority", &self.priority()).finish_non_exhaustive()
+        f.debug_struct("Job")
+            .field("priority", &self.priority())
+            .finish_non_exhaustive()
     }
 }

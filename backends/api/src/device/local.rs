@@ -14,8 +14,8 @@ use crate::{Backend, Error, Program, Result, Run, Runner};
 
 /// Runs a blocking backend on its host's threads.
 ///
-/// Each run takes an idle runner, or makes one. A panic in a kernel fails that run alone. Values are shared rather
-/// than copied, whichever route they take.
+/// Each run takes an idle runner, or makes one. A panic in a kernel fails that run alone. Values
+/// are shared rather than copied, whichever route they take.
 pub struct LocalDevice {
     name: String,
     backend: Arc<dyn Backend>,
@@ -39,13 +39,21 @@ impl LocalDevice {
     /// A device with unlimited memory.
     pub fn new(name: &str, backend: Arc<dyn Backend>) -> Self {
         let info = DeviceInfo::default().with_keeps_values(true);
-        Self { name: name.to_owned(), backend, info, ledger: Arc::default() }
+        Self {
+            name: name.to_owned(),
+            backend,
+            info,
+            ledger: Arc::default(),
+        }
     }
 
     /// Limits the bytes that networks may reserve on it.
     #[must_use]
     pub fn with_memory(self, bytes: usize) -> Self {
-        Self { info: self.info.with_memory(bytes), ..self }
+        Self {
+            info: self.info.with_memory(bytes),
+            ..self
+        }
     }
 
     /// Replaces what it [says of itself](Device::info).
@@ -70,14 +78,26 @@ impl Device for LocalDevice {
 
     fn load(&self, program: &Arc<dyn Program>) -> Result<Box<dyn Instance>> {
         let weights = program.constant_bytes();
-        lock(&self.ledger.programs).entry(address(program)).or_insert((0, weights)).0 += 1;
-        let stock = Mutex::new(Stock { program: Some(program.clone()), idle: Vec::new() });
-        Ok(Box::new(LocalInstance(Arc::new(Loaded { stock, ledger: self.ledger.clone() }))))
+        lock(&self.ledger.programs)
+            .entry(address(program))
+            .or_insert((0, weights))
+            .0 += 1;
+        let stock = Mutex::new(Stock {
+            program: Some(program.clone()),
+            idle: Vec::new(),
+        });
+        Ok(Box::new(LocalInstance(Arc::new(Loaded {
+            stock,
+            ledger: self.ledger.clone(),
+        }))))
     }
 
     /// Counts resident values, and each program's [weights](Program::constant_bytes) once.
     fn memory_in_use(&self) -> usize {
-        let weights: usize = lock(&self.ledger.programs).values().map(|&(_, bytes)| bytes).sum();
+        let weights: usize = lock(&self.ledger.programs)
+            .values()
+            .map(|&(_, bytes)| bytes)
+            .sum();
         weights + self.ledger.resident_bytes.load(Ordering::Relaxed)
     }
 
@@ -100,7 +120,10 @@ impl Device for LocalDevice {
 
 impl std::fmt::Debug for LocalDevice {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("LocalDevice").field("name", &self.name).field("backend", &self.backend.name()).finish()
+        f.debug_struct("LocalDevice")
+            .field("name", &self.name)
+            .field("backend", &self.backend.name())
+            .finish()
     }
 }
 
@@ -116,8 +139,13 @@ struct Kept {
 
 impl Kept {
     fn resident(value: Value, ledger: &Arc<Ledger>) -> Resident {
-        let kept = Self { value, ledger: ledger.clone() };
-        ledger.resident_bytes.fetch_add(kept.bytes(), Ordering::Relaxed);
+        let kept = Self {
+            value,
+            ledger: ledger.clone(),
+        };
+        ledger
+            .resident_bytes
+            .fetch_add(kept.bytes(), Ordering::Relaxed);
         Resident::new(kept)
     }
 
@@ -126,14 +154,24 @@ impl Kept {
     }
 
     fn bytes(&self) -> usize {
-        let tensors = self.value.tensor().map(std::slice::from_ref).or_else(|_| self.value.sequence());
-        tensors.unwrap_or_default().iter().map(|tensor| tensor.bytes().len()).sum()
+        let tensors = self
+            .value
+            .tensor()
+            .map(std::slice::from_ref)
+            .or_else(|_| self.value.sequence());
+        tensors
+            .unwrap_or_default()
+            .iter()
+            .map(|tensor| tensor.bytes().len())
+            .sum()
     }
 }
 
 impl Drop for Kept {
     fn drop(&mut self) {
-        self.ledger.resident_bytes.fetch_sub(self.bytes(), Ordering::Relaxed);
+        self.ledger
+            .resident_bytes
+            .fetch_sub(self.bytes(), Ordering::Relaxed);
     }
 }
 
@@ -176,7 +214,9 @@ impl Instance for LocalInstance {
 
     fn evict(&self) {
         self.release_idle_memory();
-        let Some(program) = lock(&self.0.stock).program.take() else { return };
+        let Some(program) = lock(&self.0.stock).program.take() else {
+            return;
+        };
         let mut programs = lock(&self.0.ledger.programs);
         match programs.get_mut(&address(&program)) {
             Some((replicas, _)) if *replicas > 1 => *replicas -= 1,
@@ -204,8 +244,17 @@ impl Loaded {
         }
         let result = worker.runner.run(&worker.inputs, &mut worker.outputs, run);
         worker.inputs.clear();
-        for ((value, output), &stays) in worker.outputs.drain(..).zip(&mut operands.outputs).zip(&operands.stays) {
-            *output = if stays { Datum::Device(Kept::resident(value, &self.ledger)) } else { Datum::Host(value) };
+        for ((value, output), &stays) in worker
+            .outputs
+            .drain(..)
+            .zip(&mut operands.outputs)
+            .zip(&operands.stays)
+        {
+            *output = if stays {
+                Datum::Device(Kept::resident(value, &self.ledger))
+            } else {
+                Datum::Host(value)
+            };
         }
         lock(&self.stock).idle.push(worker);
         result
@@ -216,9 +265,16 @@ impl Loaded {
         if let Some(worker) = stock.idle.pop() {
             return Ok(worker);
         }
-        let program = stock.program.clone().ok_or_else(|| Error::Failed("the program has been evicted".into()))?;
+        let program = stock
+            .program
+            .clone()
+            .ok_or_else(|| Error::Failed("the program has been evicted".into()))?;
         drop(stock);
-        Ok(Worker { runner: program.runner(), inputs: Vec::new(), outputs: Vec::new() })
+        Ok(Worker {
+            runner: program.runner(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+        })
     }
 }
 
@@ -230,6 +286,12 @@ fn take_value(datum: &mut Datum) -> Result<Value> {
 }
 
 fn describe_panic(panic: &(dyn Any + Send)) -> Error {
-    let message = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
-    Error::Failed(format!("a kernel panicked: {}", message.unwrap_or("no message")))
+    let message = panic
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or_else(|| panic.downcast_ref::<&str>().copied());
+    Error::Failed(format!(
+        "a kernel panicked: {}",
+        message.unwrap_or("no message")
+    ))
 }

@@ -1,10 +1,12 @@
 //! Devices: where compiled programs are loaded and run.
 //!
-//! A device is asynchronous. Runs and copies are handed over and complete by callback, on any thread, possibly before
-//! the call returns. The author of a blocking backend needs none of this: [`LocalDevice`] does it for them.
+//! A device is asynchronous. Runs and copies are handed over and complete by callback, on any
+//! thread, possibly before the call returns. The author of a blocking backend needs none of this:
+//! [`LocalDevice`] does it for them.
 //!
-//! Only [`Device::start`] and [`Device::load`] may wait for the hardware or the network. The other methods, and the
-//! destructors of instances and resident values, are also called on compute threads and inside the device's callbacks.
+//! Only [`Device::start`] and [`Device::load`] may wait for the hardware or the network. The other
+//! methods, and the destructors of instances and resident values, are also called on compute
+//! threads and inside the device's callbacks.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -45,28 +47,33 @@ pub trait Device: Any + Send + Sync {
         DeviceInfo::default()
     }
 
-    /// Makes it ready. A host calls this once, before anything but [`Self::name`]. An error means that it cannot be
-    /// used.
+    /// Makes it ready. A host calls this once, before anything but [`Self::name`]. An error means
+    /// that it cannot be used.
     fn start(&self) -> Result<()> {
         Ok(())
     }
 
-    /// Whether it is out of reach for now. A host then prefers other devices, and asks again for each run.
+    /// Whether it is out of reach for now. A host then prefers other devices, and asks again for
+    /// each run.
     ///
-    /// A lost device must fail the runs and copies that it holds or is given, with [`Error::Lost`] and in bounded time.
-    /// Once it is back its instances must work again, though its resident values may be gone.
+    /// A lost device must fail the runs and copies that it holds or is given, with [`Error::Lost`]
+    /// and in bounded time. Once it is back its instances must work again, though its resident
+    /// values may be gone.
     fn is_lost(&self) -> bool {
         false
     }
 
-    /// Loads a program of its backend. Loading the same program again makes a replica, which shares its weights. Fails
-    /// if the program is another backend's, or the device has no room for it or is lost.
+    /// Loads a program of its backend. Loading the same program again makes a replica, which shares
+    /// its weights. Fails if the program is another backend's, or the device has no room for it or
+    /// is lost.
     fn load(&self, program: &Arc<dyn Program>) -> Result<Box<dyn Instance>>;
 
-    /// The bytes that it holds for loaded programs and resident values. It is back to what it was once those are gone.
+    /// The bytes that it holds for loaded programs and resident values. It is back to what it was
+    /// once those are gone.
     fn memory_in_use(&self) -> usize;
 
-    /// Copies a value onto the device. It is needed only if the device [keeps values](DeviceInfo::keeps_values).
+    /// Copies a value onto the device. It is needed only if the device [keeps
+    /// values](DeviceInfo::keeps_values).
     fn upload(&self, _value: Value, done: Done<Resident>) {
         done.finish(Err(keeps_no_values(self.name())));
     }
@@ -83,7 +90,11 @@ pub trait Device: Any + Send + Sync {
 
     /// Copies a value of `peer` onto this device, without passing through the host.
     fn copy_from_peer(&self, peer: &dyn Device, _value: &Resident, done: Done<Resident>) {
-        done.finish(Err(Error::Unsupported(format!("device {:?} cannot reach {:?}", self.name(), peer.name()))));
+        done.finish(Err(Error::Unsupported(format!(
+            "device {:?} cannot reach {:?}",
+            self.name(),
+            peer.name()
+        ))));
     }
 }
 

@@ -6,7 +6,8 @@ use tindra_ir::Value;
 
 use crate::{Error, Result};
 
-/// A handle to a value on a device. Only that device knows what is behind it; dropping the last clone frees it.
+/// A handle to a value on a device. Only that device knows what is behind it; dropping the last
+/// clone frees it.
 #[derive(Clone)]
 pub struct Resident(Arc<dyn Any + Send + Sync>);
 
@@ -18,7 +19,9 @@ impl Resident {
 
     /// The record, or an error if another kind of device made it.
     pub fn record<T: Any>(&self) -> Result<&T> {
-        self.0.downcast_ref().ok_or_else(|| Error::Failed("the value is on another kind of device".into()))
+        self.0
+            .downcast_ref()
+            .ok_or_else(|| Error::Failed("the value is on another kind of device".into()))
     }
 }
 
@@ -28,7 +31,8 @@ impl fmt::Debug for Resident {
     }
 }
 
-/// An input or output of a run, wherever it is. A device must handle both cases, so there will be no third.
+/// An input or output of a run, wherever it is. A device must handle both cases, so there will be
+/// no third.
 #[derive(Clone, Debug)]
 pub enum Datum {
     /// In host memory.
@@ -63,7 +67,9 @@ impl<T> Done<T> {
 impl<T> Drop for Done<T> {
     fn drop(&mut self) {
         if let Some(callback) = self.0.take() {
-            callback(Err(Error::Failed("the device dropped a copy without finishing it".into())));
+            callback(Err(Error::Failed(
+                "the device dropped a copy without finishing it".into(),
+            )));
         }
     }
 }

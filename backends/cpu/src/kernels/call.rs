@@ -51,7 +51,10 @@ impl<T> Clone for Rows<T> {
 impl<T> Copy for Rows<T> {}
 
 impl<T> Rows<T> {
-    pub const NONE: Self = Self { start: std::ptr::null_mut(), stride: 0 };
+    pub const NONE: Self = Self {
+        start: std::ptr::null_mut(),
+        stride: 0,
+    };
 
     #[inline(always)]
     pub fn at(&self, row: usize, column: usize) -> *mut T {
@@ -61,7 +64,14 @@ impl<T> Rows<T> {
     /// The part from `row` and `column` on. What is absent stays so.
     #[inline(always)]
     pub fn from(&self, row: usize, column: usize) -> Self {
-        if self.start.is_null() { Self::NONE } else { Self { start: self.at(row, column), stride: self.stride } }
+        if self.start.is_null() {
+            Self::NONE
+        } else {
+            Self {
+                start: self.at(row, column),
+                stride: self.stride,
+            }
+        }
     }
 }
 
@@ -72,12 +82,26 @@ impl<'a> Operands<'a> {
 
     #[inline]
     pub fn get(&self, index: usize) -> Operand<'a> {
-        let Extent { buffer, first_number, rank, element_bytes } = self.extents[index];
+        let Extent {
+            buffer,
+            first_number,
+            rank,
+            element_bytes,
+        } = self.extents[index];
         let (rank, element_bytes) = (usize::from(rank), usize::from(element_bytes));
         let numbers = &self.numbers[first_number as usize..][..1 + 2 * rank];
-        let base = self.buffers.get(buffer as usize).copied().unwrap_or(std::ptr::null_mut());
+        let base = self
+            .buffers
+            .get(buffer as usize)
+            .copied()
+            .unwrap_or(std::ptr::null_mut());
         let start = base.wrapping_add(numbers[0].wrapping_mul(element_bytes));
-        Operand { start, shape: &numbers[1..=rank], strides: &numbers[1 + rank..], element_bytes }
+        Operand {
+            start,
+            shape: &numbers[1..=rank],
+            strides: &numbers[1 + rank..],
+            element_bytes,
+        }
     }
 
     pub fn last(&self) -> Operand<'a> {
@@ -97,7 +121,12 @@ impl Operand<'_> {
 
     /// The elements from its first to its last, if it has any.
     pub fn span(&self) -> usize {
-        1 + self.shape.iter().zip(self.strides).map(|(size, stride)| size.saturating_sub(1) * stride).sum::<usize>()
+        1 + self
+            .shape
+            .iter()
+            .zip(self.strides)
+            .map(|(size, stride)| size.saturating_sub(1) * stride)
+            .sum::<usize>()
     }
 
     /// About how many distinct bytes it covers.
@@ -112,11 +141,14 @@ impl Operand<'_> {
 
     /// The last two axes, as a matrix.
     pub fn rows<T>(&self) -> Rows<T> {
-        Rows { start: self.start(), stride: self.strides[self.strides.len() - 2] }
+        Rows {
+            start: self.start(),
+            stride: self.strides[self.strides.len() - 2],
+        }
     }
 
-    /// The offset of the element whose first `shape.len()` indices are number `position` in row-major order within
-    /// `shape`, and whose others are 0. An axis of size 1 is broadcast.
+    /// The offset of the element whose first `shape.len()` indices are number `position` in
+    /// row-major order within `shape`, and whose others are 0. An axis of size 1 is broadcast.
     pub fn offset_within(&self, shape: &[usize], mut position: usize) -> usize {
         let mut offset = 0;
         for axis in (0..shape.len()).rev().filter(|&axis| shape[axis] > 1) {
@@ -140,16 +172,22 @@ impl Scratch {
     /// Each part starts on a cache line of its own.
     pub fn aligned(self) -> Self {
         let align = |bytes: usize| bytes.checked_next_multiple_of(64).unwrap_or(usize::MAX);
-        Self { shared: align(self.shared), per_lane: align(self.per_lane) }
+        Self {
+            shared: align(self.shared),
+            per_lane: align(self.per_lane),
+        }
     }
 
     pub fn total(self, threads: usize) -> usize {
-        self.per_lane.saturating_mul(threads).saturating_add(self.shared)
+        self.per_lane
+            .saturating_mul(threads)
+            .saturating_add(self.shared)
     }
 }
 
-/// Whether a piece is running on a lane. Anyone can implement `Parallel`, and two pieces on one lane would follow each
-/// other's pointers in its scratch. Each has a cache line of its own, which stays with its thread.
+/// Whether a piece is running on a lane. Anyone can implement `Parallel`, and two pieces on one
+/// lane would follow each other's pointers in its scratch. Each has a cache line of its own, which
+/// stays with its thread.
 #[derive(Default)]
 #[repr(align(128))]
 pub struct LaneLock(AtomicBool);
@@ -158,7 +196,10 @@ struct HeldLane<'a>(&'a AtomicBool);
 
 impl LaneLock {
     fn hold(&self) -> HeldLane<'_> {
-        assert!(!self.0.swap(true, Ordering::Acquire), "`Parallel` ran two pieces on one lane at once");
+        assert!(
+            !self.0.swap(true, Ordering::Acquire),
+            "`Parallel` ran two pieces on one lane at once"
+        );
         HeldLane(&self.0)
     }
 }
@@ -173,7 +214,8 @@ pub struct Call<'a> {
     pub isa: Isa,
     pub operands: Operands<'a>,
     pub threads: usize,
-    /// One for each thread, or none if the call is [alone](Self::alone) on a lane that is held already.
+    /// One for each thread, or none if the call is [alone](Self::alone) on a lane that is held
+    /// already.
     pub lanes: &'a [LaneLock],
     pub scratch_start: *mut u8,
     pub scratch: Scratch,
@@ -192,13 +234,24 @@ impl<'a> Call<'a> {
     }
 
     pub fn lane_scratch<T>(&self, lane: usize) -> *mut T {
-        self.scratch_start.wrapping_add(self.scratch.shared + lane * self.scratch.per_lane).cast()
+        self.scratch_start
+            .wrapping_add(self.scratch.shared + lane * self.scratch.per_lane)
+            .cast()
     }
 
     /// The same call, for work that stays on the thread of this lane.
     pub fn alone<'b>(&'b self, lane: usize, run: &'b Run<'b>) -> Call<'b> {
-        let scratch = Scratch { shared: self.scratch.shared + lane * self.scratch.per_lane, ..self.scratch };
-        Call { threads: 1, lanes: &[], scratch, run, ..*self }
+        let scratch = Scratch {
+            shared: self.scratch.shared + lane * self.scratch.per_lane,
+            ..self.scratch
+        };
+        Call {
+            threads: 1,
+            lanes: &[],
+            scratch,
+            run,
+            ..*self
+        }
     }
 
     /// Calls `work(piece, lane)` for each piece, on any of the request's threads.
@@ -208,7 +261,8 @@ impl<'a> Call<'a> {
     #[inline]
     pub unsafe fn for_each(&self, pieces: usize, work: impl Fn(usize, usize)) -> Result<()> {
         struct Disjoint<'a>(&'a dyn Fn(usize, usize));
-        // SAFETY: only raw pointers keep `work` from being `Sync`, and the caller vouches for their use.
+        // SAFETY: only raw pointers keep `work` from being `Sync`, and the caller vouches for their
+        // use.
         unsafe impl Sync for Disjoint<'_> {}
 
         if pieces == 1 {
@@ -217,17 +271,31 @@ impl<'a> Call<'a> {
         }
         let (work, threads, lanes) = (&Disjoint(&work), self.threads, self.lanes);
         self.run.parallel().for_each(pieces, &move |piece, lane| {
-            assert!(piece < pieces && lane < threads, "`Parallel` gave piece {piece} on lane {lane}");
+            assert!(
+                piece < pieces && lane < threads,
+                "`Parallel` gave piece {piece} on lane {lane}"
+            );
             let _held = lanes.get(lane).map(LaneLock::hold);
-            // A pool starts its second thread at the far end. Turning that half around lets both go forward, as
-            // prefetching expects. A thread that is alone goes forward as it is.
-            let middle = if threads == 1 { pieces } else { pieces.div_ceil(2) };
-            (work.0)(if piece < middle { piece } else { middle + (pieces - 1 - piece) }, lane);
+            // A pool starts its second thread at the far end. Turning that half around lets both go
+            // forward, as prefetching expects. A thread that is alone goes forward as it is.
+            let middle = if threads == 1 {
+                pieces
+            } else {
+                pieces.div_ceil(2)
+            };
+            (work.0)(
+                if piece < middle {
+                    piece
+                } else {
+                    middle + (pieces - 1 - piece)
+                },
+                lane,
+            );
         })
     }
 
-    /// Calls `work(range, lane)` for ranges that cover `0..items`, where an item costs as much as `elements_each`
-    /// elements of a simple pass.
+    /// Calls `work(range, lane)` for ranges that cover `0..items`, where an item costs as much as
+    /// `elements_each` elements of a simple pass.
     ///
     /// # Safety
     /// As for [`Self::for_each`].
@@ -238,9 +306,16 @@ impl<'a> Call<'a> {
         elements_each: usize,
         work: impl Fn(Range<usize>, usize),
     ) -> Result<()> {
-        match piece_count(items, items.saturating_mul(elements_each), PIECE_ELEMENTS, self.threads) {
+        match piece_count(
+            items,
+            items.saturating_mul(elements_each),
+            PIECE_ELEMENTS,
+            self.threads,
+        ) {
             1 => work(0..items, 0),
-            pieces => self.for_each(pieces, |piece, lane| work(share(items, pieces, piece), lane))?,
+            pieces => self.for_each(pieces, |piece, lane| {
+                work(share(items, pieces, piece), lane)
+            })?,
         }
         Ok(())
     }
@@ -279,7 +354,11 @@ mod tests {
         let (parallel, second_ran) = (OneLane(Barrier::new(2)), AtomicBool::new(false));
         let call = Call {
             isa: Isa::PORTABLE,
-            operands: Operands { extents: &[], numbers: &[], buffers: &[] },
+            operands: Operands {
+                extents: &[],
+                numbers: &[],
+                buffers: &[],
+            },
             threads: 2,
             lanes: &[LaneLock::default(), LaneLock::default()],
             scratch_start: std::ptr::null_mut(),

@@ -1,4 +1,5 @@
-//! Conversions between a strided run of any plain element type and a contiguous one of `f32` or `i64`.
+//! Conversions between a strided run of any plain element type and a contiguous one of `f32` or
+//! `i64`.
 
 use half::{bf16, f16};
 use tindra_ir::DType;
@@ -15,11 +16,21 @@ pub fn is_float(dtype: DType) -> bool {
 
 /// Whether arithmetic on this type is done in `i64`.
 pub fn is_integer(dtype: DType) -> bool {
-    matches!(dtype, DType::I64 | DType::I32 | DType::I16 | DType::I8 | DType::U8 | DType::U16 | DType::Bool)
+    matches!(
+        dtype,
+        DType::I64 | DType::I32 | DType::I16 | DType::I8 | DType::U8 | DType::U16 | DType::Bool
+    )
 }
 
 #[inline(always)]
-unsafe fn map<A: Copy, B>(from: *const A, read: usize, to: *mut B, write: usize, count: usize, f: impl Fn(A) -> B) {
+unsafe fn map<A: Copy, B>(
+    from: *const A,
+    read: usize,
+    to: *mut B,
+    write: usize,
+    count: usize,
+    f: impl Fn(A) -> B,
+) {
     if read == 1 && write == 1 {
         (0..count).for_each(|i| to.add(i).write(f(*from.add(i))));
     } else {
@@ -38,7 +49,13 @@ macro_rules! convert {
 }
 
 #[inline(always)]
-pub unsafe fn read_floats(dtype: DType, from: *const u8, stride: usize, to: *mut f32, count: usize) {
+pub unsafe fn read_floats(
+    dtype: DType,
+    from: *const u8,
+    stride: usize,
+    to: *mut f32,
+    count: usize,
+) {
     convert! { dtype, from, stride, to, 1, count;
         DType::F32 => |x: f32| x,
         DType::F16 => f16::to_f32_const,
@@ -54,7 +71,13 @@ pub unsafe fn read_floats(dtype: DType, from: *const u8, stride: usize, to: *mut
 }
 
 #[inline(always)]
-pub unsafe fn write_floats(dtype: DType, from: *const f32, to: *mut u8, stride: usize, count: usize) {
+pub unsafe fn write_floats(
+    dtype: DType,
+    from: *const f32,
+    to: *mut u8,
+    stride: usize,
+    count: usize,
+) {
     convert! { dtype, from, 1, to, stride, count;
         DType::F32 => |x: f32| x,
         DType::F16 => f16::from_f32_const,
@@ -70,7 +93,13 @@ pub unsafe fn write_floats(dtype: DType, from: *const f32, to: *mut u8, stride: 
     }
 }
 
-pub unsafe fn read_integers(dtype: DType, from: *const u8, stride: usize, to: *mut i64, count: usize) {
+pub unsafe fn read_integers(
+    dtype: DType,
+    from: *const u8,
+    stride: usize,
+    to: *mut i64,
+    count: usize,
+) {
     convert! { dtype, from, stride, to, 1, count;
         DType::I64 => |x: i64| x,
         DType::I32 => |x: i32| i64::from(x),
@@ -82,7 +111,13 @@ pub unsafe fn read_integers(dtype: DType, from: *const u8, stride: usize, to: *m
 }
 
 /// Integers that are too large wrap.
-pub unsafe fn write_integers(dtype: DType, from: *const i64, to: *mut u8, stride: usize, count: usize) {
+pub unsafe fn write_integers(
+    dtype: DType,
+    from: *const i64,
+    to: *mut u8,
+    stride: usize,
+    count: usize,
+) {
     convert! { dtype, from, 1, to, stride, count;
         DType::I64 => |x: i64| x,
         DType::I32 => |x: i64| x as i32,

@@ -1,4 +1,5 @@
-//! Copies between layouts: what Transpose, Slice, Expand, Concat and Pad come to when a view will not do.
+//! Copies between layouts: what Transpose, Slice, Expand, Concat and Pad come to when a view will
+//! not do.
 
 use tindra_backend::Result;
 
@@ -6,7 +7,8 @@ use super::transpose::transpose;
 use super::walk::Walk;
 use super::{Call, Kernel, Rows};
 
-/// `(source, target)`, of one rank and element size. The source broadcasts; the target's axes go from outer to inner.
+/// `(source, target)`, of one rank and element size. The source broadcasts; the target's axes go
+/// from outer to inner.
 pub struct Copy;
 
 /// A row of fewer elements than this is not worth a call.
@@ -39,12 +41,28 @@ unsafe fn copy<T: std::marker::Copy>(call: &Call<'_>) -> Result<()> {
     let (source, target) = (call.operand(0).start::<T>(), call.operand(1).start::<T>());
     call.for_ranges(tiling.count, tiling.rows * tiling.columns, |blocks, _| {
         walk.visit(tiling, blocks, |patch| {
-            let from = (source.add(patch.offsets[0]), walk.row_stride(0), walk.column_stride(0));
-            let to = (target.add(patch.offsets[1]), walk.row_stride(1), walk.column_stride(1));
+            let from = (
+                source.add(patch.offsets[0]),
+                walk.row_stride(0),
+                walk.column_stride(0),
+            );
+            let to = (
+                target.add(patch.offsets[1]),
+                walk.row_stride(1),
+                walk.column_stride(1),
+            );
             let (rows, columns) = (patch.rows, patch.columns);
             if size_of::<T>() == 4 && is_gathering && from.1 == 1 && to.2 == 1 {
-                let (from, to) =
-                    (Rows { start: from.0.cast(), stride: from.2 }, Rows { start: to.0.cast(), stride: to.1 });
+                let (from, to) = (
+                    Rows {
+                        start: from.0.cast(),
+                        stride: from.2,
+                    },
+                    Rows {
+                        start: to.0.cast(),
+                        stride: to.1,
+                    },
+                );
                 transpose(call.isa, from, to, rows, columns);
             } else {
                 copy_block(from, to, rows, columns);
@@ -53,7 +71,12 @@ unsafe fn copy<T: std::marker::Copy>(call: &Call<'_>) -> Result<()> {
     })
 }
 
-unsafe fn copy_block<T: std::marker::Copy>(from: Plane<T>, to: Plane<T>, rows: usize, columns: usize) {
+unsafe fn copy_block<T: std::marker::Copy>(
+    from: Plane<T>,
+    to: Plane<T>,
+    rows: usize,
+    columns: usize,
+) {
     // A call for each short row costs more than it copies, so then the long way round is innermost.
     if columns < SHORT_ROW && rows > columns {
         return copy_block((from.0, from.2, from.1), (to.0, to.2, to.1), columns, rows);
@@ -63,7 +86,8 @@ unsafe fn copy_block<T: std::marker::Copy>(from: Plane<T>, to: Plane<T>, rows: u
         match (from.2, to.2) {
             (1, 1) => target.copy_from_nonoverlapping(source, columns),
             (0, 1) => std::slice::from_raw_parts_mut(target, columns).fill(*source),
-            (read, write) => (0..columns).for_each(|column| *target.add(column * write) = *source.add(column * read)),
+            (read, write) => (0..columns)
+                .for_each(|column| *target.add(column * write) = *source.add(column * read)),
         }
     }
 }

@@ -14,8 +14,8 @@ use crate::simd::{Isa, MOST_LANES, Vector, dispatch};
 /// The floats in a block.
 const BLOCK: usize = 512;
 
-/// `(inputs..., output)`, of one rank. Inputs broadcast; the output's axes go from outer to inner. The output may lie
-/// exactly over an input of its type.
+/// `(inputs..., output)`, of one rank. Inputs broadcast; the output's axes go from outer to inner.
+/// The output may lie exactly over an input of its type.
 pub struct Elementwise {
     formula: Formula,
     /// Of each operand.
@@ -25,12 +25,21 @@ pub struct Elementwise {
 
 impl Elementwise {
     pub fn new(formula: Formula, dtypes: Vec<DType>) -> Self {
-        Self { cost: formula.cost(), formula, dtypes }
+        Self {
+            cost: formula.cost(),
+            formula,
+            dtypes,
+        }
     }
 
     /// The floats in one register. Padding keeps registers from being a multiple of a page apart.
     fn register_length(operands: Operands<'_>) -> usize {
-        operands.last().count().saturating_mul(MOST_LANES).min(BLOCK) + MOST_LANES
+        operands
+            .last()
+            .count()
+            .saturating_mul(MOST_LANES)
+            .min(BLOCK)
+            + MOST_LANES
     }
 
     /// Runs one block. There is a register for each input, then one for each instruction.
@@ -38,13 +47,23 @@ impl Elementwise {
     unsafe fn run_block(&self, call: &Call<'_>, walk: &Walk, patch: &Patch, registers: Rows) {
         let (rows, columns, inputs) = (patch.rows, patch.columns, self.dtypes.len() - 1);
         let stride = padded(columns, call.isa);
-        let register = |index: usize| Rows { start: registers.at(index, 0), stride };
+        let register = |index: usize| Rows {
+            start: registers.at(index, 0),
+            stride,
+        };
         let start = |k: usize| {
             let operand = call.operand(k);
-            operand.start::<u8>().add(patch.offsets[k] * operand.element_bytes)
+            operand
+                .start::<u8>()
+                .add(patch.offsets[k] * operand.element_bytes)
         };
-        let is_direct = |k: usize| self.dtypes[k] == DType::F32 && (walk.column_stride(k) == 1 || walk.columns() == 1);
-        let direct = |k: usize| Rows { start: start(k).cast(), stride: walk.row_stride(k) };
+        let is_direct = |k: usize| {
+            self.dtypes[k] == DType::F32 && (walk.column_stride(k) == 1 || walk.columns() == 1)
+        };
+        let direct = |k: usize| Rows {
+            start: start(k).cast(),
+            stride: walk.row_stride(k),
+        };
 
         let mut sources = [Source::rows(Rows::NONE); MOST_OPERANDS];
         for k in 0..inputs {
@@ -58,19 +77,36 @@ impl Elementwise {
         }
         let last = self.formula.instructions.len() - 1;
         for index in 0..=last {
-            let target = if index == last && is_direct(inputs) { direct(inputs) } else { register(inputs + index) };
-            self.formula.apply(call.isa, index, (target, rows, columns), |k| sources[k], |k| register(inputs + k));
+            let target = if index == last && is_direct(inputs) {
+                direct(inputs)
+            } else {
+                register(inputs + index)
+            };
+            self.formula.apply(
+                call.isa,
+                index,
+                (target, rows, columns),
+                |k| sources[k],
+                |k| register(inputs + k),
+            );
         }
         if !is_direct(inputs) {
             let (dtype, from, to) = (self.dtypes[inputs], register(inputs + last), start(inputs));
             let strides = (walk.row_stride(inputs), walk.column_stride(inputs));
-            let is_quantized = matches!(self.formula.instructions[last].function, Function::Quantize(..));
-            dispatch!(call.isa, unstage((dtype, is_quantized), from, to, strides, rows, columns));
+            let is_quantized = matches!(
+                self.formula.instructions[last].function,
+                Function::Quantize(..)
+            );
+            dispatch!(
+                call.isa,
+                unstage((dtype, is_quantized), from, to, strides, rows, columns)
+            );
         }
     }
 }
 
-/// `(inputs [count]..., output [count])`, all contiguous `f32`: a formula of one instruction needs no blocks.
+/// `(inputs [count]..., output [count])`, all contiguous `f32`: a formula of one instruction needs
+/// no blocks.
 pub struct Flat(pub Formula);
 
 impl Kernel for Flat {
@@ -80,18 +116,34 @@ impl Kernel for Flat {
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let output = call.operands.last();
-        call.for_ranges(output.shape[0], self.0.instructions[0].function.cost(), |part, _| {
-            let from_start = |start: *mut f32| Rows { start: start.add(part.start), stride: 0 };
-            let input = |k: usize| Source::rows(from_start(call.operand(k).start()));
-            self.0.apply(call.isa, 0, (from_start(output.start()), 1, part.len()), input, |_| Rows::NONE);
-        })
+        call.for_ranges(
+            output.shape[0],
+            self.0.instructions[0].function.cost(),
+            |part, _| {
+                let from_start = |start: *mut f32| Rows {
+                    start: start.add(part.start),
+                    stride: 0,
+                };
+                let input = |k: usize| Source::rows(from_start(call.operand(k).start()));
+                self.0.apply(
+                    call.isa,
+                    0,
+                    (from_start(output.start()), 1, part.len()),
+                    input,
+                    |_| Rows::NONE,
+                );
+            },
+        )
     }
 }
 
 impl Kernel for Elementwise {
     fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
         let registers = self.dtypes.len() - 1 + self.formula.instructions.len();
-        Scratch { shared: 0, per_lane: registers * Self::register_length(operands) * size_of::<f32>() }
+        Scratch {
+            shared: 0,
+            per_lane: registers * Self::register_length(operands) * size_of::<f32>(),
+        }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
@@ -101,12 +153,24 @@ impl Kernel for Elementwise {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let walk = Walk::new(call.operands);
         let columns = walk.columns().min(BLOCK);
-        let tiling = walk.tiling((BLOCK as u32 / padded(columns, call.isa) as u32) as usize, columns);
+        let tiling = walk.tiling(
+            (BLOCK as u32 / padded(columns, call.isa) as u32) as usize,
+            columns,
+        );
         let stride = Self::register_length(call.operands);
-        call.for_ranges(tiling.count, tiling.rows * tiling.columns * self.cost, |blocks, lane| {
-            let registers = Rows { start: call.lane_scratch(lane), stride };
-            walk.visit(tiling, blocks, |patch| self.run_block(call, &walk, patch, registers));
-        })
+        call.for_ranges(
+            tiling.count,
+            tiling.rows * tiling.columns * self.cost,
+            |blocks, lane| {
+                let registers = Rows {
+                    start: call.lane_scratch(lane),
+                    stride,
+                };
+                walk.visit(tiling, blocks, |patch| {
+                    self.run_block(call, &walk, patch, registers)
+                });
+            },
+        )
     }
 }
 
@@ -126,21 +190,42 @@ unsafe fn stage<V: Vector>(
     rows: usize,
     columns: usize,
 ) -> Source {
-    let (rows, to) = if row_stride == 0 { (1, Rows { stride: 0, ..to }) } else { (rows, to) };
+    let (rows, to) = if row_stride == 0 {
+        (1, Rows { stride: 0, ..to })
+    } else {
+        (rows, to)
+    };
     for row in 0..rows {
-        let (from, to) = (from.add(row * row_stride * (dtype.bits() / 8)), to.at(row, 0));
+        let (from, to) = (
+            from.add(row * row_stride * (dtype.bits() / 8)),
+            to.at(row, 0),
+        );
         let mut done = 0;
         while dtype == DType::F16 && column_stride == 1 && done + V::LANES <= columns {
             V::load_f16(from.cast::<u16>().add(done)).store(to.add(done));
             done += V::LANES;
         }
-        let count = if column_stride == 0 { 1 } else { columns - done };
-        read_floats(dtype, from.add(done * 2), column_stride, to.add(done), count);
+        let count = if column_stride == 0 {
+            1
+        } else {
+            columns - done
+        };
+        read_floats(
+            dtype,
+            from.add(done * 2),
+            column_stride,
+            to.add(done),
+            count,
+        );
         if column_stride == 0 {
             V::splat(*to).store(to);
         }
     }
-    if column_stride == 0 { Source::splats(to) } else { Source::rows(to) }
+    if column_stride == 0 {
+        Source::splats(to)
+    } else {
+        Source::rows(to)
+    }
 }
 
 #[inline(always)]
@@ -153,7 +238,10 @@ unsafe fn unstage<V: Vector>(
     columns: usize,
 ) {
     for row in 0..rows {
-        let (from, to) = (from.at(row, 0), to.add(row * row_stride * (dtype.bits() / 8)));
+        let (from, to) = (
+            from.at(row, 0),
+            to.add(row * row_stride * (dtype.bits() / 8)),
+        );
         let mut done = 0;
         while dtype == DType::F16 && column_stride == 1 && done + V::LANES <= columns {
             V::load(from.add(done)).store_f16(to.cast::<u16>().add(done));
@@ -162,11 +250,18 @@ unsafe fn unstage<V: Vector>(
         if is_quantized && dtype.bits() == 8 && column_stride == 1 {
             let flip = if dtype == DType::I8 { 0x80 } else { 0 };
             for at in (0..columns).step_by(V::BYTES) {
-                let bytes = V::round_to_bytes(load_strip(from.add(at), columns - at), flip).xor(V::splat_byte(flip));
+                let bytes = V::round_to_bytes(load_strip(from.add(at), columns - at), flip)
+                    .xor(V::splat_byte(flip));
                 bytes.store_bytes_up_to(to.add(at), columns - at);
             }
             continue;
         }
-        write_floats(dtype, from.add(done), to.add(done * (dtype.bits() / 8)), column_stride, columns - done);
+        write_floats(
+            dtype,
+            from.add(done),
+            to.add(done * (dtype.bits() / 8)),
+            column_stride,
+            columns - done,
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! What is done to a product's sums before they are stored: `activation(sum * scale + bias + residual)`.
+//! What is done to a product's sums before they are stored:
+//! `activation(sum * scale + bias + residual)`.
 
 use tindra_ir::op::UnaryOp;
 
@@ -6,9 +7,9 @@ use super::function::{activate, rescale};
 use super::{Operands, Rows};
 use crate::simd::{Isa, Vector};
 
-/// Which parts there are. They are operands, in this order, just before the output: scale and bias are contiguous,
-/// with an element for each column, and the residual has the output's shape. Without a scale, the output may lie
-/// exactly over the residual.
+/// Which parts there are. They are operands, in this order, just before the output: scale and bias
+/// are contiguous, with an element for each column, and the residual has the output's shape.
+/// Without a scale, the output may lie exactly over the residual.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Epilogue {
     pub has_scale: bool,
@@ -48,14 +49,21 @@ impl Epilogue {
             present.then(|| operands.get(next))
         };
         let residual = take(self.has_residual).map_or(Rows::NONE, |residual| residual.rows());
-        let [bias, scale] =
-            [self.has_bias, self.has_scale].map(|has| take(has).map_or(std::ptr::null_mut(), |x| x.start()));
+        let [bias, scale] = [self.has_bias, self.has_scale]
+            .map(|has| take(has).map_or(std::ptr::null_mut(), |x| x.start()));
         let (clamp, activation) = match self.activation {
             Some(UnaryOp::Relu) => (Some((0.0, f32::INFINITY)), None),
             Some(UnaryOp::Clip { min, max }) => (Some((min, max)), None),
             other => (None, other),
         };
-        Finish { scale, bias, residual, clamp, activation, rescaling: self.rescaling }
+        Finish {
+            scale,
+            bias,
+            residual,
+            clamp,
+            activation,
+            rescaling: self.rescaling,
+        }
     }
 }
 
@@ -72,7 +80,13 @@ impl Finish {
     /// The same epilogue, for the part of the output from `row` and `column` on.
     #[inline(always)]
     pub fn from(&self, row: usize, column: usize) -> Self {
-        let advance = |vector: *const f32| if vector.is_null() { vector } else { vector.wrapping_add(column) };
+        let advance = |vector: *const f32| {
+            if vector.is_null() {
+                vector
+            } else {
+                vector.wrapping_add(column)
+            }
+        };
         Self {
             scale: advance(self.scale),
             bias: advance(self.bias),
@@ -81,14 +95,20 @@ impl Finish {
         }
     }
 
-    /// Without a scale before it, the bias costs nothing as the sums' start. Returns that start, or null for 0.
+    /// Without a scale before it, the bias costs nothing as the sums' start. Returns that start, or
+    /// null for 0.
     #[inline(always)]
     pub fn take_bias(&mut self) -> *const f32 {
-        if self.scale.is_null() { std::mem::replace(&mut self.bias, std::ptr::null()) } else { std::ptr::null() }
+        if self.scale.is_null() {
+            std::mem::replace(&mut self.bias, std::ptr::null())
+        } else {
+            std::ptr::null()
+        }
     }
 
-    /// Finishes `sums` in registers, all but the activation. A row's vectors are whole, but for the last, from
-    /// which `remaining` columns remain. Only the first `rows` rows of the residual are read.
+    /// Finishes `sums` in registers, all but the activation. A row's vectors are whole, but for the
+    /// last, from which `remaining` columns remain. Only the first `rows` rows of the residual are
+    /// read.
     #[inline(always)]
     pub unsafe fn apply<V: Vector, const ROWS: usize, const WIDE: usize>(
         &self,
@@ -109,20 +129,36 @@ impl Finish {
         macro_rules! load {
             ($start:expr, $j:expr) => {{
                 let from = $start.wrapping_add(column + $j * V::LANES);
-                if $j + 1 < WIDE { V::load(from) } else { V::load_up_to(from, remaining) }
+                if $j + 1 < WIDE {
+                    V::load(from)
+                } else {
+                    V::load_up_to(from, remaining)
+                }
             }};
         }
         if !self.scale.is_null() || !self.bias.is_null() {
             for j in 0..WIDE {
-                let scale = if self.scale.is_null() { V::splat(1.0) } else { load!(self.scale, j) };
-                let bias = if self.bias.is_null() { V::splat(-0.0) } else { load!(self.bias, j) };
+                let scale = if self.scale.is_null() {
+                    V::splat(1.0)
+                } else {
+                    load!(self.scale, j)
+                };
+                let bias = if self.bias.is_null() {
+                    V::splat(-0.0)
+                } else {
+                    load!(self.bias, j)
+                };
                 for i in 0..ROWS {
                     sums[i][j] = sums[i][j].mul_add(scale, bias);
                 }
             }
         }
         if !self.residual.start.is_null() {
-            update!(|sum, i, j| if i < rows { sum + load!(self.residual.at(row + i, 0), j) } else { sum });
+            update!(|sum, i, j| if i < rows {
+                sum + load!(self.residual.at(row + i, 0), j)
+            } else {
+                sum
+            });
         }
         if let Some((low, high)) = self.clamp {
             update!(|sum, i, j| sum.at_least(V::splat(low)));

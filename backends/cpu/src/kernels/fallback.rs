@@ -27,20 +27,37 @@ impl Kernel for Fallback {
                 Argument::Operand(dtype) => {
                     let operand = operands.next().expect("lowering lists each one");
                     let length = operand.count() * operand.element_bytes;
-                    let bytes = if length == 0 { &[] } else { std::slice::from_raw_parts(operand.start(), length) };
+                    let bytes = if length == 0 {
+                        &[]
+                    } else {
+                        std::slice::from_raw_parts(operand.start(), length)
+                    };
                     Tensor::from_bytes(*dtype, operand.shape, bytes)?
                 }
             }));
         }
         let quiet = call.run.with_observer(None);
-        let results = tindra_interpreter::evaluate(&self.op, &arguments, call.sizes, self.largest_tensor, &quiet)?;
+        let results = tindra_interpreter::evaluate(
+            &self.op,
+            &arguments,
+            call.sizes,
+            self.largest_tensor,
+            &quiet,
+        )?;
         for (result, output) in results.iter().zip(operands) {
-            let (shape, bytes) = result.tensor().map(|tensor| (tensor.shape(), tensor.bytes()))?;
+            let (shape, bytes) = result
+                .tensor()
+                .map(|tensor| (tensor.shape(), tensor.bytes()))?;
             if shape != output.shape || bytes.len() != output.count() * output.element_bytes {
-                return Err(Error::invalid(format!("the result has shape {shape:?}, not {:?}", output.shape)));
+                return Err(Error::invalid(format!(
+                    "the result has shape {shape:?}, not {:?}",
+                    output.shape
+                )));
             }
             if !bytes.is_empty() {
-                output.start::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+                output
+                    .start::<u8>()
+                    .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
             }
         }
         Ok(())

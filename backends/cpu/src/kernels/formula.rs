@@ -51,12 +51,20 @@ impl Formula {
         result: impl Fn(usize) -> Rows,
     ) {
         let instruction = &self.instructions[index];
-        let mut block = Block { sources: [Source::rows(target); 3], target, rows, columns };
+        let mut block = Block {
+            sources: [Source::rows(target); 3],
+            target,
+            rows,
+            columns,
+        };
         // Filled in place: building the array first and moving it stalls on its own stores.
         for (source, &slot) in block.sources.iter_mut().zip(&instruction.operands) {
             *source = match slot {
                 Slot::Input(k) => input(k),
-                Slot::Number(k) => Source::splats(Rows { start: self.numbers[k].as_ptr().cast_mut(), stride: 0 }),
+                Slot::Number(k) => Source::splats(Rows {
+                    start: self.numbers[k].as_ptr().cast_mut(),
+                    stride: 0,
+                }),
                 Slot::Result(k) => Source::rows(result(k)),
             };
         }
@@ -64,12 +72,18 @@ impl Formula {
     }
 
     pub fn push(&mut self, function: Function, operands: &[Slot]) -> Slot {
-        self.instructions.push(Instruction { function, operands: operands.to_vec() });
+        self.instructions.push(Instruction {
+            function,
+            operands: operands.to_vec(),
+        });
         Slot::Result(self.instructions.len() - 1)
     }
 
     /// About how many simple passes it costs.
     pub fn cost(&self) -> usize {
-        self.instructions.iter().map(|instruction| instruction.function.cost()).sum()
+        self.instructions
+            .iter()
+            .map(|instruction| instruction.function.cost())
+            .sum()
     }
 }

@@ -28,11 +28,17 @@ pub struct Source {
 
 impl Source {
     pub fn rows(rows: Rows) -> Self {
-        Self { rows, column_mask: usize::MAX }
+        Self {
+            rows,
+            column_mask: usize::MAX,
+        }
     }
 
     pub fn splats(rows: Rows) -> Self {
-        Self { rows, column_mask: 0 }
+        Self {
+            rows,
+            column_mask: 0,
+        }
     }
 
     #[inline(always)]
@@ -56,15 +62,31 @@ impl Function {
             Self::Copy | Self::Select | Self::Quantize(..) | Self::Dequantize => true,
             Self::Unary(U::Clip { min, max }) => !min.is_nan() && !max.is_nan(),
             Self::Unary(op) => {
-                matches!(op, U::Abs | U::Neg | U::Sign | U::Relu | U::Reciprocal | U::Sqrt | U::Exp | U::Log | U::Erf)
-                    || matches!(op, U::Sin | U::Cos | U::Tanh | U::Sigmoid | U::Silu | U::Gelu | U::GeluTanh)
-                    || matches!(op, U::HardSwish | U::HardSigmoid { .. } | U::LeakyRelu { .. })
-                    || matches!(op, U::Floor | U::Ceil | U::Round | U::IsNan | U::Not)
+                matches!(
+                    op,
+                    U::Abs
+                        | U::Neg
+                        | U::Sign
+                        | U::Relu
+                        | U::Reciprocal
+                        | U::Sqrt
+                        | U::Exp
+                        | U::Log
+                        | U::Erf
+                ) || matches!(
+                    op,
+                    U::Sin | U::Cos | U::Tanh | U::Sigmoid | U::Silu | U::Gelu | U::GeluTanh
+                ) || matches!(
+                    op,
+                    U::HardSwish | U::HardSigmoid { .. } | U::LeakyRelu { .. }
+                ) || matches!(op, U::Floor | U::Ceil | U::Round | U::IsNan | U::Not)
                     || matches!(op, U::Expm1 | U::Log1p | U::Softplus | U::Elu { .. })
             }
             Self::Binary(op) => {
-                matches!(op, B::Add | B::Sub | B::Mul | B::Div | B::Pow | B::Min | B::Max | B::PRelu)
-                    || matches!(op, B::And | B::Or | B::Xor)
+                matches!(
+                    op,
+                    B::Add | B::Sub | B::Mul | B::Div | B::Pow | B::Min | B::Max | B::PRelu
+                ) || matches!(op, B::And | B::Or | B::Xor)
                     || op.is_comparison()
             }
         }
@@ -95,7 +117,15 @@ impl Function {
 
 /// Replaces each element of a block by a function of it.
 pub unsafe fn activate(isa: Isa, op: UnaryOp, target: Rows, rows: usize, columns: usize) {
-    Function::Unary(op).apply(isa, &Block { sources: [Source::rows(target); 3], target, rows, columns });
+    Function::Unary(op).apply(
+        isa,
+        &Block {
+            sources: [Source::rows(target); 3],
+            target,
+            rows,
+            columns,
+        },
+    );
 }
 
 /// Stores an expression of the first sources' vectors.
@@ -119,15 +149,32 @@ macro_rules! map {
 /// As [`map!`], for a long function of one source. It takes two runs of two vectors at a time.
 macro_rules! map_long {
     ($block:expr, |$x:ident| $result:expr) => {{
-        let Block { sources: [source, ..], target, rows, columns } = *$block;
-        let whole = if V::INTERLEAVES { columns / (2 * V::LANES) * (2 * V::LANES) } else { 0 };
+        let Block {
+            sources: [source, ..],
+            target,
+            rows,
+            columns,
+        } = *$block;
+        let whole = if V::INTERLEAVES {
+            columns / (2 * V::LANES) * (2 * V::LANES)
+        } else {
+            0
+        };
         let after = |(row, column): (usize, usize)| {
-            if column + 2 * V::LANES < whole { (row, column + 2 * V::LANES) } else { (row + 1, 0) }
+            if column + 2 * V::LANES < whole {
+                (row, column + 2 * V::LANES)
+            } else {
+                (row + 1, 0)
+            }
         };
         let mut first = (0, 0);
         while first.0 < rows && whole > 0 {
             // An odd run is done twice, which reads before it writes.
-            let second = if after(first).0 < rows { after(first) } else { first };
+            let second = if after(first).0 < rows {
+                after(first)
+            } else {
+                first
+            };
             let mut $x = Four([V::zero(); 4]);
             for k in 0..4 {
                 let (row, column) = if k < 2 { first } else { second };
@@ -141,8 +188,16 @@ macro_rules! map_long {
             first = after(second);
         }
         if whole < columns {
-            let source = Source { rows: source.rows.from(0, whole & source.column_mask), ..source };
-            let rest = &Block { sources: [source; 3], target: target.from(0, whole), rows, columns: columns - whole };
+            let source = Source {
+                rows: source.rows.from(0, whole & source.column_mask),
+                ..source
+            };
+            let rest = &Block {
+                sources: [source; 3],
+                target: target.from(0, whole),
+                rows,
+                columns: columns - whole,
+            };
             map!(rest, |$x| $result);
         }
     }};
@@ -154,7 +209,12 @@ pub unsafe fn rescale(isa: Isa, factor: f32, term: f32, target: Rows, rows: usiz
     unsafe fn by_vectors<V: Vector>(factor: f32, term: f32, block: &Block) {
         map!(block, |x| x.mul_add(V::splat(factor), V::splat(term)));
     }
-    let block = &Block { sources: [Source::rows(target); 3], target, rows, columns };
+    let block = &Block {
+        sources: [Source::rows(target); 3],
+        target,
+        rows,
+        columns,
+    };
     dispatch!(isa, by_vectors(factor, term, block));
 }
 
@@ -164,7 +224,9 @@ unsafe fn unary<V: Vector>(op: UnaryOp, block: &Block) {
     match op {
         UnaryOp::Abs => map!(block, |x| x.abs()),
         UnaryOp::Neg => map!(block, |x| x.negate()),
-        UnaryOp::Sign => map!(block, |x| zero.less(x.abs()).select(one.or(x.and(V::splat(-0.0))), x)),
+        UnaryOp::Sign => map!(block, |x| zero
+            .less(x.abs())
+            .select(one.or(x.and(V::splat(-0.0))), x)),
         UnaryOp::Relu => map!(block, |x| x.at_least(zero)),
         UnaryOp::Reciprocal => map!(block, |x| one / x),
         UnaryOp::Sqrt => map!(block, |x| x.sqrt()),
@@ -172,8 +234,11 @@ unsafe fn unary<V: Vector>(op: UnaryOp, block: &Block) {
         UnaryOp::Log => map!(block, |x| math::log(x)),
         UnaryOp::Expm1 => map!(block, |x| math::expm1(x)),
         UnaryOp::Log1p => map!(block, |x| math::log1p(x)),
-        UnaryOp::Softplus => map!(block, |x| x.at_least(zero) + math::log1p(math::exp(x.abs().negate()))),
-        UnaryOp::Elu { alpha } => map!(block, |x| x.less(zero).select(math::expm1(x) * V::splat(alpha), x)),
+        UnaryOp::Softplus => map!(block, |x| x.at_least(zero)
+            + math::log1p(math::exp(x.abs().negate()))),
+        UnaryOp::Elu { alpha } => map!(block, |x| x
+            .less(zero)
+            .select(math::expm1(x) * V::splat(alpha), x)),
         UnaryOp::Erf => map_long!(block, |x| math::erf(x)),
         UnaryOp::Sin => map!(block, |x| mend_large_angles(math::sin(x), x, f32::sin)),
         UnaryOp::Cos => map!(block, |x| mend_large_angles(math::cos(x), x, f32::cos)),
@@ -184,8 +249,12 @@ unsafe fn unary<V: Vector>(op: UnaryOp, block: &Block) {
         UnaryOp::GeluTanh => map_long!(block, |x| math::gelu_tanh(x)),
         UnaryOp::HardSwish => map!(block, |x| x * hard_sigmoid(x, 1.0 / 6.0, 0.5)),
         UnaryOp::HardSigmoid { alpha, beta } => map!(block, |x| hard_sigmoid(x, alpha, beta)),
-        UnaryOp::LeakyRelu { alpha } => map!(block, |x| x.less(zero).select(x * V::splat(alpha), x)),
-        UnaryOp::Clip { min, max } => map!(block, |x| x.at_least(V::splat(min)).at_most(V::splat(max))),
+        UnaryOp::LeakyRelu { alpha } => {
+            map!(block, |x| x.less(zero).select(x * V::splat(alpha), x))
+        }
+        UnaryOp::Clip { min, max } => {
+            map!(block, |x| x.at_least(V::splat(min)).at_most(V::splat(max)))
+        }
         UnaryOp::Floor => map!(block, |x| x.floor()),
         UnaryOp::Ceil => map!(block, |x| x.negate().floor().negate()),
         UnaryOp::Round => map!(block, |x| x.round()),
@@ -203,7 +272,10 @@ unsafe fn combine<V: Vector>(function: Function, block: &Block) {
         Function::Select => map!(block, |a, b, c| a.equal(zero).select(c, b)),
         Function::Quantize(low, high) => map!(block, |a, b, c| {
             let steps = (a / b).round() + c;
-            steps.and(steps.equal(steps)).at_least(V::splat(low)).at_most(V::splat(high))
+            steps
+                .and(steps.equal(steps))
+                .at_least(V::splat(low))
+                .at_most(V::splat(high))
         }),
         Function::Dequantize => map!(block, |a, b, c| (a - c) * b),
         Function::Binary(BinaryOp::Add) => map!(block, |a, b| a + b),
@@ -211,7 +283,9 @@ unsafe fn combine<V: Vector>(function: Function, block: &Block) {
         Function::Binary(BinaryOp::Mul | BinaryOp::And) => map!(block, |a, b| a * b),
         Function::Binary(BinaryOp::Div) => map!(block, |a, b| a / b),
         Function::Binary(BinaryOp::Pow) => {
-            map!(block, |a, b| V::load(powers(a.to_array(), &b.to_array()[..V::LANES]).as_ptr()))
+            map!(block, |a, b| V::load(
+                powers(a.to_array(), &b.to_array()[..V::LANES]).as_ptr()
+            ))
         }
         Function::Binary(BinaryOp::Min) => map!(block, |a, b| a.minimum(b)),
         Function::Binary(BinaryOp::Max | BinaryOp::Or) => map!(block, |a, b| a.maximum(b)),
@@ -221,19 +295,26 @@ unsafe fn combine<V: Vector>(function: Function, block: &Block) {
         Function::Binary(BinaryOp::Less) => map!(block, |a, b| a.less(b).and(one)),
         Function::Binary(BinaryOp::LessOrEqual) => map!(block, |a, b| a.less_or_equal(b).and(one)),
         Function::Binary(BinaryOp::Greater) => map!(block, |a, b| b.less(a).and(one)),
-        Function::Binary(BinaryOp::GreaterOrEqual) => map!(block, |a, b| b.less_or_equal(a).and(one)),
+        Function::Binary(BinaryOp::GreaterOrEqual) => {
+            map!(block, |a, b| b.less_or_equal(a).and(one))
+        }
         other => unreachable!("lowering leaves {other:?} to the interpreter"),
     }
 }
 
 #[inline(always)]
 fn hard_sigmoid<V: Vector>(x: V, alpha: f32, beta: f32) -> V {
-    x.mul_add(x.all(alpha), x.all(beta)).at_least(x.all(0.0)).at_most(x.all(1.0))
+    x.mul_add(x.all(alpha), x.all(beta))
+        .at_least(x.all(0.0))
+        .at_most(x.all(1.0))
 }
 
 #[inline(never)]
 fn powers(mut bases: [f32; MOST_LANES], exponents: &[f32]) -> [f32; MOST_LANES] {
-    bases.iter_mut().zip(exponents).for_each(|(base, &exponent)| *base = base.powf(exponent));
+    bases
+        .iter_mut()
+        .zip(exponents)
+        .for_each(|(base, &exponent)| *base = base.powf(exponent));
     bases
 }
 

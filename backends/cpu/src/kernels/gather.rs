@@ -24,7 +24,9 @@ impl Indices<'_> {
         for (position, &size) in (0..self.0.count()).zip(sizes.iter().cycle()) {
             let index = self.written(position);
             if index < -(size as i64) || index >= size as i64 {
-                return Err(Error::invalid(format!("index {index} is out of range for an axis of size {size}")));
+                return Err(Error::invalid(format!(
+                    "index {index} is out of range for an axis of size {size}"
+                )));
             }
         }
         Ok(())
@@ -33,7 +35,11 @@ impl Indices<'_> {
     #[inline(always)]
     unsafe fn get(&self, position: usize, size: usize) -> usize {
         let index = self.written(position);
-        (if index < 0 { index + size as i64 } else { index }) as usize
+        (if index < 0 {
+            index + size as i64
+        } else {
+            index
+        }) as usize
     }
 }
 
@@ -48,28 +54,38 @@ unsafe fn copy_bytes(from: *const u8, to: *mut u8, bytes: usize) {
     }
 }
 
-/// `(data [outer, size, inner], indices [count], output [outer, count, inner])`, contiguous in their last axes.
+/// `(data [outer, size, inner], indices [count], output [outer, count, inner])`, contiguous in
+/// their last axes.
 pub struct Gather;
 
 impl Kernel for Gather {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let (data, indices, output) = (call.operand(0), Indices(call.operand(1)), call.operand(2));
-        let ([outer, count, inner], size, width) = (output.sizes(), data.shape[1], data.element_bytes);
+        let ([outer, count, inner], size, width) =
+            (output.sizes(), data.shape[1], data.element_bytes);
         indices.check(&[size])?;
         call.for_ranges(outer * count, inner + 4, |slices, _| {
             let (mut row, mut position) = (slices.start / count, slices.start % count);
             for _ in slices {
                 let from = row * data.strides[0] + indices.get(position, size) * data.strides[1];
                 let to = row * output.strides[0] + position * output.strides[1];
-                copy_bytes(data.start::<u8>().add(from * width), output.start::<u8>().add(to * width), inner * width);
-                (row, position) = if position + 1 == count { (row + 1, 0) } else { (row, position + 1) };
+                copy_bytes(
+                    data.start::<u8>().add(from * width),
+                    output.start::<u8>().add(to * width),
+                    inner * width,
+                );
+                (row, position) = if position + 1 == count {
+                    (row + 1, 0)
+                } else {
+                    (row, position + 1)
+                };
             }
         })
     }
 }
 
-/// `(data [batch, sizes..., inner], indices [batch, count, sizes.len()], output [batch, count, inner])`. The indices
-/// and the output are contiguous, and so is the data's last axis.
+/// `(data [batch, sizes..., inner], indices [batch, count, sizes.len()], output [batch, count,
+/// inner])`. The indices and the output are contiguous, and so is the data's last axis.
 pub struct GatherNd;
 
 impl Kernel for GatherNd {
@@ -80,9 +96,11 @@ impl Kernel for GatherNd {
         indices.check(sizes)?;
         call.for_ranges(batch * count, inner + 4 * sizes.len(), |slices, _| {
             for slice in slices {
-                let along =
-                    |(k, &size): (usize, &usize)| indices.get(slice * sizes.len() + k, size) * data.strides[1 + k];
-                let from = slice / count * data.strides[0] + sizes.iter().enumerate().map(along).sum::<usize>();
+                let along = |(k, &size): (usize, &usize)| {
+                    indices.get(slice * sizes.len() + k, size) * data.strides[1 + k]
+                };
+                let from = slice / count * data.strides[0]
+                    + sizes.iter().enumerate().map(along).sum::<usize>();
                 copy_bytes(
                     data.start::<u8>().add(from * width),
                     output.start::<u8>().add(slice * inner * width),
@@ -93,8 +111,8 @@ impl Kernel for GatherNd {
     }
 }
 
-/// `(indices [count], output [count, lines])`, contiguous: looks embeddings up in the weights of a product that they
-/// are tied to, so that the table exists once.
+/// `(indices [count], output [count, lines])`, contiguous: looks embeddings up in the weights of a
+/// product that they are tied to, so that the table exists once.
 pub struct GatherColumns(pub Weights);
 
 impl Kernel for GatherColumns {
@@ -102,7 +120,10 @@ impl Kernel for GatherColumns {
         let (indices, output, size) = (Indices(call.operand(0)), call.operand(1), self.0.columns);
         indices.check(&[size])?;
         call.for_ranges(output.shape[0], 16 * self.0.lines, |rows, _| {
-            rows.for_each(|row| self.0.unpack_column(indices.get(row, size), output.rows().at(row, 0)));
+            rows.for_each(|row| {
+                self.0
+                    .unpack_column(indices.get(row, size), output.rows().at(row, 0))
+            });
         })
     }
 }

@@ -31,7 +31,13 @@ impl Kernel for Generate {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let output = call.operand(0);
         let write = |at: usize, value: i64| {
-            write_integers(self.dtype, &value, output.start::<u8>().add(at * output.element_bytes), 1, 1);
+            write_integers(
+                self.dtype,
+                &value,
+                output.start::<u8>().add(at * output.element_bytes),
+                1,
+                1,
+            );
         };
         match &self.elements {
             Elements::Listed(dims) => {
@@ -41,14 +47,21 @@ impl Kernel for Generate {
                 Ok(())
             }
             Elements::Padded { mode, size, before } => {
-                let (size, before) = (call.sizes.evaluate(size)?.max(1), call.sizes.evaluate(before)?);
+                let (size, before) = (
+                    call.sizes.evaluate(size)?.max(1),
+                    call.sizes.evaluate(before)?,
+                );
                 let source = |index: i64| match mode {
                     _ if (0..size).contains(&index) => index,
                     PadMode::Wrap => index.rem_euclid(size),
-                    PadMode::Reflect if size > 1 => size - 1 - (index.rem_euclid(2 * size - 2) - (size - 1)).abs(),
+                    PadMode::Reflect if size > 1 => {
+                        size - 1 - (index.rem_euclid(2 * size - 2) - (size - 1)).abs()
+                    }
                     _ => index.clamp(0, size - 1),
                 };
-                call.for_ranges(output.count(), 8, |part, _| part.for_each(|at| write(at, source(at as i64 - before))))
+                call.for_ranges(output.count(), 8, |part, _| {
+                    part.for_each(|at| write(at, source(at as i64 - before)))
+                })
             }
             Elements::Range { start, step } => {
                 let (start, step) = (call.sizes.evaluate(start)?, call.sizes.evaluate(step)?);

@@ -1,7 +1,7 @@
 //! Group and instance norms of channels-last images.
 //!
-//! Each run of pixels gives a mean and a sum of squared distances from it for each channel. Those of a group are merged
-//! in `f64`, which loses nothing to a large mean.
+//! Each run of pixels gives a mean and a sum of squared distances from it for each channel. Those
+//! of a group are merged in `f64`, which loses nothing to a large mean.
 
 use tindra_backend::Result;
 
@@ -12,8 +12,9 @@ use crate::simd::{Vector, dispatch};
 /// The pixels in a run. They are read twice, the second time from the cache.
 const RUN: usize = 128;
 
-/// `(input [batch, pixels, channels], epilogue..., output [batch, pixels, channels])`, with contiguous channels, and
-/// images that follow each other as pixels do. The output may lie over the input.
+/// `(input [batch, pixels, channels], epilogue..., output [batch, pixels, channels])`, with
+/// contiguous channels, and images that follow each other as pixels do. The output may lie over the
+/// input.
 pub struct GroupNorm {
     pub groups: usize,
     pub epsilon: f32,
@@ -23,7 +24,10 @@ pub struct GroupNorm {
 impl Kernel for GroupNorm {
     fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
         let [batch, pixels, channels] = operands.get(0).sizes();
-        Scratch { shared: batch * (pixels.div_ceil(RUN) + 1) * 2 * channels * size_of::<f32>(), per_lane: 0 }
+        Scratch {
+            shared: batch * (pixels.div_ceil(RUN) + 1) * 2 * channels * size_of::<f32>(),
+            per_lane: 0,
+        }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
@@ -31,13 +35,24 @@ impl Kernel for GroupNorm {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let ([batch, pixels, channels], input) = (call.operand(0).sizes(), call.operand(0).rows::<f32>());
+        let ([batch, pixels, channels], input) =
+            (call.operand(0).sizes(), call.operand(0).rows::<f32>());
         let (runs, each) = (pixels.div_ceil(RUN), channels / self.groups);
         // Two rows for each run, and after all of those, for each image, the means and the factors.
-        let table = Rows { start: call.shared_scratch::<f32>(), stride: channels };
-        let (of_run, of_image) =
-            (|run: usize| table.from(2 * run, 0), |image: usize| table.from(2 * (batch * runs + image), 0));
-        let rows_of = |run: usize| (run / runs * pixels + run % runs * RUN, RUN.min(pixels - run % runs * RUN));
+        let table = Rows {
+            start: call.shared_scratch::<f32>(),
+            stride: channels,
+        };
+        let (of_run, of_image) = (
+            |run: usize| table.from(2 * run, 0),
+            |image: usize| table.from(2 * (batch * runs + image), 0),
+        );
+        let rows_of = |run: usize| {
+            (
+                run / runs * pixels + run % runs * RUN,
+                RUN.min(pixels - run % runs * RUN),
+            )
+        };
 
         call.for_ranges(batch * runs, RUN * channels, |part, _| {
             for run in part {
@@ -49,24 +64,46 @@ impl Kernel for GroupNorm {
             for (image, first) in part.map(|item| (item / self.groups, item % self.groups * each)) {
                 let parts = (image * runs..(image + 1) * runs).flat_map(|run| {
                     let (count, found) = (rows_of(run).1 as f64, of_run(run));
-                    (first..first + each).map(move |k| (count, f64::from(*found.at(0, k)), f64::from(*found.at(1, k))))
+                    (first..first + each).map(move |k| {
+                        (
+                            count,
+                            f64::from(*found.at(0, k)),
+                            f64::from(*found.at(1, k)),
+                        )
+                    })
                 });
                 let total = (pixels * each) as f64;
-                let mean = parts.clone().map(|(count, mean, _)| count * mean).sum::<f64>() / total;
-                let squares: f64 =
-                    parts.map(|(count, own, squares)| squares + count * (own - mean) * (own - mean)).sum();
+                let mean = parts
+                    .clone()
+                    .map(|(count, mean, _)| count * mean)
+                    .sum::<f64>()
+                    / total;
+                let squares: f64 = parts
+                    .map(|(count, own, squares)| squares + count * (own - mean) * (own - mean))
+                    .sum();
                 let factor = 1.0 / (squares / total + f64::from(self.epsilon)).sqrt();
                 for k in first..first + each {
-                    (*of_image(image).at(0, k), *of_image(image).at(1, k)) = (mean as f32, factor as f32);
+                    (*of_image(image).at(0, k), *of_image(image).at(1, k)) =
+                        (mean as f32, factor as f32);
                 }
             }
         })?;
-        let (finish, output) = (self.epilogue.bind(call.operands), call.operands.last().rows());
+        let (finish, output) = (
+            self.epilogue.bind(call.operands),
+            call.operands.last().rows(),
+        );
         call.for_ranges(batch * runs, 2 * RUN * channels, |part, _| {
             for run in part {
                 let ((first, count), moments) = (rows_of(run), of_image(run / runs));
-                let (from, finish, to) = (input.from(first, 0), &finish.from(first, 0), output.from(first, 0));
-                dispatch!(call.isa, normalize(from, moments, finish, to, count, channels));
+                let (from, finish, to) = (
+                    input.from(first, 0),
+                    &finish.from(first, 0),
+                    output.from(first, 0),
+                );
+                dispatch!(
+                    call.isa,
+                    normalize(from, moments, finish, to, count, channels)
+                );
                 finish.activate(call.isa, to, count, channels);
             }
         })
@@ -82,7 +119,8 @@ unsafe fn measure<V: Vector>(from: Rows, rows: usize, columns: usize, to: Rows) 
         let (mut means, mut squares) = ([V::zero(); STRIP], [V::zero(); STRIP]);
         for row in 0..rows {
             for j in 0..STRIP {
-                means[j] = means[j] + V::load_up_to(from.at(row, first + j * V::LANES), remaining(j));
+                means[j] =
+                    means[j] + V::load_up_to(from.at(row, first + j * V::LANES), remaining(j));
             }
         }
         for j in 0..STRIP {
@@ -90,7 +128,8 @@ unsafe fn measure<V: Vector>(from: Rows, rows: usize, columns: usize, to: Rows) 
         }
         for row in 0..rows {
             for j in 0..STRIP {
-                let distance = V::load_up_to(from.at(row, first + j * V::LANES), remaining(j)) - means[j];
+                let distance =
+                    V::load_up_to(from.at(row, first + j * V::LANES), remaining(j)) - means[j];
                 squares[j] = distance.mul_add(distance, squares[j]);
             }
         }
@@ -102,12 +141,20 @@ unsafe fn measure<V: Vector>(from: Rows, rows: usize, columns: usize, to: Rows) 
 }
 
 #[inline(always)]
-unsafe fn normalize<V: Vector>(from: Rows, moments: Rows, finish: &Finish, to: Rows, rows: usize, columns: usize) {
+unsafe fn normalize<V: Vector>(
+    from: Rows,
+    moments: Rows,
+    finish: &Finish,
+    to: Rows,
+    rows: usize,
+    columns: usize,
+) {
     let finish = *finish;
     for row in 0..rows {
         for at in (0..columns).step_by(V::LANES) {
             let remaining = columns - at;
-            let distance = V::load_up_to(from.at(row, at), remaining) - V::load_up_to(moments.at(0, at), remaining);
+            let distance = V::load_up_to(from.at(row, at), remaining)
+                - V::load_up_to(moments.at(0, at), remaining);
             let mut normal = [[distance * V::load_up_to(moments.at(1, at), remaining)]];
             finish.apply(&mut normal, (row, at), (1, remaining));
             normal[0][0].store_up_to(to.at(row, at), remaining);

@@ -1,4 +1,5 @@
-//! Element-wise arithmetic on integers, as masks, positions and indices need it. All widths go through `i64`.
+//! Element-wise arithmetic on integers, as masks, positions and indices need it. All widths go
+//! through `i64`.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -26,7 +27,8 @@ impl Integer {
     }
 }
 
-/// Replaces `a` by the results, and says whether all were defined. `None` if the function is not supported.
+/// Replaces `a` by the results, and says whether all were defined. `None` if the function is not
+/// supported.
 fn apply(function: Function, a: &mut [i64], b: &[i64], c: &[i64]) -> Option<bool> {
     macro_rules! map {
         (|$x:ident, $y:pat_param| $result:expr) => {
@@ -37,11 +39,14 @@ fn apply(function: Function, a: &mut [i64], b: &[i64], c: &[i64]) -> Option<bool
         };
     }
     match function {
-        Function::Binary(BinaryOp::Div | BinaryOp::Mod | BinaryOp::Fmod) if b.contains(&0) => return Some(false),
-        Function::Copy => {}
-        Function::Select => {
-            a.iter_mut().zip(b.iter().zip(c)).for_each(|(a, (&b, &c))| *a = if *a != 0 { b } else { c })
+        Function::Binary(BinaryOp::Div | BinaryOp::Mod | BinaryOp::Fmod) if b.contains(&0) => {
+            return Some(false);
         }
+        Function::Copy => {}
+        Function::Select => a
+            .iter_mut()
+            .zip(b.iter().zip(c))
+            .for_each(|(a, (&b, &c))| *a = if *a != 0 { b } else { c }),
         Function::Unary(UnaryOp::Neg) => map!(|x, _| x.wrapping_neg()),
         Function::Unary(UnaryOp::Abs) => map!(|x, _| x.wrapping_abs()),
         Function::Unary(UnaryOp::Sign) => map!(|x, _| x.signum()),
@@ -80,28 +85,55 @@ impl Kernel for Integer {
         let columns = walk.columns().min(BLOCK);
         let tiling = walk.tiling(BLOCK / columns, columns);
         let (inputs, divided_by_zero) = (self.dtypes.len() - 1, AtomicBool::new(false));
-        call.for_ranges(tiling.count, 4 * tiling.rows * tiling.columns, |blocks, _| {
-            let mut registers = [[0i64; BLOCK]; 3];
-            walk.visit(tiling, blocks, |patch| {
-                let start = |k: usize, row: usize| {
-                    let operand = call.operand(k);
-                    operand.start::<u8>().add((patch.offsets[k] + row * walk.row_stride(k)) * operand.element_bytes)
-                };
-                for (k, register) in registers.iter_mut().enumerate().take(inputs) {
-                    for (row, to) in register.chunks_mut(patch.columns).enumerate().take(patch.rows) {
-                        read_integers(self.dtypes[k], start(k, row), walk.column_stride(k), to.as_mut_ptr(), to.len());
+        call.for_ranges(
+            tiling.count,
+            4 * tiling.rows * tiling.columns,
+            |blocks, _| {
+                let mut registers = [[0i64; BLOCK]; 3];
+                walk.visit(tiling, blocks, |patch| {
+                    let start = |k: usize, row: usize| {
+                        let operand = call.operand(k);
+                        operand.start::<u8>().add(
+                            (patch.offsets[k] + row * walk.row_stride(k)) * operand.element_bytes,
+                        )
+                    };
+                    for (k, register) in registers.iter_mut().enumerate().take(inputs) {
+                        for (row, to) in register
+                            .chunks_mut(patch.columns)
+                            .enumerate()
+                            .take(patch.rows)
+                        {
+                            read_integers(
+                                self.dtypes[k],
+                                start(k, row),
+                                walk.column_stride(k),
+                                to.as_mut_ptr(),
+                                to.len(),
+                            );
+                        }
                     }
-                }
-                let ([a, b, c], count) = (&mut registers, patch.rows * patch.columns);
-                if apply(self.function, &mut a[..count], &b[..count], &c[..count]) != Some(true) {
-                    divided_by_zero.store(true, Ordering::Relaxed);
-                }
-                for (row, from) in a[..count].chunks(patch.columns).enumerate() {
-                    let stride = walk.column_stride(inputs);
-                    write_integers(self.dtypes[inputs], from.as_ptr(), start(inputs, row), stride, from.len());
-                }
-            });
-        })?;
-        if divided_by_zero.into_inner() { Err(Error::invalid("integer division by zero")) } else { Ok(()) }
+                    let ([a, b, c], count) = (&mut registers, patch.rows * patch.columns);
+                    if apply(self.function, &mut a[..count], &b[..count], &c[..count]) != Some(true)
+                    {
+                        divided_by_zero.store(true, Ordering::Relaxed);
+                    }
+                    for (row, from) in a[..count].chunks(patch.columns).enumerate() {
+                        let stride = walk.column_stride(inputs);
+                        write_integers(
+                            self.dtypes[inputs],
+                            from.as_ptr(),
+                            start(inputs, row),
+                            stride,
+                            from.len(),
+                        );
+                    }
+                });
+            },
+        )?;
+        if divided_by_zero.into_inner() {
+            Err(Error::invalid("integer division by zero"))
+        } else {
+            Ok(())
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! Matrix products of floats: with weights that were packed at load, or with a right side that is packed as it comes.
+//! Matrix products of floats: with weights that were packed at load, or with a right side that is
+//! packed as it comes.
 
 use std::ops::Range;
 
@@ -13,7 +14,8 @@ use crate::simd::Isa;
 
 /// Products of one input, such as attention's three projections, which run as one.
 ///
-/// `(input [rows, depth], each one's epilogue..., each one's output [rows, columns]...)`, all with contiguous rows.
+/// `(input [rows, depth], each one's epilogue..., each one's output [rows, columns]...)`, all with
+/// contiguous rows.
 #[derive(Clone)]
 pub struct Linear {
     /// At most [`Self::MOST_PARTS`].
@@ -27,8 +29,14 @@ impl Linear {
 impl Kernel for Linear {
     fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
         let rows = operands.get(0).shape[0];
-        let needs = self.parts.iter().map(|(weights, _)| Product::new(weights, rows, 1).lane_bytes());
-        Scratch { shared: 0, per_lane: needs.max().unwrap_or(0) }
+        let needs = self
+            .parts
+            .iter()
+            .map(|(weights, _)| Product::new(weights, rows, 1).lane_bytes());
+        Scratch {
+            shared: 0,
+            per_lane: needs.max().unwrap_or(0),
+        }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
@@ -58,8 +66,9 @@ impl Kernel for Linear {
     }
 }
 
-/// `(a [..., rows, depth], b [..., depth, columns], output [..., rows, columns])`, of one rank. The leading axes
-/// broadcast. Rows are contiguous, except that `b`'s columns are instead if it `is_transposed`.
+/// `(a [..., rows, depth], b [..., depth, columns], output [..., rows, columns])`, of one rank. The
+/// leading axes broadcast. Rows are contiguous, except that `b`'s columns are instead if it
+/// `is_transposed`.
 pub struct MatMul {
     pub isa: Isa,
     pub is_transposed: bool,
@@ -70,7 +79,8 @@ const TALLEST: usize = 16;
 /// About how many bytes each thread packs before they are used.
 const WAVE_BYTES: usize = 384 << 10;
 
-/// The panels of all right sides, numbered through, are packed and used in waves that fit the cache.
+/// The panels of all right sides, numbered through, are packed and used in waves that fit the
+/// cache.
 struct Waves {
     matrices: usize,
     rows: usize,
@@ -82,21 +92,36 @@ struct Waves {
 impl Waves {
     fn new(isa: Isa, operands: Operands<'_>, threads: usize) -> Self {
         let (a, output) = (operands.get(0), operands.get(2));
-        let &[ref batch @ .., rows, columns] = output.shape else { unreachable!("lowering gives matrices") };
+        let &[ref batch @ .., rows, columns] = output.shape else {
+            unreachable!("lowering gives matrices")
+        };
         let matrices = batch.iter().product();
-        let packed = Panels::of_floats(isa, std::ptr::null_mut(), a.shape[batch.len() + 1], columns);
-        let fitting = threads * (WAVE_BYTES / packed.kernel.bytes(packed.lines.max(1), packed.width)).max(1);
-        Self { matrices, rows, packed, panels_per_wave: fitting.min(matrices * packed.count()) }
+        let packed =
+            Panels::of_floats(isa, std::ptr::null_mut(), a.shape[batch.len() + 1], columns);
+        let fitting =
+            threads * (WAVE_BYTES / packed.kernel.bytes(packed.lines.max(1), packed.width)).max(1);
+        Self {
+            matrices,
+            rows,
+            packed,
+            panels_per_wave: fitting.min(matrices * packed.count()),
+        }
     }
 
     fn panel_bytes(&self) -> usize {
-        self.packed.kernel.bytes(self.packed.lines, self.packed.width)
+        self.packed
+            .kernel
+            .bytes(self.packed.lines, self.packed.width)
     }
 
-    /// A matrix's panels, as they lie while the wave that starts with panel `wave_start` is in `scratch`.
+    /// A matrix's panels, as they lie while the wave that starts with panel `wave_start` is in
+    /// `scratch`.
     fn panels_of(&self, matrix: usize, wave_start: usize, scratch: *mut u8) -> Panels {
         let before_wave = scratch.wrapping_sub(wave_start * self.panel_bytes());
-        Panels { start: before_wave.wrapping_add(matrix * self.packed.count() * self.panel_bytes()), ..self.packed }
+        Panels {
+            start: before_wave.wrapping_add(matrix * self.packed.count() * self.panel_bytes()),
+            ..self.packed
+        }
     }
 }
 
@@ -104,7 +129,10 @@ impl Kernel for MatMul {
     fn scratch(&self, operands: Operands<'_>, threads: usize) -> Scratch {
         let waves = Waves::new(self.isa, operands, threads);
         let tallest = TALLEST * waves.packed.kernel.tiles.rows();
-        Scratch { shared: waves.panels_per_wave * waves.panel_bytes(), per_lane: tallest * size_of::<*const f32>() }
+        Scratch {
+            shared: waves.panels_per_wave * waves.panel_bytes(),
+            per_lane: tallest * size_of::<*const f32>(),
+        }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
@@ -116,9 +144,19 @@ impl Kernel for MatMul {
         let waves = Waves::new(self.isa, call.operands, call.threads);
         let batch = &output.shape[..output.shape.len() - 2];
         let matrix_of = |operand: &Operand<'_>, matrix: usize| -> Rows {
-            Rows { start: operand.start::<f32>().wrapping_add(operand.offset_within(batch, matrix)), ..operand.rows() }
+            Rows {
+                start: operand
+                    .start::<f32>()
+                    .wrapping_add(operand.offset_within(batch, matrix)),
+                ..operand.rows()
+            }
         };
-        let Panels { kernel, lines: depth, width, .. } = waves.packed;
+        let Panels {
+            kernel,
+            lines: depth,
+            width,
+            ..
+        } = waves.packed;
         let panels_each = waves.packed.count();
         let total = waves.matrices * panels_each;
         let tiles = waves.rows.div_ceil(kernel.tiles.rows());
@@ -126,15 +164,22 @@ impl Kernel for MatMul {
 
         for start in (0..total).step_by(waves.panels_per_wave) {
             let count = waves.panels_per_wave.min(total - start);
-            let runs = |part: Range<usize>| by_owner(start + part.start..start + part.end, panels_each);
+            let runs =
+                |part: Range<usize>| by_owner(start + part.start..start + part.end, panels_each);
 
             // Pack the wave.
             call.for_ranges(count, 2 * depth * width, |part, _| {
                 for (matrix, panels) in runs(part) {
-                    let (from, packed) = (matrix_of(&b, matrix), waves.panels_of(matrix, start, call.shared_scratch()));
+                    let (from, packed) = (
+                        matrix_of(&b, matrix),
+                        waves.panels_of(matrix, start, call.shared_scratch()),
+                    );
                     for panel in panels {
                         if self.is_transposed {
-                            let from = Rows { stride: b.strides[batch.len() + 1], ..from };
+                            let from = Rows {
+                                stride: b.strides[batch.len() + 1],
+                                ..from
+                            };
                             packed.pack_transposed(call.isa, panel, from.from(panel * width, 0));
                         } else {
                             packed.pack(panel, 0..depth, from.from(0, panel * width), false);
@@ -155,7 +200,10 @@ impl Kernel for MatMul {
                         let left = Left::of_rows(left, rows.len(), depth, call.lane_scratch(lane));
                         let packed = waves.panels_of(matrix, start, call.shared_scratch());
                         let target = matrix_of(&output, matrix).from(rows.start, 0);
-                        let whole = Block { panels, ..Block::new(left, rows.len(), packed, target) };
+                        let whole = Block {
+                            panels,
+                            ..Block::new(left, rows.len(), packed, target)
+                        };
                         multiply_by_slabs(call.isa, whole, slabs);
                     }
                 }

@@ -1,11 +1,13 @@
-//! The code that computes. A [`Kernel`] holds what was decided at compile time; sizes come with each call, so one
-//! kernel serves every shape, and running it allocates nothing.
+//! The code that computes. A [`Kernel`] holds what was decided at compile time; sizes come with
+//! each call, so one kernel serves every shape, and running it allocates nothing.
 //!
-//! Each kernel states the operands that it takes, inputs before outputs. Lowering establishes their types, layouts and
-//! the relations between their sizes, and binding checks that each lies within its buffer. The unsafe functions here
-//! rely on that and, unless they say more, need only pointers that are valid for the sizes beside them.
+//! Each kernel states the operands that it takes, inputs before outputs. Lowering establishes their
+//! types, layouts and the relations between their sizes, and binding checks that each lies within
+//! its buffer. The unsafe functions here rely on that and, unless they say more, need only pointers
+//! that are valid for the sizes beside them.
 //!
-//! The number of threads may decide who computes an element, but never in which order its terms are added.
+//! The number of threads may decide who computes an element, but never in which order its terms are
+//! added.
 #![allow(unsafe_code, unsafe_op_in_unsafe_fn)]
 // Accumulators stay in registers only if they are indexed by plain counted loops.
 #![allow(clippy::needless_range_loop)]
@@ -59,6 +61,7 @@ pub trait Kernel: std::any::Any + Send + Sync {
     }
 
     /// # Safety
-    /// The operands must be as the kernel states, with some output not empty, and the scratch as it asked for.
+    /// The operands must be as the kernel states, with some output not empty, and the scratch as it
+    /// asked for.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()>;
 }

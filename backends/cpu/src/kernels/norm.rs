@@ -7,8 +7,8 @@ use super::reduce::sum_of;
 use super::{Call, Kernel, Operands, Rows};
 use crate::simd::{Vector, dispatch};
 
-/// `(input [rows, length], epilogue..., output [rows, length])`, with contiguous rows. The output may lie over the
-/// input.
+/// `(input [rows, length], epilogue..., output [rows, length])`, with contiguous rows. The output
+/// may lie over the input.
 pub struct Norm {
     pub is_centred: bool,
     pub epsilon: f32,
@@ -21,28 +21,51 @@ impl Kernel for Norm {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let ([rows, length], input, output) =
-            (call.operand(0).sizes(), call.operand(0).rows(), call.operands.last().rows());
+        let ([rows, length], input, output) = (
+            call.operand(0).sizes(),
+            call.operand(0).rows(),
+            call.operands.last().rows(),
+        );
         let finish = self.epilogue.bind(call.operands);
         call.for_ranges(rows, 2 * length, |rows, _| {
-            let (input, output, finish) =
-                (input.from(rows.start, 0), output.from(rows.start, 0), &finish.from(rows.start, 0));
+            let (input, output, finish) = (
+                input.from(rows.start, 0),
+                output.from(rows.start, 0),
+                &finish.from(rows.start, 0),
+            );
             let rows = rows.len();
-            dispatch!(call.isa, normalize(self, input, finish, output, rows, length));
+            dispatch!(
+                call.isa,
+                normalize(self, input, finish, output, rows, length)
+            );
             finish.activate(call.isa, output, rows, length);
         })
     }
 }
 
 #[inline(always)]
-unsafe fn normalize<V: Vector>(norm: &Norm, input: Rows, finish: &Finish, output: Rows, rows: usize, length: usize) {
+unsafe fn normalize<V: Vector>(
+    norm: &Norm,
+    input: Rows,
+    finish: &Finish,
+    output: Rows,
+    rows: usize,
+    length: usize,
+) {
     let (finish, whole) = (*finish, length / V::LANES * V::LANES);
     for row in 0..rows {
         let (from, to) = (input.at(row, 0), output.at(row, 0));
         // Centring before squaring keeps a large mean from swallowing the variance.
-        let mean = if norm.is_centred { sum_of::<V, false>(from, length, 0.0) / length as f32 } else { 0.0 };
+        let mean = if norm.is_centred {
+            sum_of::<V, false>(from, length, 0.0) / length as f32
+        } else {
+            0.0
+        };
         let variance = sum_of::<V, true>(from, length, mean) / length as f32;
-        let (mean, factor) = (V::splat(mean), V::splat(1.0 / (variance + norm.epsilon).sqrt()));
+        let (mean, factor) = (
+            V::splat(mean),
+            V::splat(1.0 / (variance + norm.epsilon).sqrt()),
+        );
         for at in (0..whole).step_by(V::LANES) {
             let mut normal = [[(V::load(from.add(at)) - mean) * factor]];
             finish.apply(&mut normal, (row, at), (1, V::LANES));

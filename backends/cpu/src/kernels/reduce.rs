@@ -6,16 +6,20 @@ use tindra_ir::op::ReduceOp;
 use super::{Call, Kernel, Operands, Rows};
 use crate::simd::{MOST_LANES, Vector, dispatch};
 
-/// Sums are taken over this many vectors at a time, and those sums added, so that long ones lose little.
+/// Sums are taken over this many vectors at a time, and those sums added, so that long ones lose
+/// little.
 const RUN: usize = 256;
 
-/// `(input [outer, reduced, inner], output [outer, inner])`. The inner axis is contiguous in both; where it has size
-/// 1, the reduced one is.
+/// `(input [outer, reduced, inner], output [outer, inner])`. The inner axis is contiguous in both;
+/// where it has size 1, the reduced one is.
 pub struct Reduce(pub ReduceOp);
 
 impl Reduce {
     pub fn supports(op: ReduceOp) -> bool {
-        matches!(op, ReduceOp::Sum | ReduceOp::Mean | ReduceOp::Max | ReduceOp::Min)
+        matches!(
+            op,
+            ReduceOp::Sum | ReduceOp::Mean | ReduceOp::Max | ReduceOp::Min
+        )
     }
 }
 
@@ -30,7 +34,13 @@ impl Kernel for Reduce {
         let [outer, reduced, inner] = input.sizes();
         if inner == 1 && (input.strides[1] == 1 || reduced <= 1) {
             return call.for_ranges(outer, reduced + MOST_LANES, |rows, _| {
-                let (from, to) = (Rows { start: input.start(), stride: input.strides[0] }, output);
+                let (from, to) = (
+                    Rows {
+                        start: input.start(),
+                        stride: input.strides[0],
+                    },
+                    output,
+                );
                 dispatch!(call.isa, along_rows(op, from, to, rows, reduced));
             });
         }
@@ -39,11 +49,16 @@ impl Kernel for Reduce {
             for item in items {
                 let (row, column) = (item / strips, item % strips * strip);
                 let from = Rows {
-                    start: input.start::<f32>().wrapping_add(row * input.strides[0] + column),
+                    start: input
+                        .start::<f32>()
+                        .wrapping_add(row * input.strides[0] + column),
                     stride: input.strides[1],
                 };
                 let to = output.at(row, column);
-                dispatch!(call.isa, down_columns(op, from, to, reduced, inner - column));
+                dispatch!(
+                    call.isa,
+                    down_columns(op, from, to, reduced, inner - column)
+                );
             }
         })
     }
@@ -51,20 +66,32 @@ impl Kernel for Reduce {
 
 /// The sum of `x - centre` over a row, or of its square.
 #[inline(always)]
-pub unsafe fn sum_of<V: Vector, const SQUARES: bool>(row: *const f32, length: usize, centre: f32) -> f32 {
+pub unsafe fn sum_of<V: Vector, const SQUARES: bool>(
+    row: *const f32,
+    length: usize,
+    centre: f32,
+) -> f32 {
     let (centre, mut total, mut at) = (V::splat(centre), 0.0f64, 0);
     while at < length {
         let (end, mut sums) = (length.min(at + RUN * V::LANES), [V::zero(); 4]);
         while at + 4 * V::LANES <= end {
             for j in 0..4 {
                 let x = V::load(row.add(at + j * V::LANES)) - centre;
-                sums[j] = if SQUARES { x.mul_add(x, sums[j]) } else { x + sums[j] };
+                sums[j] = if SQUARES {
+                    x.mul_add(x, sums[j])
+                } else {
+                    x + sums[j]
+                };
             }
             at += 4 * V::LANES;
         }
         while at < end {
             let x = (V::load_up_to(row.add(at), end - at) - centre).and(V::first_lanes(end - at));
-            sums[0] = if SQUARES { x.mul_add(x, sums[0]) } else { x + sums[0] };
+            sums[0] = if SQUARES {
+                x.mul_add(x, sums[0])
+            } else {
+                x + sums[0]
+            };
             at += V::LANES;
         }
         total += f64::from(((sums[0] + sums[1]) + (sums[2] + sums[3])).sum());
@@ -90,7 +117,13 @@ fn combine<V: Vector>(op: ReduceOp, a: V, b: V) -> V {
 }
 
 #[inline(always)]
-unsafe fn along_rows<V: Vector>(op: ReduceOp, from: Rows, to: Rows, rows: std::ops::Range<usize>, length: usize) {
+unsafe fn along_rows<V: Vector>(
+    op: ReduceOp,
+    from: Rows,
+    to: Rows,
+    rows: std::ops::Range<usize>,
+    length: usize,
+) {
     for row in rows {
         let start = from.at(row, 0);
         *to.at(row, 0) = match op {
@@ -99,7 +132,8 @@ unsafe fn along_rows<V: Vector>(op: ReduceOp, from: Rows, to: Rows, rows: std::o
             _ => {
                 let mut best = V::splat(neutral(op));
                 for at in (0..length).step_by(V::LANES) {
-                    let x = V::first_lanes(length - at).select(V::load_up_to(start.add(at), length - at), best);
+                    let x = V::first_lanes(length - at)
+                        .select(V::load_up_to(start.add(at), length - at), best);
                     best = combine(op, best, x);
                 }
                 for &lane in &best.to_array()[..V::LANES] {
@@ -113,14 +147,24 @@ unsafe fn along_rows<V: Vector>(op: ReduceOp, from: Rows, to: Rows, rows: std::o
 
 /// Reduces up to four vectors' worth of the `remaining` columns.
 #[inline(always)]
-unsafe fn down_columns<V: Vector>(op: ReduceOp, from: Rows, to: *mut f32, rows: usize, remaining: usize) {
+unsafe fn down_columns<V: Vector>(
+    op: ReduceOp,
+    from: Rows,
+    to: *mut f32,
+    rows: usize,
+    remaining: usize,
+) {
     let mut totals = [V::splat(neutral(op)); 4];
     for first in (0..rows).step_by(RUN) {
         let mut run = [V::splat(neutral(op)); 4];
         for row in first..rows.min(first + RUN) {
             for j in 0..4 {
                 if j * V::LANES < remaining {
-                    run[j] = combine(op, run[j], V::load_up_to(from.at(row, j * V::LANES), remaining - j * V::LANES));
+                    run[j] = combine(
+                        op,
+                        run[j],
+                        V::load_up_to(from.at(row, j * V::LANES), remaining - j * V::LANES),
+                    );
                 }
             }
         }
@@ -130,7 +174,11 @@ unsafe fn down_columns<V: Vector>(op: ReduceOp, from: Rows, to: *mut f32, rows: 
     }
     for j in 0..4 {
         if j * V::LANES < remaining {
-            let result = if op == ReduceOp::Mean { totals[j] / V::splat(rows as f32) } else { totals[j] };
+            let result = if op == ReduceOp::Mean {
+                totals[j] / V::splat(rows as f32)
+            } else {
+                totals[j]
+            };
             result.store_up_to(to.add(j * V::LANES), remaining - j * V::LANES);
         }
     }

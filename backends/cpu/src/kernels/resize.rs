@@ -1,4 +1,5 @@
-//! Resizing, one axis at a time: a table says which elements each position blends, and with what weights.
+//! Resizing, one axis at a time: a table says which elements each position blends, and with what
+//! weights.
 
 use tindra_backend::{Error, Result};
 use tindra_ir::op::{Dims, Resize};
@@ -14,8 +15,8 @@ pub enum Target {
     Sizes(Dims),
 }
 
-/// `(i64 indices [positions, taps], f32 weights [positions, taps])`, contiguous, for one axis. An unused tap has
-/// weight 0.
+/// `(i64 indices [positions, taps], f32 weights [positions, taps])`, contiguous, for one axis. An
+/// unused tap has weight 0.
 pub struct Table {
     pub resize: Resize,
     pub shape: Vec<Dim>,
@@ -26,24 +27,36 @@ pub struct Table {
 
 impl Table {
     pub fn fill(&self, sizes: &Bindings, indices: &mut [i64], weights: &mut [f32]) -> Result<()> {
-        let shape = self.shape.iter().map(|dim| sizes.size(dim)).collect::<Result<Vec<_>, _>>()?;
+        let shape = self
+            .shape
+            .iter()
+            .map(|dim| sizes.size(dim))
+            .collect::<Result<Vec<_>, _>>()?;
         let changed = match &self.target {
             Target::Fixed(target) => self.resize.resolve(&shape, target, None),
             Target::Sizes(dims) => self.resize.resolve(&shape, &dims.evaluate(sizes)?, None),
         }?;
         let along = changed.iter().find(|along| along.axis == self.axis);
         if along.map_or(shape[self.axis], |along| along.output) * self.taps != indices.len() {
-            return Err(Error::invalid("the result's size is not the one that was planned"));
+            return Err(Error::invalid(
+                "the result's size is not the one that was planned",
+            ));
         }
-        for (position, (indices, weights)) in
-            indices.chunks_mut(self.taps).zip(weights.chunks_mut(self.taps)).enumerate()
+        for (position, (indices, weights)) in indices
+            .chunks_mut(self.taps)
+            .zip(weights.chunks_mut(self.taps))
+            .enumerate()
         {
-            let taps = along.map_or(Some(vec![(position, 1.0)]), |along| self.resize.taps(along, position));
+            let taps = along.map_or(Some(vec![(position, 1.0)]), |along| {
+                self.resize.taps(along, position)
+            });
             let taps = taps
                 .filter(|taps| taps.len() <= self.taps)
                 .ok_or_else(|| Error::invalid("cannot resize an empty axis"))?;
             for (k, (index, weight)) in indices.iter_mut().zip(weights).enumerate() {
-                (*index, *weight) = taps.get(k).map_or((0, 0.0), |&(index, weight)| (index as i64, weight as f32));
+                (*index, *weight) = taps
+                    .get(k)
+                    .map_or((0, 0.0), |&(index, weight)| (index as i64, weight as f32));
             }
         }
         Ok(())
@@ -54,12 +67,16 @@ impl Kernel for Table {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let (indices, weights) = (call.operand(0), call.operand(1));
         let indices = std::slice::from_raw_parts_mut(indices.start(), indices.count());
-        self.fill(call.sizes, indices, std::slice::from_raw_parts_mut(weights.start(), weights.count()))
+        self.fill(
+            call.sizes,
+            indices,
+            std::slice::from_raw_parts_mut(weights.start(), weights.count()),
+        )
     }
 }
 
-/// `(data [outer, size, inner], indices, weights, output [outer, positions, inner])`, contiguous in their last axes,
-/// with a [`Table`] for `size`.
+/// `(data [outer, size, inner], indices, weights, output [outer, positions,
+/// inner])`, contiguous in their last axes, with a [`Table`] for `size`.
 pub struct Blend;
 
 impl Kernel for Blend {
@@ -69,7 +86,9 @@ impl Kernel for Blend {
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let [outer, positions, inner] = call.operand(3).sizes();
-        call.for_ranges(outer * positions, inner + MOST_LANES, |slices, _| dispatch!(call.isa, blend(call, slices)))
+        call.for_ranges(outer * positions, inner + MOST_LANES, |slices, _| {
+            dispatch!(call.isa, blend(call, slices))
+        })
     }
 }
 
@@ -80,10 +99,15 @@ unsafe fn blend<V: Vector>(call: &Call<'_>, slices: std::ops::Range<usize>) {
     let (mut row, mut position) = (slices.start / positions, slices.start % positions);
     for _ in slices {
         let from = data.start::<f32>().add(row * data.strides[0]);
-        let to = output.start::<f32>().add(row * output.strides[0] + position * output.strides[1]);
+        let to = output
+            .start::<f32>()
+            .add(row * output.strides[0] + position * output.strides[1]);
         let taps = (position * count..(position + 1) * count)
             .map(|k| {
-                (from.add(*indices.start::<i64>().add(k) as usize * data.strides[1]), *weights.start::<f32>().add(k))
+                (
+                    from.add(*indices.start::<i64>().add(k) as usize * data.strides[1]),
+                    *weights.start::<f32>().add(k),
+                )
             })
             .filter(|&(_, weight)| weight != 0.0);
         if inner == 1 {
@@ -91,13 +115,21 @@ unsafe fn blend<V: Vector>(call: &Call<'_>, slices: std::ops::Range<usize>) {
         } else {
             for (k, (slice, weight)) in taps.enumerate() {
                 for at in (0..inner).step_by(V::LANES) {
-                    let sum = if k == 0 { V::zero() } else { V::load_up_to(to.add(at), inner - at) };
+                    let sum = if k == 0 {
+                        V::zero()
+                    } else {
+                        V::load_up_to(to.add(at), inner - at)
+                    };
                     V::load_up_to(slice.add(at), inner - at)
                         .mul_add(V::splat(weight), sum)
                         .store_up_to(to.add(at), inner - at);
                 }
             }
         }
-        (row, position) = if position + 1 == positions { (row + 1, 0) } else { (row, position + 1) };
+        (row, position) = if position + 1 == positions {
+            (row + 1, 0)
+        } else {
+            (row, position + 1)
+        };
     }
 }

@@ -5,7 +5,8 @@ use tindra_backend::{Error, Result};
 use super::{Call, Kernel, Operands};
 use crate::simd::{MOST_LANES, Vector, dispatch};
 
-/// `(f32 input [rows, length], i64 output [rows])`, contiguous in their last axes. A NaN beats any number.
+/// `(f32 input [rows, length], i64 output [rows])`, contiguous in their last axes. A NaN beats any
+/// number.
 pub struct Search {
     pub greatest: bool,
     /// Whether the last of equals is chosen.
@@ -18,7 +19,11 @@ impl Kernel for Search {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let ([rows, length], input, output) = (call.operand(0).sizes(), call.operand(0).rows(), call.operand(1));
+        let ([rows, length], input, output) = (
+            call.operand(0).sizes(),
+            call.operand(0).rows(),
+            call.operand(1),
+        );
         if length == 0 {
             return Err(Error::invalid("cannot search an axis of size 0"));
         }
@@ -28,8 +33,11 @@ impl Kernel for Search {
                 let sign = if self.greatest { 1.0 } else { -1.0 };
                 let best = sign * dispatch!(call.isa, greatest_or_nan(elements, sign));
                 let is_best = |x: &f32| *x == best || x.is_nan();
-                let index =
-                    if self.last { elements.iter().rposition(is_best) } else { elements.iter().position(is_best) };
+                let index = if self.last {
+                    elements.iter().rposition(is_best)
+                } else {
+                    elements.iter().position(is_best)
+                };
                 *output.start::<i64>().add(row) = index.unwrap_or(0) as i64;
             }
         })
@@ -47,5 +55,9 @@ unsafe fn greatest_or_nan<V: Vector>(elements: &[f32], sign: f32) -> f32 {
     for &element in rest {
         best = best.maximum(V::splat(element * sign));
     }
-    if best.to_array().iter().any(|lane| lane.is_nan()) { f32::NAN } else { best.greatest_lane() }
+    if best.to_array().iter().any(|lane| lane.is_nan()) {
+        f32::NAN
+    } else {
+        best.greatest_lane()
+    }
 }

@@ -5,7 +5,8 @@ use tindra_backend::Result;
 use super::{Call, Kernel, Operands, Rows};
 use crate::simd::{Four, Vector, dispatch, math};
 
-/// `(input [rows, length], output [rows, length])`, with contiguous rows. The output may lie over the input.
+/// `(input [rows, length], output [rows, length])`, with contiguous rows. The output may lie over
+/// the input.
 pub struct Softmax;
 
 impl Kernel for Softmax {
@@ -14,9 +15,17 @@ impl Kernel for Softmax {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let ([rows, length], input, output) = (call.operand(0).sizes(), call.operand(0).rows(), call.operand(1).rows());
+        let ([rows, length], input, output) = (
+            call.operand(0).sizes(),
+            call.operand(0).rows(),
+            call.operand(1).rows(),
+        );
         call.for_ranges(rows, 3 * length, |rows, _| {
-            let (input, output, rows) = (input.from(rows.start, 0), output.from(rows.start, 0), rows.len());
+            let (input, output, rows) = (
+                input.from(rows.start, 0),
+                output.from(rows.start, 0),
+                rows.len(),
+            );
             dispatch!(call.isa, softmax(input, output, rows, length));
         })
     }
@@ -37,11 +46,16 @@ pub unsafe fn greatest<V: Vector>(row: *const f32, length: usize) -> f32 {
     let lowest = V::splat(f32::NEG_INFINITY);
     let (mut best, mut at) = ([lowest; 2], 0);
     while at + 2 * V::LANES <= length {
-        best = [best[0].at_least(V::load(row.add(at))), best[1].at_least(V::load(row.add(at + V::LANES)))];
+        best = [
+            best[0].at_least(V::load(row.add(at))),
+            best[1].at_least(V::load(row.add(at + V::LANES))),
+        ];
         at += 2 * V::LANES;
     }
     while at < length {
-        best[0] = best[0].at_least(V::first_lanes(length - at).select(V::load_up_to(row.add(at), length - at), lowest));
+        best[0] = best[0].at_least(
+            V::first_lanes(length - at).select(V::load_up_to(row.add(at), length - at), lowest),
+        );
         at += V::LANES;
     }
     best[0].at_least(best[1]).greatest_lane()
@@ -49,9 +63,18 @@ pub unsafe fn greatest<V: Vector>(row: *const f32, length: usize) -> f32 {
 
 /// Writes `exp(x - top)` for each element, and returns their sum.
 #[inline(always)]
-pub unsafe fn exponentiate<V: Vector>(from: *const f32, to: *mut f32, length: usize, top: f32) -> f32 {
+pub unsafe fn exponentiate<V: Vector>(
+    from: *const f32,
+    to: *mut f32,
+    length: usize,
+    top: f32,
+) -> f32 {
     let (top, mut sum, whole) = (V::splat(top), V::zero(), length / V::LANES * V::LANES);
-    let interleaved = if V::INTERLEAVES { length / (4 * V::LANES) * (4 * V::LANES) } else { 0 };
+    let interleaved = if V::INTERLEAVES {
+        length / (4 * V::LANES) * (4 * V::LANES)
+    } else {
+        0
+    };
     for at in (0..interleaved).step_by(4 * V::LANES) {
         let mut x = Four([top; 4]);
         for k in 0..4 {
@@ -79,6 +102,7 @@ pub unsafe fn exponentiate<V: Vector>(from: *const f32, to: *mut f32, length: us
 #[inline(always)]
 pub unsafe fn scale<V: Vector>(from: *const f32, to: *mut f32, length: usize, factor: f32) {
     for at in (0..length).step_by(V::LANES) {
-        (V::load_up_to(from.add(at), length - at) * V::splat(factor)).store_up_to(to.add(at), length - at);
+        (V::load_up_to(from.add(at), length - at) * V::splat(factor))
+            .store_up_to(to.add(at), length - at);
     }
 }

@@ -12,8 +12,11 @@ pub unsafe fn transpose(isa: Isa, from: Rows, to: Rows, rows: usize, columns: us
     }
     // The longer way is innermost.
     let (outer, inner) = (rows.min(columns), rows.max(columns));
-    let (read, write) =
-        if rows < columns { ([1, from.stride], [to.stride, 1]) } else { ([from.stride, 1], [1, to.stride]) };
+    let (read, write) = if rows < columns {
+        ([1, from.stride], [to.stride, 1])
+    } else {
+        ([from.stride, 1], [1, to.stride])
+    };
     for i in 0..outer {
         for j in 0..inner {
             *to.start.add(i * write[0] + j * write[1]) = *from.start.add(i * read[0] + j * read[1]);
@@ -28,7 +31,12 @@ unsafe fn by_squares<V: Vector>(from: Rows, to: Rows, rows: usize, columns: usiz
         let row = row.min(rows - SIDE);
         for column in (0..columns).step_by(SIDE) {
             let column = column.min(columns - SIDE);
-            V::transpose_8x8(from.at(column, row), from.stride, to.at(row, column), to.stride);
+            V::transpose_8x8(
+                from.at(column, row),
+                from.stride,
+                to.at(row, column),
+                to.stride,
+            );
         }
     }
 }

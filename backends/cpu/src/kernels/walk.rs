@@ -1,5 +1,5 @@
-//! Visits operands of one rank in step, in two-dimensional blocks. Axes that are contiguous in all of them are merged
-//! first, so that most walks are over one long row.
+//! Visits operands of one rank in step, in two-dimensional blocks. Axes that are contiguous in all
+//! of them are merged first, so that most walks are over one long row.
 
 use std::ops::Range;
 
@@ -41,16 +41,25 @@ impl Walk {
     #[inline]
     pub fn new(operands: Operands<'_>) -> Self {
         let count = operands.len();
-        let mut walk =
-            Self { sizes: [1; HIGHEST_RANK], strides: [[0; MOST_OPERANDS]; HIGHEST_RANK], rank: 0, operands: count };
+        let mut walk = Self {
+            sizes: [1; HIGHEST_RANK],
+            strides: [[0; MOST_OPERANDS]; HIGHEST_RANK],
+            rank: 0,
+            operands: count,
+        };
         let shape = operands.last().shape;
         for axis in (0..shape.len()).rev().filter(|&axis| shape[axis] != 1) {
             let mut merges = walk.rank > 0;
             for k in 0..count {
                 let operand = operands.get(k);
-                let stride = if operand.shape[axis] == 1 { 0 } else { operand.strides[axis] };
+                let stride = if operand.shape[axis] == 1 {
+                    0
+                } else {
+                    operand.strides[axis]
+                };
                 walk.strides[walk.rank][k] = stride;
-                merges = merges && stride == walk.strides[walk.rank - 1][k] * walk.sizes[walk.rank - 1];
+                merges =
+                    merges && stride == walk.strides[walk.rank - 1][k] * walk.sizes[walk.rank - 1];
             }
             if merges {
                 walk.sizes[walk.rank - 1] *= shape[axis];
@@ -77,7 +86,9 @@ impl Walk {
 
     /// If some outer axis is contiguous in `operand`, makes it the rows.
     pub fn turn_toward(&mut self, operand: usize) {
-        if let Some(axis) = (1..self.rank).find(|&axis| self.strides[axis][operand] == 1 && self.sizes[axis] > 1) {
+        if let Some(axis) =
+            (1..self.rank).find(|&axis| self.strides[axis][operand] == 1 && self.sizes[axis] > 1)
+        {
             self.sizes.swap(1, axis);
             self.strides.swap(1, axis);
         }
@@ -89,7 +100,13 @@ impl Walk {
         let cuts = |size: usize, most: usize| if size <= most { 1 } else { size.div_ceil(most) };
         let (across, down) = (cuts(self.sizes[0], columns), cuts(self.sizes[1], rows));
         let count = across * down * self.sizes[2..self.rank].iter().product::<usize>();
-        Tiling { rows: rows.min(self.sizes[1]), columns: columns.min(self.sizes[0]), across, down, count }
+        Tiling {
+            rows: rows.min(self.sizes[1]),
+            columns: columns.min(self.sizes[0]),
+            across,
+            down,
+            count,
+        }
     }
 
     /// Calls `visit` for the blocks with these numbers.
@@ -106,8 +123,15 @@ impl Walk {
         }
         for _ in blocks {
             let (column, row) = (index[0] * tiling.columns, index[1] * tiling.rows);
-            let (rows, columns) = (tiling.rows.min(self.sizes[1] - row), tiling.columns.min(self.sizes[0] - column));
-            let mut patch = Patch { rows, columns, offsets: [0; MOST_OPERANDS] };
+            let (rows, columns) = (
+                tiling.rows.min(self.sizes[1] - row),
+                tiling.columns.min(self.sizes[0] - column),
+            );
+            let mut patch = Patch {
+                rows,
+                columns,
+                offsets: [0; MOST_OPERANDS],
+            };
             for k in 0..self.operands {
                 patch.offsets[k] = column * self.strides[0][k] + row * self.strides[1][k];
                 for axis in 2..self.rank {

@@ -1,4 +1,5 @@
-//! Attention reads its heads where the projections left them, and writes them where the next one wants them.
+//! Attention reads its heads where the projections left them, and writes them where the next one
+//! wants them.
 
 use tindra_ir::{DType, ValueId, op};
 
@@ -8,7 +9,12 @@ use crate::kernels::attention::Attention;
 use crate::kernels::convert::is_float;
 
 impl Lowering<'_, '_> {
-    pub fn lower_attention(&mut self, attention: &op::Attention, operands: &[ValueId], result: ValueId) -> Lowered {
+    pub fn lower_attention(
+        &mut self,
+        attention: &op::Attention,
+        operands: &[ValueId],
+        result: ValueId,
+    ) -> Lowered {
         if !is_float(self.graph.fact(result).dtype()) {
             return Ok(false);
         }
@@ -24,7 +30,10 @@ impl Lowering<'_, '_> {
         ]) {
             self.expect_equal(a, b);
         }
-        let mut inputs = operands[..3].iter().map(|&x| self.contiguous_along(x, 3)).collect::<Result<Vec<_>, _>>()?;
+        let mut inputs = operands[..3]
+            .iter()
+            .map(|&x| self.contiguous_along(x, 3))
+            .collect::<Result<Vec<_>, _>>()?;
         if let Some(&mask) = operands.get(3) {
             let mut mask = self.view(mask)?.with_rank(0, 4);
             self.expect_broadcast(&mask.shape, &[&shape[..3], &key[2..3]].concat());
@@ -35,17 +44,31 @@ impl Lowering<'_, '_> {
                 .into_iter()
                 .for_each(|axis| mask.shape[axis] = 1.into());
             if mask.dtype != DType::F32 || mask.shape[3] != key[2] || !mask.is_contiguous_along(3) {
-                let rows = self.fresh(DType::F32, &[&mask.shape[..3], &key[2..3]].concat(), &row_major(4));
+                let rows = self.fresh(
+                    DType::F32,
+                    &[&mask.shape[..3], &key[2..3]].concat(),
+                    &row_major(4),
+                );
                 self.copy(&mask, &rows);
                 mask = rows;
             }
             inputs.push(mask);
         }
-        let order = if self.escapes(result) { [0, 1, 2, 3] } else { [0, 2, 1, 3] };
-        let output = self.allocate(result, DType::F32, &order, &|view: &View| view.is_contiguous_along(3));
+        let order = if self.escapes(result) {
+            [0, 1, 2, 3]
+        } else {
+            [0, 2, 1, 3]
+        };
+        let output = self.allocate(result, DType::F32, &order, &|view: &View| {
+            view.is_contiguous_along(3)
+        });
         self.emit(
             "Attention",
-            Attention { isa: self.compiler.isa, scale: attention.scale, nan_to_zero: attention.nan_to_zero },
+            Attention {
+                isa: self.compiler.isa,
+                scale: attention.scale,
+                nan_to_zero: attention.nan_to_zero,
+            },
             inputs,
             output,
         );

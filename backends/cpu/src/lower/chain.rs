@@ -1,4 +1,5 @@
-//! A product with constant weights, or a norm of an image, and the nodes after it that its epilogue can do.
+//! A product with constant weights, or a norm of an image, and the nodes after it that its epilogue
+//! can do.
 
 use tindra_backend::Result;
 use tindra_ir::op::{BinaryOp, UnaryOp};
@@ -16,7 +17,8 @@ use crate::kernels::epilogue::Epilogue;
 use crate::kernels::function::Function;
 use crate::kernels::int8::Grids;
 
-/// A larger term is added for what it rounds away, as in `(x + c) - c`, and so must be added by itself.
+/// A larger term is added for what it rounds away, as in `(x + c) - c`, and so must be added by
+/// itself.
 const LARGEST_BIAS: f32 = 65_536.0;
 
 /// A number for each column.
@@ -32,7 +34,8 @@ pub struct Chain {
     pub result: ValueId,
     /// The axis of the result that holds the product's columns.
     pub axis: usize,
-    /// What it multiplies, if that is bytes. Only then can the epilogue take and give bytes, on these `grids`.
+    /// What it multiplies, if that is bytes. Only then can the epilogue take and give bytes, on
+    /// these `grids`.
     pub integers: Option<Integers>,
     pub grids: Grids,
     columns: usize,
@@ -73,27 +76,46 @@ impl Chain {
         let (graph, stages) = (compiler.graph, compiler.stages);
         let (op, operands) = (graph.op(node), graph.operands(node));
         if !matches!(stages.place(node), Place::Segment(_))
-            || !matches!(op, Op::Conv(_) | Op::ConvInteger(_) | Op::MatMul(_) | Op::MatMulInteger)
+            || !matches!(
+                op,
+                Op::Conv(_) | Op::ConvInteger(_) | Op::MatMul(_) | Op::MatMulInteger
+            )
         {
             return Ok(None);
         }
-        let (result, weights) = (graph.results(node)[0], constant_shape(graph, stages, operands[1]));
-        let Some(weights) = weights.filter(|shape| !shape.contains(&0)) else { return Ok(None) };
+        let (result, weights) = (
+            graph.results(node)[0],
+            constant_shape(graph, stages, operands[1]),
+        );
+        let Some(weights) = weights.filter(|shape| !shape.contains(&0)) else {
+            return Ok(None);
+        };
         let (fact, rank) = (graph.fact(result), graph.fact(result).rank().unwrap_or(0));
-        let (is_conv, is_integer) =
-            (matches!(op, Op::Conv(_) | Op::ConvInteger(_)), matches!(op, Op::ConvInteger(_) | Op::MatMulInteger));
+        let (is_conv, is_integer) = (
+            matches!(op, Op::Conv(_) | Op::ConvInteger(_)),
+            matches!(op, Op::ConvInteger(_) | Op::MatMulInteger),
+        );
         let integers = Integers::of_operator(compiler, node).filter(|_| is_integer);
         let is_packable = match op {
             Op::Conv(conv) | Op::ConvInteger(conv) => rank <= 5 && !conv.window.ceil_mode,
             _ => weights.len() == 2,
         } && (is_float(fact.dtype()) || integers.is_some());
         let axis = if is_conv { 1 } else { rank.saturating_sub(1) };
-        let Some(columns) = fact.shape().filter(|_| is_packable).and_then(|shape| shape[axis].size()) else {
+        let Some(columns) = fact
+            .shape()
+            .filter(|_| is_packable)
+            .and_then(|shape| shape[axis].size())
+        else {
             return Ok(None);
         };
-        let mut chain = Self { integers, ..Self::of(vec![node], graph, axis, columns, [None, None]) };
+        let mut chain = Self {
+            integers,
+            ..Self::of(vec![node], graph, axis, columns, [None, None])
+        };
         let column_axis = usize::from(matches!(op, Op::MatMul(matmul) if !matmul.transpose_b));
-        if !is_integer && let Some((integers, scales)) = Integers::behind(compiler, node, column_axis)? {
+        if !is_integer
+            && let Some((integers, scales)) = Integers::behind(compiler, node, column_axis)?
+        {
             (chain.integers, chain.scale) = (Some(integers), Some(PerColumn::Fixed(scales)));
         }
         if let (Op::Conv(_), Some(&bias)) = (op, operands.get(2)) {
@@ -106,24 +128,42 @@ impl Chain {
     }
 
     /// Takes on the one reader of the result, if it `is_free` and the epilogue can do it.
-    pub fn grow(&mut self, compiler: &mut Compiler<'_>, is_free: impl Fn(NodeId) -> bool) -> Result<bool> {
-        let (graph, stages, place) = (compiler.graph, compiler.stages, compiler.stages.place(self.nodes[0]));
+    pub fn grow(
+        &mut self,
+        compiler: &mut Compiler<'_>,
+        is_free: impl Fn(NodeId) -> bool,
+    ) -> Result<bool> {
+        let (graph, stages, place) = (
+            compiler.graph,
+            compiler.stages,
+            compiler.stages.place(self.nodes[0]),
+        );
         let fact = graph.fact(self.result);
         let next = |value: ValueId| {
-            let node = graph.sole_reader(value).filter(|&node| is_free(node) && stages.place(node) == place)?;
+            let node = graph
+                .sole_reader(value)
+                .filter(|&node| is_free(node) && stages.place(node) == place)?;
             let &result = graph.results(node).first()?;
             (graph.fact(result).shape() == fact.shape()).then_some((node, result))
         };
-        let Some((mut node, mut result)) = next(self.result) else { return Ok(false) };
+        let Some((mut node, mut result)) = next(self.result) else {
+            return Ok(false);
+        };
         let absorbed = match (graph.op(node), graph.operands(node)) {
             (Op::Quantize(_), &[x, ..]) if x == self.result && self.integers.is_some() => {
                 self.grids.output = grid_of(graph, node);
                 self.grids.output.is_some()
             }
-            // Quantizers round a product before they add to it. Without the sum, its readers want the bytes.
-            (Op::Dequantize(_), _) if self.grids.output.is_some() && grid_of(graph, node) == self.grids.output => {
-                let Some((sum, total)) = next(result).filter(|_| self.activation.is_none()) else { return Ok(false) };
-                let (Op::Binary(BinaryOp::Add), &[a, b]) = (graph.op(sum), graph.operands(sum)) else {
+            // Quantizers round a product before they add to it. Without the sum, its readers want
+            // the bytes.
+            (Op::Dequantize(_), _)
+                if self.grids.output.is_some() && grid_of(graph, node) == self.grids.output =>
+            {
+                let Some((sum, total)) = next(result).filter(|_| self.activation.is_none()) else {
+                    return Ok(false);
+                };
+                let (Op::Binary(BinaryOp::Add), &[a, b]) = (graph.op(sum), graph.operands(sum))
+                else {
                     return Ok(false);
                 };
                 if a == b || !self.take_residual(compiler, if a == result { b } else { a }) {
@@ -140,7 +180,9 @@ impl Chain {
             _ if self.activation.is_some() => false,
             (Op::Cast(cast), _) => fact.dtype() == DType::I32 && cast.to == DType::F32,
             _ if !is_float(fact.dtype()) || graph.fact(result).dtype() != fact.dtype() => false,
-            (&Op::Unary(op), _) if Function::Unary(op).is_supported() => self.activation.replace(op).is_none(),
+            (&Op::Unary(op), _) if Function::Unary(op).is_supported() => {
+                self.activation.replace(op).is_none()
+            }
             (&Op::Binary(op), &[a, b]) if a != b && (a == self.result || op.is_commutative()) => {
                 self.grids.rounding.is_none()
                     && self.absorb_binary(compiler, op, if a == self.result { b } else { a })?
@@ -158,18 +200,32 @@ impl Chain {
     fn take_residual(&mut self, compiler: &Compiler<'_>, term: ValueId) -> bool {
         let graph = compiler.graph;
         let is_row = || self.is_per_column(graph, term) && graph.fact(term).scalar().is_none();
-        if self.residual.is_some() || !(graph.fact(term).shape() == graph.fact(self.result).shape() || is_row()) {
+        if self.residual.is_some()
+            || !(graph.fact(term).shape() == graph.fact(self.result).shape() || is_row())
+        {
             return false;
         }
-        let bytes = compiler.dequantized(term, self.nodes[0]).filter(|_| self.integers.is_some() && !is_row());
-        (self.residual, self.grids.residual) =
-            (Some(bytes.map_or(term, |(bytes, _)| bytes)), bytes.map(|(_, grid)| grid));
+        let bytes = compiler
+            .dequantized(term, self.nodes[0])
+            .filter(|_| self.integers.is_some() && !is_row());
+        (self.residual, self.grids.residual) = (
+            Some(bytes.map_or(term, |(bytes, _)| bytes)),
+            bytes.map(|(_, grid)| grid),
+        );
         true
     }
 
-    fn absorb_binary(&mut self, compiler: &mut Compiler<'_>, op: BinaryOp, other: ValueId) -> Result<bool> {
+    fn absorb_binary(
+        &mut self,
+        compiler: &mut Compiler<'_>,
+        op: BinaryOp,
+        other: ValueId,
+    ) -> Result<bool> {
         let graph = compiler.graph;
-        if !matches!(op, BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Div) {
+        if !matches!(
+            op,
+            BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Div
+        ) {
             return Ok(false);
         }
         if !self.is_per_column(graph, other) {
@@ -179,7 +235,8 @@ impl Chain {
             let slot = match op {
                 BinaryOp::Mul if self.bias.is_none() && self.residual.is_none() => &mut self.scale,
                 BinaryOp::Add
-                    if self.bias.is_some() && graph.fact(other).shape() == graph.fact(self.result).shape() =>
+                    if self.bias.is_some()
+                        && graph.fact(other).shape() == graph.fact(self.result).shape() =>
                 {
                     return Ok(self.take_residual(compiler, other));
                 }
@@ -197,18 +254,39 @@ impl Chain {
                 Some(PerColumn::Computed(_)) => return None,
             };
             let narrowed = |x: f64| Some(x as f32).filter(|narrow| narrow.is_normal() || x == 0.0);
-            let merge = |(&a, &b): (&f32, &f32)| narrowed(b.into()).and(narrowed(combine(a.into(), b.into())));
-            old.iter().zip(numbers.iter().cycle()).map(merge).collect::<Option<_>>().map(PerColumn::Fixed)
+            let merge = |(&a, &b): (&f32, &f32)| {
+                narrowed(b.into()).and(narrowed(combine(a.into(), b.into())))
+            };
+            old.iter()
+                .zip(numbers.iter().cycle())
+                .map(merge)
+                .collect::<Option<_>>()
+                .map(PerColumn::Fixed)
         };
         if matches!(op, BinaryOp::Add | BinaryOp::Sub) {
             if numbers.iter().any(|term| term.abs() > LARGEST_BIAS) {
                 return Ok(false);
             }
-            let bias = merged(&self.bias, 0.0, if op == BinaryOp::Add { |a, b| a + b } else { |a, b| a - b });
+            let bias = merged(
+                &self.bias,
+                0.0,
+                if op == BinaryOp::Add {
+                    |a, b| a + b
+                } else {
+                    |a, b| a - b
+                },
+            );
             return Ok(bias.map(|bias| self.bias = Some(bias)).is_some());
         }
-        let combine: fn(f64, f64) -> f64 = if op == BinaryOp::Mul { |a, b| a * b } else { |a, b| a / b };
-        match (merged(&self.scale, 1.0, combine), merged(&self.bias, 0.0, combine)) {
+        let combine: fn(f64, f64) -> f64 = if op == BinaryOp::Mul {
+            |a, b| a * b
+        } else {
+            |a, b| a / b
+        };
+        match (
+            merged(&self.scale, 1.0, combine),
+            merged(&self.bias, 0.0, combine),
+        ) {
             (Some(scale), Some(bias)) if self.residual.is_none() => {
                 (self.scale, self.bias) = (Some(scale), self.bias.as_ref().map(|_| bias));
                 Ok(true)
@@ -218,10 +296,21 @@ impl Chain {
     }
 
     /// Takes a product or a sum of the activation's result and one constant number.
-    fn absorb_rescaling(&mut self, compiler: &mut Compiler<'_>, op: BinaryOp, other: ValueId) -> Result<bool> {
+    fn absorb_rescaling(
+        &mut self,
+        compiler: &mut Compiler<'_>,
+        op: BinaryOp,
+        other: ValueId,
+    ) -> Result<bool> {
         let graph = compiler.graph;
-        let is_one_number = graph.fact(other).shape().is_some_and(|shape| shape.iter().all(|size| size.is(1)));
-        if !is_one_number || !is_float(graph.fact(other).dtype()) || !compiler.stages.is_constant(graph, other) {
+        let is_one_number = graph
+            .fact(other)
+            .shape()
+            .is_some_and(|shape| shape.iter().all(|size| size.is(1)));
+        if !is_one_number
+            || !is_float(graph.fact(other).dtype())
+            || !compiler.stages.is_constant(graph, other)
+        {
             return Ok(false);
         }
         let number = compiler.constants.floats(graph, other)?[0];
@@ -229,7 +318,11 @@ impl Chain {
             // Adding -0 changes nothing, not even a zero's sign.
             (BinaryOp::Mul, None) => (number, -0.0),
             (BinaryOp::Add, None) => (1.0, number),
-            (BinaryOp::Add, Some((factor, term))) if term == 0.0 && number.abs() <= LARGEST_BIAS => (factor, number),
+            (BinaryOp::Add, Some((factor, term)))
+                if term == 0.0 && number.abs() <= LARGEST_BIAS =>
+            {
+                (factor, number)
+            }
             _ => return Ok(false),
         });
         Ok(true)
@@ -237,8 +330,10 @@ impl Chain {
 
     /// Whether a value that broadcasts against the result varies with the column at most.
     fn is_per_column(&self, graph: &Graph, value: ValueId) -> bool {
-        let (shape, rank) =
-            (graph.fact(value).shape().unwrap_or_default(), graph.fact(self.result).rank().unwrap_or(0));
+        let (shape, rank) = (
+            graph.fact(value).shape().unwrap_or_default(),
+            graph.fact(self.result).rank().unwrap_or(0),
+        );
         let fits = |(k, size): (usize, &Dim)| {
             size.is(1) || (k + rank - shape.len() == self.axis && size.size() == Some(self.columns))
         };
@@ -247,13 +342,23 @@ impl Chain {
 
     /// The step's name, such as `Conv+Add+Relu`.
     pub fn name(&self, graph: &Graph, product: &str) -> String {
-        self.nodes[1..].iter().fold(product.to_owned(), |name, &node| name + "+" + graph.op(node).name())
+        self.nodes[1..]
+            .iter()
+            .fold(product.to_owned(), |name, &node| {
+                name + "+" + graph.op(node).name()
+            })
     }
 }
 
 impl Lowering<'_, '_> {
-    /// Appends the epilogue's operands to `inputs`, for an output whose axes are in `order` with the columns last.
-    pub fn epilogue(&mut self, chain: &Chain, order: &[usize], inputs: &mut Vec<View>) -> Result<Epilogue> {
+    /// Appends the epilogue's operands to `inputs`, for an output whose axes are in `order` with
+    /// the columns last.
+    pub fn epilogue(
+        &mut self,
+        chain: &Chain,
+        order: &[usize],
+        inputs: &mut Vec<View>,
+    ) -> Result<Epilogue> {
         for numbers in [&chain.scale, &chain.bias].into_iter().flatten() {
             inputs.push(match numbers {
                 PerColumn::Fixed(numbers) => self.stored(numbers)?,
@@ -267,10 +372,15 @@ impl Lowering<'_, '_> {
         if let Some(residual) = chain.residual {
             let (view, shape) = (self.view(residual)?, self.shape(chain.result));
             inputs.push(if view.shape == shape {
-                self.fitted(&view.permute(order), self.stored_dtype(residual), View::as_rows)?
+                self.fitted(
+                    &view.permute(order),
+                    self.stored_dtype(residual),
+                    View::as_rows,
+                )?
             } else {
                 self.expect_broadcast(&view.shape, shape);
-                self.vector_of(&view, &chain.columns.into())?.with_rank(0, 2)
+                self.vector_of(&view, &chain.columns.into())?
+                    .with_rank(0, 2)
             });
         }
         let [has_scale, has_bias] = [&chain.scale, &chain.bias].map(Option::is_some);
@@ -294,7 +404,8 @@ impl Lowering<'_, '_> {
         Ok(filled)
     }
 
-    /// Lets the step that was just emitted write over its residual, which is the last of its `inputs`.
+    /// Lets the step that was just emitted write over its residual, which is the last of its
+    /// `inputs`.
     pub fn allow_overwriting_residual(&mut self, epilogue: &Epilogue, inputs: usize) {
         if epilogue.has_residual && !epilogue.has_scale {
             self.draft.allow_overwriting(inputs - 1);

@@ -1,4 +1,5 @@
-//! The graph's constants while it is compiled. Each is let go once its last reader has been lowered.
+//! The graph's constants while it is compiled. Each is let go once its last reader has been
+//! lowered.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -22,8 +23,8 @@ pub struct Constants<'a> {
     /// By value, whether it is a constant or is made from constants while compiling.
     is_constant: Vec<bool>,
     stored: Stored<ValueId>,
-    /// What all nested graphs have stored, by the handles' identities, so that branches share their weights. Their
-    /// operators keep those handles alive until compiling ends.
+    /// What all nested graphs have stored, by the handles' identities, so that branches share their
+    /// weights. Their operators keep those handles alive until compiling ends.
     pub nested: Stored<usize>,
     is_nested: bool,
     tensors: HashMap<ValueId, Tensor>,
@@ -42,11 +43,19 @@ pub struct Stored<K> {
 
 impl<K> Default for Stored<K> {
     fn default() -> Self {
-        Self { copies: HashMap::new(), packed: HashMap::new(), bytes: HashMap::new() }
+        Self {
+            copies: HashMap::new(),
+            packed: HashMap::new(),
+            bytes: HashMap::new(),
+        }
     }
 }
 
-fn cached<K: Eq + Hash, V: Clone>(map: &mut HashMap<K, V>, key: K, make: impl FnOnce() -> Result<V>) -> Result<V> {
+fn cached<K: Eq + Hash, V: Clone>(
+    map: &mut HashMap<K, V>,
+    key: K,
+    make: impl FnOnce() -> Result<V>,
+) -> Result<V> {
     Ok(match map.entry(key) {
         Entry::Occupied(entry) => entry.get().clone(),
         Entry::Vacant(entry) => entry.insert(make()?).clone(),
@@ -70,14 +79,24 @@ impl<'a> Constants<'a> {
         options: &CompileOptions<'a>,
         only_counts: bool,
     ) -> Self {
-        let handles: HashMap<ValueId, Constant> =
-            graph.values().filter_map(|value| Some((value, graph.take_constant(value)?))).collect();
-        let expected = handles.values().fold(0usize, |sum, constant| sum.saturating_add(constant.byte_length()));
+        let handles: HashMap<ValueId, Constant> = graph
+            .values()
+            .filter_map(|value| Some((value, graph.take_constant(value)?)))
+            .collect();
+        let expected = handles.values().fold(0usize, |sum, constant| {
+            sum.saturating_add(constant.byte_length())
+        });
         Self {
             packer: Packer::new(isa, Store::new(expected, only_counts), options.parallel()),
             handles,
-            readers_left: graph.values().map(|x| graph.readers(x).len() + usize::from(graph.is_output(x))).collect(),
-            is_constant: graph.values().map(|value| stages.is_constant(graph, value)).collect(),
+            readers_left: graph
+                .values()
+                .map(|x| graph.readers(x).len() + usize::from(graph.is_output(x)))
+                .collect(),
+            is_constant: graph
+                .values()
+                .map(|value| stages.is_constant(graph, value))
+                .collect(),
             stored: Stored::default(),
             nested: Stored::default(),
             is_nested: false,
@@ -89,7 +108,11 @@ impl<'a> Constants<'a> {
 
     /// Marks these as the constants of a nested graph, which shares what others have stored.
     pub fn within(self, nested: Stored<usize>) -> Self {
-        Self { nested, is_nested: true, ..self }
+        Self {
+            nested,
+            is_nested: true,
+            ..self
+        }
     }
 
     /// The constant that `value` is, or that the nodes before it compute from constants.
@@ -99,10 +122,16 @@ impl<'a> Constants<'a> {
             let node = graph.producer(next).expect("a constant has a producer");
             if self.handles.contains_key(&next) {
                 wanted.pop();
-            } else if let Some(&missing) = graph.operands(node).iter().find(|&x| !self.handles.contains_key(x)) {
+            } else if let Some(&missing) = graph
+                .operands(node)
+                .iter()
+                .find(|&x| !self.handles.contains_key(x))
+            {
                 wanted.push(missing);
             } else {
-                let derived = self.derive(graph, node).map_err(|error| error.at(graph.describe(node)))?;
+                let derived = self
+                    .derive(graph, node)
+                    .map_err(|error| error.at(graph.describe(node)))?;
                 self.handles.insert(next, derived);
             }
         }
@@ -110,24 +139,36 @@ impl<'a> Constants<'a> {
     }
 
     fn derive(&self, graph: &Graph, node: NodeId) -> Result<Constant> {
-        let (op, operands, ty) =
-            (graph.op(node), graph.operands(node), graph.fact(graph.results(node)[0]).ty().tensor()?);
+        let (op, operands, ty) = (
+            graph.op(node),
+            graph.operands(node),
+            graph.fact(graph.results(node)[0]).ty().tensor()?,
+        );
         match ty.fixed_shape() {
-            Some(shape) if op.only_reshapes() => return Ok(self.handles[&operands[0]].reshape(&shape)?),
+            Some(shape) if op.only_reshapes() => {
+                return Ok(self.handles[&operands[0]].reshape(&shape)?);
+            }
             Some(shape) if self.packer.store.only_counts() && shape.len() > 1 => {
                 return Ok(Constant::deferred(ty.dtype(), &shape, Arc::new(Zeros), 0)?);
             }
             _ => {}
         }
-        let operands: Vec<Value> =
-            operands.iter().map(|x| self.handles[x].load().map(Value::from)).collect::<Result<_, _>>()?;
-        let mut results =
-            tindra_interpreter::evaluate(op, &operands, &Bindings::new(), self.largest_tensor, &Run::default())?;
+        let operands: Vec<Value> = operands
+            .iter()
+            .map(|x| self.handles[x].load().map(Value::from))
+            .collect::<Result<_, _>>()?;
+        let mut results = tindra_interpreter::evaluate(
+            op,
+            &operands,
+            &Bindings::new(),
+            self.largest_tensor,
+            &Run::default(),
+        )?;
         Ok(results.swap_remove(0).into_tensor()?.into())
     }
 
-    /// Notes that a node needs its operands no more. A derived constant keeps its own operands as long as it lasts,
-    /// since a kernel may take those instead.
+    /// Notes that a node needs its operands no more. A derived constant keeps its own operands as
+    /// long as it lasts, since a kernel may take those instead.
     pub fn release_operands(&mut self, graph: &Graph, node: NodeId) {
         let mut finished = vec![node];
         while let Some(node) = finished.pop() {
@@ -138,7 +179,11 @@ impl<'a> Constants<'a> {
                 self.readers_left[operand.index()] -= 1;
                 if self.readers_left[operand.index()] == 0 {
                     self.handles.remove(&operand);
-                    finished.extend(graph.producer(operand).filter(|_| self.is_constant[operand.index()]));
+                    finished.extend(
+                        graph
+                            .producer(operand)
+                            .filter(|_| self.is_constant[operand.index()]),
+                    );
                 }
             }
         }
@@ -156,7 +201,10 @@ impl<'a> Constants<'a> {
     /// The constant as it is, in the store.
     pub fn block(&mut self, graph: &Graph, value: ValueId) -> Result<Block> {
         let constant = self.get(graph, value)?;
-        let is_table = graph.readers(value).iter().all(|&reader| matches!(graph.op(reader), Op::Gather { .. }));
+        let is_table = graph
+            .readers(value)
+            .iter()
+            .all(|&reader| matches!(graph.op(reader), Op::Gather { .. }));
         let copy = || self.packer.copy(&constant, is_table);
         match self.is_nested && graph.constant(value).is_some() {
             true => cached(&mut self.nested.copies, constant.identity(), copy),
@@ -183,10 +231,19 @@ impl<'a> Constants<'a> {
         zero_points: Vec<i32>,
     ) -> Result<Arc<ByteWeights>> {
         let constant = self.get(graph, value)?;
-        let pack = || ByteWeights::pack(&mut self.packer, &constant, matrix, &zero_points).map(Arc::new);
+        let pack =
+            || ByteWeights::pack(&mut self.packer, &constant, matrix, &zero_points).map(Arc::new);
         match self.is_nested && graph.constant(value).is_some() {
-            true => cached(&mut self.nested.bytes, (constant.identity(), matrix, zero_points.clone()), pack),
-            false => cached(&mut self.stored.bytes, (value, matrix, zero_points.clone()), pack),
+            true => cached(
+                &mut self.nested.bytes,
+                (constant.identity(), matrix, zero_points.clone()),
+                pack,
+            ),
+            false => cached(
+                &mut self.stored.bytes,
+                (value, matrix, zero_points.clone()),
+                pack,
+            ),
         }
     }
 
@@ -195,7 +252,11 @@ impl<'a> Constants<'a> {
         if !self.tensors.contains_key(&value) {
             let constant = self.get(graph, value)?;
             self.loose_bytes += constant.byte_length();
-            let tensor = if self.packer.store.only_counts() { Tensor::scalar(false) } else { constant.load()? };
+            let tensor = if self.packer.store.only_counts() {
+                Tensor::scalar(false)
+            } else {
+                constant.load()?
+            };
             self.tensors.insert(value, tensor);
         }
         Ok(self.tensors[&value].clone())
@@ -208,5 +269,7 @@ impl<'a> Constants<'a> {
 
 /// A constant operand of a known rank, which a kernel may pack.
 pub fn constant_shape(graph: &Graph, stages: &Stages, value: ValueId) -> Option<Vec<usize>> {
-    stages.is_constant(graph, value).then(|| graph.fact(value).ty().tensor().ok()?.fixed_shape())?
+    stages
+        .is_constant(graph, value)
+        .then(|| graph.fact(value).ty().tensor().ok()?.fixed_shape())?
 }

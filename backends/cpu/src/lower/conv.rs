@@ -13,7 +13,8 @@ use crate::kernels::convert::is_float;
 use crate::kernels::gemm::Matrix;
 use crate::kernels::int8::Grid;
 
-/// With fewer channels than this, a tap is too short a run, and a row of the kernel becomes one tap.
+/// With fewer channels than this, a tap is too short a run, and a row of the kernel becomes one
+/// tap.
 const FEW_CHANNELS: usize = 12;
 
 pub fn channels_last(rank: usize) -> Vec<usize> {
@@ -27,20 +28,35 @@ fn as_image(view: &View) -> View {
 /// The window with axes of size 1 before it, up to three.
 pub fn stencil(window: &Window, kernel: &[usize]) -> Stencil {
     fn extended<T: Copy>(list: &[T], filler: T) -> Vec<T> {
-        if list.is_empty() { Vec::new() } else { [&vec![filler; 3 - list.len()], list].concat() }
+        if list.is_empty() {
+            Vec::new()
+        } else {
+            [&vec![filler; 3 - list.len()], list].concat()
+        }
     }
     let mut window = window.clone();
-    (window.strides, window.dilations) = (extended(&window.strides, 1), extended(&window.dilations, 1));
+    (window.strides, window.dilations) =
+        (extended(&window.strides, 1), extended(&window.dilations, 1));
     if let Padding::Explicit(pads) = &mut window.padding {
         *pads = extended(pads, (0, 0));
     }
-    Stencil { kernel: extended(kernel, 1).try_into().expect("there are one to three axes"), window }
+    Stencil {
+        kernel: extended(kernel, 1)
+            .try_into()
+            .expect("there are one to three axes"),
+        window,
+    }
 }
 
 /// Whether a convolution may run by Winograd's algorithm.
 pub fn suits_winograd(graph: &Graph, node: NodeId) -> bool {
-    let Op::Conv(conv) = graph.op(node) else { return false };
-    let weights = graph.fact(graph.operands(node)[1]).shape().unwrap_or_default();
+    let Op::Conv(conv) = graph.op(node) else {
+        return false;
+    };
+    let weights = graph
+        .fact(graph.operands(node)[1])
+        .shape()
+        .unwrap_or_default();
     weights.len() == 4
         && weights.iter().all(|size| size.size().is_some())
         && ConvShape::new(conv, weights).suits_winograd()
@@ -60,7 +76,13 @@ impl ConvShape {
     pub fn new(conv: &op::Conv, weights: &[Dim]) -> Self {
         let sizes: Vec<usize> = weights.iter().filter_map(Dim::size).collect();
         let (kernel, stencil) = (sizes[2..].to_vec(), stencil(&conv.window, &sizes[2..]));
-        Self { groups: conv.groups, filters: sizes[0], depth: sizes[1], kernel, stencil }
+        Self {
+            groups: conv.groups,
+            filters: sizes[0],
+            depth: sizes[1],
+            kernel,
+            stencil,
+        }
     }
 
     pub fn is_depthwise(&self) -> bool {
@@ -74,7 +96,13 @@ impl ConvShape {
     pub fn matrix(&self) -> Matrix {
         let (taps, columns) = (self.kernel.iter().product(), self.filters / self.groups);
         let is_for_winograd = self.suits_winograd();
-        Matrix { groups: self.groups, lines: self.depth * taps, columns, transposed_taps: Some(taps), is_for_winograd }
+        Matrix {
+            groups: self.groups,
+            lines: self.depth * taps,
+            columns,
+            transposed_taps: Some(taps),
+            is_for_winograd,
+        }
     }
 
     /// The result's axes, from the outermost in memory.
@@ -85,7 +113,14 @@ impl ConvShape {
     pub fn name(&self) -> String {
         match self.is_depthwise() {
             true => "DepthwiseConv".to_owned(),
-            false => format!("Conv{}", self.kernel.iter().map(usize::to_string).collect::<Vec<_>>().join("x")),
+            false => format!(
+                "Conv{}",
+                self.kernel
+                    .iter()
+                    .map(usize::to_string)
+                    .collect::<Vec<_>>()
+                    .join("x")
+            ),
         }
     }
 }
@@ -96,8 +131,14 @@ impl Lowering<'_, '_> {
         self.contiguous_along(value, 1).map(|view| as_image(&view))
     }
 
-    /// A convolution's image, whose `padding` is 0 unless given. The shape's stencil may change to suit it.
-    pub fn conv_image(&mut self, value: ValueId, shape: &mut ConvShape, padding: Option<View>) -> Result<View> {
+    /// A convolution's image, whose `padding` is 0 unless given. The shape's stencil may change to
+    /// suit it.
+    pub fn conv_image(
+        &mut self,
+        value: ValueId,
+        shape: &mut ConvShape,
+        padding: Option<View>,
+    ) -> Result<View> {
         let (input, channels) = (self.view(value)?, shape.depth * shape.groups);
         self.expect_equal(&input.shape[1], &channels.into());
         let merged = match shape.groups == 1 && channels < FEW_CHANNELS {
@@ -107,24 +148,64 @@ impl Lowering<'_, '_> {
         merged.map_or_else(|| self.image(value), Ok)
     }
 
-    pub fn lower_conv(&mut self, conv: &op::Conv, operands: &[ValueId], chain: &Chain) -> Result<()> {
+    pub fn lower_conv(
+        &mut self,
+        conv: &op::Conv,
+        operands: &[ValueId],
+        chain: &Chain,
+    ) -> Result<()> {
         let (graph, mut shape) = (self.graph, ConvShape::new(conv, self.shape(operands[1])));
-        let (mut inputs, order) = (vec![self.conv_image(operands[0], &mut shape, None)?], shape.order());
+        let (mut inputs, order) = (
+            vec![self.conv_image(operands[0], &mut shape, None)?],
+            shape.order(),
+        );
         let (matrix, name) = (shape.matrix(), chain.name(graph, &shape.name()));
         let pixel = matrix.lines * shape.groups / shape.stencil.taps();
-        let zeros = self.compiler.constants.packer.store.allocate(pixel * size_of::<f32>())?;
+        let zeros = self
+            .compiler
+            .constants
+            .packer
+            .store
+            .allocate(pixel * size_of::<f32>())?;
         let epilogue = self.epilogue(chain, &order, &mut inputs)?;
-        let (output, count) = (self.allocate_rows(chain.result, &order, order.len() - 1), inputs.len());
+        let (output, count) = (
+            self.allocate_rows(chain.result, &order, order.len() - 1),
+            inputs.len(),
+        );
 
         let (constants, suits_winograd) = (&mut self.compiler.constants, shape.suits_winograd());
         if shape.is_depthwise() {
-            let arranged =
-                Depthwise::arrange(constants.packer.isa, &constants.floats(graph, operands[1])?, matrix.lines);
+            let arranged = Depthwise::arrange(
+                constants.packer.isa,
+                &constants.floats(graph, operands[1])?,
+                matrix.lines,
+            );
             let weights = constants.packer.store.copy(&arranged)?;
-            self.emit(&name, Depthwise { stencil: shape.stencil, weights, zeros, epilogue }, inputs, output);
+            self.emit(
+                &name,
+                Depthwise {
+                    stencil: shape.stencil,
+                    weights,
+                    zeros,
+                    epilogue,
+                },
+                inputs,
+                output,
+            );
         } else {
             let weights = constants.weights(graph, operands[1], matrix)?;
-            self.emit(&name, Conv { stencil: shape.stencil, weights, zeros, epilogue, suits_winograd }, inputs, output);
+            self.emit(
+                &name,
+                Conv {
+                    stencil: shape.stencil,
+                    weights,
+                    zeros,
+                    epilogue,
+                    suits_winograd,
+                },
+                inputs,
+                output,
+            );
         }
         if !suits_winograd {
             self.allow_overwriting_residual(&epilogue, count);
@@ -132,7 +213,8 @@ impl Lowering<'_, '_> {
         Ok(())
     }
 
-    /// An image whose pixels are the overlapping runs that a row of the kernel covers, and the stencil to match.
+    /// An image whose pixels are the overlapping runs that a row of the kernel covers, and the
+    /// stencil to match.
     fn image_of_kernel_rows(
         &mut self,
         input: &View,
@@ -142,13 +224,16 @@ impl Lowering<'_, '_> {
         let image = as_image(input);
         let mut pads = Vec::new();
         for axis in 0..3 {
-            pads.push(match (&stencil.window.padding, image.shape[1 + axis].size()) {
-                (Padding::Explicit(pads), _) => pads.get(axis).copied().unwrap_or_default(),
-                (_, Some(size)) => {
-                    stencil.window.along(axis, size, stencil.kernel[axis]).map(|along| (along.before, along.after))?
-                }
-                (_, None) => return Ok(None),
-            });
+            pads.push(
+                match (&stencil.window.padding, image.shape[1 + axis].size()) {
+                    (Padding::Explicit(pads), _) => pads.get(axis).copied().unwrap_or_default(),
+                    (_, Some(size)) => stencil
+                        .window
+                        .along(axis, size, stencil.kernel[axis])
+                        .map(|along| (along.before, along.after))?,
+                    (_, None) => return Ok(None),
+                },
+            );
         }
         let width = stencil.kernel[2];
         if width == 1 || stencil.window.dilation(2) != 1 {
@@ -175,9 +260,19 @@ impl Lowering<'_, '_> {
     pub fn lower_pool(&mut self, pool: &op::Pool, node: NodeId) -> Lowered {
         let (input, result) = (self.graph.operands(node)[0], self.graph.results(node)[0]);
         let dtype = self.graph.fact(input).dtype();
-        let (input, grid) = match (pool.op, flip_of(dtype), self.compiler.dequantized(input, node)) {
+        let (input, grid) = match (
+            pool.op,
+            flip_of(dtype),
+            self.compiler.dequantized(input, node),
+        ) {
             _ if pool.kernel.len() > 3 || !Pool::supports(pool.op) => return Ok(false),
-            (PoolOp::Max, Some(flip), _) => (input, Some(Grid { flip, ..Grid::UNSIGNED })),
+            (PoolOp::Max, Some(flip), _) => (
+                input,
+                Some(Grid {
+                    flip,
+                    ..Grid::UNSIGNED
+                }),
+            ),
             _ if !is_float(dtype) => return Ok(false),
             (op, _, Some((bytes, grid))) if op != PoolOp::Max => (bytes, Some(grid)),
             _ => (input, None),
@@ -199,13 +294,18 @@ impl Lowering<'_, '_> {
         // A plain sum of more would be slow, and then inexact.
         const MOST_PIXELS: usize = 1 << 16;
         let (input, result) = (self.graph.operands(node)[0], self.graph.results(node)[0]);
-        let (Some((bytes, grid)), shape) = (self.compiler.dequantized(input, node), self.shape(input)) else {
+        let (Some((bytes, grid)), shape) =
+            (self.compiler.dequantized(input, node), self.shape(input))
+        else {
             return Ok(false);
         };
         let kernel: Vec<usize> = shape.iter().skip(2).filter_map(Dim::size).collect();
-        let is_spatial =
-            (3..=5).contains(&shape.len()) && axes.len() + 2 == shape.len() && axes.iter().all(|&axis| axis >= 2);
-        let pixels = kernel.iter().fold(1usize, |pixels, &size| pixels.saturating_mul(size));
+        let is_spatial = (3..=5).contains(&shape.len())
+            && axes.len() + 2 == shape.len()
+            && axes.iter().all(|&axis| axis >= 2);
+        let pixels = kernel
+            .iter()
+            .fold(1usize, |pixels, &size| pixels.saturating_mul(size));
         if !is_spatial
             || kernel.len() != axes.len()
             || !(1..=MOST_PIXELS).contains(&pixels)
@@ -213,9 +313,21 @@ impl Lowering<'_, '_> {
         {
             return Ok(false);
         }
-        let (image, output) = (self.image(bytes)?, self.fresh(DType::F32, &shape[..2], &[0, 1]));
-        let pool = Pool { op: PoolOp::Average, stencil: stencil(&Window::default(), &kernel), grid: Some(grid) };
+        let (image, output) = (
+            self.image(bytes)?,
+            self.fresh(DType::F32, &shape[..2], &[0, 1]),
+        );
+        let pool = Pool {
+            op: PoolOp::Average,
+            stencil: stencil(&Window::default(), &kernel),
+            grid: Some(grid),
+        };
         self.emit("Int8AveragePool", pool, vec![image], output.clone());
-        self.define(result, output.reshape(self.shape(result)).expect("a dense buffer takes any shape"))
+        self.define(
+            result,
+            output
+                .reshape(self.shape(result))
+                .expect("a dense buffer takes any shape"),
+        )
     }
 }

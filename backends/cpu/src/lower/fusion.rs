@@ -1,4 +1,5 @@
-//! Chooses which nodes share a step. A group is lowered where its last node stands, when all it reads exists.
+//! Chooses which nodes share a step. A group is lowered where its last node stands, when all it
+//! reads exists.
 
 use std::collections::HashMap;
 
@@ -41,7 +42,8 @@ impl Fusion {
 
     pub fn choose(compiler: &mut Compiler<'_>) -> Result<Self> {
         let mut fusion = Self::default();
-        // Going backward gives a sum of two products to the later, so that the earlier's inputs are freed sooner.
+        // Going backward gives a sum of two products to the later, so that the earlier's inputs are
+        // freed sooner.
         for node in compiler.graph.nodes().rev() {
             let chain = match (compiler.graph.op(node), compiler.stages.place(node)) {
                 (Op::LayerNorm(_), Place::Segment(_)) => group_norm::start_chain(compiler, node)?,
@@ -57,7 +59,8 @@ impl Fusion {
 
     fn add(&mut self, members: Vec<NodeId>, role: Role) {
         let (&last, earlier) = members.split_last().expect("a group has a node");
-        self.roles.extend(earlier.iter().map(|&node| (node, Role::Absorbed)));
+        self.roles
+            .extend(earlier.iter().map(|&node| (node, Role::Absorbed)));
         self.roles.insert(last, role);
     }
 
@@ -66,15 +69,23 @@ impl Fusion {
         let (graph, stages) = (compiler.graph, compiler.stages);
         let (mut groups, mut group_of) = (Vec::<Group>::new(), HashMap::<NodeId, usize>::new());
         for node in graph.nodes().rev() {
-            let is_free = matches!(stages.place(node), Place::Segment(_)) && !self.roles.contains_key(&node);
+            let is_free =
+                matches!(stages.place(node), Place::Segment(_)) && !self.roles.contains_key(&node);
             if !is_free || float_function(graph, node).is_none() {
                 continue;
             }
             let result = graph.results(node)[0];
             let with_operands = |inputs: &[ValueId]| {
-                let operands = graph.operands(node).iter().filter(|&&operand| !is_number(graph, operand));
-                let mut inputs: Vec<ValueId> =
-                    inputs.iter().chain(operands).copied().filter(|&x| x != result).collect();
+                let operands = graph
+                    .operands(node)
+                    .iter()
+                    .filter(|&&operand| !is_number(graph, operand));
+                let mut inputs: Vec<ValueId> = inputs
+                    .iter()
+                    .chain(operands)
+                    .copied()
+                    .filter(|&x| x != result)
+                    .collect();
                 inputs.sort_unstable();
                 inputs.dedup();
                 inputs
@@ -93,14 +104,18 @@ impl Fusion {
                     && with_operands(inputs).len() < MOST_OPERANDS
             });
             let index = joined.unwrap_or_else(|| {
-                groups.push(Group { members: Vec::new(), inputs: Vec::new() });
+                groups.push(Group {
+                    members: Vec::new(),
+                    inputs: Vec::new(),
+                });
                 groups.len() - 1
             });
             groups[index].inputs = with_operands(&groups[index].inputs);
             groups[index].members.push(node);
             group_of.insert(node, index);
         }
-        for Group { mut members, .. } in groups.into_iter().filter(|group| group.members.len() > 1) {
+        for Group { mut members, .. } in groups.into_iter().filter(|group| group.members.len() > 1)
+        {
             members.reverse();
             self.add(members.clone(), Role::Formula(members));
         }

@@ -19,35 +19,66 @@ use crate::kernels::formula::Formula;
 const DEEPEST_NESTING: usize = 16;
 
 impl Lowering<'_, '_> {
-    /// The axes from the outermost in memory to the innermost. One that is broadcast keeps its place.
+    /// The axes from the outermost in memory to the innermost. One that is broadcast keeps its
+    /// place.
     pub fn order_of(&self, view: &View) -> Vec<usize> {
         let mut order = row_major(view.rank());
-        let places: Vec<usize> = order.iter().copied().filter(|&axis| !view.is_broadcast_along(axis)).collect();
+        let places: Vec<usize> = order
+            .iter()
+            .copied()
+            .filter(|&axis| !view.is_broadcast_along(axis))
+            .collect();
         let mut sorted = places.clone();
-        sorted.sort_by_cached_key(|&axis| Reverse(self.compiler.stages.typical.evaluate(&view.strides[axis]).ok()));
-        places.into_iter().zip(sorted).for_each(|(place, axis)| order[place] = axis);
+        sorted.sort_by_cached_key(|&axis| {
+            Reverse(
+                self.compiler
+                    .stages
+                    .typical
+                    .evaluate(&view.strides[axis])
+                    .ok(),
+            )
+        });
+        places
+            .into_iter()
+            .zip(sorted)
+            .for_each(|(place, axis)| order[place] = axis);
         order
     }
 
     /// A buffer of the arena.
     pub fn fresh(&mut self, dtype: DType, shape: &[Dim], order: &[usize]) -> View {
-        self.draft.buffer(Home::Arena, dtype, shape, order, self.label())
+        self.draft
+            .buffer(Home::Arena, dtype, shape, order, self.label())
     }
 
     /// A constant that the graph does not have.
     pub fn stored<T: Element + bytemuck::NoUninit>(&mut self, elements: &[T]) -> Result<View> {
         let block = self.compiler.constants.packer.store.copy(elements)?;
-        Ok(self.draft.buffer(Home::Constant(block), T::DTYPE, &[elements.len().into()], &[0], ""))
+        Ok(self.draft.buffer(
+            Home::Constant(block),
+            T::DTYPE,
+            &[elements.len().into()],
+            &[0],
+            "",
+        ))
     }
 
     /// The type in which a computed value is kept.
     pub fn stored_dtype(&self, value: ValueId) -> DType {
-        Some(self.graph.fact(value).dtype()).filter(|&dtype| !is_float(dtype)).unwrap_or(DType::F32)
+        Some(self.graph.fact(value).dtype())
+            .filter(|&dtype| !is_float(dtype))
+            .unwrap_or(DType::F32)
     }
 
-    /// Room for a value, which this defines: its place in a concatenation if that `suits` the kernel, and otherwise a
-    /// buffer of its own with the axes in `order`.
-    pub fn allocate(&mut self, value: ValueId, dtype: DType, order: &[usize], suits: &dyn Fn(&View) -> bool) -> View {
+    /// Room for a value, which this defines: its place in a concatenation if that `suits` the
+    /// kernel, and otherwise a buffer of its own with the axes in `order`.
+    pub fn allocate(
+        &mut self,
+        value: ValueId,
+        dtype: DType,
+        order: &[usize],
+        suits: &dyn Fn(&View) -> bool,
+    ) -> View {
         self.allocate_nested(value, dtype, order, suits, 0)
     }
 
@@ -59,7 +90,10 @@ impl Lowering<'_, '_> {
         suits: &dyn Fn(&View) -> bool,
         depth: usize,
     ) -> View {
-        let view = match self.place_in_concat(value, dtype, order, depth).filter(|view| suits(view)) {
+        let view = match self
+            .place_in_concat(value, dtype, order, depth)
+            .filter(|view| suits(view))
+        {
             Some(view) => self.draft.part(view),
             None => self.fresh(dtype, self.shape(value), order),
         };
@@ -67,25 +101,48 @@ impl Lowering<'_, '_> {
         view
     }
 
-    fn place_in_concat(&mut self, value: ValueId, dtype: DType, order: &[usize], depth: usize) -> Option<View> {
+    fn place_in_concat(
+        &mut self,
+        value: ValueId,
+        dtype: DType,
+        order: &[usize],
+        depth: usize,
+    ) -> Option<View> {
         let (graph, stages) = (self.graph, self.compiler.stages);
         if !self.compiler.options.optimize() || depth == DEEPEST_NESTING || self.escapes(value) {
             return None;
         }
-        let (concat, axis) = graph.readers(value).iter().find_map(|&reader| match graph.op(reader) {
-            Op::Concat { axis } if stages.place(reader) == Place::Segment(self.level) => Some((reader, *axis)),
-            _ => None,
-        })?;
-        let (operands, joined, shape) = (graph.operands(concat), graph.results(concat)[0], self.shape(value));
-        // Finding each operand's place afresh is quadratic, and the parts of so long a list are small anyway.
-        let position = operands.iter().take(64).position(|&operand| operand == value)?;
+        let (concat, axis) =
+            graph
+                .readers(value)
+                .iter()
+                .find_map(|&reader| match graph.op(reader) {
+                    Op::Concat { axis } if stages.place(reader) == Place::Segment(self.level) => {
+                        Some((reader, *axis))
+                    }
+                    _ => None,
+                })?;
+        let (operands, joined, shape) = (
+            graph.operands(concat),
+            graph.results(concat)[0],
+            self.shape(value),
+        );
+        // Finding each operand's place afresh is quadratic, and the parts of so long a list are
+        // small anyway.
+        let position = operands
+            .iter()
+            .take(64)
+            .position(|&operand| operand == value)?;
         let axis = resolve_axis(axis, shape.len()).ok()?;
         let agrees = (0..shape.len()).all(|k| k == axis || shape[k] == self.shape(joined)[k]);
         if !agrees || dtype != self.stored_dtype(joined) {
             return None;
         }
         let whole = self.concat_home(joined, order, depth + 1);
-        let start: Dim = operands[..position].iter().map(|&earlier| &self.shape(earlier)[axis]).sum();
+        let start: Dim = operands[..position]
+            .iter()
+            .map(|&earlier| &self.shape(earlier)[axis])
+            .sum();
         Some(whole.slice(axis, &start, &shape[axis]))
     }
 
@@ -94,7 +151,11 @@ impl Lowering<'_, '_> {
         if let Some(view) = self.views.get(&joined) {
             return view.clone();
         }
-        let order = if self.escapes(joined) { row_major(order.len()) } else { order.to_vec() };
+        let order = if self.escapes(joined) {
+            row_major(order.len())
+        } else {
+            order.to_vec()
+        };
         self.allocate_nested(joined, self.stored_dtype(joined), &order, &|_| true, depth)
     }
 
@@ -104,14 +165,19 @@ impl Lowering<'_, '_> {
         if let Some(padded) = self.allocate_padded(value, order) {
             return as_matrix(&padded).expect("only the rows are padded");
         }
-        let view = self.allocate(value, self.stored_dtype(value), order, &|view| as_matrix(view).is_some());
+        let view = self.allocate(value, self.stored_dtype(value), order, &|view| {
+            as_matrix(view).is_some()
+        });
         as_matrix(&view).expect("a dense buffer is a matrix")
     }
 
-    /// Rows that are a multiple of 2 KiB apart fight over a few sets of the caches while a product reads them.
+    /// Rows that are a multiple of 2 KiB apart fight over a few sets of the caches while a product
+    /// reads them.
     fn allocate_padded(&mut self, value: ValueId, order: &[usize]) -> Option<View> {
         let (graph, mut shape, &inner) = (self.graph, self.shape(value).to_vec(), order.last()?);
-        let columns = shape[inner].size().filter(|&columns| columns > 0 && columns % 512 == 0)?;
+        let columns = shape[inner]
+            .size()
+            .filter(|&columns| columns > 0 && columns % 512 == 0)?;
         let reads_rows = |&reader: &_| match graph.op(reader) {
             Op::MatMul(_) => inner + 1 == shape.len(),
             Op::Conv(_) => inner == 1,
@@ -121,7 +187,11 @@ impl Lowering<'_, '_> {
             return None;
         }
         shape[inner] = (columns + 16).into();
-        let view = self.fresh(self.stored_dtype(value), &shape, order).slice(inner, &0.into(), &columns.into());
+        let view = self.fresh(self.stored_dtype(value), &shape, order).slice(
+            inner,
+            &0.into(),
+            &columns.into(),
+        );
         self.views.insert(value, view.clone());
         Some(view)
     }
@@ -129,7 +199,10 @@ impl Lowering<'_, '_> {
     /// Copies `source`, which broadcasts, to `target`, and converts its elements if need be.
     pub fn copy(&mut self, source: &View, target: &View) {
         let order = self.order_of(target);
-        let (source, target) = (source.clone().with_rank(0, target.rank()).permute(&order), target.permute(&order));
+        let (source, target) = (
+            source.clone().with_rank(0, target.rank()).permute(&order),
+            target.permute(&order),
+        );
         if source.dtype == target.dtype {
             self.emit("Copy", Copy, vec![source], target);
         } else {
@@ -145,8 +218,14 @@ impl Lowering<'_, '_> {
         Ok(copy)
     }
 
-    /// What `fit` makes of the view with these elements, or else of a row-major copy, which it must accept.
-    pub fn fitted(&mut self, view: &View, dtype: DType, fit: impl Fn(&View) -> Option<View>) -> Result<View> {
+    /// What `fit` makes of the view with these elements, or else of a row-major copy, which it must
+    /// accept.
+    pub fn fitted(
+        &mut self,
+        view: &View,
+        dtype: DType,
+        fit: impl Fn(&View) -> Option<View>,
+    ) -> Result<View> {
         if let Some(fitting) = fit(view).filter(|_| view.dtype == dtype) {
             return Ok(fitting);
         }
@@ -154,14 +233,18 @@ impl Lowering<'_, '_> {
         Ok(fit(&copy).expect("a row-major copy fits every kernel"))
     }
 
-    /// A value in its [stored type](Self::stored_dtype), contiguous along `axis`. Later readers get the same copy, if
-    /// one was made.
+    /// A value in its [stored type](Self::stored_dtype), contiguous along `axis`. Later readers get
+    /// the same copy, if one was made.
     pub fn contiguous_along(&mut self, value: ValueId, axis: usize) -> Result<View> {
         let (view, dtype) = (self.view(value)?, self.stored_dtype(value));
         if view.dtype == dtype && view.is_contiguous_along(axis) {
             return Ok(view);
         }
-        let copy = self.copy_of(&view, dtype, &with_innermost(&self.order_of(&view), &[axis]))?;
+        let copy = self.copy_of(
+            &view,
+            dtype,
+            &with_innermost(&self.order_of(&view), &[axis]),
+        )?;
         if !self.escapes(value) && !self.draft.is_part(&view) {
             self.views.insert(value, copy.clone());
         }
@@ -171,6 +254,8 @@ impl Lowering<'_, '_> {
     /// A value as the interpreter has it: row-major, with its own element type.
     pub fn as_written(&mut self, value: ValueId) -> Result<View> {
         let view = self.view(value)?;
-        self.fitted(&view, self.graph.fact(value).dtype(), |view| view.is_row_major().then(|| view.clone()))
+        self.fitted(&view, self.graph.fact(value).dtype(), |view| {
+            view.is_row_major().then(|| view.clone())
+        })
     }
 }

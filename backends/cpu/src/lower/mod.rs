@@ -1,4 +1,5 @@
-//! From a graph to a program: cut it into stages, choose what to fuse, and give each node views and kernels.
+//! From a graph to a program: cut it into stages, choose what to fuse, and give each node views and
+//! kernels.
 
 mod attention;
 mod chain;
@@ -42,12 +43,19 @@ struct Compiler<'a> {
     options: &'a CompileOptions<'a>,
     constants: Constants<'a>,
     isa: Isa,
-    /// The slot of each value that exists as a tensor while the program runs. The inputs have the first.
+    /// The slot of each value that exists as a tensor while the program runs. The inputs have the
+    /// first.
     registers: HashMap<ValueId, usize>,
 }
 
-/// Compiles a graph. With `only_counts`, no weights are packed, and the program serves only to report its memory.
-pub fn compile(graph: Graph, isa: Isa, options: &CompileOptions<'_>, only_counts: bool) -> Result<CpuProgram> {
+/// Compiles a graph. With `only_counts`, no weights are packed, and the program serves only to
+/// report its memory.
+pub fn compile(
+    graph: Graph,
+    isa: Isa,
+    options: &CompileOptions<'_>,
+    only_counts: bool,
+) -> Result<CpuProgram> {
     compile_within(graph, isa, options, only_counts, None).map(|(program, _)| program)
 }
 
@@ -64,23 +72,52 @@ fn compile_within(
     if let Some(outer) = outer {
         constants = constants.within(outer);
     }
-    let registers = graph.inputs().iter().enumerate().map(|(register, &input)| (input, register)).collect();
-    let mut compiler = Compiler { graph: &graph, stages: &stages, options, constants, isa, registers };
-    let fusion = if options.optimize() { Fusion::choose(&mut compiler)? } else { Fusion::default() };
+    let registers = graph
+        .inputs()
+        .iter()
+        .enumerate()
+        .map(|(register, &input)| (input, register))
+        .collect();
+    let mut compiler = Compiler {
+        graph: &graph,
+        stages: &stages,
+        options,
+        constants,
+        isa,
+        registers,
+    };
+    let fusion = if options.optimize() {
+        Fusion::choose(&mut compiler)?
+    } else {
+        Fusion::default()
+    };
 
     let mut sequence = Vec::new();
     for (level, (nodes, boundaries)) in stages.levels.iter().enumerate() {
         if !nodes.is_empty() {
-            sequence.push(Stage::Segment(Box::new(Lowering::new(&mut compiler, level).lower_all(nodes, &fusion)?)));
+            sequence.push(Stage::Segment(Box::new(
+                Lowering::new(&mut compiler, level).lower_all(nodes, &fusion)?,
+            )));
         }
         for &node in boundaries {
             sequence.push(Stage::Boundary(Box::new(compiler.boundary(node)?)));
         }
     }
-    let outputs = graph.outputs().iter().map(|&output| compiler.source(output)).collect::<Result<_>>()?;
+    let outputs = graph
+        .outputs()
+        .iter()
+        .map(|&output| compiler.source(output))
+        .collect::<Result<_>>()?;
     let (registers, constant_bytes) = (compiler.registers.len(), compiler.constants.total_bytes());
-    let program =
-        CpuProgram::new(graph.signature().clone(), sequence, outputs, registers, constant_bytes, isa, options);
+    let program = CpuProgram::new(
+        graph.signature().clone(),
+        sequence,
+        outputs,
+        registers,
+        constant_bytes,
+        isa,
+        options,
+    );
     Ok((program, compiler.constants.nested))
 }
 
@@ -92,27 +129,44 @@ impl Compiler<'_> {
 
     /// Where a boundary or an output finds a value.
     fn source(&mut self, value: ValueId) -> Result<Source> {
-        Ok(match self.graph.producer(value).map(|node| (self.graph.op(node), self.stages.place(node))) {
-            Some((Op::Dims(dims), _)) => Source::Dims(dims.clone()),
-            Some((_, Place::Anywhere)) => Source::Constant(Value::from(self.constants.tensor(self.graph, value)?)),
-            _ => Source::Register(self.register(value)),
-        })
+        Ok(
+            match self
+                .graph
+                .producer(value)
+                .map(|node| (self.graph.op(node), self.stages.place(node)))
+            {
+                Some((Op::Dims(dims), _)) => Source::Dims(dims.clone()),
+                Some((_, Place::Anywhere)) => {
+                    Source::Constant(Value::from(self.constants.tensor(self.graph, value)?))
+                }
+                _ => Source::Register(self.register(value)),
+            },
+        )
     }
 
     fn boundary(&mut self, node: NodeId) -> Result<Boundary> {
         let graph = self.graph;
         let (mut op, mut bodies) = (graph.op(node).clone(), Vec::new());
         for body in op.bodies_mut() {
-            let (stored, only_counts) =
-                (std::mem::take(&mut self.constants.nested), self.constants.packer.store.only_counts());
-            let (program, stored) =
-                compile_within(Graph::clone(body), self.isa, self.options, only_counts, Some(stored))?;
+            let (stored, only_counts) = (
+                std::mem::take(&mut self.constants.nested),
+                self.constants.packer.store.only_counts(),
+            );
+            let (program, stored) = compile_within(
+                Graph::clone(body),
+                self.isa,
+                self.options,
+                only_counts,
+                Some(stored),
+            )?;
             (self.constants.nested, self.constants.loose_bytes) =
                 (stored, self.constants.loose_bytes + program.constant_bytes);
             bodies.push(Arc::new(program));
             // The operator needs only the body's signature from now on.
             let mut hollow = Graph::clone(body);
-            hollow.values().for_each(|value| drop(hollow.take_constant(value)));
+            hollow
+                .values()
+                .for_each(|value| drop(hollow.take_constant(value)));
             *body = hollow.into();
         }
         let step = Step::new(op.name(), graph.label(node).unwrap_or_default());
@@ -120,8 +174,16 @@ impl Compiler<'_> {
             step: step.with_fallback(bodies.is_empty()),
             op,
             bodies,
-            operands: graph.operands(node).iter().map(|&operand| self.source(operand)).collect::<Result<_>>()?,
-            results: graph.results(node).iter().map(|&x| (self.register(x), graph.fact(x).ty().clone())).collect(),
+            operands: graph
+                .operands(node)
+                .iter()
+                .map(|&operand| self.source(operand))
+                .collect::<Result<_>>()?,
+            results: graph
+                .results(node)
+                .iter()
+                .map(|&x| (self.register(x), graph.fact(x).ty().clone()))
+                .collect(),
         };
         self.constants.release_operands(graph, node);
         Ok(boundary)

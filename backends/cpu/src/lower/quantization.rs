@@ -22,7 +22,9 @@ pub fn flip_of(dtype: DType) -> Option<u8> {
 
 /// What a `Quantize` or a `Dequantize` computes, if it is between `f32` and small integers.
 pub fn conversion(graph: &Graph, node: NodeId) -> Option<Function> {
-    let &[_, scale, zero_point] = graph.operands(node) else { return None };
+    let &[_, scale, zero_point] = graph.operands(node) else {
+        return None;
+    };
     let (low, high) = match graph.fact(zero_point).dtype() {
         DType::I8 => (i8::MIN.into(), i8::MAX.into()),
         DType::U8 => (0.0, u8::MAX.into()),
@@ -38,20 +40,28 @@ pub fn conversion(graph: &Graph, node: NodeId) -> Option<Function> {
     }
 }
 
-/// The grid of such a node, if it has one constant scale and zero point, and its integers are bytes.
+/// The grid of such a node, if it has one constant scale and zero point, and its integers are
+/// bytes.
 pub fn grid_of(graph: &Graph, node: NodeId) -> Option<Grid> {
     conversion(graph, node)?;
     let [scale, zero_point] = [1, 2].map(|k| graph.fact(graph.operands(node)[k]));
     let (flip, scale) = (flip_of(zero_point.dtype())?, scale.scalar()? as f32);
     let zero_point = zero_point.scalar()? as i32 as u8 ^ flip;
     // Kernels multiply by the inverse, and by up to 255 steps.
-    (1e-35..1e35).contains(&scale).then_some(Grid { scale, zero_point, flip })
+    (1e-35..1e35).contains(&scale).then_some(Grid {
+        scale,
+        zero_point,
+        flip,
+    })
 }
 
 impl Compiler<'_> {
     /// The bytes that a value was just made of, if `reader` can take those instead.
     pub fn dequantized(&self, value: ValueId, reader: NodeId) -> Option<(ValueId, Grid)> {
-        let node = self.graph.producer(value).filter(|&node| matches!(self.graph.op(node), Op::Dequantize(_)))?;
+        let node = self
+            .graph
+            .producer(value)
+            .filter(|&node| matches!(self.graph.op(node), Op::Dequantize(_)))?;
         let grid = grid_of(self.graph, node)?;
         (self.options.optimize() && self.stages.place(node) == self.stages.place(reader))
             .then_some((self.graph.operands(node)[0], grid))
@@ -61,8 +71,14 @@ impl Compiler<'_> {
 impl Lowering<'_, '_> {
     /// A conversion whose parameters are computed, or vary along an axis.
     pub fn lower_quantization(&mut self, spread: &Quantization, node: NodeId) -> Lowered {
-        let (graph, operands, result) = (self.graph, self.graph.operands(node), self.graph.results(node)[0]);
-        let (Some(function), 0, shape) = (conversion(graph, node), spread.block, self.shape(result)) else {
+        let (graph, operands, result) = (
+            self.graph,
+            self.graph.operands(node),
+            self.graph.results(node)[0],
+        );
+        let (Some(function), 0, shape) =
+            (conversion(graph, node), spread.block, self.shape(result))
+        else {
             return Ok(false);
         };
         let mut views = self.views_of(operands)?;
@@ -76,7 +92,14 @@ impl Lowering<'_, '_> {
         }
         let mut formula = Formula::default();
         formula.push(function, &[0, 1, 2].map(Slot::Input));
-        self.emit_formula(graph.op(node).name(), formula, views, result, graph.fact(result).dtype()).map(|()| true)
+        self.emit_formula(
+            graph.op(node).name(),
+            formula,
+            views,
+            result,
+            graph.fact(result).dtype(),
+        )
+        .map(|()| true)
     }
 
     pub fn lower_dynamic_quantize(&mut self, node: NodeId) -> Lowered {
@@ -84,11 +107,20 @@ impl Lowering<'_, '_> {
         let mut outputs = Vec::new();
         for &result in self.graph.results(node) {
             let shape = self.shape(result);
-            let view = self.fresh(self.graph.fact(result).dtype(), shape, &row_major(shape.len()));
+            let view = self.fresh(
+                self.graph.fact(result).dtype(),
+                shape,
+                &row_major(shape.len()),
+            );
             outputs.push(view.clone());
             self.views.insert(result, view);
         }
-        self.draft.push(Step::new("DynamicQuantize", self.label()), Box::new(DynamicQuantize), vec![input], outputs);
+        self.draft.push(
+            Step::new("DynamicQuantize", self.label()),
+            Box::new(DynamicQuantize),
+            vec![input],
+            outputs,
+        );
         Ok(true)
     }
 }

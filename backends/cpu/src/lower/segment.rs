@@ -31,7 +31,14 @@ pub type Lowered = Result<bool>;
 
 impl<'c, 'a> Lowering<'c, 'a> {
     pub fn new(compiler: &'c mut Compiler<'a>, level: usize) -> Self {
-        Self { graph: compiler.graph, compiler, level, draft: Draft::default(), views: HashMap::new(), node: None }
+        Self {
+            graph: compiler.graph,
+            compiler,
+            level,
+            draft: Draft::default(),
+            views: HashMap::new(),
+            node: None,
+        }
     }
 
     pub fn lower_all(mut self, nodes: &[NodeId], fusion: &Fusion) -> Result<Segment> {
@@ -40,8 +47,12 @@ impl<'c, 'a> Lowering<'c, 'a> {
             self.node = Some(node);
             let members = match fusion.role(node) {
                 Some(Role::Absorbed) => continue,
-                Some(Role::Chain(chain)) => self.lower_chain(chain).map(|()| chain.nodes.as_slice()),
-                Some(Role::Formula(members)) => self.lower_formula(members).map(|()| members.as_slice()),
+                Some(Role::Chain(chain)) => {
+                    self.lower_chain(chain).map(|()| chain.nodes.as_slice())
+                }
+                Some(Role::Formula(members)) => {
+                    self.lower_formula(members).map(|()| members.as_slice())
+                }
                 None => self.lower(node).map(|()| std::slice::from_ref(&node)),
             };
             for &member in members.map_err(|error| error.at(graph.describe(node)))? {
@@ -61,7 +72,9 @@ impl<'c, 'a> Lowering<'c, 'a> {
 
     fn lower(&mut self, node: NodeId) -> Result<()> {
         let (op, operands) = (self.graph.op(node), self.graph.operands(node));
-        let Some(&result) = self.graph.results(node).first() else { return self.fall_back(node) };
+        let Some(&result) = self.graph.results(node).first() else {
+            return self.fall_back(node);
+        };
         let has_kernel = match op {
             Op::Shape => true,
             Op::Range => self.lower_range(operands, result)?,
@@ -78,9 +91,11 @@ impl<'c, 'a> Lowering<'c, 'a> {
             Op::ConvTranspose(op) => self.lower_conv_transpose(op, operands, result)?,
             Op::Recurrent(layer) => self.lower_recurrent(layer, node)?,
             Op::Reduce(reduce) => self.lower_reduce(reduce, node)?,
-            &Op::ArgExtreme { axis, greatest, last } => {
-                self.lower_search(axis, Search { greatest, last }, operands[0], result)?
-            }
+            &Op::ArgExtreme {
+                axis,
+                greatest,
+                last,
+            } => self.lower_search(axis, Search { greatest, last }, operands[0], result)?,
             Op::Softmax { axis } => self.lower_softmax(*axis, operands[0], result)?,
             Op::LayerNorm(norm) => self.lower_norm(norm, true, operands, result)?,
             Op::RmsNorm(norm) => self.lower_norm(norm, false, operands, result)?,
@@ -90,17 +105,25 @@ impl<'c, 'a> Lowering<'c, 'a> {
                 self.lower_elementwise(node)? || self.lower_quantization(spread, node)?
             }
             Op::DynamicQuantize => self.lower_dynamic_quantize(node)?,
-            Op::MatMul(_) | Op::MatMulInteger | Op::Conv(_) | Op::ConvInteger(_) => self.lower_product(node)?,
+            Op::MatMul(_) | Op::MatMulInteger | Op::Conv(_) | Op::ConvInteger(_) => {
+                self.lower_product(node)?
+            }
             _ => self.lower_elementwise(node)?,
         };
-        if has_kernel { Ok(()) } else { self.fall_back(node) }
+        if has_kernel {
+            Ok(())
+        } else {
+            self.fall_back(node)
+        }
     }
 
     fn fall_back(&mut self, node: NodeId) -> Result<()> {
         let (graph, mut arguments, mut inputs) = (self.graph, Vec::new(), Vec::new());
         for &operand in graph.operands(node) {
             if self.is_constant(operand) {
-                arguments.push(Argument::Constant(self.compiler.constants.tensor(graph, operand)?));
+                arguments.push(Argument::Constant(
+                    self.compiler.constants.tensor(graph, operand)?,
+                ));
             } else {
                 inputs.push(self.as_written(operand)?);
                 arguments.push(Argument::Operand(graph.fact(operand).dtype()));
@@ -110,11 +133,24 @@ impl<'c, 'a> Lowering<'c, 'a> {
         for &result in graph.results(node) {
             let shape = self.shape(result);
             outputs.push(self.fresh(graph.fact(result).dtype(), shape, &row_major(shape.len())));
-            self.views.extend(outputs.last().map(|view| (result, view.clone())));
+            self.views
+                .extend(outputs.last().map(|view| (result, view.clone())));
         }
-        let (op, largest_tensor) = (graph.op(node).clone(), self.compiler.options.largest_tensor());
+        let (op, largest_tensor) = (
+            graph.op(node).clone(),
+            self.compiler.options.largest_tensor(),
+        );
         let step = Step::new(op.name(), self.label()).with_fallback(true);
-        self.draft.push(step, Box::new(Fallback { op, arguments, largest_tensor }), inputs, outputs);
+        self.draft.push(
+            step,
+            Box::new(Fallback {
+                op,
+                arguments,
+                largest_tensor,
+            }),
+            inputs,
+            outputs,
+        );
         Ok(())
     }
 
@@ -124,7 +160,10 @@ impl<'c, 'a> Lowering<'c, 'a> {
         if !self.draft.is_whole_of_arena_buffer(&view) {
             view = self.copy_of(&view, view.dtype, &row_major(view.rank()))?;
         }
-        self.draft.rehome(&view, Home::Output(self.compiler.register(value), view.shape.clone()));
+        self.draft.rehome(
+            &view,
+            Home::Output(self.compiler.register(value), view.shape.clone()),
+        );
         Ok(())
     }
 
@@ -137,13 +176,28 @@ impl<'c, 'a> Lowering<'c, 'a> {
         let (dtype, order) = (fact.dtype(), row_major(shape.len()));
         let view = if self.is_constant(value) {
             let block = self.compiler.constants.block(self.graph, value)?;
-            self.draft.buffer(Home::Constant(block), dtype, shape, &order, "")
+            self.draft
+                .buffer(Home::Constant(block), dtype, shape, &order, "")
         } else if let Some(elements) = known_elements(fact) {
             let view = self.fresh(dtype, shape, &order);
-            self.emit("Dims", Generate { dtype, elements: Elements::Listed(elements) }, Vec::new(), view.clone());
+            self.emit(
+                "Dims",
+                Generate {
+                    dtype,
+                    elements: Elements::Listed(elements),
+                },
+                Vec::new(),
+                view.clone(),
+            );
             view
         } else {
-            self.draft.buffer(Home::Input(self.compiler.register(value)), dtype, shape, &order, "")
+            self.draft.buffer(
+                Home::Input(self.compiler.register(value)),
+                dtype,
+                shape,
+                &order,
+                "",
+            )
         };
         self.views.insert(value, view.clone());
         Ok(view)
@@ -156,16 +210,32 @@ impl<'c, 'a> Lowering<'c, 'a> {
     }
 
     /// Adds a step with one output.
-    pub fn emit(&mut self, operator: &str, kernel: impl Kernel + 'static, inputs: Vec<View>, output: View) {
-        self.draft.push(Step::new(operator, self.label()), Box::new(kernel), inputs, vec![output]);
+    pub fn emit(
+        &mut self,
+        operator: &str,
+        kernel: impl Kernel + 'static,
+        inputs: Vec<View>,
+        output: View,
+    ) {
+        self.draft.push(
+            Step::new(operator, self.label()),
+            Box::new(kernel),
+            inputs,
+            vec![output],
+        );
     }
 
     pub fn label(&self) -> &'a str {
-        self.node.and_then(|node| self.graph.label(node)).unwrap_or_default()
+        self.node
+            .and_then(|node| self.graph.label(node))
+            .unwrap_or_default()
     }
 
     pub fn shape(&self, value: ValueId) -> &'a [Dim] {
-        self.graph.fact(value).shape().expect("a segment's values have known ranks")
+        self.graph
+            .fact(value)
+            .shape()
+            .expect("a segment's values have known ranks")
     }
 
     pub fn is_constant(&self, value: ValueId) -> bool {
@@ -181,16 +251,24 @@ impl<'c, 'a> Lowering<'c, 'a> {
         self.expect(a, b, false);
     }
 
-    /// Has binding check that each axis of `shape` is 1 or that of `target`, counting from the back.
+    /// Has binding check that each axis of `shape` is 1 or that of `target`, counting from the
+    /// back.
     pub fn expect_broadcast(&mut self, shape: &[Dim], target: &[Dim]) {
-        shape.iter().rev().zip(target.iter().rev()).for_each(|(size, wanted)| self.expect(size, wanted, true));
+        shape
+            .iter()
+            .rev()
+            .zip(target.iter().rev())
+            .for_each(|(size, wanted)| self.expect(size, wanted, true));
     }
 
     fn expect(&mut self, size: &Dim, wanted: &Dim, may_be_one: bool) {
         if size != wanted && !(may_be_one && size.is(1)) {
             let graph = self.graph;
-            self.draft
-                .expect(size, wanted, may_be_one, || self.node.map(|node| graph.describe(node)).unwrap_or_default());
+            self.draft.expect(size, wanted, may_be_one, || {
+                self.node
+                    .map(|node| graph.describe(node))
+                    .unwrap_or_default()
+            });
         }
     }
 }

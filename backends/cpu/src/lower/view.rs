@@ -24,7 +24,12 @@ pub fn row_major(rank: usize) -> Vec<usize> {
 
 /// `order`, with `axes` moved to its inner end.
 pub fn with_innermost(order: &[usize], axes: &[usize]) -> Vec<usize> {
-    order.iter().filter(|axis| !axes.contains(axis)).chain(axes).copied().collect()
+    order
+        .iter()
+        .filter(|axis| !axes.contains(axis))
+        .chain(axes)
+        .copied()
+        .collect()
 }
 
 impl View {
@@ -34,7 +39,13 @@ impl View {
         for pair in order.windows(2).rev() {
             strides[pair[0]] = &strides[pair[1]] * &shape[pair[1]];
         }
-        Self { region, dtype, offset: 0.into(), shape: shape.to_vec(), strides }
+        Self {
+            region,
+            dtype,
+            offset: 0.into(),
+            shape: shape.to_vec(),
+            strides,
+        }
     }
 
     pub fn rank(&self) -> usize {
@@ -55,13 +66,19 @@ impl View {
 
     /// Whether the elements follow each other in row-major order.
     pub fn is_row_major(&self) -> bool {
-        self.reshape(&[self.count()]).is_some_and(|flat| flat.is_contiguous_along(0))
+        self.reshape(&[self.count()])
+            .is_some_and(|flat| flat.is_contiguous_along(0))
     }
 
     /// Axis `i` of the result is axis `axes[i]`.
     pub fn permute(&self, axes: &[usize]) -> Self {
         let pick = |list: &[Dim]| axes.iter().map(|&axis| list[axis].clone()).collect();
-        Self { shape: pick(&self.shape), strides: pick(&self.strides), offset: self.offset.clone(), ..*self }
+        Self {
+            shape: pick(&self.shape),
+            strides: pick(&self.strides),
+            offset: self.offset.clone(),
+            ..*self
+        }
     }
 
     /// A view of rank 0.
@@ -84,11 +101,19 @@ impl View {
         self
     }
 
-    /// The same elements in row-major order under a shape with as many, if strides can express that.
+    /// The same elements in row-major order under a shape with as many, if strides can express
+    /// that.
     pub fn reshape(&self, shape: &[Dim]) -> Option<Self> {
-        // Stretches of axes that step through memory as one, as `(size, stride)` from the innermost on.
+        // Stretches of axes that step through memory as one, as `(size, stride)` from the innermost
+        // on.
         let mut runs: Vec<(Dim, Dim)> = Vec::new();
-        for (size, stride) in self.shape.iter().zip(&self.strides).rev().filter(|(size, _)| !size.is(1)) {
+        for (size, stride) in self
+            .shape
+            .iter()
+            .zip(&self.strides)
+            .rev()
+            .filter(|(size, _)| !size.is(1))
+        {
             match runs.last_mut() {
                 Some((length, step)) if &*length * &*step == *stride => *length = &*length * size,
                 _ => runs.push((size.clone(), stride.clone())),
@@ -97,7 +122,8 @@ impl View {
         if runs.is_empty() || self.shape.iter().any(|size| size.is(0)) {
             runs = vec![(1.into(), 1.into())];
         }
-        let (mut strides, mut run, mut covered) = (vec![Dim::from(1); shape.len()], 0, Dim::from(1));
+        let (mut strides, mut run, mut covered) =
+            (vec![Dim::from(1); shape.len()], 0, Dim::from(1));
         for (size, stride) in shape.iter().zip(&mut strides).rev() {
             *stride = &runs[run].1 * &covered;
             covered = covered * size;
@@ -105,14 +131,24 @@ impl View {
                 (run, covered) = (run + 1, 1.into());
             }
         }
-        (run + 1 == runs.len()).then(|| Self { shape: shape.to_vec(), strides, offset: self.offset.clone(), ..*self })
+        (run + 1 == runs.len()).then(|| Self {
+            shape: shape.to_vec(),
+            strides,
+            offset: self.offset.clone(),
+            ..*self
+        })
     }
 
-    /// One axis for each stretch of axes between the `cuts`, if strides can express that with the last contiguous.
+    /// One axis for each stretch of axes between the `cuts`, if strides can express that with the
+    /// last contiguous.
     pub fn merge(&self, cuts: &[usize]) -> Option<Self> {
         let bounds: Vec<usize> = [&[0], cuts, &[self.rank()]].concat();
-        let shape: Vec<Dim> = bounds.windows(2).map(|pair| self.shape[pair[0]..pair[1]].iter().product()).collect();
-        self.reshape(&shape).filter(|merged| merged.is_contiguous_along(cuts.len()))
+        let shape: Vec<Dim> = bounds
+            .windows(2)
+            .map(|pair| self.shape[pair[0]..pair[1]].iter().product())
+            .collect();
+        self.reshape(&shape)
+            .filter(|merged| merged.is_contiguous_along(cuts.len()))
     }
 
     /// A matrix whose columns are the last axis.

@@ -1,8 +1,9 @@
 //! Chooses the size of the pages that weights are first written to.
 //!
-//! Huge pages are the faster to read, and usually to touch: about 0.2 ms a MB, against 0.5. But a virtual machine that
-//! hands free memory back to its host can take 2.5 ms a MB for them. Nothing says which holds, and it changes with what
-//! was freed lately, so one page of each stretch is timed.
+//! Huge pages are the faster to read, and usually to touch: about 0.2 ms a MB, against 0.5. But a
+//! virtual machine that hands free memory back to its host can take 2.5 ms a MB for them. Nothing
+//! says which holds, and it changes with what was freed lately, so one page of each stretch is
+//! timed.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,7 +15,8 @@ const STRETCH: usize = 8 * HUGE_PAGE;
 /// A huge page that takes longer than this is compared with small ones.
 const SLOW: Duration = Duration::from_millis(2);
 
-/// Goes through a chunk of memory ahead of whoever fills it. Dropping it asks for huge pages throughout again.
+/// Goes through a chunk of memory ahead of whoever fills it. Dropping it asks for huge pages
+/// throughout again.
 pub struct FirstTouch {
     pub pages: Arc<Pages>,
     decided: usize,
@@ -23,7 +25,11 @@ pub struct FirstTouch {
 
 impl FirstTouch {
     pub fn new(pages: Pages) -> Self {
-        Self { pages: Arc::new(pages), decided: 0, has_small_pages: false }
+        Self {
+            pages: Arc::new(pages),
+            decided: 0,
+            has_small_pages: false,
+        }
     }
 
     /// Decides for all before `end`. Nothing beyond the last call's `end` may be in use.
@@ -40,7 +46,9 @@ impl FirstTouch {
             let (first, second) = (self.decided, self.decided + HUGE_PAGE);
             self.decided += STRETCH;
             // SAFETY: both pages lie in the chunk, and nobody has been given them.
-            let page = |at: usize| unsafe { std::slice::from_raw_parts_mut(self.pages.start().add(at), HUGE_PAGE) };
+            let page = |at: usize| unsafe {
+                std::slice::from_raw_parts_mut(self.pages.start().add(at), HUGE_PAGE)
+            };
             let huge = time_touching(page(first));
             if huge > SLOW {
                 let rest = second..self.decided.min(self.pages.len());

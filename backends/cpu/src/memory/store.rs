@@ -9,7 +9,8 @@ const ALIGNMENT: usize = 64;
 /// Address space is free until it is touched, and few chunks mean few half-used huge pages.
 const LARGEST_CHUNK: usize = 256 << 20;
 
-/// Hands out zeroed blocks, one after another, so that weights lie in the order in which they are read.
+/// Hands out zeroed blocks, one after another, so that weights lie in the order in which they are
+/// read.
 pub struct Store {
     chunk: Option<FirstTouch>,
     used_of_chunk: usize,
@@ -18,7 +19,8 @@ pub struct Store {
     only_counts: bool,
 }
 
-/// A part of a [`Store`], which it keeps alive. It is written while compiling, and only read afterwards.
+/// A part of a [`Store`], which it keeps alive. It is written while compiling, and only read
+/// afterwards.
 #[derive(Clone)]
 pub struct Block {
     pages: Option<Arc<Pages>>,
@@ -29,7 +31,13 @@ pub struct Block {
 impl Store {
     /// A store for about `expected` bytes. One that `only_counts` gives blocks without memory.
     pub fn new(expected: usize, only_counts: bool) -> Self {
-        Self { chunk: None, used_of_chunk: 0, expected, total: 0, only_counts }
+        Self {
+            chunk: None,
+            used_of_chunk: 0,
+            expected,
+            total: 0,
+            only_counts,
+        }
     }
 
     pub fn allocate(&mut self, length: usize) -> Result<Block> {
@@ -37,15 +45,27 @@ impl Store {
         let still_expected = self.expected.saturating_sub(self.total);
         self.total += padded;
         if self.only_counts {
-            return Ok(Block { pages: None, offset: 0, length });
+            return Ok(Block {
+                pages: None,
+                offset: 0,
+                length,
+            });
         }
-        if self.chunk.as_ref().is_none_or(|chunk| chunk.pages.len() - self.used_of_chunk < padded) {
+        if self
+            .chunk
+            .as_ref()
+            .is_none_or(|chunk| chunk.pages.len() - self.used_of_chunk < padded)
+        {
             let ahead = (still_expected + self.total / 16 + 4096).min(LARGEST_CHUNK);
             self.chunk = Some(FirstTouch::new(Pages::new(padded.max(ahead))?));
             self.used_of_chunk = 0;
         }
         let chunk = self.chunk.as_mut().expect("there is one by now");
-        let block = Block { pages: Some(chunk.pages.clone()), offset: self.used_of_chunk, length };
+        let block = Block {
+            pages: Some(chunk.pages.clone()),
+            offset: self.used_of_chunk,
+            length,
+        };
         self.used_of_chunk += padded;
         chunk.decide_up_to(self.used_of_chunk);
         Ok(block)
@@ -54,8 +74,16 @@ impl Store {
     /// A block on [small pages](Pages::small) of its own.
     pub fn allocate_apart(&mut self, length: usize) -> Result<Block> {
         self.total += length.next_multiple_of(ALIGNMENT);
-        let pages = if self.only_counts { None } else { Some(Arc::new(Pages::small(length)?)) };
-        Ok(Block { pages, offset: 0, length })
+        let pages = if self.only_counts {
+            None
+        } else {
+            Some(Arc::new(Pages::small(length)?))
+        };
+        Ok(Block {
+            pages,
+            offset: 0,
+            length,
+        })
     }
 
     /// A block that holds these elements.
@@ -64,7 +92,11 @@ impl Store {
         let block = self.allocate(bytes.len())?;
         if !self.only_counts {
             // SAFETY: the block is new, and as long as the bytes.
-            unsafe { block.start::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+            unsafe {
+                block
+                    .start::<u8>()
+                    .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+            };
         }
         Ok(block)
     }
@@ -72,7 +104,10 @@ impl Store {
     /// Takes back the latest block, of which there must be no clone.
     pub fn give_back(&mut self, block: Block) {
         if !self.only_counts {
-            assert_eq!(block.offset + block.length.next_multiple_of(ALIGNMENT), self.used_of_chunk);
+            assert_eq!(
+                block.offset + block.length.next_multiple_of(ALIGNMENT),
+                self.used_of_chunk
+            );
             // SAFETY: the block is valid for its length, and nobody else holds it.
             unsafe { block.start::<u8>().write_bytes(0, block.length) };
             self.used_of_chunk = block.offset;
@@ -93,7 +128,9 @@ impl Store {
 impl Block {
     /// Null if the store only counts.
     pub fn start<T>(&self) -> *mut T {
-        self.pages.as_ref().map_or(std::ptr::null_mut(), |pages| pages.start().wrapping_add(self.offset).cast())
+        self.pages.as_ref().map_or(std::ptr::null_mut(), |pages| {
+            pages.start().wrapping_add(self.offset).cast()
+        })
     }
 
     pub fn len(&self) -> usize {

@@ -21,8 +21,11 @@ impl Arena {
             return Err(Error::out_of_memory(needed, limit));
         }
         let held = self.pages.as_ref().map(Pages::len);
-        self.small_uses =
-            if held.is_some_and(|held| held > SMALL && held / 4 > needed) { self.small_uses + 1 } else { 0 };
+        self.small_uses = if held.is_some_and(|held| held > SMALL && held / 4 > needed) {
+            self.small_uses + 1
+        } else {
+            0
+        };
         if held.is_none_or(|held| held < needed) || self.small_uses > PATIENCE {
             // A growing sequence would otherwise get new pages for each token.
             let slack = if held.is_some() { needed / 8 } else { 0 };

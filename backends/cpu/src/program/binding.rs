@@ -1,5 +1,6 @@
-//! Gives a segment one request's sizes: fills in its numbers, checks all that the kernels rely on, and has the
-//! scheduler place its buffers. Only the latest binding is kept, and making the next allocates nothing.
+//! Gives a segment one request's sizes: fills in its numbers, checks all that the kernels rely on,
+//! and has the scheduler place its buffers. Only the latest binding is kept, and making the next
+//! allocates nothing.
 
 use tindra_backend::{Error, PlannedBuffer, Result};
 use tindra_ir::Bindings;
@@ -27,7 +28,11 @@ fn too_large(what: String) -> Error {
 
 impl Expectation {
     fn check(&self, sizes: &Bindings) -> Result<()> {
-        let evaluate = |dim| sizes.evaluate(dim).map_err(|error| Error::from(error).at(&self.place));
+        let evaluate = |dim| {
+            sizes
+                .evaluate(dim)
+                .map_err(|error| Error::from(error).at(&self.place))
+        };
         match (evaluate(&self.size)?, evaluate(&self.wanted)?) {
             (size, wanted) if size == wanted || (self.may_be_one && size == 1) => Ok(()),
             (size, wanted) => Err(Error::invalid(format!(
@@ -39,8 +44,17 @@ impl Expectation {
 }
 
 impl Bound {
-    pub fn update(&mut self, segment: &Segment, sizes: &Bindings, threads: usize, largest_tensor: usize) -> Result<()> {
-        segment.expectations.iter().try_for_each(|expectation| expectation.check(sizes))?;
+    pub fn update(
+        &mut self,
+        segment: &Segment,
+        sizes: &Bindings,
+        threads: usize,
+        largest_tensor: usize,
+    ) -> Result<()> {
+        segment
+            .expectations
+            .iter()
+            .try_for_each(|expectation| expectation.check(sizes))?;
         let mut is_current = std::mem::take(&mut self.threads) == threads;
         self.sizes.resize(segment.sizes.len(), 0);
         for (size, dim) in self.sizes.iter_mut().zip(&segment.sizes) {
@@ -63,24 +77,33 @@ impl Bound {
         }
         self.scratch.clear();
         for task in &segment.tasks {
-            self.check_operands(segment, task, largest_tensor).map_err(|error| error.at(task.describe()))?;
+            self.check_operands(segment, task, largest_tensor)
+                .map_err(|error| error.at(task.describe()))?;
             let operands = self.operands(segment, task, &[]);
-            let is_idle =
-                !task.step.is_fallback() && (task.inputs..operands.len()).all(|k| operands.get(k).count() == 0);
+            let is_idle = !task.step.is_fallback()
+                && (task.inputs..operands.len()).all(|k| operands.get(k).count() == 0);
             let scratch = (!is_idle).then(|| task.kernel.scratch(operands, threads).aligned());
             self.scratch.push(scratch);
             self.set_bytes(task.scratch, scratch.unwrap_or_default().total(threads));
         }
         for buffer in &segment.buffers {
             if let Location::Arena(data) = buffer.location {
-                self.set_bytes(data, self.numbers[buffer.length].saturating_mul(buffer.dtype.bits() / 8));
+                self.set_bytes(
+                    data,
+                    self.numbers[buffer.length].saturating_mul(buffer.dtype.bits() / 8),
+                );
             }
         }
         let bytes = |data: DataId| self.bytes[data.index()];
-        segment.layout.bind(bytes, &mut self.placement).map_err(|error| too_large(error.to_string()))?;
+        segment
+            .layout
+            .bind(bytes, &mut self.placement)
+            .map_err(|error| too_large(error.to_string()))?;
         if cfg!(any(test, debug_assertions)) {
             tindra_scheduler::check::plan(&segment.flow, &segment.layout, &self.placement, bytes)
-                .map_err(|violation| Error::Failed(format!("the memory plan is unsound: {violation}")))?;
+                .map_err(|violation| {
+                Error::Failed(format!("the memory plan is unsound: {violation}"))
+            })?;
         }
         Ok(())
     }
@@ -97,22 +120,33 @@ impl Bound {
             let (operand, buffer) = (operands.get(k), &segment.buffers[extent.buffer as usize]);
             let is_given = matches!(buffer.location, Location::Constant(_) | Location::Input(_));
             let limit = if is_given {
-                largest_tensor.max(self.numbers[buffer.length].saturating_mul(operand.element_bytes))
+                largest_tensor
+                    .max(self.numbers[buffer.length].saturating_mul(operand.element_bytes))
             } else {
                 largest_tensor
             };
-            if buffer.dtype.bytes_for(operand.shape).is_none_or(|bytes| bytes > limit) {
+            if buffer
+                .dtype
+                .bytes_for(operand.shape)
+                .is_none_or(|bytes| bytes > limit)
+            {
                 let (dtype, shape) = (buffer.dtype, operand.shape);
                 return Err(too_large(format!(
                     "{dtype}{shape:?} exceeds the limit of {largest_tensor} bytes for one tensor"
                 )));
             }
-            let reach =
-                |end: usize, (&size, &stride): (&usize, &usize)| end.checked_add((size - 1).checked_mul(stride)?);
-            let last = || {
-                operand.shape.iter().zip(operand.strides).try_fold(self.numbers[extent.first_number as usize], reach)
+            let reach = |end: usize, (&size, &stride): (&usize, &usize)| {
+                end.checked_add((size - 1).checked_mul(stride)?)
             };
-            if operand.count() > 0 && last().is_none_or(|last| last >= self.numbers[buffer.length]) {
+            let last = || {
+                operand
+                    .shape
+                    .iter()
+                    .zip(operand.strides)
+                    .try_fold(self.numbers[extent.first_number as usize], reach)
+            };
+            if operand.count() > 0 && last().is_none_or(|last| last >= self.numbers[buffer.length])
+            {
                 return Err(Error::invalid(format!(
                     "an operand of shape {:?} reaches beyond its tensor",
                     operand.shape
@@ -123,8 +157,17 @@ impl Bound {
     }
 
     #[inline]
-    pub fn operands<'a>(&'a self, segment: &'a Segment, task: &Task, buffers: &'a [*mut u8]) -> Operands<'a> {
-        Operands { extents: &segment.extents[task.extents.clone()], numbers: &self.numbers, buffers }
+    pub fn operands<'a>(
+        &'a self,
+        segment: &'a Segment,
+        task: &Task,
+        buffers: &'a [*mut u8],
+    ) -> Operands<'a> {
+        Operands {
+            extents: &segment.extents[task.extents.clone()],
+            numbers: &self.numbers,
+            buffers,
+        }
     }
 
     pub fn arena_bytes(&self) -> usize {
@@ -134,16 +177,25 @@ impl Bound {
     /// The arena's plan, for a segment whose first task is step `first_step` of its program.
     pub fn planned_buffers(&self, segment: &Segment, first_step: usize) -> Vec<PlannedBuffer> {
         let mut labels = vec![("scratch", 0); segment.layout.buffers(&self.placement).len()];
-        let held = segment.buffers.iter().rev().filter_map(|buffer| match buffer.location {
-            Location::Arena(data) => Some((data, buffer.label.as_str())),
-            _ => None,
-        });
-        for (data, label) in held.chain(segment.tasks.iter().map(|task| (task.scratch, "scratch"))) {
+        let held = segment
+            .buffers
+            .iter()
+            .rev()
+            .filter_map(|buffer| match buffer.location {
+                Location::Arena(data) => Some((data, buffer.label.as_str())),
+                _ => None,
+            });
+        for (data, label) in held.chain(segment.tasks.iter().map(|task| (task.scratch, "scratch")))
+        {
             if let Some(index) = segment.layout.buffer_of(data) {
                 labels[index] = (label, self.bytes[data.index()]);
             }
         }
-        let placed = segment.layout.buffers(&self.placement).zip(labels).filter(|(_, (_, bytes))| *bytes > 0);
+        let placed = segment
+            .layout
+            .buffers(&self.placement)
+            .zip(labels)
+            .filter(|(_, (_, bytes))| *bytes > 0);
         placed
             .map(|((buffer, offset), (label, bytes))| {
                 let steps = buffer.lifetime();

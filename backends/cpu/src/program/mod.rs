@@ -1,4 +1,5 @@
-//! A compiled graph: segments of kernels, with the nodes between them whose results' sizes depend on data.
+//! A compiled graph: segments of kernels, with the nodes between them whose results' sizes depend
+//! on data.
 
 mod arena;
 mod binding;
@@ -23,7 +24,8 @@ pub enum Source {
     Dims(Dims),
 }
 
-/// A node that the interpreter runs on values in registers. Its results give sizes to their symbols.
+/// A node that the interpreter runs on values in registers. Its results give sizes to their
+/// symbols.
 pub struct Boundary {
     pub op: Op,
     /// Its nested graphs, compiled.
@@ -54,7 +56,11 @@ pub struct CpuProgram {
 }
 
 fn register_of(source: &Source) -> Option<usize> {
-    if let Source::Register(register) = source { Some(*register) } else { None }
+    if let Source::Register(register) = source {
+        Some(*register)
+    } else {
+        None
+    }
 }
 
 impl Stage {
@@ -62,9 +68,12 @@ impl Stage {
     fn registers(&self) -> Vec<usize> {
         match self {
             Self::Segment(segment) => segment.registers().collect(),
-            Self::Boundary(node) => {
-                node.operands.iter().filter_map(register_of).chain(node.results.iter().map(|result| result.0)).collect()
-            }
+            Self::Boundary(node) => node
+                .operands
+                .iter()
+                .filter_map(register_of)
+                .chain(node.results.iter().map(|result| result.0))
+                .collect(),
         }
     }
 }
@@ -81,12 +90,21 @@ impl CpuProgram {
     ) -> Self {
         let mut is_needed = vec![false; registers];
         let mut is_last_use = |register: usize| !std::mem::replace(&mut is_needed[register], true);
-        let mut owns_register: Vec<bool> =
-            outputs.iter().rev().map(|output| register_of(output).is_some_and(&mut is_last_use)).collect();
+        let mut owns_register: Vec<bool> = outputs
+            .iter()
+            .rev()
+            .map(|output| register_of(output).is_some_and(&mut is_last_use))
+            .collect();
         let mut expiring: Vec<Vec<usize>> = stages
             .iter()
             .rev()
-            .map(|stage| stage.registers().into_iter().filter(|&register| is_last_use(register)).collect())
+            .map(|stage| {
+                stage
+                    .registers()
+                    .into_iter()
+                    .filter(|&register| is_last_use(register))
+                    .collect()
+            })
             .collect();
         owns_register.reverse();
         expiring.reverse();
@@ -135,8 +153,17 @@ impl Program for CpuProgram {
         let steps_of = |stage: &Stage| match stage {
             Stage::Segment(segment) => segment.tasks.iter().map(|task| task.step.clone()).collect(),
             Stage::Boundary(boundary) => {
-                let falls_back = boundary.bodies.iter().flat_map(|body| body.steps()).any(|step| step.is_fallback());
-                vec![boundary.step.clone().with_fallback(falls_back || boundary.step.is_fallback())]
+                let falls_back = boundary
+                    .bodies
+                    .iter()
+                    .flat_map(|body| body.steps())
+                    .any(|step| step.is_fallback());
+                vec![
+                    boundary
+                        .step
+                        .clone()
+                        .with_fallback(falls_back || boundary.step.is_fallback()),
+                ]
             }
         };
         self.stages.iter().flat_map(steps_of).collect()

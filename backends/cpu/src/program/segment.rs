@@ -63,9 +63,11 @@ pub struct Expectation {
 
 impl Segment {
     pub fn registers(&self) -> impl Iterator<Item = usize> {
-        self.buffers.iter().filter_map(|buffer| match buffer.location {
-            Location::Input(register) | Location::Output(register, _) => Some(register),
-            _ => None,
-        })
+        self.buffers
+            .iter()
+            .filter_map(|buffer| match buffer.location {
+                Location::Input(register) | Location::Output(register, _) => Some(register),
+                _ => None,
+            })
     }
 }

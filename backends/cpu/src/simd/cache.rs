@@ -9,7 +9,8 @@ pub const CACHE_LINE: usize = 64;
 pub fn l2_bytes() -> usize {
     const USUAL: usize = 512 << 10;
     // Asking traps to the hypervisor, if there is one.
-    static BYTES: LazyLock<usize> = LazyLock::new(|| reported_l2().unwrap_or(USUAL).clamp(256 << 10, 2 << 20));
+    static BYTES: LazyLock<usize> =
+        LazyLock::new(|| reported_l2().unwrap_or(USUAL).clamp(256 << 10, 2 << 20));
     *BYTES
 }
 

@@ -4,8 +4,11 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use super::Vector;
 
-/// 32-bit lanes, which are floats unless a method says otherwise. A mask has all bits of a lane set or clear.
-pub trait Lanewise: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
+/// 32-bit lanes, which are floats unless a method says otherwise. A mask has all bits of a lane set
+/// or clear.
+pub trait Lanewise:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
     /// Another of these, with `value` in each lane.
     fn all(self, value: f32) -> Self;
     /// `self * factor + addend`, rounded once or twice.
@@ -46,8 +49,8 @@ pub trait Lanewise: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output 
     }
 }
 
-/// Four vectors that take each step together. A polynomial is one long chain, and a processor looks too few
-/// instructions ahead to overlap it with the next.
+/// Four vectors that take each step together. A polynomial is one long chain, and a processor looks
+/// too few instructions ahead to overlap it with the next.
 #[derive(Clone, Copy)]
 pub struct Four<V>(pub [V; 4]);
 

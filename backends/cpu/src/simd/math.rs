@@ -1,4 +1,5 @@
-//! Transcendental functions as polynomials, each a weighted minimax fit within a few units in the last place.
+//! Transcendental functions as polynomials, each a weighted minimax fit within a few units in the
+//! last place.
 
 use std::f32::consts::{FRAC_1_PI, LN_2, LOG2_E, SQRT_2};
 
@@ -8,10 +9,24 @@ use super::Lanewise;
 pub const ROUNDER: f32 = 12_582_912.0;
 
 /// `2^x` from -1/2 to 1/2.
-const EXP2: [f32; 6] = [1.0, LN_2 - 1.8e-7, 0.240_222_42, 0.055_507_336, 0.009_671_518, 0.001_326_474_2];
+const EXP2: [f32; 6] = [
+    1.0,
+    LN_2 - 1.8e-7,
+    0.240_222_42,
+    0.055_507_336,
+    0.009_671_518,
+    0.001_326_474_2,
+];
 
 /// `e^x` from -ln 2 / 2 to ln 2 / 2.
-const EXP: [f32; 6] = [1.0, 0.999_999_7, 0.499_991_5, 0.166_676_36, 0.041_897_953, 0.008_290_324];
+const EXP: [f32; 6] = [
+    1.0,
+    0.999_999_7,
+    0.499_991_5,
+    0.166_676_36,
+    0.041_897_953,
+    0.008_290_324,
+];
 
 /// ln 2 in two parts, the first so short that its product with an exponent is exact.
 const LN_2_HIGH: f32 = 355.0 / 512.0;
@@ -39,7 +54,10 @@ fn exp2_of_normal<V: Lanewise>(x: V) -> V {
 #[inline(always)]
 fn reduce<V: Lanewise>(x: V) -> (V, V) {
     let n = x.mul_add(x.all(LOG2_E), x.all(ROUNDER)) - x.all(ROUNDER);
-    (n, n.mul_add(x.all(-LN_2_LOW), n.mul_add(x.all(-LN_2_HIGH), x)))
+    (
+        n,
+        n.mul_add(x.all(-LN_2_LOW), n.mul_add(x.all(-LN_2_HIGH), x)),
+    )
 }
 
 /// Splits `e^x` into an integer `n` and a factor near 1, whose product with `2^n` it is.
@@ -75,7 +93,8 @@ fn exp_of_minus<V: Lanewise>(x: V) -> V {
     polynomial(rest, [a, -b, c, -d, e, -f]) * shifted.shift_left::<23>()
 }
 
-/// `e^x` for `x <= 0`, as softmax needs it. What is below 1e-30 becomes 0, so that no product with it is subnormal.
+/// `e^x` for `x <= 0`, as softmax needs it. What is below 1e-30 becomes 0, so that no product with
+/// it is subnormal.
 #[inline(always)]
 pub fn exp_of_negative<V: Lanewise>(x: V) -> V {
     const BIASED: f32 = ROUNDER + 127.0;
@@ -91,23 +110,50 @@ pub fn exp_of_negative<V: Lanewise>(x: V) -> V {
 pub fn log<V: Lanewise>(x: V) -> V {
     let is_subnormal = x.less(x.all(f32::MIN_POSITIVE));
     let normal = is_subnormal.select(x * x.all(16_777_216.0), x);
-    let exponent = normal.shift_right::<23>().i32_to_float() - is_subnormal.select(x.all(151.0), x.all(127.0));
-    let mantissa = normal.and(x.all(f32::from_bits(0x007f_ffff))).or(x.all(1.0));
+    let exponent =
+        normal.shift_right::<23>().i32_to_float() - is_subnormal.select(x.all(151.0), x.all(127.0));
+    let mantissa = normal
+        .and(x.all(f32::from_bits(0x007f_ffff)))
+        .or(x.all(1.0));
     let is_high = x.all(SQRT_2).less(mantissa);
-    let (exponent, mantissa) = (exponent + is_high.and(x.all(1.0)), is_high.select(mantissa * x.all(0.5), mantissa));
+    let (exponent, mantissa) = (
+        exponent + is_high.and(x.all(1.0)),
+        is_high.select(mantissa * x.all(0.5), mantissa),
+    );
     // The series of 2 * atanh, which converges fast between 1 / sqrt 2 and sqrt 2.
     let ratio = (mantissa - x.all(1.0)) / (mantissa + x.all(1.0));
-    let series = ratio * polynomial(ratio * ratio, [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0]);
-    let finite = x.less(x.all(f32::INFINITY)).select(exponent.mul_add(x.all(LN_2), series), x);
-    x.all(0.0).less(x).select(finite, x.equal(x.all(0.0)).select(x.all(f32::NEG_INFINITY), x.all(f32::NAN)))
+    let series = ratio
+        * polynomial(
+            ratio * ratio,
+            [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0],
+        );
+    let finite = x
+        .less(x.all(f32::INFINITY))
+        .select(exponent.mul_add(x.all(LN_2), series), x);
+    x.all(0.0).less(x).select(
+        finite,
+        x.equal(x.all(0.0))
+            .select(x.all(f32::NEG_INFINITY), x.all(f32::NAN)),
+    )
 }
 
 /// `e^x - 1`, exact near 0.
 #[inline(always)]
 pub fn expm1<V: Lanewise>(x: V) -> V {
     let (n, rest) = reduce(x.at_least(x.all(-80.0)).at_most(x.all(88.8)));
-    let excess =
-        rest * polynomial(rest, [1.0, 1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0]);
+    let excess = rest
+        * polynomial(
+            rest,
+            [
+                1.0,
+                1.0 / 2.0,
+                1.0 / 6.0,
+                1.0 / 24.0,
+                1.0 / 120.0,
+                1.0 / 720.0,
+                1.0 / 5040.0,
+            ],
+        );
     let half = power_of_two(n - x.all(1.0));
     excess.mul_add(half, half - x.all(0.5)) * x.all(2.0)
 }
@@ -133,7 +179,16 @@ fn reduced_sine<V: Lanewise>(x: V, turns: V, flips: V) -> V {
     for part in [PARTS[0], PARTS[1], PARTS[2], last] {
         angle = turns.mul_add(x.all(-part as f32), angle);
     }
-    let series = polynomial(angle * angle, [1.0, -0.166_666_6, 0.008_333_066_5, -0.000_198_096_01, 2.605_776_2e-6]);
+    let series = polynomial(
+        angle * angle,
+        [
+            1.0,
+            -0.166_666_6,
+            0.008_333_066_5,
+            -0.000_198_096_01,
+            2.605_776_2e-6,
+        ],
+    );
     (angle * series).xor((flips + x.all(ROUNDER)).shift_left::<31>())
 }
 
@@ -173,16 +228,35 @@ fn with_sign_of<V: Lanewise>(magnitude: V, x: V) -> V {
 #[inline(always)]
 pub fn tanh<V: Lanewise>(x: V) -> V {
     let size = x.abs();
-    let near = x * polynomial(x * x, [1.0, -0.333_325_98, 0.133_131_15, -0.052_211_706, 0.015_612_467]);
+    let near = x * polynomial(
+        x * x,
+        [
+            1.0,
+            -0.333_325_98,
+            0.133_131_15,
+            -0.052_211_706,
+            0.015_612_467,
+        ],
+    );
     let growth = exp2_of_normal(size.at_most(x.all(10.0)) * x.all(2.0 * LOG2_E));
     let far = x.all(1.0) - x.all(2.0) / (growth + x.all(1.0));
-    x.all(NEAR_ZERO).less(size).select(with_sign_of(far, x), near)
+    x.all(NEAR_ZERO)
+        .less(size)
+        .select(with_sign_of(far, x), near)
 }
 
 /// The normal distribution's mass beyond `size`, for `size` from 0 to [`FARTHEST_TAIL`].
 #[inline(always)]
 fn normal_tail<V: Lanewise>(size: V) -> V {
-    let logarithm = [-1.0, -1.151_121_9, -0.459_041_5, -0.053_027_682, 0.007_823_522, -0.000_689_349_7, 2.386_294_7e-5];
+    let logarithm = [
+        -1.0,
+        -1.151_121_9,
+        -0.459_041_5,
+        -0.053_027_682,
+        0.007_823_522,
+        -0.000_689_349_7,
+        2.386_294_7e-5,
+    ];
     exp2_of_normal(polynomial(size, logarithm))
 }
 
@@ -193,21 +267,34 @@ pub fn erf<V: Lanewise>(x: V) -> V {
     let size = x.abs();
     let near = x * polynomial(
         x * x,
-        [std::f32::consts::FRAC_2_SQRT_PI, -0.376_125_13, 0.112_809_91, -0.026_646_972, 0.004_512_334],
+        [
+            std::f32::consts::FRAC_2_SQRT_PI,
+            -0.376_125_13,
+            0.112_809_91,
+            -0.026_646_972,
+            0.004_512_334,
+        ],
     );
-    let far = normal_tail((size * x.all(SQRT_2)).at_most(x.all(FARTHEST_TAIL))).mul_add(x.all(-2.0), x.all(1.0));
-    x.all(NEAR_ZERO).less(size).select(with_sign_of(far, x), near)
+    let far = normal_tail((size * x.all(SQRT_2)).at_most(x.all(FARTHEST_TAIL)))
+        .mul_add(x.all(-2.0), x.all(1.0));
+    x.all(NEAR_ZERO)
+        .less(size)
+        .select(with_sign_of(far, x), near)
 }
 
 #[inline(always)]
 pub fn gelu<V: Lanewise>(x: V) -> V {
     let size = x.abs().at_most(x.all(FARTHEST_TAIL));
-    size.negate().mul_add(normal_tail(size), x.at_least(x.all(0.0)))
+    size.negate()
+        .mul_add(normal_tail(size), x.at_least(x.all(0.0)))
 }
 
 #[inline(always)]
 pub fn gelu_tanh<V: Lanewise>(x: V) -> V {
     // (1 + tanh(u)) / 2 is sigmoid(2 * u).
     const SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * SQRT_2;
-    times_sigmoid(x, x * (x * x).mul_add(x.all(SLOPE * 0.044_715), x.all(SLOPE)))
+    times_sigmoid(
+        x,
+        x * (x * x).mul_add(x.all(SLOPE * 0.044_715), x.all(SLOPE)),
+    )
 }

@@ -1,8 +1,10 @@
-//! The instruction sets. Each is a folder with its [`Vector`], and a file of matrix kernels for each kind of weights.
+//! The instruction sets. Each is a folder with its [`Vector`], and a file of matrix kernels for
+//! each kind of weights.
 //!
-//! Element-wise code is written once, generic over [`Vector`] and `#[inline(always)]`. [`dispatch!`] inlines it into a
-//! function that has the instruction set's features, which is what lets the intrinsics inline in turn. Matrix kernels
-//! differ in shape from set to set, so their drivers find them in the set's table of [`Kernels`].
+//! Element-wise code is written once, generic over [`Vector`] and `#[inline(always)]`.
+//! [`dispatch!`] inlines it into a function that has the instruction set's features, which is what
+//! lets the intrinsics inline in turn. Matrix kernels differ in shape from set to set, so their
+//! drivers find them in the set's table of [`Kernels`].
 #![allow(unsafe_code, unsafe_op_in_unsafe_fn)]
 // Vectors stay in registers only if they are indexed by plain counted loops.
 #![allow(clippy::needless_range_loop)]
@@ -25,8 +27,9 @@ pub use lanewise::{Four, Lanewise};
 pub use set::{InstructionSet, Isa, Kernels, Registers};
 pub use vector::{MOST_LANES, Vector, WordVector};
 
-/// Hides how an offset was computed. The compiler would otherwise keep one for each row and line of an unrolled loop,
-/// which is more than there are registers. Unlike `black_box`, this leaves the number in its register.
+/// Hides how an offset was computed. The compiler would otherwise keep one for each row and line of
+/// an unrolled loop, which is more than there are registers. Unlike `black_box`, this leaves the
+/// number in its register.
 #[inline(always)]
 pub fn opaque(#[allow(unused_mut)] mut offset: usize) -> usize {
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -37,9 +40,11 @@ pub fn opaque(#[allow(unused_mut)] mut offset: usize) -> usize {
     offset
 }
 
-/// Calls a function whose first generic parameter is a [`Vector`], with the vector of `isa`. It is unsafe to use.
+/// Calls a function whose first generic parameter is a [`Vector`], with the vector of `isa`. It is
+/// unsafe to use.
 ///
-/// Each use declares entry points of its own, so that each kernel's code is compiled with its module, in parallel.
+/// Each use declares entry points of its own, so that each kernel's code is compiled with its
+/// module, in parallel.
 macro_rules! dispatch {
     ($isa:expr, $function:ident $(::<$($constant:tt),+>)? ($($argument:expr),* $(,)?)) => {{
         #[inline(never)]
@@ -58,7 +63,8 @@ macro_rules! dispatch {
     }};
 }
 
-/// As [`dispatch!`], for code that the portable set never runs, and that may so ask for a [`WordVector`].
+/// As [`dispatch!`], for code that the portable set never runs, and that may so ask for a
+/// [`WordVector`].
 #[cfg(target_arch = "x86_64")]
 macro_rules! dispatch_native {
     ($isa:expr, $function:ident $(::<$($constant:tt),+>)? ($($argument:expr),* $(,)?)) => {{
@@ -88,7 +94,8 @@ macro_rules! dispatch_native {
     }};
 }
 
-/// As [`dispatch!`], for code that the portable set never runs, and that may so ask for a [`WordVector`].
+/// As [`dispatch!`], for code that the portable set never runs, and that may so ask for a
+/// [`WordVector`].
 #[cfg(target_arch = "aarch64")]
 macro_rules! dispatch_native {
     ($isa:expr, $function:ident $(::<$($constant:tt),+>)? ($($argument:expr),* $(,)?)) => {{
@@ -131,8 +138,8 @@ macro_rules! operators {
     )*};
 }
 
-/// Lists a kernel's tiles. Each is `[rows, vectors, ...]`, the constants of a `$sweep` after its `$types`, and becomes a
-/// function of its own, with an `$attribute` that enables its instructions.
+/// Lists a kernel's tiles. Each is `[rows, vectors, ...]`, the constants of a `$sweep` after its
+/// `$types`, and becomes a function of its own, with an `$attribute` that enables its instructions.
 macro_rules! tiles {
     (#[$attribute:meta] $vector:ty, $sweep:ident $types:tt ($job:ty): $([$rows:literal, $wide:literal $(, $more:expr)*])+) => {
         $crate::kernels::gemm::Tiles(&[$({
@@ -148,7 +155,8 @@ macro_rules! tiles {
     };
 }
 
-/// A [`FloatKernel`](crate::kernels::gemm::FloatKernel) for weights that each stand alone in an `$encoding`.
+/// A [`FloatKernel`](crate::kernels::gemm::FloatKernel) for weights that each stand alone in an
+/// `$encoding`.
 macro_rules! float_kernel {
     (#[$attribute:meta] $vector:ty, $encoding:ty, vectors: $fewest:literal..=$most:literal, $($fields:tt)*) => {{
         use $crate::kernels::gemm::{Packing, format};

@@ -40,27 +40,34 @@ impl InstructionSet {
     pub fn available() -> Vec<Self> {
         let mut sets = Vec::new();
         #[cfg(target_arch = "x86_64")]
-        sets.extend(super::avx512::available().into_iter().chain(super::avx2::available()));
+        sets.extend(
+            super::avx512::available()
+                .into_iter()
+                .chain(super::avx2::available()),
+        );
         #[cfg(target_arch = "aarch64")]
         sets.extend(super::neon::available());
         sets.push(&super::portable::PORTABLE);
         sets.into_iter().map(|kernels| Self(Isa(kernels))).collect()
     }
 
-    /// On x86-64 `avx512-vnni`, `avx512`, `avx-vnni` or `avx2`. On Arm `neon-i8mm`, `neon` or `neon-baseline`.
-    /// Anywhere `portable`. Later releases may add to these.
+    /// On x86-64 `avx512-vnni`, `avx512`, `avx-vnni` or `avx2`. On Arm `neon-i8mm`, `neon` or
+    /// `neon-baseline`. Anywhere `portable`. Later releases may add to these.
     pub fn name(self) -> &'static str {
         self.0.name
     }
 
-    /// The available sets, and those that only tests choose: tunings for other processors, and sets with an
-    /// instruction that this one lacks modelled in software.
+    /// The available sets, and those that only tests choose: tunings for other processors, and sets
+    /// with an instruction that this one lacks modelled in software.
     #[cfg(test)]
     pub(crate) fn testable() -> Vec<Self> {
         let others: Vec<&'static Kernels> = Vec::new();
         #[cfg(target_arch = "x86_64")]
         let others = [others, super::avx2::modelled()].concat();
-        Self::available().into_iter().chain(others.into_iter().map(|kernels| Self(Isa(kernels)))).collect()
+        Self::available()
+            .into_iter()
+            .chain(others.into_iter().map(|kernels| Self(Isa(kernels))))
+            .collect()
     }
 }
 

@@ -8,8 +8,9 @@ pub const MOST_LANES: usize = 16;
 /// [`Self::LANES`] lanes of 32 bits.
 ///
 /// # Safety of the unsafe methods
-/// Making a vector asserts that the processor has its instructions; all others are then safe. Pointers need no
-/// alignment beyond their type's, and must be valid for the lanes that are touched.
+/// Making a vector asserts that the processor has its instructions; all others are then safe.
+/// Pointers need no alignment beyond their type's, and must be valid for the lanes that are
+/// touched.
 pub trait Vector: Lanewise {
     const LANES: usize;
     const BYTES: usize = 4 * Self::LANES;
@@ -17,12 +18,12 @@ pub trait Vector: Lanewise {
     const INTERLEAVES: bool = true;
     /// Whether a partial load or store is one instruction, and as fast as a whole one.
     const HAS_MASKS: bool = false;
-    /// Some sets multiply by one lane of a register, so one load serves four steps of a row. A tile of up to this many
-    /// vectors leaves the registers for that.
+    /// Some sets multiply by one lane of a register, so one load serves four steps of a row. A tile
+    /// of up to this many vectors leaves the registers for that.
     const MOST_SUMS_BY_LANE: usize = 0;
 
-    /// Ends a step of a tile. Where the compiler would start the next step's loads early and so run out of registers,
-    /// this stops it. It emits no instruction.
+    /// Ends a step of a tile. Where the compiler would start the next step's loads early and so run
+    /// out of registers, this stops it. It emits no instruction.
     #[inline(always)]
     fn keep_order<const ROWS: usize, const WIDE: usize>(_sums: &mut [[Self; WIDE]; ROWS]) {}
 
@@ -51,13 +52,21 @@ pub trait Vector: Lanewise {
     /// Loads all lanes, or `remaining` if that is fewer.
     #[inline(always)]
     unsafe fn load_up_to(from: *const f32, remaining: usize) -> Self {
-        if remaining >= Self::LANES { Self::load(from) } else { Self::load_first(from, remaining) }
+        if remaining >= Self::LANES {
+            Self::load(from)
+        } else {
+            Self::load_first(from, remaining)
+        }
     }
 
     /// Stores all lanes, or `remaining` if that is fewer.
     #[inline(always)]
     unsafe fn store_up_to(self, to: *mut f32, remaining: usize) {
-        if remaining >= Self::LANES { self.store(to) } else { self.store_first(to, remaining) }
+        if remaining >= Self::LANES {
+            self.store(to)
+        } else {
+            self.store_first(to, remaining)
+        }
     }
 
     /// Fills the vector with bytes, or with the `remaining` ones and zeros.
@@ -113,7 +122,9 @@ pub trait Vector: Lanewise {
     /// A mask of the first `count` lanes.
     #[inline(always)]
     unsafe fn first_lanes(count: usize) -> Self {
-        static INDICES: [f32; MOST_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+        static INDICES: [f32; MOST_LANES] = [
+            0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.,
+        ];
         Self::load(INDICES.as_ptr()).less(Self::splat(count.min(MOST_LANES) as f32))
     }
 
@@ -159,26 +170,34 @@ pub trait Vector: Lanewise {
     #[inline(always)]
     fn sum_bytes(self) -> Self {
         let even_bytes = self.all(f32::from_bits(0x00ff_00ff));
-        let halves = self.and(even_bytes).add_i32(self.shift_right::<8>().and(even_bytes));
-        halves.add_i32(halves.shift_left::<16>()).shift_right::<16>()
+        let halves = self
+            .and(even_bytes)
+            .add_i32(self.shift_right::<8>().and(even_bytes));
+        halves
+            .add_i32(halves.shift_left::<16>())
+            .shift_right::<16>()
     }
 
     /// The greater of each of the unsigned bytes.
     fn maximum_u8(self, other: Self) -> Self;
-    /// Rounds four vectors' floats, ties to even, adds `zero_point`, and saturates them to one vector of unsigned
-    /// bytes, in order. No float may exceed 2³⁰. NaN gives 0 or the zero point.
+    /// Rounds four vectors' floats, ties to even, adds `zero_point`, and saturates them to one
+    /// vector of unsigned bytes, in order. No float may exceed 2³⁰. NaN gives 0 or the zero point.
     fn round_to_bytes(floats: [Self; 4], zero_point: u8) -> Self;
 
     /// The greater, or NaN if either is.
     #[inline(always)]
     fn maximum(self, other: Self) -> Self {
-        self.equal(self).and(other.less_or_equal(self).xor(self.equal(self))).select(other, self)
+        self.equal(self)
+            .and(other.less_or_equal(self).xor(self.equal(self)))
+            .select(other, self)
     }
 
     /// The lesser, or NaN if either is.
     #[inline(always)]
     fn minimum(self, other: Self) -> Self {
-        self.equal(self).and(self.less_or_equal(other).xor(self.equal(self))).select(other, self)
+        self.equal(self)
+            .and(self.less_or_equal(other).xor(self.equal(self)))
+            .select(other, self)
     }
 }
 
@@ -198,7 +217,9 @@ pub trait WordVector: Vector {
     #[inline(always)]
     fn lanes_unlike(self, other: Self) -> u32 {
         let differences = self.xor(other).to_array();
-        (0..Self::LANES).map(|lane| u32::from(differences[lane].to_bits() != 0) << lane).sum()
+        (0..Self::LANES)
+            .map(|lane| u32::from(differences[lane].to_bits() != 0) << lane)
+            .sum()
     }
 }
 

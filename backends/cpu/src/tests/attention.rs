@@ -5,9 +5,13 @@ use super::harness::{Case, check};
 
 fn attend(case: &mut Case, queries: usize, keys: usize) {
     let (batch, key_heads, group) = (case.pick(&[1, 2]), case.pick(&[1, 2]), case.pick(&[1, 3]));
-    let (depth, value_depth, heads) = (case.size(33), case.pick(&[1, 9, 16, 70]), key_heads * group);
-    let shapes =
-        [[batch, heads, queries, depth], [batch, key_heads, keys, depth], [batch, key_heads, keys, value_depth]];
+    let (depth, value_depth, heads) =
+        (case.size(33), case.pick(&[1, 9, 16, 70]), key_heads * group);
+    let shapes = [
+        [batch, heads, queries, depth],
+        [batch, key_heads, keys, depth],
+        [batch, key_heads, keys, value_depth],
+    ];
     let mut operands = shapes.map(|shape| case.input(&shape)).to_vec();
     if case.rng.usize(..4) > 0 {
         let shape = case.pick(&[
@@ -16,8 +20,15 @@ fn attend(case: &mut Case, queries: usize, keys: usize) {
             vec![batch, heads, queries, keys],
             vec![queries, 1],
         ]);
-        let (mut mask, hidden) = (case.floats(&shape), case.pick(&[f32::NEG_INFINITY, f32::MIN]));
-        for row in mask.as_mut_slice::<f32>().unwrap().chunks_mut(shape[shape.len() - 1].max(1)) {
+        let (mut mask, hidden) = (
+            case.floats(&shape),
+            case.pick(&[f32::NEG_INFINITY, f32::MIN]),
+        );
+        for row in mask
+            .as_mut_slice::<f32>()
+            .unwrap()
+            .chunks_mut(shape[shape.len() - 1].max(1))
+        {
             // Hides nothing, all of a row, or its start or end, which may be whole blocks.
             let cut = case.rng.usize(..=row.len());
             let part = case.pick(&[0..0, 0..row.len(), 0..cut, cut..row.len()]);
@@ -34,7 +45,10 @@ fn attend(case: &mut Case, queries: usize, keys: usize) {
 #[test]
 fn short_sequences() {
     check(200, |case| {
-        let (queries, keys) = (case.size(40), case.size(40) - usize::from(case.rng.usize(..10) == 0));
+        let (queries, keys) = (
+            case.size(40),
+            case.size(40) - usize::from(case.rng.usize(..10) == 0),
+        );
         attend(case, queries, keys);
     });
 }

@@ -26,34 +26,59 @@ impl Case {
 
     /// Mostly small, and otherwise near a multiple of a tile or a vector.
     pub fn size(&mut self, most: usize) -> usize {
-        let near_edge = self.pick(&[6, 8, 16]) * self.rng.usize(1..=most.div_ceil(8)) + self.rng.usize(0..3) - 1;
-        (if self.rng.bool() { self.rng.usize(1..10) } else { near_edge }).min(most)
+        let near_edge = self.pick(&[6, 8, 16]) * self.rng.usize(1..=most.div_ceil(8))
+            + self.rng.usize(0..3)
+            - 1;
+        (if self.rng.bool() {
+            self.rng.usize(1..10)
+        } else {
+            near_edge
+        })
+        .min(most)
     }
 
     pub fn floats(&mut self, shape: &[usize]) -> Tensor {
-        Tensor::from_vec(shape, (0..shape.iter().product()).map(|_| self.rng.f32() * 2.0 - 1.0).collect()).unwrap()
+        Tensor::from_vec(
+            shape,
+            (0..shape.iter().product())
+                .map(|_| self.rng.f32() * 2.0 - 1.0)
+                .collect(),
+        )
+        .unwrap()
     }
 
     /// An input, some of whose sizes are symbolic. Equal sizes share a symbol.
     pub fn feed(&mut self, tensor: Tensor) -> ValueId {
-        let dim = |&size: &usize| if size % 3 == 2 { Dim::symbol(&format!("n{size}")) } else { size.into() };
+        let dim = |&size: &usize| {
+            if size % 3 == 2 {
+                Dim::symbol(&format!("n{size}"))
+            } else {
+                size.into()
+            }
+        };
         let ty = TensorType::new(tensor.dtype(), tensor.shape().iter().map(dim));
         self.feed_as(tensor, ty)
     }
 
     pub fn feed_as(&mut self, tensor: Tensor, ty: TensorType) -> ValueId {
         self.inputs.push(tensor.into());
-        self.builder.input(&format!("x{}", self.inputs.len()), ty).unwrap()
+        self.builder
+            .input(&format!("x{}", self.inputs.len()), ty)
+            .unwrap()
     }
 
-    /// A random input that reaches its reader with its axes in any order in memory, or as a part of a larger tensor.
+    /// A random input that reaches its reader with its axes in any order in memory, or as a part of
+    /// a larger tensor.
     pub fn input(&mut self, shape: &[usize]) -> ValueId {
         let mut order: Vec<usize> = (0..shape.len()).collect();
         match self.rng.usize(..3) {
             0 if shape.len() > 1 => {
                 self.rng.shuffle(&mut order);
                 let mut stored = vec![0; shape.len()];
-                order.iter().zip(shape).for_each(|(&axis, &size)| stored[axis] = size);
+                order
+                    .iter()
+                    .zip(shape)
+                    .for_each(|(&axis, &size)| stored[axis] = size);
                 let tensor = self.floats(&stored);
                 let x = self.feed(tensor);
                 self.builder.transpose(x, &order).unwrap()
@@ -63,7 +88,9 @@ impl Case {
                 stored[axis] += 3;
                 let tensor = self.floats(&stored);
                 let x = self.feed(tensor);
-                self.builder.slice(x, axis as i64, 1, 1 + shape[axis]).unwrap()
+                self.builder
+                    .slice(x, axis as i64, 1, 1 + shape[axis])
+                    .unwrap()
             }
             _ => {
                 let tensor = self.floats(shape);
@@ -80,7 +107,11 @@ impl Case {
     /// Scaled as trained weights are, so that a sum of `depth` products is about 1.
     pub fn scaled(&mut self, shape: &[usize], depth: usize) -> Tensor {
         let mut tensor = self.floats(shape);
-        tensor.as_mut_slice::<f32>().unwrap().iter_mut().for_each(|x| *x *= 2.0 / (depth as f32).sqrt());
+        tensor
+            .as_mut_slice::<f32>()
+            .unwrap()
+            .iter_mut()
+            .for_each(|x| *x *= 2.0 / (depth as f32).sqrt());
         tensor
     }
 
@@ -96,19 +127,37 @@ impl Case {
     /// The shape that a value has for these inputs.
     pub fn shape(&self, value: ValueId) -> Vec<usize> {
         let mut sizes = tindra_ir::Bindings::new();
-        self.builder.graph().signature().bind(&self.inputs, &mut sizes).unwrap();
-        self.builder.fact(value).shape().unwrap().iter().map(|dim| sizes.size(dim).unwrap()).collect()
+        self.builder
+            .graph()
+            .signature()
+            .bind(&self.inputs, &mut sizes)
+            .unwrap();
+        self.builder
+            .fact(value)
+            .shape()
+            .unwrap()
+            .iter()
+            .map(|dim| sizes.size(dim).unwrap())
+            .collect()
     }
 
     /// Appends some of the nodes that an epilogue can absorb, in any order.
     pub fn epilogue(&mut self, mut y: ValueId, axis: usize) -> ValueId {
         let shape = self.shape(y);
-        let per_column: Vec<usize> = (axis..shape.len()).map(|k| if k == axis { shape[k] } else { 1 }).collect();
+        let per_column: Vec<usize> = (axis..shape.len())
+            .map(|k| if k == axis { shape[k] } else { 1 })
+            .collect();
         for _ in 0..self.rng.usize(..4) {
             let (op, other) = match self.rng.usize(..6) {
-                0 => (self.pick(&[BinaryOp::Add, BinaryOp::Sub, BinaryOp::Mul]), self.constant(&per_column)),
+                0 => (
+                    self.pick(&[BinaryOp::Add, BinaryOp::Sub, BinaryOp::Mul]),
+                    self.constant(&per_column),
+                ),
                 1 => (BinaryOp::Div, self.builder.scalar(DType::F32, 1.5).unwrap()),
-                2 => (self.pick(&[BinaryOp::Add, BinaryOp::Mul]), self.input(&per_column)),
+                2 => (
+                    self.pick(&[BinaryOp::Add, BinaryOp::Mul]),
+                    self.input(&per_column),
+                ),
                 3 | 4 => {
                     // Computed, so that the result may take its place.
                     let ty = self.builder.fact(y).shape().unwrap().to_vec();
@@ -117,9 +166,19 @@ impl Case {
                     (BinaryOp::Add, self.builder.unary(UnaryOp::Neg, x).unwrap())
                 }
                 _ => {
-                    let op = self.pick(&[UnaryOp::Relu, UnaryOp::Clip { min: -0.5, max: 2.0 }, UnaryOp::Gelu]);
+                    let op = self.pick(&[
+                        UnaryOp::Relu,
+                        UnaryOp::Clip {
+                            min: -0.5,
+                            max: 2.0,
+                        },
+                        UnaryOp::Gelu,
+                    ]);
                     y = self.builder.unary(op, y).unwrap();
-                    for op in [BinaryOp::Mul, BinaryOp::Add].into_iter().skip(self.rng.usize(..4)) {
+                    for op in [BinaryOp::Mul, BinaryOp::Add]
+                        .into_iter()
+                        .skip(self.rng.usize(..4))
+                    {
                         let number = self.constant(&[1]);
                         y = self.builder.binary(op, number, y).unwrap();
                     }
@@ -129,18 +188,32 @@ impl Case {
             y = self.builder.binary(op, y, other).unwrap();
         }
         // Something after it keeps the result in the arena.
-        if self.rng.bool() { self.builder.reduce(tindra_ir::op::ReduceOp::Max, y, &[], true).unwrap() } else { y }
+        if self.rng.bool() {
+            self.builder
+                .reduce(tindra_ir::op::ReduceOp::Max, y, &[], true)
+                .unwrap()
+        } else {
+            y
+        }
     }
 
     /// The names of the steps that the graph so far compiles to.
     pub fn steps(&self) -> Vec<String> {
-        let program = Cpu::new().compile(self.builder.graph().clone(), &CompileOptions::default()).unwrap();
-        program.steps().iter().map(|step| step.operator().to_owned()).collect()
+        let program = Cpu::new()
+            .compile(self.builder.graph().clone(), &CompileOptions::default())
+            .unwrap();
+        program
+            .steps()
+            .iter()
+            .map(|step| step.operator().to_owned())
+            .collect()
     }
 
     pub fn output(&mut self, value: ValueId) {
         self.outputs += 1;
-        self.builder.output(&format!("y{}", self.outputs), value).unwrap();
+        self.builder
+            .output(&format!("y{}", self.outputs), value)
+            .unwrap();
     }
 }
 
@@ -160,7 +233,10 @@ impl Parallel for Shuffled {
 
 pub fn run(backend: &dyn Backend, graph: &Graph, inputs: &[Value]) -> Result<Vec<Value>> {
     let mut outputs = vec![Value::None; graph.outputs().len()];
-    backend.compile(graph.clone(), &CompileOptions::default())?.runner().run(inputs, &mut outputs, &Run::default())?;
+    backend
+        .compile(graph.clone(), &CompileOptions::default())?
+        .runner()
+        .run(inputs, &mut outputs, &Run::default())?;
     Ok(outputs)
 }
 
@@ -170,13 +246,25 @@ fn sets_for(seed: u64) -> Vec<InstructionSet> {
     // An emulator is asked only for the sets that the machine lacks.
     if let Ok(names) = std::env::var("TINDRA_TESTED_SETS") {
         sets.retain(|set| names.split(',').any(|name| name == set.name()));
-        assert!(names.split(',').all(|name| sets.iter().any(|set| set.name() == name)), "{names}, but only {sets:?}");
+        assert!(
+            names
+                .split(',')
+                .all(|name| sets.iter().any(|set| set.name() == name)),
+            "{names}, but only {sets:?}"
+        );
     }
-    let takes_turn = |&(index, _): &(usize, InstructionSet)| index == 0 || index % 2 == seed.count_ones() as usize % 2;
-    sets.into_iter().enumerate().filter(takes_turn).map(|(_, set)| set).collect()
+    let takes_turn = |&(index, _): &(usize, InstructionSet)| {
+        index == 0 || index % 2 == seed.count_ones() as usize % 2
+    };
+    sets.into_iter()
+        .enumerate()
+        .filter(takes_turn)
+        .map(|(_, set)| set)
+        .collect()
 }
 
-/// For each seed, builds a case and compares every instruction set with the interpreter, and one thread with several.
+/// For each seed, builds a case and compares every instruction set with the interpreter, and one
+/// thread with several.
 pub fn check(seeds: u64, build: impl Fn(&mut Case)) {
     // An emulator is too slow for all of them.
     let stride = std::env::var("TINDRA_EVERY_NTH_SEED").map_or(1, |text| text.parse().unwrap());
@@ -199,35 +287,66 @@ pub fn check(seeds: u64, build: impl Fn(&mut Case)) {
             .unwrap_or_else(|error| panic!("seed {seed}: {error}\n{graph}"));
         for instructions in sets_for(seed / stride as u64) {
             let context = format!("seed {seed} on {instructions:?}\n{graph}");
-            let options = CompileOptions::default().with_parallel(&Shuffled).with_optimize(case.optimizes);
-            let program = Cpu::new().with_instructions(instructions).compile(graph.clone(), &options).expect(&context);
+            let options = CompileOptions::default()
+                .with_parallel(&Shuffled)
+                .with_optimize(case.optimizes);
+            let program = Cpu::new()
+                .with_instructions(instructions)
+                .compile(graph.clone(), &options)
+                .expect(&context);
             assert!(
                 case.may_fall_back || !program.steps().iter().any(|step| step.is_fallback()),
                 "fallback, {context}"
             );
 
             let (mut runner, mut alone) = (program.runner(), vec![Value::None; expected.len()]);
-            runner.run(&case.inputs, &mut alone, &Run::default()).unwrap_or_else(|error| panic!("{error}, {context}"));
+            runner
+                .run(&case.inputs, &mut alone, &Run::default())
+                .unwrap_or_else(|error| panic!("{error}, {context}"));
             for (actual, expected) in alone.iter().zip(&expected) {
-                compare(actual.tensor().unwrap(), expected.tensor().unwrap(), &case, &context);
+                compare(
+                    actual.tensor().unwrap(),
+                    expected.tensor().unwrap(),
+                    &case,
+                    &context,
+                );
             }
             let mut together = vec![Value::None; expected.len()];
-            runner.run(&case.inputs, &mut together, &Run::new(&Shuffled)).unwrap();
-            assert!(together == alone, "the bits depend on the threads, {context}");
+            runner
+                .run(&case.inputs, &mut together, &Run::new(&Shuffled))
+                .unwrap();
+            assert!(
+                together == alone,
+                "the bits depend on the threads, {context}"
+            );
         }
     }
 }
 
 fn compare(actual: &Tensor, expected: &Tensor, case: &Case, context: &str) {
-    assert_eq!((actual.dtype(), actual.shape()), (expected.dtype(), expected.shape()), "{context}");
+    assert_eq!(
+        (actual.dtype(), actual.shape()),
+        (expected.dtype(), expected.shape()),
+        "{context}"
+    );
     if !expected.dtype().is_float() {
-        return assert!(actual == expected, "{actual:?} is not {expected:?}, {context}");
+        return assert!(
+            actual == expected,
+            "{actual:?} is not {expected:?}, {context}"
+        );
     }
     let (actual, expected) = (actual.to_floats().unwrap(), expected.to_floats().unwrap());
-    let largest = expected.iter().filter(|x| x.is_finite()).fold(1.0f64, |largest, x| largest.max(x.abs()));
+    let largest = expected
+        .iter()
+        .filter(|x| x.is_finite())
+        .fold(1.0f64, |largest, x| largest.max(x.abs()));
     for (index, (a, e)) in actual.into_iter().zip(expected).enumerate() {
-        let allowed = case.tolerance * case.relative_above.map_or(largest, |floor| e.abs().max(floor));
-        let is_close = a == e || (a.is_nan() && e.is_nan()) || (e.is_finite() && (a - e).abs() <= allowed);
+        let allowed = case.tolerance
+            * case
+                .relative_above
+                .map_or(largest, |floor| e.abs().max(floor));
+        let is_close =
+            a == e || (a.is_nan() && e.is_nan()) || (e.is_finite() && (a - e).abs() <= allowed);
         assert!(is_close, "element {index} is {a}, not {e}, {context}");
     }
 }

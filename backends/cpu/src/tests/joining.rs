@@ -9,9 +9,17 @@ use crate::Cpu;
 
 /// A convolution with a bias and some activation.
 fn layer(case: &mut Case, x: ValueId, conv: Conv, weights: [usize; 4]) -> ValueId {
-    let operands = [x, case.weights(&weights, weights[1..].iter().product()), case.constant(&weights[..1])];
+    let operands = [
+        x,
+        case.weights(&weights, weights[1..].iter().product()),
+        case.constant(&weights[..1]),
+    ];
     let y = case.add(Op::Conv(conv), &operands);
-    match case.pick(&[None, Some(UnaryOp::Clip { min: 0.0, max: 6.0 }), Some(UnaryOp::Gelu)]) {
+    match case.pick(&[
+        None,
+        Some(UnaryOp::Clip { min: 0.0, max: 6.0 }),
+        Some(UnaryOp::Gelu),
+    ]) {
         Some(op) => case.builder.unary(op, y).unwrap(),
         None => y,
     }
@@ -26,7 +34,8 @@ fn padded(stride: usize, groups: usize) -> Conv {
 
 /// MobileNet's block, which may lack its first or its last convolution.
 fn inverted_residual(case: &mut Case, [batch, height, width]: [usize; 3], wide: usize) {
-    let (expands, projects) = case.pick(&[(true, true), (true, true), (true, false), (false, true)]);
+    let (expands, projects) =
+        case.pick(&[(true, true), (true, true), (true, false), (false, true)]);
     let narrow = case.pick(&[3, 8]);
     let shape = [batch, if expands { narrow } else { wide }, height, width];
     let image = case.floats(&shape);
@@ -56,7 +65,11 @@ fn blocks_with_small_images() {
         let image = [case.pick(&[1, 2]), case.size(13), case.size(13)];
         let wide = 1 + case.size(70);
         inverted_residual(case, image, wide);
-        assert!(case.steps().iter().any(|step| step.matches("Conv").count() > 1));
+        assert!(
+            case.steps()
+                .iter()
+                .any(|step| step.matches("Conv").count() > 1)
+        );
     });
 }
 
@@ -78,8 +91,12 @@ fn the_wide_images_of_a_large_block_are_never_whole() {
             y = layer(case, y, padded(1, groups), weights);
         }
         case.output(y);
-        let program = Cpu::new().compile(case.builder.graph().clone(), &CompileOptions::default()).unwrap();
-        assert!(program.memory(&Bindings::new()).unwrap().arena() < 96 * 64 * 64 * size_of::<f32>());
+        let program = Cpu::new()
+            .compile(case.builder.graph().clone(), &CompileOptions::default())
+            .unwrap();
+        assert!(
+            program.memory(&Bindings::new()).unwrap().arena() < 96 * 64 * 64 * size_of::<f32>()
+        );
     });
 }
 
@@ -102,6 +119,10 @@ fn projections_of_one_input() {
             }
             case.output(y);
         }
-        assert!(case.steps().iter().any(|step| step.contains('|')), "{:?}", case.steps());
+        assert!(
+            case.steps().iter().any(|step| step.contains('|')),
+            "{:?}",
+            case.steps()
+        );
     });
 }

@@ -1,4 +1,5 @@
-//! Seeded property tests: each kernel, on each instruction set, against the interpreter, over awkward sizes.
+//! Seeded property tests: each kernel, on each instruction set, against the interpreter, over
+//! awkward sizes.
 
 mod attention;
 mod convolution;

@@ -4,11 +4,18 @@ use tindra_ir::{DType, Dim, Op, Tensor, ValueId};
 use super::harness::{Case, check};
 
 fn indices(case: &mut Case, shape: &[usize], sizes: &[usize]) -> ValueId {
-    let picks =
-        sizes.iter().cycle().take(shape.iter().product()).map(|&size| case.rng.i64(-(size as i64)..size as i64));
+    let picks = sizes
+        .iter()
+        .cycle()
+        .take(shape.iter().product())
+        .map(|&size| case.rng.i64(-(size as i64)..size as i64));
     let tensor = Tensor::from_vec(shape, picks.collect()).unwrap();
     let fixed = tindra_ir::TensorType::from(&tensor);
-    if case.rng.bool() { case.builder.constant(tensor).unwrap() } else { case.feed_as(tensor, fixed) }
+    if case.rng.bool() {
+        case.builder.constant(tensor).unwrap()
+    } else {
+        case.feed_as(tensor, fixed)
+    }
 }
 
 fn moved(case: &mut Case, x: ValueId) -> ValueId {
@@ -24,20 +31,33 @@ fn moved(case: &mut Case, x: ValueId) -> ValueId {
             case.builder.transpose(x, &order).unwrap()
         }
         1 => {
-            let (start, end, step) =
-                case.pick(&[(1, i64::MAX, 1), (0, -1, 2), (-1, i64::MIN, -1), (-2, 0, -2), (-3, 99, 1)]);
-            let bounds = [start, end, axis as i64, step].map(|bound| case.builder.ints(&[bound]).unwrap());
+            let (start, end, step) = case.pick(&[
+                (1, i64::MAX, 1),
+                (0, -1, 2),
+                (-1, i64::MIN, -1),
+                (-2, 0, -2),
+                (-3, 99, 1),
+            ]);
+            let bounds =
+                [start, end, axis as i64, step].map(|bound| case.builder.ints(&[bound]).unwrap());
             case.add(Op::Slice, &[&[x], &bounds[..]].concat())
         }
         2 => case.add(Op::Flatten { axis: axis as i64 }, &[x]),
         3 => {
-            let target: Vec<Dim> = (axis..=shape.len()).map(|k| Dim::from(if k == axis { 3 } else { 1 })).collect();
-            let (x, target) = (case.builder.unsqueeze(x, &[axis as i64]).unwrap(), case.builder.dims(&target).unwrap());
+            let target: Vec<Dim> = (axis..=shape.len())
+                .map(|k| Dim::from(if k == axis { 3 } else { 1 }))
+                .collect();
+            let (x, target) = (
+                case.builder.unsqueeze(x, &[axis as i64]).unwrap(),
+                case.builder.dims(&target).unwrap(),
+            );
             case.add(Op::Expand, &[x, target])
         }
         4 | 5 => {
             let computed = case.builder.unary(UnaryOp::Abs, x).unwrap();
-            let parts: Vec<ValueId> = (0..case.rng.usize(1..4)).map(|_| case.pick(&[x, computed])).collect();
+            let parts: Vec<ValueId> = (0..case.rng.usize(1..4))
+                .map(|_| case.pick(&[x, computed]))
+                .collect();
             case.add(Op::Concat { axis: axis as i64 }, &parts)
         }
         6 if has_elements => {
@@ -59,9 +79,17 @@ fn moved(case: &mut Case, x: ValueId) -> ValueId {
 fn chains_of_views_and_copies() {
     check(600, |case| {
         let rank = case.rng.usize(1..5);
-        let shape: Vec<usize> = (0..rank).map(|_| case.size([300, 80, 18, 6][rank - 1])).collect();
-        let (x, scale) = (case.input(&shape), case.builder.scalar(DType::F32, 100.0).unwrap());
-        let x = case.builder.binary(tindra_ir::op::BinaryOp::Mul, x, scale).unwrap();
+        let shape: Vec<usize> = (0..rank)
+            .map(|_| case.size([300, 80, 18, 6][rank - 1]))
+            .collect();
+        let (x, scale) = (
+            case.input(&shape),
+            case.builder.scalar(DType::F32, 100.0).unwrap(),
+        );
+        let x = case
+            .builder
+            .binary(tindra_ir::op::BinaryOp::Mul, x, scale)
+            .unwrap();
         let dtype = case.pick(&[DType::F32, DType::F32, DType::I64, DType::I8, DType::F16]);
         let mut values = vec![case.builder.cast(x, dtype).unwrap()];
         for _ in 0..case.rng.usize(1..6) {
@@ -70,6 +98,8 @@ fn chains_of_views_and_copies() {
         }
         let also = case.pick(&values);
         case.tolerance = 0.0;
-        [values[values.len() - 1], also].into_iter().for_each(|value| case.output(value));
+        [values[values.len() - 1], also]
+            .into_iter()
+            .for_each(|value| case.output(value));
     });
 }

@@ -33,14 +33,22 @@ impl Minifloat {
             DType::F4E2M1 => (0x8, 1, 1, 0x7, Specials::None),
             _ => return None,
         };
-        Some(Self { sign, mantissa_bits, bias, largest, specials })
+        Some(Self {
+            sign,
+            mantissa_bits,
+            bias,
+            largest,
+            specials,
+        })
     }
 
     pub fn decode(self, code: u8) -> f64 {
         let magnitude = code & !self.sign;
         let value = if self.specials == Specials::Ieee && magnitude == self.largest + 1 {
             f64::INFINITY
-        } else if magnitude > self.largest || (self.specials == Specials::NegativeZeroIsNan && code == self.sign) {
+        } else if magnitude > self.largest
+            || (self.specials == Specials::NegativeZeroIsNan && code == self.sign)
+        {
             f64::NAN
         } else {
             let exponent = i32::from(magnitude >> self.mantissa_bits).max(1);
@@ -52,7 +60,11 @@ impl Minifloat {
 
     /// Rounds to the nearest, ties to even.
     pub fn encode(self, value: f64, saturate: bool) -> u8 {
-        let sign = if value.is_sign_negative() { self.sign } else { 0 };
+        let sign = if value.is_sign_negative() {
+            self.sign
+        } else {
+            0
+        };
         let nan = match self.specials {
             Specials::Ieee | Specials::LastIsNan => sign | 0x7f,
             Specials::NegativeZeroIsNan | Specials::None => self.sign,
@@ -62,7 +74,8 @@ impl Minifloat {
         }
         let bounded = value.abs().clamp(f64::MIN_POSITIVE, f32::MAX.into());
         let exponent = (libm::ilogb(bounded) + self.bias).max(1);
-        let steps = libm::ldexp(bounded, self.bias + self.mantissa_bits - exponent).round_ties_even() as i32;
+        let steps = libm::ldexp(bounded, self.bias + self.mantissa_bits - exponent)
+            .round_ties_even() as i32;
         let magnitude = ((exponent - 1) << self.mantissa_bits) + steps;
         match self.specials {
             Specials::NegativeZeroIsNan if magnitude == 0 => 0,
@@ -75,16 +88,23 @@ impl Minifloat {
 }
 
 pub fn decode_power(code: u8) -> f64 {
-    if code == 0xff { f64::NAN } else { libm::ldexp(1.0, i32::from(code) - 127) }
+    if code == 0xff {
+        f64::NAN
+    } else {
+        libm::ldexp(1.0, i32::from(code) - 127)
+    }
 }
 
 /// The least power of two that is at least the magnitude.
 pub fn encode_power(value: f64, saturate: bool) -> u8 {
     let magnitude = value.abs();
-    if value.is_nan() || !(saturate || (decode_power(0)..=decode_power(0xfe)).contains(&magnitude)) {
+    if value.is_nan() || !(saturate || (decode_power(0)..=decode_power(0xfe)).contains(&magnitude))
+    {
         return 0xff;
     }
-    (0..0xfe).find(|&code| decode_power(code) >= magnitude).unwrap_or(0xfe)
+    (0..0xfe)
+        .find(|&code| decode_power(code) >= magnitude)
+        .unwrap_or(0xfe)
 }
 
 #[cfg(test)]
@@ -94,9 +114,15 @@ mod tests {
     #[test]
     fn every_code_survives_and_midpoints_round_to_even() {
         let largest = [448.0, 240.0, 57344.0, 57344.0, 6.0];
-        for (format, largest) in DType::ALL.iter().filter_map(|&dtype| Minifloat::of(dtype)).zip(largest) {
+        for (format, largest) in DType::ALL
+            .iter()
+            .filter_map(|&dtype| Minifloat::of(dtype))
+            .zip(largest)
+        {
             assert_eq!(format.decode(format.largest), largest);
-            for code in (0..=format.sign - 1 + format.sign).filter(|&code| !format.decode(code).is_nan()) {
+            for code in
+                (0..=format.sign - 1 + format.sign).filter(|&code| !format.decode(code).is_nan())
+            {
                 assert_eq!(format.encode(format.decode(code), false), code);
             }
             for code in 0..format.largest {

@@ -1,5 +1,5 @@
-//! Tensors of any element type, read and written as bits, as `f64` or as `i128`. All three hold every value exactly,
-//! except for 64-bit integers as `f64`.
+//! Tensors of any element type, read and written as bits, as `f64` or as `i128`. All three hold
+//! every value exactly, except for 64-bit integers as `f64`.
 
 mod minifloat;
 
@@ -32,7 +32,12 @@ fn load(dtype: DType, bytes: &[u8], index: usize) -> u64 {
 
 impl<'a> Input<'a> {
     pub fn new(tensor: &'a Tensor) -> Self {
-        Self { tensor, dtype: tensor.dtype(), shape: tensor.shape(), bytes: tensor.bytes() }
+        Self {
+            tensor,
+            dtype: tensor.dtype(),
+            shape: tensor.shape(),
+            bytes: tensor.bytes(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -47,7 +52,11 @@ impl<'a> Input<'a> {
     /// An element of a tensor of integers or bools.
     pub fn int(&self, index: usize) -> i128 {
         let (bits, unused) = (self.bits(index), 64 - self.dtype.bits());
-        if self.dtype.is_signed_integer() { ((bits << unused) as i64 >> unused).into() } else { bits.into() }
+        if self.dtype.is_signed_integer() {
+            ((bits << unused) as i64 >> unused).into()
+        } else {
+            bits.into()
+        }
     }
 
     #[inline]
@@ -65,7 +74,10 @@ impl<'a> Input<'a> {
             DType::F16 => f16::from_bits(bits as u16).into(),
             DType::BF16 => bf16::from_bits(bits as u16).into(),
             DType::F8E8M0 => minifloat::decode_power(bits as u8),
-            other => Minifloat::of(other).map_or_else(|| self.int(index) as f64, |format| format.decode(bits as u8)),
+            other => Minifloat::of(other).map_or_else(
+                || self.int(index) as f64,
+                |format| format.decode(bits as u8),
+            ),
         }
     }
 
@@ -83,7 +95,11 @@ pub struct Output<'a> {
 
 impl<'a> Output<'a> {
     pub fn new(tensor: &'a mut Tensor) -> Result<Self> {
-        Ok(Self { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), bytes: tensor.bytes_mut()? })
+        Ok(Self {
+            dtype: tensor.dtype(),
+            shape: tensor.shape().to_vec(),
+            bytes: tensor.bytes_mut()?,
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -92,7 +108,10 @@ impl<'a> Output<'a> {
 
     /// What has been written so far, to be read in place of an operand of the same type.
     pub fn written<'b>(&'b self, like: Input<'b>) -> Input<'b> {
-        Input { bytes: self.bytes, ..like }
+        Input {
+            bytes: self.bytes,
+            ..like
+        }
     }
 
     /// Stores the lowest bits.
@@ -104,7 +123,11 @@ impl<'a> Output<'a> {
             16 => self.bytes.as_chunks_mut().0[index] = (value as u16).to_le_bytes(),
             8 => self.bytes[index] = value as u8,
             bits => {
-                let (byte, shift, mask) = (&mut self.bytes[index * bits / 8], index * bits % 8, (1u8 << bits) - 1);
+                let (byte, shift, mask) = (
+                    &mut self.bytes[index * bits / 8],
+                    index * bits % 8,
+                    (1u8 << bits) - 1,
+                );
                 *byte = *byte & !(mask << shift) | (value as u8 & mask) << shift;
             }
         }
@@ -139,12 +162,14 @@ impl<'a> Output<'a> {
     }
 }
 
-/// The bits of the element nearest to `value`. Integers truncate and saturate; 8-bit floats saturate if asked to.
+/// The bits of the element nearest to `value`. Integers truncate and saturate; 8-bit floats
+/// saturate if asked to.
 pub fn encode(dtype: DType, value: f64, saturate: bool) -> u64 {
     match dtype {
         DType::F32 => (value as f32).to_bits().into(),
         DType::F64 => value.to_bits(),
-        // By way of `f32`, as other runtimes do. `from_f64` drops bits that decide near a tie, on some processors.
+        // By way of `f32`, as other runtimes do. `from_f64` drops bits that decide near a tie, on
+        // some processors.
         DType::F16 => f16::from_f32(value as f32).to_bits().into(),
         DType::BF16 => bf16::from_f32(value as f32).to_bits().into(),
         DType::F8E8M0 => minifloat::encode_power(value, saturate).into(),
@@ -173,15 +198,23 @@ pub fn round_to(dtype: DType, value: f64) -> f64 {
 pub fn integer_range(dtype: DType) -> (i128, i128) {
     match dtype {
         DType::Bool => (0, 1),
-        _ if dtype.is_signed_integer() => (-(1 << (dtype.bits() - 1)), (1 << (dtype.bits() - 1)) - 1),
+        _ if dtype.is_signed_integer() => {
+            (-(1 << (dtype.bits() - 1)), (1 << (dtype.bits() - 1)) - 1)
+        }
         _ => (0, (1 << dtype.bits()) - 1),
     }
 }
 
 #[test]
 fn a_number_just_above_a_tie_rounds_up() {
-    for (dtype, tie, above) in [(DType::F16, 89.15625f32, 89.1875), (DType::BF16, 89.25, 89.5)] {
+    for (dtype, tie, above) in [
+        (DType::F16, 89.15625f32, 89.1875),
+        (DType::BF16, 89.25, 89.5),
+    ] {
         assert_eq!(round_to(dtype, tie.next_up().into()), above);
-        assert_eq!(encode(dtype, tie.next_up().into(), false), encode(dtype, above, false));
+        assert_eq!(
+            encode(dtype, tie.next_up().into(), false),
+            encode(dtype, above, false)
+        );
     }
 }

@@ -29,9 +29,17 @@ pub fn binary(op: BinaryOp, a: Input<'_>, b: Input<'_>, y: &mut Output<'_>) -> R
 }
 
 pub fn select(condition: Input<'_>, a: Input<'_>, b: Input<'_>, y: &mut Output<'_>) -> Result<()> {
-    let [conditions, left, right] = [condition, a, b].map(|x| Offsets::broadcast(x.shape, &y.shape));
+    let [conditions, left, right] =
+        [condition, a, b].map(|x| Offsets::broadcast(x.shape, &y.shape));
     for (index, (k, (i, j))) in conditions.zip(left.zip(right)).enumerate() {
-        y.set_bits(index, if condition.bits(k) != 0 { a.bits(i) } else { b.bits(j) });
+        y.set_bits(
+            index,
+            if condition.bits(k) != 0 {
+                a.bits(i)
+            } else {
+                b.bits(j)
+            },
+        );
     }
     Ok(())
 }
@@ -53,7 +61,13 @@ pub fn cast(cast: &Cast, x: Input<'_>, y: &mut Output<'_>) -> Result<()> {
 pub fn bit_cast(x: Input<'_>, y: &mut Output<'_>) -> Result<()> {
     // An integer store keeps a bool to 0 or 1.
     let is_bool = y.dtype == DType::Bool;
-    (0..x.len()).for_each(|k| if is_bool { y.set_int(k, x.bits(k).into()) } else { y.set_bits(k, x.bits(k)) });
+    (0..x.len()).for_each(|k| {
+        if is_bool {
+            y.set_int(k, x.bits(k).into())
+        } else {
+            y.set_bits(k, x.bits(k))
+        }
+    });
     Ok(())
 }
 

@@ -1,5 +1,5 @@
-//! One plain loop for each operator. A kernel is handed operands that have passed the type rule, and zeroed results
-//! of the right shapes, of which at least one is not empty.
+//! One plain loop for each operator. A kernel is handed operands that have passed the type rule,
+//! and zeroed results of the right shapes, of which at least one is not empty.
 // All kernels have one return type, whether or not they can fail.
 #![allow(clippy::unnecessary_wraps)]
 

@@ -1,5 +1,5 @@
-//! The operators that compare elements to choose among them. Those whose results' sizes depend on the data allocate
-//! the results themselves, and may be handed empty operands.
+//! The operators that compare elements to choose among them. Those whose results' sizes depend on
+//! the data allocate the results themselves, and may be handed empty operands.
 
 use std::cmp::Ordering;
 
@@ -21,7 +21,13 @@ fn compare(x: Input<'_>, i: usize, j: usize) -> Ordering {
     a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan()))
 }
 
-pub fn arg_extreme(axis: i64, greatest: bool, last: bool, x: Input<'_>, y: &mut Output<'_>) -> Result<()> {
+pub fn arg_extreme(
+    axis: i64,
+    greatest: bool,
+    last: bool,
+    x: Input<'_>,
+    y: &mut Output<'_>,
+) -> Result<()> {
     let around = Around::new(x.shape, axis)?;
     ensure!(around.size > 0, "axis {axis} is empty");
     for line in 0..around.lines() {
@@ -32,7 +38,11 @@ pub fn arg_extreme(axis: i64, greatest: bool, last: bool, x: Input<'_>, y: &mut 
             } else {
                 compare(x, j, i)
             };
-            if order.is_gt() || (last && order.is_eq()) { next } else { best }
+            if order.is_gt() || (last && order.is_eq()) {
+                next
+            } else {
+                best
+            }
         };
         y.set_int(line, (1..around.size).fold(0, better) as i128);
     }
@@ -40,11 +50,19 @@ pub fn arg_extreme(axis: i64, greatest: bool, last: bool, x: Input<'_>, y: &mut 
 }
 
 pub fn top_k(axis: i64, greatest: bool, x: Input<'_>, results: &mut [Output<'_>]) -> Result<()> {
-    let (from, to) = (Around::new(x.shape, axis)?, Around::new(&results[0].shape, axis)?);
+    let (from, to) = (
+        Around::new(x.shape, axis)?,
+        Around::new(&results[0].shape, axis)?,
+    );
     for line in 0..from.lines() {
         let order = |&a: &usize, &b: &usize| {
             let ascending = compare(x, from.at(line, a), from.at(line, b));
-            if greatest { ascending.reverse() } else { ascending }.then(a.cmp(&b))
+            if greatest {
+                ascending.reverse()
+            } else {
+                ascending
+            }
+            .then(a.cmp(&b))
         };
         let mut positions = scratch(from.size, |position| position)?;
         positions.select_nth_unstable_by(to.size - 1, order);
@@ -59,10 +77,16 @@ pub fn top_k(axis: i64, greatest: bool, x: Input<'_>, results: &mut [Output<'_>]
 
 pub fn unique(cx: &Context<'_>, axis: i64, sorted: bool, x: Input<'_>) -> Result<Vec<Tensor>> {
     let around = Around::new(x.shape, axis)?;
-    cx.check_size(x.shape[resolve_axis(axis, x.shape.len())?].saturating_mul(size_of::<i64>()), "the indices")?;
+    cx.check_size(
+        x.shape[resolve_axis(axis, x.shape.len())?].saturating_mul(size_of::<i64>()),
+        "the indices",
+    )?;
     let order = |&a: &usize, &b: &usize| {
-        let mut orders = (0..around.lines()).map(|line| compare(x, around.at(line, a), around.at(line, b)));
-        orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+        let mut orders =
+            (0..around.lines()).map(|line| compare(x, around.at(line, a), around.at(line, b)));
+        orders
+            .find(|order| order.is_ne())
+            .unwrap_or(Ordering::Equal)
     };
     let mut positions = scratch(around.size, |position| position)?;
     positions.sort_unstable_by(|a, b| order(a, b).then(a.cmp(b)));
@@ -72,7 +96,9 @@ pub fn unique(cx: &Context<'_>, axis: i64, sorted: bool, x: Input<'_>) -> Result
     }
     let mut inverse = scratch(around.size, |_| 0)?;
     for (number, group) in (0i64..).zip(&groups) {
-        group.iter().for_each(|&position| inverse[position] = number);
+        group
+            .iter()
+            .for_each(|&position| inverse[position] = number);
     }
     let firsts = Tensor::vector(scratch(groups.len(), |k| groups[k][0] as i64)?);
     let mut results = on_tensors(cx, &Op::Gather { axis }, &[x.tensor, &firsts])?;
@@ -100,23 +126,47 @@ pub fn non_zero(cx: &Context<'_>, x: Input<'_>) -> Result<Tensor> {
 
 /// The intersection over union of two boxes, each a pair of intervals. In `f32`, as thresholds are.
 fn overlap(a: [(f32, f32); 2], b: [(f32, f32); 2]) -> f32 {
-    let area = |sides: [(f32, f32); 2]| sides.iter().map(|(low, high)| (high - low).max(0.0)).product::<f32>();
+    let area = |sides: [(f32, f32); 2]| {
+        sides
+            .iter()
+            .map(|(low, high)| (high - low).max(0.0))
+            .product::<f32>()
+    };
     let shared = area([0, 1].map(|k| (a[k].0.max(b[k].0), a[k].1.min(b[k].1))));
-    if shared > 0.0 { shared / (area(a) + area(b) - shared) } else { 0.0 }
+    if shared > 0.0 {
+        shared / (area(a) + area(b) - shared)
+    } else {
+        0.0
+    }
 }
 
-pub fn non_max_suppression(cx: &Context<'_>, centred: bool, operands: &[Input<'_>]) -> Result<Tensor> {
-    let (boxes, scores, most, limit) = (operands[0], operands[1], operands[2].int(0), operands[3].float(0) as f32);
+pub fn non_max_suppression(
+    cx: &Context<'_>,
+    centred: bool,
+    operands: &[Input<'_>],
+) -> Result<Tensor> {
+    let (boxes, scores, most, limit) = (
+        operands[0],
+        operands[1],
+        operands[2].int(0),
+        operands[3].float(0) as f32,
+    );
     let (classes, count) = (scores.shape[1], scores.shape[2]);
     let sides = |index: usize| {
-        [0, 1].map(|axis| match [axis, axis + 2].map(|k| boxes.float(index * 4 + k) as f32) {
-            [centre, length] if centred => (centre - length / 2.0, centre + length / 2.0),
-            [a, b] => (a.min(b), a.max(b)),
-        })
+        [0, 1].map(
+            |axis| match [axis, axis + 2].map(|k| boxes.float(index * 4 + k) as f32) {
+                [centre, length] if centred => (centre - length / 2.0, centre + length / 2.0),
+                [a, b] => (a.min(b), a.max(b)),
+            },
+        )
     };
     let mut selected = Vec::new();
     for row in 0..scores.len().checked_div(count).unwrap_or(0) {
-        let passes = |&k: &usize| operands.get(4).is_none_or(|least| scores.float(row * count + k) > least.float(0));
+        let passes = |&k: &usize| {
+            operands
+                .get(4)
+                .is_none_or(|least| scores.float(row * count + k) > least.float(0))
+        };
         let mut candidates: Vec<usize> = (0..count).filter(passes).collect();
         candidates.sort_by(|a, b| compare(scores, row * count + b, row * count + a));
         let mut kept = Vec::new();
@@ -128,7 +178,8 @@ pub fn non_max_suppression(cx: &Context<'_>, centred: bool, operands: &[Input<'_
             let own = sides(row / classes * count + candidate);
             if !kept.iter().any(|&other| overlap(own, other) > limit) {
                 kept.push(own);
-                selected.extend([row / classes, row % classes, candidate].map(|index| index as i64));
+                selected
+                    .extend([row / classes, row % classes, candidate].map(|index| index as i64));
             }
         }
         cx.check_size(size_of_val(selected.as_slice()), "the selection")?;

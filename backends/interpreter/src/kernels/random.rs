@@ -16,14 +16,23 @@ fn split_mix(state: &mut u64) -> u64 {
 }
 
 pub fn random(random: &Random, y: &mut Output<'_>) -> Result<()> {
-    let mut seed = random.seed.map_or_else(|| RandomState::new().hash_one(0), |seed| seed.to_bits().into());
+    let mut seed = random.seed.map_or_else(
+        || RandomState::new().hash_one(0),
+        |seed| seed.to_bits().into(),
+    );
     let mut state = split_mix(&mut (split_mix(&mut seed) ^ random.next_draw()));
     // No more bits than the result holds, so that none rounds up to 1.
-    let bits = if y.dtype == DType::F32 { f32::MANTISSA_DIGITS } else { f64::MANTISSA_DIGITS };
+    let bits = if y.dtype == DType::F32 {
+        f32::MANTISSA_DIGITS
+    } else {
+        f64::MANTISSA_DIGITS
+    };
     let mut uniform = || (split_mix(&mut state) >> (64 - bits)) as f64 / (1u64 << bits) as f64;
     for index in 0..y.len() {
         let value = match random.distribution {
-            Distribution::Normal => (-2.0 * (1.0 - uniform()).ln()).sqrt() * (TAU * uniform()).cos(),
+            Distribution::Normal => {
+                (-2.0 * (1.0 - uniform()).ln()).sqrt() * (TAU * uniform()).cos()
+            }
             _ => uniform(),
         };
         y.set_float(index, value);

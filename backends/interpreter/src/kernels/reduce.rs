@@ -9,11 +9,21 @@ use crate::walk::{Around, Offsets};
 
 pub fn reduce(reduce: &Reduce, operands: &[Input<'_>], y: &mut Output<'_>) -> Result<()> {
     let x = operands[0];
-    let listed = operands.get(1).map(|axes| axes.tensor.to_ints()).transpose()?;
+    let listed = operands
+        .get(1)
+        .map(|axes| axes.tensor.to_ints())
+        .transpose()?;
     let mut kept = x.shape.to_vec();
-    reduce.axes(listed.as_deref(), kept.len())?.into_iter().for_each(|axis| kept[axis] = 1);
+    reduce
+        .axes(listed.as_deref(), kept.len())?
+        .into_iter()
+        .for_each(|axis| kept[axis] = 1);
     let targets = Offsets::broadcast(&kept, x.shape).enumerate();
-    let divisor = if reduce.op == ReduceOp::Mean { x.len() / y.len() } else { 1 };
+    let divisor = if reduce.op == ReduceOp::Mean {
+        x.len() / y.len()
+    } else {
+        1
+    };
     let (op, start) = match reduce.op {
         ReduceOp::Sum | ReduceOp::Mean => (BinaryOp::Add, 0.0),
         ReduceOp::Product => (BinaryOp::Mul, 1.0),
@@ -26,7 +36,10 @@ pub fn reduce(reduce: &Reduce, operands: &[Input<'_>], y: &mut Output<'_>) -> Re
         for (index, target) in targets {
             totals[target] = binary_float(op, totals[target], x.float(index))?;
         }
-        totals.into_iter().enumerate().for_each(|(index, total)| y.set_float(index, total / divisor as f64));
+        totals
+            .into_iter()
+            .enumerate()
+            .for_each(|(index, total)| y.set_float(index, total / divisor as f64));
     } else {
         let (least, greatest) = integer_range(x.dtype);
         let mut totals = scratch(y.len(), |_| (start as i128).clamp(least, greatest))?;
@@ -40,7 +53,12 @@ pub fn reduce(reduce: &Reduce, operands: &[Input<'_>], y: &mut Output<'_>) -> Re
     Ok(())
 }
 
-pub fn cumulate(cumulate: &Cumulate, x: Input<'_>, axis: Input<'_>, y: &mut Output<'_>) -> Result<()> {
+pub fn cumulate(
+    cumulate: &Cumulate,
+    x: Input<'_>,
+    axis: Input<'_>,
+    y: &mut Output<'_>,
+) -> Result<()> {
     let around = Around::new(x.shape, axis.int(0) as i64)?;
     let (op, start) = match cumulate.op {
         CumulateOp::Sum => (BinaryOp::Add, 0.0),
@@ -51,7 +69,14 @@ pub fn cumulate(cumulate: &Cumulate, x: Input<'_>, axis: Input<'_>, y: &mut Outp
     for line in 0..around.lines() {
         let (mut float, mut int) = (start, start as i128);
         for done in 0..around.size {
-            let index = around.at(line, if cumulate.reverse { around.size - 1 - done } else { done });
+            let index = around.at(
+                line,
+                if cumulate.reverse {
+                    around.size - 1 - done
+                } else {
+                    done
+                },
+            );
             if x.dtype.is_float() {
                 let mut next = binary_float(op, float, x.float(index))?;
                 if cumulate.op == CumulateOp::LogSumExp && next.is_finite() {

@@ -39,11 +39,18 @@ pub fn unary_float(op: UnaryOp, x: f64) -> Result<f64> {
         UnaryOp::Sigmoid => sigmoid(x),
         UnaryOp::Silu => x * sigmoid(x),
         UnaryOp::Gelu => x * (1.0 + libm::erf(x * FRAC_1_SQRT_2)) / 2.0,
-        UnaryOp::GeluTanh => x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()) / 2.0,
+        UnaryOp::GeluTanh => {
+            x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()) / 2.0
+        }
         UnaryOp::HardSwish => x * (x / 6.0 + 0.5).clamp(0.0, 1.0),
-        UnaryOp::HardSigmoid { alpha, beta } => (f64::from(alpha) * x + f64::from(beta)).clamp(0.0, 1.0),
+        UnaryOp::HardSigmoid { alpha, beta } => {
+            (f64::from(alpha) * x + f64::from(beta)).clamp(0.0, 1.0)
+        }
         UnaryOp::LeakyRelu { alpha } => binary_float(BinaryOp::PRelu, x, alpha.into())?,
-        UnaryOp::Clip { min: low, max: high } => min(max(x, low.into()), high.into()),
+        UnaryOp::Clip {
+            min: low,
+            max: high,
+        } => min(max(x, low.into()), high.into()),
         UnaryOp::Tan => x.tan(),
         UnaryOp::Asin => x.asin(),
         UnaryOp::Acos => x.acos(),
@@ -141,7 +148,11 @@ fn power(base: i128, exponent: i128) -> Result<i128> {
     if exponent < 0 && base.abs() != 1 {
         return binary_int(BinaryOp::Div, 1, base);
     }
-    Ok((0..u128::BITS - magnitude.leading_zeros()).rev().fold(1i128, |result, bit| {
-        result.wrapping_mul(result).wrapping_mul(if magnitude >> bit & 1 == 1 { base } else { 1 })
-    }))
+    Ok((0..u128::BITS - magnitude.leading_zeros())
+        .rev()
+        .fold(1i128, |result, bit| {
+            result
+                .wrapping_mul(result)
+                .wrapping_mul(if magnitude >> bit & 1 == 1 { base } else { 1 })
+        }))
 }

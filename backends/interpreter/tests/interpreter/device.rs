@@ -11,7 +11,10 @@ use tindra_ir::{Builder, DType, Dim, Tensor, TensorType};
 #[test]
 fn weights_count_once_though_sizes_are_symbolic() -> Result<()> {
     let mut builder = Builder::new();
-    let x = builder.input("x", TensorType::new(DType::F32, [Dim::symbol("batch"), 10.into()]))?;
+    let x = builder.input(
+        "x",
+        TensorType::new(DType::F32, [Dim::symbol("batch"), 10.into()]),
+    )?;
     let weights = builder.constant(Tensor::zeros(DType::F32, &[10, 100])?)?;
     let product = builder.matmul(x, weights)?;
     let y = builder.unary(UnaryOp::Relu, product)?;

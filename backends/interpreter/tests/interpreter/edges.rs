@@ -10,7 +10,8 @@ fn pooling_a_region_of_an_empty_image_does_not_walk_its_other_axis() -> Result<(
     let region = Tensor::from_vec(&[1, 4], vec![0.0f32, 0.0, 1e15, 0.0])?;
     let operands = [image, region, Tensor::vector(vec![0i64])].map(Into::into);
     let op = Op::RoiPool(RoiPool::new(RoiMode::Max, [1, 1], 1.0));
-    let results = tindra_interpreter::evaluate(&op, &operands, &Bindings::new(), 1024, &Run::default())?;
+    let results =
+        tindra_interpreter::evaluate(&op, &operands, &Bindings::new(), 1024, &Run::default())?;
     assert_eq!(results[0].tensor()?.as_slice::<f32>()?, [0.0]);
     Ok(())
 }

@@ -1,9 +1,12 @@
-//! A worker's backend. Compiling here only writes the graph as ONNX; the worker does the rest as it loads.
+//! A worker's backend. Compiling here only writes the graph as ONNX; the worker does the rest as it
+//! loads.
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use tindra_backend::{Backend, CompileOptions, Error, Memory, PlannedBuffer, Program, Result, Run, Runner, Step};
+use tindra_backend::{
+    Backend, CompileOptions, Error, Memory, PlannedBuffer, Program, Result, Run, Runner, Step,
+};
 use tindra_ir::{Bindings, Builder, Constant, Graph, NodeId, Op, Tensor, Value};
 use tindra_onnx::ExportOptions;
 
@@ -21,7 +24,11 @@ pub struct RemoteBackend {
 
 impl RemoteBackend {
     pub fn new(link: Arc<Link>) -> Self {
-        Self { name: format!("remote-{}", link.device.backend), link, probes: Probes::default() }
+        Self {
+            name: format!("remote-{}", link.device.backend),
+            link,
+            probes: Probes::default(),
+        }
     }
 }
 
@@ -36,7 +43,12 @@ impl Backend for RemoteBackend {
 
     fn compile(&self, graph: Graph, options: &CompileOptions<'_>) -> Result<Arc<dyn Program>> {
         let (model, link) = (Model::export(&graph, options)?, self.link.clone());
-        Ok(Arc::new(RemoteProgram { model, sizes: options.sizes().clone(), link, steps: OnceLock::new() }))
+        Ok(Arc::new(RemoteProgram {
+            model,
+            sizes: options.sizes().clone(),
+            link,
+            steps: OnceLock::new(),
+        }))
     }
 
     fn estimate_memory(&self, graph: &Graph, options: &CompileOptions<'_>) -> Result<Memory> {
@@ -44,7 +56,9 @@ impl Backend for RemoteBackend {
     }
 
     fn cost_factors(&self, graph: &Graph, node: NodeId) -> (f64, f64) {
-        self.probes.ask(&self.link, graph, node).unwrap_or((1.0, 1.0))
+        self.probes
+            .ask(&self.link, graph, node)
+            .unwrap_or((1.0, 1.0))
     }
 
     fn wants_fixed_shapes(&self) -> bool {
@@ -63,13 +77,25 @@ pub struct Model {
 impl Model {
     pub fn export(graph: &Graph, options: &CompileOptions<'_>) -> Result<Self> {
         for node in graph.nodes() {
-            check_travels(graph.op(node)).map_err(|reason| Error::Unsupported(reason).at(graph.describe(node)))?;
+            check_travels(graph.op(node))
+                .map_err(|reason| Error::Unsupported(reason).at(graph.describe(node)))?;
         }
-        let padded = graph.outputs().is_empty().then(|| with_an_output(graph)).transpose()?;
+        let padded = graph
+            .outputs()
+            .is_empty()
+            .then(|| with_an_output(graph))
+            .transpose()?;
         let export = tindra_onnx::export(padded.as_ref().unwrap_or(graph), &ExportOptions::new());
-        let export = export.map_err(|error| Error::Unsupported(format!("it cannot be sent to a worker: {error}")))?;
+        let export = export.map_err(|error| {
+            Error::Unsupported(format!("it cannot be sent to a worker: {error}"))
+        })?;
         let (as_written, largest_tensor) = (!options.optimize(), options.largest_tensor());
-        Ok(Self { onnx: Tensor::vector(export.protobuf()), weights: export.into_weights(), as_written, largest_tensor })
+        Ok(Self {
+            onnx: Tensor::vector(export.protobuf()),
+            weights: export.into_weights(),
+            as_written,
+            largest_tensor,
+        })
     }
 
     fn pack(&self, sizes: &Bindings, with_weights: bool) -> (Option<proto::Model>, Packer) {
@@ -83,7 +109,10 @@ impl Model {
             onnx,
             onnx_size: self.onnx.len() as u64,
             weights: self.weights.iter().map(weight).collect(),
-            sizes: sizes.iter().filter_map(|(symbol, size)| Some((symbol.name()?.to_owned(), size as u64))).collect(),
+            sizes: sizes
+                .iter()
+                .filter_map(|(symbol, size)| Some((symbol.name()?.to_owned(), size as u64)))
+                .collect(),
             as_written: self.as_written,
             largest_tensor: Some(self.largest_tensor as u64),
         };
@@ -91,16 +120,35 @@ impl Model {
     }
 
     /// `question` is sent with this model in it.
-    pub fn examine(&self, link: &Link, sizes: &Bindings, question: proto::Examine) -> Result<proto::Examined> {
+    pub fn examine(
+        &self,
+        link: &Link,
+        sizes: &Bindings,
+        question: proto::Examine,
+    ) -> Result<proto::Examined> {
         let ((model, packer), connection) = (self.pack(sizes, false), link.connection());
-        match connection.ask(request::Kind::Examine(proto::Examine { model, ..question }), packer)?.kind {
+        match connection
+            .ask(
+                request::Kind::Examine(proto::Examine { model, ..question }),
+                packer,
+            )?
+            .kind
+        {
             reply::Kind::Examined(examined) => Ok(examined),
             _ => Err(connection.unexpected()),
         }
     }
 
     fn measure(&self, link: &Link, sizes: &Bindings, list_buffers: bool) -> Result<Memory> {
-        let examined = self.examine(link, sizes, proto::Examine { model: None, measure: true, list_buffers })?;
+        let examined = self.examine(
+            link,
+            sizes,
+            proto::Examine {
+                model: None,
+                measure: true,
+                list_buffers,
+            },
+        )?;
         let buffer = |buffer: &proto::Buffer| {
             let steps = size(buffer.first_step)..=size(buffer.last_step);
             PlannedBuffer::new(&buffer.label, size(buffer.start)..size(buffer.end), steps)
@@ -110,13 +158,19 @@ impl Model {
     }
 }
 
-/// Refuses an operator that is, or has nested in it, code of this process. A user's operator would travel as its name
-/// alone, and the worker may have one of its own by that name.
+/// Refuses an operator that is, or has nested in it, code of this process. A user's operator would
+/// travel as its name alone, and the worker may have one of its own by that name.
 pub fn check_travels(op: &Op) -> Result<(), String> {
     if matches!(op, Op::Custom(_) | Op::Probe(_)) {
-        return Err(format!("the code of {:?} is in this process, and cannot be sent to a worker", op.name()));
+        return Err(format!(
+            "the code of {:?} is in this process, and cannot be sent to a worker",
+            op.name()
+        ));
     }
-    op.bodies().into_iter().try_for_each(|body| body.nodes().try_for_each(|node| check_travels(body.op(node))))
+    op.bodies().into_iter().try_for_each(|body| {
+        body.nodes()
+            .try_for_each(|node| check_travels(body.op(node)))
+    })
 }
 
 /// An ONNX model must have an output, but a partition of nodes that nobody reads has none.
@@ -126,9 +180,19 @@ fn with_an_output(graph: &Graph) -> Result<Graph> {
         copies.insert(input, builder.input(port.name(), port.ty().clone())?);
     }
     for node in graph.nodes() {
-        let operands: Vec<_> = graph.operands(node).iter().map(|operand| copies[operand]).collect();
+        let operands: Vec<_> = graph
+            .operands(node)
+            .iter()
+            .map(|operand| copies[operand])
+            .collect();
         let copy = builder.copy_node(graph, node, &operands)?;
-        copies.extend(graph.results(node).iter().copied().zip(builder.graph().results(copy).iter().copied()));
+        copies.extend(
+            graph
+                .results(node)
+                .iter()
+                .copied()
+                .zip(builder.graph().results(copy).iter().copied()),
+        );
     }
     let nothing = builder.ints(&[])?;
     builder.output("nothing", nothing)?;
@@ -146,14 +210,23 @@ pub struct RemoteProgram {
 
 impl RemoteProgram {
     pub fn load(&self, connection: &Arc<Connection>) -> Result<Handle> {
-        let ((model, packer), list_steps) = (self.model.pack(&self.sizes, true), self.steps.get().is_none());
-        let answer = connection.ask(request::Kind::Load(proto::Load { model, list_steps }), packer)?;
-        let reply::Kind::Loaded(loaded) = answer.kind else { return Err(connection.unexpected()) };
+        let ((model, packer), list_steps) = (
+            self.model.pack(&self.sizes, true),
+            self.steps.get().is_none(),
+        );
+        let answer = connection.ask(
+            request::Kind::Load(proto::Load { model, list_steps }),
+            packer,
+        )?;
+        let reply::Kind::Loaded(loaded) = answer.kind else {
+            return Err(connection.unexpected());
+        };
         let step = |step: &proto::Step| {
             let plain = Step::new(&step.operator, &step.label);
             plain.with_fallback(step.is_fallback)
         };
-        self.steps.get_or_init(|| loaded.steps.iter().map(step).collect());
+        self.steps
+            .get_or_init(|| loaded.steps.iter().map(step).collect());
         Ok(Handle::new(connection, loaded.program, loaded.bytes))
     }
 }
@@ -177,6 +250,8 @@ struct NotHere;
 
 impl Runner for NotHere {
     fn run(&mut self, _: &[Value], _: &mut [Value], _: &Run<'_>) -> Result<()> {
-        Err(Error::Unsupported("a program for a worker runs only on a remote device".into()))
+        Err(Error::Unsupported(
+            "a program for a worker runs only on a remote device".into(),
+        ))
     }
 }

@@ -1,4 +1,5 @@
-//! The requests that wait for a reply. Each ends exactly once: whoever takes it out of the table ends it.
+//! The requests that wait for a reply. Each ends exactly once: whoever takes it out of the table
+//! ends it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,7 +22,10 @@ pub struct Calls<T> {
 
 impl<T> Calls<T> {
     pub fn new(outbox: Arc<Outbox<Request>>) -> Self {
-        Self { outbox, open: Mutex::new(Ok(HashMap::new())) }
+        Self {
+            outbox,
+            open: Mutex::new(Ok(HashMap::new())),
+        }
     }
 
     /// An error if the connection is lost.
@@ -33,7 +37,9 @@ impl<T> Calls<T> {
     pub fn send(&self, id: u64, rank: Rank, letter: Result<Letter<Request>>, then: Callback<T>) {
         let mut open = lock(&self.open);
         let error = match (&mut *open, letter) {
-            (Ok(open), Ok(letter)) => return drop(open.insert(id, (self.outbox.post(rank, letter), then))),
+            (Ok(open), Ok(letter)) => {
+                return drop(open.insert(id, (self.outbox.post(rank, letter), then)));
+            }
             (Err(error), _) => error.clone(),
             (_, Err(error)) => error,
         };
@@ -43,25 +49,44 @@ impl<T> Calls<T> {
 
     /// Sends a short request ahead of the others, and expects no reply.
     pub fn post_control(&self, id: u64, kind: request::Kind) {
-        self.outbox.post(Rank::Control, Letter::new(id, Request { id, kind: Some(kind) }, Packer::default()));
+        self.outbox.post(
+            Rank::Control,
+            Letter::new(
+                id,
+                Request {
+                    id,
+                    kind: Some(kind),
+                },
+                Packer::default(),
+            ),
+        );
     }
 
     /// Has the call end soon, if it is open: now, unless the worker has heard of it.
     pub fn cancel(&self, id: u64) {
         let mut guard = lock(&self.open);
         let Ok(open) = &mut *guard else { return };
-        let Some(unsent) = open.get(&id).map(|&(place, _)| self.outbox.withdraw(place)) else { return };
+        let Some(unsent) = open.get(&id).map(|&(place, _)| self.outbox.withdraw(place)) else {
+            return;
+        };
         if unsent.is_none_or(|letter| letter.is_begun()) {
             return self.post_control(id, request::Kind::Cancel(Empty {}));
         }
         let call = open.remove(&id);
         drop(guard);
-        call.into_iter().for_each(|(_, then)| then(Err(Error::Stopped)));
+        call.into_iter()
+            .for_each(|(_, then)| then(Err(Error::Stopped)));
     }
 
     /// Ends the call, if it is open.
     pub fn end(&self, id: u64, answer: impl FnOnce() -> Result<T>) {
-        let Some((place, then)) = lock(&self.open).as_mut().ok().and_then(|open| open.remove(&id)) else { return };
+        let Some((place, then)) = lock(&self.open)
+            .as_mut()
+            .ok()
+            .and_then(|open| open.remove(&id))
+        else {
+            return;
+        };
         let answer = answer();
         if answer.is_err() {
             // An upload may be refused before it has all been sent.
@@ -74,6 +99,8 @@ impl<T> Calls<T> {
     pub fn lose(&self, error: &Error) {
         let open = std::mem::replace(&mut *lock(&self.open), Err(error.clone()));
         self.outbox.abandon();
-        open.into_iter().flatten().for_each(|(_, (_, then))| then(Err(error.clone())));
+        open.into_iter()
+            .flatten()
+            .for_each(|(_, (_, then))| then(Err(error.clone())));
     }
 }

@@ -15,7 +15,9 @@ use super::calls::Calls;
 use crate::connector::Dialer;
 use crate::error::root_cause;
 use crate::wire::proto::{self, Reply, Request, reply, request, value};
-use crate::wire::{LARGEST_REQUEST, Letter, Manifest, Outbox, Packer, Parcel, Rank, Unpacker, size};
+use crate::wire::{
+    LARGEST_REQUEST, Letter, Manifest, Outbox, Packer, Parcel, Rank, Unpacker, size,
+};
 
 pub struct Connection {
     pub address: String,
@@ -27,27 +29,48 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Also gives the worker's devices, and the replies, which the caller must [receive](Self::receive).
+    /// Also gives the worker's devices, and the replies, which the caller must
+    /// [receive](Self::receive).
     pub async fn open(
         dialer: &Dialer,
         device: usize,
     ) -> Result<(Arc<Self>, Vec<proto::Device>, Streaming<Reply>), String> {
         let (outbox, outgoing) = Outbox::open();
-        let open = Request { id: 0, kind: Some(request::Kind::Open(proto::Open { device: device as u32 })) };
+        let open = Request {
+            id: 0,
+            kind: Some(request::Kind::Open(proto::Open {
+                device: device as u32,
+            })),
+        };
         outbox.post(Rank::Control, Letter::new(0, open, Packer::default()));
         let greeting = async {
             let mut worker = dialer.dial().await?;
-            let mut replies = dialer.in_time(worker.session(dialer.request(outgoing))).await?.into_inner();
-            match dialer.in_time(replies.message()).await?.and_then(|reply| reply.kind) {
+            let mut replies = dialer
+                .in_time(worker.session(dialer.request(outgoing)))
+                .await?
+                .into_inner();
+            match dialer
+                .in_time(replies.message())
+                .await?
+                .and_then(|reply| reply.kind)
+            {
                 Some(reply::Kind::Opened(opened)) => Ok((opened, replies)),
                 Some(reply::Kind::Failure(failure)) => Err(failure.message),
                 _ => Err("it does not follow the protocol".to_owned()),
             }
         };
-        let (proto::Opened { worker, key }, replies) = greeting.await.inspect_err(|_| outbox.abandon())?;
+        let (proto::Opened { worker, key }, replies) =
+            greeting.await.inspect_err(|_| outbox.abandon())?;
         let proto::Description { devices, peers } = worker.unwrap_or_default();
         let (address, calls) = (dialer.address.clone(), Calls::new(outbox));
-        let connection = Self { address, key, peers, calls, ids: 1.into(), bytes_held: 0.into() };
+        let connection = Self {
+            address,
+            key,
+            peers,
+            calls,
+            ids: 1.into(),
+            bytes_held: 0.into(),
+        };
         Ok((Arc::new(connection), devices, replies))
     }
 
@@ -73,17 +96,27 @@ impl Connection {
         packer: Packer,
         then: impl FnOnce(Result<Answer>) + Send + 'static,
     ) {
-        self.calls.send(id, rank, letter(id, kind, packer), Box::new(then));
+        self.calls
+            .send(id, rank, letter(id, kind, packer), Box::new(then));
     }
 
-    /// Sends a request about a model, and waits for the answer without holding a place to compute in.
+    /// Sends a request about a model, and waits for the answer without holding a place to compute
+    /// in.
     pub fn ask(&self, kind: request::Kind, packer: Packer) -> Result<Answer> {
-        let (id, fault, (send, receive)) = (self.next_id(), Arc::new(OnceLock::new()), mpsc::channel());
+        let (id, fault, (send, receive)) =
+            (self.next_id(), Arc::new(OnceLock::new()), mpsc::channel());
         let letter = letter(id, kind, packer).map(|letter| letter.reporting_to(fault.clone()));
-        self.calls.send(id, Rank::Background, letter, Box::new(move |answer| _ = send.send(answer)));
+        self.calls.send(
+            id,
+            Rank::Background,
+            letter,
+            Box::new(move |answer| _ = send.send(answer)),
+        );
         tindra_pool::step_aside();
         let answer = receive.recv().unwrap_or_else(|_| Err(self.unexpected()));
-        fault.get().map_or(answer, |fault| Err(fault.clone().into()))
+        fault
+            .get()
+            .map_or(answer, |fault| Err(fault.clone().into()))
     }
 
     /// Sends a request whose reply does not matter.
@@ -97,11 +130,18 @@ impl Connection {
     }
 
     /// Hands out replies until the session ends, and says why it did.
-    pub async fn receive(self: &Arc<Self>, mut replies: Streaming<Reply>, on_draining: impl Fn()) -> String {
+    pub async fn receive(
+        self: &Arc<Self>,
+        mut replies: Streaming<Reply>,
+        on_draining: impl Fn(),
+    ) -> String {
         let mut arriving = HashMap::new();
         loop {
             let (id, kind) = match replies.message().await {
-                Ok(Some(Reply { kind: Some(reply::Kind::Draining(_)), .. })) => {
+                Ok(Some(Reply {
+                    kind: Some(reply::Kind::Draining(_)),
+                    ..
+                })) => {
                     on_draining();
                     continue;
                 }
@@ -123,9 +163,13 @@ impl Connection {
                 proto::failure::Code::Unavailable => self.lost(&failure.message),
                 _ => failure.into(),
             }),
-            Some(kind) => {
-                Ok(Answer { kind, contents: Contents { connection: self.clone(), tensors: parcel.unpack() } })
-            }
+            Some(kind) => Ok(Answer {
+                kind,
+                contents: Contents {
+                    connection: self.clone(),
+                    tensors: parcel.unpack(),
+                },
+            }),
             None => Err(self.unexpected()),
         });
     }
@@ -140,15 +184,24 @@ impl Connection {
     }
 
     pub fn unexpected(&self) -> Error {
-        Error::Failed(format!("worker {} sent a reply that does not fit the request", self.address))
+        Error::Failed(format!(
+            "worker {} sent a reply that does not fit the request",
+            self.address
+        ))
     }
 }
 
-/// The worker would end the session for a message that is too long, which would fail other requests too.
+/// The worker would end the session for a message that is too long, which would fail other requests
+/// too.
 fn letter(id: u64, kind: request::Kind, packer: Packer) -> Result<Letter<Request>> {
-    let request = Request { id, kind: Some(kind) };
+    let request = Request {
+        id,
+        kind: Some(kind),
+    };
     if request.encoded_len() > LARGEST_REQUEST {
-        let problem = format!("the request has so many tensors that listing them takes over {LARGEST_REQUEST} bytes");
+        let problem = format!(
+            "the request has so many tensors that listing them takes over {LARGEST_REQUEST} bytes"
+        );
         return Err(tindra_ir::Error::TooLarge(problem).into());
     }
     Ok(Letter::new(id, request, packer))
@@ -157,11 +210,16 @@ fn letter(id: u64, kind: request::Kind, packer: Packer) -> Result<Letter<Request
 type Arrival = (Option<reply::Kind>, Parcel);
 
 /// Takes one message, and gives the reply that it completes.
-fn assemble(arriving: &mut HashMap<u64, Arrival>, id: u64, mut kind: Option<reply::Kind>) -> Result<Option<Arrival>> {
+fn assemble(
+    arriving: &mut HashMap<u64, Arrival>,
+    id: u64,
+    mut kind: Option<reply::Kind>,
+) -> Result<Option<Arrival>> {
     let begun = arriving.remove(&id);
     let arrival = match &mut kind {
         Some(reply::Kind::Chunk(chunk)) => {
-            let (kind, mut parcel) = begun.ok_or_else(|| Error::invalid("a chunk belongs to no reply"))?;
+            let (kind, mut parcel) =
+                begun.ok_or_else(|| Error::invalid("a chunk belongs to no reply"))?;
             parcel.fill(chunk)?;
             (kind, parcel)
         }
@@ -197,9 +255,11 @@ pub struct Contents {
 impl Contents {
     pub fn datum(&mut self, value: &proto::Value) -> Result<Datum> {
         Ok(match &value.kind {
-            Some(value::Kind::Kept(kept)) => {
-                Datum::Device(Resident::new(Handle::new(&self.connection, kept.handle, kept.bytes)))
-            }
+            Some(value::Kind::Kept(kept)) => Datum::Device(Resident::new(Handle::new(
+                &self.connection,
+                kept.handle,
+                kept.bytes,
+            ))),
             _ => Datum::Host(self.tensors.value(value)?),
         })
     }
@@ -207,17 +267,23 @@ impl Contents {
 
 impl Answer {
     fn datum(&mut self) -> Result<Datum> {
-        let reply::Kind::Value(value) = &self.kind else { return Err(self.contents.connection.unexpected()) };
+        let reply::Kind::Value(value) = &self.kind else {
+            return Err(self.contents.connection.unexpected());
+        };
         self.contents.datum(value)
     }
 
     pub fn into_value(mut self) -> Result<Value> {
-        let Datum::Host(value) = self.datum()? else { return Err(self.contents.connection.unexpected()) };
+        let Datum::Host(value) = self.datum()? else {
+            return Err(self.contents.connection.unexpected());
+        };
         Ok(value)
     }
 
     pub fn into_resident(mut self) -> Result<Resident> {
-        let Datum::Device(value) = self.datum()? else { return Err(self.contents.connection.unexpected()) };
+        let Datum::Device(value) = self.datum()? else {
+            return Err(self.contents.connection.unexpected());
+        };
         Ok(value)
     }
 }
@@ -232,7 +298,11 @@ pub struct Handle {
 impl Handle {
     pub fn new(connection: &Arc<Connection>, number: u64, bytes: u64) -> Self {
         connection.bytes_held.fetch_add(size(bytes), Relaxed);
-        Self { connection: connection.clone(), number, bytes: size(bytes) }
+        Self {
+            connection: connection.clone(),
+            number,
+            bytes: size(bytes),
+        }
     }
 }
 

@@ -40,7 +40,10 @@ impl Placed {
         let loaded = self.program.load(&self.link.connection()).map(Arc::new);
         let again = |error| match error {
             Error::Lost(_) => error,
-            _ => Error::Failed(format!("cannot load the program again on worker {}: {error}", self.link.address())),
+            _ => Error::Failed(format!(
+                "cannot load the program again on worker {}: {error}",
+                self.link.address()
+            )),
         };
         *lock(&self.handle) = loaded.clone().map_err(again);
         loaded.map(drop)
@@ -64,8 +67,9 @@ pub struct RemoteInstance(Mutex<Option<Arc<Placed>>>);
 impl RemoteInstance {
     pub fn load(link: &Arc<Link>, program: &Arc<dyn Program>) -> Result<Self> {
         let foreign = |_| Error::Failed("the program was not compiled for a worker".into());
-        let program: Arc<RemoteProgram> =
-            (program.clone() as Arc<dyn Any + Send + Sync>).downcast().map_err(foreign)?;
+        let program: Arc<RemoteProgram> = (program.clone() as Arc<dyn Any + Send + Sync>)
+            .downcast()
+            .map_err(foreign)?;
         let placed = link.place(Arc::as_ptr(&program).addr(), || Placed {
             program,
             link: link.clone(),
@@ -88,18 +92,27 @@ fn not_loaded() -> Error {
 
 impl Instance for RemoteInstance {
     fn run(&self, mut job: Job) {
-        let program = self.placed().and_then(|placed| placed.handle().inspect_err(|_| placed.retry_loading()));
-        let (program, (request, packer)) = match program.and_then(|program| Ok((pack(&program, &mut job)?, program))) {
-            Ok((packed, program)) => (program, packed),
-            Err(error) => return job.finish(Err(error)),
-        };
+        let program = self
+            .placed()
+            .and_then(|placed| placed.handle().inspect_err(|_| placed.retry_loading()));
+        let (program, (request, packer)) =
+            match program.and_then(|program| Ok((pack(&program, &mut job)?, program))) {
+                Ok((packed, program)) => (program, packed),
+                Err(error) => return job.finish(Err(error)),
+            };
         let (connection, stop) = (program.connection.clone(), Arc::new(Stop::default()));
         let (id, hooked) = (connection.next_id(), stop.clone());
         job.on_stop(move || hooked.set());
         if job.is_stopped() {
             return job.finish(Err(Error::Stopped));
         }
-        connection.call(id, Rank::Priority(job.priority()), request, packer, move |answer| conclude(job, answer));
+        connection.call(
+            id,
+            Rank::Priority(job.priority()),
+            request,
+            packer,
+            move |answer| conclude(job, answer),
+        );
         // Only now is there a call to cancel.
         stop.on_set(Box::new(move || connection.cancel(id)));
     }
@@ -129,20 +142,32 @@ fn pack(program: &Handle, job: &mut Job) -> Result<(request::Kind, Packer)> {
             }
         }
     };
-    let time_left = |deadline: Instant| deadline.saturating_duration_since(Instant::now()).as_micros() + 1;
+    let time_left = |deadline: Instant| {
+        deadline
+            .saturating_duration_since(Instant::now())
+            .as_micros()
+            + 1
+    };
     let run = proto::Run {
         program: program.number,
-        inputs: job.operands().inputs.iter().map(input).collect::<Result<_>>()?,
+        inputs: job
+            .operands()
+            .inputs
+            .iter()
+            .map(input)
+            .collect::<Result<_>>()?,
         keep: job.operands().stays.clone(),
         priority: job.priority(),
-        timeout_micros: job.deadline().and_then(|deadline| time_left(deadline).try_into().ok()),
+        timeout_micros: job
+            .deadline()
+            .and_then(|deadline| time_left(deadline).try_into().ok()),
         memory_limit: (job.memory_limit() < usize::MAX).then_some(job.memory_limit() as u64),
     };
     Ok((request::Kind::Run(run), packer))
 }
 
-/// A success ends on the host's threads, where a caller that is blocked on it needs only the one wake-up. A failure
-/// does not wait for those.
+/// A success ends on the host's threads, where a caller that is blocked on it needs only the one
+/// wake-up. A failure does not wait for those.
 fn conclude(mut job: Job, answer: Result<Answer>) {
     job.operands().inputs.fill(Datum::default());
     match answer.and_then(|answer| unpack(answer, &mut job)) {

@@ -1,8 +1,9 @@
 //! A worker's device, as a host sees it.
 //!
-//! A `Link` is a thread that keeps one `Connection` to the worker alive. A connection is one session: requests go
-//! into its outbox from any thread, and the link's thread hands each reply to its callback. Whatever may run a caller's
-//! code is then moved off that thread, which must stay free to notice a lost worker.
+//! A `Link` is a thread that keeps one `Connection` to the worker alive. A connection is one
+//! session: requests go into its outbox from any thread, and the link's thread hands each reply to
+//! its callback. Whatever may run a caller's code is then moved off that thread, which must stay
+//! free to notice a lost worker.
 
 mod backend;
 mod calls;
@@ -32,9 +33,9 @@ use crate::worker::allows;
 
 /// One device of a worker, from [`Connector`](crate::Connector).
 ///
-/// When the worker dies or falls silent, whatever is in flight fails with its address, and the device
-/// [is lost](Device::is_lost). Once a worker answers there again, the programs are loaded anew and the device is back.
-/// Resident values do not survive that.
+/// When the worker dies or falls silent, whatever is in flight fails with its address, and the
+/// device [is lost](Device::is_lost). Once a worker answers there again, the programs are loaded
+/// anew and the device is back. Resident values do not survive that.
 pub struct RemoteDevice {
     name: String,
     link: Arc<Link>,
@@ -48,7 +49,11 @@ impl RemoteDevice {
             1 => link.address().to_owned(),
             _ => format!("{}/{}", link.address(), link.device.name),
         };
-        Ok(Self { name, backend: Arc::new(RemoteBackend::new(link.clone())), link })
+        Ok(Self {
+            name,
+            backend: Arc::new(RemoteBackend::new(link.clone())),
+            link,
+        })
     }
 
     /// How many devices its worker has.
@@ -59,20 +64,26 @@ impl RemoteDevice {
     /// Gives it another name.
     #[must_use]
     pub fn with_name(self, name: &str) -> Self {
-        Self { name: name.to_owned(), ..self }
+        Self {
+            name: name.to_owned(),
+            ..self
+        }
     }
 
-    /// Asks the worker for the bytes that all its clients hold on the device. [`Device::memory_in_use`] counts only
-    /// this client's.
+    /// Asks the worker for the bytes that all its clients hold on the device.
+    /// [`Device::memory_in_use`] counts only this client's.
     ///
     /// # Errors
     /// If the worker does not answer in time.
     pub fn memory_of_all_clients(&self) -> crate::Result<usize> {
-        self.link.describe().map(|device| size(device.memory_in_use))
+        self.link
+            .describe()
+            .map(|device| size(device.memory_in_use))
     }
 }
 
-/// Sends a request for a value. `source` is kept until the reply, so that its release cannot overtake the request.
+/// Sends a request for a value. `source` is kept until the reply, so that its release cannot
+/// overtake the request.
 fn copy<T: Send + 'static>(
     request: Result<(Arc<Connection>, request::Kind, Packer)>,
     source: Option<Resident>,
@@ -82,11 +93,17 @@ fn copy<T: Send + 'static>(
     match request {
         Err(error) => done.finish(Err(error)),
         Ok((connection, kind, packer)) => {
-            connection.call(connection.next_id(), Rank::Priority(0), kind, packer, move |answer| {
-                drop(source);
-                let copy = answer.and_then(read);
-                off_the_link(move || done.finish(copy));
-            });
+            connection.call(
+                connection.next_id(),
+                Rank::Priority(0),
+                kind,
+                packer,
+                move |answer| {
+                    drop(source);
+                    let copy = answer.and_then(read);
+                    off_the_link(move || done.finish(copy));
+                },
+            );
         }
     }
 }
@@ -102,10 +119,18 @@ impl Device for RemoteDevice {
 
     fn info(&self) -> DeviceInfo {
         let device = &self.link.device;
-        let info = DeviceInfo::default().with_keeps_values(true).with_can_stop(device.can_stop);
-        let info = device.memory.map(size).into_iter().fold(info, DeviceInfo::with_memory);
+        let info = DeviceInfo::default()
+            .with_keeps_values(true)
+            .with_can_stop(device.can_stop);
+        let info = device
+            .memory
+            .map(size)
+            .into_iter()
+            .fold(info, DeviceInfo::with_memory);
         match (device.operations_per_second, device.bytes_per_second) {
-            (operations, bytes) if operations > 0.0 && bytes > 0.0 => info.with_speed(operations, bytes),
+            (operations, bytes) if operations > 0.0 && bytes > 0.0 => {
+                info.with_speed(operations, bytes)
+            }
             _ => info,
         }
     }
@@ -124,17 +149,38 @@ impl Device for RemoteDevice {
 
     fn upload(&self, value: Value, done: Done<Resident>) {
         let mut packer = Packer::default();
-        let request = packer.value(&value).map(|value| (self.link.connection(), request::Kind::Put(value), packer));
-        copy(request.map_err(Into::into), None, done, Answer::into_resident);
+        let request = packer
+            .value(&value)
+            .map(|value| (self.link.connection(), request::Kind::Put(value), packer));
+        copy(
+            request.map_err(Into::into),
+            None,
+            done,
+            Answer::into_resident,
+        );
     }
 
     fn download(&self, value: &Resident, done: Done<Value>) {
-        let get = |kept: &Handle| (kept.connection.clone(), request::Kind::Get(kept.number), Packer::default());
-        copy(value.record().map(get), Some(value.clone()), done, Answer::into_value);
+        let get = |kept: &Handle| {
+            (
+                kept.connection.clone(),
+                request::Kind::Get(kept.number),
+                Packer::default(),
+            )
+        };
+        copy(
+            value.record().map(get),
+            Some(value.clone()),
+            done,
+            Answer::into_value,
+        );
     }
 
     fn reaches(&self, peer: &dyn Device) -> bool {
-        let Some(address) = (peer as &dyn Any).downcast_ref::<Self>().map(|peer| peer.link.address()) else {
+        let Some(address) = (peer as &dyn Any)
+            .downcast_ref::<Self>()
+            .map(|peer| peer.link.address())
+        else {
             return false;
         };
         address == self.link.address() || allows(&self.link.connection().peers, address)
@@ -144,16 +190,35 @@ impl Device for RemoteDevice {
         let pull = |kept: &Handle| {
             let from = &kept.connection;
             from.check()?;
-            let address = if from.address == self.link.address() { String::new() } else { from.address.clone() };
-            let source = Some(proto::Source { key: from.key.clone(), handle: kept.number });
-            Ok((self.link.connection(), request::Kind::Pull(proto::Pull { address, source }), Packer::default()))
+            let address = if from.address == self.link.address() {
+                String::new()
+            } else {
+                from.address.clone()
+            };
+            let source = Some(proto::Source {
+                key: from.key.clone(),
+                handle: kept.number,
+            });
+            Ok((
+                self.link.connection(),
+                request::Kind::Pull(proto::Pull { address, source }),
+                Packer::default(),
+            ))
         };
-        copy(value.record().and_then(pull), Some(value.clone()), done, Answer::into_resident);
+        copy(
+            value.record().and_then(pull),
+            Some(value.clone()),
+            done,
+            Answer::into_resident,
+        );
     }
 }
 
 impl fmt::Debug for RemoteDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RemoteDevice").field("name", &self.name).field("is_lost", &self.is_lost()).finish()
+        f.debug_struct("RemoteDevice")
+            .field("name", &self.name)
+            .field("is_lost", &self.is_lost())
+            .finish()
     }
 }

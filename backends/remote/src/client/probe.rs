@@ -1,4 +1,5 @@
-//! Asks a worker about one node, by sending it a graph of that node alone. Equal graphs are asked about once.
+//! Asks a worker about one node, by sending it a graph of that node alone. Equal graphs are asked
+//! about once.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -27,9 +28,13 @@ impl Probes {
             return UNDECIDED;
         }
         check_travels(graph.op(node))?;
-        let Ok(alone) = isolate(graph, node) else { return UNDECIDED };
-        // Without what is known of its operands, a node may be harder to write than it is in its graph.
-        let Ok(model) = Model::export(&alone, &CompileOptions::default().with_optimize(false)) else {
+        let Ok(alone) = isolate(graph, node) else {
+            return UNDECIDED;
+        };
+        // Without what is known of its operands, a node may be harder to write than it is in its
+        // graph.
+        let Ok(model) = Model::export(&alone, &CompileOptions::default().with_optimize(false))
+        else {
             return UNDECIDED;
         };
         let key = model.onnx.bytes();
@@ -53,7 +58,10 @@ impl Probes {
 /// The node without names, with its constants and sizes, and with an input for each other operand.
 fn isolate(graph: &Graph, node: NodeId) -> tindra_ir::Result<Graph> {
     let (mut builder, mut symbols, mut copies) = (Builder::new(), BTreeSet::new(), HashMap::new());
-    let mut note = |dims: &[Dim]| dims.iter().for_each(|dim| dim.visit_symbols(&mut |s| _ = symbols.insert(s.clone())));
+    let mut note = |dims: &[Dim]| {
+        dims.iter()
+            .for_each(|dim| dim.visit_symbols(&mut |s| _ = symbols.insert(s.clone())))
+    };
     if let Op::Dims(dims) = graph.op(node) {
         note(dims.elements());
     }
@@ -69,17 +77,37 @@ fn isolate(graph: &Graph, node: NodeId) -> tindra_ir::Result<Graph> {
             }
             _ => {
                 note(graph.fact(operand).shape().unwrap_or_default());
-                builder.input(&format!("x{}", copies.len()), graph.fact(operand).ty().clone())?
+                builder.input(
+                    &format!("x{}", copies.len()),
+                    graph.fact(operand).ty().clone(),
+                )?
             }
         };
         copies.insert(operand, copy);
     }
-    for (index, name) in symbols.iter().filter_map(|symbol| symbol.name()).enumerate() {
-        builder.input(&format!("size{index}"), TensorType::new(DType::F32, [Dim::symbol(name)]))?;
+    for (index, name) in symbols
+        .iter()
+        .filter_map(|symbol| symbol.name())
+        .enumerate()
+    {
+        builder.input(
+            &format!("size{index}"),
+            TensorType::new(DType::F32, [Dim::symbol(name)]),
+        )?;
     }
-    let operands: Vec<_> = graph.operands(node).iter().map(|operand| copies[operand]).collect();
+    let operands: Vec<_> = graph
+        .operands(node)
+        .iter()
+        .map(|operand| copies[operand])
+        .collect();
     let copy = builder.node(graph.op(node).clone(), &operands)?;
-    for (index, result) in builder.graph().results(copy).to_vec().into_iter().enumerate() {
+    for (index, result) in builder
+        .graph()
+        .results(copy)
+        .to_vec()
+        .into_iter()
+        .enumerate()
+    {
         builder.output(&format!("y{index}"), result)?;
     }
     builder.finish()

@@ -28,13 +28,20 @@ fn send(calls: &Arc<Calls<()>>, stop: &Stop) -> mpsc::Receiver<Result<()>> {
     let (mut packer, (end, ends), hooked) = (Packer::default(), mpsc::channel(), calls.clone());
     packer.weight(&Constant::from(Tensor::scalar(1f32)));
     let letter = Letter::new(ID, Request { id: ID, kind: None }, packer);
-    calls.send(ID, Rank::Priority(0), Ok(letter), Box::new(move |answer| end.send(answer).unwrap()));
+    calls.send(
+        ID,
+        Rank::Priority(0),
+        Ok(letter),
+        Box::new(move |answer| end.send(answer).unwrap()),
+    );
     stop.on_set(Box::new(move || hooked.cancel(ID)));
     ends
 }
 
 fn take(outgoing: &mut Outgoing<Request>) -> Option<Sent> {
-    let Poll::Ready(request) = Pin::new(outgoing).poll_next(&mut Context::from_waker(Waker::noop())) else {
+    let Poll::Ready(request) =
+        Pin::new(outgoing).poll_next(&mut Context::from_waker(Waker::noop()))
+    else {
         return None;
     };
     Some(match request?.kind {
@@ -45,7 +52,12 @@ fn take(outgoing: &mut Outgoing<Request>) -> Option<Sent> {
 }
 
 /// A table of calls, its stream, and a stop that another thread sets.
-fn stopping() -> (Arc<Calls<()>>, Outgoing<Request>, Arc<Stop>, thread::JoinHandle<()>) {
+fn stopping() -> (
+    Arc<Calls<()>>,
+    Outgoing<Request>,
+    Arc<Stop>,
+    thread::JoinHandle<()>,
+) {
     let ((outbox, outgoing), stop) = (Outbox::open(), Arc::new(Stop::default()));
     let (calls, hooked) = (Arc::new(Calls::new(outbox)), stop.clone());
     (calls, outgoing, stop, thread::spawn(move || hooked.set()))
@@ -59,7 +71,11 @@ fn a_stopped_call_is_never_sent_or_is_cancelled_last() {
         let ends = send(&calls, &stop);
         stopper.join().unwrap();
         let (early, mut outgoing) = link.join().unwrap();
-        let sent: Vec<_> = early.into_iter().flatten().chain(std::iter::from_fn(|| take(&mut outgoing))).collect();
+        let sent: Vec<_> = early
+            .into_iter()
+            .flatten()
+            .chain(std::iter::from_fn(|| take(&mut outgoing)))
+            .collect();
         match (&sent[..], &ends.try_iter().collect::<Vec<_>>()[..]) {
             ([], [Err(Error::Stopped)])
             | ([Sent::Head, Sent::Cancel] | [Sent::Head, Sent::Chunk, Sent::Cancel], []) => {}
@@ -83,7 +99,10 @@ fn a_call_ends_once_among_its_reply_a_stop_and_a_loss() {
         });
         let ends = send(&calls, &stop);
         stopper.join().unwrap();
-        match (link.join().unwrap(), &ends.try_iter().collect::<Vec<_>>()[..]) {
+        match (
+            link.join().unwrap(),
+            &ends.try_iter().collect::<Vec<_>>()[..],
+        ) {
             (true, [Ok(())]) | (false, [Err(Error::Stopped | Error::Lost(_))]) => {}
             other => panic!("{other:?}"),
         }

@@ -13,7 +13,12 @@ impl Failure {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         let mut message = message.into();
         message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
-        Self { code: code.into(), message, needed: 0, limit: 0 }
+        Self {
+            code: code.into(),
+            message,
+            needed: 0,
+            limit: 0,
+        }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -27,12 +32,18 @@ impl From<Error> for Failure {
             Error::Unsupported(_) => (Code::Unsupported, 0, 0),
             Error::Ir(tindra_ir::Error::TooLarge(_)) => (Code::TooLarge, 0, 0),
             Error::Ir(_) => (Code::Invalid, 0, 0),
-            Error::OutOfMemory { needed, limit, .. } => (Code::OutOfMemory, needed as u64, limit as u64),
+            Error::OutOfMemory { needed, limit, .. } => {
+                (Code::OutOfMemory, needed as u64, limit as u64)
+            }
             Error::Stopped => (Code::Stopped, 0, 0),
             Error::Lost(_) => (Code::Unavailable, 0, 0),
             _ => (Code::Failed, 0, 0),
         };
-        Self { needed, limit, ..Self::new(code, error.to_string()) }
+        Self {
+            needed,
+            limit,
+            ..Self::new(code, error.to_string())
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! What both ends of a stream share.
 //!
-//! A message describes its tensors, and carries their bytes if they are few. The rest follows in chunks: a [`Packer`]
-//! sets it aside, an [`Outbox`] interleaves it with other messages by priority, and a [`Parcel`] collects it.
+//! A message describes its tensors, and carries their bytes if they are few. The rest follows in
+//! chunks: a [`Packer`] sets it aside, an [`Outbox`] interleaves it with other messages by
+//! priority, and a [`Parcel`] collects it.
 
 mod failure;
 mod outbox;
@@ -26,7 +27,8 @@ pub const LARGEST_REPLY: usize = 256 << 20;
 /// The bytes of tensors that travel inside a message.
 const MOST_INLINE: usize = 64 << 10;
 const CHUNK: usize = 256 << 10;
-/// The bytes that may be under way on a connection, which is also the most that an urgent message can be behind.
+/// The bytes that may be under way on a connection, which is also the most that an urgent message
+/// can be behind.
 pub const WINDOW: u32 = 4 << 20;
 /// Room for a chunk with its envelope.
 pub const LARGEST_FRAME: u32 = 2 * CHUNK as u32;
@@ -40,7 +42,10 @@ pub struct Keepalive {
 impl Keepalive {
     pub fn within(patience: Duration) -> Self {
         let patience = patience.clamp(Duration::from_millis(10), Duration::from_secs(86_400));
-        Self { interval: patience / 4, timeout: patience - patience / 4 }
+        Self {
+            interval: patience / 4,
+            timeout: patience - patience / 4,
+        }
     }
 }
 

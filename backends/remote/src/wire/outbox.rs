@@ -1,4 +1,5 @@
-//! The messages that wait for a stream. Any thread posts; the stream takes the most urgent, a chunk at a time.
+//! The messages that wait for a stream. Any thread posts; the stream takes the most urgent, a chunk
+//! at a time.
 
 use std::any::Any;
 use std::cmp::Reverse;
@@ -28,21 +29,36 @@ pub trait Frame {
 
 impl Frame for Request {
     fn chunk(id: u64, bytes: Bytes) -> Self {
-        Self { id, kind: Some(request::Kind::Chunk(bytes)) }
+        Self {
+            id,
+            kind: Some(request::Kind::Chunk(bytes)),
+        }
     }
 
     fn abort(id: u64) -> Self {
-        Self { id, kind: Some(request::Kind::Cancel(Empty {})) }
+        Self {
+            id,
+            kind: Some(request::Kind::Cancel(Empty {})),
+        }
     }
 }
 
 impl Frame for Reply {
     fn chunk(id: u64, bytes: Bytes) -> Self {
-        Self { id, kind: Some(reply::Kind::Chunk(bytes)) }
+        Self {
+            id,
+            kind: Some(reply::Kind::Chunk(bytes)),
+        }
     }
 
     fn abort(id: u64) -> Self {
-        Self { id, kind: Some(reply::Kind::Failure(Failure::new(Code::Failed, "a value could not be read"))) }
+        Self {
+            id,
+            kind: Some(reply::Kind::Failure(Failure::new(
+                Code::Failed,
+                "a value could not be read",
+            ))),
+        }
     }
 }
 
@@ -72,17 +88,30 @@ pub struct Letter<F> {
 
 impl<F> Letter<F> {
     pub fn new(id: u64, head: F, packer: Packer) -> Self {
-        Self { id, head: Some(head), later: packer.later, sent: 0, fault: None, _held: None }
+        Self {
+            id,
+            head: Some(head),
+            later: packer.later,
+            sent: 0,
+            fault: None,
+            _held: None,
+        }
     }
 
     /// Keeps something, such as a claim on memory, until the letter is gone.
     pub fn holding(self, held: impl Any + Send) -> Self {
-        Self { _held: Some(Box::new(held)), ..self }
+        Self {
+            _held: Some(Box::new(held)),
+            ..self
+        }
     }
 
     /// Where to say that a weight could not be read.
     pub fn reporting_to(self, fault: Arc<OnceLock<tindra_ir::Error>>) -> Self {
-        Self { fault: Some(fault), ..self }
+        Self {
+            fault: Some(fault),
+            ..self
+        }
     }
 
     pub fn is_begun(&self) -> bool {
@@ -100,13 +129,23 @@ impl<F> Letter<F> {
             self.sent = 0;
             self.later.pop_front();
         }
-        Some(Piece::Chunk { id: self.id, constant, range, fault: self.fault.clone() })
+        Some(Piece::Chunk {
+            id: self.id,
+            constant,
+            range,
+            fault: self.fault.clone(),
+        })
     }
 }
 
 enum Piece<F> {
     Head(F),
-    Chunk { id: u64, constant: Constant, range: Range<usize>, fault: Option<Arc<OnceLock<tindra_ir::Error>>> },
+    Chunk {
+        id: u64,
+        constant: Constant,
+        range: Range<usize>,
+        fault: Option<Arc<OnceLock<tindra_ir::Error>>>,
+    },
 }
 
 pub struct Outbox<F> {
@@ -127,9 +166,18 @@ struct State<F> {
 impl<F> Outbox<F> {
     /// An outbox, and the stream that empties it.
     pub fn open() -> (Arc<Self>, Outgoing<F>) {
-        let state =
-            State { letters: BTreeMap::new(), posted: 0, turns: 0, waker: None, is_closed: false, is_abandoned: false };
-        let outbox = Arc::new(Self { state: Mutex::new(state), changed: Notify::new() });
+        let state = State {
+            letters: BTreeMap::new(),
+            posted: 0,
+            turns: 0,
+            waker: None,
+            is_closed: false,
+            is_abandoned: false,
+        };
+        let outbox = Arc::new(Self {
+            state: Mutex::new(state),
+            changed: Notify::new(),
+        });
         (outbox.clone(), Outgoing(outbox))
     }
 
@@ -194,7 +242,11 @@ impl<F> State<F> {
         let first = *self.letters.first_key_value()?.0;
         self.turns += 1;
         let is_shared = self.turns.is_multiple_of(BACKGROUND_SHARE) && first.0.0 != Rank::Control;
-        let background = is_shared.then(|| self.letters.range(Place(Reverse(Rank::Background), 0)..).next());
+        let background = is_shared.then(|| {
+            self.letters
+                .range(Place(Reverse(Rank::Background), 0)..)
+                .next()
+        });
         Some(background.flatten().map_or(first, |(place, _)| *place))
     }
 }
@@ -209,11 +261,18 @@ impl<F: Frame> tokio_stream::Stream for Outgoing<F> {
         let mut state = lock(&self.0.state);
         let Some(place) = state.whose_turn() else {
             state.waker = Some(task.waker().clone());
-            return if state.is_closed { Poll::Ready(None) } else { Poll::Pending };
+            return if state.is_closed {
+                Poll::Ready(None)
+            } else {
+                Poll::Pending
+            };
         };
         let letter = state.letters.get_mut(&place).expect("it was just found");
         let piece = letter.next_piece();
-        let finished = letter.later.is_empty().then(|| state.letters.remove(&place));
+        let finished = letter
+            .later
+            .is_empty()
+            .then(|| state.letters.remove(&place));
         let has_backlog = !state.letters.is_empty();
         drop(state);
         // Nobody waits for a short queue to get shorter.
@@ -222,7 +281,12 @@ impl<F: Frame> tokio_stream::Stream for Outgoing<F> {
         }
         Poll::Ready(piece.map(|piece| match piece {
             Piece::Head(head) => head,
-            Piece::Chunk { id, constant, range, fault } => match packer::read(&constant, range) {
+            Piece::Chunk {
+                id,
+                constant,
+                range,
+                fault,
+            } => match packer::read(&constant, range) {
                 Ok(bytes) => F::chunk(id, bytes),
                 Err(error) => {
                     fault.inspect(|fault| _ = fault.set(error));
@@ -254,10 +318,11 @@ mod tests {
     }
 
     fn take(outgoing: &mut Outgoing<Request>, most: usize) -> Vec<u64> {
-        let next = || match Pin::new(&mut *outgoing).poll_next(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(request) => request.map(|request| request.id),
-            Poll::Pending => None,
-        };
+        let next =
+            || match Pin::new(&mut *outgoing).poll_next(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(request) => request.map(|request| request.id),
+                Poll::Pending => None,
+            };
         std::iter::from_fn(next).take(most).collect()
     }
 
@@ -280,7 +345,13 @@ mod tests {
             let (outbox, mut outgoing) = Outbox::open();
             post(&outbox, 0, Rank::Background, 5);
             (1..100).for_each(|id| post(&outbox, id, Rank::Priority(0), 0));
-            assert_eq!(take(&mut outgoing, 48).iter().filter(|&&id| id == 0).count(), 3);
+            assert_eq!(
+                take(&mut outgoing, 48)
+                    .iter()
+                    .filter(|&&id| id == 0)
+                    .count(),
+                3
+            );
         });
     }
 }

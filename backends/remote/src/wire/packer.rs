@@ -9,7 +9,8 @@ use tindra_ir::{Constant, DType, Error, Result, Tensor, Value};
 use super::MOST_INLINE;
 use super::proto::{self, ElementType, value::Kind};
 
-/// Describes the tensors of one message, in order, and sets aside those that must follow it in chunks.
+/// Describes the tensors of one message, in order, and sets aside those that must follow it in
+/// chunks.
 #[derive(Default)]
 pub struct Packer {
     inline: usize,
@@ -25,7 +26,11 @@ impl Packer {
                 tensors: tensors.iter().map(|tensor| self.tensor(tensor)).collect(),
             }),
             Value::None => Kind::Absent(proto::Empty {}),
-            _ => return Err(Error::Invalid("this kind of value cannot be sent to or from a worker".into())),
+            _ => {
+                return Err(Error::Invalid(
+                    "this kind of value cannot be sent to or from a worker".into(),
+                ));
+            }
         };
         Ok(proto::Value { kind: Some(kind) })
     }
@@ -36,12 +41,16 @@ impl Packer {
         }
         self.inline += tensor.bytes().len();
         let data = Bytes::from_owner(BytesOf(tensor.clone()));
-        proto::Tensor { data, ..proto::Tensor::outline(tensor.dtype(), tensor.shape()) }
+        proto::Tensor {
+            data,
+            ..proto::Tensor::outline(tensor.dtype(), tensor.shape())
+        }
     }
 
     /// Nothing is read until its turn comes.
     pub fn weight(&mut self, weight: &Constant) -> proto::Tensor {
-        self.later.extend((weight.byte_length() > 0).then(|| weight.clone()));
+        self.later
+            .extend((weight.byte_length() > 0).then(|| weight.clone()));
         proto::Tensor::outline(weight.dtype(), weight.shape())
     }
 }
@@ -50,13 +59,22 @@ impl proto::Tensor {
     /// A description without data.
     pub fn outline(dtype: DType, shape: &[usize]) -> Self {
         let shape = shape.iter().map(|&size| size as u64).collect();
-        Self { element_type: element_type(dtype), shape, data: Bytes::new() }
+        Self {
+            element_type: element_type(dtype),
+            shape,
+            data: Bytes::new(),
+        }
     }
 }
 
 impl proto::Value {
     pub fn kept(handle: u64, bytes: usize) -> Self {
-        Self { kind: Some(Kind::Kept(proto::Kept { handle, bytes: bytes as u64 })) }
+        Self {
+            kind: Some(Kind::Kept(proto::Kept {
+                handle,
+                bytes: bytes as u64,
+            })),
+        }
     }
 }
 
@@ -74,7 +92,9 @@ pub(super) fn read(constant: &Constant, range: Range<usize>) -> Result<Bytes> {
         return Ok(Bytes::from_owner(BytesOf(tensor.clone())).slice(range));
     }
     let mut bytes = vec![0; range.len()];
-    constant.read(range.start, &mut bytes).map(|()| bytes.into())
+    constant
+        .read(range.start, &mut bytes)
+        .map(|()| bytes.into())
 }
 
 macro_rules! element_types {
@@ -103,5 +123,9 @@ element_types! {
 
 #[test]
 fn every_element_type_has_a_number() {
-    assert!(DType::ALL.iter().all(|&each| dtype(element_type(each)) == Ok(each)));
+    assert!(
+        DType::ALL
+            .iter()
+            .all(|&each| dtype(element_type(each)) == Ok(each))
+    );
 }

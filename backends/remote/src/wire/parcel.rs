@@ -1,4 +1,5 @@
-//! Receiving values: what a message announces, the tensors as they fill, and the values that they make.
+//! Receiving values: what a message announces, the tensors as they fill, and the values that they
+//! make.
 
 use std::collections::VecDeque;
 
@@ -14,15 +15,24 @@ const HIGHEST_RANK: usize = 32;
 /// The type and shape of a tensor, and the bytes that it takes.
 pub fn layout(tensor: &proto::Tensor) -> Result<(DType, Vec<usize>, usize)> {
     if tensor.shape.len() > HIGHEST_RANK {
-        return Err(Error::TooLarge(format!("rank {} exceeds the highest, {HIGHEST_RANK}", tensor.shape.len())));
+        return Err(Error::TooLarge(format!(
+            "rank {} exceeds the highest, {HIGHEST_RANK}",
+            tensor.shape.len()
+        )));
     }
-    let (dtype, shape) = (dtype(tensor.element_type)?, tensor.shape.iter().copied().map(size).collect::<Vec<_>>());
+    let (dtype, shape) = (
+        dtype(tensor.element_type)?,
+        tensor.shape.iter().copied().map(size).collect::<Vec<_>>(),
+    );
     let bytes = dtype.bytes_for(&shape);
-    let bytes = bytes.ok_or_else(|| Error::TooLarge(format!("a tensor of type {dtype}{shape:?} is too large")))?;
+    let bytes = bytes.ok_or_else(|| {
+        Error::TooLarge(format!("a tensor of type {dtype}{shape:?} is too large"))
+    })?;
     Ok((dtype, shape, bytes))
 }
 
-/// The tensors that a message announces. They are checked and added up before any memory is taken for them.
+/// The tensors that a message announces. They are checked and added up before any memory is taken
+/// for them.
 #[derive(Default)]
 pub struct Manifest {
     entries: Vec<(DType, Vec<usize>, Bytes)>,
@@ -35,7 +45,10 @@ impl Manifest {
         for value in values {
             match &mut value.kind {
                 Some(Kind::Tensor(tensor)) => manifest.add(tensor)?,
-                Some(Kind::Sequence(list)) => list.tensors.iter_mut().try_for_each(|tensor| manifest.add(tensor))?,
+                Some(Kind::Sequence(list)) => list
+                    .tensors
+                    .iter_mut()
+                    .try_for_each(|tensor| manifest.add(tensor))?,
                 _ => {}
             }
         }
@@ -46,10 +59,13 @@ impl Manifest {
     pub fn add(&mut self, tensor: &mut proto::Tensor) -> Result<()> {
         let ((dtype, shape, needed), given) = (layout(tensor)?, tensor.data.len());
         if given != 0 && given != needed {
-            return Err(Error::Invalid(format!("{dtype}{shape:?} needs {needed} bytes, but {given} were given")));
+            return Err(Error::Invalid(format!(
+                "{dtype}{shape:?} needs {needed} bytes, but {given} were given"
+            )));
         }
         self.bytes = self.bytes.saturating_add(needed);
-        self.entries.push((dtype, shape, std::mem::take(&mut tensor.data)));
+        self.entries
+            .push((dtype, shape, std::mem::take(&mut tensor.data)));
         Ok(())
     }
 
@@ -68,7 +84,9 @@ impl Manifest {
                 true => Tensor::zeros(dtype, &shape)?,
                 false => Tensor::from_bytes(dtype, &shape, &data)?,
             };
-            parcel.missing.extend((data.len() < tensor.bytes().len()).then_some(parcel.tensors.len()));
+            parcel
+                .missing
+                .extend((data.len() < tensor.bytes().len()).then_some(parcel.tensors.len()));
             parcel.tensors.push(tensor);
         }
         Ok(parcel)
@@ -93,10 +111,15 @@ impl Parcel {
         let overflow = || Error::Invalid("a chunk goes beyond the end of its tensor".into());
         let tensor = &mut self.tensors[*self.missing.front().ok_or_else(overflow)?];
         let (is_bool, end) = (tensor.dtype() == DType::Bool, self.filled + chunk.len());
-        let target = tensor.bytes_mut()?.get_mut(self.filled..end).ok_or_else(overflow)?;
+        let target = tensor
+            .bytes_mut()?
+            .get_mut(self.filled..end)
+            .ok_or_else(overflow)?;
         target.copy_from_slice(chunk);
         if is_bool {
-            target.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+            target
+                .iter_mut()
+                .for_each(|byte| *byte = u8::from(*byte != 0));
         }
         self.filled = end;
         if end == tensor.bytes().len() {
@@ -120,16 +143,22 @@ impl Unpacker {
         match &value.kind {
             Some(Kind::Tensor(_)) => Ok(self.next().map_or(Value::None, Value::from)),
             Some(Kind::Sequence(list)) => {
-                let (dtype, tensors) = (dtype(list.element_type)?, self.take(list.tensors.len()).collect::<Vec<_>>());
+                let (dtype, tensors) = (
+                    dtype(list.element_type)?,
+                    self.take(list.tensors.len()).collect::<Vec<_>>(),
+                );
                 match tensors.iter().find(|tensor| tensor.dtype() != dtype) {
-                    Some(odd) => {
-                        Err(Error::Invalid(format!("a sequence of {dtype} holds a tensor of {}", odd.dtype())))
-                    }
+                    Some(odd) => Err(Error::Invalid(format!(
+                        "a sequence of {dtype} holds a tensor of {}",
+                        odd.dtype()
+                    ))),
                     None => Ok(Value::Sequence(dtype, tensors.into())),
                 }
             }
             Some(Kind::Absent(_)) => Ok(Value::None),
-            Some(Kind::Kept(_)) | None => Err(Error::Invalid("expected a tensor, a sequence or `absent`".into())),
+            Some(Kind::Kept(_)) | None => Err(Error::Invalid(
+                "expected a tensor, a sequence or `absent`".into(),
+            )),
         }
     }
 }

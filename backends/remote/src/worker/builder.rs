@@ -65,78 +65,130 @@ impl WorkerBuilder {
         self
     }
 
-    /// The most threads that compute at once, at least 1. By default, as many as the process may use.
+    /// The most threads that compute at once, at least 1. By default, as many as the process may
+    /// use.
     pub fn threads(self, threads: usize) -> Self {
-        Self { pool: self.pool.threads(threads.max(1)), ..self }
+        Self {
+            pool: self.pool.threads(threads.max(1)),
+            ..self
+        }
     }
 
-    /// How graphs are rewritten before compiling; `tindra::optimize` suits. The default folds no constants.
+    /// How graphs are rewritten before compiling; `tindra::optimize` suits. The default folds no
+    /// constants.
     pub fn rewrite(self, rewrite: impl Fn(Graph) -> Graph + Send + Sync + 'static) -> Self {
-        Self { rewrite: Box::new(rewrite), ..self }
+        Self {
+            rewrite: Box::new(rewrite),
+            ..self
+        }
     }
 
     /// Serves only over TLS, with this certificate chain and private key, both in PEM.
     pub fn tls(self, certificates: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
-        Self { identity: Some(Identity::from_pem(certificates, key)), ..self }
+        Self {
+            identity: Some(Identity::from_pem(certificates, key)),
+            ..self
+        }
     }
 
     /// Serves only those who give this secret, of at least 16 characters.
     pub fn token(self, token: &str) -> Self {
-        Self { token: Some(token.to_owned()), ..self }
+        Self {
+            token: Some(token.to_owned()),
+            ..self
+        }
     }
 
-    /// Lets clients have it fetch values from the worker at `HOST:PORT`, or at any port with `HOST:*`, which it reaches
-    /// by `connector`. The host must be spelled as clients spell it. It dials nobody else.
+    /// Lets clients have it fetch values from the worker at `HOST:PORT`, or at any port with
+    /// `HOST:*`, which it reaches by `connector`. The host must be spelled as clients spell it. It
+    /// dials nobody else.
     pub fn peer(mut self, address: &str, connector: &Connector) -> Self {
         self.peers.push((address.to_owned(), connector.clone()));
         self
     }
 
-    /// How long a client may be silent before what it holds is freed. The default is 30 s. An idle client answers
-    /// pings, and so is not silent.
+    /// How long a client may be silent before what it holds is freed. The default is 30 s. An idle
+    /// client answers pings, and so is not silent.
     pub fn patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
     }
 
     /// How long draining may take before the remaining requests are cut off. The default is 30 s.
     pub fn drain_limit(self, drain_limit: Duration) -> Self {
-        Self { drain_limit, ..self }
+        Self {
+            drain_limit,
+            ..self
+        }
     }
 
-    /// Whether SIGTERM and Ctrl-C drain it, and a second one stops it at once. They then no longer end the process.
+    /// Whether SIGTERM and Ctrl-C drain it, and a second one stops it at once. They then no longer
+    /// end the process.
     pub fn drain_on_signal(self, drains_on_signal: bool) -> Self {
-        Self { drains_on_signal, ..self }
+        Self {
+            drains_on_signal,
+            ..self
+        }
     }
 
-    /// Starts the devices and serves them at `HOST:PORT`. Any address but loopback needs both TLS and a token.
+    /// Starts the devices and serves them at `HOST:PORT`. Any address but loopback needs both TLS
+    /// and a token.
     ///
     /// # Errors
-    /// [`Error::Settings`] if there is no device, or a setting is malformed or unsafe. [`Error::Start`] if the address
-    /// cannot be had, or a device or thread does not start.
+    /// [`Error::Settings`] if there is no device, or a setting is malformed or unsafe.
+    /// [`Error::Start`] if the address cannot be had, or a device or thread does not start.
     pub fn listen(self, address: &str) -> Result<Worker> {
-        let failed =
-            |reason: &dyn fmt::Display| Error::Start { address: address.to_owned(), reason: reason.to_string() };
-        let addresses: Vec<SocketAddr> = address.to_socket_addrs().map_err(|error| failed(&error))?.collect();
+        let failed = |reason: &dyn fmt::Display| Error::Start {
+            address: address.to_owned(),
+            reason: reason.to_string(),
+        };
+        let addresses: Vec<SocketAddr> = address
+            .to_socket_addrs()
+            .map_err(|error| failed(&error))?
+            .collect();
         self.check(&addresses)?;
         let (server, peers) = (self.server()?, Peers::new(self.peers)?);
         let authorization = self.token.as_deref().map(authorization).transpose()?;
 
         let share = machine_memory() / self.devices.len();
-        let stations = self.devices.into_iter().map(|device| Station::start(device, share));
-        let stations = stations.collect::<Result<_, _>>().map_err(|error| failed(&error))?;
+        let stations = self
+            .devices
+            .into_iter()
+            .map(|device| Station::start(device, share));
+        let stations = stations
+            .collect::<Result<_, _>>()
+            .map_err(|error| failed(&error))?;
         // Memory bounds the runs, so the pool need never make one wait for a handle.
-        let pool = self.pool.handles(usize::MAX).build().map_err(|error| failed(&error))?;
+        let pool = self
+            .pool
+            .handles(usize::MAX)
+            .build()
+            .map_err(|error| failed(&error))?;
         let shared = Arc::new(Shared::new(stations, pool, self.rewrite, peers));
 
         let socket = TcpListener::bind(&addresses[..]).map_err(|error| failed(&error))?;
         let address = socket.local_addr().map_err(|error| failed(&error))?;
         let (drain_limit, drains_on_signal) = (self.drain_limit, self.drains_on_signal);
-        let listener = Listener { shared: shared.clone(), server, authorization, drain_limit, drains_on_signal };
+        let listener = Listener {
+            shared: shared.clone(),
+            server,
+            authorization,
+            drain_limit,
+            drains_on_signal,
+        };
         let (report, reported) = mpsc::channel();
         let thread = std::thread::Builder::new().name("tindra-listen".into());
-        let thread = thread.spawn(move || listener.serve(socket, &report)).map_err(|error| failed(&error))?;
-        let worker = Worker { address, shared, thread: Some(thread) };
-        reported.recv().map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
+        let thread = thread
+            .spawn(move || listener.serve(socket, &report))
+            .map_err(|error| failed(&error))?;
+        let worker = Worker {
+            address,
+            shared,
+            thread: Some(thread),
+        };
+        reported
+            .recv()
+            .map_err(|error| failed(&error))?
+            .map_err(|error| failed(&error))?;
         Ok(worker)
     }
 
@@ -144,10 +196,19 @@ impl WorkerBuilder {
         let is_guarded = self.identity.is_some() && self.token.is_some();
         let problem = if self.devices.is_empty() {
             "a worker needs at least one device".into()
-        } else if self.token.as_ref().is_some_and(|token| token.len() < SHORTEST_TOKEN) {
+        } else if self
+            .token
+            .as_ref()
+            .is_some_and(|token| token.len() < SHORTEST_TOKEN)
+        {
             format!("a token must have at least {SHORTEST_TOKEN} characters")
-        } else if let Some(open) = addresses.iter().find(|address| !address.ip().is_loopback() && !is_guarded) {
-            format!("other machines could reach {open}, so it needs both TLS and a token; or listen on 127.0.0.1")
+        } else if let Some(open) = addresses
+            .iter()
+            .find(|address| !address.ip().is_loopback() && !is_guarded)
+        {
+            format!(
+                "other machines could reach {open}, so it needs both TLS and a token; or listen on 127.0.0.1"
+            )
         } else {
             return Ok(());
         };
@@ -163,14 +224,29 @@ impl WorkerBuilder {
             .initial_connection_window_size(wire::WINDOW)
             .max_frame_size(wire::LARGEST_FRAME)
             .max_concurrent_streams(MOST_CALLS_PER_CONNECTION);
-        let Some(identity) = self.identity.clone() else { return Ok(server) };
-        let unusable = |error| Error::Settings(format!("cannot use the certificate and key: {}", root_cause(&error)));
-        server.tls_config(ServerTlsConfig::new().identity(identity).timeout(keepalive.timeout)).map_err(unusable)
+        let Some(identity) = self.identity.clone() else {
+            return Ok(server);
+        };
+        let unusable = |error| {
+            Error::Settings(format!(
+                "cannot use the certificate and key: {}",
+                root_cause(&error)
+            ))
+        };
+        server
+            .tls_config(
+                ServerTlsConfig::new()
+                    .identity(identity)
+                    .timeout(keepalive.timeout),
+            )
+            .map_err(unusable)
     }
 }
 
 impl fmt::Debug for WorkerBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("WorkerBuilder").field("tls", &self.identity.is_some()).finish_non_exhaustive()
+        f.debug_struct("WorkerBuilder")
+            .field("tls", &self.identity.is_some())
+            .finish_non_exhaustive()
     }
 }

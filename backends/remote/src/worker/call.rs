@@ -18,13 +18,28 @@ pub struct Answer {
 
 impl From<reply::Kind> for Answer {
     fn from(kind: reply::Kind) -> Self {
-        Self { kind, packer: Packer::default(), held: None }
+        Self {
+            kind,
+            packer: Packer::default(),
+            held: None,
+        }
     }
 }
 
 pub fn letter(id: u64, answer: Result<Answer, Failure>) -> Letter<Reply> {
-    let Answer { kind, packer, held } = answer.unwrap_or_else(|failure| reply::Kind::Failure(failure).into());
-    held.into_iter().fold(Letter::new(id, Reply { id, kind: Some(kind) }, packer), Letter::holding)
+    let Answer { kind, packer, held } =
+        answer.unwrap_or_else(|failure| reply::Kind::Failure(failure).into());
+    held.into_iter().fold(
+        Letter::new(
+            id,
+            Reply {
+                id,
+                kind: Some(kind),
+            },
+            packer,
+        ),
+        Letter::holding,
+    )
 }
 
 /// Dropping it unanswered, as a panic does, reports a failure.
@@ -39,7 +54,14 @@ pub struct Call {
 
 impl Call {
     pub fn new(session: Arc<Session>, id: u64, rank: Rank, stop: Arc<Stop>) -> Self {
-        Self { session, stop, arrived: Instant::now(), id, rank, is_answered: false }
+        Self {
+            session,
+            stop,
+            arrived: Instant::now(),
+            id,
+            rank,
+            is_answered: false,
+        }
     }
 
     pub fn answer(mut self, answer: Result<Answer, Failure>) {
@@ -48,15 +70,23 @@ impl Call {
 
     fn post(&mut self, answer: Result<Answer, Failure>) {
         self.is_answered = true;
-        let rank = if answer.is_ok() { self.rank } else { Rank::Control };
-        self.session.end_call(self.id, rank, letter(self.id, answer));
+        let rank = if answer.is_ok() {
+            self.rank
+        } else {
+            Rank::Control
+        };
+        self.session
+            .end_call(self.id, rank, letter(self.id, answer));
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
         if !self.is_answered {
-            self.post(Err(Failure::new(Code::Failed, "the worker failed while serving the request")));
+            self.post(Err(Failure::new(
+                Code::Failed,
+                "the worker failed while serving the request",
+            )));
         }
     }
 }

@@ -12,7 +12,10 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, used: AtomicUsize::new(0) })
+        Arc::new(Self {
+            limit,
+            used: AtomicUsize::new(0),
+        })
     }
 
     pub fn used(&self) -> usize {
@@ -21,7 +24,10 @@ impl Ledger {
 
     /// A charge of no bytes yet.
     pub fn open(self: &Arc<Self>) -> Charge {
-        Charge { ledger: self.clone(), bytes: 0 }
+        Charge {
+            ledger: self.clone(),
+            bytes: 0,
+        }
     }
 }
 
@@ -37,8 +43,12 @@ impl Charge {
     }
 
     pub fn resize(&mut self, bytes: usize) -> Result<()> {
-        let (limit, total) = (self.ledger.limit, |used: usize| (used - self.bytes).saturating_add(bytes));
-        let resized = self.ledger.used.fetch_update(Relaxed, Relaxed, |used| Some(total(used)).filter(|&n| n <= limit));
+        let (limit, total) = (self.ledger.limit, |used: usize| {
+            (used - self.bytes).saturating_add(bytes)
+        });
+        let resized = self.ledger.used.fetch_update(Relaxed, Relaxed, |used| {
+            Some(total(used)).filter(|&n| n <= limit)
+        });
         resized.map_err(|used| Error::out_of_memory(total(used), limit))?;
         self.bytes = bytes;
         Ok(())
@@ -48,7 +58,10 @@ impl Charge {
     pub fn split(&mut self, bytes: usize) -> Self {
         let bytes = bytes.min(self.bytes);
         self.bytes -= bytes;
-        Self { ledger: self.ledger.clone(), bytes }
+        Self {
+            ledger: self.ledger.clone(),
+            bytes,
+        }
     }
 }
 
@@ -58,14 +71,26 @@ impl Drop for Charge {
     }
 }
 
-/// What devices without a limit may take together: three quarters of the machine's or the container's memory, or of
-/// 16 GiB where the system does not tell.
+/// What devices without a limit may take together: three quarters of the machine's or the
+/// container's memory, or of 16 GiB where the system does not tell.
 pub fn machine_memory() -> usize {
     let read = |path: &str| std::fs::read_to_string(path).ok();
     let installed = read("/proc/meminfo")
-        .and_then(|text| text.split_once("MemTotal:")?.1.split_whitespace().next()?.parse::<u64>().ok())
+        .and_then(|text| {
+            text.split_once("MemTotal:")?
+                .1
+                .split_whitespace()
+                .next()?
+                .parse::<u64>()
+                .ok()
+        })
         .map_or(16 << 30, |kib| kib.saturating_mul(1024));
-    let containers = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let allowed = containers.into_iter().filter_map(|path| read(path)?.trim().parse().ok());
+    let containers = [
+        "/sys/fs/cgroup/memory.max",
+        "/sys/fs/cgroup/memory/memory.limit_in_bytes",
+    ];
+    let allowed = containers
+        .into_iter()
+        .filter_map(|path| read(path)?.trim().parse().ok());
     crate::wire::size(allowed.fold(installed, u64::min) / 4 * 3)
 }

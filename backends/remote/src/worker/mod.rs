@@ -1,7 +1,7 @@
 //! The worker: devices behind a socket.
 //!
-//! One thread does all the talking. It hands runs to a pool that every client shares, by priority, and loads to
-//! threads of their own. Whatever a client makes it hold is first charged to a ledger.
+//! One thread does all the talking. It hands runs to a pool that every client shares, by priority,
+//! and loads to threads of their own. Whatever a client makes it hold is first charged to a ledger.
 
 mod builder;
 mod call;
@@ -22,7 +22,8 @@ pub use builder::WorkerBuilder;
 pub(crate) use peers::allows;
 use server::{Phase, Shared};
 
-/// Serves devices to other processes. Dropping it cuts its clients off; [shutting it down](Self::shut_down) drains it.
+/// Serves devices to other processes. Dropping it cuts its clients off; [shutting it
+/// down](Self::shut_down) drains it.
 pub struct Worker {
     address: SocketAddr,
     shared: Arc<Shared>,
@@ -69,6 +70,8 @@ impl Drop for Worker {
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker").field("address", &self.address).finish_non_exhaustive()
+        f.debug_struct("Worker")
+            .field("address", &self.address)
+            .finish_non_exhaustive()
     }
 }

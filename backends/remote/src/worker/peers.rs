@@ -38,29 +38,60 @@ pub struct Peers {
 impl Peers {
     pub fn new(peers: Vec<(String, Connector)>) -> crate::Result<Self> {
         for (pattern, connector) in &peers {
-            connector.dialer(&pattern.strip_suffix(":*").map_or(pattern.clone(), |host| format!("{host}:0")))?;
+            connector.dialer(
+                &pattern
+                    .strip_suffix(":*")
+                    .map_or(pattern.clone(), |host| format!("{host}:0")),
+            )?;
         }
         let (patterns, connectors) = peers.into_iter().unzip();
-        Ok(Self { patterns, connectors, connections: Mutex::default() })
+        Ok(Self {
+            patterns,
+            connectors,
+            connections: Mutex::default(),
+        })
     }
 
-    async fn fetch(&self, session: &Session, address: &str, source: proto::Source) -> Result<Kept, Failure> {
-        let allowed = self.patterns.iter().position(|pattern| matches(pattern, address));
-        let allowed = allowed.ok_or_else(|| Failure::invalid(format!("the worker may not dial {address:?}")))?;
-        let dialer = self.connectors[allowed].dialer(address).map_err(|error| Failure::invalid(error.to_string()))?;
+    async fn fetch(
+        &self,
+        session: &Session,
+        address: &str,
+        source: proto::Source,
+    ) -> Result<Kept, Failure> {
+        let allowed = self
+            .patterns
+            .iter()
+            .position(|pattern| matches(pattern, address));
+        let allowed = allowed
+            .ok_or_else(|| Failure::invalid(format!("the worker may not dial {address:?}")))?;
+        let dialer = self.connectors[allowed]
+            .dialer(address)
+            .map_err(|error| Failure::invalid(error.to_string()))?;
         let lost = |reason: String| {
             lock(&self.connections).remove(address);
-            Failure::new(Code::Unavailable, format!("it cannot reach its peer, worker {address}: {reason}"))
+            Failure::new(
+                Code::Unavailable,
+                format!("it cannot reach its peer, worker {address}: {reason}"),
+            )
         };
         let known = lock(&self.connections).get(address).cloned();
         let mut peer = match known {
             Some(peer) => peer,
             None => self.remember(address, dialer.dial().await.map_err(lost)?),
         };
-        let mut replies = dialer.in_time(peer.fetch(dialer.request(source))).await.map_err(lost)?.into_inner();
+        let mut replies = dialer
+            .in_time(peer.fetch(dialer.request(source)))
+            .await
+            .map_err(lost)?
+            .into_inner();
         let cut_short = || lost("it did not send the value".into());
 
-        let mut value = match dialer.in_time(replies.message()).await.map_err(lost)?.and_then(|reply| reply.kind) {
+        let mut value = match dialer
+            .in_time(replies.message())
+            .await
+            .map_err(lost)?
+            .and_then(|reply| reply.kind)
+        {
             Some(reply::Kind::Value(value)) => value,
             Some(reply::Kind::Failure(failure)) => return Err(lost(failure.message)),
             _ => return Err(cut_short()),
@@ -69,14 +100,23 @@ impl Peers {
         let payment = session.pay(manifest.tensors(), manifest.bytes())?;
         let mut parcel = manifest.allocate()?;
         while !parcel.is_whole() {
-            match dialer.in_time(replies.message()).await.map_err(lost)?.and_then(|reply| reply.kind) {
+            match dialer
+                .in_time(replies.message())
+                .await
+                .map_err(lost)?
+                .and_then(|reply| reply.kind)
+            {
                 Some(reply::Kind::Chunk(chunk)) => parcel.fill(&chunk)?,
                 _ => return Err(cut_short()),
             }
         }
-        // Leaving before the end would reset the stream, and servers close connections that do so often.
+        // Leaving before the end would reset the stream, and servers close connections that do so
+        // often.
         _ = dialer.in_time(replies.message()).await;
-        Ok(Kept { value: parcel.unpack().value(&value)?, payment })
+        Ok(Kept {
+            value: parcel.unpack().value(&value)?,
+            payment,
+        })
     }
 
     fn remember(&self, address: &str, peer: WorkerClient<Channel>) -> WorkerClient<Channel> {
@@ -84,19 +124,29 @@ impl Peers {
         if connections.len() == MOST_CONNECTIONS {
             connections.clear();
         }
-        connections.entry(address.to_owned()).or_insert(peer).clone()
+        connections
+            .entry(address.to_owned())
+            .or_insert(peer)
+            .clone()
     }
 }
 
 fn find(shared: &Shared, source: &proto::Source) -> Result<Arc<Kept>, Failure> {
-    let session = Key::try_from(&source.key[..]).ok().and_then(|key| lock(&shared.sessions).get(&key)?.upgrade());
-    session.ok_or_else(|| Failure::invalid("no session has that key; it may have ended"))?.value(source.handle)
+    let session = Key::try_from(&source.key[..])
+        .ok()
+        .and_then(|key| lock(&shared.sessions).get(&key)?.upgrade());
+    session
+        .ok_or_else(|| Failure::invalid("no session has that key; it may have ended"))?
+        .value(source.handle)
 }
 
 /// The replies to another worker's `Fetch`.
 pub fn serve(shared: &Shared, source: &proto::Source) -> Outgoing<Reply> {
     let (outbox, outgoing) = Outbox::open();
-    outbox.post(Rank::Control, letter(0, find(shared, source).and_then(Kept::answer)));
+    outbox.post(
+        Rank::Control,
+        letter(0, find(shared, source).and_then(Kept::answer)),
+    );
     outbox.close();
     outgoing
 }
@@ -111,9 +161,13 @@ pub fn pull(call: Call, proto::Pull { address, source }: proto::Pull, waiting: P
                 return session.shared.peers.fetch(session, &address, source).await;
             }
             let value = find(&session.shared, &source)?.value.clone();
-            Ok(Kept { payment: session.pay(session::tensors(&value).len(), session::bytes(&value))?, value })
+            Ok(Kept {
+                payment: session.pay(session::tensors(&value).len(), session::bytes(&value))?,
+                value,
+            })
         };
-        let copy = tokio::select! { copy = copy => copy, _ = stopped => Err(Error::Stopped.into()) };
+        let copy =
+            tokio::select! { copy = copy => copy, _ = stopped => Err(Error::Stopped.into()) };
         let answer = copy.map(|kept| reply::Kind::Value(session.keep(kept)).into());
         drop(waiting);
         call.answer(answer);
@@ -123,8 +177,19 @@ pub fn pull(call: Call, proto::Pull { address, source }: proto::Pull, waiting: P
 #[test]
 fn a_pattern_allows_only_its_own_host() {
     let patterns = ["a.test:1".to_owned(), "b.test:*".to_owned()];
-    assert!(["a.test:1", "b.test:2"].iter().all(|address| allows(&patterns, address)));
-    for address in ["a.test:10", "a.test", "b.test.c.test:2", "b.test:2@c.test:3", "c.test/b.test:2", ""] {
+    assert!(
+        ["a.test:1", "b.test:2"]
+            .iter()
+            .all(|address| allows(&patterns, address))
+    );
+    for address in [
+        "a.test:10",
+        "a.test",
+        "b.test.c.test:2",
+        "b.test:2@c.test:3",
+        "c.test/b.test:2",
+        "",
+    ] {
         assert!(!allows(&patterns, address), "{address}");
     }
 }

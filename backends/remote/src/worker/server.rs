@@ -65,9 +65,22 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(stations: Vec<Arc<Station>>, pool: Pool, rewrite: Rewrite, peers: Peers) -> Self {
-        let (loads, seats) = (Semaphore::new(MOST_LOADS).into(), Semaphore::new(MOST_SESSIONS as usize).into());
+        let (loads, seats) = (
+            Semaphore::new(MOST_LOADS).into(),
+            Semaphore::new(MOST_SESSIONS as usize).into(),
+        );
         let (bookkeeping, phase) = (Ledger::new(BOOKKEEPING), watch::Sender::new(Phase::Serving));
-        Self { stations, pool, rewrite, peers, sessions: Mutex::default(), loads, seats, bookkeeping, phase }
+        Self {
+            stations,
+            pool,
+            rewrite,
+            peers,
+            sessions: Mutex::default(),
+            loads,
+            seats,
+            bookkeeping,
+            phase,
+        }
     }
 
     pub fn phase(&self) -> Phase {
@@ -79,19 +92,37 @@ impl Shared {
     }
 
     pub async fn reach(&self, wanted: Phase) {
-        _ = self.phase.subscribe().wait_for(|phase| *phase >= wanted).await;
+        _ = self
+            .phase
+            .subscribe()
+            .wait_for(|phase| *phase >= wanted)
+            .await;
     }
 
     pub fn describe(&self) -> proto::Description {
-        let devices = self.stations.iter().map(|station| station.describe()).collect();
-        proto::Description { devices, peers: self.peers.patterns.clone() }
+        let devices = self
+            .stations
+            .iter()
+            .map(|station| station.describe())
+            .collect();
+        proto::Description {
+            devices,
+            peers: self.peers.patterns.clone(),
+        }
     }
 
     /// Counts a kilobyte for each of so many requests, tensors or nodes, and `bytes` besides.
     pub fn record(&self, things: usize, bytes: usize) -> Result<Charge, Failure> {
         let mut charge = self.bookkeeping.open();
-        let full = |_| Failure::new(Code::TooLarge, "the worker holds too many requests, tensors and nodes");
-        charge.resize(things.saturating_mul(1024).saturating_add(bytes)).map_err(full)?;
+        let full = |_| {
+            Failure::new(
+                Code::TooLarge,
+                "the worker holds too many requests, tensors and nodes",
+            )
+        };
+        charge
+            .resize(things.saturating_mul(1024).saturating_add(bytes))
+            .map_err(full)?;
         Ok(charge)
     }
 }
@@ -112,11 +143,15 @@ impl worker_server::Worker for Service {
         Ok(Response::new(self.0.describe()))
     }
 
-    async fn session(&self, requests: tonic::Request<Streaming<Request>>) -> Result<Response<Replies>, Status> {
+    async fn session(
+        &self,
+        requests: tonic::Request<Streaming<Request>>,
+    ) -> Result<Response<Replies>, Status> {
         if self.0.phase() > Phase::Serving {
             return Err(Status::unavailable("it is shutting down"));
         }
-        let full = |_| Status::resource_exhausted(format!("it has {MOST_SESSIONS} sessions already"));
+        let full =
+            |_| Status::resource_exhausted(format!("it has {MOST_SESSIONS} sessions already"));
         let seat = self.0.seats.clone().try_acquire_owned().map_err(full)?;
         let ((outbox, outgoing), (end, mut ended)) = (Outbox::open(), oneshot::channel());
         let shared = self.0.clone();
@@ -132,8 +167,13 @@ impl worker_server::Worker for Service {
         Ok(Response::new(Box::pin(outgoing.map(Ok).chain(status))))
     }
 
-    async fn fetch(&self, source: tonic::Request<proto::Source>) -> Result<Response<Replies>, Status> {
-        Ok(Response::new(Box::pin(peers::serve(&self.0, source.get_ref()).map(Ok))))
+    async fn fetch(
+        &self,
+        source: tonic::Request<proto::Source>,
+    ) -> Result<Response<Replies>, Status> {
+        Ok(Response::new(Box::pin(
+            peers::serve(&self.0, source.get_ref()).map(Ok),
+        )))
     }
 }
 
@@ -149,7 +189,11 @@ impl Listener {
     /// Reports once whether it has started, and returns when it has stopped.
     pub fn serve(self, socket: TcpListener, report: &mpsc::Sender<io::Result<()>>) {
         let mut runtime = tokio::runtime::Builder::new_current_thread();
-        let outcome = runtime.thread_name("tindra-load").thread_stack_size(LOADING_STACK).enable_all().build();
+        let outcome = runtime
+            .thread_name("tindra-load")
+            .thread_stack_size(LOADING_STACK)
+            .enable_all()
+            .build();
         let outcome = outcome.and_then(|runtime| {
             let outcome = runtime.block_on(self.run(socket, report));
             runtime.shutdown_background();
@@ -158,20 +202,38 @@ impl Listener {
         _ = report.send(outcome);
     }
 
-    async fn run(self, socket: TcpListener, report: &mpsc::Sender<io::Result<()>>) -> io::Result<()> {
-        let Self { shared, server, authorization, drain_limit, drains_on_signal } = self;
+    async fn run(
+        self,
+        socket: TcpListener,
+        report: &mpsc::Sender<io::Result<()>>,
+    ) -> io::Result<()> {
+        let Self {
+            shared,
+            server,
+            authorization,
+            drain_limit,
+            drains_on_signal,
+        } = self;
         socket.set_nonblocking(true)?;
-        let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(socket)?).with_nodelay(Some(true));
+        let incoming =
+            TcpIncoming::from(tokio::net::TcpListener::from_std(socket)?).with_nodelay(Some(true));
         if drains_on_signal {
             tokio::spawn(obey_signals(shared.clone())?);
         }
         let (health, health_service) = tonic_health::server::health_reporter();
-        health.set_service_status(SERVICE_NAME, ServingStatus::Serving).await;
+        health
+            .set_service_status(SERVICE_NAME, ServingStatus::Serving)
+            .await;
         let (close, closed) = oneshot::channel::<()>();
         let serving = server
-            .layer(InterceptorLayer::new(move |request| authorize(request, authorization.as_ref())))
+            .layer(InterceptorLayer::new(move |request| {
+                authorize(request, authorization.as_ref())
+            }))
             .add_service(health_service)
-            .add_service(WorkerServer::new(Service(shared.clone())).max_decoding_message_size(LARGEST_REQUEST))
+            .add_service(
+                WorkerServer::new(Service(shared.clone()))
+                    .max_decoding_message_size(LARGEST_REQUEST),
+            )
             .serve_with_incoming_shutdown(incoming, async { _ = closed.await });
         let serving = tokio::spawn(serving);
         _ = report.send(Ok(()));
@@ -179,14 +241,17 @@ impl Listener {
         let drain = async {
             shared.reach(Phase::Draining).await;
             for service in ["", SERVICE_NAME] {
-                health.set_service_status(service, ServingStatus::NotServing).await;
+                health
+                    .set_service_status(service, ServingStatus::NotServing)
+                    .await;
             }
             let until_empty = || shared.seats.acquire_many(MOST_SESSIONS);
             _ = timeout(GRACE, until_empty()).await;
             shared.advance(Phase::Closing);
             _ = timeout(drain_limit, until_empty()).await;
             drop(close);
-            // Connections close once their last bytes are out. One that watches our health would stay for ever.
+            // Connections close once their last bytes are out. One that watches our health would
+            // stay for ever.
             tokio::select! { _ = serving => {}, () = sleep(4 * GRACE) => {} }
         };
         tokio::select! { () = drain => {}, () = shared.reach(Phase::Stopped) => {} }
@@ -194,10 +259,15 @@ impl Listener {
     }
 }
 
-fn authorize(request: tonic::Request<()>, wanted: Option<&MetadataValue<Ascii>>) -> Result<tonic::Request<()>, Status> {
+fn authorize(
+    request: tonic::Request<()>,
+    wanted: Option<&MetadataValue<Ascii>>,
+) -> Result<tonic::Request<()>, Status> {
     match (wanted, request.metadata().get("authorization")) {
         (None, _) => Ok(request),
-        (Some(wanted), Some(given)) if given.as_bytes().ct_eq(wanted.as_bytes()).into() => Ok(request),
+        (Some(wanted), Some(given)) if given.as_bytes().ct_eq(wanted.as_bytes()).into() => {
+            Ok(request)
+        }
         (Some(_), Some(_)) => Err(Status::unauthenticated("the token is wrong")),
         (Some(_), None) => Err(Status::unauthenticated("it needs a token")),
     }
@@ -208,10 +278,16 @@ fn obey_signals(shared: Arc<Shared>) -> io::Result<impl Future<Output = ()>> {
     #[cfg(unix)]
     let (mut terminate, mut interrupt) = {
         use tokio::signal::unix::{SignalKind, signal};
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?)
+        (
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        )
     };
     #[cfg(windows)]
-    let (mut terminate, mut interrupt) = (tokio::signal::windows::ctrl_break()?, tokio::signal::windows::ctrl_c()?);
+    let (mut terminate, mut interrupt) = (
+        tokio::signal::windows::ctrl_break()?,
+        tokio::signal::windows::ctrl_c()?,
+    );
     Ok(async move {
         for phase in [Phase::Draining, Phase::Stopped] {
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }

@@ -17,13 +17,16 @@ use super::station::Station;
 use super::{models, peers};
 use crate::stop::Stop;
 use crate::sync::{Mutex, lock};
-use crate::wire::proto::{self, Empty, Failure, Reply, Request, failure::Code, reply, request::Kind};
+use crate::wire::proto::{
+    self, Empty, Failure, Reply, Request, failure::Code, reply, request::Kind,
+};
 use crate::wire::{Letter, Manifest, Outbox, Packer, Parcel, Rank};
 
 /// A client with this many replies waiting for it is not listened to until it reads some.
 const MOST_UNSENT: usize = 4096;
 
-/// A value with the memory that it is charged. Values stay in the worker's own memory, whatever the device.
+/// A value with the memory that it is charged. Values stay in the worker's own memory, whatever the
+/// device.
 pub struct Kept {
     pub value: Value,
     pub payment: Payment,
@@ -39,7 +42,11 @@ impl Kept {
     /// The reply that sends it.
     pub fn answer(self: Arc<Self>) -> Result<Answer, Failure> {
         let mut packer = Packer::default();
-        Ok(Answer { kind: reply::Kind::Value(packer.value(&self.value)?), packer, held: Some(Box::new(self)) })
+        Ok(Answer {
+            kind: reply::Kind::Value(packer.value(&self.value)?),
+            packer,
+            held: Some(Box::new(self)),
+        })
     }
 }
 
@@ -52,7 +59,10 @@ pub fn tensors(value: &Value) -> &[Tensor] {
 }
 
 pub fn bytes(value: &Value) -> usize {
-    tensors(value).iter().map(|tensor| tensor.bytes().len()).sum()
+    tensors(value)
+        .iter()
+        .map(|tensor| tensor.bytes().len())
+        .sum()
 }
 
 pub struct Session {
@@ -74,7 +84,10 @@ struct State {
 impl Session {
     /// Charges for `tensors` that take `bytes`, with the request or handle that they belong to.
     pub fn pay(&self, tensors: usize, bytes: usize) -> Result<Payment, Failure> {
-        Ok(Payment { records: self.shared.record(1 + tensors, 0)?, memory: self.station.charge(bytes)? })
+        Ok(Payment {
+            records: self.shared.record(1 + tensors, 0)?,
+            memory: self.station.charge(bytes)?,
+        })
     }
 
     pub fn keep(&self, kept: Kept) -> proto::Value {
@@ -96,12 +109,16 @@ impl Session {
 
     pub fn value(&self, handle: u64) -> Result<Arc<Kept>, Failure> {
         let kept = lock(&self.state).values.get(&handle).cloned();
-        kept.ok_or_else(|| Failure::invalid(format!("the session keeps no value with handle {handle}")))
+        kept.ok_or_else(|| {
+            Failure::invalid(format!("the session keeps no value with handle {handle}"))
+        })
     }
 
     pub fn program(&self, handle: u64) -> Result<Arc<Loaded>, Failure> {
         let program = lock(&self.state).programs.get(&handle).cloned();
-        program.ok_or_else(|| Failure::invalid(format!("the session has no program with handle {handle}")))
+        program.ok_or_else(|| {
+            Failure::invalid(format!("the session has no program with handle {handle}"))
+        })
     }
 
     fn release(&self, handle: u64) -> Result<(), Failure> {
@@ -109,19 +126,29 @@ impl Session {
         let released = (state.programs.remove(&handle), state.values.remove(&handle));
         drop(state);
         match released {
-            (None, None) => Err(Failure::invalid(format!("the session has nothing with handle {handle}"))),
+            (None, None) => Err(Failure::invalid(format!(
+                "the session has nothing with handle {handle}"
+            ))),
             _ => Ok(()),
         }
     }
 
     fn begin_call(self: &Arc<Self>, id: u64, rank: Rank) -> Result<Call, Status> {
         match lock(&self.state).open.entry(id) {
-            Entry::Occupied(_) => Err(Status::invalid_argument(format!("a request with id {id} is still open"))),
-            Entry::Vacant(entry) => Ok(Call::new(self.clone(), id, rank, entry.insert(Arc::default()).clone())),
+            Entry::Occupied(_) => Err(Status::invalid_argument(format!(
+                "a request with id {id} is still open"
+            ))),
+            Entry::Vacant(entry) => Ok(Call::new(
+                self.clone(),
+                id,
+                rank,
+                entry.insert(Arc::default()).clone(),
+            )),
         }
     }
 
-    /// Under the lock, so that the id is free once the reply is seen, and the session is not idle before it is posted.
+    /// Under the lock, so that the id is free once the reply is seen, and the session is not idle
+    /// before it is posted.
     pub fn end_call(&self, id: u64, rank: Rank, letter: Letter<Reply>) {
         let mut state = lock(&self.state);
         self.outbox.post(rank, letter);
@@ -143,7 +170,8 @@ impl Session {
     }
 }
 
-/// Stops a session's requests when it ends, however it ends. What it holds goes with the last of them.
+/// Stops a session's requests when it ends, however it ends. What it holds goes with the last of
+/// them.
 struct Registration {
     session: Arc<Session>,
     key: Key,
@@ -171,20 +199,33 @@ pub async fn serve(
     let registration = open(&shared, first, outbox)?;
     let session = &registration.session;
     let reading = async {
-        let mut reader = Reader { session, arriving: HashMap::new() };
+        let mut reader = Reader {
+            session,
+            arriving: HashMap::new(),
+        };
         while let Some(request) = requests.message().await? {
             reader.take(request)?;
             outbox.until_shorter_than(MOST_UNSENT).await;
             tokio::task::coop::consume_budget().await;
         }
-        let cut_short = || Err(Failure::invalid("the stream ended before the request's last chunk"));
-        reader.arriving.into_values().for_each(|arrival| arrival.call.answer(cut_short()));
+        let cut_short = || {
+            Err(Failure::invalid(
+                "the stream ended before the request's last chunk",
+            ))
+        };
+        reader
+            .arriving
+            .into_values()
+            .for_each(|arrival| arrival.call.answer(cut_short()));
         session.until_idle().await;
         Ok(())
     };
     let draining = async {
         shared.reach(Phase::Draining).await;
-        outbox.post(Rank::Control, letter(0, Ok(reply::Kind::Draining(Empty {}).into())));
+        outbox.post(
+            Rank::Control,
+            letter(0, Ok(reply::Kind::Draining(Empty {}).into())),
+        );
         shared.reach(Phase::Closing).await;
         session.until_idle().await;
         Err(Status::unavailable("it has shut down"))
@@ -192,19 +233,39 @@ pub async fn serve(
     tokio::select! { biased; end = reading => end, end = draining => end, () = outbox.until_abandoned() => Ok(()) }
 }
 
-fn open(shared: &Arc<Shared>, first: Request, outbox: &Arc<Outbox<Reply>>) -> Result<Registration, Status> {
+fn open(
+    shared: &Arc<Shared>,
+    first: Request,
+    outbox: &Arc<Outbox<Reply>>,
+) -> Result<Registration, Status> {
     let Some(Kind::Open(proto::Open { device })) = first.kind else {
-        return Err(Status::invalid_argument("the first request of a session must be `open`"));
+        return Err(Status::invalid_argument(
+            "the first request of a session must be `open`",
+        ));
     };
     let station = shared.stations.get(device as usize).cloned();
-    let station = station.ok_or_else(|| Status::invalid_argument(format!("it has no device number {device}")))?;
+    let station = station
+        .ok_or_else(|| Status::invalid_argument(format!("it has no device number {device}")))?;
     let mut key = Key::default();
-    getrandom::fill(&mut key).map_err(|error| Status::internal(format!("it has no random numbers: {error}")))?;
+    getrandom::fill(&mut key)
+        .map_err(|error| Status::internal(format!("it has no random numbers: {error}")))?;
     let (state, became_idle) = Default::default();
-    let session = Arc::new(Session { shared: shared.clone(), station, outbox: outbox.clone(), state, became_idle });
+    let session = Arc::new(Session {
+        shared: shared.clone(),
+        station,
+        outbox: outbox.clone(),
+        state,
+        became_idle,
+    });
     lock(&shared.sessions).insert(key, Arc::downgrade(&session));
-    let opened = proto::Opened { worker: Some(shared.describe()), key: key.to_vec().into() };
-    outbox.post(Rank::Control, letter(first.id, Ok(reply::Kind::Opened(opened).into())));
+    let opened = proto::Opened {
+        worker: Some(shared.describe()),
+        key: key.to_vec().into(),
+    };
+    outbox.post(
+        Rank::Control,
+        letter(first.id, Ok(reply::Kind::Opened(opened).into())),
+    );
     Ok(Registration { session, key })
 }
 
@@ -226,14 +287,22 @@ impl Reader<'_> {
     fn take(&mut self, Request { id, kind }: Request) -> Result<(), Status> {
         let arrival = match kind {
             Some(Kind::Cancel(_)) => {
-                self.arriving.remove(&id).into_iter().for_each(|half| half.call.answer(Err(Error::Stopped.into())));
+                self.arriving
+                    .remove(&id)
+                    .into_iter()
+                    .for_each(|half| half.call.answer(Err(Error::Stopped.into())));
                 let stop = lock(&self.session.state).open.get(&id).cloned();
                 stop.inspect(|stop| stop.set());
                 return Ok(());
             }
             Some(Kind::Chunk(chunk)) => {
-                let Some(arrival) = self.arriving.get_mut(&id) else { return Ok(()) };
-                arrival.parcel.fill(&chunk).map_err(|error| Status::invalid_argument(error.to_string()))?;
+                let Some(arrival) = self.arriving.get_mut(&id) else {
+                    return Ok(());
+                };
+                arrival
+                    .parcel
+                    .fill(&chunk)
+                    .map_err(|error| Status::invalid_argument(error.to_string()))?;
                 self.arriving.remove(&id)
             }
             kind => self.admit(id, kind)?,
@@ -248,20 +317,37 @@ impl Reader<'_> {
     /// Gives `None` for a request that has been answered already.
     fn admit(&self, id: u64, kind: Option<Kind>) -> Result<Option<Arrival>, Status> {
         let session = self.session;
-        let priority = if let Some(Kind::Run(run)) = &kind { run.priority } else { 0 };
+        let priority = if let Some(Kind::Run(run)) = &kind {
+            run.priority
+        } else {
+            0
+        };
         let call = session.begin_call(id, Rank::Priority(priority))?;
         let done = |()| reply::Kind::Done(Empty {}).into();
         let answer = match kind {
             Some(Kind::Get(handle)) => session.value(handle).and_then(Kept::answer),
             Some(Kind::Release(handle)) => session.release(handle).map(done),
-            Some(Kind::Trim(handle)) => session.program(handle).map(|program| program.trim()).map(done),
+            Some(Kind::Trim(handle)) => session
+                .program(handle)
+                .map(|program| program.trim())
+                .map(done),
             Some(Kind::Open(_)) => Err(Failure::invalid("the session is open already")),
-            None => Err(Failure::new(Code::Unsupported, "this worker does not know that kind of request")),
+            None => Err(Failure::new(
+                Code::Unsupported,
+                "this worker does not know that kind of request",
+            )),
             _ if session.shared.phase() >= Phase::Closing => {
                 Err(Failure::new(Code::Unavailable, "it is shutting down"))
             }
             Some(mut kind) => match make_room(session, &mut kind) {
-                Ok((parcel, payment)) => return Ok(Some(Arrival { call, kind, parcel, payment })),
+                Ok((parcel, payment)) => {
+                    return Ok(Some(Arrival {
+                        call,
+                        kind,
+                        parcel,
+                        payment,
+                    }));
+                }
                 Err(failure) => Err(failure),
             },
         };
@@ -275,17 +361,30 @@ fn make_room(session: &Session, kind: &mut Kind) -> Result<(Parcel, Payment), Fa
     let (manifest, values, structure) = match kind {
         Kind::Run(run) => (Manifest::of(&mut run.inputs)?, run.inputs.len(), 0),
         Kind::Put(value) => (Manifest::of(std::slice::from_mut(value))?, 0, 0),
-        Kind::Load(proto::Load { model, .. }) => models::manifest(model.get_or_insert_default(), true)?,
-        Kind::Examine(proto::Examine { model, .. }) => models::manifest(model.get_or_insert_default(), false)?,
+        Kind::Load(proto::Load { model, .. }) => {
+            models::manifest(model.get_or_insert_default(), true)?
+        }
+        Kind::Examine(proto::Examine { model, .. }) => {
+            models::manifest(model.get_or_insert_default(), false)?
+        }
         _ => (Manifest::default(), 0, 0),
     };
     let size = kind.encoded_len() + structure;
-    let records = session.shared.record(1 + values.max(manifest.tensors()), size)?;
+    let records = session
+        .shared
+        .record(1 + values.max(manifest.tensors()), size)?;
     let memory = session.station.charge(manifest.bytes() - structure)?;
     Ok((manifest.allocate()?, Payment { memory, records }))
 }
 
-fn dispatch(Arrival { call, kind, parcel, payment }: Arrival) {
+fn dispatch(
+    Arrival {
+        call,
+        kind,
+        parcel,
+        payment,
+    }: Arrival,
+) {
     let mut tensors = parcel.unpack();
     match kind {
         Kind::Run(run) => runs::start(call, run, tensors, payment),
@@ -293,8 +392,13 @@ fn dispatch(Arrival { call, kind, parcel, payment }: Arrival) {
         Kind::Examine(examine) => models::examine(call, examine, tensors, payment),
         Kind::Pull(pull) => peers::pull(call, pull, payment),
         Kind::Put(value) => {
-            let kept = tensors.value(&value).map(|value| call.session.keep(Kept { value, payment }));
-            call.answer(kept.map(|kept| reply::Kind::Value(kept).into()).map_err(Into::into));
+            let kept = tensors
+                .value(&value)
+                .map(|value| call.session.keep(Kept { value, payment }));
+            call.answer(
+                kept.map(|kept| reply::Kind::Value(kept).into())
+                    .map_err(Into::into),
+            );
         }
         _ => unreachable!("other kinds are answered as they come"),
     }

@@ -21,10 +21,18 @@ pub struct Station {
 impl Station {
     /// `share` is its limit if the device states none.
     pub fn start(device: Arc<dyn Device>, share: usize) -> Result<Arc<Self>> {
-        device.start().map_err(|error| error.at(format_args!("device {:?}", device.name())))?;
+        device
+            .start()
+            .map_err(|error| error.at(format_args!("device {:?}", device.name())))?;
         let (backend, info) = (device.backend(), device.info());
         let ledger = Ledger::new(info.memory().unwrap_or(share));
-        Ok(Arc::new(Self { device, backend, ledger, info, programs: Mutex::default() }))
+        Ok(Arc::new(Self {
+            device,
+            backend,
+            ledger,
+            info,
+            programs: Mutex::default(),
+        }))
     }
 
     pub fn describe(&self) -> proto::Device {
@@ -61,7 +69,10 @@ impl Station {
                 return Err(error);
             }
             let programs = lock(&self.programs).clone();
-            programs.iter().filter_map(Weak::upgrade).for_each(|program| program.trim());
+            programs
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|program| program.trim());
             charge.resize(bytes)
         })
     }

@@ -22,32 +22,56 @@ fn unsafe_settings_are_refused_before_listening() {
         (plain().token(TOKEN), "0.0.0.0:0", "both TLS and a token"),
         (encrypted, "[::]:0", "both TLS and a token"),
         (plain().token("short"), LOOPBACK, "at least 16"),
-        (plain().tls("no certificate", "no key"), LOOPBACK, "certificate"),
+        (
+            plain().tls("no certificate", "no key"),
+            LOOPBACK,
+            "certificate",
+        ),
         (plain().peer("*", &Connector::new()), LOOPBACK, "HOST:PORT"),
         // Peers are checked, but not dialled, when a worker starts.
-        (plain().peer("peer.invalid:1", &Connector::new().with_token(TOKEN)), LOOPBACK, "unencrypted"),
+        (
+            plain().peer("peer.invalid:1", &Connector::new().with_token(TOKEN)),
+            LOOPBACK,
+            "unencrypted",
+        ),
     ] {
         let error = builder.listen(address).unwrap_err();
-        assert!(matches!(&error, Error::Settings(message) if message.contains(words)), "{error}");
+        assert!(
+            matches!(&error, Error::Settings(message) if message.contains(words)),
+            "{error}"
+        );
     }
 }
 
 #[tokio::test]
 async fn every_service_wants_the_token() {
-    let worker = serving(interpreter()).token(TOKEN).listen(LOOPBACK).unwrap();
-    let (mut client, mut health) =
-        (WorkerClient::new(channel(&worker).await), HealthClient::new(channel(&worker).await));
+    let worker = serving(interpreter())
+        .token(TOKEN)
+        .listen(LOOPBACK)
+        .unwrap();
+    let (mut client, mut health) = (
+        WorkerClient::new(channel(&worker).await),
+        HealthClient::new(channel(&worker).await),
+    );
     let refusals = [
         client.describe(DescribeRequest {}).await.err(),
         client.fetch(Source::default()).await.err(),
         client.session(tokio_stream::empty()).await.err(),
         health.check(HealthCheckRequest::default()).await.err(),
     ];
-    assert_eq!(refusals.map(|status| status.map(|status| status.code())), [Some(tonic::Code::Unauthenticated); 4]);
+    assert_eq!(
+        refusals.map(|status| status.map(|status| status.code())),
+        [Some(tonic::Code::Unauthenticated); 4]
+    );
     let address = worker.address().to_string();
     for wrong in [&TOKEN[1..], &TOKEN[..20], &format!("{TOKEN}x")] {
         assert!(
-            Connector::new().with_token(wrong).device(&address).unwrap_err().to_string().contains("token is wrong")
+            Connector::new()
+                .with_token(wrong)
+                .device(&address)
+                .unwrap_err()
+                .to_string()
+                .contains("token is wrong")
         );
     }
     let connector = Connector::new().with_token(TOKEN);
@@ -58,6 +82,9 @@ async fn every_service_wants_the_token() {
 fn a_socket_that_says_nothing_is_given_up() {
     let silent = TcpListener::bind(LOOPBACK).unwrap();
     let address = silent.local_addr().unwrap().to_string();
-    let error = Connector::new().with_patience(Duration::from_millis(100)).device(&address).unwrap_err();
+    let error = Connector::new()
+        .with_patience(Duration::from_millis(100))
+        .device(&address)
+        .unwrap_err();
     assert!(matches!(error, Error::Unreachable { address: named, .. } if named == address));
 }

@@ -7,12 +7,20 @@ use crate::{LOOPBACK, interpreter, serving};
 /// Each statement of a `.proto` file that has one on a line, after the blocks that it is in.
 fn declarations(proto: &str) -> Vec<String> {
     let (mut blocks, mut found) = (Vec::new(), Vec::new());
-    for line in proto.lines().filter_map(|line| line.split("//").next()).map(str::trim) {
+    for line in proto
+        .lines()
+        .filter_map(|line| line.split("//").next())
+        .map(str::trim)
+    {
         match line.strip_suffix(" {") {
             Some(block) => blocks.push(block),
             None if line == "}" => _ = blocks.pop(),
             None if line.is_empty() => {}
-            None => found.push([&blocks[..], &[line.trim_end_matches(" {}")]].concat().join(" / ")),
+            None => found.push(
+                [&blocks[..], &[line.trim_end_matches(" {}")]]
+                    .concat()
+                    .join(" / "),
+            ),
         }
     }
     found
@@ -22,8 +30,15 @@ fn declarations(proto: &str) -> Vec<String> {
 #[test]
 fn all_that_was_released_is_still_declared() {
     let declared = declarations(include_str!("../../proto/tindra/worker/v1/worker.proto"));
-    let is_kept = |line: &str| declared.iter().any(|own| own == line || own.starts_with(&format!("{line} / ")));
-    let gone: Vec<_> = include_str!("released.txt").lines().filter(|line| !is_kept(line)).collect();
+    let is_kept = |line: &str| {
+        declared
+            .iter()
+            .any(|own| own == line || own.starts_with(&format!("{line} / ")))
+    };
+    let gone: Vec<_> = include_str!("released.txt")
+        .lines()
+        .filter(|line| !is_kept(line))
+        .collect();
     assert!(gone.is_empty(), "{gone:#?}");
 }
 

@@ -1,4 +1,5 @@
-//! Workers in this process, on loopback. The CLI's tests have the conformance suite and the faults of real processes.
+//! Workers in this process, on loopback. The CLI's tests have the conformance suite and the faults
+//! of real processes.
 
 mod access;
 mod compatibility;
@@ -31,13 +32,17 @@ fn serving(device: impl Device) -> WorkerBuilder {
 }
 
 fn connect(worker: &Worker) -> RemoteDevice {
-    Connector::new().device(&worker.address().to_string()).unwrap()
+    Connector::new()
+        .device(&worker.address().to_string())
+        .unwrap()
 }
 
 /// y = x * x, of any length.
 fn square() -> Graph {
     let mut builder = Builder::new();
-    let x = builder.input("x", TensorType::new(DType::F32, [Dim::symbol("n")])).unwrap();
+    let x = builder
+        .input("x", TensorType::new(DType::F32, [Dim::symbol("n")]))
+        .unwrap();
     let y = builder.binary(BinaryOp::Mul, x, x).unwrap();
     builder.output("y", y).unwrap();
     builder.finish().unwrap()
@@ -63,7 +68,10 @@ fn copy<T: Send + 'static>(start: impl FnOnce(Done<T>)) -> tindra_backend::Resul
 fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
     let start = Instant::now();
     while !happened() {
-        assert!(start.elapsed() < Duration::from_secs(60), "it never happened that {what}");
+        assert!(
+            start.elapsed() < Duration::from_secs(60),
+            "it never happened that {what}"
+        );
         std::thread::sleep(Duration::from_millis(1));
     }
 }

@@ -18,36 +18,57 @@ use crate::DIGITS;
 const FLAGS: &[&str] = &["--threads", "1"];
 
 fn signal(process: u32, name: &str) {
-    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {process}")]).status().unwrap().success());
+    assert!(
+        Command::new("sh")
+            .args(["-c", &format!("kill -{name} {process}")])
+            .status()
+            .unwrap()
+            .success()
+    );
 }
 
 #[track_caller]
 fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
     let start = Instant::now();
     while !happened() {
-        assert!(start.elapsed() < Duration::from_secs(60), "it never happened that {what}");
+        assert!(
+            start.elapsed() < Duration::from_secs(60),
+            "it never happened that {what}"
+        );
         std::thread::sleep(Duration::from_millis(2));
     }
 }
 
 fn host(workers: &[Process]) -> Host {
     let connector = Connector::new().with_patience(Duration::from_secs(3));
-    let device = |worker: &Process| Arc::new(connector.device(&worker.address).unwrap()) as Arc<dyn Device>;
-    Host::builder().devices(workers.iter().map(device)).build().unwrap()
+    let device =
+        |worker: &Process| Arc::new(connector.device(&worker.address).unwrap()) as Arc<dyn Device>;
+    Host::builder()
+        .devices(workers.iter().map(device))
+        .build()
+        .unwrap()
 }
 
-/// Adds 0, 1, 2 and so on to a number, saturated. The weights are large enough to travel apart from the graph.
+/// Adds 0, 1, 2 and so on to a number, saturated. The weights are large enough to travel apart from
+/// the graph.
 fn ramp(host: &Host) -> Network {
     let mut builder = Builder::new();
     let x = builder.input("x", TensorType::scalar(DType::I64)).unwrap();
-    let weights = builder.constant(Tensor::vector((0..1000i64).collect())).unwrap();
+    let weights = builder
+        .constant(Tensor::vector((0..1000i64).collect()))
+        .unwrap();
     let y = builder.binary(BinaryOp::Add, x, weights).unwrap();
     builder.output("y", y).unwrap();
-    host.add("ramp", builder.finish().unwrap(), &LoadOptions::new().with_saturation(true)).unwrap()
+    host.add(
+        "ramp",
+        builder.finish().unwrap(),
+        &LoadOptions::new().with_saturation(true),
+    )
+    .unwrap()
 }
 
-/// Keeps eight requests in flight while `disturb` runs. Checks that each is completed once, with its own answer or an
-/// error, and returns the errors.
+/// Keeps eight requests in flight while `disturb` runs. Checks that each is completed once, with
+/// its own answer or an error, and returns the errors.
 fn under_load(network: &Network, disturb: impl FnOnce()) -> Vec<Error> {
     struct Finish<'a>(&'a AtomicBool);
     impl Drop for Finish<'_> {
@@ -63,14 +84,18 @@ fn under_load(network: &Network, disturb: impl FnOnce()) -> Vec<Error> {
             while open < 8 && !is_over.load(SeqCst) {
                 let (number, complete) = (answers.len() as i64, complete.clone());
                 let context = Context::from_iter([("x", Tensor::scalar(number))]);
-                network.submit_with(context, &RunOptions::new(), move |done| complete.send((number, done)).unwrap());
+                network.submit_with(context, &RunOptions::new(), move |done| {
+                    complete.send((number, done)).unwrap()
+                });
                 answers.push(0);
                 open += 1;
             }
             if open == 0 {
                 break;
             }
-            let (number, completion) = completions.recv_timeout(Duration::from_secs(60)).expect("a request hangs");
+            let (number, completion) = completions
+                .recv_timeout(Duration::from_secs(60))
+                .expect("a request hangs");
             answers[number as usize] += 1;
             open -= 1;
             match completion.into_result() {
@@ -123,8 +148,17 @@ fn killing_stopping_and_restarting_a_worker_completes_each_request_once() {
             is_used(&host, 0);
         }
     });
-    assert!((1..=32).contains(&errors.len()), "only requests in flight may fail, but {} did", errors.len());
-    assert!(errors.iter().all(|error| error.is_lost_device() && error.to_string().contains(&address)), "{errors:?}");
+    assert!(
+        (1..=32).contains(&errors.len()),
+        "only requests in flight may fail, but {} did",
+        errors.len()
+    );
+    assert!(
+        errors
+            .iter()
+            .all(|error| error.is_lost_device() && error.to_string().contains(&address)),
+        "{errors:?}"
+    );
     assert_eq!(under_load(&network, || is_used(&host, 0)), []);
 }
 
@@ -145,16 +179,26 @@ fn a_worker_drains_on_sigterm_and_fails_no_request() {
 fn stopping_a_worker_mid_operation_gives_an_error_that_names_it() {
     for fault in ["KILL", "STOP"] {
         let workers = [(); 2].map(|()| Process::start(FLAGS));
-        let parallel = ParallelDevice::new(&host(&workers), workers.iter().map(|worker| &worker.address)).unwrap();
+        let parallel = ParallelDevice::new(
+            &host(&workers),
+            workers.iter().map(|worker| &worker.address),
+        )
+        .unwrap();
         let v = parallel.pack([3f32, -2.0].map(Tensor::scalar)).unwrap();
         let square = || parallel.binary(BinaryOp::Mul, &v, &v).unwrap();
-        assert_eq!(parallel.unpack(&square()).unwrap(), [9f32, 4.0].map(Tensor::scalar));
+        assert_eq!(
+            parallel.unpack(&square()).unwrap(),
+            [9f32, 4.0].map(Tensor::scalar)
+        );
         signal(workers[1].child.id(), "STOP");
         // Queued without a round trip, which could not end.
         let result = square();
         signal(workers[1].child.id(), fault);
         let error = parallel.unpack(&result).unwrap_err().to_string();
-        assert!(error.contains(&workers[1].address) && !error.contains(&workers[0].address), "{error}");
+        assert!(
+            error.contains(&workers[1].address) && !error.contains(&workers[0].address),
+            "{error}"
+        );
     }
 }
 
@@ -165,8 +209,20 @@ fn a_worker_frees_what_a_vanished_client_held() {
     let held = || watcher.memory_of_all_clients().unwrap();
     for fault in ["KILL", "STOP"] {
         let mut client = Command::new(env!("CARGO_BIN_EXE_tindra"));
-        client.args(["bench", DIGITS, "--seconds", "100", "--remote", &worker.address]).stderr(Stdio::null());
-        let client = Process { child: client.spawn().unwrap(), address: String::new() };
+        client
+            .args([
+                "bench",
+                DIGITS,
+                "--seconds",
+                "100",
+                "--remote",
+                &worker.address,
+            ])
+            .stderr(Stdio::null());
+        let client = Process {
+            child: client.spawn().unwrap(),
+            address: String::new(),
+        };
         eventually("the client loads its model", || held() > 0);
         signal(client.child.id(), fault);
         eventually("the worker frees it", || held() == 0);

@@ -16,9 +16,19 @@ impl Process {
 
     pub fn start_at(address: &str, flags: &[&str]) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tindra"));
-        command.args(["worker", "--listen", address]).args(flags).env_remove("TINDRA_TOKEN");
-        let mut process = Self { child: command.stdout(Stdio::piped()).spawn().unwrap(), address: String::new() };
-        let line = BufReader::new(process.child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        command
+            .args(["worker", "--listen", address])
+            .args(flags)
+            .env_remove("TINDRA_TOKEN");
+        let mut process = Self {
+            child: command.stdout(Stdio::piped()).spawn().unwrap(),
+            address: String::new(),
+        };
+        let line = BufReader::new(process.child.stdout.take().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap();
         process.address = line.strip_prefix("listening on ").unwrap().to_owned();
         process
     }

@@ -14,7 +14,11 @@ fn main() -> Result<()> {
 
     let embeddings = Embedder::embeddings(&request)?;
     for (text, embedding) in texts.iter().zip(&embeddings) {
-        println!("{:6.3}  {:+.4?}...  {text:?}", dot(embedding, &embeddings[0]), &embedding[..3]);
+        println!(
+            "{:6.3}  {:+.4?}...  {text:?}",
+            dot(embedding, &embeddings[0]),
+            &embedding[..3]
+        );
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Continues a text token by token, with a decoder that takes and gives its key-value cache.
 //!
-//! The cache is never copied on its way back: each step's `present` tensors are moved into the next step's `past`.
+//! The cache is never copied on its way back: each step's `present` tensors are moved into the next
+//! step's `past`.
 
 use std::io::Write;
 use std::time::Instant;
@@ -18,16 +19,29 @@ fn main() -> Result<()> {
     };
     let (model, tokenizer) = (Model::load(path)?, tindra_programs::tokenizer(repository)?);
     let named = |ports: &'_ [Port], prefix: &str| -> Vec<Port> {
-        ports.iter().filter(|port| port.name().starts_with(prefix)).cloned().collect()
+        ports
+            .iter()
+            .filter(|port| port.name().starts_with(prefix))
+            .cloned()
+            .collect()
     };
-    let (past, present) = (named(model.inputs(), "past"), named(model.outputs(), "present"));
+    let (past, present) = (
+        named(model.inputs(), "past"),
+        named(model.outputs(), "present"),
+    );
     let mut context = Context::new();
     for port in &past {
         context.set_input(port.name(), empty_cache(port)?);
     }
 
-    let encoding = tokenizer.encode(prompt.as_str(), true).map_err(|error| anyhow!(error))?;
-    let (mut new, mut seen, mut text) = (encoding.get_ids().to_vec(), 0, tokenizer.decode_stream(true));
+    let encoding = tokenizer
+        .encode(prompt.as_str(), true)
+        .map_err(|error| anyhow!(error))?;
+    let (mut new, mut seen, mut text) = (
+        encoding.get_ids().to_vec(),
+        0,
+        tokenizer.decode_stream(true),
+    );
     let start = Instant::now();
     print!("{prompt}");
     for _ in 0..NEW_TOKENS {
@@ -40,19 +54,33 @@ fn main() -> Result<()> {
 
         let token = likeliest(context.output("logits")?.tensor()?)?;
         (seen, new) = (seen + new.len(), vec![token]);
-        print!("{}", text.step(token).map_err(|error| anyhow!(error))?.unwrap_or_default());
+        print!(
+            "{}",
+            text.step(token)
+                .map_err(|error| anyhow!(error))?
+                .unwrap_or_default()
+        );
         std::io::stdout().flush()?;
     }
     println!();
-    eprintln!("{:.1} tokens a second", NEW_TOKENS as f64 / start.elapsed().as_secs_f64());
+    eprintln!(
+        "{:.1} tokens a second",
+        NEW_TOKENS as f64 / start.elapsed().as_secs_f64()
+    );
     Ok(())
 }
 
 /// One layer's keys or values before any token: `[1, heads, 0, depth]`.
 fn empty_cache(port: &Port) -> Result<Tensor> {
     let ty = port.ty().tensor()?;
-    let sizes = ty.shape().context("the cache has no shape")?.iter().enumerate();
-    let shape: Vec<usize> = sizes.map(|(axis, size)| size.size().unwrap_or(usize::from(axis == 0))).collect();
+    let sizes = ty
+        .shape()
+        .context("the cache has no shape")?
+        .iter()
+        .enumerate();
+    let shape: Vec<usize> = sizes
+        .map(|(axis, size)| size.size().unwrap_or(usize::from(axis == 0)))
+        .collect();
     Ok(Tensor::zeros(ty.dtype(), &shape)?)
 }
 
@@ -73,7 +101,14 @@ fn set_tokens(model: &Model, context: &mut Context, new: &[u32], seen: usize) ->
 /// The token with the greatest logit after the last position.
 fn likeliest(logits: &Tensor) -> Result<u32> {
     let vocabulary = *logits.shape().last().context("the logits are a scalar")?;
-    let last = logits.as_slice::<f32>()?.rchunks(vocabulary).next().context("the prompt has no tokens")?;
-    let (token, _) = (0..).zip(last).max_by(|a, b| a.1.total_cmp(b.1)).context("there is no vocabulary")?;
+    let last = logits
+        .as_slice::<f32>()?
+        .rchunks(vocabulary)
+        .next()
+        .context("the prompt has no tokens")?;
+    let (token, _) = (0..)
+        .zip(last)
+        .max_by(|a, b| a.1.total_cmp(b.1))
+        .context("there is no vocabulary")?;
     Ok(token)
 }

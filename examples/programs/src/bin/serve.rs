@@ -1,6 +1,8 @@
-//! An async search service whose queries overtake the bulk job that indexes documents, on one pool of threads.
+//! An async search service whose queries overtake the bulk job that indexes documents, on one pool
+//! of threads.
 //!
-//! Tindra's requests are futures, so one thread of tokio serves everything and is never blocked by a model.
+//! Tindra's requests are futures, so one thread of tokio serves everything and is never blocked by
+//! a model.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -10,10 +12,18 @@ use tindra::RunOptions;
 use tindra_programs::{Embedder, dot};
 use tokio::task::JoinSet;
 
-const TOPICS: [&str; 4] =
-    ["baking sourdough bread", "repairing a bicycle", "the moons of Jupiter", "filing a tax return"];
-const QUERIES: [&str; 4] =
-    ["my loaf will not rise", "the chain keeps slipping", "how big is Europa", "what can I deduct"];
+const TOPICS: [&str; 4] = [
+    "baking sourdough bread",
+    "repairing a bicycle",
+    "the moons of Jupiter",
+    "filing a tax return",
+];
+const QUERIES: [&str; 4] = [
+    "my loaf will not rise",
+    "the chain keeps slipping",
+    "how big is Europa",
+    "what can I deduct",
+];
 const INDEXERS: usize = 4;
 
 struct Service {
@@ -23,26 +33,45 @@ struct Service {
 }
 
 impl Service {
-    async fn embed(&self, texts: &[impl AsRef<str>], options: &RunOptions) -> Result<Vec<Vec<f32>>> {
-        let answer = self.embedder.model.submit(self.embedder.request(texts)?, options)?.await;
+    async fn embed(
+        &self,
+        texts: &[impl AsRef<str>],
+        options: &RunOptions,
+    ) -> Result<Vec<Vec<f32>>> {
+        let answer = self
+            .embedder
+            .model
+            .submit(self.embedder.request(texts)?, options)?
+            .await;
         Embedder::embeddings(&answer.into_result()?)
     }
 
-    /// Indexes batches of long documents until it is dropped, which cancels the batch that is running.
+    /// Indexes batches of long documents until it is dropped, which cancels the batch that is
+    /// running.
     async fn index_forever(self: Arc<Self>) -> Result<()> {
         let documents = TOPICS.map(|topic| format!("These are some notes on {topic}. ").repeat(10));
         loop {
-            let embeddings = self.embed(&documents, &RunOptions::new().with_priority(-1)).await?;
-            self.index.lock().unwrap().extend(TOPICS.into_iter().zip(embeddings));
+            let embeddings = self
+                .embed(&documents, &RunOptions::new().with_priority(-1))
+                .await?;
+            self.index
+                .lock()
+                .unwrap()
+                .extend(TOPICS.into_iter().zip(embeddings));
         }
     }
 
     /// The topic of the closest document so far.
     async fn search(&self, query: &str, priority: i32) -> Result<Option<&'static str>> {
-        let options = RunOptions::new().with_priority(priority).with_timeout(Duration::from_secs(30));
+        let options = RunOptions::new()
+            .with_priority(priority)
+            .with_timeout(Duration::from_secs(30));
         let wanted = self.embed(&[query], &options).await?.remove(0);
         let index = self.index.lock().unwrap();
-        Ok(index.iter().max_by(|a, b| dot(&a.1, &wanted).total_cmp(&dot(&b.1, &wanted))).map(|&(topic, _)| topic))
+        Ok(index
+            .iter()
+            .max_by(|a, b| dot(&a.1, &wanted).total_cmp(&dot(&b.1, &wanted)))
+            .map(|&(topic, _)| topic))
     }
 
     async fn answer_queries(&self, heading: &str, priority: i32) -> Result<()> {
@@ -51,7 +80,10 @@ impl Service {
             tokio::time::sleep(Duration::from_millis(200)).await;
             let start = Instant::now();
             let topic = self.search(query, priority).await?.unwrap_or("nothing yet");
-            println!("{:8.1} ms  {query}: {topic}", 1e3 * start.elapsed().as_secs_f64());
+            println!(
+                "{:8.1} ms  {query}: {topic}",
+                1e3 * start.elapsed().as_secs_f64()
+            );
         }
         Ok(())
     }
@@ -59,21 +91,36 @@ impl Service {
 
 fn main() -> Result<()> {
     // Loading blocks, so it comes before the runtime.
-    let service = Arc::new(Service { embedder: Embedder::load()?, index: Mutex::default() });
-    tokio::runtime::Builder::new_current_thread().enable_time().build()?.block_on(serve(service))
+    let service = Arc::new(Service {
+        embedder: Embedder::load()?,
+        index: Mutex::default(),
+    });
+    tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()?
+        .block_on(serve(service))
 }
 
 async fn serve(service: Arc<Service>) -> Result<()> {
     service.answer_queries("Idle:", 0).await?;
 
-    let mut bulk: JoinSet<_> = (0..INDEXERS).map(|_| service.clone().index_forever()).collect();
-    service.answer_queries("Beside the bulk job, at its priority:", -1).await?;
-    service.answer_queries("Beside the bulk job, at a higher priority:", 1).await?;
+    let mut bulk: JoinSet<_> = (0..INDEXERS)
+        .map(|_| service.clone().index_forever())
+        .collect();
+    service
+        .answer_queries("Beside the bulk job, at its priority:", -1)
+        .await?;
+    service
+        .answer_queries("Beside the bulk job, at a higher priority:", 1)
+        .await?;
 
     // An indexer that has ended has failed.
     if let Some(ended) = bulk.try_join_next() {
         ended??;
     }
-    println!("{} documents were indexed meanwhile.", service.index.lock().unwrap().len());
+    println!(
+        "{} documents were indexed meanwhile.",
+        service.index.lock().unwrap().len()
+    );
     Ok(())
 }

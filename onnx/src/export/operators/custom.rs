@@ -11,7 +11,10 @@ use crate::proto::{Kind, TensorProto};
 
 pub fn node<'a>(n: &Site<'a>, custom: &Custom) -> Result<Draft<'a>> {
     let inputs = n.values().iter().enumerate().map(|(index, &value)| {
-        let is_empty = matches!(n.scope.graph.definition(value), Some((Op::Optional(OptionalOp::Empty(_)), _)));
+        let is_empty = matches!(
+            n.scope.graph.definition(value),
+            Some((Op::Optional(OptionalOp::Empty(_)), _))
+        );
         // The last input cannot be left out without changing their number.
         (!is_empty || !n.has(index + 1)).then(|| n.operand(index))
     });
@@ -20,15 +23,26 @@ pub fn node<'a>(n: &Site<'a>, custom: &Custom) -> Result<Draft<'a>> {
         draft = match attribute.clone() {
             Attribute::Int(value) => draft.int(name, value),
             Attribute::Float(value) => draft.float(name, value),
-            Attribute::Bytes(bytes) => draft.attribute(name, Kind::String, |proto| proto.s = Some(bytes)),
+            Attribute::Bytes(bytes) => {
+                draft.attribute(name, Kind::String, |proto| proto.s = Some(bytes))
+            }
             Attribute::Tensor(tensor) => {
                 let raw_data = Some(tensor.bytes().to_vec());
-                let tensor = TensorProto { raw_data, ..types::tensor(name, &tensor.into()) };
+                let tensor = TensorProto {
+                    raw_data,
+                    ..types::tensor(name, &tensor.into())
+                };
                 draft.attribute(name, Kind::Tensor, |proto| proto.t = Some(Box::new(tensor)))
             }
-            Attribute::Ints(values) => draft.attribute(name, Kind::Ints, |proto| proto.ints = values),
-            Attribute::Floats(values) => draft.attribute(name, Kind::Floats, |proto| proto.floats = values),
-            Attribute::BytesList(texts) => draft.attribute(name, Kind::Strings, |proto| proto.strings = texts),
+            Attribute::Ints(values) => {
+                draft.attribute(name, Kind::Ints, |proto| proto.ints = values)
+            }
+            Attribute::Floats(values) => {
+                draft.attribute(name, Kind::Floats, |proto| proto.floats = values)
+            }
+            Attribute::BytesList(texts) => {
+                draft.attribute(name, Kind::Strings, |proto| proto.strings = texts)
+            }
             other => return Err(unknown(other)),
         };
     }

@@ -1,5 +1,5 @@
-//! How each of the IR's operators is spelled in ONNX. A spelling adds any steps that it needs, and gives the last one
-//! as a draft, which then gets the node's name and results.
+//! How each of the IR's operators is spelled in ONNX. A spelling adds any steps that it needs, and
+//! gives the last one as a draft, which then gets the node's name and results.
 
 mod attention;
 mod containers;
@@ -40,14 +40,19 @@ pub fn spell<'a>(n: &Site<'a>) -> Result<Draft<'a>> {
         Op::Binary(op) => elementwise::binary(n, *op),
         Op::Where => n.pass("Where"),
         Op::Cast(cast) => elementwise::cast(n, cast),
-        Op::BitCast(to) => n.pass("BitCast").int("to", element_code(*to).into()).since(26),
+        Op::BitCast(to) => n
+            .pass("BitCast")
+            .int("to", element_code(*to).into())
+            .since(26),
 
         Op::Shape => n.pass("Shape"),
         Op::Range => n.node("Range", &[0, 1, 2].map(|index| n.scalar(index))),
         Op::Reshape { zero_copies } => indexing::reshape(n, *zero_copies),
         Op::Flatten { axis } => n.pass("Flatten").int("axis", *axis),
         // ONNX reads an empty list as no list.
-        Op::Squeeze | Op::Unsqueeze if n.known_ints(1).is_some_and(|axes| axes.is_empty()) => n.identity(),
+        Op::Squeeze | Op::Unsqueeze if n.known_ints(1).is_some_and(|axes| axes.is_empty()) => {
+            n.identity()
+        }
         Op::Squeeze => n.with_lists("Squeeze"),
         Op::Unsqueeze => n.with_lists("Unsqueeze"),
         Op::Transpose(permutation) => n.pass("Transpose").counts("perm", permutation),
@@ -55,34 +60,48 @@ pub fn spell<'a>(n: &Site<'a>) -> Result<Draft<'a>> {
         Op::Slice => n.with_lists("Slice"),
         Op::Concat { axis } => n.pass("Concat").int("axis", *axis),
         Op::Gather { axis } => n.pass("Gather").int("axis", *axis),
-        Op::GatherNd { batch_dims } => {
-            n.node("GatherND", &[n.operand(0), n.indices(1)]).count("batch_dims", *batch_dims)
-        }
+        Op::GatherNd { batch_dims } => n
+            .node("GatherND", &[n.operand(0), n.indices(1)])
+            .count("batch_dims", *batch_dims),
         Op::GatherElements { axis } => n.pass("GatherElements").int("axis", *axis),
         Op::ScatterElements { axis, combine } => {
             indexing::scatter(n.pass("ScatterElements").int("axis", *axis), *combine)?
         }
-        Op::ScatterNd { combine } => {
-            indexing::scatter(n.node("ScatterND", &[n.operand(0), n.indices(1), n.operand(2)]), *combine)?
-        }
+        Op::ScatterNd { combine } => indexing::scatter(
+            n.node("ScatterND", &[n.operand(0), n.indices(1), n.operand(2)]),
+            *combine,
+        )?,
         Op::Pad(mode) => indexing::pad(n, *mode)?,
         Op::Tile => n.with_lists("Tile"),
 
-        Op::ArgExtreme { axis, greatest, last } => {
-            n.pass(if *greatest { "ArgMax" } else { "ArgMin" }).int("axis", *axis).flag("select_last_index", *last)
-        }
-        Op::TopK { axis, greatest } => n.with_lists("TopK").int("axis", *axis).int("largest", (*greatest).into()),
-        Op::Unique { axis, sorted } => n.pass("Unique").int("axis", *axis).int("sorted", (*sorted).into()),
+        Op::ArgExtreme {
+            axis,
+            greatest,
+            last,
+        } => n
+            .pass(if *greatest { "ArgMax" } else { "ArgMin" })
+            .int("axis", *axis)
+            .flag("select_last_index", *last),
+        Op::TopK { axis, greatest } => n
+            .with_lists("TopK")
+            .int("axis", *axis)
+            .int("largest", (*greatest).into()),
+        Op::Unique { axis, sorted } => n
+            .pass("Unique")
+            .int("axis", *axis)
+            .int("sorted", (*sorted).into()),
         Op::NonZero => n.pass("NonZero"),
-        Op::NonMaxSuppression { centred } => indexing::non_max_suppression(n).flag("center_point_box", *centred),
+        Op::NonMaxSuppression { centred } => {
+            indexing::non_max_suppression(n).flag("center_point_box", *centred)
+        }
 
         Op::Reduce(reduce) => reductions::reduce(n, reduce),
         Op::MatMul(matmul) => linear::matmul(n, matmul),
         Op::Conv(conv) => windows::conv(n, n.pass("Conv"), conv)?,
         Op::Pool(pool) => windows::pool(n, pool)?,
-        Op::ArgMaxPool { pool, column_major } => {
-            windows::pool(n, pool)?.flag("storage_order", *column_major).skipping_an_output()
-        }
+        Op::ArgMaxPool { pool, column_major } => windows::pool(n, pool)?
+            .flag("storage_order", *column_major)
+            .skipping_an_output(),
         Op::ConvTranspose(conv) => windows::conv_transpose(n, conv)?,
         Op::Resize(resize) => sampling::resize(n, resize)?,
         Op::GridSample(sample) => sampling::grid_sample(n, sample)?,
@@ -90,16 +109,26 @@ pub fn spell<'a>(n: &Site<'a>) -> Result<Draft<'a>> {
         Op::Recurrent(layer) => recurrent::layer(n, layer)?,
         Op::Cumulate(cumulate) => reductions::cumulate(n, cumulate)?,
         Op::Det => n.pass("Det"),
-        Op::Dft { inverse, onesided } => reductions::dft(n).flag("inverse", *inverse).flag("onesided", *onesided),
+        Op::Dft { inverse, onesided } => reductions::dft(n)
+            .flag("inverse", *inverse)
+            .flag("onesided", *onesided),
         Op::Random(random) => {
             let op_type = match random.distribution {
                 Distribution::Uniform => "RandomUniformLike",
                 Distribution::Normal => "RandomNormalLike",
                 other => return Err(unknown(other)),
             };
-            let like = n.node("ConstantOfShape", &[n.list(0)]).giving(DType::F32).add();
-            let draw = n.node(op_type, &[like]).int("dtype", element_code(random.dtype).into());
-            random.seed.into_iter().fold(draw, |draw, seed| draw.float("seed", seed))
+            let like = n
+                .node("ConstantOfShape", &[n.list(0)])
+                .giving(DType::F32)
+                .add();
+            let draw = n
+                .node(op_type, &[like])
+                .int("dtype", element_code(random.dtype).into());
+            random
+                .seed
+                .into_iter()
+                .fold(draw, |draw, seed| draw.float("seed", seed))
         }
         Op::Softmax { axis } => n.pass("Softmax").int("axis", *axis),
         Op::LayerNorm(norm) => reductions::layer_norm(n, norm),
@@ -117,7 +146,11 @@ pub fn spell<'a>(n: &Site<'a>) -> Result<Draft<'a>> {
         Op::Sequence(op) => containers::sequence(n, *op)?,
         Op::Optional(op) => containers::optional(n, op)?,
         Op::Custom(operator) => custom::node(n, operator)?,
-        Op::Probe(_) => return Err(unexportable!("a probe's callback cannot be written; export the graph without it")),
+        Op::Probe(_) => {
+            return Err(unexportable!(
+                "a probe's callback cannot be written; export the graph without it"
+            ));
+        }
         other => return Err(unknown(other)),
     })
 }

@@ -1,5 +1,6 @@
-//! One node of the IR, as its spelling sees it. The IR takes indices in either width and single numbers in any rank,
-//! and ONNX often only one of them, so operands are asked for in the form that is wanted.
+//! One node of the IR, as its spelling sees it. The IR takes indices in either width and single
+//! numbers in any rank, and ONNX often only one of them, so operands are asked for in the form that
+//! is wanted.
 
 use std::ops::Deref;
 
@@ -41,7 +42,9 @@ impl<'a> Site<'a> {
 
     /// Whether the operand is sure to have one element.
     pub fn is_single(&self, index: usize) -> bool {
-        self.fact(index).shape().is_some_and(|shape| shape.iter().all(|size| size.is(1)))
+        self.fact(index)
+            .shape()
+            .is_some_and(|shape| shape.iter().all(|size| size.is(1)))
     }
 
     pub fn operand(&self, index: usize) -> Wire {
@@ -49,17 +52,29 @@ impl<'a> Site<'a> {
     }
 
     pub fn operands(&self) -> Vec<Wire> {
-        self.values().iter().map(|&value| self.scope.wire(value)).collect()
+        self.values()
+            .iter()
+            .map(|&value| self.scope.wire(value))
+            .collect()
     }
 
     /// The operand under a shape without a 0. A constant stays one.
     pub fn reshaped(&self, index: usize, shape: &[usize]) -> Wire {
-        if self.fact(index).shape().is_some_and(|own| own.iter().map(Dim::size).eq(shape.iter().copied().map(Some))) {
+        if self.fact(index).shape().is_some_and(|own| {
+            own.iter()
+                .map(Dim::size)
+                .eq(shape.iter().copied().map(Some))
+        }) {
             return self.operand(index);
         }
         let (graph, value) = (self.scope.graph, self.values()[index]);
-        match graph.constant(value).and_then(|constant| constant.reshape(shape).ok()) {
-            Some(constant) => self.constant(&constant, || self.fresh_wire("constant", constant.dtype())),
+        match graph
+            .constant(value)
+            .and_then(|constant| constant.reshape(shape).ok())
+        {
+            Some(constant) => {
+                self.constant(&constant, || self.fresh_wire("constant", constant.dtype()))
+            }
             None => {
                 let shape: Vec<i64> = shape.iter().map(|&size| size as i64).collect();
                 self.apply("Reshape", &[self.operand(index), self.ints(&shape)])
@@ -93,7 +108,8 @@ impl<'a> Site<'a> {
 
     /// The operator that takes a tensor, and then the other operands as lists.
     pub fn with_lists(&self, op_type: &str) -> Draft<'a> {
-        self.node(op_type, &[self.operand(0)]).inputs((1..self.values().len()).map(|index| Some(self.list(index))))
+        self.node(op_type, &[self.operand(0)])
+            .inputs((1..self.values().len()).map(|index| Some(self.list(index))))
     }
 
     /// The first operand itself.

@@ -47,15 +47,23 @@ fn scale(n: &Node<'_, '_>) -> Option<f32> {
 
 /// Three consecutive stretches of the last axis.
 fn thirds<'a>(x: Term<'a>, [first, second]: [Term<'a>; 2]) -> [Term<'a>; 3] {
-    [x.slice(-1, 0, first), x.slice(-1, first, first + second), x.slice(-1, first + second, i64::MAX)]
+    [
+        x.slice(-1, 0, first),
+        x.slice(-1, first, first + second),
+        x.slice(-1, first + second, i64::MAX),
+    ]
 }
 
-/// Where each sequence's keys end and start. The list has the ends, and then the starts if it is twice as long as the
-/// batch. One of `3 * batch + 2` goes on with offsets into a packed batch, which are no starts.
+/// Where each sequence's keys end and start. The list has the ends, and then the starts if it is
+/// twice as long as the batch. One of `3 * batch + 2` goes on with offsets into a packed batch,
+/// which are no starts.
 fn key_bounds<'a>(list: Term<'a>, batch: Term<'a>) -> [Term<'a>; 2] {
     let length = list.size(0);
     let (has_starts, has_offsets) = (length.equals(batch * 2), length.equals(batch * 3 + 2));
-    let list = list.with_size(0, length.when(has_starts.binary(BinaryOp::Or, has_offsets), batch));
+    let list = list.with_size(
+        0,
+        length.when(has_starts.binary(BinaryOp::Or, has_offsets), batch),
+    );
     let starts = list.slice(0, length - batch, i64::MAX).when(has_starts, 0);
     [list.slice(0, 0, batch), starts].map(|bounds| bounds.reshape(list![batch, 1, 1, 1]))
 }
@@ -70,8 +78,12 @@ fn masked<'a>(
     if let Some(padding) = padding.map(|padding| padding.cast(DType::I64)) {
         let is_allowed = match padding.known_rank()? {
             1 => {
-                let ([ends, starts], keys) = (key_bounds(padding, heads.query.size(0)), heads.key_positions());
-                keys.less(ends).binary(BinaryOp::And, keys.binary(BinaryOp::GreaterOrEqual, starts))
+                let ([ends, starts], keys) = (
+                    key_bounds(padding, heads.query.size(0)),
+                    heads.key_positions(),
+                );
+                keys.less(ends)
+                    .binary(BinaryOp::And, keys.binary(BinaryOp::GreaterOrEqual, starts))
             }
             2 => padding.greater(0).unsqueeze(&[1, 2]),
             3 => padding.greater(0).unsqueeze(&[1]),
@@ -87,18 +99,31 @@ fn masked<'a>(
 }
 
 /// The mask, the past and the bias are the inputs at these indices.
-fn self_attention<'a>(n: &Node<'_, 'a>, projected: Term<'a>, [mask, past, bias]: [usize; 3]) -> Result<Vec<Term<'a>>> {
+fn self_attention<'a>(
+    n: &Node<'_, 'a>,
+    projected: Term<'a>,
+    [mask, past, bias]: [usize; 3],
+) -> Result<Vec<Term<'a>>> {
     let count = head_count(n, "num_heads")?;
     let widths = match n.ints("qkv_hidden_sizes").unwrap_or_default() {
         &[query, key, _] => [query, key].map(|width| n.vector(&[width])),
         _ => [projected.size(-1) / 3; 2],
     };
-    let mut heads = Heads::new(thirds(projected, widths).map(|x| split_heads(x, count)), scale(n));
+    let mut heads = Heads::new(
+        thirds(projected, widths).map(|x| split_heads(x, count)),
+        scale(n),
+    );
     if let Some(past) = n.optional(past) {
         heads.prepend(n, past.gather(0, 0), past.gather(1, 0));
     }
-    let present = n.wants_from(1).then(|| n.concat(&[heads.key, heads.value].map(|x| x.unsqueeze(&[0])), 0));
-    Ok(std::iter::once(masked(n, heads, n.optional(mask), n.optional(bias))?).chain(present).collect())
+    let present = n
+        .wants_from(1)
+        .then(|| n.concat(&[heads.key, heads.value].map(|x| x.unsqueeze(&[0])), 0));
+    Ok(
+        std::iter::once(masked(n, heads, n.optional(mask), n.optional(bias))?)
+            .chain(present)
+            .collect(),
+    )
 }
 
 fn multi_head_attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
@@ -107,7 +132,9 @@ fn multi_head_attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
         return Err(unsupported!("packed operands"));
     }
     let count = head_count(n, "num_heads")?;
-    let biases = n.optional(3).map(|bias| thirds(bias, [n.input(0).size(-1); 2]));
+    let biases = n
+        .optional(3)
+        .map(|bias| thirds(bias, [n.input(0).size(-1); 2]));
     // Keys and values that are already split come from a cache, and have their bias.
     let operand = |index: usize| match n.input(index) {
         x if x.rank() == Some(4) => x,
@@ -118,7 +145,11 @@ fn multi_head_attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
         heads.prepend(n, n.input(6), n.input(7));
     }
     let (key, value) = (heads.key, heads.value);
-    Ok(vec![masked(n, heads, n.optional(4), n.optional(5))?, key, value])
+    Ok(vec![
+        masked(n, heads, n.optional(4), n.optional(5))?,
+        key,
+        value,
+    ])
 }
 
 /// Each sequence's new keys go after its own past ones, in a cache that grows if it has to.
@@ -127,7 +158,11 @@ fn group_query_attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
     if n.int("smooth_softmax") == Some(1) {
         return Err(unsupported!("attribute \"smooth_softmax\""));
     }
-    let (count, key_count, x) = (head_count(n, "num_heads")?, head_count(n, "kv_num_heads")?, n.input(0));
+    let (count, key_count, x) = (
+        head_count(n, "num_heads")?,
+        head_count(n, "kv_num_heads")?,
+        n.input(0),
+    );
     let depth = x.size(-1) / (count + 2 * key_count);
     let [query, key, value] = match n.optional(1) {
         Some(key) => [x, key, n.input(2)],
@@ -141,21 +176,43 @@ fn group_query_attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
     let places = first + steps.range_from(0);
     if n.flag("do_rotary", false) {
         let angles = [7, 8].map(|table| n.input(table).gather(n.optional(9).unwrap_or(places), 0));
-        [query, key] = [query, key].map(|x| rotate(n, x, angles, n.flag("rotary_interleaved", false)));
+        [query, key] =
+            [query, key].map(|x| rotate(n, x, angles, n.flag("rotary_interleaved", false)));
     }
     let cached = |index: usize, new: Term<'a>| {
-        let Some(past) = n.optional(index) else { return new };
-        let cache = past.pad(n.join(list![0, (total - past.size(2)).max(0)]), 0, Some(n.vector(&[2])));
+        let Some(past) = n.optional(index) else {
+            return new;
+        };
+        let cache = past.pad(
+            n.join(list![0, (total - past.size(2)).max(0)]),
+            0,
+            Some(n.vector(&[2])),
+        );
         cache.apply(
-            Op::ScatterElements { axis: 2, combine: None },
+            Op::ScatterElements {
+                axis: 2,
+                combine: None,
+            },
             &[places.unsqueeze(&[1, 3]).expand(list![new.shape()]), new],
         )
     };
     let present = [cached(3, key), cached(4, split_heads(value, key_count))];
-    let mut heads = Heads::new([query, present[0].slice(2, 0, total), present[1].slice(2, 0, total)], scale(n));
-    let window = n.int("local_window_size").filter(|&size| size > 0).map(|size| size - 1);
+    let mut heads = Heads::new(
+        [
+            query,
+            present[0].slice(2, 0, total),
+            present[1].slice(2, 0, total),
+        ],
+        scale(n),
+    );
+    let window = n
+        .int("local_window_size")
+        .filter(|&size| size > 0)
+        .map(|size| size - 1);
     heads.limit_window(first.unsqueeze(&[2, 3]), window, Some(0));
-    n.optional(10).into_iter().for_each(|bias| heads.add_to_scores(bias));
+    n.optional(10)
+        .into_iter()
+        .for_each(|bias| heads.add_to_scores(bias));
     let y = match n.real("softcap", 0.0) {
         0.0 => heads.attend(),
         cap => heads.spelled_out(cap).0,
@@ -172,13 +229,24 @@ fn rotary_embedding<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let is_packed = x.known_rank()? == 3;
     let heads = match (is_packed, n.int("num_heads").unwrap_or(0)) {
         (false, _) => x,
-        (true, 0) => x.reshape(list![x.sizes(0, 2), -1, n.input(2).size(-1) * 2]).transpose(&[0, 2, 1, 3]),
+        (true, 0) => x
+            .reshape(list![x.sizes(0, 2), -1, n.input(2).size(-1) * 2])
+            .transpose(&[0, 2, 1, 3]),
         (true, _) => split_heads(x, head_count(n, "num_heads")?),
     };
     // A single position is the first step's.
     let rank = positions.known_rank()?;
     ensure!(rank <= 2, "the positions have rank {rank}");
-    let positions = if rank == 2 { positions } else { positions.reshape(list![1, 1]) + heads.size(2).range_from(0) };
-    let y = rotate(n, heads, [2, 3].map(|table| n.input(table).gather(positions, 0)), n.flag("interleaved", false));
+    let positions = if rank == 2 {
+        positions
+    } else {
+        positions.reshape(list![1, 1]) + heads.size(2).range_from(0)
+    };
+    let y = rotate(
+        n,
+        heads,
+        [2, 3].map(|table| n.input(table).gather(positions, 0)),
+        n.flag("interleaved", false),
+    );
     Ok(if is_packed { merge_heads(y) } else { y })
 }

@@ -9,7 +9,8 @@ use crate::import::Node;
 
 const DOMAIN: &str = "com.microsoft";
 
-/// These operators gain options without a new version, so a node that uses any beyond those lowered is refused.
+/// These operators gain options without a new version, so a node that uses any beyond those lowered
+/// is refused.
 fn refuse_beyond(n: &Node<'_, '_>, inputs: usize, outputs: usize, flags: &[&str]) -> Result<()> {
     if let Some(flag) = flags.iter().find(|flag| n.flag(flag, false)) {
         return Err(unsupported!("attribute {flag:?}"));

@@ -61,21 +61,37 @@ pub fn scaled_product<'a>(
     zeros: [Option<Term<'a>>; 2],
     scale: Term<'a>,
 ) -> Term<'a> {
-    let [a_zero, b_zero] =
-        [(a, zeros[0]), (b, zeros[1])].map(|(x, zero)| zero.unwrap_or_else(|| n.number(x.dtype(), 0.0)));
-    (a.apply(Op::MatMulInteger, &[b, a_zero, b_zero]).cast(DType::F32) * scale.cast(DType::F32)).cast(scale.dtype())
+    let [a_zero, b_zero] = [(a, zeros[0]), (b, zeros[1])]
+        .map(|(x, zero)| zero.unwrap_or_else(|| n.number(x.dtype(), 0.0)));
+    (a.apply(Op::MatMulInteger, &[b, a_zero, b_zero])
+        .cast(DType::F32)
+        * scale.cast(DType::F32))
+    .cast(scale.dtype())
 }
 
 fn dynamic_quantize_matmul<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let &[a, scale, zero] = n.node(Op::DynamicQuantize, &[n.input(0)]).as_slice() else { return Ok(n.input(0)) };
-    Ok(scaled_product(n, [a, n.input(1)], [Some(zero), n.optional(3)], scale * n.input(2)).plus(n.optional(4)))
+    let &[a, scale, zero] = n.node(Op::DynamicQuantize, &[n.input(0)]).as_slice() else {
+        return Ok(n.input(0));
+    };
+    Ok(scaled_product(
+        n,
+        [a, n.input(1)],
+        [Some(zero), n.optional(3)],
+        scale * n.input(2),
+    )
+    .plus(n.optional(4)))
 }
 
 /// Each table's scale comes six inputs after it, and its zero point eleven.
 fn quantized_embed<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
     embed(
         n,
-        &|index, x| x.apply(Op::Dequantize(Quantization::along(0)), &[n.input(index + 6), n.input(index + 11)]),
+        &|index, x| {
+            x.apply(
+                Op::Dequantize(Quantization::along(0)),
+                &[n.input(index + 6), n.input(index + 11)],
+            )
+        },
         None,
     )
 }
@@ -83,11 +99,30 @@ fn quantized_embed<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
 fn qgemm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let is_transposed = n.flag("transB", false);
     let (a, b) = (real(n, 0, 0), real(n, 3, i64::from(!is_transposed)));
-    let a = if n.flag("transA", false) { a.transpose(&[1, 0]) } else { a };
-    let parameters = [n.input(1).reshape(list![]) * n.input(4), n.number(DType::I32, 0.0)];
-    let bias = n.optional(6).map(|bias| bias.apply(Op::Dequantize(Quantization::along(-1)), &parameters));
-    let y = if is_transposed { a.matmul_transposed(b) } else { a.matmul(b) }.plus(bias).scaled(n.real("alpha", 1.0));
-    Ok(if n.optional(7).is_some() { requantize(n, y, 7) } else { y })
+    let a = if n.flag("transA", false) {
+        a.transpose(&[1, 0])
+    } else {
+        a
+    };
+    let parameters = [
+        n.input(1).reshape(list![]) * n.input(4),
+        n.number(DType::I32, 0.0),
+    ];
+    let bias = n
+        .optional(6)
+        .map(|bias| bias.apply(Op::Dequantize(Quantization::along(-1)), &parameters));
+    let y = if is_transposed {
+        a.matmul_transposed(b)
+    } else {
+        a.matmul(b)
+    }
+    .plus(bias)
+    .scaled(n.real("alpha", 1.0));
+    Ok(if n.optional(7).is_some() {
+        requantize(n, y, 7)
+    } else {
+        y
+    })
 }
 
 /// The bytes of a constant, as the source of one of another type.
@@ -101,10 +136,20 @@ impl ByteSource for Packed {
 
 /// Constant bytes as `rows` rows of narrower elements, without reading them.
 fn unpacked<'a>(n: &Node<'_, 'a>, bytes: Term<'a>, dtype: DType, rows: usize) -> Result<Term<'a>> {
-    let bytes = bytes.constant().ok_or_else(|| unsupported!("packed weights or zero points that are not constant"))?;
+    let bytes = bytes
+        .constant()
+        .ok_or_else(|| unsupported!("packed weights or zero points that are not constant"))?;
     let length = bytes.byte_length();
-    ensure!(bytes.dtype() == DType::U8 && length.is_multiple_of(rows), "{bytes:?} is not {rows} rows of bytes");
-    Ok(n.constant(Constant::deferred(dtype, &[rows, length / rows * 8 / dtype.bits()], Arc::new(Packed(bytes)), 0)?))
+    ensure!(
+        bytes.dtype() == DType::U8 && length.is_multiple_of(rows),
+        "{bytes:?} is not {rows} rows of bytes"
+    );
+    Ok(n.constant(Constant::deferred(
+        dtype,
+        &[rows, length / rows * 8 / dtype.bits()],
+        Arc::new(Packed(bytes)),
+        0,
+    )?))
 }
 
 fn matmul_n_bits<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
@@ -120,17 +165,27 @@ fn matmul_n_bits<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     };
     // Rows are padded to whole blocks, and rows of zero points to whole bytes.
     let cut = |x: Term<'a>, length: usize| {
-        if x.fixed_size(1) == Some(length as i64) { x } else { x.slice(1, 0, length as i64) }
+        if x.fixed_size(1) == Some(length as i64) {
+            x
+        } else {
+            x.slice(1, 0, length as i64)
+        }
     };
     let (blocks, how) = (depth.div_ceil(block), Quantization::blocked(1, block));
     let per_block = |x: Term<'a>| x.reshape(list![rows as i64, blocks as i64]);
-    let (quantized, scales) = (cut(unpacked(n, n.input(1), dtype, rows)?, depth), per_block(n.input(2)));
+    let (quantized, scales) = (
+        cut(unpacked(n, n.input(1), dtype, rows)?, depth),
+        per_block(n.input(2)),
+    );
     let dequantized = |zero: Term<'a>| quantized.apply(Op::Dequantize(how), &[scales, zero]);
     let weights = match n.optional(3) {
         None => dequantized(n.number(dtype, f64::from(1 << (dtype.bits() - 1)))),
-        Some(zeros) if zeros.dtype() == DType::U8 => dequantized(cut(unpacked(n, zeros, dtype, rows)?, blocks)),
+        Some(zeros) if zeros.dtype() == DType::U8 => {
+            dequantized(cut(unpacked(n, zeros, dtype, rows)?, blocks))
+        }
         Some(zeros) => {
-            let shifts = (per_block(zeros) * scales).gather(quantized.size(1).range_from(0) / block as i64, 1);
+            let shifts = (per_block(zeros) * scales)
+                .gather(quantized.size(1).range_from(0) / block as i64, 1);
             dequantized(n.number(dtype, 0.0)) - shifts
         }
     };

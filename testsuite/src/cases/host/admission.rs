@@ -22,20 +22,35 @@ cases! { "host":
 
 fn each_submission_is_run_or_refused(subject: &Subject) -> Checked {
     let x = [1f32, 2.0, 3.0, 1.0, 2.0, 3.0, 1.0, 2.0, 3.0, 1.0];
-    let rig = Rig::new(two_threads().limits(RequestLimits::new(1, 1)), subject.rigged(1))?;
-    let network = rig.host.add("main", powers(10, &[2.0, 2.0])?, &LoadOptions::new())?;
+    let rig = Rig::new(
+        two_threads().limits(RequestLimits::new(1, 1)),
+        subject.rigged(1),
+    )?;
+    let network = rig
+        .host
+        .add("main", powers(10, &[2.0, 2.0])?, &LoadOptions::new())?;
     for gated in [false, true] {
         if gated {
             rig.close_gates();
         }
         let (answer, answers) = mpsc::channel();
         for answer in std::iter::repeat_n(answer, 100) {
-            network.submit_with(context(&x), &RunOptions::new(), move |completion| _ = answer.send(completion));
+            network.submit_with(context(&x), &RunOptions::new(), move |completion| {
+                _ = answer.send(completion)
+            });
         }
         rig.open_gates();
-        let (succeeded, refused): (Vec<_>, Vec<_>) = answers.iter().partition(|completion| completion.result.is_ok());
-        succeeded.iter().for_each(|completion| assert_y(&completion.context, &x.map(|x| x.powi(4))));
-        assert!(refused.iter().all(|completion| completion.result == Err(Error::QueueFull)));
+        let (succeeded, refused): (Vec<_>, Vec<_>) = answers
+            .iter()
+            .partition(|completion| completion.result.is_ok());
+        succeeded
+            .iter()
+            .for_each(|completion| assert_y(&completion.context, &x.map(|x| x.powi(4))));
+        assert!(
+            refused
+                .iter()
+                .all(|completion| completion.result == Err(Error::QueueFull))
+        );
         assert_eq!(succeeded.len() + refused.len(), 100);
         assert!(!gated || succeeded.len() == 2);
     }
@@ -56,11 +71,15 @@ fn expect_urgent_waiter_first(rig: &Rig, network: &Network) -> Checked {
     let (answer, answers) = mpsc::channel();
     for (name, priority) in [('A', 0), ('B', 0), ('C', 1)] {
         let (answer, options) = (answer.clone(), RunOptions::new().with_priority(priority));
-        network.submit_with(context(&X), &options, move |done| _ = answer.send(done.result.map(|()| name)));
+        network.submit_with(context(&X), &options, move |done| {
+            _ = answer.send(done.result.map(|()| name))
+        });
     }
     assert_eq!(rig.host.statistics().total.queued(), 2);
     for expected in ['A', 'C', 'B'] {
-        eventually("the next request starts", || rig.devices[0].runs().let_one_through());
+        eventually("the next request starts", || {
+            rig.devices[0].runs().let_one_through()
+        });
         assert_eq!(answers.recv()??, expected);
     }
     Ok(())
@@ -74,18 +93,27 @@ fn urgent_waiter_starts_first(subject: &Subject) -> Checked {
 fn waiters_for_a_slot_start_by_priority(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
     rig.close_gates();
-    expect_urgent_waiter_first(&rig, &rig.host.add("main", square()?, &LoadOptions::new().with_slots(1))?)
+    expect_urgent_waiter_first(
+        &rig,
+        &rig.host
+            .add("main", square()?, &LoadOptions::new().with_slots(1))?,
+    )
 }
 
 fn urgent_requests_have_places_reserved(subject: &Subject) -> Checked {
     // A device with limited memory would have few slots.
     let rig = subject.rig(1)?;
-    let network = rig.host.add("main", square()?, &LoadOptions::new().with_slots(64))?;
+    let network = rig
+        .host
+        .add("main", square()?, &LoadOptions::new().with_slots(64))?;
     rig.close_gates();
     let mut pending = submit_many(&network, 148);
     assert_eq!(submit(&network, 0).wait().result, Err(Error::QueueFull));
     pending.extend((0..8).map(|_| submit(&network, 1)));
-    assert_eq!((rig.runs()[0], rig.host.statistics().total.queued()), (56, 100));
+    assert_eq!(
+        (rig.runs()[0], rig.host.statistics().total.queued()),
+        (56, 100)
+    );
     assert_eq!(submit(&network, 1).wait().result, Err(Error::QueueFull));
     rig.open_gates();
     expect_all(pending, &SQUARES)
@@ -93,21 +121,31 @@ fn urgent_requests_have_places_reserved(subject: &Subject) -> Checked {
 
 fn a_network_can_have_limits_of_its_own(subject: &Subject) -> Checked {
     let (rig, roomy) = subject.gated_square(RequestLimits::new(3, 10))?;
-    let narrow = rig.host.add("narrow", square()?, &LoadOptions::new().with_limits(RequestLimits::new(1, 1)))?;
+    let narrow = rig.host.add(
+        "narrow",
+        square()?,
+        &LoadOptions::new().with_limits(RequestLimits::new(1, 1)),
+    )?;
     let mut pending = submit_many(&narrow, 2);
     assert_eq!(submit(&narrow, 0).wait().result, Err(Error::QueueFull));
     pending.extend(submit_many(&roomy, 3));
-    assert_eq!(rig.devices[0].runs_by_instance(), [2, 1], "a waiter holds up no other network");
+    assert_eq!(
+        rig.devices[0].runs_by_instance(),
+        [2, 1],
+        "a waiter holds up no other network"
+    );
     rig.open_gates();
     expect_all(pending, &SQUARES)
 }
 
 fn callers_can_wait_for_room(subject: &Subject) -> Checked {
     let (rig, network) = subject.gated_square(RequestLimits::new(1, 0))?;
-    let (patient, (answer, answered)) = (RunOptions::new().with_wait_for_room(true), mpsc::channel());
+    let (patient, (answer, answered)) =
+        (RunOptions::new().with_wait_for_room(true), mpsc::channel());
     let pending = [submit(&network, 0), network.submit(context(&X), &patient)];
-    let submitter =
-        thread::spawn(move || network.submit_with(context(&X), &patient, move |done| _ = answer.send(done)));
+    let submitter = thread::spawn(move || {
+        network.submit_with(context(&X), &patient, move |done| _ = answer.send(done))
+    });
     assert!(!submitter.is_finished() && !pending[1].is_finished());
     rig.open_gates();
     assert_y(&answered.recv()?.into_result()?, &SQUARES);
@@ -119,6 +157,10 @@ fn a_long_queue_of_failures_does_not_overflow_the_stack(subject: &Subject) -> Ch
     let pending = submit_many(&network, 5000);
     rig.devices[0].set_fault(Some(crate::devices::Fault::Run));
     rig.open_gates();
-    assert!(pending.into_iter().all(|pending| matches!(pending.wait().result, Err(Error::Device { .. }))));
+    assert!(
+        pending
+            .into_iter()
+            .all(|pending| matches!(pending.wait().result, Err(Error::Device { .. })))
+    );
     Ok(())
 }

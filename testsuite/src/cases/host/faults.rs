@@ -17,7 +17,11 @@ cases! { "host":
 }
 
 fn saturating() -> [LoadOptions; 2] {
-    [LoadOptions::new(), LoadOptions::new().with_resident_transfers(true)].map(|options| options.with_saturation(true))
+    [
+        LoadOptions::new(),
+        LoadOptions::new().with_resident_transfers(true),
+    ]
+    .map(|options| options.with_saturation(true))
 }
 
 fn a_saturated_network_avoids_a_lost_device(subject: &Subject) -> Checked {
@@ -28,7 +32,9 @@ fn a_saturated_network_avoids_a_lost_device(subject: &Subject) -> Checked {
         expect_all(submit_many(&network, 10), &SQUARES)?;
         assert_eq!(rig.runs(), [0, 10]);
         rig.devices[0].set_fault(None);
-        eventually("it is used again", || expect(&network, &SQUARES).is_ok() && rig.runs()[0] > 0);
+        eventually("it is used again", || {
+            expect(&network, &SQUARES).is_ok() && rig.runs()[0] > 0
+        });
     }
     Ok(())
 }
@@ -39,21 +45,39 @@ fn losing_a_device_under_load_answers_each_request_once(subject: &Subject) -> Ch
         let network = rig.host.add("main", square()?, &options.with_slots(4))?;
         rig.close_gates();
         for answer in vec![answer; 20] {
-            network.submit_with(context(&X), &RunOptions::new(), move |completion| _ = answer.send(completion));
+            network.submit_with(context(&X), &RunOptions::new(), move |completion| {
+                _ = answer.send(completion)
+            });
         }
         assert_eq!(rig.runs(), [2, 2]);
         rig.devices[1].set_fault(Some(Fault::Lost));
         rig.open_gates();
 
-        let (succeeded, failed): (Vec<_>, Vec<_>) = answers.iter().partition(|answer| answer.result.is_ok());
-        assert!(succeeded.iter().all(|answer| has_y(&answer.context, &SQUARES)));
+        let (succeeded, failed): (Vec<_>, Vec<_>) =
+            answers.iter().partition(|answer| answer.result.is_ok());
+        assert!(
+            succeeded
+                .iter()
+                .all(|answer| has_y(&answer.context, &SQUARES))
+        );
         assert!(
             failed
                 .iter()
                 .all(|answer| matches!(&answer.result, Err(Error::Device { device, .. }) if device == "device1"))
         );
-        assert!(failed.iter().all(|answer| answer.result.as_ref().is_err_and(Error::is_lost_device)));
-        assert_eq!((succeeded.len(), failed.len(), rig.host.statistics().total.count(Outcome::Failed)), (18, 2, 2));
+        assert!(
+            failed
+                .iter()
+                .all(|answer| answer.result.as_ref().is_err_and(Error::is_lost_device))
+        );
+        assert_eq!(
+            (
+                succeeded.len(),
+                failed.len(),
+                rig.host.statistics().total.count(Outcome::Failed)
+            ),
+            (18, 2, 2)
+        );
         rig.host.remove("main")?;
         rig.assert_empty();
     }
@@ -64,26 +88,41 @@ fn a_network_that_needs_a_lost_device_names_it(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
     let network = rig.host.add("main", square()?, &LoadOptions::new())?;
     rig.devices[0].set_fault(Some(Fault::Lost));
-    let added = rig.host.add("other", square()?, &LoadOptions::new()).map(drop);
+    let added = rig
+        .host
+        .add("other", square()?, &LoadOptions::new())
+        .map(drop);
     for result in [network.run(&mut context(&X), &RunOptions::new()), added] {
-        assert!(matches!(&result, Err(Error::Device { device, .. }) if device == "device0"), "{result:?}");
+        assert!(
+            matches!(&result, Err(Error::Device { device, .. }) if device == "device0"),
+            "{result:?}"
+        );
     }
     rig.devices[0].set_fault(None);
     expect(&network, &SQUARES)?;
-    expect(&rig.host.add("other", square()?, &LoadOptions::new())?, &SQUARES)
+    expect(
+        &rig.host.add("other", square()?, &LoadOptions::new())?,
+        &SQUARES,
+    )
 }
 
 fn a_device_that_keeps_a_load_or_a_run_waiting_holds_no_thread(subject: &Subject) -> Checked {
     let rig = Rig::new(two_threads().threads(1), subject.rigged(2))?;
-    let network = rig.host.add("main", square()?, &LoadOptions::new().with_saturation(true))?;
+    let network = rig
+        .host
+        .add("main", square()?, &LoadOptions::new().with_saturation(true))?;
     let (host, graph) = (rig.host.clone(), square()?);
     rig.devices.iter().for_each(|device| device.loads().close());
     let loading = std::thread::spawn(move || host.add("other", graph, &LoadOptions::new()));
-    eventually("the load waits", || rig.devices.iter().any(|device| device.loads().held() == 1));
+    eventually("the load waits", || {
+        rig.devices.iter().any(|device| device.loads().held() == 1)
+    });
 
     rig.devices[0].runs().close();
     let pending = submit_many(&network, 2);
-    eventually("the other device answers", || pending.iter().any(|pending| pending.is_finished()));
+    eventually("the other device answers", || {
+        pending.iter().any(|pending| pending.is_finished())
+    });
     rig.open_gates();
     rig.devices.iter().for_each(|device| device.loads().open());
     expect_all(pending, &SQUARES)?;

@@ -42,23 +42,30 @@ fn a_dropped_host_leaves_no_thread(subject: &Subject) -> Checked {
     rig.open_gates();
     answered.recv()??;
     drop((rig, network));
-    eventually("the thread that answered ends", || Arc::strong_count(&alive) == 1);
+    eventually("the thread that answered ends", || {
+        Arc::strong_count(&alive) == 1
+    });
     Ok(())
 }
 
 fn a_module_of_six_graphs_runs(subject: &Subject) -> Checked {
     let (rig, graph) = (subject.rig(1)?, square()?);
-    rig.host.add_module((0..6).map(|index| (format!("n{index}"), graph.clone())), &LoadOptions::new())?;
+    rig.host.add_module(
+        (0..6).map(|index| (format!("n{index}"), graph.clone())),
+        &LoadOptions::new(),
+    )?;
     (0..6).try_for_each(|index| expect(&rig.host.network(&format!("n{index}"))?, &SQUARES))
 }
 
 fn threads_add_and_remove_their_own_names(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
     on_threads(6, |thread| {
-        (0..20).map(|round| format!("{thread}.{round}")).try_for_each(|name| {
-            rig.host.add(&name, square()?, &LoadOptions::new())?;
-            Ok(rig.host.remove(&name)?)
-        })
+        (0..20)
+            .map(|round| format!("{thread}.{round}"))
+            .try_for_each(|name| {
+                rig.host.add(&name, square()?, &LoadOptions::new())?;
+                Ok(rig.host.remove(&name)?)
+            })
     })?;
     rig.assert_empty();
     Ok(())
@@ -88,10 +95,16 @@ fn threads_add_and_remove_one_name(subject: &Subject) -> Checked {
 fn the_registry_shows_where_networks_are(subject: &Subject) -> Checked {
     let (rig, registry) = (subject.rig(2)?, Registry::new());
     registry.register("the host", &rig.host);
-    rig.host.add("main", square()?, &LoadOptions::new().with_saturation(true))?;
+    rig.host
+        .add("main", square()?, &LoadOptions::new().with_saturation(true))?;
     rig.host.add("main2", square()?, &LoadOptions::new())?;
-    let found = registry.get("the host").ok_or("the host is not registered")?;
-    assert_eq!(found.network("main")?.partitions()?[0].devices, ["device0", "device1"]);
+    let found = registry
+        .get("the host")
+        .ok_or("the host is not registered")?;
+    assert_eq!(
+        found.network("main")?.partitions()?[0].devices,
+        ["device0", "device1"]
+    );
     assert_eq!(found.network("main2")?.partitions()?[0].devices.len(), 1);
     drop((found, rig));
     assert!(registry.hosts().is_empty());
@@ -103,8 +116,14 @@ fn removal_lets_accepted_requests_finish(subject: &Subject) -> Checked {
     let (accepted, host) = (submit_many(&network, 2), rig.host.clone());
     let removal = thread::spawn(move || host.remove("main"));
     eventually("admission stops", || rig.host.network("main").is_err());
-    assert_eq!(submit(&network, 0).wait().result, Err(Error::NotFound("main".into())));
-    assert!(matches!(rig.host.add("main", square()?, &LoadOptions::new()), Err(Error::Duplicate(_))));
+    assert_eq!(
+        submit(&network, 0).wait().result,
+        Err(Error::NotFound("main".into()))
+    );
+    assert!(matches!(
+        rig.host.add("main", square()?, &LoadOptions::new()),
+        Err(Error::Duplicate(_))
+    ));
     assert!(!removal.is_finished());
     rig.open_gates();
     expect_all(accepted, &SQUARES)?;
@@ -147,7 +166,10 @@ fn replacement_refuses_no_request(subject: &Subject) -> Checked {
         rig.host.replace("main", powers(3, &[3.0])?, &options)?;
         expect(&network, &CUBES)?;
         rig.devices[0].set_fault(Some(Fault::Load));
-        assert!(matches!(rig.host.replace("main", square()?, &options), Err(Error::Device { .. })));
+        assert!(matches!(
+            rig.host.replace("main", square()?, &options),
+            Err(Error::Device { .. })
+        ));
         expect(&network, &CUBES)
     };
     on_threads(4, |role| {
@@ -164,27 +186,44 @@ fn replacement_refuses_no_request(subject: &Subject) -> Checked {
         Ok(())
     })?;
     let succeeded = rig.host.statistics().networks["main"].count(Outcome::Succeeded);
-    assert_eq!(succeeded as usize, answers.into_inner() + 2, "counters survive a replacement");
-    eventually("the old version is unloaded", || rig.devices[0].loaded() == 1);
+    assert_eq!(
+        succeeded as usize,
+        answers.into_inner() + 2,
+        "counters survive a replacement"
+    );
+    eventually("the old version is unloaded", || {
+        rig.devices[0].loaded() == 1
+    });
     Ok(())
 }
 
 fn a_module_is_added_whole_or_not_at_all(subject: &Subject) -> Checked {
     let (rig, options) = (subject.rig(1)?, LoadOptions::new());
-    let twice = rig.host.add_module([("a", square()?), ("a", square()?)], &options);
+    let twice = rig
+        .host
+        .add_module([("a", square()?), ("a", square()?)], &options);
     assert_eq!(twice.err(), Some(Error::Duplicate("a".into())));
-    let no_products = options.with_denied(rig.host.statistics().devices[0].backend.as_str(), ["MatMul"]);
-    let refused = rig.host.add_module([("a", square()?), ("b", crate::fixtures::products(1)?)], &no_products);
+    let no_products = options.with_denied(
+        rig.host.statistics().devices[0].backend.as_str(),
+        ["MatMul"],
+    );
+    let refused = rig.host.add_module(
+        [("a", square()?), ("b", crate::fixtures::products(1)?)],
+        &no_products,
+    );
     assert!(matches!(refused, Err(Error::Unsupported(_))));
     rig.assert_empty();
     expect(&rig.host.add("a", square()?, &no_products)?, &SQUARES)
 }
 
 fn a_device_that_does_not_start_is_an_error(subject: &Subject) -> Checked {
-    let builder = subject.rigged(2).enumerate().fold(two_threads(), |builder, (index, device)| {
-        device.set_fault((index == 1).then_some(Fault::Start));
-        builder.device(device)
-    });
+    let builder = subject
+        .rigged(2)
+        .enumerate()
+        .fold(two_threads(), |builder, (index, device)| {
+            device.set_fault((index == 1).then_some(Fault::Start));
+            builder.device(device)
+        });
     assert!(matches!(builder.build(), Err(Error::Device { device, .. }) if device == "device1"));
     Ok(())
 }
@@ -211,7 +250,11 @@ fn retiring_does_not_wait(subject: &Subject) -> Checked {
     eventually("the name is free", || {
         square().is_ok_and(|graph| rig.host.add("main", graph, &LoadOptions::new()).is_ok())
     });
-    assert_eq!(submit(&network, 0).wait().result, Err(Error::NotFound("main".into())), "an old handle stays dead");
+    assert_eq!(
+        submit(&network, 0).wait().result,
+        Err(Error::NotFound("main".into())),
+        "an old handle stays dead"
+    );
     Ok(())
 }
 
@@ -219,10 +262,15 @@ fn shutting_down_drains(subject: &Subject) -> Checked {
     let (rig, network) = subject.gated_square(RequestLimits::new(1, 5))?;
     let (accepted, host) = (submit_many(&network, 4), rig.host.clone());
     let shutdown = thread::spawn(move || host.shut_down());
-    eventually("admission stops", || rig.host.network("main").err() == Some(Error::ShutDown));
+    eventually("admission stops", || {
+        rig.host.network("main").err() == Some(Error::ShutDown)
+    });
     rig.open_gates();
     shutdown.join().map_err(|_| "the shutdown panicked")?;
     rig.assert_empty();
-    assert_eq!(rig.host.add("late", square()?, &LoadOptions::new()).err(), Some(Error::ShutDown));
+    assert_eq!(
+        rig.host.add("late", square()?, &LoadOptions::new()).err(),
+        Some(Error::ShutDown)
+    );
     expect_all(accepted, &SQUARES)
 }

@@ -7,8 +7,14 @@ mod requests;
 mod stopping;
 
 pub(super) fn cases() -> Vec<super::Case> {
-    [lifecycle::cases, requests::cases, admission::cases, stopping::cases, faults::cases]
-        .into_iter()
-        .flat_map(|all| all())
-        .collect()
+    [
+        lifecycle::cases,
+        requests::cases,
+        admission::cases,
+        stopping::cases,
+        faults::cases,
+    ]
+    .into_iter()
+    .flat_map(|all| all())
+    .collect()
 }

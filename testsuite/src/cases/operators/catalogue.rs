@@ -1,7 +1,10 @@
-//! The operator cases. Sizes are mostly odd, so that they leave a remainder for any tile or vector width.
+//! The operator cases. Sizes are mostly odd, so that they leave a remainder for any tile or vector
+//! width.
 
 use tindra_ir::DType::{self, BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
-use tindra_ir::op::{Attention, BinaryOp, Cast, Conv, MatMul, Norm, Padding, Pool, PoolOp, Reduce, ReduceOp};
+use tindra_ir::op::{
+    Attention, BinaryOp, Cast, Conv, MatMul, Norm, Padding, Pool, PoolOp, Reduce, ReduceOp,
+};
 use tindra_ir::op::{UnaryOp, Window};
 use tindra_ir::{Builder, Op, Result, ValueId};
 
@@ -20,10 +23,20 @@ pub(super) const WIDTHS: &[DType] = &[F32, I64, F16, U8, Bool];
 pub(super) struct Catalogue(Vec<Recipe>);
 
 impl Catalogue {
-    pub(super) fn add(&mut self, op: Op, variant: &str, dtypes: &[DType], operands: impl Into<Vec<Operand>>) {
-        self.add_graph(op.clone().name(), variant, dtypes, operands, move |builder, operands| {
-            all_results(builder, op.clone(), operands)
-        });
+    pub(super) fn add(
+        &mut self,
+        op: Op,
+        variant: &str,
+        dtypes: &[DType],
+        operands: impl Into<Vec<Operand>>,
+    ) {
+        self.add_graph(
+            op.clone().name(),
+            variant,
+            dtypes,
+            operands,
+            move |builder, operands| all_results(builder, op.clone(), operands),
+        );
     }
 
     pub(super) fn add_graph(
@@ -35,13 +48,28 @@ impl Catalogue {
         build: impl Fn(&mut Builder, &[ValueId]) -> Result<Vec<ValueId>> + Send + Sync + 'static,
     ) {
         let (operator, variant, build) = (operator.to_owned(), variant.to_owned(), Box::new(build));
-        self.0.push(Recipe { operator, variant, dtypes: dtypes.to_vec(), build, operands: operands.into() });
+        self.0.push(Recipe {
+            operator,
+            variant,
+            dtypes: dtypes.to_vec(),
+            build,
+            operands: operands.into(),
+        });
     }
 }
 
 pub(super) fn all() -> Vec<Recipe> {
     let mut catalogue = Catalogue::default();
-    for part in [unary, binary, conversions, movement, reductions, products, windows, normalisations] {
+    for part in [
+        unary,
+        binary,
+        conversions,
+        movement,
+        reductions,
+        products,
+        windows,
+        normalisations,
+    ] {
         part(&mut catalogue);
     }
     super::rarer::add_to(&mut catalogue);
@@ -51,9 +79,21 @@ pub(super) fn all() -> Vec<Recipe> {
 
 fn unary(all: &mut Catalogue) {
     use UnaryOp::*;
-    let with_attributes =
-        [HardSigmoid { alpha: 0.3, beta: 0.4 }, LeakyRelu { alpha: 0.1 }, Clip { min: -0.5, max: 1.0 }];
-    let smooth = [Exp, Erf, Sin, Cos, Tanh, Sigmoid, Silu, Gelu, GeluTanh, HardSwish, Floor, Ceil, Round, IsNan];
+    let with_attributes = [
+        HardSigmoid {
+            alpha: 0.3,
+            beta: 0.4,
+        },
+        LeakyRelu { alpha: 0.1 },
+        Clip {
+            min: -0.5,
+            max: 1.0,
+        },
+    ];
+    let smooth = [
+        Exp, Erf, Sin, Cos, Tanh, Sigmoid, Silu, Gelu, GeluTanh, HardSwish, Floor, Ceil, Round,
+        IsNan,
+    ];
     let families: [(&[UnaryOp], _, _); 4] = [
         (&[Abs, Neg, Sign, Relu], SIGNED, Any),
         (&[Reciprocal, Sqrt, Log], FLOATS, Positive),
@@ -63,9 +103,15 @@ fn unary(all: &mut Catalogue) {
     for (ops, dtypes, numbers) in families {
         for &op in ops {
             all.add(Op::Unary(op), "plain", dtypes, [input("n 7").with(numbers)]);
-            // These are infinity times zero at minus infinity, which formulas that are equally right resolve differently.
+            // These are infinity times zero at minus infinity, which formulas that are equally
+            // right resolve differently.
             if !matches!(op, Silu | Gelu | GeluTanh | HardSwish) {
-                all.add(Op::Unary(op), "awkward", &[F32], [input("n 7").with(Awkward)]);
+                all.add(
+                    Op::Unary(op),
+                    "awkward",
+                    &[F32],
+                    [input("n 7").with(Awkward)],
+                );
             }
         }
     }
@@ -75,7 +121,23 @@ fn unary(all: &mut Catalogue) {
 fn binary(all: &mut Catalogue) {
     use BinaryOp::*;
     let families: [(&[BinaryOp], _, _, _); 6] = [
-        (&[Add, Sub, Mul, Min, Max, Equal, Less, LessOrEqual, Greater, GreaterOrEqual], NUMBERS, Any, Any),
+        (
+            &[
+                Add,
+                Sub,
+                Mul,
+                Min,
+                Max,
+                Equal,
+                Less,
+                LessOrEqual,
+                Greater,
+                GreaterOrEqual,
+            ],
+            NUMBERS,
+            Any,
+            Any,
+        ),
         (&[Div, Fmod], NUMBERS, Any, Positive),
         (&[Mod], INTEGERS, Any, Positive),
         (&[Pow], WIDE, Positive, Positive),
@@ -85,7 +147,12 @@ fn binary(all: &mut Catalogue) {
     for (ops, dtypes, left, right) in families {
         for &op in ops {
             let mut add = |variant, dtypes, a: Operand, b: Operand| {
-                all.add(Op::Binary(op), variant, dtypes, [a.with(left), b.with(right)]);
+                all.add(
+                    Op::Binary(op),
+                    variant,
+                    dtypes,
+                    [a.with(left), b.with(right)],
+                );
             };
             add("plain", dtypes, input("n 7"), input("n 7"));
             add("broadcast", &dtypes[..1], input("3 1 5"), input("n 1"));
@@ -94,16 +161,39 @@ fn binary(all: &mut Catalogue) {
         }
     }
     for op in [Add, Mul, Div, Min, Max, Equal, Less] {
-        all.add(Op::Binary(op), "awkward", &[F32], [input("n 1 10").with(Awkward), input("10 1").with(Awkward)]);
+        all.add(
+            Op::Binary(op),
+            "awkward",
+            &[F32],
+            [input("n 1 10").with(Awkward), input("10 1").with(Awkward)],
+        );
     }
-    all.add(Op::Where, "plain", WIDTHS, [input("n 7").of(Bool), input("n 7"), input("n 7")]);
-    all.add(Op::Where, "broadcast", &[F32], [input("n 1").of(Bool), input("3 1 5"), weights("")]);
+    all.add(
+        Op::Where,
+        "plain",
+        WIDTHS,
+        [input("n 7").of(Bool), input("n 7"), input("n 7")],
+    );
+    all.add(
+        Op::Where,
+        "broadcast",
+        &[F32],
+        [input("n 1").of(Bool), input("3 1 5"), weights("")],
+    );
 }
 
 fn conversions(all: &mut Catalogue) {
     for to in [F32, F64, F16, BF16, I64, I32, I8, U8, Bool] {
-        let from: Vec<_> = [F32, F16, I64, I32, U8, Bool].into_iter().filter(|&from| from != to).collect();
-        all.add(Op::Cast(Cast::to(to)), &format!("to_{to}"), &from, [input("n 7")]);
+        let from: Vec<_> = [F32, F16, I64, I32, U8, Bool]
+            .into_iter()
+            .filter(|&from| from != to)
+            .collect();
+        all.add(
+            Op::Cast(Cast::to(to)),
+            &format!("to_{to}"),
+            &from,
+            [input("n 7")],
+        );
     }
     all.add(Op::DynamicQuantize, "plain", &[F32], [input("n 37")]);
 }
@@ -112,50 +202,159 @@ fn movement(all: &mut Catalogue) {
     let indices = |shape, bound: i64| input(shape).of(I64).with(Whole(-bound, bound));
     all.add(Op::Identity, "plain", WIDTHS, [input("n 7")]);
     all.add(Op::Shape, "plain", &[F32], [input("n 7")]);
-    all.add(Op::Reshape { zero_copies: false }, "plain", WIDTHS, [input("n 6"), sizes("2 n 3")]);
+    all.add(
+        Op::Reshape { zero_copies: false },
+        "plain",
+        WIDTHS,
+        [input("n 6"), sizes("2 n 3")],
+    );
     all.add(Op::Flatten { axis: 2 }, "plain", WIDTHS, [input("n 2 3 5")]);
     all.add(Op::Squeeze, "plain", WIDTHS, [input("n 1 5"), ints(&[1])]);
-    all.add(Op::Unsqueeze, "plain", WIDTHS, [input("n 5"), ints(&[0, -1])]);
+    all.add(
+        Op::Unsqueeze,
+        "plain",
+        WIDTHS,
+        [input("n 5"), ints(&[0, -1])],
+    );
     all.add(Op::Transpose(vec![1, 0]), "matrix", WIDTHS, [input("n 21")]);
-    all.add(Op::Transpose(vec![0, 2, 1, 3]), "middle", &[F32], [input("2 n 3 5")]);
-    all.add(Op::Transpose(vec![3, 0, 2, 1]), "all", &[F32], [input("2 n 3 5")]);
+    all.add(
+        Op::Transpose(vec![0, 2, 1, 3]),
+        "middle",
+        &[F32],
+        [input("2 n 3 5")],
+    );
+    all.add(
+        Op::Transpose(vec![3, 0, 2, 1]),
+        "all",
+        &[F32],
+        [input("2 n 3 5")],
+    );
     all.add(Op::Expand, "plain", WIDTHS, [input("n 1"), sizes("3 1 5")]);
-    all.add(Op::Slice, "plain", WIDTHS, [input("n 9"), ints(&[2]), ints(&[-1]), ints(&[1])]);
+    all.add(
+        Op::Slice,
+        "plain",
+        WIDTHS,
+        [input("n 9"), ints(&[2]), ints(&[-1]), ints(&[1])],
+    );
     all.add(
         Op::Slice,
         "backwards",
         &[F32],
-        [input("n 9"), ints(&[-1, 7]), ints(&[i64::MIN, 0]), ints(&[0, 1]), ints(&[-2, -3])],
+        [
+            input("n 9"),
+            ints(&[-1, 7]),
+            ints(&[i64::MIN, 0]),
+            ints(&[0, 1]),
+            ints(&[-2, -3]),
+        ],
     );
-    all.add(Op::Concat { axis: 0 }, "outer", WIDTHS, [input("n 5"), weights("2 5"), input("n 5")]);
-    all.add(Op::Concat { axis: -1 }, "inner", &[F32], [input("n 5"), input("n 3")]);
-    all.add(Op::Gather { axis: 0 }, "rows", WIDTHS, [weights("11 7"), indices("2 n", 11)]);
-    all.add(Op::Gather { axis: 1 }, "columns", &[F32], [input("n 7 3"), indices("4", 7)]);
-    all.add(Op::GatherNd { batch_dims: 0 }, "plain", WIDTHS, [input("4 4 3"), indices("n 2", 4)]);
-    all.add(Op::GatherNd { batch_dims: 1 }, "batched", &[F32], [input("n 4 3"), indices("n 2 1", 4)]);
+    all.add(
+        Op::Concat { axis: 0 },
+        "outer",
+        WIDTHS,
+        [input("n 5"), weights("2 5"), input("n 5")],
+    );
+    all.add(
+        Op::Concat { axis: -1 },
+        "inner",
+        &[F32],
+        [input("n 5"), input("n 3")],
+    );
+    all.add(
+        Op::Gather { axis: 0 },
+        "rows",
+        WIDTHS,
+        [weights("11 7"), indices("2 n", 11)],
+    );
+    all.add(
+        Op::Gather { axis: 1 },
+        "columns",
+        &[F32],
+        [input("n 7 3"), indices("4", 7)],
+    );
+    all.add(
+        Op::GatherNd { batch_dims: 0 },
+        "plain",
+        WIDTHS,
+        [input("4 4 3"), indices("n 2", 4)],
+    );
+    all.add(
+        Op::GatherNd { batch_dims: 1 },
+        "batched",
+        &[F32],
+        [input("n 4 3"), indices("n 2 1", 4)],
+    );
 }
 
 fn reductions(all: &mut Catalogue) {
-    for op in [ReduceOp::Sum, ReduceOp::Mean, ReduceOp::Product, ReduceOp::Min, ReduceOp::Max] {
-        all.add(Op::Reduce(Reduce::new(op, true)), "last", WIDE, [input("n 7"), ints(&[-1])]);
-        all.add(Op::Reduce(Reduce::new(op, false)), "apart", &[F32], [input("3 n 5"), ints(&[0, 2])]);
+    for op in [
+        ReduceOp::Sum,
+        ReduceOp::Mean,
+        ReduceOp::Product,
+        ReduceOp::Min,
+        ReduceOp::Max,
+    ] {
+        all.add(
+            Op::Reduce(Reduce::new(op, true)),
+            "last",
+            WIDE,
+            [input("n 7"), ints(&[-1])],
+        );
+        all.add(
+            Op::Reduce(Reduce::new(op, false)),
+            "apart",
+            &[F32],
+            [input("3 n 5"), ints(&[0, 2])],
+        );
     }
-    all.add(Op::Reduce(Reduce::new(ReduceOp::Sum, false)), "all", &[F32], [input("n 3")]);
+    all.add(
+        Op::Reduce(Reduce::new(ReduceOp::Sum, false)),
+        "all",
+        &[F32],
+        [input("n 3")],
+    );
 }
 
 fn products(all: &mut Catalogue) {
     let plain = || Op::MatMul(MatMul::default());
     all.add(plain(), "plain", WIDE, [input("n 13"), input("13 21")]);
-    all.add(plain(), "weights", &[F32], [input("2 n 37"), weights("37 35")]);
-    all.add(plain(), "batched", &[F32], [input("2 1 n 5"), input("3 5 n")]);
+    all.add(
+        plain(),
+        "weights",
+        &[F32],
+        [input("2 n 37"), weights("37 35")],
+    );
+    all.add(
+        plain(),
+        "batched",
+        &[F32],
+        [input("2 1 n 5"), input("3 5 n")],
+    );
     all.add(plain(), "vector", &[F32], [input("n"), input("n 9")]);
-    all.add(Op::MatMul(MatMul::transposed_b()), "transposed", &[F32], [input("n 13"), weights("21 13")]);
+    all.add(
+        Op::MatMul(MatMul::transposed_b()),
+        "transposed",
+        &[F32],
+        [input("n 13"), weights("21 13")],
+    );
     let (low, high) = (Whole(0, 128), Whole(-128, 128));
-    let operands =
-        [input("n 37").with(low), weights("37 19").of(I8).with(high), input("").with(low), weights("19").of(I8)];
+    let operands = [
+        input("n 37").with(low),
+        weights("37 19").of(I8).with(high),
+        input("").with(low),
+        weights("19").of(I8),
+    ];
     all.add(Op::MatMulInteger, "weights", &[U8, I8], operands);
-    let extreme = [input("n 64").with(Whole(250, 256)), weights("64 9").of(I8).with(Whole(-128, -120))];
-    all.add(Op::MatMulInteger, "extreme", &[U8], [&extreme[..], &[input(""), weights("").of(I8)]].concat());
+    let extreme = [
+        input("n 64").with(Whole(250, 256)),
+        weights("64 9").of(I8).with(Whole(-128, -120)),
+    ];
+    all.add(
+        Op::MatMulInteger,
+        "extreme",
+        &[U8],
+        [&extreme[..], &[input(""), weights("").of(I8)]].concat(),
+    );
 }
 
 pub(super) fn window(stride: usize, dilation: usize, padding: (usize, usize)) -> Window {
@@ -168,19 +367,62 @@ pub(super) fn window(stride: usize, dilation: usize, padding: (usize, usize)) ->
 fn windows(all: &mut Catalogue) {
     let conv = |window, groups| Op::Conv(Conv::new(window, groups));
     let padded = || window(1, 1, (1, 1));
-    all.add(conv(padded(), 1), "plain", FLOATS, [input("n 2 4 3"), weights("3 2 3 3"), weights("3")]);
-    all.add(conv(window(1, 1, (0, 0)), 1), "pointwise", &[F32], [input("1 11 n 3"), weights("17 11 1 1")]);
-    all.add(conv(window(2, 1, (2, 1)), 1), "strided", &[F32], [input("n 3 5 4"), weights("2 3 3 3")]);
-    all.add(conv(window(1, 2, (2, 2)), 2), "dilated_groups", &[F32], [input("n 4 3 4"), weights("2 2 3 2")]);
-    all.add(conv(padded(), 9), "depthwise", &[F32], [input("n 9 3 4"), weights("9 1 3 3"), weights("9")]);
-    all.add(conv(Window::default(), 1), "line", &[F32], [input("n 3 9"), weights("4 3 3")]);
-    all.add(conv(Window::default(), 1), "volume", &[F32], [input("n 2 3 3 3"), input("2 2 2 2 2")]);
+    all.add(
+        conv(padded(), 1),
+        "plain",
+        FLOATS,
+        [input("n 2 4 3"), weights("3 2 3 3"), weights("3")],
+    );
+    all.add(
+        conv(window(1, 1, (0, 0)), 1),
+        "pointwise",
+        &[F32],
+        [input("1 11 n 3"), weights("17 11 1 1")],
+    );
+    all.add(
+        conv(window(2, 1, (2, 1)), 1),
+        "strided",
+        &[F32],
+        [input("n 3 5 4"), weights("2 3 3 3")],
+    );
+    all.add(
+        conv(window(1, 2, (2, 2)), 2),
+        "dilated_groups",
+        &[F32],
+        [input("n 4 3 4"), weights("2 2 3 2")],
+    );
+    all.add(
+        conv(padded(), 9),
+        "depthwise",
+        &[F32],
+        [input("n 9 3 4"), weights("9 1 3 3"), weights("9")],
+    );
+    all.add(
+        conv(Window::default(), 1),
+        "line",
+        &[F32],
+        [input("n 3 9"), weights("4 3 3")],
+    );
+    all.add(
+        conv(Window::default(), 1),
+        "volume",
+        &[F32],
+        [input("n 2 3 3 3"), input("2 2 2 2 2")],
+    );
 
     let mut overhanging = window(2, 1, (0, 0));
     overhanging.ceil_mode = true;
-    for (op, variant) in [(PoolOp::Max, "max"), (PoolOp::Average, "mean"), (PoolOp::AverageWithPadding, "padded_mean")]
-    {
-        all.add(Op::Pool(Pool::new(op, &[3, 3], window(2, 1, (1, 1)))), variant, FLOATS, [input("n 3 5 6")]);
+    for (op, variant) in [
+        (PoolOp::Max, "max"),
+        (PoolOp::Average, "mean"),
+        (PoolOp::AverageWithPadding, "padded_mean"),
+    ] {
+        all.add(
+            Op::Pool(Pool::new(op, &[3, 3], window(2, 1, (1, 1)))),
+            variant,
+            FLOATS,
+            [input("n 3 5 6")],
+        );
         all.add(
             Op::Pool(Pool::new(op, &[2, 2], overhanging.clone())),
             &format!("{variant}_ceil"),
@@ -193,12 +435,37 @@ fn windows(all: &mut Catalogue) {
 fn normalisations(all: &mut Catalogue) {
     all.add(Op::Softmax { axis: -1 }, "last", FLOATS, [input("n 21")]);
     all.add(Op::Softmax { axis: 0 }, "first", &[F32], [input("5 n")]);
-    all.add(Op::Softmax { axis: -1 }, "large", &[F32], [input("n 21").with(Whole(990, 1000))]);
-    all.add(Op::LayerNorm(Norm::new(-1, 1e-5)), "last", FLOATS, [input("n 21"), weights("21"), weights("21")]);
-    all.add(Op::LayerNorm(Norm::new(1, 1e-5)), "bare", &[F32], [input("n 3 5")]);
-    all.add(Op::RmsNorm(Norm::new(-1, 1e-5)), "last", FLOATS, [input("n 21"), weights("21")]);
+    all.add(
+        Op::Softmax { axis: -1 },
+        "large",
+        &[F32],
+        [input("n 21").with(Whole(990, 1000))],
+    );
+    all.add(
+        Op::LayerNorm(Norm::new(-1, 1e-5)),
+        "last",
+        FLOATS,
+        [input("n 21"), weights("21"), weights("21")],
+    );
+    all.add(
+        Op::LayerNorm(Norm::new(1, 1e-5)),
+        "bare",
+        &[F32],
+        [input("n 3 5")],
+    );
+    all.add(
+        Op::RmsNorm(Norm::new(-1, 1e-5)),
+        "last",
+        FLOATS,
+        [input("n 21"), weights("21")],
+    );
     let attention = || Op::Attention(Attention::new(0.3));
     let heads = || vec![input("1 2 n 8"), input("1 2 7 8"), input("1 2 7 5")];
     all.add(attention(), "plain", FLOATS, heads());
-    all.add(attention(), "masked", &[F32], [heads(), vec![input("1 1 n 7")]].concat());
+    all.add(
+        attention(),
+        "masked",
+        &[F32],
+        [heads(), vec![input("1 1 n 7")]].concat(),
+    );
 }

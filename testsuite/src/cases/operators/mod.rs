@@ -1,7 +1,7 @@
 //! Each operator by element type, compared with the interpreter.
 //!
-//! A case is written once, with the symbol `n` in its shapes. `operators::` cases fix `n` before compiling; `shapes::`
-//! cases compile once, and run at several sizes with one context.
+//! A case is written once, with the symbol `n` in its shapes. `operators::` cases fix `n` before
+//! compiling; `shapes::` cases compile once, and run at several sizes with one context.
 
 mod catalogue;
 mod composite;
@@ -21,7 +21,8 @@ use super::{Case, Checked, Subject};
 use crate::compare::compare;
 use crate::random::Random;
 
-/// The first is odd and more than a vector register holds. Growing, shrinking and emptiness all follow it.
+/// The first is odd and more than a vector register holds. Growing, shrinking and emptiness all
+/// follow it.
 const SIZES: [usize; 5] = [19, 1, 33, 0, 19];
 
 pub(super) fn cases() -> Vec<Case> {
@@ -30,10 +31,13 @@ pub(super) fn cases() -> Vec<Case> {
         for (index, &dtype) in recipe.dtypes.iter().enumerate() {
             let name = format!("{}::{dtype}::{}", recipe.operator, recipe.variant);
             let (fixed, dynamic) = (recipe.clone(), recipe.clone());
-            cases.push(Case::new(format!("operators::{name}"), move |subject| at_one_size(subject, &fixed, dtype)));
+            cases.push(Case::new(format!("operators::{name}"), move |subject| {
+                at_one_size(subject, &fixed, dtype)
+            }));
             if index == 0 {
-                cases
-                    .push(Case::new(format!("shapes::{name}"), move |subject| at_many_sizes(subject, &dynamic, dtype)));
+                cases.push(Case::new(format!("shapes::{name}"), move |subject| {
+                    at_many_sizes(subject, &dynamic, dtype)
+                }));
             }
         }
     }
@@ -49,15 +53,25 @@ fn sizes(n: usize) -> Checked<Bindings> {
 
 /// The host has no other device, so nothing else can take a node.
 fn host(subject: &Subject) -> Checked<Host> {
-    Ok(Host::builder().threads(2).devices([(subject.make_device)("device")]).build()?)
+    Ok(Host::builder()
+        .threads(2)
+        .devices([(subject.make_device)("device")])
+        .build()?)
 }
 
 fn load(subject: &Subject, host: &Host, graph: &Graph, options: LoadOptions) -> Checked<Network> {
     _ = host.remove("case");
     let network = host.add("case", graph.clone(), &options)?;
-    let mut steps = network.partitions()?.into_iter().flat_map(|partition| partition.program.steps());
+    let mut steps = network
+        .partitions()?
+        .into_iter()
+        .flat_map(|partition| partition.program.steps());
     match steps.find(|step| step.is_fallback() && !subject.may_fall_back) {
-        Some(step) => Err(format!("{} runs through a fallback, which is not declared", step.operator()).into()),
+        Some(step) => Err(format!(
+            "{} runs through a fallback, which is not declared",
+            step.operator()
+        )
+        .into()),
         None => Ok(network),
     }
 }
@@ -66,7 +80,12 @@ fn at_one_size(subject: &Subject, recipe: &Recipe, dtype: DType) -> Checked {
     let (sample, host, sizes) = (recipe.sample(dtype)?, host(subject)?, sizes(SIZES[0])?);
     let graph = sample.graph.with_sizes(&sizes)?;
     for optimize in [true, false] {
-        let network = load(subject, &host, &graph, LoadOptions::new().with_optimize(optimize))?;
+        let network = load(
+            subject,
+            &host,
+            &graph,
+            LoadOptions::new().with_optimize(optimize),
+        )?;
         run_sample(subject, &network, &sample, &sizes, &mut Context::new())?;
     }
     Ok(())
@@ -74,13 +93,24 @@ fn at_one_size(subject: &Subject, recipe: &Recipe, dtype: DType) -> Checked {
 
 fn at_many_sizes(subject: &Subject, recipe: &Recipe, dtype: DType) -> Checked {
     let (sample, host, mut context) = (recipe.sample(dtype)?, host(subject)?, Context::new());
-    let is_fixed = host.devices().any(|device| device.backend().wants_fixed_shapes());
+    let is_fixed = host
+        .devices()
+        .any(|device| device.backend().wants_fixed_shapes());
     let mut shared = None;
     for n in SIZES {
-        let planned = sizes(if is_fixed { n } else { SIZES.into_iter().fold(0, usize::max) })?;
+        let planned = sizes(if is_fixed {
+            n
+        } else {
+            SIZES.into_iter().fold(0, usize::max)
+        })?;
         let network = match shared.take().filter(|_| !is_fixed) {
             Some(network) => network,
-            None => load(subject, &host, &sample.graph, LoadOptions::new().with_sizes(planned))?,
+            None => load(
+                subject,
+                &host,
+                &sample.graph,
+                LoadOptions::new().with_sizes(planned),
+            )?,
         };
         run_sample(subject, &network, &sample, &sizes(n)?, &mut context)
             .map_err(|error| format!("n = {n}: {error}"))?;
@@ -98,7 +128,10 @@ fn run_sample(
 ) -> Checked {
     let mut random = Random(sizes.iter().map(|(_, size)| size as u64).sum());
     for (port, numbers) in sample.graph.signature().inputs().iter().zip(&sample.inputs) {
-        context.set_input(port.name(), numbers.draw(port.ty().tensor()?, sizes, &mut random)?);
+        context.set_input(
+            port.name(),
+            numbers.draw(port.ty().tensor()?, sizes, &mut random)?,
+        );
     }
     expect_as_interpreted(subject, network, &sample.graph, context)
 }
@@ -111,10 +144,16 @@ pub(super) fn expect_as_interpreted(
     context: &mut Context,
 ) -> Checked {
     let signature = graph.signature();
-    let inputs: Vec<_> = signature.inputs().iter().filter_map(|port| context.input(port.name()).cloned()).collect();
+    let inputs: Vec<_> = signature
+        .inputs()
+        .iter()
+        .filter_map(|port| context.input(port.name()).cloned())
+        .collect();
     let mut expected = vec![Value::None; signature.outputs().len()];
     let oracle = Interpreter::new().compile(graph.clone(), &CompileOptions::default())?;
-    oracle.runner().run(&inputs, &mut expected, &Run::default())?;
+    oracle
+        .runner()
+        .run(&inputs, &mut expected, &Run::default())?;
 
     network.run(context, &RunOptions::new())?;
     for (port, expected) in signature.outputs().iter().zip(&expected) {

@@ -1,9 +1,12 @@
 //! Cases for the operators that fewer models use.
 
 use tindra_ir::DType::{F16, F32, F64, I8, I32, I64, U8, U16, U32, U64};
-use tindra_ir::op::{BinaryOp, Cell, Conv, ConvTranspose, Cumulate, CumulateOp, Direction, GridSample, Interpolation};
 use tindra_ir::op::{
-    PadMode, Pool, PoolOp, Quantization, Recurrent, Resize, ResizeTarget, RoiMode, RoiPool, Rounding, UnaryOp,
+    BinaryOp, Cell, Conv, ConvTranspose, Cumulate, CumulateOp, Direction, GridSample, Interpolation,
+};
+use tindra_ir::op::{
+    PadMode, Pool, PoolOp, Quantization, Recurrent, Resize, ResizeTarget, RoiMode, RoiPool,
+    Rounding, UnaryOp,
 };
 use tindra_ir::{Op, Tensor};
 
@@ -12,7 +15,14 @@ use super::recipe::Numbers::{Any, Between, Positive, Whole};
 use super::recipe::{fixed, input, ints, weights};
 
 pub(super) fn add_to(all: &mut Catalogue) {
-    for part in [elementwise, indexing, searching, sampling, sequences, quantized] {
+    for part in [
+        elementwise,
+        indexing,
+        searching,
+        sampling,
+        sequences,
+        quantized,
+    ] {
         part(all);
     }
 }
@@ -20,35 +30,73 @@ pub(super) fn add_to(all: &mut Catalogue) {
 fn elementwise(all: &mut Catalogue) {
     use UnaryOp::*;
     let families: [(&[UnaryOp], _); 3] = [
-        (&[Atan, Sinh, Cosh, Asinh, Expm1, Softplus, Elu { alpha: 0.7 }], Any),
+        (
+            &[Atan, Sinh, Cosh, Asinh, Expm1, Softplus, Elu { alpha: 0.7 }],
+            Any,
+        ),
         (&[Tan, Asin, Acos, Atanh, Log1p], Between(-0.9, 0.9)),
         (&[Acosh], Between(1.1, 9.0)),
     ];
     for (ops, numbers) in families {
-        ops.iter().for_each(|&op| all.add(Op::Unary(op), "plain", FLOATS, [input("n 7").with(numbers)]));
+        ops.iter()
+            .for_each(|&op| all.add(Op::Unary(op), "plain", FLOATS, [input("n 7").with(numbers)]));
     }
     for op in [BinaryOp::ShiftLeft, BinaryOp::ShiftRight] {
-        all.add(Op::Binary(op), "plain", &[U32, U64, U16, U8], [input("n 7"), input("7").with(Whole(0, 8))]);
+        all.add(
+            Op::Binary(op),
+            "plain",
+            &[U32, U64, U16, U8],
+            [input("n 7"), input("7").with(Whole(0, 8))],
+        );
     }
     all.add(Op::BitCast(I32), "plain", &[F32, U32], [input("n 7")]);
 }
 
 fn indexing(all: &mut Catalogue) {
     let indices = |shape, bound: i64| input(shape).of(I64).with(Whole(-bound, bound));
-    all.add(Op::GatherElements { axis: 1 }, "plain", WIDTHS, [input("n 7"), indices("n 3", 7)]);
-    for (combine, variant, dtypes) in [(None, "replace", WIDTHS), (Some(BinaryOp::Add), "add", &[F32, I64])] {
+    all.add(
+        Op::GatherElements { axis: 1 },
+        "plain",
+        WIDTHS,
+        [input("n 7"), indices("n 3", 7)],
+    );
+    for (combine, variant, dtypes) in [
+        (None, "replace", WIDTHS),
+        (Some(BinaryOp::Add), "add", &[F32, I64]),
+    ] {
         all.add(
             Op::ScatterElements { axis: 1, combine },
             variant,
             dtypes,
             [input("n 7"), indices("n 3", 7), input("n 3")],
         );
-        all.add(Op::ScatterNd { combine }, variant, dtypes, [input("5 3"), indices("n 1", 5), input("n 3")]);
+        all.add(
+            Op::ScatterNd { combine },
+            variant,
+            dtypes,
+            [input("5 3"), indices("n 1", 5), input("n 3")],
+        );
     }
-    for mode in [PadMode::Constant, PadMode::Edge, PadMode::Reflect, PadMode::Wrap] {
-        let (variant, dtypes) =
-            (format!("{mode:?}").to_lowercase(), if mode == PadMode::Constant { WIDTHS } else { &[F32] });
-        all.add(Op::Pad(mode), &variant, dtypes, [input("n 4 5"), ints(&[0, 1, 3, 0, 2, 0]), weights("")]);
+    for mode in [
+        PadMode::Constant,
+        PadMode::Edge,
+        PadMode::Reflect,
+        PadMode::Wrap,
+    ] {
+        let (variant, dtypes) = (
+            format!("{mode:?}").to_lowercase(),
+            if mode == PadMode::Constant {
+                WIDTHS
+            } else {
+                &[F32]
+            },
+        );
+        all.add(
+            Op::Pad(mode),
+            &variant,
+            dtypes,
+            [input("n 4 5"), ints(&[0, 1, 3, 0, 2, 0]), weights("")],
+        );
     }
     all.add(Op::Tile, "plain", WIDTHS, [input("n 3"), ints(&[2, 3])]);
 }
@@ -56,59 +104,192 @@ fn indexing(all: &mut Catalogue) {
 /// Whole numbers make ties, whose order is part of each operator's definition.
 fn searching(all: &mut Catalogue) {
     let tied = |shape| input(shape).with(Whole(0, 4));
-    all.add(Op::ArgExtreme { axis: -1, greatest: true, last: false }, "first_greatest", WIDE, [tied("n 21")]);
-    all.add(Op::ArgExtreme { axis: 0, greatest: false, last: true }, "last_least", &[F32], [tied("5 n")]);
-    all.add(Op::TopK { axis: -1, greatest: true }, "plain", WIDE, [tied("n 21"), ints(&[7])]);
-    all.add(Op::Unique { axis: 0, sorted: true }, "plain", &[F32, I64], [tied("n")]);
-    all.add(Op::NonZero, "plain", WIDTHS, [input("n 3").with(Whole(0, 2))]);
-    let boxes = [input("1 n 4").with(Between(0.0, 9.0)), input("1 2 n"), ints(&[5]), fixed(Tensor::scalar(0.3f32))];
-    all.add(Op::NonMaxSuppression { centred: false }, "plain", &[F32], boxes);
+    all.add(
+        Op::ArgExtreme {
+            axis: -1,
+            greatest: true,
+            last: false,
+        },
+        "first_greatest",
+        WIDE,
+        [tied("n 21")],
+    );
+    all.add(
+        Op::ArgExtreme {
+            axis: 0,
+            greatest: false,
+            last: true,
+        },
+        "last_least",
+        &[F32],
+        [tied("5 n")],
+    );
+    all.add(
+        Op::TopK {
+            axis: -1,
+            greatest: true,
+        },
+        "plain",
+        WIDE,
+        [tied("n 21"), ints(&[7])],
+    );
+    all.add(
+        Op::Unique {
+            axis: 0,
+            sorted: true,
+        },
+        "plain",
+        &[F32, I64],
+        [tied("n")],
+    );
+    all.add(
+        Op::NonZero,
+        "plain",
+        WIDTHS,
+        [input("n 3").with(Whole(0, 2))],
+    );
+    let boxes = [
+        input("1 n 4").with(Between(0.0, 9.0)),
+        input("1 2 n"),
+        ints(&[5]),
+        fixed(Tensor::scalar(0.3f32)),
+    ];
+    all.add(
+        Op::NonMaxSuppression { centred: false },
+        "plain",
+        &[F32],
+        boxes,
+    );
     let pool = Pool::new(PoolOp::Max, &[2, 2], window(2, 1, (0, 0)));
-    all.add(Op::ArgMaxPool { pool, column_major: false }, "plain", &[F32], [tied("n 2 4 5")]);
+    all.add(
+        Op::ArgMaxPool {
+            pool,
+            column_major: false,
+        },
+        "plain",
+        &[F32],
+        [tied("n 2 4 5")],
+    );
 }
 
 fn sampling(all: &mut Catalogue) {
     let upwards = Op::ConvTranspose(ConvTranspose::new(window(2, 1, (1, 1)), 1));
-    all.add(upwards, "strided", FLOATS, [input("n 2 3 3"), weights("2 3 3 3"), weights("3")]);
+    all.add(
+        upwards,
+        "strided",
+        FLOATS,
+        [input("n 2 3 3"), weights("2 3 3 3"), weights("3")],
+    );
     let nearest = Interpolation::Nearest(Rounding::Down);
-    for (how, variant) in
-        [(nearest, "nearest"), (Interpolation::Linear, "linear"), (Interpolation::Cubic(-0.75), "cubic")]
-    {
+    for (how, variant) in [
+        (nearest, "nearest"),
+        (Interpolation::Linear, "linear"),
+        (Interpolation::Cubic(-0.75), "cubic"),
+    ] {
         let mut resize = Resize::new(ResizeTarget::Sizes, how);
         resize.axes = vec![2, 3];
-        all.add(Op::Resize(resize), variant, &[F32, F16], [input("n 2 3 4"), ints(&[6, 8])]);
+        all.add(
+            Op::Resize(resize),
+            variant,
+            &[F32, F16],
+            [input("n 2 3 4"), ints(&[6, 8])],
+        );
     }
     let grid = GridSample::new(Interpolation::Linear, PadMode::Constant, false);
-    all.add(Op::GridSample(grid), "linear", &[F32], [input("n 2 3 4"), input("n 2 3 2").with(Between(-1.2, 1.2))]);
-    let regions = [input("2 2 6 6"), input("n 4").with(Between(0.0, 5.0)), input("n").of(I64).with(Whole(0, 2))];
-    all.add(Op::RoiPool(RoiPool::new(RoiMode::AlignAverage, [2, 2], 1.0)), "align", &[F32], regions);
+    all.add(
+        Op::GridSample(grid),
+        "linear",
+        &[F32],
+        [input("n 2 3 4"), input("n 2 3 2").with(Between(-1.2, 1.2))],
+    );
+    let regions = [
+        input("2 2 6 6"),
+        input("n 4").with(Between(0.0, 5.0)),
+        input("n").of(I64).with(Whole(0, 2)),
+    ];
+    all.add(
+        Op::RoiPool(RoiPool::new(RoiMode::AlignAverage, [2, 2], 1.0)),
+        "align",
+        &[F32],
+        regions,
+    );
 }
 
 fn sequences(all: &mut Catalogue) {
     let axis = |axis: i64| fixed(Tensor::scalar(axis));
-    all.add(Op::Cumulate(Cumulate::new(CumulateOp::Sum)), "sum", &[F32, F64, I64, I32], [input("n 7"), axis(1)]);
+    all.add(
+        Op::Cumulate(Cumulate::new(CumulateOp::Sum)),
+        "sum",
+        &[F32, F64, I64, I32],
+        [input("n 7"), axis(1)],
+    );
     all.add(Op::Det, "plain", &[F32, F64], [input("n 3 3")]);
-    all.add(Op::Dft { inverse: false, onesided: true }, "real", &[F32, F64], [input("n 12 1"), axis(1)]);
+    all.add(
+        Op::Dft {
+            inverse: false,
+            onesided: true,
+        },
+        "real",
+        &[F32, F64],
+        [input("n 12 1"), axis(1)],
+    );
     // Four hidden units, so each gate has four rows.
     let cells = [
         (Cell::Rnn, "rnn", ["1 4 3", "1 4 4", "1 8"], 1),
-        (Cell::Gru { linear_before_reset: true }, "gru", ["1 12 3", "1 12 4", "1 24"], 1),
-        (Cell::Lstm { coupled: false }, "lstm", ["1 16 3", "1 16 4", "1 32"], 2),
+        (
+            Cell::Gru {
+                linear_before_reset: true,
+            },
+            "gru",
+            ["1 12 3", "1 12 4", "1 24"],
+            1,
+        ),
+        (
+            Cell::Lstm { coupled: false },
+            "lstm",
+            ["1 16 3", "1 16 4", "1 32"],
+            2,
+        ),
     ];
     for (cell, variant, shapes, states) in cells {
         let mut operands = vec![input("5 n 3")];
         operands.extend(shapes.map(|shape| weights(shape).with(Between(-0.5, 0.5))));
         operands.push(input("n").of(I32).with(Whole(0, 6)));
         operands.extend(vec![input("1 n 4"); states]);
-        all.add(Op::Recurrent(Recurrent::new(cell, Direction::Forward)), variant, &[F32], operands);
+        all.add(
+            Op::Recurrent(Recurrent::new(cell, Direction::Forward)),
+            variant,
+            &[F32],
+            operands,
+        );
     }
 }
 
 fn quantized(all: &mut Catalogue) {
     let scale = |shape| weights(shape).of(F32).with(Positive);
     let wide = input("n 7").of(F32).with(Between(-400.0, 400.0));
-    all.add(Op::Quantize(Quantization::along(1)), "plain", &[U8, I8], [wide, scale(""), weights("")]);
-    all.add(Op::Dequantize(Quantization::along(1)), "by_channel", &[U8, I8], [input("n 7"), scale("7"), weights("7")]);
-    let operands = [input("n 2 4 3"), weights("3 2 3 3").of(I8), weights(""), weights("").of(I8)];
-    all.add(Op::ConvInteger(Conv::new(window(1, 1, (1, 1)), 1)), "plain", &[U8], operands);
+    all.add(
+        Op::Quantize(Quantization::along(1)),
+        "plain",
+        &[U8, I8],
+        [wide, scale(""), weights("")],
+    );
+    all.add(
+        Op::Dequantize(Quantization::along(1)),
+        "by_channel",
+        &[U8, I8],
+        [input("n 7"), scale("7"), weights("7")],
+    );
+    let operands = [
+        input("n 2 4 3"),
+        weights("3 2 3 3").of(I8),
+        weights(""),
+        weights("").of(I8),
+    ];
+    all.add(
+        Op::ConvInteger(Conv::new(window(1, 1, (1, 1)), 1)),
+        "plain",
+        &[U8],
+        operands,
+    );
 }

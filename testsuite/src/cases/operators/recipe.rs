@@ -1,4 +1,5 @@
-//! How an operator case is written down: a description of each operand, and the nodes that read them.
+//! How an operator case is written down: a description of each operand, and the nodes that read
+//! them.
 
 use tindra_ir::{Bindings, Builder, DType, Dim, Graph, Op, Result, Tensor, TensorType, ValueId};
 
@@ -20,10 +21,30 @@ pub(super) enum Numbers {
 }
 
 impl Numbers {
-    pub(super) fn draw(self, ty: &TensorType, sizes: &Bindings, random: &mut Random) -> Checked<Tensor> {
-        const AWKWARD: [f64; 10] = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0, -0.0, 0.5, 2.5, -1.5, 60.0, -60.0];
+    pub(super) fn draw(
+        self,
+        ty: &TensorType,
+        sizes: &Bindings,
+        random: &mut Random,
+    ) -> Checked<Tensor> {
+        const AWKWARD: [f64; 10] = [
+            f64::NAN,
+            f64::INFINITY,
+            f64::NEG_INFINITY,
+            0.0,
+            -0.0,
+            0.5,
+            2.5,
+            -1.5,
+            60.0,
+            -60.0,
+        ];
         let dims = ty.shape().unwrap_or_default().iter();
-        let (dtype, shape) = (ty.dtype(), dims.map(|dim| sizes.size(dim)).collect::<Result<Vec<_>, _>>()?);
+        let (dtype, shape) = (
+            ty.dtype(),
+            dims.map(|dim| sizes.size(dim))
+                .collect::<Result<Vec<_>, _>>()?,
+        );
         let number = |index: usize| match self {
             Self::Awkward if index < AWKWARD.len() => AWKWARD[index],
             Self::Whole(low, high) => random.between(low as f64, high as f64).floor(),
@@ -32,9 +53,15 @@ impl Numbers {
             Self::Positive if dtype.is_float() => random.between(0.25, 3.0),
             _ if dtype.is_float() => random.between(-2.0, 2.0),
             Self::Positive => random.between(1.0, 6.0).floor(),
-            _ => random.between(if dtype.is_signed_integer() { -9.0 } else { 0.0 }, 10.0).floor(),
+            _ => random
+                .between(if dtype.is_signed_integer() { -9.0 } else { 0.0 }, 10.0)
+                .floor(),
         };
-        convert(&shape, (0..shape.iter().product()).map(number).collect(), dtype)
+        convert(
+            &shape,
+            (0..shape.iter().product()).map(number).collect(),
+            dtype,
+        )
     }
 }
 
@@ -58,11 +85,19 @@ enum Kind {
 }
 
 pub(super) fn input(shape: &'static str) -> Operand {
-    Operand { shape, dtype: None, numbers: Numbers::Any, kind: Kind::Input }
+    Operand {
+        shape,
+        dtype: None,
+        numbers: Numbers::Any,
+        kind: Kind::Input,
+    }
 }
 
 pub(super) fn weights(shape: &'static str) -> Operand {
-    Operand { kind: Kind::Weights, ..input(shape) }
+    Operand {
+        kind: Kind::Weights,
+        ..input(shape)
+    }
 }
 
 pub(super) fn ints(values: &[i64]) -> Operand {
@@ -70,16 +105,25 @@ pub(super) fn ints(values: &[i64]) -> Operand {
 }
 
 pub(super) fn fixed(tensor: Tensor) -> Operand {
-    Operand { kind: Kind::Fixed(tensor), ..input("") }
+    Operand {
+        kind: Kind::Fixed(tensor),
+        ..input("")
+    }
 }
 
 pub(super) fn sizes(shape: &'static str) -> Operand {
-    Operand { kind: Kind::Sizes, ..input(shape) }
+    Operand {
+        kind: Kind::Sizes,
+        ..input(shape)
+    }
 }
 
 impl Operand {
     pub(super) fn of(self, dtype: DType) -> Self {
-        Self { dtype: Some(dtype), ..self }
+        Self {
+            dtype: Some(dtype),
+            ..self
+        }
     }
 
     pub(super) fn with(self, numbers: Numbers) -> Self {
@@ -87,14 +131,21 @@ impl Operand {
     }
 
     fn dims(&self) -> Vec<Dim> {
-        self.shape.split_whitespace().map(|size| size.parse::<i64>().map_or(Dim::symbol(size), Dim::from)).collect()
+        self.shape
+            .split_whitespace()
+            .map(|size| size.parse::<i64>().map_or(Dim::symbol(size), Dim::from))
+            .collect()
     }
 }
 
 /// Adds the nodes, and gives the outputs.
 pub(super) type Build = dyn Fn(&mut Builder, &[ValueId]) -> Result<Vec<ValueId>> + Send + Sync;
 
-pub(super) fn all_results(builder: &mut Builder, op: Op, operands: &[ValueId]) -> Result<Vec<ValueId>> {
+pub(super) fn all_results(
+    builder: &mut Builder,
+    op: Op,
+    operands: &[ValueId],
+) -> Result<Vec<ValueId>> {
     let node = builder.node(op, operands)?;
     Ok(builder.graph().results(node).to_vec())
 }
@@ -116,7 +167,8 @@ pub(super) struct Sample {
 
 impl Recipe {
     pub(super) fn sample(&self, dtype: DType) -> Checked<Sample> {
-        let (mut builder, mut inputs, mut operands, mut random) = (Builder::new(), Vec::new(), Vec::new(), Random(99));
+        let (mut builder, mut inputs, mut operands, mut random) =
+            (Builder::new(), Vec::new(), Vec::new(), Random(99));
         for operand in &self.operands {
             let ty = || TensorType::new(operand.dtype.unwrap_or(dtype), operand.dims());
             operands.push(match &operand.kind {
@@ -124,14 +176,24 @@ impl Recipe {
                     inputs.push(operand.numbers);
                     builder.input(&format!("x{}", inputs.len()), ty())?
                 }
-                Kind::Weights => builder.constant(operand.numbers.draw(&ty(), &Bindings::new(), &mut random)?)?,
+                Kind::Weights => builder.constant(operand.numbers.draw(
+                    &ty(),
+                    &Bindings::new(),
+                    &mut random,
+                )?)?,
                 Kind::Fixed(tensor) => builder.constant(tensor.clone())?,
                 Kind::Sizes => builder.dims(&operand.dims())?,
             });
         }
-        for (index, result) in (self.build)(&mut builder, &operands)?.into_iter().enumerate() {
+        for (index, result) in (self.build)(&mut builder, &operands)?
+            .into_iter()
+            .enumerate()
+        {
             builder.output(&format!("y{index}"), result)?;
         }
-        Ok(Sample { graph: builder.finish()?, inputs })
+        Ok(Sample {
+            graph: builder.finish()?,
+            inputs,
+        })
     }
 }

@@ -15,9 +15,14 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new("operators::OptionalHasElement::f32::input", optional_input),
     ];
     for dtype in [DType::F32, DType::F64] {
-        for (distribution, variant) in [(Distribution::Uniform, "uniform"), (Distribution::Normal, "normal")] {
+        for (distribution, variant) in [
+            (Distribution::Uniform, "uniform"),
+            (Distribution::Normal, "normal"),
+        ] {
             let name = format!("operators::Random::{dtype}::{variant}");
-            cases.push(Case::new(name, move |subject| random(subject, distribution, dtype)));
+            cases.push(Case::new(name, move |subject| {
+                random(subject, distribution, dtype)
+            }));
         }
     }
     cases
@@ -30,9 +35,15 @@ fn random(subject: &Subject, distribution: Distribution, dtype: DType) -> Checke
     let two_draws = |seed: f32| -> Checked<Vec<Vec<f64>>> {
         let mut builder = Builder::new();
         let shape = builder.ints(&[COUNT as i64])?;
-        let y = builder.add(Op::Random(Random::new(distribution, dtype, Some(seed))), &[shape])?;
+        let y = builder.add(
+            Op::Random(Random::new(distribution, dtype, Some(seed))),
+            &[shape],
+        )?;
         builder.output("y", y)?;
-        let (network, mut context) = (load(subject, &host, &builder.finish()?, LoadOptions::new())?, Context::new());
+        let (network, mut context) = (
+            load(subject, &host, &builder.finish()?, LoadOptions::new())?,
+            Context::new(),
+        );
         let draw = |_| {
             network.run(&mut context, &RunOptions::new())?;
             let y = context.output("y")?.tensor()?;
@@ -43,14 +54,28 @@ fn random(subject: &Subject, distribution: Distribution, dtype: DType) -> Checke
     };
     let draws = two_draws(1.0)?;
     assert!(draws[0] != draws[1], "two runs drew the same numbers");
-    assert!(draws == two_draws(1.0)? && draws != two_draws(2.0)?, "the stream does not follow from the seed");
+    assert!(
+        draws == two_draws(1.0)? && draws != two_draws(2.0)?,
+        "the stream does not follow from the seed"
+    );
 
     let is_uniform = distribution == Distribution::Uniform;
-    let (mean, variance): (f64, f64) = if is_uniform { (0.5, 1.0 / 12.0) } else { (0.0, 1.0) };
+    let (mean, variance): (f64, f64) = if is_uniform {
+        (0.5, 1.0 / 12.0)
+    } else {
+        (0.0, 1.0)
+    };
     for draw in draws {
-        assert!(!is_uniform || draw.iter().all(|x| (0.0..1.0).contains(x)), "a number is out of range");
-        let moment =
-            |power| draw.iter().map(|x| ((x - mean) / variance.sqrt()).powi(power)).sum::<f64>() / COUNT as f64;
+        assert!(
+            !is_uniform || draw.iter().all(|x| (0.0..1.0).contains(x)),
+            "a number is out of range"
+        );
+        let moment = |power| {
+            draw.iter()
+                .map(|x| ((x - mean) / variance.sqrt()).powi(power))
+                .sum::<f64>()
+                / COUNT as f64
+        };
         // Five standard errors of the normal distribution's moments, which are the wider.
         let (first, second) = (moment(1), moment(2));
         assert!(
@@ -81,11 +106,22 @@ fn floats(length: usize) -> Tensor {
 }
 
 fn sequence_input(subject: &Subject) -> Checked {
-    let values = [3, 0, 1].map(|count| Value::Sequence(DType::F32, Arc::new((0..count).map(floats).collect())));
-    feed(subject, Type::Sequence(DType::F32), Op::Sequence(SequenceOp::Length), values)
+    let values = [3, 0, 1]
+        .map(|count| Value::Sequence(DType::F32, Arc::new((0..count).map(floats).collect())));
+    feed(
+        subject,
+        Type::Sequence(DType::F32),
+        Op::Sequence(SequenceOp::Length),
+        values,
+    )
 }
 
 fn optional_input(subject: &Subject) -> Checked {
     let ty = Type::Optional(Box::new(TensorType::unranked(DType::F32).into()));
-    feed(subject, ty, Op::Optional(OptionalOp::HasElement), [floats(3).into(), Value::None, floats(0).into()])
+    feed(
+        subject,
+        ty,
+        Op::Optional(OptionalOp::HasElement),
+        [floats(3).into(), Value::None, floats(0).into()],
+    )
 }

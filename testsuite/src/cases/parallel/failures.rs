@@ -30,7 +30,11 @@ fn assert_blames<T: std::fmt::Debug>(result: Result<T>, culprit: &str) {
 fn a_device_that_is_lost_midway_is_named(subject: &Subject) -> Checked {
     for (lost, sibling) in [(0, 1), (1, 0)] {
         let (rig, parallel) = subject.parallel(2)?;
-        let (lost, sibling, v) = (&rig.devices[lost], &rig.devices[sibling], pack(&parallel, &[3.0, -2.0])?);
+        let (lost, sibling, v) = (
+            &rig.devices[lost],
+            &rig.devices[sibling],
+            pack(&parallel, &[3.0, -2.0])?,
+        );
         rig.close_gates();
         let doubled = double(&parallel, &v)?;
         let dependent = parallel.sum(&double(&parallel, &doubled)?)?;
@@ -86,19 +90,31 @@ fn a_failed_copy_names_its_device(subject: &Subject) -> Checked {
 
 fn calls_can_time_out_or_be_cancelled(subject: &Subject) -> Checked {
     let (rig, parallel) = subject.parallel(2)?;
-    let (v, hasty) = (pack(&parallel, &[3.0, -2.0])?, parallel.clone().with_timeout(Duration::from_millis(1)));
+    let (v, hasty) = (
+        pack(&parallel, &[3.0, -2.0])?,
+        parallel.clone().with_timeout(Duration::from_millis(1)),
+    );
     rig.close_gates();
     let (patient, late) = (double(&parallel, &v)?, double(&hasty, &v)?);
-    assert_eq!((hasty.unpack(&patient), hasty.synchronize()), (Err(Error::Timeout), Err(Error::Timeout)));
+    assert_eq!(
+        (hasty.unpack(&patient), hasty.synchronize()),
+        (Err(Error::Timeout), Err(Error::Timeout))
+    );
     rig.open_gates();
     expect(&parallel, &patient, &[6.0, -4.0])?;
-    assert_eq!((parallel.unpack(&late), parallel.synchronize()), (Err(Error::Timeout), Err(Error::Timeout)));
+    assert_eq!(
+        (parallel.unpack(&late), parallel.synchronize()),
+        (Err(Error::Timeout), Err(Error::Timeout))
+    );
 
     rig.close_gates();
     let (running, waiting) = (double(&parallel, &v)?, double(&parallel, &v)?);
     parallel.cancel();
     rig.open_gates();
-    assert_eq!([running, waiting].map(|v| parallel.unpack(&v)), [Err(Error::Cancelled), Err(Error::Cancelled)]);
+    assert_eq!(
+        [running, waiting].map(|v| parallel.unpack(&v)),
+        [Err(Error::Cancelled), Err(Error::Cancelled)]
+    );
     assert_eq!(rig.runs(), [2, 2]);
     expect(&parallel, &double(&parallel, &v)?, &[6.0, -4.0])
 }

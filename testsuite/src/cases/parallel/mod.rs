@@ -13,7 +13,10 @@ use crate::compare::compare;
 use crate::rig::Rig;
 
 pub(super) fn cases() -> Vec<Case> {
-    [values::cases, failures::cases].into_iter().flat_map(|cases| cases()).collect()
+    [values::cases, failures::cases]
+        .into_iter()
+        .flat_map(|cases| cases())
+        .collect()
 }
 
 impl Subject {
@@ -25,7 +28,10 @@ impl Subject {
 }
 
 fn over_all(rig: &Rig) -> Checked<ParallelDevice> {
-    Ok(ParallelDevice::new(&rig.host, rig.devices.iter().map(|device| device.name()))?)
+    Ok(ParallelDevice::new(
+        &rig.host,
+        rig.devices.iter().map(|device| device.name()),
+    )?)
 }
 
 fn pack(parallel: &ParallelDevice, scalars: &[f32]) -> Checked<ParallelTensor> {
@@ -37,11 +43,25 @@ fn double(parallel: &ParallelDevice, x: &ParallelTensor) -> Checked<ParallelTens
 }
 
 fn expect(parallel: &ParallelDevice, tensor: &ParallelTensor, scalars: &[f32]) -> Checked {
-    expect_tensors(parallel, tensor, scalars.iter().map(|&scalar| Tensor::scalar(scalar)).collect())
+    expect_tensors(
+        parallel,
+        tensor,
+        scalars
+            .iter()
+            .map(|&scalar| Tensor::scalar(scalar))
+            .collect(),
+    )
 }
 
-fn expect_tensors(parallel: &ParallelDevice, tensor: &ParallelTensor, expected: Vec<Tensor>) -> Checked {
+fn expect_tensors(
+    parallel: &ParallelDevice,
+    tensor: &ParallelTensor,
+    expected: Vec<Tensor>,
+) -> Checked {
     let actual = parallel.unpack(tensor)?;
     assert_eq!(actual.len(), expected.len());
-    actual.into_iter().zip(expected).try_for_each(|(actual, expected)| compare(&actual.into(), &expected.into(), None))
+    actual
+        .into_iter()
+        .zip(expected)
+        .try_for_each(|(actual, expected)| compare(&actual.into(), &expected.into(), None))
 }

@@ -34,21 +34,32 @@ fn a_variable_has_a_value_on_each_device(subject: &Subject) -> Checked {
     assert!(variable.assign(Tensor::scalar(1i32)).is_err());
     expect(&parallel, &variable.read(), &[23.0, 18.0])?;
     for _ in 0..2 {
-        assert_eq!(parallel.unpack(&parallel.indices()?)?, [0i64, 1].map(Tensor::scalar));
+        assert_eq!(
+            parallel.unpack(&parallel.indices()?)?,
+            [0i64, 1].map(Tensor::scalar)
+        );
     }
 
     // A component that is much the larger shows which device holds it.
     const LARGE: usize = 1 << 16;
-    for large in [0, 1].into_iter().filter(|_| rig.devices[0].info().keeps_values()) {
-        variable
-            .assign(parallel.pack([0, 1].map(|at| Tensor::vector(vec![1f32; if at == large { LARGE } else { 1 }])))?)?;
+    for large in [0, 1]
+        .into_iter()
+        .filter(|_| rig.devices[0].info().keeps_values())
+    {
+        variable.assign(parallel.pack(
+            [0, 1].map(|at| Tensor::vector(vec![1f32; if at == large { LARGE } else { 1 }])),
+        )?)?;
         parallel.synchronize()?;
         let held = |device: usize| rig.devices[device].memory_in_use();
-        eventually("each component is on its device", || held(large) >= held(1 - large) + 2 * LARGE);
+        eventually("each component is on its device", || {
+            held(large) >= held(1 - large) + 2 * LARGE
+        });
     }
     drop((variable, before));
     parallel.release_idle_memory();
-    eventually("the operators are unloaded", || rig.devices.iter().all(|device| device.loaded() == 0));
+    eventually("the operators are unloaded", || {
+        rig.devices.iter().all(|device| device.loaded() == 0)
+    });
     rig.assert_empty();
     Ok(())
 }
@@ -63,21 +74,39 @@ fn a_result_can_be_read_at_once(subject: &Subject) -> Checked {
         };
         expect(&parallel, &squares?, &[9.0, 4.0])?;
     }
-    assert!(rig.devices.iter().all(|device| device.runs_by_instance() == [100]));
+    assert!(
+        rig.devices
+            .iter()
+            .all(|device| device.runs_by_instance() == [100])
+    );
     Ok(())
 }
 
 fn pack_takes_one_plain_tensor_for_each_device(subject: &Subject) -> Checked {
     let (rig, parallel) = subject.parallel(2)?;
-    let (v, one) = (pack(&parallel, &[3.0, -2.0])?, Operand::from(Tensor::scalar(1f32)));
+    let (v, one) = (
+        pack(&parallel, &[3.0, -2.0])?,
+        Operand::from(Tensor::scalar(1f32)),
+    );
     let wrong = [
         (vec![one.clone(); 3], "each of 2 devices, but got 3"),
         (vec![], "each of 2 devices, but got 0"),
-        (vec![one.clone(), Tensor::scalar(1i32).into()], "got f32 and i32"),
-        (vec![one, v.clone().into()], "cannot be copied to one device"),
+        (
+            vec![one.clone(), Tensor::scalar(1i32).into()],
+            "got f32 and i32",
+        ),
+        (
+            vec![one, v.clone().into()],
+            "cannot be copied to one device",
+        ),
     ];
     for (tensors, complaint) in wrong {
-        assert!(parallel.pack(tensors).is_err_and(|error| error.to_string().contains(complaint)), "{complaint}");
+        assert!(
+            parallel
+                .pack(tensors)
+                .is_err_and(|error| error.to_string().contains(complaint)),
+            "{complaint}"
+        );
     }
     let other = ParallelDevice::new(&rig.host, ["device1", "device0"])?;
     assert!(other.unpack(&v).is_err() && double(&other, &v).is_err() && other.sum(&v).is_err());
@@ -86,35 +115,71 @@ fn pack_takes_one_plain_tensor_for_each_device(subject: &Subject) -> Checked {
 
 fn components_may_differ_in_shape(subject: &Subject) -> Checked {
     let (_rig, parallel) = subject.parallel(2)?;
-    let rows = parallel
-        .pack([Tensor::from_vec(&[2, 2], vec![1f32, 2.0, 3.0, 4.0])?, Tensor::from_vec(&[1, 2], vec![5f32, 6.0])?])?;
+    let rows = parallel.pack([
+        Tensor::from_vec(&[2, 2], vec![1f32, 2.0, 3.0, 4.0])?,
+        Tensor::from_vec(&[1, 2], vec![5f32, 6.0])?,
+    ])?;
     let weights = Tensor::from_vec(&[2, 1], vec![1f32, 10.0])?;
-    let expected = vec![Tensor::from_vec(&[2, 1], vec![21f32, 43.0])?, Tensor::from_vec(&[1, 1], vec![65f32])?];
+    let expected = vec![
+        Tensor::from_vec(&[2, 1], vec![21f32, 43.0])?,
+        Tensor::from_vec(&[1, 1], vec![65f32])?,
+    ];
     for weights in [Operand::from(&weights), parallel.broadcast(weights)?.into()] {
-        let product = parallel.apply(Op::MatMul(Default::default()), [Operand::from(&rows), weights])?;
+        let product = parallel.apply(
+            Op::MatMul(Default::default()),
+            [Operand::from(&rows), weights],
+        )?;
         expect_tensors(&parallel, &product[0], expected.clone())?;
     }
-    assert!(matches!(parallel.sum(&rows), Err(Error::Ir(_))), "shapes that would broadcast were summed");
+    assert!(
+        matches!(parallel.sum(&rows), Err(Error::Ir(_))),
+        "shapes that would broadcast were summed"
+    );
     Ok(())
 }
 
 fn a_graph_is_compiled_once_and_runs_everywhere(subject: &Subject) -> Checked {
     let (rig, parallel) = subject.parallel(2)?;
     let program = parallel.compile(square()?, &LoadOptions::new())?;
-    assert_eq!(rig.devices.iter().map(|device| device.compilations()).sum::<usize>(), 1);
-    let vectors = |a: [f32; 3], b: [f32; 3]| [a, b].map(|elements| Tensor::vector(elements.to_vec())).to_vec();
+    assert_eq!(
+        rig.devices
+            .iter()
+            .map(|device| device.compilations())
+            .sum::<usize>(),
+        1
+    );
+    let vectors = |a: [f32; 3], b: [f32; 3]| {
+        [a, b]
+            .map(|elements| Tensor::vector(elements.to_vec()))
+            .to_vec()
+    };
     let squares = program.run([parallel.pack(vectors(X, [2.0; 3]))?])?;
-    expect_tensors(&parallel, &program.run(&squares)?[0], vectors([1.0, 16.0, 81.0], [16.0; 3]))?;
-    expect_tensors(&parallel, &program.run([Tensor::vector(X.to_vec())])?[0], vectors(SQUARES, SQUARES))?;
+    expect_tensors(
+        &parallel,
+        &program.run(&squares)?[0],
+        vectors([1.0, 16.0, 81.0], [16.0; 3]),
+    )?;
+    expect_tensors(
+        &parallel,
+        &program.run([Tensor::vector(X.to_vec())])?[0],
+        vectors(SQUARES, SQUARES),
+    )?;
 
-    let second_is_short = parallel.pack([Tensor::vector(X.to_vec()), Tensor::vector(vec![1f32])])?;
+    let second_is_short =
+        parallel.pack([Tensor::vector(X.to_vec()), Tensor::vector(vec![1f32])])?;
     let refused = program.run([second_is_short]).map(drop);
     assert!(matches!(refused, Err(Error::Ir(tindra_ir::Error::Input { name, .. })) if name == "x"));
     assert!(program.run([&squares[0], &squares[0]]).is_err());
     assert_eq!(rig.runs(), [3, 3]);
 
     drop((program, squares));
-    eventually("it is unloaded", || rig.host.statistics().devices.iter().all(|device| device.memory_reserved == 0));
+    eventually("it is unloaded", || {
+        rig.host
+            .statistics()
+            .devices
+            .iter()
+            .all(|device| device.memory_reserved == 0)
+    });
     rig.assert_empty();
     Ok(())
 }
@@ -123,7 +188,10 @@ fn a_graph_is_compiled_once_and_runs_everywhere(subject: &Subject) -> Checked {
 fn every_component_gets_the_sum(subject: &Subject) -> Checked {
     for forgetful in 0..4 {
         let devices = subject.rigged(3).enumerate().map(|(at, device)| {
-            device.with_info(move |info| info.clone().with_keeps_values(info.keeps_values() && at != forgetful))
+            device.with_info(move |info| {
+                info.clone()
+                    .with_keeps_values(info.keeps_values() && at != forgetful)
+            })
         });
         let rig = Rig::new(two_threads(), devices)?;
         let parallel = over_all(&rig)?;
@@ -151,7 +219,9 @@ fn calls_queue_and_keep_their_order(subject: &Subject) -> Checked {
     eventually("the other component does all three", || rig.runs()[1] == 3);
     assert_eq!(slow.runs_by_instance(), [1, 0]);
     slow.runs().let_one_through();
-    eventually("the second follows the first", || slow.runs_by_instance() == [1, 1]);
+    eventually("the second follows the first", || {
+        slow.runs_by_instance() == [1, 1]
+    });
     slow.runs().open();
     expect(&parallel, &both, &[15.0, 0.0])
 }

@@ -6,8 +6,12 @@ use tindra_runtime::{Context, Error, LoadOptions, Outcome, Route, RunOptions};
 
 use crate::cases::{Checked, Subject};
 use crate::devices::Fault;
-use crate::fixtures::{FOURTH_POWERS, SQUARES, X, assert_y, context, cut, cut_with, diamond, powers, product, square};
-use crate::rig::{Rig, eventually, expect, expect_all, on_threads, submit, submit_many, two_threads};
+use crate::fixtures::{
+    FOURTH_POWERS, SQUARES, X, assert_y, context, cut, cut_with, diamond, powers, product, square,
+};
+use crate::rig::{
+    Rig, eventually, expect, expect_all, on_threads, submit, submit_many, two_threads,
+};
 
 cases! { "partitions":
     e1_peer_and_resident_transfers,
@@ -28,26 +32,49 @@ cases! { "partitions":
 
 /// Four partitions on logical devices 0, 1, 1 and 2, which are the physical ones of those numbers.
 fn chain() -> Checked<(Graph, LoadOptions)> {
-    let stages: [(&[&str], &[usize]); 4] =
-        [(&["pow0"], &[0]), (&["pow1"], &[1]), (&["pow2"], &[1]), (&["output"], &[2])];
-    let options = cut_with(&stages, |index, partition| partition.with_device(&format!("device{}", stages[index].1[0])));
+    let stages: [(&[&str], &[usize]); 4] = [
+        (&["pow0"], &[0]),
+        (&["pow1"], &[1]),
+        (&["pow2"], &[1]),
+        (&["output"], &[2]),
+    ];
+    let options = cut_with(&stages, |index, partition| {
+        partition.with_device(&format!("device{}", stages[index].1[0]))
+    });
     Ok((powers(3, &[2.0, 2.0, 1.0])?, options))
 }
 
 /// A route that the device does not offer is expected to go through the host.
 fn expect_routes(subject: &Subject, peer: usize, resident: usize) -> Checked {
     let (rig, (graph, options)) = (subject.rig(3)?, chain()?);
-    let network =
-        rig.host.add("main", graph, &options.with_peer_transfers(peer > 0).with_resident_transfers(resident > 0))?;
+    let network = rig.host.add(
+        "main",
+        graph,
+        &options
+            .with_peer_transfers(peer > 0)
+            .with_resident_transfers(resident > 0),
+    )?;
     let mut context = context(&X);
     for _ in 0..2 {
         network.run(&mut context, &RunOptions::new())?;
         assert_y(&context, &FOURTH_POWERS);
     }
-    let resident = if rig.devices[1].info().keeps_values() { resident } else { 0 };
-    let peer = if rig.devices[1].info().keeps_values() && rig.devices[1].reaches(&*rig.devices[0]) { peer } else { 0 };
-    let counted = [Route::Peer, Route::Resident, Route::Host].map(|route| rig.host.statistics().total.transfers(route));
-    assert_eq!(counted, [peer, resident, 3 - peer - resident].map(|count| 2 * count as u64));
+    let resident = if rig.devices[1].info().keeps_values() {
+        resident
+    } else {
+        0
+    };
+    let peer = if rig.devices[1].info().keeps_values() && rig.devices[1].reaches(&*rig.devices[0]) {
+        peer
+    } else {
+        0
+    };
+    let counted = [Route::Peer, Route::Resident, Route::Host]
+        .map(|route| rig.host.statistics().total.transfers(route));
+    assert_eq!(
+        counted,
+        [peer, resident, 3 - peer - resident].map(|count| 2 * count as u64)
+    );
     rig.host.remove("main")?;
     rig.assert_empty();
     Ok(())
@@ -67,15 +94,21 @@ fn peer_transfers_only(subject: &Subject) -> Checked {
 
 fn slots_are_dealt_over_devices(subject: &Subject) -> Checked {
     let rig = subject.rig(3)?;
-    let options =
-        cut(&[(&["pow0"], &[0]), (&["output"], &[1, 2])]).with_peer_transfers(true).with_resident_transfers(true);
+    let options = cut(&[(&["pow0"], &[0]), (&["output"], &[1, 2])])
+        .with_peer_transfers(true)
+        .with_resident_transfers(true);
     let network = rig.host.add("main", square()?, &options.with_slots(4))?;
     let outputs = network.partitions()?.remove(1).devices;
-    let outputs: Vec<_> =
-        rig.devices.iter().filter(|device| outputs.iter().any(|name| name == device.name())).collect();
+    let outputs: Vec<_> = rig
+        .devices
+        .iter()
+        .filter(|device| outputs.iter().any(|name| name == device.name()))
+        .collect();
     outputs.iter().for_each(|device| device.runs().close());
     let pending = submit_many(&network, 50);
-    eventually("each device has two slots", || outputs.iter().all(|device| device.runs().held() == 2));
+    eventually("each device has two slots", || {
+        outputs.iter().all(|device| device.runs().held() == 2)
+    });
     rig.open_gates();
     expect_all(pending, &SQUARES)
 }
@@ -94,33 +127,64 @@ fn a_failure_stops_later_partitions(subject: &Subject) -> Checked {
     let (rig, (graph, options)) = (subject.rig(3)?, chain()?);
     let network = rig.host.add("main", graph, &options)?;
     rig.devices[1].set_fault(Some(Fault::Run));
-    assert!(matches!(submit(&network, 0).wait().result, Err(Error::Device { device, .. }) if device == "device1"));
-    assert_eq!((rig.runs(), rig.host.statistics().total.count(Outcome::Failed)), (vec![1, 1, 0], 1));
+    assert!(
+        matches!(submit(&network, 0).wait().result, Err(Error::Device { device, .. }) if device == "device1")
+    );
+    assert_eq!(
+        (
+            rig.runs(),
+            rig.host.statistics().total.count(Outcome::Failed)
+        ),
+        (vec![1, 1, 0], 1)
+    );
     rig.devices[1].set_fault(None);
     expect(&network, &FOURTH_POWERS)
 }
 
 fn replicas_of_a_partition_take_turns(subject: &Subject) -> Checked {
     let rig = subject.rig(2)?;
-    let options = cut_with(&[(&["pow0"], &[0]), (&["output"], &[1])], |index, partition| match index {
-        0 => partition.with_replication(2).with_device("device0"),
-        _ => partition,
-    });
-    expect_all(submit_many(&rig.host.add("main", square()?, &options)?, 50), &SQUARES)?;
-    assert_eq!([rig.devices[0].runs_by_instance(), rig.devices[1].runs_by_instance()], [vec![25, 25], vec![50]]);
+    let options = cut_with(
+        &[(&["pow0"], &[0]), (&["output"], &[1])],
+        |index, partition| match index {
+            0 => partition.with_replication(2).with_device("device0"),
+            _ => partition,
+        },
+    );
+    expect_all(
+        submit_many(&rig.host.add("main", square()?, &options)?, 50),
+        &SQUARES,
+    )?;
+    assert_eq!(
+        [
+            rig.devices[0].runs_by_instance(),
+            rig.devices[1].runs_by_instance()
+        ],
+        [vec![25, 25], vec![50]]
+    );
     Ok(())
 }
 
 fn sub_pools(subject: &Subject) -> Checked<Rig> {
-    Rig::new(two_threads().threads(16).sub_pool(8, 0.0..0.4).sub_pool(8, 0.4..1.0), subject.rigged(2))
+    Rig::new(
+        two_threads()
+            .threads(16)
+            .sub_pool(8, 0.0..0.4)
+            .sub_pool(8, 0.4..1.0),
+        subject.rigged(2),
+    )
 }
 
 fn fetch_one_output(subject: &Subject, priority: i32) -> Checked {
     let (rig, (graph, options)) = (sub_pools(subject)?, product([3.0, 2.0, -1.0, 0.0])?);
-    let (network, only_y) =
-        (rig.host.add("main", graph, &options)?, RunOptions::new().with_priority(priority).with_fetch(["y"]));
+    let (network, only_y) = (
+        rig.host.add("main", graph, &options)?,
+        RunOptions::new().with_priority(priority).with_fetch(["y"]),
+    );
     for (options, runs_so_far) in [(only_y.clone().with_also_run(["z"]), 3), (only_y, 5)] {
-        let context = network.submit(Context::new(), &options).wait().into_result()?;
+        let context = network
+            .submit(Context::new(), &options)
+            .wait()
+            .into_result()?;
         assert_y(&context, &[5.0, -1.0]);
         assert!(context.outputs().count() == 1 && context.output("z").is_err());
         assert_eq!(rig.runs().iter().sum::<usize>(), runs_so_far);
@@ -164,18 +228,29 @@ fn mixed_priorities_run_three_partitions(subject: &Subject) -> Checked {
 
 fn independent_partitions_overlap_and_an_error_waits_for_both(subject: &Subject) -> Checked {
     let rig = subject.rig(3)?;
-    let stages: [(&[&str], &[usize]); 4] = [(&["top"], &[0]), (&["left"], &[1]), (&["right"], &[2]), (&[], &[0])];
-    let options = cut_with(&stages, |index, partition| partition.with_device(&format!("device{}", stages[index].1[0])));
+    let stages: [(&[&str], &[usize]); 4] = [
+        (&["top"], &[0]),
+        (&["left"], &[1]),
+        (&["right"], &[2]),
+        (&[], &[0]),
+    ];
+    let options = cut_with(&stages, |index, partition| {
+        partition.with_device(&format!("device{}", stages[index].1[0]))
+    });
     let network = rig.host.add("main", diamond()?, &options)?;
     let [left, right] = [1, 2].map(|device| rig.devices[device].runs());
     [left, right].iter().for_each(|gate| gate.close());
     let pending = submit(&network, 0);
-    eventually("both branches start", || left.held() == 1 && right.held() == 1);
+    eventually("both branches start", || {
+        left.held() == 1 && right.held() == 1
+    });
     rig.devices[1].set_fault(Some(Fault::Run));
     left.open();
     assert!(!pending.is_finished());
     right.open();
-    assert!(matches!(pending.wait().result, Err(Error::Device { device, .. }) if device == "device1"));
+    assert!(
+        matches!(pending.wait().result, Err(Error::Device { device, .. }) if device == "device1")
+    );
     assert_eq!(rig.runs(), [1, 1, 1]);
     Ok(())
 }
@@ -186,14 +261,19 @@ fn successive_requests_overlap(subject: &Subject) -> Checked {
     rig.close_gates();
     let pending = submit_many(&network, 2);
     rig.devices[0].runs().let_one_through();
-    eventually("the first request moves on while the second is behind it", || rig.runs() == [2, 1, 0]);
+    eventually(
+        "the first request moves on while the second is behind it",
+        || rig.runs() == [2, 1, 0],
+    );
     rig.open_gates();
     expect_all(pending, &FOURTH_POWERS)
 }
 
 fn a_failed_copy_fails_the_request(subject: &Subject) -> Checked {
     let (rig, (graph, options)) = (subject.rig(3)?, chain()?);
-    let network = rig.host.add("main", graph, &options.with_peer_transfers(true))?;
+    let network = rig
+        .host
+        .add("main", graph, &options.with_peer_transfers(true))?;
     rig.devices[2].set_fault(Some(Fault::Copy));
     let copies = rig.devices[2].info().keeps_values() && rig.devices[2].reaches(&*rig.devices[1]);
     assert_eq!(submit(&network, 0).wait().result.is_err(), copies);

@@ -1,7 +1,9 @@
 //! The partitioner's modes, with the real backend's footprints, loaded and run.
 
 use tindra_ir::{Bindings, Dim, Graph, Op, Symbol};
-use tindra_runtime::{Config, Context, Error, LoadOptions, Mode, Network, PartitionConfig, RunOptions};
+use tindra_runtime::{
+    Config, Context, Error, LoadOptions, Mode, Network, PartitionConfig, RunOptions,
+};
 
 use crate::cases::operators::expect_as_interpreted;
 use crate::cases::{Checked, Subject};
@@ -26,57 +28,120 @@ fn one_slot() -> LoadOptions {
 }
 
 /// The bytes that a graph takes on one device.
-pub(super) fn footprint(subject: &Subject, graph: Graph, options: LoadOptions) -> Checked<Vec<usize>> {
-    let network = subject.rig(2)?.host.add("measured", graph, &options.with_measured_footprints(true))?;
-    Ok(network.partitions()?.iter().map(|partition| partition.bytes).collect())
+pub(super) fn footprint(
+    subject: &Subject,
+    graph: Graph,
+    options: LoadOptions,
+) -> Checked<Vec<usize>> {
+    let network =
+        subject
+            .rig(2)?
+            .host
+            .add("measured", graph, &options.with_measured_footprints(true))?;
+    Ok(network
+        .partitions()?
+        .iter()
+        .map(|partition| partition.bytes)
+        .collect())
 }
 
 /// Devices with room for two of the four products: 40,000 bytes, unless the backend needs more.
 fn small_devices(subject: &Subject, count: usize) -> Checked<Rig> {
-    subject.rig_with_memory(count, footprint(subject, products(2)?, one_slot())?[0].max(40_000))
+    subject.rig_with_memory(
+        count,
+        footprint(subject, products(2)?, one_slot())?[0].max(40_000),
+    )
 }
 
 /// Checks that four products were cut into these numbers of nodes, and still give the same result.
 fn expect_cut(subject: &Subject, network: &Network, nodes: &[usize]) -> Checked {
     let partitions = network.partitions()?;
-    let seconds: f64 = partitions.iter().map(|partition| partition.estimated_seconds).sum();
-    let shares = partitions.iter().map(|partition| (4.0 * partition.estimated_seconds / seconds).round() as usize);
+    let seconds: f64 = partitions
+        .iter()
+        .map(|partition| partition.estimated_seconds)
+        .sum();
+    let shares = partitions
+        .iter()
+        .map(|partition| (4.0 * partition.estimated_seconds / seconds).round() as usize);
     assert_eq!(shares.collect::<Vec<_>>(), nodes);
     let mut context = Context::from_iter([("x", Random(1).floats(&[1, 64], -1.0, 1.0)?)]);
     expect_as_interpreted(subject, network, &products(4)?, &mut context)
 }
 
 fn a_graph_is_cut_only_when_it_does_not_fit(subject: &Subject) -> Checked {
-    let roomy = subject.rig_with_memory(2, footprint(subject, products(4)?, one_slot())?[0].max(1_000_000))?;
-    expect_cut(subject, &roomy.host.add("main", products(4)?, &one_slot())?, &[4])?;
-    expect_cut(subject, &small_devices(subject, 2)?.host.add("main", products(4)?, &one_slot())?, &[2, 2])
+    let roomy = subject.rig_with_memory(
+        2,
+        footprint(subject, products(4)?, one_slot())?[0].max(1_000_000),
+    )?;
+    expect_cut(
+        subject,
+        &roomy.host.add("main", products(4)?, &one_slot())?,
+        &[4],
+    )?;
+    expect_cut(
+        subject,
+        &small_devices(subject, 2)?
+            .host
+            .add("main", products(4)?, &one_slot())?,
+        &[2, 2],
+    )
 }
 
 fn too_little_memory_is_an_error(subject: &Subject) -> Checked {
     let rig = small_devices(subject, 1)?;
     let refused = rig.host.add("main", products(4)?, &one_slot());
-    assert!(matches!(refused, Err(Error::OutOfMemory { needed, limit, .. }) if needed > limit), "{refused:?}");
+    assert!(
+        matches!(refused, Err(Error::OutOfMemory { needed, limit, .. }) if needed > limit),
+        "{refused:?}"
+    );
     rig.assert_empty();
     Ok(())
 }
 
 fn saturation_copies_the_whole_cut(subject: &Subject) -> Checked {
     let rig = small_devices(subject, 5)?;
-    let network = rig.host.add("main", products(4)?, &one_slot().with_saturation(true))?;
-    assert!(network.partitions()?.iter().all(|partition| partition.devices.len() == 2));
-    assert_eq!(rig.devices.iter().filter(|device| device.loaded() == 1).count(), 4);
+    let network = rig
+        .host
+        .add("main", products(4)?, &one_slot().with_saturation(true))?;
+    assert!(
+        network
+            .partitions()?
+            .iter()
+            .all(|partition| partition.devices.len() == 2)
+    );
+    assert_eq!(
+        rig.devices
+            .iter()
+            .filter(|device| device.loaded() == 1)
+            .count(),
+        4
+    );
     expect_cut(subject, &network, &[2, 2])
 }
 
 fn balancing_cuts_a_graph_that_fits(subject: &Subject) -> Checked {
     let rig = subject.rig_with_memory(2, 1 << 26)?;
-    expect_cut(subject, &rig.host.add("main", products(4)?, &one_slot().with_partitioning(Mode::Balanced))?, &[2, 2])?;
+    expect_cut(
+        subject,
+        &rig.host.add(
+            "main",
+            products(4)?,
+            &one_slot().with_partitioning(Mode::Balanced),
+        )?,
+        &[2, 2],
+    )?;
     assert_eq!(rig.runs(), [1, 1]);
     Ok(())
 }
 
 fn two_backends(subject: &Subject, count: usize) -> Checked<Rig> {
-    Rig::new(two_threads(), subject.rigged(count).zip(["A", "B"]).map(|(device, name)| device.with_backend_name(name)))
+    Rig::new(
+        two_threads(),
+        subject
+            .rigged(count)
+            .zip(["A", "B"])
+            .map(|(device, name)| device.with_backend_name(name)),
+    )
 }
 
 fn nodes_go_to_the_first_backend_that_takes_them(subject: &Subject) -> Checked {
@@ -86,8 +151,16 @@ fn nodes_go_to_the_first_backend_that_takes_them(subject: &Subject) -> Checked {
     let y = sketch.add("sum", squared, x)?;
     let (graph, options) = (sketch.finish(y)?, one_slot().with_denied("A", ["Pow"]));
 
-    let network = two_backends(subject, 2)?.host.add("main", graph.clone(), &options)?;
-    assert!(network.partitions()?.iter().map(|partition| partition.outline.backend()).eq(["A", "B", "A"]));
+    let network = two_backends(subject, 2)?
+        .host
+        .add("main", graph.clone(), &options)?;
+    assert!(
+        network
+            .partitions()?
+            .iter()
+            .map(|partition| partition.outline.backend())
+            .eq(["A", "B", "A"])
+    );
     expect(&network, &[5.0, 18.0, 39.0])?;
     let refused = two_backends(subject, 1)?.host.add("main", graph, &options);
     assert!(matches!(refused, Err(Error::Unsupported(message)) if message.contains("squared")));
@@ -98,8 +171,14 @@ fn a_wrong_configuration_is_named(subject: &Subject) -> Checked {
     let rig = subject.rig(2)?;
     for (node, partition) in [("pow0", 3), ("nowhere", 0)] {
         let config = Config::new(["p0", "p1"].map(PartitionConfig::new)).with_node(node, partition);
-        let refused = rig.host.add("main", square()?, &LoadOptions::new().with_partitioning(Mode::Configured(config)));
-        assert!(matches!(refused, Err(Error::Partition(error)) if error.to_string().contains(node)));
+        let refused = rig.host.add(
+            "main",
+            square()?,
+            &LoadOptions::new().with_partitioning(Mode::Configured(config)),
+        );
+        assert!(
+            matches!(refused, Err(Error::Partition(error)) if error.to_string().contains(node))
+        );
     }
     rig.assert_empty();
     Ok(())
@@ -107,7 +186,11 @@ fn a_wrong_configuration_is_named(subject: &Subject) -> Checked {
 
 fn limited_memory_needs_every_size(subject: &Subject) -> Checked {
     let rig = subject.rig_with_memory(1, 1 << 26)?;
-    let refused = rig.host.add("main", powers(Dim::symbol("length"), &[2.0])?, &LoadOptions::new());
+    let refused = rig.host.add(
+        "main",
+        powers(Dim::symbol("length"), &[2.0])?,
+        &LoadOptions::new(),
+    );
     assert!(refused.is_err_and(|error| error.to_string().contains("length")));
     Ok(())
 }
@@ -118,26 +201,40 @@ fn networks_share_limited_memory(subject: &Subject) -> Checked {
     let (_, second) = (add("first")??, add("second")??);
     assert!(matches!(add("third")?, Err(Error::OutOfMemory { .. })));
     rig.host.remove("first")?;
-    [second, add("third")??].iter().try_for_each(|network| expect(network, &SQUARES))
+    [second, add("third")??]
+        .iter()
+        .try_for_each(|network| expect(network, &SQUARES))
 }
 
 fn a_partition_is_told_sizes_that_its_inputs_lack(subject: &Subject) -> Checked {
-    // The interpreter makes a vector of `2 * n` threes, so the backend's only input has a size that is no symbol.
+    // The interpreter makes a vector of `2 * n` threes, so the backend's only input has a size that
+    // is no symbol.
     let (mut sketch, _) = Sketch::with_input([Dim::symbol("n")])?;
-    let (three, shape) =
-        (sketch.0.scalar(tindra_ir::DType::F32, 3.0)?, sketch.0.dims(&[Dim::symbol("n") * Dim::from(2)])?);
+    let (three, shape) = (
+        sketch.0.scalar(tindra_ir::DType::F32, 3.0)?,
+        sketch.0.dims(&[Dim::symbol("n") * Dim::from(2)])?,
+    );
     let threes = sketch.node("threes", Op::Expand, &[three, shape])?;
     let y = sketch.pow("squared", threes, 2.0)?;
-    let interpreter =
-        tindra_runtime::LocalDevice::new("rest", std::sync::Arc::new(tindra_interpreter::Interpreter::new()));
-    let devices = subject.rigged(1).map(|device| device.with_backend_name("A"));
-    let host = devices.fold(two_threads(), |host, device| host.device(device)).device(interpreter).build()?;
+    let interpreter = tindra_runtime::LocalDevice::new(
+        "rest",
+        std::sync::Arc::new(tindra_interpreter::Interpreter::new()),
+    );
+    let devices = subject
+        .rigged(1)
+        .map(|device| device.with_backend_name("A"));
+    let host = devices
+        .fold(two_threads(), |host, device| host.device(device))
+        .device(interpreter)
+        .build()?;
     let mut sizes = Bindings::new();
     sizes.set(&Symbol::named("n"), 3)?;
     let network = host.add(
         "main",
         sketch.finish(y)?,
-        &LoadOptions::new().with_sizes(sizes).with_allowed("A", ["Pow", "Identity"]),
+        &LoadOptions::new()
+            .with_sizes(sizes)
+            .with_allowed("A", ["Pow", "Identity"]),
     )?;
     let mut context = context(&X);
     network.run(&mut context, &RunOptions::new())?;

@@ -20,10 +20,14 @@ const WIDTH: usize = 8;
 fn random_graphs_on_random_devices(subject: &Subject) -> Checked {
     let mut cut = 0;
     for seed in 0..SEEDS {
-        let partitions = try_one(subject, &mut Random(seed)).map_err(|error| format!("seed {seed}: {error}"))?;
+        let partitions =
+            try_one(subject, &mut Random(seed)).map_err(|error| format!("seed {seed}: {error}"))?;
         cut += u64::from(partitions > 1);
     }
-    assert!(cut > SEEDS / 4, "only {cut} graphs ran in several partitions");
+    assert!(
+        cut > SEEDS / 4,
+        "only {cut} graphs ran in several partitions"
+    );
     Ok(())
 }
 
@@ -33,14 +37,26 @@ fn try_one(subject: &Subject, random: &mut Random) -> Checked<usize> {
     let graph = random_graph(random, nodes)?;
     let mut sizes = Bindings::new();
     sizes.set(&Symbol::named("rows"), ROWS)?;
-    let options = LoadOptions::new().with_sizes(sizes).with_slots(1 + random.below(3)).with_optimize(random.one_in(2));
+    let options = LoadOptions::new()
+        .with_sizes(sizes)
+        .with_slots(1 + random.below(3))
+        .with_optimize(random.one_in(2));
 
     let whole = footprint(subject, graph.clone(), options.clone())?[0];
-    let (count, has_two_backends, is_limited) = (1 + random.below(4), random.one_in(2), random.one_in(2));
+    let (count, has_two_backends, is_limited) =
+        (1 + random.below(4), random.one_in(2), random.one_in(2));
     let devices = subject.rigged(count).enumerate().map(|(index, device)| {
-        let device = device.with_backend_name(if has_two_backends && index % 2 == 1 { "B" } else { "A" });
+        let device = device.with_backend_name(if has_two_backends && index % 2 == 1 {
+            "B"
+        } else {
+            "A"
+        });
         let bytes = (whole as f64 * random.between(0.5, 2.5)) as usize;
-        if is_limited { device.with_info(move |info| info.with_memory(bytes)) } else { device }
+        if is_limited {
+            device.with_info(move |info| info.with_memory(bytes))
+        } else {
+            device
+        }
     });
     let rig = Rig::new(two_threads(), devices)?;
     let mut options = options
@@ -58,7 +74,11 @@ fn try_one(subject: &Subject, random: &mut Random) -> Checked<usize> {
         added => {
             let (network, mut context) = (added?, Context::new());
             for device in rig.host.statistics().devices {
-                assert!(device.memory_limit.is_none_or(|limit| device.memory_reserved <= limit));
+                assert!(
+                    device
+                        .memory_limit
+                        .is_none_or(|limit| device.memory_reserved <= limit)
+                );
             }
             for _ in 0..3 {
                 context.set_input("x", random.floats(&[ROWS, WIDTH], -1.0, 1.0)?);
@@ -78,19 +98,27 @@ fn random_graph(random: &mut Random, nodes: usize) -> Checked<Graph> {
     let (mut sketch, x) = Sketch::with_input([Dim::symbol("rows"), WIDTH.into()])?;
     let mut values = vec![x];
     for name in (0..nodes).map(|node| node.to_string()) {
-        let (a, b) = (values[values.len() - 1 - random.below(values.len().min(3))], values[random.below(values.len())]);
+        let (a, b) = (
+            values[values.len() - 1 - random.below(values.len().min(3))],
+            values[random.below(values.len())],
+        );
         values.push(match random.below(4) {
             0 => sketch.node(&name, Op::Unary(UnaryOp::Neg), &[a])?,
             1 => sketch.add(&name, a, b)?,
             _ => {
-                let weights = sketch.0.constant(random.floats(&[WIDTH, WIDTH], -0.4, 0.4)?)?;
+                let weights = sketch
+                    .0
+                    .constant(random.floats(&[WIDTH, WIDTH], -0.4, 0.4)?)?;
                 sketch.node(&name, Op::MatMul(Default::default()), &[a, weights])?
             }
         });
     }
     sketch.0.output("last", values[nodes])?;
     for output in 0..random.below(4) {
-        sketch.0.output(&format!("extra{output}"), values[random.below(values.len())])?;
+        sketch.0.output(
+            &format!("extra{output}"),
+            values[random.below(values.len())],
+        )?;
     }
     Ok(sketch.0.finish()?)
 }
@@ -101,11 +129,14 @@ fn random_mode(random: &mut Random, nodes: usize, devices: usize) -> Mode {
         1 => Mode::Balanced,
         _ => {
             let count = nodes.min(2 + random.below(4));
-            let partition =
-                |index| PartitionConfig::new(&format!("p{index}")).with_logical_devices([random.below(devices)]);
+            let partition = |index| {
+                PartitionConfig::new(&format!("p{index}"))
+                    .with_logical_devices([random.below(devices)])
+            };
             let config = Config::new((0..count).map(partition).collect::<Vec<_>>());
-            let stretches =
-                (0..nodes).fold(config, |config, node| config.with_node(&node.to_string(), node * count / nodes));
+            let stretches = (0..nodes).fold(config, |config, node| {
+                config.with_node(&node.to_string(), node * count / nodes)
+            });
             Mode::Configured(stretches)
         }
     }

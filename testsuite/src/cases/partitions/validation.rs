@@ -22,8 +22,17 @@ cases! { "partitions":
 
 /// Why a graph is refused, once it is certain that nothing was loaded.
 fn refusal(rig: &Rig, graph: Graph, options: &LoadOptions) -> Checked<Error> {
-    let error = rig.host.add("refused", graph, options).err().ok_or("the plan was not refused")?;
-    assert!(rig.devices.iter().all(|device| device.runs_by_instance().is_empty()), "something was loaded");
+    let error = rig
+        .host
+        .add("refused", graph, options)
+        .err()
+        .ok_or("the plan was not refused")?;
+    assert!(
+        rig.devices
+            .iter()
+            .all(|device| device.runs_by_instance().is_empty()),
+        "something was loaded"
+    );
     Ok(error)
 }
 
@@ -32,7 +41,11 @@ fn logical_devices_need_physical_ones(subject: &Subject) -> Checked {
     let on = |last| cut(&[(&["pow0"], &[0]), (&["pow1"], &[1]), (&["output"], &[last])]);
     assert!(matches!(
         refusal(&rig, graph.clone(), &on(2))?,
-        Error::Partition(Broken::Count { needed: 3, limit: 2, .. })
+        Error::Partition(Broken::Count {
+            needed: 3,
+            limit: 2,
+            ..
+        })
     ));
     expect(&rig.host.add("main", graph, &on(1))?, &FOURTH_POWERS)
 }
@@ -41,8 +54,16 @@ fn expect_exact_fit(subject: &Subject, options: LoadOptions) -> Checked {
     let options = options.with_slots(2);
     let bytes: usize = footprint(subject, square()?, options.clone())?.iter().sum();
     let error = refusal(&subject.rig_with_memory(1, bytes - 1)?, square()?, &options)?;
-    assert!(matches!(error, Error::OutOfMemory { needed, limit, .. } if (needed, limit) == (bytes, bytes - 1)));
-    expect(&subject.rig_with_memory(1, bytes)?.host.add("main", square()?, &options)?, &SQUARES)
+    assert!(
+        matches!(error, Error::OutOfMemory { needed, limit, .. } if (needed, limit) == (bytes, bytes - 1))
+    );
+    expect(
+        &subject
+            .rig_with_memory(1, bytes)?
+            .host
+            .add("main", square()?, &options)?,
+        &SQUARES,
+    )
 }
 
 fn a_footprint_may_fill_its_device(subject: &Subject) -> Checked {
@@ -64,18 +85,50 @@ fn peer_inputs_are_limited(subject: &Subject) -> Checked {
         }
         sketch.finish(sum)
     };
-    let limited = || Rig::new(two_threads(), subject.rigged(2).map(|d| d.with_info(|info| info.with_peer_inputs(256))));
+    let limited = || {
+        Rig::new(
+            two_threads(),
+            subject
+                .rigged(2)
+                .map(|d| d.with_info(|info| info.with_peer_inputs(256))),
+        )
+    };
     let options = |count: usize| cut(&[(&terms[..count], &[0]), (&[], &[1])]).with_slots(48);
-    expect(&limited()?.host.add("main", sum_of(5)?, &options(5))?, &[6.0, 12.0, 18.0])?;
+    expect(
+        &limited()?.host.add("main", sum_of(5)?, &options(5))?,
+        &[6.0, 12.0, 18.0],
+    )?;
     let error = refusal(&limited()?, sum_of(6)?, &options(6))?;
-    assert!(matches!(error, Error::Partition(Broken::PeerInputs { needed: 288, limit: 256, .. })));
-    let unlimited = subject.rigged(2).map(|device| device.with_info(|info| info.with_peer_inputs(usize::MAX)));
-    expect(&Rig::new(two_threads(), unlimited)?.host.add("main", sum_of(6)?, &options(6))?, &[7.0, 14.0, 21.0])
+    assert!(matches!(
+        error,
+        Error::Partition(Broken::PeerInputs {
+            needed: 288,
+            limit: 256,
+            ..
+        })
+    ));
+    let unlimited = subject
+        .rigged(2)
+        .map(|device| device.with_info(|info| info.with_peer_inputs(usize::MAX)));
+    expect(
+        &Rig::new(two_threads(), unlimited)?
+            .host
+            .add("main", sum_of(6)?, &options(6))?,
+        &[7.0, 14.0, 21.0],
+    )
 }
 
 fn a_diamond_is_valid(subject: &Subject) -> Checked {
-    let options = cut(&[(&["top"], &[0]), (&["left"], &[0]), (&["right"], &[1]), (&[], &[1])]);
-    expect(&subject.rig(2)?.host.add("main", diamond()?, &options)?, &[2.0, 12.0, 36.0])
+    let options = cut(&[
+        (&["top"], &[0]),
+        (&["left"], &[0]),
+        (&["right"], &[1]),
+        (&[], &[1]),
+    ]);
+    expect(
+        &subject.rig(2)?.host.add("main", diamond()?, &options)?,
+        &[2.0, 12.0, 36.0],
+    )
 }
 
 fn is_cycle(error: &Broken, expected: [&str; 2]) -> bool {
@@ -84,24 +137,37 @@ fn is_cycle(error: &Broken, expected: [&str; 2]) -> bool {
 
 fn a_cycle_is_reported_with_its_members(subject: &Subject) -> Checked {
     let (rig, graph) = (subject.rig(1)?, powers(3, &[1.0; 3])?);
-    let behind_an_entry = cut(&[(&["pow0"], &[0]), (&["pow1", "output"], &[0]), (&["pow2"], &[0])]);
+    let behind_an_entry = cut(&[
+        (&["pow0"], &[0]),
+        (&["pow1", "output"], &[0]),
+        (&["pow2"], &[0]),
+    ]);
     let alone = cut(&[(&["pow1"], &[0]), (&[], &[0])]);
     for (options, members) in [(behind_an_entry, ["p1", "p2"]), (alone, ["p0", "p1"])] {
         let error = refusal(&rig, graph.clone(), &options)?;
-        assert!(matches!(&error, Error::Partition(error) if is_cycle(error, members)), "{error}");
+        assert!(
+            matches!(&error, Error::Partition(error) if is_cycle(error, members)),
+            "{error}"
+        );
     }
     Ok(())
 }
 
 /// No graph can be cut in the ways below, so these plans are written out.
 fn a_then_b() -> Vec<Outline> {
-    vec![Outline::new("a", "any").with_entry(true), Outline::new("b", "any").with_producers([0])]
+    vec![
+        Outline::new("a", "any").with_entry(true),
+        Outline::new("b", "any").with_producers([0]),
+    ]
 }
 
 fn a_cycle_beside_a_valid_plan_and_an_empty_plan(_: &Subject) -> Checked {
     let mut plan = a_then_b();
     validate::shape(&plan)?;
-    plan.extend([("c", 3), ("d", 2)].map(|(name, producer)| Outline::new(name, "any").with_producers([producer])));
+    plan.extend(
+        [("c", 3), ("d", 2)]
+            .map(|(name, producer)| Outline::new(name, "any").with_producers([producer])),
+    );
     assert!(validate::shape(&plan).is_err_and(|error| is_cycle(&error, ["c", "d"])));
     assert_eq!(validate::shape(&[]), Err(Broken::Empty));
     Ok(())
@@ -110,6 +176,9 @@ fn a_cycle_beside_a_valid_plan_and_an_empty_plan(_: &Subject) -> Checked {
 fn an_isolated_partition_is_reported(_: &Subject) -> Checked {
     let mut plan = a_then_b();
     plan.push(Outline::new("alone", "any"));
-    assert_eq!(validate::shape(&plan), Err(Broken::Isolated("alone".into())));
+    assert_eq!(
+        validate::shape(&plan),
+        Err(Broken::Isolated("alone".into()))
+    );
     Ok(())
 }

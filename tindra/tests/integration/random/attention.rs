@@ -1,4 +1,5 @@
-//! Attention as exporters spell it out: on four axes or three, with grouped heads, scales and masks.
+//! Attention as exporters spell it out: on four axes or three, with grouped heads, scales and
+//! masks.
 
 use tindra::ir::op::{BinaryOp, MatMul, UnaryOp};
 use tindra::ir::{DType, Dim, Op, Tensor, ValueId};
@@ -8,12 +9,24 @@ use super::layers::project;
 
 pub fn attention(g: &mut Grower, x: ValueId) -> Option<ValueId> {
     let is_tokens = matches!(&g.shape(x)[..], [_, _, width] if width.size().is_some());
-    let x = if is_tokens { x } else { g.input(&[Dim::symbol("b"), Dim::symbol("s"), 6.into()]) };
+    let x = if is_tokens {
+        x
+    } else {
+        g.input(&[Dim::symbol("b"), Dim::symbol("s"), 6.into()])
+    };
     let [batch, rows, _] = <[Dim; 3]>::try_from(g.shape(x)).ok()?;
-    let (key_heads, group, depth) = (1 + g.dice.below(2), g.dice.pick(&[1, 1, 2, 3]), g.dice.pick(&[1, 4, 8, 9, 16]));
+    let (key_heads, group, depth) = (
+        1 + g.dice.below(2),
+        g.dice.pick(&[1, 1, 2, 3]),
+        g.dice.pick(&[1, 4, 8, 9, 16]),
+    );
     let heads = Dim::from(key_heads * group);
     let memory_shape = [g.dice.mostly(batch.clone(), 1.into()), g.size(), 4.into()];
-    let memory = if g.dice.chance(70) { x } else { g.input(&memory_shape) };
+    let memory = if g.dice.chance(70) {
+        x
+    } else {
+        g.input(&memory_shape)
+    };
 
     let query = split_heads(g, x, key_heads * group, depth)?;
     let value_depth = g.dice.mostly(depth, 5);
@@ -22,7 +35,12 @@ pub fn attention(g: &mut Grower, x: ValueId) -> Option<ValueId> {
         repeat(g, heads, group)
     });
     let mut operands = [query, key?, value?];
-    let frame = [batch.clone(), heads.clone(), rows.clone(), g.shape(operands[1])[2].clone()];
+    let frame = [
+        batch.clone(),
+        heads.clone(),
+        rows.clone(),
+        g.shape(operands[1])[2].clone(),
+    ];
     let is_merged = g.dice.chance(30);
     if is_merged {
         for operand in &mut operands {
@@ -31,14 +49,30 @@ pub fn attention(g: &mut Grower, x: ValueId) -> Option<ValueId> {
     }
     let weights = weights(g, operands[0], operands[1], &frame)?;
     let result = g.add(Op::MatMul(MatMul::default()), &[weights, operands[2]])?;
-    let result = g.reshape(result, &[batch.clone(), heads.clone(), rows.clone(), value_depth.into()])?;
+    let result = g.reshape(
+        result,
+        &[
+            batch.clone(),
+            heads.clone(),
+            rows.clone(),
+            value_depth.into(),
+        ],
+    )?;
     let result = g.transpose(result, &[0, 2, 1, 3])?;
     g.reshape(result, &[batch, rows, heads * value_depth])
 }
 
 fn split_heads(g: &mut Grower, x: ValueId, heads: usize, depth: usize) -> Option<ValueId> {
     let (projected, shape) = (project(g, x, heads * depth)?, g.shape(x));
-    let split = g.reshape(projected, &[shape[0].clone(), shape[1].clone(), heads.into(), depth.into()])?;
+    let split = g.reshape(
+        projected,
+        &[
+            shape[0].clone(),
+            shape[1].clone(),
+            heads.into(),
+            depth.into(),
+        ],
+    )?;
     g.transpose(split, &[0, 2, 1, 3])
 }
 
@@ -53,14 +87,21 @@ fn repeat(g: &mut Grower, x: ValueId, group: usize) -> Option<ValueId> {
     let axis = g.dice.mostly(2, 1);
     let axes = g.ints(&[axis as i64]);
     let single = g.add(Op::Unsqueeze, &[x, axes])?;
-    let repeated = g.expand(single, &[&shape[..axis], &[group.into()], &shape[axis..]].concat())?;
+    let repeated = g.expand(
+        single,
+        &[&shape[..axis], &[group.into()], &shape[axis..]].concat(),
+    )?;
     shape[1] = &shape[1] * group;
     g.reshape(repeated, &shape)
 }
 
 fn maybe_scaled(g: &mut Grower, x: ValueId) -> Option<ValueId> {
     let factor = g.dice.mostly(0.6, -0.6);
-    if g.dice.chance(40) { g.scaled(x, factor) } else { Some(x) }
+    if g.dice.chance(40) {
+        g.scaled(x, factor)
+    } else {
+        Some(x)
+    }
 }
 
 fn weights(g: &mut Grower, query: ValueId, key: ValueId, frame: &[Dim]) -> Option<ValueId> {
@@ -71,7 +112,14 @@ fn weights(g: &mut Grower, query: ValueId, key: ValueId, frame: &[Dim]) -> Optio
     if rank == 4 && g.dice.chance(50) {
         key = merge_leading(g, key)?;
     }
-    key = g.transpose(key, if g.shape(key).len() == 4 { &[0, 1, 3, 2] } else { &[0, 2, 1] })?;
+    key = g.transpose(
+        key,
+        if g.shape(key).len() == 4 {
+            &[0, 1, 3, 2]
+        } else {
+            &[0, 2, 1]
+        },
+    )?;
     key = g.reshape(key, &shape)?;
     key = maybe_scaled(g, key)?;
     let scores = g.add(Op::MatMul(MatMul::default()), &[query, key])?;
@@ -113,8 +161,13 @@ fn softmax(g: &mut Grower, scores: ValueId, is_guarded: bool) -> Option<ValueId>
 
 fn mask(g: &mut Grower, scores: ValueId, is_guarded: bool) -> Option<ValueId> {
     let shape = g.thinner(&g.shape(scores));
-    // Unguarded, a row that is masked with infinities gives NaN, which would spread through later motifs.
-    let lowest = if is_guarded { g.dice.pick(&[f32::NEG_INFINITY, f32::MIN]) } else { f32::MIN / 2.5 };
+    // Unguarded, a row that is masked with infinities gives NaN, which would spread through later
+    // motifs.
+    let lowest = if is_guarded {
+        g.dice.pick(&[f32::NEG_INFINITY, f32::MIN])
+    } else {
+        f32::MIN / 2.5
+    };
     let fill = Tensor::scalar(g.dice.mostly(lowest, -3.0));
     let (fill, zero) = (g.constant(fill), g.constant(Tensor::scalar(0.0f32)));
     let condition = g.typed_input(DType::Bool, &shape);

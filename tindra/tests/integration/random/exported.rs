@@ -12,7 +12,10 @@ use super::{explore, grower, recipe};
 fn round_trip(graph: &Graph) -> Graph {
     let export = export(graph, &ExportOptions::new()).unwrap();
     let file = ModelFile::from_bytes(export.protobuf(), &ModelLimits::default()).unwrap();
-    let back = file.with_weights(export.into_weights()).import(&ImportOptions::new()).unwrap();
+    let back = file
+        .with_weights(export.into_weights())
+        .import(&ImportOptions::new())
+        .unwrap();
     assert_eq!(back.signature(), graph.signature());
     back
 }
@@ -29,7 +32,11 @@ impl Backend for Reimporting {
         Interpreter::new().supports(graph, node)
     }
 
-    fn compile(&self, graph: Graph, options: &CompileOptions<'_>) -> tindra::backend::Result<Arc<dyn Program>> {
+    fn compile(
+        &self,
+        graph: Graph,
+        options: &CompileOptions<'_>,
+    ) -> tindra::backend::Result<Arc<dyn Program>> {
         Interpreter::new().compile(round_trip(&graph), options)
     }
 }
@@ -44,9 +51,25 @@ fn what_was_fused_fuses_again() {
     for seed in 0..400 {
         let before = tindra::optimize(grower::grow(&recipe(seed)));
         let after = tindra::optimize(round_trip(&before));
-        for operator in ["Attention", "LayerNorm", "RmsNorm", "Gelu", "GeluTanh", "Silu", "HardSwish"] {
-            let count = |graph: &Graph| graph.nodes().filter(|&node| graph.op(node).name() == operator).count();
-            assert!(count(&after) >= count(&before), "seed {seed} loses {operator}:\n{before}\n{after}");
+        for operator in [
+            "Attention",
+            "LayerNorm",
+            "RmsNorm",
+            "Gelu",
+            "GeluTanh",
+            "Silu",
+            "HardSwish",
+        ] {
+            let count = |graph: &Graph| {
+                graph
+                    .nodes()
+                    .filter(|&node| graph.op(node).name() == operator)
+                    .count()
+            };
+            assert!(
+                count(&after) >= count(&before),
+                "seed {seed} loses {operator}:\n{before}\n{after}"
+            );
         }
     }
 }

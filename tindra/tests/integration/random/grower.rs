@@ -1,4 +1,5 @@
-//! The graph under construction, and the operands that motifs ask for. A motif that cannot go on gives `None`.
+//! The graph under construction, and the operands that motifs ask for. A motif that cannot go on
+//! gives `None`.
 
 use tindra::ir::op::{BinaryOp, UnaryOp};
 use tindra::ir::{Builder, DType, Dim, Graph, Op, Tensor, TensorType, ValueId};
@@ -40,7 +41,12 @@ pub struct Grower {
 }
 
 pub fn grow(recipe: &[u64]) -> Graph {
-    let mut g = Grower { dice: Dice::new(0), builder: Builder::new(), pool: Vec::new(), outputs: Vec::new() };
+    let mut g = Grower {
+        dice: Dice::new(0),
+        builder: Builder::new(),
+        pool: Vec::new(),
+        outputs: Vec::new(),
+    };
     // This input gives both symbols their sizes, whichever others there are.
     let mut last = g.input(&[Dim::symbol("b"), Dim::symbol("s"), 8.into()]);
     for &seed in recipe {
@@ -50,7 +56,11 @@ pub fn grow(recipe: &[u64]) -> Graph {
             6..8 => g.dice.pick(&g.pool),
             _ => {
                 let shape: Vec<Dim> = (0..1 + g.dice.below(4)).map(|_| g.size()).collect();
-                if is_small(&shape) { g.input(&shape) } else { last }
+                if is_small(&shape) {
+                    g.input(&shape)
+                } else {
+                    last
+                }
             }
         };
         if let Some(result) = g.dice.pick(MOTIFS)(&mut g, x) {
@@ -67,7 +77,10 @@ pub fn grow(recipe: &[u64]) -> Graph {
 }
 
 fn is_small(shape: &[Dim]) -> bool {
-    let count = shape.iter().product::<Dim>().substitute(&|_| Some(TYPICAL_SIZE.into()));
+    let count = shape
+        .iter()
+        .product::<Dim>()
+        .substitute(&|_| Some(TYPICAL_SIZE.into()));
     count.fixed().is_some_and(|count| count <= MOST_ELEMENTS)
 }
 
@@ -78,7 +91,8 @@ impl Grower {
 
     /// A fixed size on either side of the widths of vectors and tiles.
     pub fn width(&mut self) -> usize {
-        self.dice.pick(&[1, 2, 3, 4, 6, 7, 8, 8, 9, 12, 16, 16, 17, 24, 32, 33])
+        self.dice
+            .pick(&[1, 2, 3, 4, 6, 7, 8, 8, 9, 12, 16, 16, 17, 24, 32, 33])
     }
 
     pub fn size(&mut self) -> Dim {
@@ -91,7 +105,9 @@ impl Grower {
 
     pub fn typed_input(&mut self, dtype: DType, shape: &[Dim]) -> ValueId {
         let name = format!("x{}", self.builder.graph().inputs().len());
-        self.builder.input(&name, TensorType::new(dtype, shape)).unwrap()
+        self.builder
+            .input(&name, TensorType::new(dtype, shape))
+            .unwrap()
     }
 
     pub fn input(&mut self, shape: &[Dim]) -> ValueId {
@@ -130,12 +146,19 @@ impl Grower {
 
     pub fn binary(&mut self, function: BinaryOp, a: ValueId, b: ValueId) -> Option<ValueId> {
         let is_swapped = function.is_commutative() && self.dice.chance(50);
-        self.add(Op::Binary(function), &if is_swapped { [b, a] } else { [a, b] })
+        self.add(
+            Op::Binary(function),
+            &if is_swapped { [b, a] } else { [a, b] },
+        )
     }
 
     /// `x` combined with a number, which may have more axes than `x`.
     pub fn with_number(&mut self, function: BinaryOp, x: ValueId, number: f32) -> Option<ValueId> {
-        let rank = if self.dice.chance(6) { self.dice.below(5) } else { 0 };
+        let rank = if self.dice.chance(6) {
+            self.dice.below(5)
+        } else {
+            0
+        };
         let number = self.constant(Tensor::from_vec(&vec![1; rank], vec![number]).unwrap());
         self.binary(function, x, number)
     }
@@ -178,10 +201,20 @@ impl Grower {
     /// A shape that broadcasts to this one.
     pub fn thinner(&mut self, shape: &[Dim]) -> Vec<Dim> {
         let skipped = self.dice.below(shape.len() + 1);
-        shape[skipped..].iter().map(|size| if self.dice.chance(35) { 1.into() } else { size.clone() }).collect()
+        shape[skipped..]
+            .iter()
+            .map(|size| {
+                if self.dice.chance(35) {
+                    1.into()
+                } else {
+                    size.clone()
+                }
+            })
+            .collect()
     }
 
-    /// Constants for one axis of `x`, shaped to broadcast along the others; now and then for another axis.
+    /// Constants for one axis of `x`, shaped to broadcast along the others; now and then for
+    /// another axis.
     pub fn per_channel(&mut self, x: ValueId, axis: usize) -> Option<ValueId> {
         let shape = self.shape(x);
         let other = self.dice.below(shape.len());
@@ -195,15 +228,27 @@ impl Grower {
     /// An earlier value of the shape of `x`, or else a new input.
     pub fn peer(&mut self, x: ValueId) -> ValueId {
         let shape = self.shape(x);
-        let peers: Vec<ValueId> = self.pool.iter().copied().filter(|&other| self.shape(other) == shape).collect();
-        if peers.is_empty() || self.dice.chance(25) { self.input(&shape) } else { self.dice.pick(&peers) }
+        let peers: Vec<ValueId> = self
+            .pool
+            .iter()
+            .copied()
+            .filter(|&other| self.shape(other) == shape)
+            .collect();
+        if peers.is_empty() || self.dice.chance(25) {
+            self.input(&shape)
+        } else {
+            self.dice.pick(&peers)
+        }
     }
 
     /// Any second operand for `x`.
     pub fn partner(&mut self, x: ValueId) -> Option<ValueId> {
         let shape = self.shape(x);
         let thinner = self.thinner(&shape);
-        let mut fixed: Vec<usize> = thinner.iter().map(|size| size.size().unwrap_or(1)).collect();
+        let mut fixed: Vec<usize> = thinner
+            .iter()
+            .map(|size| size.size().unwrap_or(1))
+            .collect();
         match self.dice.below(6) {
             0 => Some(self.input(&thinner)),
             1 => Some(self.weights(&fixed, 1.5)),

@@ -1,6 +1,8 @@
 //! Products, convolutions and what follows them: the patterns that a backend fuses.
 
-use tindra::ir::op::{BinaryOp, Cast, Conv, MatMul, PadMode, Padding, Pool, PoolOp, Reduce, ReduceOp, UnaryOp, Window};
+use tindra::ir::op::{
+    BinaryOp, Cast, Conv, MatMul, PadMode, Padding, Pool, PoolOp, Reduce, ReduceOp, UnaryOp, Window,
+};
 use tindra::ir::{DType, Dim, Op, Tensor, ValueId};
 
 use super::grower::Grower;
@@ -16,9 +18,15 @@ const FUNCTIONS: &[UnaryOp] = &[
     UnaryOp::Gelu,
     UnaryOp::Silu,
     UnaryOp::Clip { min: 0.0, max: 6.0 },
-    UnaryOp::Clip { min: 0.5, max: -0.25 },
+    UnaryOp::Clip {
+        min: 0.5,
+        max: -0.25,
+    },
     UnaryOp::LeakyRelu { alpha: 0.1 },
-    UnaryOp::HardSigmoid { alpha: 0.2, beta: 0.5 },
+    UnaryOp::HardSigmoid {
+        alpha: 0.2,
+        beta: 0.5,
+    },
 ];
 
 fn function(g: &mut Grower, x: ValueId) -> Option<ValueId> {
@@ -30,7 +38,11 @@ pub fn elementwise(g: &mut Grower, mut x: ValueId) -> Option<ValueId> {
     use BinaryOp::{Add, Max, Min, Mul, PRelu, Sub};
     for _ in 0..1 + g.dice.below(5) {
         let other = g.partner(x)?;
-        let [a, b] = if g.dice.chance(50) { [x, other] } else { [other, x] };
+        let [a, b] = if g.dice.chance(50) {
+            [x, other]
+        } else {
+            [other, x]
+        };
         x = match g.dice.below(10) {
             0..3 => function(g, x)?,
             3 => {
@@ -56,16 +68,25 @@ fn epilogue(g: &mut Grower, mut x: ValueId, channels: usize) -> Option<ValueId> 
     for _ in 0..g.dice.below(5) {
         x = match g.dice.below(8) {
             0..3 => {
-                let function = g.dice.pick(&[BinaryOp::Add, BinaryOp::Add, BinaryOp::Mul, BinaryOp::Sub]);
+                let function =
+                    g.dice
+                        .pick(&[BinaryOp::Add, BinaryOp::Add, BinaryOp::Mul, BinaryOp::Sub]);
                 let constant = g.per_channel(x, channels)?;
-                if g.dice.chance(80) { g.binary(function, x, constant)? } else { g.binary(function, constant, x)? }
+                if g.dice.chance(80) {
+                    g.binary(function, x, constant)?
+                } else {
+                    g.binary(function, constant, x)?
+                }
             }
             3 => {
                 let factor = g.dice.pick(&[0.5, -0.75]);
                 g.scaled(x, factor)?
             }
             4..6 => {
-                let (residual, function) = (g.peer(x), g.dice.pick(&[BinaryOp::Add, BinaryOp::Add, BinaryOp::Mul]));
+                let (residual, function) = (
+                    g.peer(x),
+                    g.dice.pick(&[BinaryOp::Add, BinaryOp::Add, BinaryOp::Mul]),
+                );
                 g.binary(function, x, residual)?
             }
             _ => function(g, x)?,
@@ -110,8 +131,14 @@ pub fn linear(g: &mut Grower, x: ValueId) -> Option<ValueId> {
         let other = match g.dice.below(5) {
             0 => g.input(std::slice::from_ref(depth)),
             1..3 => {
-                let transposed = g.input(&[batch.clone(), vec![columns.into(), depth.clone()]].concat());
-                g.transpose(transposed, &(0..batch.len()).chain([batch.len() + 1, batch.len()]).collect::<Vec<_>>())?
+                let transposed =
+                    g.input(&[batch.clone(), vec![columns.into(), depth.clone()]].concat());
+                g.transpose(
+                    transposed,
+                    &(0..batch.len())
+                        .chain([batch.len() + 1, batch.len()])
+                        .collect::<Vec<_>>(),
+                )?
             }
             _ => g.input(&[batch, vec![depth.clone(), columns.into()]].concat()),
         };
@@ -139,11 +166,22 @@ pub fn sibling_products(g: &mut Grower, x: ValueId) -> Option<ValueId> {
 
 /// `x` if it can be an image, or else a new one.
 fn image(g: &mut Grower, x: ValueId) -> ValueId {
-    if matches!(&g.shape(x)[..], [_, channels, _] | [_, channels, _, _] if channels.size() > Some(0)) {
+    if matches!(&g.shape(x)[..], [_, channels, _] | [_, channels, _, _] if channels.size() > Some(0))
+    {
         return x;
     }
-    let mut shape = vec![g.dice.pick(&[Dim::symbol("b"), 1.into(), 2.into()]), g.width().into()];
-    let sides = [Dim::symbol("s"), 1.into(), 4.into(), 5.into(), 7.into(), 10.into()];
+    let mut shape = vec![
+        g.dice.pick(&[Dim::symbol("b"), 1.into(), 2.into()]),
+        g.width().into(),
+    ];
+    let sides = [
+        Dim::symbol("s"),
+        1.into(),
+        4.into(),
+        5.into(),
+        7.into(),
+        10.into(),
+    ];
     shape.extend((0..g.dice.pick(&[1, 2, 2, 2])).map(|_| g.dice.pick(&sides)));
     g.input(&shape)
 }
@@ -151,14 +189,27 @@ fn image(g: &mut Grower, x: ValueId) -> ValueId {
 fn window(g: &mut Grower, axes: usize) -> (Vec<usize>, Window) {
     let (mut window, side) = (Window::default(), g.dice.pick(&[1, 1, 2, 3, 3, 3, 5]));
     let mut each = |usual: usize, bound: usize| -> Vec<usize> {
-        (0..axes).map(|_| if g.dice.chance(80) { usual } else { 1 + g.dice.below(bound) }).collect()
+        (0..axes)
+            .map(|_| {
+                if g.dice.chance(80) {
+                    usual
+                } else {
+                    1 + g.dice.below(bound)
+                }
+            })
+            .collect()
     };
     let kernel = each(side, 4);
     (window.strides, window.dilations) = (each(1, 3), each(1, 2));
     window.padding = match g.dice.below(8) {
         0 => g.dice.pick(&[Padding::SameUpper, Padding::SameLower]),
         1 => Padding::Explicit(Vec::new()),
-        2 => Padding::Explicit(kernel.iter().map(|&taps| (g.dice.below(taps), g.dice.below(taps))).collect()),
+        2 => Padding::Explicit(
+            kernel
+                .iter()
+                .map(|&taps| (g.dice.below(taps), g.dice.below(taps)))
+                .collect(),
+        ),
         _ => Padding::Explicit(kernel.iter().map(|taps| (taps / 2, taps / 2)).collect()),
     };
     (kernel, window)
@@ -171,9 +222,18 @@ fn padded_image(g: &mut Grower, x: ValueId) -> Option<ValueId> {
         return Some(x);
     }
     let rank = g.shape(x).len();
-    let mut pad = |end: usize| if end % rank < 2 { g.dice.mostly(0, 1) } else { g.dice.pick(&[0, 0, 1, 1, 2, -1]) };
+    let mut pad = |end: usize| {
+        if end % rank < 2 {
+            g.dice.mostly(0, 1)
+        } else {
+            g.dice.pick(&[0, 0, 1, 1, 2, -1])
+        }
+    };
     let pads: Vec<i64> = (0..2 * rank).map(&mut pad).collect();
-    let (mode, fill) = (g.dice.mostly(PadMode::Constant, PadMode::Edge), Tensor::scalar(g.dice.mostly(0.0f32, 0.5)));
+    let (mode, fill) = (
+        g.dice.mostly(PadMode::Constant, PadMode::Edge),
+        Tensor::scalar(g.dice.mostly(0.0f32, 0.5)),
+    );
     let operands = [x, g.ints(&pads), g.constant(fill)];
     g.add(Op::Pad(mode), &operands)
 }
@@ -182,10 +242,23 @@ pub fn convolution(g: &mut Grower, x: ValueId) -> Option<ValueId> {
     let x = padded_image(g, x)?;
     let shape = g.shape(x);
     let (channels, (kernel, window)) = (shape[1].size()?, window(g, shape.len() - 2));
-    let groups = g.dice.pick(&[1, 1, 1, channels, if channels.is_multiple_of(2) { 2 } else { 1 }]);
-    let filters = if g.dice.chance(50) { channels } else { g.width().div_ceil(groups) * groups };
+    let groups = g.dice.pick(&[
+        1,
+        1,
+        1,
+        channels,
+        if channels.is_multiple_of(2) { 2 } else { 1 },
+    ]);
+    let filters = if g.dice.chance(50) {
+        channels
+    } else {
+        g.width().div_ceil(groups) * groups
+    };
     let taps = channels / groups * kernel.iter().product::<usize>();
-    let weights = g.weights(&[vec![filters, channels / groups], kernel].concat(), 1.5 / (taps as f32).sqrt());
+    let weights = g.weights(
+        &[vec![filters, channels / groups], kernel].concat(),
+        1.5 / (taps as f32).sqrt(),
+    );
     let mut operands = vec![x, weights];
     if g.dice.chance(60) {
         operands.push(g.weights(&[filters], 1.0));
@@ -200,7 +273,12 @@ pub fn pool(g: &mut Grower, x: ValueId) -> Option<ValueId> {
     // Dilated taps could all miss the image.
     window.dilations.clear();
     window.ceil_mode = g.dice.chance(30);
-    let op = g.dice.pick(&[PoolOp::Max, PoolOp::Max, PoolOp::Average, PoolOp::AverageWithPadding]);
+    let op = g.dice.pick(&[
+        PoolOp::Max,
+        PoolOp::Max,
+        PoolOp::Average,
+        PoolOp::AverageWithPadding,
+    ]);
     g.add(Op::Pool(Pool::new(op, &kernel, window)), &[x])
 }
 
@@ -210,10 +288,18 @@ pub fn reduction(g: &mut Grower, x: ValueId) -> Option<ValueId> {
     if g.dice.chance(35) {
         return g.add(Op::Softmax { axis: first as i64 }, &[x]);
     }
-    let axes: Vec<i64> = (first..shape.len()).filter(|_| g.dice.chance(80)).map(|axis| axis as i64).collect();
-    let reduce = Reduce::new(g.dice.pick(&[ReduceOp::Mean, ReduceOp::Sum, ReduceOp::Max]), g.dice.chance(60));
+    let axes: Vec<i64> = (first..shape.len())
+        .filter(|_| g.dice.chance(80))
+        .map(|axis| axis as i64)
+        .collect();
+    let reduce = Reduce::new(
+        g.dice.pick(&[ReduceOp::Mean, ReduceOp::Sum, ReduceOp::Max]),
+        g.dice.chance(60),
+    );
     // Over nothing these are NaN or infinite, with which most algebra stops holding.
-    let may_be_empty = axes.iter().any(|&axis| !Dim::from(0).is_below(&shape[axis as usize]));
+    let may_be_empty = axes
+        .iter()
+        .any(|&axis| !Dim::from(0).is_below(&shape[axis as usize]));
     let axes = g.ints(&axes);
     if may_be_empty && reduce.op != ReduceOp::Sum {
         let result = g.private(Op::Reduce(reduce), &[x, axes])?;
@@ -229,13 +315,24 @@ pub fn quantized_linear(g: &mut Grower, x: ValueId) -> Option<ValueId> {
     let depth = shape.last()?.size()?;
     let x = g.input(&shape);
     let node = g.builder.node(Op::DynamicQuantize, &[x]).ok()?;
-    let &[levels, scale, zero] = g.builder.graph().results(node) else { return None };
-    let per_column = if g.dice.chance(50) { vec![columns] } else { Vec::new() };
+    let &[levels, scale, zero] = g.builder.graph().results(node) else {
+        return None;
+    };
+    let per_column = if g.dice.chance(50) {
+        vec![columns]
+    } else {
+        Vec::new()
+    };
     let mut bytes = |shape: &[usize], bound: usize| {
-        let elements = (0..shape.iter().product()).map(|_| g.dice.below(bound) as i8).collect();
+        let elements = (0..shape.iter().product())
+            .map(|_| g.dice.below(bound) as i8)
+            .collect();
         g.constant(Tensor::from_vec(shape, elements).unwrap())
     };
-    let (weights, weight_zero) = (bytes(&[depth, columns], 256), bytes(&per_column, 1 + columns % 3));
+    let (weights, weight_zero) = (
+        bytes(&[depth, columns], 256),
+        bytes(&per_column, 1 + columns % 3),
+    );
     let sums = g.private(Op::MatMulInteger, &[levels, weights, zero, weight_zero])?;
     g.sometimes_output(sums);
     let sums = g.private(Op::Cast(Cast::to(DType::F32)), &[sums])?;
@@ -263,7 +360,11 @@ pub fn concatenation(g: &mut Grower, x: ValueId) -> Option<ValueId> {
     axes.into_iter().find_map(|axis| {
         let others = |part: ValueId| {
             let shape = g.shape(part);
-            shape.into_iter().enumerate().filter(|&(k, _)| k != axis).collect::<Vec<_>>()
+            shape
+                .into_iter()
+                .enumerate()
+                .filter(|&(k, _)| k != axis)
+                .collect::<Vec<_>>()
         };
         parts
             .iter()

@@ -1,8 +1,9 @@
-//! Random graphs, run as they are on the interpreter and compared with a faster way of running them.
+//! Random graphs, run as they are on the interpreter and compared with a faster way of running
+//! them.
 //!
-//! A graph is grown from a list of seeds, one for each motif: a pattern that some rewrite or fusion looks for, often
-//! with one detail wrong, and with its intermediates open to later motifs and to the outputs. A failing list is
-//! shortened for as long as it still fails.
+//! A graph is grown from a list of seeds, one for each motif: a pattern that some rewrite or fusion
+//! looks for, often with one detail wrong, and with its intermediates open to later motifs and to
+//! the outputs. A failing list is shortened for as long as it still fails.
 //!
 //! `TINDRA_SEEDS=1000..50000` runs other seeds than the quick default.
 
@@ -38,8 +39,19 @@ fn cpu_programs_compute_what_the_interpreter_does() {
 /// Each of these must be made now and then, or the generator has stopped testing its rule.
 #[test]
 fn the_generator_reaches_each_recognised_operator() {
-    let texts: Vec<String> = (0..400).map(|seed| tindra::optimize(grower::grow(&recipe(seed))).to_string()).collect();
-    for operator in ["Attention", "LayerNorm", "RmsNorm", "Gelu ", "GeluTanh", "Silu", "HardSwish", "transpose_b"] {
+    let texts: Vec<String> = (0..400)
+        .map(|seed| tindra::optimize(grower::grow(&recipe(seed))).to_string())
+        .collect();
+    for operator in [
+        "Attention",
+        "LayerNorm",
+        "RmsNorm",
+        "Gelu ",
+        "GeluTanh",
+        "Silu",
+        "HardSwish",
+        "transpose_b",
+    ] {
         let count = texts.iter().filter(|text| text.contains(operator)).count();
         assert!(count >= 5, "{operator} is in only {count} graphs");
     }
@@ -67,7 +79,11 @@ fn explore(default_count: u64, backend: &dyn Backend) {
             Err(fault) => faults.push((seed, fault)),
         }
     }
-    let mut reports: Vec<String> = faults.iter().take(20).map(|(seed, fault)| report(*seed, fault, backend)).collect();
+    let mut reports: Vec<String> = faults
+        .iter()
+        .take(20)
+        .map(|(seed, fault)| report(*seed, fault, backend))
+        .collect();
     reports.sort_by_key(String::len);
     assert!(
         faults.is_empty(),
@@ -75,7 +91,10 @@ fn explore(default_count: u64, backend: &dyn Backend) {
         faults.len(),
         reports[..reports.len().min(4)].join("\n")
     );
-    assert!(compared >= 2 * seeds.count(), "the interpreter refused most requests");
+    assert!(
+        compared >= 2 * seeds.count(),
+        "the interpreter refused most requests"
+    );
 }
 
 /// Describes the fewest of a seed's motifs that still fail.
@@ -88,17 +107,29 @@ fn report(seed: u64, fault: &str, backend: &dyn Backend) -> String {
         }
     }
     let graph = grower::grow(&recipe);
-    format!("seed {seed}: {fault}\n{graph}rewritten:\n{}", tindra::optimize(graph.clone()))
+    format!(
+        "seed {seed}: {fault}\n{graph}rewritten:\n{}",
+        tindra::optimize(graph.clone())
+    )
 }
 
-/// Runs three requests of different sizes on one runner, and counts those that the interpreter takes.
+/// Runs three requests of different sizes on one runner, and counts those that the interpreter
+/// takes.
 fn compare(recipe: &[u64], seed: u64, backend: &dyn Backend) -> Result<usize, String> {
     let graph = grower::grow(recipe);
     let mut dice = Dice::new(!seed);
-    let requests: Vec<(Bindings, Vec<Value>)> = (0..3).map(|_| request(&graph, &mut dice)).collect();
+    let requests: Vec<(Bindings, Vec<Value>)> =
+        (0..3).map(|_| request(&graph, &mut dice)).collect();
     let plain = CompileOptions::default().with_optimize(false);
     let expected = run(&Interpreter::new(), graph.clone(), &plain, &requests);
-    let subject = || run(backend, tindra::optimize(graph.clone()), &CompileOptions::default(), &requests);
+    let subject = || {
+        run(
+            backend,
+            tindra::optimize(graph.clone()),
+            &CompileOptions::default(),
+            &requests,
+        )
+    };
     let actual = catch_unwind(AssertUnwindSafe(subject)).map_err(|_| "it panicked")?;
 
     let mut compared = 0;
@@ -116,13 +147,28 @@ fn compare(recipe: &[u64], seed: u64, backend: &dyn Backend) -> Result<usize, St
 
 fn request(graph: &Graph, dice: &mut Dice) -> (Bindings, Vec<Value>) {
     let mut sizes = Bindings::new();
-    sizes.set(&Symbol::named("b"), dice.pick(&[0, 1, 1, 1, 2, 2, 3, 3])).unwrap();
-    sizes.set(&Symbol::named("s"), dice.pick(&[0, 1, 2, 3, 5, 7, 8, 9, 13])).unwrap();
+    sizes
+        .set(&Symbol::named("b"), dice.pick(&[0, 1, 1, 1, 2, 2, 3, 3]))
+        .unwrap();
+    sizes
+        .set(
+            &Symbol::named("s"),
+            dice.pick(&[0, 1, 2, 3, 5, 7, 8, 9, 13]),
+        )
+        .unwrap();
     let inputs = graph.signature().inputs().iter().map(|port| {
-        let shape: Vec<usize> = port.ty().shape().unwrap().iter().map(|dim| sizes.size(dim).unwrap_or(0)).collect();
+        let shape: Vec<usize> = port
+            .ty()
+            .shape()
+            .unwrap()
+            .iter()
+            .map(|dim| sizes.size(dim).unwrap_or(0))
+            .collect();
         let count = shape.iter().product();
         Value::from(match port.ty().dtype() {
-            DType::Bool => Tensor::from_vec(&shape, (0..count).map(|_| dice.chance(60)).collect()).unwrap(),
+            DType::Bool => {
+                Tensor::from_vec(&shape, (0..count).map(|_| dice.chance(60)).collect()).unwrap()
+            }
             _ => dice.tensor(&shape, 2.0),
         })
     });
@@ -137,13 +183,24 @@ fn run(
     requests: &[(Bindings, Vec<Value>)],
 ) -> Vec<Outcome> {
     let mut outputs = vec![Value::None; graph.outputs().len()];
-    let mut runner = backend.compile(graph, options).map(|program| program.runner());
+    let mut runner = backend
+        .compile(graph, options)
+        .map(|program| program.runner());
     let serve = |(_, inputs): &(Bindings, Vec<Value>)| {
         let runner = runner.as_mut().map_err(|error| error.to_string())?;
-        runner.run(inputs, &mut outputs, &Run::default()).map_err(|error| error.to_string())?;
+        runner
+            .run(inputs, &mut outputs, &Run::default())
+            .map_err(|error| error.to_string())?;
         // A deep copy leaves the runner free to reuse its outputs.
-        let copy = |tensor: &Tensor| Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.bytes()).unwrap().into();
-        Ok(outputs.iter().map(|output| copy(output.tensor().unwrap())).collect())
+        let copy = |tensor: &Tensor| {
+            Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.bytes())
+                .unwrap()
+                .into()
+        };
+        Ok(outputs
+            .iter()
+            .map(|output| copy(output.tensor().unwrap()))
+            .collect())
     };
     requests.iter().map(serve).collect()
 }
@@ -153,11 +210,23 @@ fn agree(expected: &Tensor, actual: &Tensor) -> Result<(), String> {
         return Err(format!("is {actual:?}, not {expected:?}"));
     }
     let (expected, actual) = (expected.to_floats().unwrap(), actual.to_floats().unwrap());
-    let largest = expected.iter().map(|x| x.abs()).filter(|&x| x < 1e30).fold(1.0, f64::max);
-    let is_close =
-        |e: f64, a: f64| e == a || (e.is_nan() && a.is_nan()) || (e - a).abs() <= 1e-4 * e.abs().max(largest);
-    match expected.iter().zip(&actual).position(|(&e, &a)| !is_close(e, a) || e.is_infinite() != a.is_infinite()) {
-        Some(index) => Err(format!("has {} at {index}, not {}", actual[index], expected[index])),
+    let largest = expected
+        .iter()
+        .map(|x| x.abs())
+        .filter(|&x| x < 1e30)
+        .fold(1.0, f64::max);
+    let is_close = |e: f64, a: f64| {
+        e == a || (e.is_nan() && a.is_nan()) || (e - a).abs() <= 1e-4 * e.abs().max(largest)
+    };
+    match expected
+        .iter()
+        .zip(&actual)
+        .position(|(&e, &a)| !is_close(e, a) || e.is_infinite() != a.is_infinite())
+    {
+        Some(index) => Err(format!(
+            "has {} at {index}, not {}",
+            actual[index], expected[index]
+        )),
         None => Ok(()),
     }
 }

@@ -7,18 +7,27 @@ use tindra::ir::{Dim, Op, ValueId};
 use super::grower::Grower;
 
 fn mean(g: &mut Grower, x: ValueId, axes: &[i64]) -> Option<ValueId> {
-    let reduce = Reduce::new(g.dice.mostly(ReduceOp::Mean, ReduceOp::Sum), g.dice.mostly(true, false));
+    let reduce = Reduce::new(
+        g.dice.mostly(ReduceOp::Mean, ReduceOp::Sum),
+        g.dice.mostly(true, false),
+    );
     let axes = g.dice.mostly(axes, &[0]);
     let shape = g.shape(x);
     let size = |&axis: &i64| &shape[axis.rem_euclid(shape.len() as i64) as usize];
     let is_filled = axes.iter().all(|axis| Dim::from(0).is_below(size(axis)));
     let operands = [x, g.ints(axes)];
-    if is_filled { g.add(Op::Reduce(reduce), &operands) } else { None }
+    if is_filled {
+        g.add(Op::Reduce(reduce), &operands)
+    } else {
+        None
+    }
 }
 
 pub fn norm(g: &mut Grower, mut x: ValueId) -> Option<ValueId> {
     let last = g.shape(x).len().checked_sub(1)?;
-    let axes = g.dice.pick(&[vec![-1], vec![-1], vec![last as i64], vec![-1, -2]]);
+    let axes = g
+        .dice
+        .pick(&[vec![-1], vec![-1], vec![last as i64], vec![-1, -2]]);
     if g.dice.chance(40) {
         let residual = g.peer(x);
         x = g.binary(Add, x, residual)?;
@@ -30,8 +39,11 @@ pub fn norm(g: &mut Grower, mut x: ValueId) -> Option<ValueId> {
         deviation = g.binary(Sub, a, b)?;
     }
     let (squared, exponent) = (g.dice.mostly(deviation, x), g.dice.mostly(2.0, 4.0));
-    let square =
-        if g.dice.chance(70) { g.with_number(Pow, squared, exponent)? } else { g.binary(Mul, squared, squared)? };
+    let square = if g.dice.chance(70) {
+        g.with_number(Pow, squared, exponent)?
+    } else {
+        g.binary(Mul, squared, squared)?
+    };
     let variance = mean(g, square, &axes)?;
     let padded = g.with_number(Add, variance, 0.05)?;
     let root = g.unary(UnaryOp::Sqrt, padded)?;
@@ -43,7 +55,11 @@ pub fn norm(g: &mut Grower, mut x: ValueId) -> Option<ValueId> {
         }
         _ => None,
     };
-    let mut result = g.binary(if factor.is_some() { Mul } else { Div }, deviation, factor.unwrap_or(root))?;
+    let mut result = g.binary(
+        if factor.is_some() { Mul } else { Div },
+        deviation,
+        factor.unwrap_or(root),
+    )?;
     for function in g.dice.mostly([Mul, Add], [Add, Mul]) {
         if g.dice.chance(80) {
             let weights = g.per_channel(result, last)?;
@@ -68,8 +84,13 @@ fn product(g: &mut Grower, x: ValueId, gate: ValueId, factor: f32) -> Option<Val
 
 pub fn activation(g: &mut Grower, x: ValueId) -> Option<ValueId> {
     let mut near = |number: f32| g.dice.mostly(number, number * 1.02);
-    let (root_half, cubic, slope, one, three) =
-        (near(0.5f32.sqrt()), near(0.044715), near(0.797_884_6), near(1.0), near(3.0));
+    let (root_half, cubic, slope, one, three) = (
+        near(0.5f32.sqrt()),
+        near(0.044715),
+        near(0.797_884_6),
+        near(1.0),
+        near(3.0),
+    );
     let (gate, factor) = match g.dice.below(6) {
         0 => {
             let argument = g.scaled(x, root_half)?;
@@ -94,10 +115,28 @@ pub fn activation(g: &mut Grower, x: ValueId) -> Option<ValueId> {
             let argument = g.scaled(x, one)?;
             (g.unary(UnaryOp::Sigmoid, argument)?, 1.0)
         }
-        4 => (g.unary(UnaryOp::HardSigmoid { alpha: 0.5 / three, beta: 0.5 * one }, x)?, 1.0),
+        4 => (
+            g.unary(
+                UnaryOp::HardSigmoid {
+                    alpha: 0.5 / three,
+                    beta: 0.5 * one,
+                },
+                x,
+            )?,
+            1.0,
+        ),
         _ => {
             let shifted = g.with_number(Add, x, three)?;
-            (g.unary(UnaryOp::Clip { min: 0.0, max: 6.0 * one }, shifted)?, 1.0 / 6.0)
+            (
+                g.unary(
+                    UnaryOp::Clip {
+                        min: 0.0,
+                        max: 6.0 * one,
+                    },
+                    shifted,
+                )?,
+                1.0 / 6.0,
+            )
         }
     };
     product(g, x, gate, factor)

@@ -39,7 +39,11 @@ pub fn view(g: &mut Grower, mut x: ValueId) -> Option<ValueId> {
 fn split_axis(g: &mut Grower, x: ValueId, axis: usize) -> Option<ValueId> {
     let size = g.shape(x).get(axis)?.clone();
     let factor = g.dice.pick(&[2, 3, 4]);
-    let factor = if size.div_floor(&factor.into()) * factor == size { factor } else { 1 };
+    let factor = if size.div_floor(&factor.into()) * factor == size {
+        factor
+    } else {
+        1
+    };
     let shape = g.private(Op::Shape, &[x])?;
     let before = g.builder.slice(shape, 0, 0, axis).ok()?;
     let after = g.builder.slice(shape, 0, axis + 1, i64::MAX).ok()?;
@@ -74,7 +78,13 @@ pub fn cut(g: &mut Grower, x: ValueId) -> Option<ValueId> {
         [-1, first, -1],
         [3, 1, 1],
     ]);
-    let operands = [x, g.ints(&[start]), g.ints(&[end]), g.ints(&[axis]), g.ints(&[step])];
+    let operands = [
+        x,
+        g.ints(&[start]),
+        g.ints(&[end]),
+        g.ints(&[axis]),
+        g.ints(&[step]),
+    ];
     g.add(Op::Slice, &operands)
 }
 
@@ -84,15 +94,22 @@ pub fn positions(g: &mut Grower, x: ValueId) -> Option<ValueId> {
     let [rows, width] = g.shape(x).last_chunk::<2>()?.clone();
     let (start, step) = (g.dice.pick(&[0i64, 0, 2, -3]), g.dice.mostly(1i64, 2));
     let indices = if g.dice.chance(50) {
-        let table = Tensor::from_vec(&[1, ROWS], (0..ROWS as i64).map(|i| start + i * step).collect()).unwrap();
+        let table = Tensor::from_vec(
+            &[1, ROWS],
+            (0..ROWS as i64).map(|i| start + i * step).collect(),
+        )
+        .unwrap();
         let table = g.constant(table);
         g.builder.slice(table, 1, 0, rows).ok()?
     } else if g.dice.chance(30) {
         return as_strided(g, x);
     } else {
         let limit = g.builder.dims(&[rows * step + start]).ok()?;
-        let operands =
-            [g.constant(Tensor::scalar(start)), g.builder.squeeze(limit, &[0]).ok()?, g.constant(Tensor::scalar(step))];
+        let operands = [
+            g.constant(Tensor::scalar(start)),
+            g.builder.squeeze(limit, &[0]).ok()?,
+            g.constant(Tensor::scalar(step)),
+        ];
         g.private(Op::Range, &operands)?
     };
     let table = g.weights(&[ROWS, width.size().filter(|&width| width <= 64)?], 1.0);
@@ -105,7 +122,10 @@ fn as_strided(g: &mut Grower, x: ValueId) -> Option<ValueId> {
     let shape = g.shape(x);
     let (width, outer) = shape.split_last()?;
     let (width, rows) = (width.fixed()?, outer.iter().product::<Dim>());
-    let (stride, count) = (g.dice.mostly(width, width - 1), g.dice.mostly(width, width / 2));
+    let (stride, count) = (
+        g.dice.mostly(width, width - 1),
+        g.dice.mostly(width, width / 2),
+    );
     let limit = g.builder.dims(&[rows]).ok()?;
     let [zero, one, stride] = [0, 1, stride].map(|number| g.constant(Tensor::scalar(number)));
     let rows = g.private(Op::Range, &[zero, limit, one])?;

@@ -1,5 +1,5 @@
-//! Attention without a matrix of all scores: many queries go through tiles with a running softmax, and the few of a
-//! decoding step read the cache where it lies.
+//! Attention without a matrix of all scores: many queries go through tiles with a running softmax,
+//! and the few of a decoding step read the cache where it lies.
 
 mod decode;
 mod tiled;
@@ -9,8 +9,8 @@ use tindra_backend::Result;
 use super::{Call, Kernel, Operand, Operands, Rows, Scratch};
 use crate::simd::Isa;
 
-/// `(query, key, value, [mask], output)`, shaped as for the IR's operator and contiguous in their last axes. The
-/// mask has rank 4, and broadcasts on its first three axes.
+/// `(query, key, value, [mask], output)`, shaped as for the IR's operator and contiguous in their
+/// last axes. The mask has rank 4, and broadcasts on its first three axes.
 pub struct Attention {
     pub isa: Isa,
     pub scale: f32,
@@ -38,10 +38,31 @@ struct Problem<'a> {
 
 impl<'a> Problem<'a> {
     fn new(operands: Operands<'a>) -> Self {
-        let (query, key, value, output) = (operands.get(0), operands.get(1), operands.get(2), operands.last());
-        let ([batch, heads, queries, depth], [_, key_heads, keys, value_depth]) = (query.sizes(), value.sizes());
-        let (mask, group) = ((operands.len() == 5).then(|| operands.get(3)), (heads / key_heads.max(1)).max(1));
-        Self { query, key, value, mask, output, heads: batch * heads, group, queries, keys, depth, value_depth }
+        let (query, key, value, output) = (
+            operands.get(0),
+            operands.get(1),
+            operands.get(2),
+            operands.last(),
+        );
+        let ([batch, heads, queries, depth], [_, key_heads, keys, value_depth]) =
+            (query.sizes(), value.sizes());
+        let (mask, group) = (
+            (operands.len() == 5).then(|| operands.get(3)),
+            (heads / key_heads.max(1)).max(1),
+        );
+        Self {
+            query,
+            key,
+            value,
+            mask,
+            output,
+            heads: batch * heads,
+            group,
+            queries,
+            keys,
+            depth,
+            value_depth,
+        }
     }
 
     fn is_decoding(&self) -> bool {
@@ -50,34 +71,65 @@ impl<'a> Problem<'a> {
 
     /// The rows that an operand with the query's heads has for one of them.
     fn of_head(&self, operand: &Operand<'_>, head: usize) -> Rows {
-        let start = operand.start::<f32>().wrapping_add(operand.offset_within(&self.query.shape[..2], head));
-        Rows { start, stride: if operand.shape[2] == 1 { 0 } else { operand.strides[2] } }
+        let start = operand
+            .start::<f32>()
+            .wrapping_add(operand.offset_within(&self.query.shape[..2], head));
+        Rows {
+            start,
+            stride: if operand.shape[2] == 1 {
+                0
+            } else {
+                operand.strides[2]
+            },
+        }
     }
 
     fn of_key_head(&self, operand: &Operand<'_>, key_head: usize) -> Rows {
-        let start = operand.start::<f32>().wrapping_add(operand.offset_within(&self.key.shape[..2], key_head));
-        Rows { start, stride: operand.strides[2] }
+        let start = operand
+            .start::<f32>()
+            .wrapping_add(operand.offset_within(&self.key.shape[..2], key_head));
+        Rows {
+            start,
+            stride: operand.strides[2],
+        }
     }
 
     fn mask_of(&self, head: usize) -> Rows {
-        self.mask.as_ref().map_or(Rows::NONE, |mask| self.of_head(mask, head))
+        self.mask
+            .as_ref()
+            .map_or(Rows::NONE, |mask| self.of_head(mask, head))
     }
 }
 
 impl Kernel for Attention {
     fn scratch(&self, operands: Operands<'_>, threads: usize) -> Scratch {
         let problem = Problem::new(operands);
-        if problem.is_decoding() { decode::scratch(&problem) } else { tiled::scratch(self.isa, &problem, threads) }
+        if problem.is_decoding() {
+            decode::scratch(&problem)
+        } else {
+            tiled::scratch(self.isa, &problem, threads)
+        }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
-        let Problem { heads, queries, keys, depth, value_depth, .. } = Problem::new(operands);
+        let Problem {
+            heads,
+            queries,
+            keys,
+            depth,
+            value_depth,
+            ..
+        } = Problem::new(operands);
         2 * heads * queries * keys * (depth + value_depth)
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let problem = Problem::new(call.operands);
-        if problem.is_decoding() { decode::run(self, &problem, call) } else { tiled::run(self, &problem, call) }
+        if problem.is_decoding() {
+            decode::run(self, &problem, call)
+        } else {
+            tiled::run(self, &problem, call)
+        }
     }
 }
 

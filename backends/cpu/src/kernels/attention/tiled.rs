@@ -1,8 +1,9 @@
 //! Attention for many queries, computed transposed: each query has a lane of its own.
 //!
-//! The scores are `K · Qᵀ` and the output is `Vᵀ · weights`. So keys and values are both left sides, which are read
-//! where they lie, and softmax never sums across lanes. A *strip* of queries meets one block of keys at a time, so that
-//! its scores stay in L1, and keeps a running maximum and sum from block to block.
+//! The scores are `K · Qᵀ` and the output is `Vᵀ · weights`. So keys and values are both left
+//! sides, which are read where they lie, and softmax never sums across lanes. A *strip* of queries
+//! meets one block of keys at a time, so that its scores stay in L1, and keeps a running maximum
+//! and sum from block to block.
 
 use std::ops::Range;
 
@@ -17,7 +18,8 @@ use crate::simd::{CACHE_LINE, Four, Isa, Vector, dispatch, l2_bytes, math};
 
 /// The most queries in a strip, unless there are many queries and keys.
 const STRIP: usize = 64;
-/// The most scores that a panel has for one block of keys, and the most keys. Whole tiles of any set fill a block.
+/// The most scores that a panel has for one block of keys, and the most keys. Whole tiles of any
+/// set fill a block.
 const SCORES: usize = 72 * STRIP;
 const MOST_KEYS: usize = 288;
 /// Softmax costs each score as much as this many multiply-adds.
@@ -25,7 +27,8 @@ const SOFTMAX_COST: usize = 20;
 /// The strips for each thread that are under way at once, if each takes several pieces.
 const STRIPS_IN_FLIGHT: usize = 2;
 
-/// How the work is cut. The heads that share a key head lay their queries side by side, as *columns*.
+/// How the work is cut. The heads that share a key head lay their queries side by side, as
+/// *columns*.
 struct Plan {
     isa: Isa,
     columns: usize,
@@ -39,7 +42,8 @@ struct Plan {
     running_bytes: usize,
 }
 
-/// The start of a thread's scratch. After it come the rows of `Vᵀ`, and a strip that takes only one piece.
+/// The start of a thread's scratch. After it come the rows of `Vᵀ`, and a strip that takes only one
+/// piece.
 #[repr(C, align(64))]
 struct Workspace {
     scores: [f32; SCORES],
@@ -61,12 +65,16 @@ struct Running {
 impl Plan {
     fn new(isa: Isa, problem: &Problem<'_>) -> Self {
         let columns = problem.group * problem.queries;
-        let key_blocks = problem.keys.div_ceil((SCORES / isa.floats.f32.columns).min(MOST_KEYS));
+        let key_blocks = problem
+            .keys
+            .div_ceil((SCORES / isa.floats.f32.columns).min(MOST_KEYS));
         let lines = problem.depth + problem.value_depth;
         // Each strip reads all keys and values, which is slow once they overflow L2.
         let is_long = problem.keys * lines * size_of::<f32>() > l2_bytes() && columns >= 16 * STRIP;
         let strip = if is_long { 3 * STRIP } else { STRIP };
-        let strip_work = columns.min(strip).next_multiple_of(isa.lanes()) * problem.keys * (lines + SOFTMAX_COST);
+        let strip_work = columns.min(strip).next_multiple_of(isa.lanes())
+            * problem.keys
+            * (lines + SOFTMAX_COST);
         Self {
             isa,
             columns,
@@ -94,8 +102,14 @@ pub fn scratch(isa: Isa, problem: &Problem<'_>, threads: usize) -> Scratch {
     let plan = Plan::new(isa, problem);
     let fixed = size_of::<Workspace>() + value_table_bytes(problem);
     match plan.phases {
-        1 => Scratch { shared: 0, per_lane: fixed + plan.running_bytes },
-        _ => Scratch { shared: STRIPS_IN_FLIGHT * threads * plan.running_bytes, per_lane: fixed },
+        1 => Scratch {
+            shared: 0,
+            per_lane: fixed + plan.running_bytes,
+        },
+        _ => Scratch {
+            shared: STRIPS_IN_FLIGHT * threads * plan.running_bytes,
+            per_lane: fixed,
+        },
     }
 }
 
@@ -113,10 +127,18 @@ pub unsafe fn run(attention: &Attention, problem: &Problem<'_>, call: &Call<'_>)
     };
 
     if plan.phases == 1 {
-        let pieces = piece_count(strips, strips.saturating_mul(plan.strip_work), call.isa.floats.piece, call.threads);
+        let pieces = piece_count(
+            strips,
+            strips.saturating_mul(plan.strip_work),
+            call.isa.floats.piece,
+            call.threads,
+        );
         return call.for_each(pieces, |piece, lane| {
-            let running = call.lane_scratch::<u8>(lane).add(size_of::<Workspace>() + value_table_bytes(problem));
-            share(strips, pieces, piece).for_each(|index| strip(index, lane, running).advance(0..plan.key_blocks));
+            let running = call
+                .lane_scratch::<u8>(lane)
+                .add(size_of::<Workspace>() + value_table_bytes(problem));
+            share(strips, pieces, piece)
+                .for_each(|index| strip(index, lane, running).advance(0..plan.key_blocks));
         });
     }
     let in_flight = STRIPS_IN_FLIGHT * call.threads;
@@ -124,7 +146,11 @@ pub unsafe fn run(attention: &Attention, problem: &Problem<'_>, call: &Call<'_>)
         for phase in 0..plan.phases {
             call.for_each(in_flight.min(strips - first), |slot, lane| {
                 let running = call.shared_scratch::<u8>().add(slot * plan.running_bytes);
-                strip(first + slot, lane, running).advance(share(plan.key_blocks, plan.phases, phase));
+                strip(first + slot, lane, running).advance(share(
+                    plan.key_blocks,
+                    plan.phases,
+                    phase,
+                ));
             })?;
         }
     }
@@ -142,7 +168,8 @@ struct Strip<'a> {
 }
 
 impl Strip<'_> {
-    /// Takes in these blocks of keys. The first block begins the strip, and the last writes its output.
+    /// Takes in these blocks of keys. The first block begins the strip, and the last writes its
+    /// output.
     unsafe fn advance(&self, blocks: Range<usize>) {
         let Self { problem, plan, .. } = *self;
         if blocks.start == 0 {
@@ -151,12 +178,29 @@ impl Strip<'_> {
         let key = problem.of_key_head(&problem.key, self.key_head);
         let value = problem.of_key_head(&problem.value, self.key_head);
         for block in blocks.clone() {
-            let keys = share_tiles(problem.keys, plan.isa.floats.f32.tiles.rows(), plan.key_blocks, block);
+            let keys = share_tiles(
+                problem.keys,
+                plan.isa.floats.f32.tiles.rows(),
+                plan.key_blocks,
+                block,
+            );
             let key_rows = (&raw mut (*self.space).key_rows).cast();
-            let key_side = Left::of_rows(key.from(keys.start, 0), keys.len(), problem.depth, key_rows);
-            let value_columns = Rows { start: value.at(keys.start, 0), stride: 1 };
-            let value_side = Left::of_rows(value_columns, problem.value_depth, keys.len(), self.space.add(1).cast());
-            let value_side = Left { step: value.stride, ..value_side };
+            let key_side =
+                Left::of_rows(key.from(keys.start, 0), keys.len(), problem.depth, key_rows);
+            let value_columns = Rows {
+                start: value.at(keys.start, 0),
+                stride: 1,
+            };
+            let value_side = Left::of_rows(
+                value_columns,
+                problem.value_depth,
+                keys.len(),
+                self.space.add(1).cast(),
+            );
+            let value_side = Left {
+                step: value.stride,
+                ..value_side
+            };
             for panel in self.panels() {
                 self.take_block(&panel, &keys, [key_side, value_side], [key, value]);
             }
@@ -167,22 +211,41 @@ impl Strip<'_> {
     }
 
     unsafe fn panels(&self) -> impl Iterator<Item = Running> {
-        let Problem { depth, value_depth, .. } = *self.problem;
+        let Problem {
+            depth, value_depth, ..
+        } = *self.problem;
         let widest = self.plan.isa.floats.f32.columns;
         self.columns.clone().step_by(widest).map(move |first| {
             let columns = first..self.columns.end.min(first + widest);
             let width = columns.len().next_multiple_of(self.plan.isa.lanes());
-            let start = self.running.add((first - self.columns.start) * (depth + value_depth + 2));
-            let queries = Rows { start, stride: width };
+            let start = self
+                .running
+                .add((first - self.columns.start) * (depth + value_depth + 2));
+            let queries = Rows {
+                start,
+                stride: width,
+            };
             let output = queries.from(depth, 0);
             let (tops, sums) = (output.at(value_depth, 0), output.at(value_depth + 1, 0));
-            Running { columns, width, queries, output, tops, sums }
+            Running {
+                columns,
+                width,
+                queries,
+                output,
+                tops,
+                sums,
+            }
         })
     }
 
-    /// For each head with queries in this panel: the head, its queries, and the place of the first in the panel.
+    /// For each head with queries in this panel: the head, its queries, and the place of the first
+    /// in the panel.
     fn heads_in(&self, panel: &Running) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
-        let Problem { queries: each, group, .. } = *self.problem;
+        let Problem {
+            queries: each,
+            group,
+            ..
+        } = *self.problem;
         let (first_head, first_column) = (self.key_head * group, panel.columns.start);
         by_owner(panel.columns.clone(), each).map(move |(head, queries)| {
             let place = head * each + queries.start - first_column;
@@ -193,28 +256,54 @@ impl Strip<'_> {
     unsafe fn begin(&self, panel: &Running) {
         let problem = self.problem;
         if panel.columns.len() < panel.width {
-            panel.queries.start.write_bytes(0, problem.depth * panel.width);
+            panel
+                .queries
+                .start
+                .write_bytes(0, problem.depth * panel.width);
         }
         for (head, queries, place) in self.heads_in(panel) {
             let from = problem.of_head(&problem.query, head).from(queries.start, 0);
-            transpose(self.plan.isa, from, panel.queries.from(0, place), problem.depth, queries.len());
+            transpose(
+                self.plan.isa,
+                from,
+                panel.queries.from(0, place),
+                problem.depth,
+                queries.len(),
+            );
         }
         // Starting from a finite top makes a block that is wholly masked weigh 0, not NaN.
         std::slice::from_raw_parts_mut(panel.tops, panel.width).fill(f32::MIN);
         panel.sums.write_bytes(0, panel.width);
     }
 
-    unsafe fn take_block(&self, panel: &Running, keys: &Range<usize>, sides: [Left; 2], [key, value]: [Rows; 2]) {
-        let Problem { depth, value_depth, .. } = *self.problem;
+    unsafe fn take_block(
+        &self,
+        panel: &Running,
+        keys: &Range<usize>,
+        sides: [Left; 2],
+        [key, value]: [Rows; 2],
+    ) {
+        let Problem {
+            depth, value_depth, ..
+        } = *self.problem;
         let isa = self.plan.isa;
         let is_first = keys.start == 0;
-        let scores = Rows { start: (&raw mut (*self.space).scores).cast(), stride: panel.width };
+        let scores = Rows {
+            start: (&raw mut (*self.space).scores).cast(),
+            stride: panel.width,
+        };
 
         let queries = Panels::of_floats(isa, panel.queries.start, depth, panel.width);
         let scoring = Block::new(sides[0], keys.len(), queries, scores);
         // Each panel prefetches its own part of the values, and then of the next keys.
         let fetched = panel.columns.start - self.columns.start;
-        multiply(isa, &Block { ahead: value.from(keys.start, fetched), ..scoring });
+        multiply(
+            isa,
+            &Block {
+                ahead: value.from(keys.start, fetched),
+                ..scoring
+            },
+        );
 
         let weighing = &Weighing {
             panel,
@@ -229,33 +318,66 @@ impl Strip<'_> {
         let weights = Panels::of_floats(isa, scores.start, keys.len(), panel.width);
         let summing = Block::new(sides[1], value_depth, weights, panel.output);
         let addend = if is_first { Rows::NONE } else { panel.output };
-        multiply(isa, &Block { addend, ahead: key.from(keys.end, fetched), ..summing });
+        multiply(
+            isa,
+            &Block {
+                addend,
+                ahead: key.from(keys.end, fetched),
+                ..summing
+            },
+        );
     }
 
     unsafe fn mask(&self, panel: &Running, keys: &Range<usize>) -> Mask {
         let problem = self.problem;
-        let Some(mask) = &problem.mask else { return Mask::Absent };
+        let Some(mask) = &problem.mask else {
+            return Mask::Absent;
+        };
         let is_broadcast = |axis: usize| mask.shape[axis] == 1 || mask.strides[axis] == 0;
         if is_broadcast(2) && (problem.group == 1 || is_broadcast(1)) {
-            return Mask::ByKey(problem.mask_of(self.key_head * problem.group).at(0, keys.start));
+            return Mask::ByKey(
+                problem
+                    .mask_of(self.key_head * problem.group)
+                    .at(0, keys.start),
+            );
         }
-        let to = Rows { start: (&raw mut (*self.space).mask).cast::<f32>(), stride: panel.width };
+        let to = Rows {
+            start: (&raw mut (*self.space).mask).cast::<f32>(),
+            stride: panel.width,
+        };
         if panel.columns.len() < panel.width {
             to.start.write_bytes(0, keys.len() * panel.width);
         }
         for (head, queries, place) in self.heads_in(panel) {
             let from = problem.mask_of(head).from(queries.start, keys.start);
-            transpose(self.plan.isa, from, to.from(0, place), keys.len(), queries.len());
+            transpose(
+                self.plan.isa,
+                from,
+                to.from(0, place),
+                keys.len(),
+                queries.len(),
+            );
         }
         Mask::ByScore(to)
     }
 
     unsafe fn conclude(&self, panel: &Running) {
         let Self { problem, plan, .. } = *self;
-        dispatch!(plan.isa, divide_by_sums(panel, problem.value_depth, self.attention.undefined()));
+        dispatch!(
+            plan.isa,
+            divide_by_sums(panel, problem.value_depth, self.attention.undefined())
+        );
         for (head, queries, place) in self.heads_in(panel) {
-            let to = problem.of_head(&problem.output, head).from(queries.start, 0);
-            transpose(plan.isa, panel.output.from(0, place), to, queries.len(), problem.value_depth);
+            let to = problem
+                .of_head(&problem.output, head)
+                .from(queries.start, 0);
+            transpose(
+                plan.isa,
+                panel.output.from(0, place),
+                to,
+                queries.len(),
+                problem.value_depth,
+            );
         }
     }
 }
@@ -278,7 +400,8 @@ struct Weighing<'a> {
     output_rows: usize,
 }
 
-/// Turns scores into weights relative to the greatest score so far, and brings what came before to the same scale.
+/// Turns scores into weights relative to the greatest score so far, and brings what came before to
+/// the same scale.
 #[inline(always)]
 unsafe fn weigh<V: Vector>(job: &Weighing<'_>) {
     let Weighing { panel, keys, .. } = *job;
@@ -309,7 +432,9 @@ unsafe fn weigh<V: Vector>(job: &Weighing<'_>) {
         }
 
         let shrink = math::exp_of_negative(old_top - top);
-        V::load(panel.sums.add(column)).mul_add(shrink, sum).store(panel.sums.add(column));
+        V::load(panel.sums.add(column))
+            .mul_add(shrink, sum)
+            .store(panel.sums.add(column));
         if (top - old_top).sum() != 0.0 {
             for row in 0..job.output_rows {
                 let output = panel.output.at(row, column);
@@ -319,7 +444,8 @@ unsafe fn weigh<V: Vector>(job: &Weighing<'_>) {
     }
 }
 
-/// Scales one vector's scores and adds their mask. Returns the greatest, or `top` if that is greater.
+/// Scales one vector's scores and adds their mask. Returns the greatest, or `top` if that is
+/// greater.
 #[inline(always)]
 unsafe fn scale_and_mask<V: Vector>(job: &Weighing<'_>, column: usize, top: V) -> V {
     let (scores, scale) = (job.scores.from(0, column), V::splat(job.scale));
@@ -339,7 +465,9 @@ unsafe fn scale_and_mask<V: Vector>(job: &Weighing<'_>, column: usize, top: V) -
         Mask::ByKey(mask) => pass!(|key| V::splat(*mask.add(key))),
         Mask::ByScore(mask) => pass!(|key| V::load(mask.at(key, column))),
     }
-    tops[0].at_least(tops[1]).at_least(tops[2].at_least(tops[3]))
+    tops[0]
+        .at_least(tops[1])
+        .at_least(tops[2].at_least(tops[3]))
 }
 
 #[inline(always)]
@@ -350,7 +478,9 @@ unsafe fn divide_by_sums<V: Vector>(panel: &Running, rows: usize, undefined: f32
         let factor = V::splat(1.0) / sum;
         for row in 0..rows {
             let output = panel.output.at(row, column);
-            is_defined.select(V::load(output) * factor, V::splat(undefined)).store(output);
+            is_defined
+                .select(V::load(output) * factor, V::splat(undefined))
+                .store(output);
         }
     }
 }

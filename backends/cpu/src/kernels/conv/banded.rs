@@ -1,8 +1,10 @@
-//! A depthwise convolution together with the convolutions before and after it, a band of rows at a time.
+//! A depthwise convolution together with the convolutions before and after it, a band of rows at a
+//! time.
 //!
-//! Mobile networks widen an image about six times, filter each channel, and narrow it again. The wide images are too
-//! large for L2, and the arithmetic on them too light to hide that. Here only a band of each exists, in one thread's
-//! cache. Small images, which stay there anyway, go through the three kernels in turn.
+//! Mobile networks widen an image about six times, filter each channel, and narrow it again. The
+//! wide images are too large for L2, and the arithmetic on them too light to hide that. Here only a
+//! band of each exists, in one thread's cache. Small images, which stay there anyway, go through
+//! the three kernels in turn.
 
 use std::ops::Range;
 
@@ -19,13 +21,14 @@ use crate::simd::{CACHE_LINE, l2_bytes};
 
 /// A tile of fewer rows rounds differently, and threads decide how many a band has.
 const NARROWEST: usize = 3;
-/// The rows that two threads' bands share are computed twice, so a thread needs this many for each of those.
+/// The rows that two threads' bands share are computed twice, so a thread needs this many for each
+/// of those.
 const ROWS_PER_SHARED_ROW: usize = 3;
 /// In bytes. Smaller bands spend too long moving the rows that they share.
 const SMALLEST_BAND: usize = 256 << 10;
 
-/// Its operands are those of its parts, in any order. The images between the parts are dense, and only their shapes
-/// are given: they lie in scratch. At least one of the two convolutions is there.
+/// Its operands are those of its parts, in any order. The images between the parts are dense, and
+/// only their shapes are given: they lie in scratch. At least one of the two convolutions is there.
 pub struct Banded {
     /// Without groups, and not for Winograd's algorithm.
     pub before: Option<Conv>,
@@ -52,7 +55,8 @@ struct Bands {
     lane_bytes: usize,
 }
 
-/// The start of a thread's scratch: which rows of which image its band holds, for the next band to keep.
+/// The start of a thread's scratch: which rows of which image its band holds, for the next band to
+/// keep.
 struct Held {
     image: usize,
     rows: Range<usize>,
@@ -62,21 +66,37 @@ impl Banded {
     fn parts(&self) -> impl Iterator<Item = (usize, &dyn Kernel)> {
         let before = self.before.as_ref().map(|conv| (0, conv as &dyn Kernel));
         let after = self.after.as_ref().map(|conv| (2, conv as &dyn Kernel));
-        before.into_iter().chain([(1, &self.depthwise as &dyn Kernel)]).chain(after)
+        before
+            .into_iter()
+            .chain([(1, &self.depthwise as &dyn Kernel)])
+            .chain(after)
     }
 
-    /// `between` says where the depthwise convolution's input and output lie, if they are not operands of the whole.
+    /// `between` says where the depthwise convolution's input and output lie, if they are not
+    /// operands of the whole.
     fn operands_of(&self, part: usize, all: Operands<'_>, between: [*mut u8; 2]) -> PartOperands {
         let mut own = PartOperands::default();
         for (position, &number) in self.operands[part].iter().enumerate() {
             let extent = all.extents[number];
-            own.extents.push(Extent { buffer: position as u32, ..extent });
-            own.buffers.push(all.buffers.get(extent.buffer as usize).copied().unwrap_or_default());
+            own.extents.push(Extent {
+                buffer: position as u32,
+                ..extent
+            });
+            own.buffers.push(
+                all.buffers
+                    .get(extent.buffer as usize)
+                    .copied()
+                    .unwrap_or_default(),
+            );
         }
         if part > 0 && (part == 2 || self.before.is_some()) && !own.buffers.is_empty() {
             own.buffers[0] = between[part - 1];
         }
-        if let Some(output) = own.buffers.last_mut().filter(|_| part == 0 || (part == 1 && self.after.is_some())) {
+        if let Some(output) = own
+            .buffers
+            .last_mut()
+            .filter(|_| part == 0 || (part == 1 && self.after.is_some()))
+        {
             *output = between[part];
         }
         own
@@ -85,7 +105,9 @@ impl Banded {
     /// The bytes of the depthwise convolution's input and output, where they lie in scratch.
     fn bytes_between(&self, operands: Operands<'_>) -> [usize; 2] {
         let own = &self.operands[1];
-        let bytes = |number: usize| (operands.get(number).count() * size_of::<f32>()).next_multiple_of(CACHE_LINE);
+        let bytes = |number: usize| {
+            (operands.get(number).count() * size_of::<f32>()).next_multiple_of(CACHE_LINE)
+        };
         [
             self.before.as_ref().map_or(0, |_| bytes(own[0])),
             self.after.as_ref().map_or(0, |_| bytes(own[own.len() - 1])),
@@ -95,62 +117,119 @@ impl Banded {
     /// `None` if bands would not pay.
     fn bands(&self, operands: Operands<'_>, threads: usize) -> Option<Bands> {
         let image = operands.get(self.operands[1][0]);
-        let geometry = Geometry::<f32>::new(&self.depthwise.stencil, image, std::ptr::null()).ok()?;
+        let geometry =
+            Geometry::<f32>::new(&self.depthwise.stencil, image, std::ptr::null()).ok()?;
         let [deep, tall, wide] = geometry.axes;
         let pixel_bytes = geometry.channels * size_of::<f32>();
-        let input_row = if self.before.is_some() { wide.input * pixel_bytes } else { 0 };
-        let output_row = if self.after.is_some() { wide.output * pixel_bytes } else { 0 };
-        let input_rows = |lines: usize| (lines - 1) * tall.stride + (tall.kernel - 1) * tall.dilation + 1;
+        let input_row = if self.before.is_some() {
+            wide.input * pixel_bytes
+        } else {
+            0
+        };
+        let output_row = if self.after.is_some() {
+            wide.output * pixel_bytes
+        } else {
+            0
+        };
+        let input_rows =
+            |lines: usize| (lines - 1) * tall.stride + (tall.kernel - 1) * tall.dilation + 1;
 
-        // A deeper product would sum in another order in bands, and the threads decide whether there are any.
+        // A deeper product would sum in another order in bands, and the threads decide whether
+        // there are any.
         let is_shallow = |conv: &Conv| conv.weights.lines <= conv.weights.isa.floats.deepest;
         let threads_each = threads.div_ceil(geometry.batch.max(1));
-        let shared_rows = if self.before.is_some() { input_rows(1).saturating_sub(tall.stride) } else { 0 };
-        let fills_threads = tall.input >= threads_each * (ROWS_PER_SHARED_ROW * shared_rows).max(tall.stride);
+        let shared_rows = if self.before.is_some() {
+            input_rows(1).saturating_sub(tall.stride)
+        } else {
+            0
+        };
+        let fills_threads =
+            tall.input >= threads_each * (ROWS_PER_SHARED_ROW * shared_rows).max(tall.stride);
         if !fills_threads || !self.before.iter().chain(&self.after).all(is_shallow) {
             return None;
         }
 
         let is_flat = deep.input == 1 && deep.output == 1 && deep.kernel == 1 && deep.before == 0;
         let is_large = self.bytes_between(operands).iter().sum::<usize>() > l2_bytes() / 2;
-        let fits = self.weight_bytes() + input_rows(1) * input_row + output_row <= l2_bytes() * 3 / 4;
-        if !is_flat || !is_large || !fits || wide.input.min(wide.output) < NARROWEST || tall.output == 0 {
+        let fits =
+            self.weight_bytes() + input_rows(1) * input_row + output_row <= l2_bytes() * 3 / 4;
+        if !is_flat
+            || !is_large
+            || !fits
+            || wide.input.min(wide.output) < NARROWEST
+            || tall.output == 0
+        {
             return None;
         }
 
         // A band fits a part of L2, and takes no longer than a piece should.
-        let room = (l2_bytes() / 3).max(SMALLEST_BAND).saturating_sub(input_rows(1) * input_row);
+        let room = (l2_bytes() / 3)
+            .max(SMALLEST_BAND)
+            .saturating_sub(input_rows(1) * input_row);
         let line_work = self.operations(operands) / 2 / geometry.lines();
-        let piece = self.before.as_ref().or(self.after.as_ref())?.weights.isa.floats.piece;
-        let most_lines = (1 + room / (tall.stride * input_row + output_row)).min(piece / line_work.max(1)).max(1);
-        let count = tall.output.div_ceil(most_lines).next_multiple_of(threads_each).min(tall.output);
+        let piece = self
+            .before
+            .as_ref()
+            .or(self.after.as_ref())?
+            .weights
+            .isa
+            .floats
+            .piece;
+        let most_lines = (1 + room / (tall.stride * input_row + output_row))
+            .min(piece / line_work.max(1))
+            .max(1);
+        let count = tall
+            .output
+            .div_ceil(most_lines)
+            .next_multiple_of(threads_each)
+            .min(tall.output);
         let lines = tall.output.div_ceil(count);
 
-        let product_table =
-            |conv: &Conv| Product::resident(&conv.weights, usize::MAX, conv.stencil.taps()).lane_bytes();
+        let product_table = |conv: &Conv| {
+            Product::resident(&conv.weights, usize::MAX, conv.stencil.taps()).lane_bytes()
+        };
         let tables = self.before.iter().chain(&self.after).map(product_table);
-        let input_offset = CACHE_LINE + tables.fold(table_bytes(&self.depthwise.stencil), usize::max);
-        let output_offset = input_offset + (input_rows(lines) * input_row).next_multiple_of(CACHE_LINE);
-        Some(Bands { count, input_offset, output_offset, lane_bytes: output_offset + lines * output_row })
+        let input_offset =
+            CACHE_LINE + tables.fold(table_bytes(&self.depthwise.stencil), usize::max);
+        let output_offset =
+            input_offset + (input_rows(lines) * input_row).next_multiple_of(CACHE_LINE);
+        Some(Bands {
+            count,
+            input_offset,
+            output_offset,
+            lane_bytes: output_offset + lines * output_row,
+        })
     }
 
     unsafe fn run_in_turn(&self, call: &Call<'_>) -> Result<()> {
         let [input_bytes, output_bytes] = self.bytes_between(call.operands);
-        let between = [call.shared_scratch::<u8>(), call.shared_scratch::<u8>().add(input_bytes)];
+        let between = [
+            call.shared_scratch::<u8>(),
+            call.shared_scratch::<u8>().add(input_bytes),
+        ];
         let taken = input_bytes + output_bytes;
-        let scratch = Scratch { shared: call.scratch.shared - taken, ..call.scratch };
+        let scratch = Scratch {
+            shared: call.scratch.shared - taken,
+            ..call.scratch
+        };
         for (part, kernel) in self.parts() {
             let own = self.operands_of(part, call.operands, between);
             let operands = own.within(call.operands);
             if operands.last().count() > 0 {
-                kernel.run(&Call { operands, scratch, scratch_start: call.scratch_start.add(taken), ..*call })?;
+                kernel.run(&Call {
+                    operands,
+                    scratch,
+                    scratch_start: call.scratch_start.add(taken),
+                    ..*call
+                })?;
             }
         }
         Ok(())
     }
 
     unsafe fn run_in_bands(&self, call: &Call<'_>, bands: &Bands) -> Result<()> {
-        let owned = [0, 1, 2].map(|part| self.operands_of(part, call.operands, [std::ptr::null_mut(); 2]));
+        let owned =
+            [0, 1, 2].map(|part| self.operands_of(part, call.operands, [std::ptr::null_mut(); 2]));
         let [before, own, after] = owned.each_ref().map(|own| own.within(call.operands));
         let source = |conv: &Conv| Geometry::for_output(&conv.stencil, before, conv.zeros.start());
         let job = Job {
@@ -158,19 +237,38 @@ impl Banded {
             call,
             bands,
             source: self.before.as_ref().map(source).transpose()?,
-            geometry: Geometry::for_output(&self.depthwise.stencil, own, self.depthwise.zeros.start())?,
+            geometry: Geometry::for_output(
+                &self.depthwise.stencil,
+                own,
+                self.depthwise.zeros.start(),
+            )?,
             finishes: [
-                self.before.as_ref().map_or(Finish::NONE, |conv| conv.epilogue.bind(before)),
+                self.before
+                    .as_ref()
+                    .map_or(Finish::NONE, |conv| conv.epilogue.bind(before)),
                 self.depthwise.epilogue.bind(own),
-                self.after.as_ref().map_or(Finish::NONE, |conv| conv.epilogue.bind(after)),
+                self.after
+                    .as_ref()
+                    .map_or(Finish::NONE, |conv| conv.epilogue.bind(after)),
             ],
-            target: if self.after.is_some() { after.last().rows() } else { own.last().rows() },
+            target: if self.after.is_some() {
+                after.last().rows()
+            } else {
+                own.last().rows()
+            },
         };
         for lane in 0..call.threads {
-            call.lane_scratch::<Held>(lane).write(Held { image: 0, rows: 0..0 });
+            call.lane_scratch::<Held>(lane).write(Held {
+                image: 0,
+                rows: 0..0,
+            });
         }
         call.for_each(job.geometry.batch * bands.count, |piece, lane| {
-            let lines = share(job.geometry.axes[1].output, bands.count, piece % bands.count);
+            let lines = share(
+                job.geometry.axes[1].output,
+                bands.count,
+                piece % bands.count,
+            );
             job.run_band(piece / bands.count, lines, call.lane_scratch(lane));
         })
     }
@@ -178,27 +276,42 @@ impl Banded {
 
 impl PartOperands {
     fn within<'a>(&'a self, all: Operands<'a>) -> Operands<'a> {
-        Operands { extents: &self.extents, numbers: all.numbers, buffers: &self.buffers }
+        Operands {
+            extents: &self.extents,
+            numbers: all.numbers,
+            buffers: &self.buffers,
+        }
     }
 }
 
 impl Kernel for Banded {
     fn scratch(&self, operands: Operands<'_>, threads: usize) -> Scratch {
         if let Some(bands) = self.bands(operands, threads) {
-            return Scratch { shared: 0, per_lane: bands.lane_bytes };
+            return Scratch {
+                shared: 0,
+                per_lane: bands.lane_bytes,
+            };
         }
         let mut most = Scratch::default();
         for (part, kernel) in self.parts() {
             let own = self.operands_of(part, operands, [std::ptr::null_mut(); 2]);
             let needed = kernel.scratch(own.within(operands), threads);
-            most = Scratch { shared: most.shared.max(needed.shared), per_lane: most.per_lane.max(needed.per_lane) };
+            most = Scratch {
+                shared: most.shared.max(needed.shared),
+                per_lane: most.per_lane.max(needed.per_lane),
+            };
         }
-        Scratch { shared: most.shared + self.bytes_between(operands).iter().sum::<usize>(), ..most }
+        Scratch {
+            shared: most.shared + self.bytes_between(operands).iter().sum::<usize>(),
+            ..most
+        }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
         let own = |part: usize| self.operands_of(part, operands, [std::ptr::null_mut(); 2]);
-        self.parts().map(|(part, kernel)| kernel.operations(own(part).within(operands))).sum()
+        self.parts()
+            .map(|(part, kernel)| kernel.operations(own(part).within(operands)))
+            .sum()
     }
 
     fn weight_bytes(&self) -> usize {
@@ -240,16 +353,31 @@ impl Job<'_> {
             Some(_) => self.band_at(scratch.add(self.bands.output_offset), pixels.start),
             None => self.target,
         };
-        self.banded.depthwise.run_lines(self.call.isa, &geometry, lines, (self.finishes[1], filtered), table);
+        self.banded.depthwise.run_lines(
+            self.call.isa,
+            &geometry,
+            lines,
+            (self.finishes[1], filtered),
+            table,
+        );
         if let Some(conv) = &self.banded.after {
-            multiply(conv, &filtered, pixels, (self.finishes[2], self.target), table);
+            multiply(
+                conv,
+                &filtered,
+                pixels,
+                (self.finishes[2], self.target),
+                table,
+            );
         }
     }
 
     /// Where a whole image would lie, if the band at `start` begins with this pixel of it.
     fn band_at(&self, start: *mut u8, first_pixel: usize) -> Rows {
         let stride = self.geometry.channels;
-        Rows { start: start.cast::<f32>().wrapping_sub(first_pixel * stride), stride }
+        Rows {
+            start: start.cast::<f32>().wrapping_sub(first_pixel * stride),
+            stride,
+        }
     }
 
     /// Computes the rows that these lines read, but for those that the thread's last band left.
@@ -268,7 +396,10 @@ impl Job<'_> {
         let first_pixel = |row: usize| (image * tall.input + row) * wide.input;
         let start = scratch.add(self.bands.input_offset);
 
-        let held = scratch.cast::<Held>().replace(Held { image, rows: rows.clone() });
+        let held = scratch.cast::<Held>().replace(Held {
+            image,
+            rows: rows.clone(),
+        });
         let mut computed = rows.clone();
         if held.image == image && held.rows.contains(&rows.start) {
             let row_bytes = wide.input * self.geometry.channels * size_of::<f32>();
@@ -280,7 +411,13 @@ impl Job<'_> {
         }
         let band = self.band_at(start, first_pixel(rows.start));
         let pixels = first_pixel(computed.start)..first_pixel(computed.end);
-        multiply(conv, source, pixels, (self.finishes[0], band), scratch.add(CACHE_LINE));
+        multiply(
+            conv,
+            source,
+            pixels,
+            (self.finishes[0], band),
+            scratch.add(CACHE_LINE),
+        );
         band.start
     }
 }
@@ -293,5 +430,10 @@ unsafe fn multiply(
     table: *mut u8,
 ) {
     let product = Product::resident(&conv.weights, usize::MAX, conv.stencil.taps());
-    Projection { product, finish, target }.run_rows(source, pixels, table);
+    Projection {
+        product,
+        finish,
+        target,
+    }
+    .run_rows(source, pixels, table);
 }

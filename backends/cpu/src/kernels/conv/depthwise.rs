@@ -1,5 +1,6 @@
-//! Convolution of each channel with its own kernel. Several neighbouring windows are summed together, with a row of
-//! the kernel in registers, so that each pixel that is loaded serves every window that covers it.
+//! Convolution of each channel with its own kernel. Several neighbouring windows are summed
+//! together, with a row of the kernel in registers, so that each pixel that is loaded serves every
+//! window that covers it.
 
 use std::ops::Range;
 
@@ -26,8 +27,8 @@ pub struct Depthwise {
     pub epilogue: Epilogue,
 }
 
-/// Takes the operands of a [`ByteProduct`](crate::kernels::int8::ByteProduct). Its integers are summed as floats, which
-/// is exact up to [`Self::MOST_TAPS`], and needs no more instructions.
+/// Takes the operands of a [`ByteProduct`](crate::kernels::int8::ByteProduct). Its integers are
+/// summed as floats, which is exact up to [`Self::MOST_TAPS`], and needs no more instructions.
 pub struct ByteDepthwise {
     pub stencil: Stencil,
     /// What makes the image's bytes unsigned.
@@ -47,20 +48,26 @@ impl ByteDepthwise {
 }
 
 impl Depthwise {
-    /// Brings `[channels, taps]` weights into the order `[channels / lanes, taps, lanes]`, without subnormal numbers.
+    /// Brings `[channels, taps]` weights into the order `[channels / lanes, taps, lanes]`, without
+    /// subnormal numbers.
     pub fn arrange(isa: Isa, weights: &[f32], taps: usize) -> Vec<f32> {
         let lanes = isa.lanes();
         let mut arranged = vec![0.0; (weights.len() / taps).next_multiple_of(lanes) * taps];
         for (channel, kernel) in weights.chunks_exact(taps).enumerate() {
             let first = channel / lanes * taps * lanes + channel % lanes;
-            for (tap, &weight) in kernel.iter().enumerate().filter(|(_, weight)| !weight.is_subnormal()) {
+            for (tap, &weight) in kernel
+                .iter()
+                .enumerate()
+                .filter(|(_, weight)| !weight.is_subnormal())
+            {
                 arranged[first + tap * lanes] = weight;
             }
         }
         arranged
     }
 
-    /// Computes whole lines from an image that is in the cache, on this thread. `table` is scratch as for a call.
+    /// Computes whole lines from an image that is in the cache, on this thread. `table` is scratch
+    /// as for a call.
     pub(super) unsafe fn run_lines(
         &self,
         isa: Isa,
@@ -70,8 +77,18 @@ impl Depthwise {
         table: *mut u8,
     ) {
         let weights = self.weights.start();
-        let job = Job { isa, geometry, weights, grid: Grid::UNSIGNED, output: Output::Floats(finish, target) };
-        job.convolve(lines.start * job.runs_each()..lines.end * job.runs_each(), table, false);
+        let job = Job {
+            isa,
+            geometry,
+            weights,
+            grid: Grid::UNSIGNED,
+            output: Output::Floats(finish, target),
+        };
+        job.convolve(
+            lines.start * job.runs_each()..lines.end * job.runs_each(),
+            table,
+            false,
+        );
     }
 }
 
@@ -81,7 +98,10 @@ pub(super) fn table_bytes(stencil: &Stencil) -> usize {
 
 impl Kernel for Depthwise {
     fn scratch(&self, _: Operands<'_>, _: usize) -> Scratch {
-        Scratch { shared: 0, per_lane: table_bytes(&self.stencil) }
+        Scratch {
+            shared: 0,
+            per_lane: table_bytes(&self.stencil),
+        }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
@@ -93,16 +113,30 @@ impl Kernel for Depthwise {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let geometry = &Geometry::<f32>::for_output(&self.stencil, call.operands, self.zeros.start())?;
-        let output = Output::Floats(self.epilogue.bind(call.operands), call.operands.last().rows());
-        Job { isa: call.isa, geometry, weights: self.weights.start(), grid: Grid::UNSIGNED, output }.run(call)
+        let geometry =
+            &Geometry::<f32>::for_output(&self.stencil, call.operands, self.zeros.start())?;
+        let output = Output::Floats(
+            self.epilogue.bind(call.operands),
+            call.operands.last().rows(),
+        );
+        Job {
+            isa: call.isa,
+            geometry,
+            weights: self.weights.start(),
+            grid: Grid::UNSIGNED,
+            output,
+        }
+        .run(call)
     }
 }
 
 impl Kernel for ByteDepthwise {
     fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
         let sums = WINDOWS * Self::sum_stride(operands) * size_of::<f32>();
-        Scratch { shared: operands.get(0).shape[4], per_lane: table_bytes(&self.stencil) + sums }
+        Scratch {
+            shared: operands.get(0).shape[4],
+            per_lane: table_bytes(&self.stencil) + sums,
+        }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
@@ -120,7 +154,14 @@ impl Kernel for ByteDepthwise {
             sums_offset: table_bytes(&self.stencil),
             sum_stride: Self::sum_stride(call.operands),
         };
-        Job { isa: call.isa, geometry, weights: self.weights.start(), grid: *grid, output }.run(call)
+        Job {
+            isa: call.isa,
+            geometry,
+            weights: self.weights.start(),
+            grid: *grid,
+            output,
+        }
+        .run(call)
     }
 }
 
@@ -152,7 +193,8 @@ impl<T: Pixel> Job<'_, T> {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let geometry = self.geometry;
         let cost = WINDOWS * geometry.channels * geometry.taps().div_ceil(8);
-        // A large image does not stay in L2, and is read in an order that processors do not foresee.
+        // A large image does not stay in L2, and is read in an order that processors do not
+        // foresee.
         let pixels = geometry.batch * geometry.axes[1].input * geometry.axes[2].input;
         let is_large = pixels * geometry.channels * size_of::<T>() > l2_bytes() * 3 / 4;
         let prefetches = is_large && matches!(self.output, Output::Floats(..));
@@ -165,8 +207,14 @@ impl<T: Pixel> Job<'_, T> {
         let wide = self.geometry.axes[2];
         for (line, runs) in by_owner(runs, self.runs_each()) {
             for first in runs.clone().step_by(LISTED_RUNS) {
-                let windows = first * WINDOWS..wide.output.min(runs.end.min(first + LISTED_RUNS) * WINDOWS);
-                let part = &LinePart { line, windows, scratch, prefetches };
+                let windows =
+                    first * WINDOWS..wide.output.min(runs.end.min(first + LISTED_RUNS) * WINDOWS);
+                let part = &LinePart {
+                    line,
+                    windows,
+                    scratch,
+                    prefetches,
+                };
                 match (wide.kernel, wide.stride, wide.dilation) {
                     (3, 1, 1) => dispatch!(self.isa, convolve::<T, 3, 1>(self, part)),
                     (3, 2, 1) => dispatch!(self.isa, convolve::<T, 3, 2>(self, part)),
@@ -179,21 +227,31 @@ impl<T: Pixel> Job<'_, T> {
         }
     }
 
-    /// Lists the pixels under some windows, for each row of the kernel, or with `taps` of 1 for each tap. Returns how
-    /// many each has.
+    /// Lists the pixels under some windows, for each row of the kernel, or with `taps` of 1 for
+    /// each tap. Returns how many each has.
     #[inline(never)]
     unsafe fn list(&self, part: &LinePart, taps: usize, stride: usize) -> usize {
         let geometry = self.geometry;
         let [deep, tall, wide] = geometry.axes;
         let place = geometry.locate(part.line);
         let span = (part.windows.len().next_multiple_of(WINDOWS) - 1) * stride + taps;
-        let (rows_each, step) = if taps == 1 { (wide.kernel, wide.stride) } else { (1, 1) };
+        let (rows_each, step) = if taps == 1 {
+            (wide.kernel, wide.stride)
+        } else {
+            (1, 1)
+        };
         let mut next = part.scratch.cast::<*const T>();
         for z in 0..deep.kernel {
             for y in 0..tall.kernel {
                 let row = geometry.image_row(place, z, y);
                 for tap in 0..rows_each {
-                    geometry.list_pixels(row, part.windows.start * wide.stride + tap * wide.dilation, step, span, next);
+                    geometry.list_pixels(
+                        row,
+                        part.windows.start * wide.stride + tap * wide.dilation,
+                        step,
+                        span,
+                        next,
+                    );
                     next = next.add(span);
                 }
             }
@@ -209,9 +267,13 @@ struct LinePart {
     prefetches: bool,
 }
 
-/// `TAPS` and `STRIDE` are those of the last axis. With `TAPS` of 1, any geometry is taken one tap at a time.
+/// `TAPS` and `STRIDE` are those of the last axis. With `TAPS` of 1, any geometry is taken one tap
+/// at a time.
 #[inline(always)]
-unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(job: &Job<'_, T>, part: &LinePart) {
+unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
+    job: &Job<'_, T>,
+    part: &LinePart,
+) {
     let channels = job.geometry.channels;
     let kernel_rows = job.geometry.taps() / TAPS;
     let listed = job.list(part, TAPS, STRIDE);
@@ -222,31 +284,69 @@ unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
         let (pixel, count) = (line_start + x, WINDOWS.min(part.windows.end - x));
         let (mut finish, target) = match job.output {
             Output::Floats(finish, target) => (finish.from(pixel, 0), target.from(pixel, 0)),
-            Output::Ended { sums_offset, sum_stride, .. } => {
-                (Finish::NONE, Rows { start: part.scratch.add(sums_offset).cast(), stride: sum_stride })
-            }
+            Output::Ended {
+                sums_offset,
+                sum_stride,
+                ..
+            } => (
+                Finish::NONE,
+                Rows {
+                    start: part.scratch.add(sums_offset).cast(),
+                    stride: sum_stride,
+                },
+            ),
         };
-        let table = part.scratch.cast::<*const T>().add((x - part.windows.start) * STRIDE);
+        let table = part
+            .scratch
+            .cast::<*const T>()
+            .add((x - part.windows.start) * STRIDE);
         let start = finish.take_bias();
-        let run = Run { table, listed, kernel_rows, weights: job.weights, decoder, start, finish, target, count };
+        let run = Run {
+            table,
+            listed,
+            kernel_rows,
+            weights: job.weights,
+            decoder,
+            start,
+            finish,
+            target,
+            count,
+        };
 
-        // The image's rows that this line is the first to read, and the output, from where the next run begins.
+        // The image's rows that this line is the first to read, and the output, from where the next
+        // run begins.
         let after = |down: usize| {
-            let last_pixel = *table.add(kernel_rows.saturating_sub(down) * listed + (WINDOWS - 1) * STRIDE);
+            let last_pixel =
+                *table.add(kernel_rows.saturating_sub(down) * listed + (WINDOWS - 1) * STRIDE);
             last_pixel.wrapping_add(TAPS * channels).cast::<u8>()
         };
         let mut fetch = [after(1), after(STRIDE), target.at(WINDOWS, 0).cast()];
-        let whole = if V::HAS_MASKS { channels } else { channels / V::LANES * V::LANES };
+        let whole = if V::HAS_MASKS {
+            channels
+        } else {
+            channels / V::LANES * V::LANES
+        };
         for channel in (0..whole).step_by(V::LANES) {
             if part.prefetches {
-                for (stream, pixels) in [(0, WINDOWS * STRIDE), (1, WINDOWS * STRIDE * (STRIDE - 1)), (2, WINDOWS)] {
+                for (stream, pixels) in [
+                    (0, WINDOWS * STRIDE),
+                    (1, WINDOWS * STRIDE * (STRIDE - 1)),
+                    (2, WINDOWS),
+                ] {
                     for line in 0..(pixels * V::BYTES).div_ceil(CACHE_LINE) {
                         prefetch(fetch[stream].wrapping_add(line * CACHE_LINE));
                     }
                     fetch[stream] = fetch[stream].wrapping_add(pixels * V::BYTES);
                 }
             }
-            run.sum::<TAPS, STRIDE>(channel, if V::HAS_MASKS { channels - channel } else { V::LANES });
+            run.sum::<TAPS, STRIDE>(
+                channel,
+                if V::HAS_MASKS {
+                    channels - channel
+                } else {
+                    V::LANES
+                },
+            );
         }
         if !V::HAS_MASKS && whole < channels {
             run.sum::<TAPS, STRIDE>(whole, channels - whole);
@@ -254,7 +354,12 @@ unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
         match job.output {
             Output::Floats(..) => finish.activate(job.isa, target, count, channels),
             Output::Ended { ending, .. } => {
-                ending.end(job.isa, target, &OutputRows::consecutive(pixel..pixel + count), 0..channels);
+                ending.end(
+                    job.isa,
+                    target,
+                    &OutputRows::consecutive(pixel..pixel + count),
+                    0..channels,
+                );
             }
         }
     }
@@ -278,15 +383,22 @@ impl<V: Vector, T: Pixel> Run<V, T> {
     #[inline(always)]
     unsafe fn sum<const TAPS: usize, const STRIDE: usize>(&self, channel: usize, lanes: usize) {
         let span = (WINDOWS - 1) * STRIDE + TAPS;
-        let start = if self.start.is_null() { V::zero() } else { V::load_up_to(self.start.add(channel), lanes) };
+        let start = if self.start.is_null() {
+            V::zero()
+        } else {
+            V::load_up_to(self.start.add(channel), lanes)
+        };
         let mut sums = [[start; 1]; WINDOWS];
         for row in 0..self.kernel_rows {
             let (pixels, mut weights) = (self.table.add(row * self.listed), [V::zero(); TAPS]);
             for tap in 0..TAPS {
-                weights[tap] =
-                    V::load(self.weights.add((channel * self.kernel_rows + row * V::LANES) * TAPS + tap * V::LANES));
+                weights[tap] = V::load(
+                    self.weights
+                        .add((channel * self.kernel_rows + row * V::LANES) * TAPS + tap * V::LANES),
+                );
             }
-            // Unrolled by hand, because the sums stay in registers only if every index is a constant.
+            // Unrolled by hand, because the sums stay in registers only if every index is a
+            // constant.
             macro_rules! take_pixels {
                 ($($x:literal)*) => {$(
                     if $x < span {
@@ -304,7 +416,8 @@ impl<V: Vector, T: Pixel> Run<V, T> {
             take_pixels!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
             const { assert!((WINDOWS - 1) * STRIDE + TAPS <= 17) };
         }
-        self.finish.apply(&mut sums, (0, channel), (self.count, lanes));
+        self.finish
+            .apply(&mut sums, (0, channel), (self.count, lanes));
         for window in 0..WINDOWS {
             if window < self.count {
                 sums[window][0].store_up_to(self.target.at(window, channel), lanes);

@@ -22,7 +22,8 @@ impl Stencil {
     }
 }
 
-/// A stencil on an image of known size. A *line* is the outputs that differ only in the last spatial axis.
+/// A stencil on an image of known size. A *line* is the outputs that differ only in the last
+/// spatial axis.
 pub struct Geometry<T = f32> {
     pub batch: usize,
     pub channels: usize,
@@ -37,13 +38,15 @@ pub struct Geometry<T = f32> {
 /// The index in the image of a tap of a window, if it is not in the padding.
 #[inline(always)]
 pub fn tap_index(axis: &AxisWindow, window: usize, tap: usize) -> Option<usize> {
-    Some((window * axis.stride + tap * axis.dilation).wrapping_sub(axis.before)).filter(|&index| index < axis.input)
+    Some((window * axis.stride + tap * axis.dilation).wrapping_sub(axis.before))
+        .filter(|&index| index < axis.input)
 }
 
 impl<T> Geometry<T> {
     pub fn new(stencil: &Stencil, image: Operand<'_>, zeros: *const T) -> Result<Self> {
         let [batch, depth, height, width, channels] = image.sizes();
-        let along = |axis: usize, size: usize| stencil.window.along(axis, size, stencil.kernel[axis]);
+        let along =
+            |axis: usize, size: usize| stencil.window.along(axis, size, stencil.kernel[axis]);
         let axes = [along(0, depth)?, along(1, height)?, along(2, width)?];
         Ok(Self {
             batch,
@@ -57,12 +60,15 @@ impl<T> Geometry<T> {
 
     /// As [`Self::new`], and checks that the output has a row for each window.
     pub fn for_output(stencil: &Stencil, operands: Operands<'_>, zeros: *const T) -> Result<Self> {
-        let (geometry, rows) = (Self::new(stencil, operands.get(0), zeros)?, operands.last().shape[0]);
+        let (geometry, rows) = (
+            Self::new(stencil, operands.get(0), zeros)?,
+            operands.last().shape[0],
+        );
         match geometry.pixels() {
             pixels if pixels == rows => Ok(geometry),
-            pixels => {
-                Err(Error::invalid(format!("the image has {pixels} windows, but the result has room for {rows}")))
-            }
+            pixels => Err(Error::invalid(format!(
+                "the image has {pixels} windows, but the result has room for {rows}"
+            ))),
         }
     }
 
@@ -82,17 +88,34 @@ impl<T> Geometry<T> {
     #[inline]
     pub fn locate(&self, line: usize) -> [usize; 3] {
         let (plane, row) = (line / self.axes[1].output, line % self.axes[1].output);
-        [plane / self.axes[0].output, plane % self.axes[0].output, row]
+        [
+            plane / self.axes[0].output,
+            plane % self.axes[0].output,
+            row,
+        ]
     }
 
-    /// The row of the image that a line's windows meet with these taps of the first two axes, if it is not padding.
+    /// The row of the image that a line's windows meet with these taps of the first two axes, if it
+    /// is not padding.
     #[inline(always)]
-    pub fn image_row(&self, [image, plane, row]: [usize; 3], deep: usize, down: usize) -> Option<*const T> {
-        let (z, y) = (tap_index(&self.axes[0], plane, deep)?, tap_index(&self.axes[1], row, down)?);
-        Some(self.image.wrapping_add(image * self.strides[0] + z * self.strides[1] + y * self.strides[2]))
+    pub fn image_row(
+        &self,
+        [image, plane, row]: [usize; 3],
+        deep: usize,
+        down: usize,
+    ) -> Option<*const T> {
+        let (z, y) = (
+            tap_index(&self.axes[0], plane, deep)?,
+            tap_index(&self.axes[1], row, down)?,
+        );
+        Some(
+            self.image
+                .wrapping_add(image * self.strides[0] + z * self.strides[1] + y * self.strides[2]),
+        )
     }
 
-    /// Writes `count` pointers to pixels of a row, `step` apart from `first`, which counts from the padding's start.
+    /// Writes `count` pointers to pixels of a row, `step` apart from `first`, which counts from the
+    /// padding's start.
     #[inline(always)]
     pub unsafe fn list_pixels(
         &self,
@@ -107,7 +130,10 @@ impl<T> Geometry<T> {
         let mut pixel = start.wrapping_add(x.wrapping_mul(self.strides[3]));
         for i in 0..count {
             *to.add(i) = if x < width { pixel } else { self.zeros };
-            (x, pixel) = (x.wrapping_add(step), pixel.wrapping_add(step * self.strides[3]));
+            (x, pixel) = (
+                x.wrapping_add(step),
+                pixel.wrapping_add(step * self.strides[3]),
+            );
         }
     }
 
@@ -119,13 +145,26 @@ impl<T> Geometry<T> {
             taps.start / wide.kernel % tall.kernel,
             taps.start % wide.kernel,
         ];
-        let (mut line, mut x, mut done) = (pixels.start / wide.output, pixels.start % wide.output, 0);
+        let (mut line, mut x, mut done) =
+            (pixels.start / wide.output, pixels.start % wide.output, 0);
         while done < pixels.len() {
-            let (place, count) = (self.locate(line), (wide.output - x).min(pixels.len() - done));
+            let (place, count) = (
+                self.locate(line),
+                (wide.output - x).min(pixels.len() - done),
+            );
             let [mut deep, mut down, mut across] = first_tap;
             for slot in 0..taps.len() {
-                let (row, first) = (self.image_row(place, deep, down), x * wide.stride + across * wide.dilation);
-                self.list_pixels(row, first, wide.stride, count, table.add(slot * pixels.len() + done));
+                let (row, first) = (
+                    self.image_row(place, deep, down),
+                    x * wide.stride + across * wide.dilation,
+                );
+                self.list_pixels(
+                    row,
+                    first,
+                    wide.stride,
+                    count,
+                    table.add(slot * pixels.len() + done),
+                );
                 across += 1;
                 if across == wide.kernel {
                     (across, down) = (0, down + 1);
@@ -140,12 +179,20 @@ impl<T> Geometry<T> {
 }
 
 impl Geometry<u8> {
-    /// For a kernel whose second operand is the image's zero point. The shared scratch starts with a pixel of it.
+    /// For a kernel whose second operand is the image's zero point. The shared scratch starts with
+    /// a pixel of it.
     pub unsafe fn of_bytes(stencil: &Stencil, call: &Call<'_>, flip: u8) -> Result<(Self, Grid)> {
         let (padding, zero_byte) = (call.shared_scratch::<u8>(), *call.operand(1).start::<u8>());
         let geometry = Self::for_output(stencil, call.operands, padding)?;
         padding.write_bytes(zero_byte, geometry.channels);
-        Ok((geometry, Grid { scale: 1.0, zero_point: zero_byte ^ flip, flip }))
+        Ok((
+            geometry,
+            Grid {
+                scale: 1.0,
+                zero_point: zero_byte ^ flip,
+                flip,
+            },
+        ))
     }
 }
 

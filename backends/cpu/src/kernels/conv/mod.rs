@@ -1,8 +1,8 @@
-//! Convolutions and pools over channels-last images. Every image has three spatial axes here, the leading ones of
-//! size 1 where the model has fewer.
+//! Convolutions and pools over channels-last images. Every image has three spatial axes here, the
+//! leading ones of size 1 where the model has fewer.
 //!
-//! Each kernel takes `(image [batch, depth, height, width, channels], epilogue..., output [pixels, channels])`, whose
-//! channels are contiguous.
+//! Each kernel takes `(image [batch, depth, height, width, channels], epilogue..., output [pixels,
+//! channels])`, whose channels are contiguous.
 
 mod banded;
 mod depthwise;
@@ -40,14 +40,28 @@ pub struct Conv {
 }
 
 impl Conv {
-    /// Whether Winograd's algorithm applies, and saves more than its transforms cost on a large image.
-    pub fn suits_winograd(stencil: &Stencil, groups: usize, channels: usize, filters: usize) -> bool {
-        let is_dense = |axis: usize| stencil.window.stride(axis) == 1 && stencil.window.dilation(axis) == 1;
-        stencil.kernel == [1, 3, 3] && is_dense(1) && is_dense(2) && groups == 1 && channels >= 16 && filters >= 16
+    /// Whether Winograd's algorithm applies, and saves more than its transforms cost on a large
+    /// image.
+    pub fn suits_winograd(
+        stencil: &Stencil,
+        groups: usize,
+        channels: usize,
+        filters: usize,
+    ) -> bool {
+        let is_dense =
+            |axis: usize| stencil.window.stride(axis) == 1 && stencil.window.dilation(axis) == 1;
+        stencil.kernel == [1, 3, 3]
+            && is_dense(1)
+            && is_dense(2)
+            && groups == 1
+            && channels >= 16
+            && filters >= 16
     }
 
     fn winograd<'a>(&'a self, geometry: &'a Geometry, threads: usize) -> Option<Winograd<'a>> {
-        self.suits_winograd.then(|| Winograd::if_faster(geometry, &self.weights, threads)).flatten()
+        self.suits_winograd
+            .then(|| Winograd::if_faster(geometry, &self.weights, threads))
+            .flatten()
     }
 }
 
@@ -57,8 +71,14 @@ impl Kernel for Conv {
             return Scratch::default();
         };
         let table = Product::new(&self.weights, geometry.pixels(), geometry.taps()).lane_bytes();
-        let fast = self.winograd(&geometry, threads).map(|winograd| winograd.scratch()).unwrap_or_default();
-        Scratch { shared: fast.shared, per_lane: fast.per_lane.max(table) }
+        let fast = self
+            .winograd(&geometry, threads)
+            .map(|winograd| winograd.scratch())
+            .unwrap_or_default();
+        Scratch {
+            shared: fast.shared,
+            per_lane: fast.per_lane.max(table),
+        }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
@@ -71,13 +91,18 @@ impl Kernel for Conv {
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let geometry = Geometry::for_output(&self.stencil, call.operands, self.zeros.start())?;
-        let (finish, target) = (self.epilogue.bind(call.operands), call.operands.last().rows());
-        // The transforms would smear an infinity or a NaN over its neighbours, so then the plain way decides.
+        let (finish, target) = (
+            self.epilogue.bind(call.operands),
+            call.operands.last().rows(),
+        );
+        // The transforms would smear an infinity or a NaN over its neighbours, so then the plain
+        // way decides.
         if let Some(winograd) = self.winograd(&geometry, call.threads)
             && winograd.run(call, &finish, target)?
         {
             return Ok(());
         }
-        Product::new(&self.weights, geometry.pixels(), geometry.taps()).run(call, &geometry, &finish, target)
+        Product::new(&self.weights, geometry.pixels(), geometry.taps())
+            .run(call, &geometry, &finish, target)
     }
 }

@@ -4,7 +4,8 @@ use crate::kernels::int8::Decoder;
 use crate::simd::Vector;
 
 pub trait Pixel {
-    /// A vector of channels as floats, or `remaining` if that is fewer. Bytes become their distance from the zero point.
+    /// A vector of channels as floats, or `remaining` if that is fewer. Bytes become their distance
+    /// from the zero point.
     unsafe fn load<V: Vector>(from: *const Self, remaining: usize, decoder: Decoder<V>) -> V;
 }
 

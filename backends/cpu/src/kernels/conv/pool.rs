@@ -22,18 +22,34 @@ pub struct Pool {
 
 impl Pool {
     pub fn supports(op: PoolOp) -> bool {
-        matches!(op, PoolOp::Max | PoolOp::Average | PoolOp::AverageWithPadding)
+        matches!(
+            op,
+            PoolOp::Max | PoolOp::Average | PoolOp::AverageWithPadding
+        )
     }
 }
 
 impl Kernel for Pool {
     fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
-        let inside = self.stencil.kernel.iter().zip(&operands.get(0).shape[1..]).map(|(&taps, &size)| taps.min(size));
-        Scratch { shared: 0, per_lane: inside.product::<usize>() * size_of::<*const f32>() }
+        let inside = self
+            .stencil
+            .kernel
+            .iter()
+            .zip(&operands.get(0).shape[1..])
+            .map(|(&taps, &size)| taps.min(size));
+        Scratch {
+            shared: 0,
+            per_lane: inside.product::<usize>() * size_of::<*const f32>(),
+        }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
-        self.stencil.kernel.iter().fold(operands.last().count(), |count, &taps| count.saturating_mul(taps))
+        self.stencil
+            .kernel
+            .iter()
+            .fold(operands.last().count(), |count, &taps| {
+                count.saturating_mul(taps)
+            })
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
@@ -49,8 +65,10 @@ impl Kernel for Pool {
 impl Pool {
     unsafe fn run_as<C: Combination>(&self, call: &Call<'_>) -> Result<()> {
         let geometry = &Geometry::for_output(&self.stencil, call.operands, std::ptr::null())?;
-        let (target, cost) =
-            (call.operands.last().rows(), self.operations(call.operands) / geometry.pixels() / 4 + MOST_LANES);
+        let (target, cost) = (
+            call.operands.last().rows(),
+            self.operations(call.operands) / geometry.pixels() / 4 + MOST_LANES,
+        );
         call.for_ranges(geometry.pixels(), cost, |pixels, lane| {
             let table = call.lane_scratch(lane);
             dispatch!(call.isa, pool::<C>(self, geometry, pixels, table, target));
@@ -58,12 +76,18 @@ impl Pool {
     }
 }
 
-/// The taps of a window from the first that is not before `start` to the last before `end`, in padded coordinates.
+/// The taps of a window from the first that is not before `start` to the last before `end`, in
+/// padded coordinates.
 #[inline(always)]
 fn taps_within(axis: &AxisWindow, window: usize, start: usize, end: usize) -> Range<usize> {
     let reaching = |limit: usize| {
         let distance = limit.saturating_sub(window * axis.stride);
-        (if axis.dilation == 1 { distance } else { distance.div_ceil(axis.dilation) }).min(axis.kernel)
+        (if axis.dilation == 1 {
+            distance
+        } else {
+            distance.div_ceil(axis.dilation)
+        })
+        .min(axis.kernel)
     };
     reaching(start)..reaching(end)
 }
@@ -82,7 +106,14 @@ unsafe fn pool<V: Vector, C: Combination>(
     let mut place = geometry.locate(line);
     for pixel in pixels {
         let windows = [place[1], place[2], x];
-        let inside = |k: usize| taps_within(&axes[k], windows[k], axes[k].before, axes[k].before + axes[k].input);
+        let inside = |k: usize| {
+            taps_within(
+                &axes[k],
+                windows[k],
+                axes[k].before,
+                axes[k].before + axes[k].input,
+            )
+        };
         let mut count = 0;
         for deep in inside(0) {
             for row in inside(1).filter_map(|down| geometry.image_row(place, deep, down)) {
@@ -93,10 +124,26 @@ unsafe fn pool<V: Vector, C: Combination>(
             }
         }
         let padded = |k: usize| {
-            taps_within(&axes[k], windows[k], 0, axes[k].before + axes[k].input + axes[k].after).len() as f32
+            taps_within(
+                &axes[k],
+                windows[k],
+                0,
+                axes[k].before + axes[k].input + axes[k].after,
+            )
+            .len() as f32
         };
-        let divisor = if op == PoolOp::AverageWithPadding { padded(0) * padded(1) * padded(2) } else { count as f32 };
-        C::combine::<V>(std::slice::from_raw_parts(table, count), channels, grid, divisor, target.at(pixel, 0));
+        let divisor = if op == PoolOp::AverageWithPadding {
+            padded(0) * padded(1) * padded(2)
+        } else {
+            count as f32
+        };
+        C::combine::<V>(
+            std::slice::from_raw_parts(table, count),
+            channels,
+            grid,
+            divisor,
+            target.at(pixel, 0),
+        );
         x += 1;
         if x == axes[2].output {
             (line, x) = (line + 1, 0);
@@ -128,7 +175,13 @@ impl Combination for Greatest {
     type Output = f32;
 
     #[inline(always)]
-    unsafe fn combine<V: Vector>(taps: &[*const f32], channels: usize, grid: Grid, _: f32, to: *mut f32) {
+    unsafe fn combine<V: Vector>(
+        taps: &[*const f32],
+        channels: usize,
+        grid: Grid,
+        _: f32,
+        to: *mut f32,
+    ) {
         combine_floats::<V, f32, true>(taps, channels, grid, 1.0, to);
     }
 }
@@ -138,7 +191,13 @@ impl<T: Pixel> Combination for Average<T> {
     type Output = f32;
 
     #[inline(always)]
-    unsafe fn combine<V: Vector>(taps: &[*const T], channels: usize, grid: Grid, divisor: f32, to: *mut f32) {
+    unsafe fn combine<V: Vector>(
+        taps: &[*const T],
+        channels: usize,
+        grid: Grid,
+        divisor: f32,
+        to: *mut f32,
+    ) {
         combine_floats::<V, T, false>(taps, channels, grid, divisor / grid.scale, to);
     }
 }
@@ -148,15 +207,24 @@ impl Combination for GreatestByte {
     type Output = u8;
 
     #[inline(always)]
-    unsafe fn combine<V: Vector>(taps: &[*const u8], channels: usize, grid: Grid, _: f32, to: *mut u8) {
+    unsafe fn combine<V: Vector>(
+        taps: &[*const u8],
+        channels: usize,
+        grid: Grid,
+        _: f32,
+        to: *mut u8,
+    ) {
         let flip = V::splat_byte(grid.flip);
         for channel in (0..channels).step_by(V::BYTES) {
             let remaining = channels - channel;
             let mut greatest = V::zero();
             for tap in taps {
-                greatest = greatest.maximum_u8(V::load_bytes_up_to(tap.add(channel), remaining).xor(flip));
+                greatest =
+                    greatest.maximum_u8(V::load_bytes_up_to(tap.add(channel), remaining).xor(flip));
             }
-            greatest.xor(flip).store_bytes_up_to(to.add(channel), remaining);
+            greatest
+                .xor(flip)
+                .store_bytes_up_to(to.add(channel), remaining);
         }
     }
 }
@@ -177,11 +245,19 @@ unsafe fn combine_floats<V: Vector, T: Pixel, const IS_MAX: bool>(
             for tap in taps {
                 for j in 0..$wide {
                     let x = T::load(tap.add(channel + j * V::LANES), $lanes, decoder);
-                    results[j] = if IS_MAX { results[j].maximum(x) } else { results[j] + x };
+                    results[j] = if IS_MAX {
+                        results[j].maximum(x)
+                    } else {
+                        results[j] + x
+                    };
                 }
             }
             for j in 0..$wide {
-                let result = if IS_MAX { results[j] } else { results[j] / V::splat(divisor) };
+                let result = if IS_MAX {
+                    results[j]
+                } else {
+                    results[j] / V::splat(divisor)
+                };
                 result.store_up_to(to.add(channel + j * V::LANES), $lanes);
             }
             channel += $wide * V::LANES;

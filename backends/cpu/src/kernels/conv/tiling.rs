@@ -1,4 +1,5 @@
-//! Covers the output of a 3×3 convolution with the tiles of Winograd's F(4x4, 3x3), and shares them among threads.
+//! Covers the output of a 3×3 convolution with the tiles of Winograd's F(4x4, 3x3), and shares them
+//! among threads.
 
 use std::ops::Range;
 
@@ -26,7 +27,8 @@ pub struct Tiling<'a, T> {
     panels: usize,
     /// The tiles of a batch share one transform of the weights.
     batches: usize,
-    /// Whether one piece does all of a batch, so that its transformed inputs never leave that thread's cache.
+    /// Whether one piece does all of a batch, so that its transformed inputs never leave that
+    /// thread's cache.
     is_private: bool,
     /// The batches whose transformed inputs exist at once.
     pub slots: usize,
@@ -43,24 +45,46 @@ pub struct Batching {
 
 impl<'a, T> Tiling<'a, T> {
     pub fn new(geometry: &'a Geometry<T>, batching: &Batching, threads: usize) -> Self {
-        let Batching { largest, largest_private, panels } = *batching;
+        let Batching {
+            largest,
+            largest_private,
+            panels,
+        } = *batching;
         let [deep, tall, wide] = geometry.axes;
         let (down, across) = (tall.output.div_ceil(OUT), wide.output.div_ceil(OUT));
         let tiles = geometry.batch * deep.output * down * across;
 
         let fewest_private = tiles.div_ceil(largest.min(largest_private).max(1));
         let private_batches = row_blocks(tiles, fewest_private, 1, TILES_PER_TRANSFORM, threads);
-        let fills_threads = private_batches >= threads && tiles >= SHORTEST_PRIVATE * private_batches;
+        let fills_threads =
+            private_batches >= threads && tiles >= SHORTEST_PRIVATE * private_batches;
         let is_private = fills_threads && 2 * largest_private >= largest;
         let (batches, slots) = if is_private {
             (private_batches, threads)
         } else {
-            let batches = row_blocks(tiles, tiles.div_ceil(largest), panels, TILES_PER_TRANSFORM, threads);
+            let batches = row_blocks(
+                tiles,
+                tiles.div_ceil(largest),
+                panels,
+                TILES_PER_TRANSFORM,
+                threads,
+            );
             // Enough batches at once that their panels go evenly among the threads.
-            let even = (1..=threads).find(|slots| (slots * panels).is_multiple_of(threads)).unwrap_or(threads);
+            let even = (1..=threads)
+                .find(|slots| (slots * panels).is_multiple_of(threads))
+                .unwrap_or(threads);
             (batches, even.min(batches).max(1))
         };
-        Self { geometry, down, across, tiles, panels, batches, is_private, slots }
+        Self {
+            geometry,
+            down,
+            across,
+            tiles,
+            panels,
+            batches,
+            is_private,
+            slots,
+        }
     }
 
     /// The most tiles in a batch.
@@ -68,8 +92,8 @@ impl<'a, T> Tiling<'a, T> {
         self.tiles.div_ceil(self.batches.max(1))
     }
 
-    /// For the batches in each slot, calls `transform(slot, index in the batch, tile)` for each tile, and then
-    /// `multiply(slot, tiles, panel, lane)` for each panel.
+    /// For the batches in each slot, calls `transform(slot, index in the batch, tile)` for each
+    /// tile, and then `multiply(slot, tiles, panel, lane)` for each panel.
     pub unsafe fn run(
         &self,
         call: &Call<'_>,
@@ -80,7 +104,10 @@ impl<'a, T> Tiling<'a, T> {
         if self.is_private {
             return call.for_each(self.batches, |batch, lane| {
                 let tiles = share(self.tiles, self.batches, batch);
-                tiles.clone().enumerate().for_each(|(index, tile)| transform(lane, index, tile));
+                tiles
+                    .clone()
+                    .enumerate()
+                    .for_each(|(index, tile)| transform(lane, index, tile));
                 (0..panels).for_each(|panel| multiply(lane, tiles.clone(), panel, lane));
             });
         }
@@ -91,7 +118,10 @@ impl<'a, T> Tiling<'a, T> {
             let tiles = |slot: usize| share(self.tiles, self.batches, first + slot);
             call.for_ranges(count * tallest, cost, |items, _| {
                 for (slot, index) in items.map(|item| (item / tallest, item % tallest)) {
-                    tiles(slot).nth(index).into_iter().for_each(|tile| transform(slot, index, tile));
+                    tiles(slot)
+                        .nth(index)
+                        .into_iter()
+                        .for_each(|tile| transform(slot, index, tile));
                 }
             })?;
             call.for_each(count * panels, |piece, lane| {
@@ -115,7 +145,13 @@ impl<'a, T> Tiling<'a, T> {
         let (line, _, x) = self.locate(tile);
         let (place, mut pixels) = (self.geometry.locate(line), [[std::ptr::null(); SIDE]; SIDE]);
         for i in 0..SIDE {
-            self.geometry.list_pixels(self.geometry.image_row(place, 0, i), x, 1, SIDE, pixels[i].as_mut_ptr());
+            self.geometry.list_pixels(
+                self.geometry.image_row(place, 0, i),
+                x,
+                1,
+                SIDE,
+                pixels[i].as_mut_ptr(),
+            );
         }
         pixels
     }
@@ -124,6 +160,10 @@ impl<'a, T> Tiling<'a, T> {
     #[inline(always)]
     pub fn outputs_of(&self, tile: usize) -> (usize, usize, usize) {
         let ([_, tall, wide], (line, y, x)) = (&self.geometry.axes, self.locate(tile));
-        (line * wide.output + x, OUT.min(tall.output - y), OUT.min(wide.output - x))
+        (
+            line * wide.output + x,
+            OUT.min(tall.output - y),
+            OUT.min(wide.output - x),
+        )
     }
 }

@@ -11,7 +11,8 @@ use crate::simd::Isa;
 /// How far a single tile, which uses each weight once, prefetches ahead of itself.
 const STREAM_AHEAD: usize = 2048;
 
-/// The left side of a product. Row `i` is, for each tap, `depth` floats from `table[tap * stride + i] + offset`.
+/// The left side of a product. Row `i` is, for each tap, `depth` floats from
+/// `table[tap * stride + i] + offset`.
 #[derive(Clone, Copy)]
 pub struct Left {
     pub table: *const *const f32,
@@ -27,11 +28,19 @@ impl Left {
     /// Lists the rows of a matrix in `table`.
     pub unsafe fn of_rows(matrix: Rows, rows: usize, depth: usize, table: *mut *const f32) -> Self {
         (0..rows).for_each(|row| *table.add(row) = matrix.at(row, 0));
-        Self { table, stride: rows, taps: 1, offset: 0, depth, step: 1 }
+        Self {
+            table,
+            stride: rows,
+            taps: 1,
+            offset: 0,
+            depth,
+            step: 1,
+        }
     }
 }
 
-/// `target = finish(left * weights + addend)`, in the columns of some panels. All matrices start at column 0.
+/// `target = finish(left * weights + addend)`, in the columns of some panels. All matrices start at
+/// column 0.
 #[derive(Clone)]
 pub struct Block {
     pub left: Left,
@@ -43,13 +52,16 @@ pub struct Block {
     pub addend: Rows,
     pub finish: Finish,
     pub target: Rows,
-    /// Whether each tile of rows crosses all panels, which suits few weights. Otherwise each panel meets all rows.
+    /// Whether each tile of rows crosses all panels, which suits few weights. Otherwise each panel
+    /// meets all rows.
     pub goes_across: bool,
-    /// The weights that will be wanted after the last panel, or null if the panels are in the cache anyway.
+    /// The weights that will be wanted after the last panel, or null if the panels are in the cache
+    /// anyway.
     pub next: *const u8,
     /// Rows to prefetch in place of the next part of the target; may be absent.
     pub ahead: Rows,
-    /// Room for one panel as `f32`, or null. With it, a 16-bit panel is widened once for all rows, not by each tile.
+    /// Room for one panel as `f32`, or null. With it, a 16-bit panel is widened once for all rows,
+    /// not by each tile.
     pub widened: *mut f32,
 }
 
@@ -88,15 +100,24 @@ impl Choice<'_> {
     /// For `columns` of a panel that is this wide.
     #[inline]
     fn tile(&self, rows: usize, columns: usize, width: usize) -> &Tile<Sweep> {
-        let lean = self.lean.exactly(rows, columns).filter(|_| columns == width);
+        let lean = self
+            .lean
+            .exactly(rows, columns)
+            .filter(|_| columns == width);
         lean.unwrap_or_else(|| self.general.covering(rows, width))
     }
 }
 
 pub unsafe fn multiply(isa: Isa, block: &Block) {
     let mut tiles = match block.left.step {
-        1 => Choice { general: &block.weights.kernel.tiles, lean: &isa.floats.lean },
-        _ => Choice { general: &isa.floats.strided, lean: &isa.floats.lean_strided },
+        1 => Choice {
+            general: &block.weights.kernel.tiles,
+            lean: &isa.floats.lean,
+        },
+        _ => Choice {
+            general: &isa.floats.strided,
+            lean: &isa.floats.lean_strided,
+        },
     };
     let widens = !block.widened.is_null() && block.rows > tiles.general.rows();
     let is_f32 = widens || std::ptr::eq(block.weights.kernel, isa.floats.f32);
@@ -117,9 +138,11 @@ fn first_sweep(isa: Isa, block: &Block, tile_rows: usize) -> Sweep {
     let mut finish = block.finish;
     let start = finish.take_bias();
 
-    // A tile waits for what it adds, and only queues what it stores. A shallow tile is over before its own lines could
-    // arrive, so each asks for those of the tile below it.
-    let read = [block.addend, finish.residual].into_iter().find(|rows| !rows.start.is_null());
+    // A tile waits for what it adds, and only queues what it stores. A shallow tile is over before
+    // its own lines could arrive, so each asks for those of the tile below it.
+    let read = [block.addend, finish.residual]
+        .into_iter()
+        .find(|rows| !rows.start.is_null());
     let ahead = match block.ahead.start.is_null() {
         true => read.unwrap_or(block.target).from(tile_rows, 0),
         false => block.ahead,
@@ -147,10 +170,18 @@ fn first_sweep(isa: Isa, block: &Block, tile_rows: usize) -> Sweep {
 }
 
 unsafe fn go_across(block: &Block, tiles: Choice<'_>, sweep: &mut Sweep) {
-    let Block { weights, ref panels, .. } = *block;
+    let Block {
+        weights,
+        ref panels,
+        ..
+    } = *block;
     // The last panel may be narrower, and then has a tile of its own.
     let last = panels.end - 1;
-    let whole_end = if weights.columns_of(last).len() == weights.width { panels.end } else { last };
+    let whole_end = if weights.columns_of(last).len() == weights.width {
+        panels.end
+    } else {
+        last
+    };
     let columns = weights.columns_of(panels.start).start..weights.columns_of(last).end;
     sweep.panel_step = weights.kernel.bytes(weights.lines, weights.width).max(1);
 
@@ -165,13 +196,20 @@ unsafe fn go_across(block: &Block, tiles: Choice<'_>, sweep: &mut Sweep) {
     };
     for (height, count) in heights(block.rows, tiles.general.rows()) {
         let whole_tile = tiles.tile(height, weights.width, weights.width);
-        let last_tile = tiles.tile(height, weights.columns_of(last).len(), weights.width_of(last));
+        let last_tile = tiles.tile(
+            height,
+            weights.columns_of(last).len(),
+            weights.width_of(last),
+        );
         sweep.rows = height;
         for _ in 0..count {
             if !streams_weights {
                 sweep.fetch = after_rows(&block.left, sweep.row + height).cast();
             }
-            for (tile, run) in [(whole_tile, panels.start..whole_end), (last_tile, whole_end..panels.end)] {
+            for (tile, run) in [
+                (whole_tile, panels.start..whole_end),
+                (last_tile, whole_end..panels.end),
+            ] {
                 if run.is_empty() {
                     continue;
                 }
@@ -184,7 +222,12 @@ unsafe fn go_across(block: &Block, tiles: Choice<'_>, sweep: &mut Sweep) {
                 }
                 (tile.run)(sweep);
             }
-            block.finish.activate(sweep.isa, block.target.from(sweep.row, columns.start), height, columns.len());
+            block.finish.activate(
+                sweep.isa,
+                block.target.from(sweep.row, columns.start),
+                height,
+                columns.len(),
+            );
             sweep.row += height;
         }
     }
@@ -197,14 +240,25 @@ unsafe fn after_rows(left: &Left, rows: usize) -> *const f32 {
 
 unsafe fn go_down(block: &Block, tiles: Choice<'_>, sweep: &mut Sweep) {
     let Block { weights, rows, .. } = *block;
-    let widening = weights.kernel.widening.as_ref().filter(|_| !block.widened.is_null());
+    let widening = weights
+        .kernel
+        .widening
+        .as_ref()
+        .filter(|_| !block.widened.is_null());
     for panel in block.panels.clone() {
         let (columns, width) = (weights.columns_of(panel), weights.width_of(panel));
-        // The next panel is prefetched evenly over all tiles of this one, so that its first tile takes no misses.
+        // The next panel is prefetched evenly over all tiles of this one, so that its first tile
+        // takes no misses.
         if !block.next.is_null() && block.lines() > 0 {
-            sweep.fetch =
-                if panel + 1 < block.panels.end { weights.at(panel + 1, block.first_line) } else { block.next };
-            sweep.fetch_step = weights.kernel.bytes(1, width).div_ceil(rows.div_ceil(tiles.general.rows()));
+            sweep.fetch = if panel + 1 < block.panels.end {
+                weights.at(panel + 1, block.first_line)
+            } else {
+                block.next
+            };
+            sweep.fetch_step = weights
+                .kernel
+                .bytes(1, width)
+                .div_ceil(rows.div_ceil(tiles.general.rows()));
         }
         sweep.panel = weights.at(panel, block.first_line);
         sweep.row = 0;
@@ -225,6 +279,11 @@ unsafe fn go_down(block: &Block, tiles: Choice<'_>, sweep: &mut Sweep) {
             sweep.tiles = remaining;
             (tiles.tile(height, columns.len(), width).run)(sweep);
         }
-        block.finish.activate(sweep.isa, block.target.from(0, columns.start), rows, columns.len());
+        block.finish.activate(
+            sweep.isa,
+            block.target.from(0, columns.start),
+            rows,
+            columns.len(),
+        );
     }
 }

@@ -17,7 +17,8 @@ pub trait Encoding {
 
     /// Vector number `index` of a line.
     unsafe fn load<V: Vector>(line: *const u8, index: usize) -> V;
-    /// Stores the vectors from `index` on, of which only the first may be `within` the line. Returns the bits lost.
+    /// Stores the vectors from `index` on, of which only the first may be `within` the line.
+    /// Returns the bits lost.
     unsafe fn store<V: Vector>(pair: [V; 2], line: *mut u8, index: usize, within: usize) -> V;
 
     /// One weight of a line that was stored from vectors of these `lanes`.
@@ -25,8 +26,8 @@ pub trait Encoding {
 }
 
 pub struct F32;
-/// The first vector of a pair lies in the low halves of the lanes and the second in the high halves, so a shift and a
-/// mask widen them.
+/// The first vector of a pair lies in the low halves of the lanes and the second in the high
+/// halves, so a shift and a mask widen them.
 pub struct Bf16;
 pub struct F16;
 
@@ -58,19 +59,29 @@ impl Encoding for Bf16 {
     #[inline(always)]
     unsafe fn load<V: Vector>(line: *const u8, index: usize) -> V {
         let pair = V::load(line.add(index / 2 * V::BYTES).cast());
-        if index.is_multiple_of(2) { pair.shift_left::<16>() } else { pair.and(V::splat_bits(-1 << 16)) }
+        if index.is_multiple_of(2) {
+            pair.shift_left::<16>()
+        } else {
+            pair.and(V::splat_bits(-1 << 16))
+        }
     }
 
     #[inline(always)]
     unsafe fn store<V: Vector>([low, high]: [V; 2], line: *mut u8, index: usize, _: usize) -> V {
-        low.shift_right::<16>().or(high).store(line.add(index / 2 * V::BYTES).cast());
+        low.shift_right::<16>()
+            .or(high)
+            .store(line.add(index / 2 * V::BYTES).cast());
         low.or(high).shift_left::<16>()
     }
 
     unsafe fn weight(line: *const u8, column: usize, lanes: usize) -> f32 {
         let vector = column / lanes;
         let both = *line.cast::<u32>().add(vector / 2 * lanes + column % lanes);
-        f32::from_bits(if vector.is_multiple_of(2) { both << 16 } else { both & 0xffff_0000 })
+        f32::from_bits(if vector.is_multiple_of(2) {
+            both << 16
+        } else {
+            both & 0xffff_0000
+        })
     }
 }
 
@@ -88,7 +99,9 @@ impl Encoding for F16 {
         let second = first.add(V::LANES);
         low.store_f16(first);
         high.store_f16(second);
-        V::load_f16(first).xor(low).or(V::load_f16(second).xor(high))
+        V::load_f16(first)
+            .xor(low)
+            .or(V::load_f16(second).xor(high))
     }
 
     unsafe fn weight(line: *const u8, column: usize, _: usize) -> f32 {
@@ -96,10 +109,18 @@ impl Encoding for F16 {
     }
 }
 
-/// For [`FloatKernel::pack`](super::FloatKernel::pack). A panel of 16-bit weights must have an even number of vectors.
+/// For [`FloatKernel::pack`](super::FloatKernel::pack). A panel of 16-bit weights must have an even
+/// number of vectors.
 #[inline(always)]
 pub unsafe fn pack<V: Vector, E: Encoding>(packing: &Packing) -> bool {
-    let Packing { from, lines, columns, width, to, flushes } = *packing;
+    let Packing {
+        from,
+        lines,
+        columns,
+        width,
+        to,
+        flushes,
+    } = *packing;
     let smallest_kept = V::splat(if flushes { f32::MIN_POSITIVE } else { 0.0 });
     let vectors = width / V::LANES;
     let mut lost = V::zero();
@@ -111,13 +132,22 @@ pub unsafe fn pack<V: Vector, E: Encoding>(packing: &Packing) -> bool {
                 let weights = V::load_up_to(from.at(line, column), columns.saturating_sub(column));
                 pair[half] = weights.abs().less(smallest_kept).select(V::zero(), weights);
             }
-            lost = lost.or(E::store(pair, to.add(line * width * E::BYTES), index, vectors - index));
+            lost = lost.or(E::store(
+                pair,
+                to.add(line * width * E::BYTES),
+                index,
+                vectors - index,
+            ));
         }
     }
     lost.sum_bytes().sum_i32() == 0
 }
 
 /// For [`FloatKernel::weight`](super::FloatKernel::weight).
-pub unsafe fn weight<V: Vector, E: Encoding>(panel: *const u8, width: usize, (line, column): (usize, usize)) -> f32 {
+pub unsafe fn weight<V: Vector, E: Encoding>(
+    panel: *const u8,
+    width: usize,
+    (line, column): (usize, usize),
+) -> f32 {
     E::weight(panel.add(line * width * E::BYTES), column, V::LANES)
 }

@@ -1,4 +1,5 @@
-//! The interface between the drivers, which cut products into blocks, and the tiles of an instruction set.
+//! The interface between the drivers, which cut products into blocks, and the tiles of an
+//! instruction set.
 
 use super::Format;
 use super::tile::Sweep;
@@ -24,8 +25,9 @@ pub struct FloatKernels {
 
 /// Multiplies by weights in one format, on one instruction set.
 ///
-/// A panel has one *line* for each step of K, with a weight for each of its columns. A format stores `block_lines` of
-/// them together, so one that shares a scale between lines needs nothing else from the drivers.
+/// A panel has one *line* for each step of K, with a weight for each of its columns. A format
+/// stores `block_lines` of them together, so one that shares a scale between lines needs nothing
+/// else from the drivers.
 pub struct FloatKernel {
     /// The columns of the widest panel.
     pub columns: usize,
@@ -62,7 +64,8 @@ pub struct Packing {
     pub flushes: bool,
 }
 
-/// A function that sums a tile of this size in registers. It can be given fewer rows, and wastes the others.
+/// A function that sums a tile of this size in registers. It can be given fewer rows, and wastes
+/// the others.
 pub struct Tile<Job> {
     pub rows: usize,
     pub columns: usize,
@@ -88,30 +91,41 @@ impl<Job> Tiles<Job> {
     /// The greatest width.
     #[inline]
     pub fn columns(&self) -> usize {
-        self.0.iter().fold(0, |widest, tile| tile.columns.max(widest))
+        self.0
+            .iter()
+            .fold(0, |widest, tile| tile.columns.max(widest))
     }
 
     /// The tile of just this size.
     #[inline]
     pub fn exactly(&self, rows: usize, columns: usize) -> Option<&Tile<Job>> {
-        self.0.iter().find(|tile| tile.columns == columns && tile.rows == rows)
+        self.0
+            .iter()
+            .find(|tile| tile.columns == columns && tile.rows == rows)
     }
 
     /// The shortest tile of this width that has these rows.
     #[inline]
     pub fn covering(&self, rows: usize, columns: usize) -> &Tile<Job> {
-        let mut fitting = self.0.iter().filter(|tile| tile.columns == columns && tile.rows >= rows);
-        fitting.next().expect("every width comes in the greatest height")
+        let mut fitting = self
+            .0
+            .iter()
+            .filter(|tile| tile.columns == columns && tile.rows >= rows);
+        fitting
+            .next()
+            .expect("every width comes in the greatest height")
     }
 }
 
-/// The heights of the tiles that cover `rows`, with how many there are of each. They differ by at most one row, since
-/// a short tile is slow: 16 rows are 6 + 5 + 5.
+/// The heights of the tiles that cover `rows`, with how many there are of each. They differ by at
+/// most one row, since a short tile is slow: 16 rows are 6 + 5 + 5.
 #[inline]
 pub fn heights(rows: usize, tallest: usize) -> impl Iterator<Item = (usize, usize)> + Clone {
     let tiles = rows.div_ceil(tallest).max(1);
     let (height, taller) = (rows / tiles, rows % tiles);
-    [(height + 1, taller), (height, tiles - taller)].into_iter().filter(|&(height, count)| height * count > 0)
+    [(height + 1, taller), (height, tiles - taller)]
+        .into_iter()
+        .filter(|&(height, count)| height * count > 0)
 }
 
 impl FloatKernels {
@@ -128,13 +142,21 @@ impl FloatKernel {
     #[inline(always)]
     pub fn bytes(&self, lines: usize, width: usize) -> usize {
         // Dividing is slow, and this is asked for each panel.
-        let blocks = if self.block_lines == 1 { lines } else { lines.div_ceil(self.block_lines) };
+        let blocks = if self.block_lines == 1 {
+            lines
+        } else {
+            lines.div_ceil(self.block_lines)
+        };
         blocks * self.block_bytes * width
     }
 
-    /// The width that cuts `columns` into the fewest panels most evenly: 80 are 48 + 32, since 64 + 16 is slower.
+    /// The width that cuts `columns` into the fewest panels most evenly: 80 are 48 + 32, since 64 +
+    /// 16 is slower.
     pub fn panel_width(&self, columns: usize) -> usize {
         let panels = columns.div_ceil(self.columns).max(1);
-        columns.div_ceil(panels).max(1).next_multiple_of(self.column_step)
+        columns
+            .div_ceil(panels)
+            .max(1)
+            .next_multiple_of(self.column_step)
     }
 }

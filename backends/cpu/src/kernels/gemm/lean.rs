@@ -8,10 +8,23 @@ use crate::simd::{MOST_LANES, Vector, opaque, prefetch};
 
 /// Runs whole tiles whose finish has no residual, to the same bits as the general ones.
 #[inline(always)]
-pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE: u8>(sweep: &mut Sweep) {
+pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE: u8>(
+    sweep: &mut Sweep,
+) {
     static ZEROS: [f32; 2 * MOST_LANES] = [0.0; 2 * MOST_LANES];
-    let Sweep { left, row, column, panel_step, tiles, .. } = *sweep;
-    let (row_step, column_step) = if panel_step == 0 { (ROWS, 0) } else { (0, WIDE * V::LANES) };
+    let Sweep {
+        left,
+        row,
+        column,
+        panel_step,
+        tiles,
+        ..
+    } = *sweep;
+    let (row_step, column_step) = if panel_step == 0 {
+        (ROWS, 0)
+    } else {
+        (0, WIDE * V::LANES)
+    };
     let (mut start, start_step) = match sweep.start.is_null() {
         true => (ZEROS[..WIDE * V::LANES].as_ptr(), 0),
         false => (sweep.start.add(column), column_step),
@@ -44,7 +57,8 @@ pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE:
         // Sum.
         let mut line = panel.cast::<f32>();
         for tap in 0..left.taps {
-            let inputs: [*const f32; ROWS] = table.add(tap * left.stride).cast::<[_; ROWS]>().read();
+            let inputs: [*const f32; ROWS] =
+                table.add(tap * left.stride).cast::<[_; ROWS]>().read();
             macro_rules! multiply_line {
                 ($at:expr) => {{
                     let mut weights = [V::zero(); WIDE];
@@ -101,8 +115,16 @@ pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE:
             addend.start = addend.at(row_step, column_step);
         }
         if !sweep.finish.scale.is_null() {
-            let scaling = Finish { residual: Rows::NONE, clamp: None, ..sweep.finish };
-            scaling.apply(&mut sums, (0, column + tile * column_step), (ROWS, V::LANES));
+            let scaling = Finish {
+                residual: Rows::NONE,
+                clamp: None,
+                ..sweep.finish
+            };
+            scaling.apply(
+                &mut sums,
+                (0, column + tile * column_step),
+                (ROWS, V::LANES),
+            );
         }
         if let Some((low, high)) = clamp {
             update!(|i, j| sums[i][j].at_least(V::splat(low)));
@@ -126,7 +148,8 @@ pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE:
     sweep.row += tiles * row_step;
 }
 
-/// Where the first rows start. They are found anew for each tile, since there are no registers to keep them in.
+/// Where the first rows start. They are found anew for each tile, since there are no registers to
+/// keep them in.
 #[inline(always)]
 fn rows_of<const ROWS: usize>(matrix: Rows) -> [*mut f32; ROWS] {
     let stride = opaque(matrix.stride);

@@ -1,5 +1,6 @@
-//! Matrix products of floats. The right side is packed into [`Panels`] of columns. The left is read where it lies,
-//! through a pointer for each row, which is what lets a convolution be a product without a copy of its input.
+//! Matrix products of floats. The right side is packed into [`Panels`] of columns. The left is read
+//! where it lies, through a pointer for each row, which is what lets a convolution be a product
+//! without a copy of its input.
 //!
 //! The drivers here know no shape of a tile and no format of weights: they ask a [`FloatKernel`].
 

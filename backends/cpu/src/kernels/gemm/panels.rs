@@ -7,7 +7,8 @@ use crate::kernels::Rows;
 use crate::kernels::transpose::transpose;
 use crate::simd::Isa;
 
-/// A matrix of `lines` by `columns`, packed by `kernel`. All panels but the last have `width` columns.
+/// A matrix of `lines` by `columns`, packed by `kernel`. All panels but the last have `width`
+/// columns.
 #[derive(Clone, Copy)]
 pub struct Panels {
     pub kernel: &'static FloatKernel,
@@ -21,7 +22,13 @@ impl Panels {
     /// Panels of `f32`, as wide as suits the columns.
     pub fn of_floats(isa: Isa, start: *mut f32, lines: usize, columns: usize) -> Self {
         let kernel = isa.floats.f32;
-        Self { kernel, start: start.cast(), lines, columns, width: kernel.panel_width(columns) }
+        Self {
+            kernel,
+            start: start.cast(),
+            lines,
+            columns,
+            width: kernel.panel_width(columns),
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -29,7 +36,10 @@ impl Panels {
     }
 
     pub fn bytes(&self) -> usize {
-        self.kernel.bytes(self.lines, self.columns.next_multiple_of(self.kernel.column_step))
+        self.kernel.bytes(
+            self.lines,
+            self.columns.next_multiple_of(self.kernel.column_step),
+        )
     }
 
     #[inline(always)]
@@ -49,11 +59,19 @@ impl Panels {
     #[inline(always)]
     pub fn at(&self, panel: usize, line: usize) -> *mut u8 {
         let earlier_panels = panel * self.kernel.bytes(self.lines, self.width);
-        self.start.wrapping_add(earlier_panels + self.kernel.bytes(line, self.width_of(panel)))
+        self.start
+            .wrapping_add(earlier_panels + self.kernel.bytes(line, self.width_of(panel)))
     }
 
-    /// Packs these lines of a panel from rows that start at its first column. Says whether that lost nothing.
-    pub unsafe fn pack(&self, panel: usize, lines: Range<usize>, from: Rows, flushes: bool) -> bool {
+    /// Packs these lines of a panel from rows that start at its first column. Says whether that
+    /// lost nothing.
+    pub unsafe fn pack(
+        &self,
+        panel: usize,
+        lines: Range<usize>,
+        from: Rows,
+        flushes: bool,
+    ) -> bool {
         (self.kernel.pack)(&Packing {
             from,
             lines: lines.len(),
@@ -66,7 +84,10 @@ impl Panels {
 
     /// Packs a whole panel of `f32` from a matrix that has a row for each of its columns.
     pub unsafe fn pack_transposed(&self, isa: Isa, panel: usize, from: Rows) {
-        let to = Rows { start: self.at(panel, 0).cast::<f32>(), stride: self.width_of(panel) };
+        let to = Rows {
+            start: self.at(panel, 0).cast::<f32>(),
+            stride: self.width_of(panel),
+        };
         let columns = self.columns_of(panel).len();
         if columns < to.stride {
             to.start.write_bytes(0, self.lines * to.stride);

@@ -1,7 +1,8 @@
 //! Cuts a product with packed weights into pieces for the threads, and into blocks for the caches.
 //!
-//! Few weights stay in L2 while rows stream past them. Many weights stream, once, past a block of rows that stays
-//! there, and K is cut into slabs so that the part of a panel that is in use stays near too.
+//! Few weights stay in L2 while rows stream past them. Many weights stream, once, past a block of
+//! rows that stays there, and K is cut into slabs so that the part of a panel that is in use stays
+//! near too.
 
 use std::ops::Range;
 
@@ -33,8 +34,8 @@ impl RowSource for Rows {
     }
 }
 
-/// `rows` rows, each of `taps` runs of floats, times the weights. Each group of the weights takes the next part of
-/// each run, and gives the next columns of the result.
+/// `rows` rows, each of `taps` runs of floats, times the weights. Each group of the weights takes
+/// the next part of each run, and gives the next columns of the result.
 ///
 /// Nothing here depends on the threads, since the slabs decide the order of each sum.
 #[derive(Clone, Copy)]
@@ -47,7 +48,8 @@ pub struct Product<'a> {
     tile_rows: usize,
     streams_rows: bool,
     widens: bool,
-    /// K is cut into `tap_cuts * depth_cuts` slabs; one of the two is 1, or else `tap_cuts` is `taps`.
+    /// K is cut into `tap_cuts * depth_cuts` slabs; one of the two is 1, or else `tap_cuts` is
+    /// `taps`.
     tap_cuts: usize,
     depth_cuts: usize,
 }
@@ -74,36 +76,71 @@ impl<'a> Product<'a> {
         let (kernel, deepest) = (weights.kernel, weights.isa.floats.deepest);
         let tile_rows = kernel.tiles.rows();
         let depth = weights.lines / taps;
-        let widens = kernel.widening.as_ref().is_some_and(|widening| rows >= widening.fewest_rows);
+        let widens = kernel
+            .widening
+            .as_ref()
+            .is_some_and(|widening| rows >= widening.fewest_rows);
         let is_resident = weights.bytes() / weights.groups <= l2_bytes().min(1 << 20) * 5 / 16;
         let streams_rows = is_resident && rows > STREAMED_TILES * tile_rows && !widens;
         let (tap_cuts, depth_cuts) = if streams_rows || rows <= tile_rows {
             (1, 1)
         } else {
-            (taps.div_ceil((deepest / depth.max(1)).max(1)), depth.div_ceil(deepest).max(1))
+            (
+                taps.div_ceil((deepest / depth.max(1)).max(1)),
+                depth.div_ceil(deepest).max(1),
+            )
         };
-        Self { weights, rows, taps, depth, tile_rows, streams_rows, widens, tap_cuts, depth_cuts }
+        Self {
+            weights,
+            rows,
+            taps,
+            depth,
+            tile_rows,
+            streams_rows,
+            widens,
+            tap_cuts,
+            depth_cuts,
+        }
     }
 
-    /// As [`Self::new`], for a caller that comes back with more rows while the weights are still in L2.
+    /// As [`Self::new`], for a caller that comes back with more rows while the weights are still in
+    /// L2.
     pub fn resident(weights: &'a Weights, rows: usize, taps: usize) -> Self {
-        Self { streams_rows: true, widens: false, tap_cuts: 1, depth_cuts: 1, ..Self::new(weights, rows, taps) }
+        Self {
+            streams_rows: true,
+            widens: false,
+            tap_cuts: 1,
+            depth_cuts: 1,
+            ..Self::new(weights, rows, taps)
+        }
     }
 
-    /// Each thread that streams rows fetches all the weights, which pays only if it has enough rows. The slabs stay.
+    /// Each thread that streams rows fetches all the weights, which pays only if it has enough
+    /// rows. The slabs stay.
     fn shared_by(self, threads: usize) -> Self {
         let has_enough = self.rows >= threads * STREAMED_TILES * self.tile_rows;
-        Self { streams_rows: self.streams_rows && has_enough, ..self }
+        Self {
+            streams_rows: self.streams_rows && has_enough,
+            ..self
+        }
     }
 
     /// The bytes of scratch that each thread needs.
     pub fn lane_bytes(&self) -> usize {
-        let widened_lines = if self.widens { self.weights.lines.min(self.weights.isa.floats.deepest) } else { 0 };
+        let widened_lines = if self.widens {
+            self.weights.lines.min(self.weights.isa.floats.deepest)
+        } else {
+            0
+        };
         self.table_bytes() + widened_lines * self.weights.width * size_of::<f32>()
     }
 
     fn tallest(&self) -> usize {
-        if self.streams_rows { STREAMED_TILES } else { TALLEST }
+        if self.streams_rows {
+            STREAMED_TILES
+        } else {
+            TALLEST
+        }
     }
 
     fn table_bytes(&self) -> usize {
@@ -120,61 +157,128 @@ impl<'a> Product<'a> {
         if self.slabs() == 1 {
             return (0..self.taps, 0..self.depth);
         }
-        let part = share(self.depth.div_ceil(MOST_LANES), self.depth_cuts, slab % self.depth_cuts);
+        let part = share(
+            self.depth.div_ceil(MOST_LANES),
+            self.depth_cuts,
+            slab % self.depth_cuts,
+        );
         let taps = share(self.taps, self.tap_cuts, slab / self.depth_cuts);
-        (taps, part.start * MOST_LANES..self.depth.min(part.end * MOST_LANES))
+        (
+            taps,
+            part.start * MOST_LANES..self.depth.min(part.end * MOST_LANES),
+        )
     }
 
     /// The items of work in one block of rows: whole groups if rows stream, and otherwise panels.
     fn items(&self) -> usize {
-        self.weights.groups * if self.streams_rows { 1 } else { self.weights.panel_count() }
+        self.weights.groups
+            * if self.streams_rows {
+                1
+            } else {
+                self.weights.panel_count()
+            }
     }
 
     /// Whether the two can [run together](Self::run_all).
     pub fn is_like(&self, other: &Self) -> bool {
-        let shape = |x: &Self| (x.rows, x.taps, x.depth, x.streams_rows, x.tap_cuts, x.depth_cuts);
+        let shape = |x: &Self| {
+            (
+                x.rows,
+                x.taps,
+                x.depth,
+                x.streams_rows,
+                x.tap_cuts,
+                x.depth_cuts,
+            )
+        };
         shape(self) == shape(other)
     }
 
-    pub unsafe fn run(&self, call: &Call<'_>, source: &dyn RowSource, finish: &Finish, target: Rows) -> Result<()> {
-        Self::run_all(call, source, &[Projection { product: *self, finish: *finish, target }])
+    pub unsafe fn run(
+        &self,
+        call: &Call<'_>,
+        source: &dyn RowSource,
+        finish: &Finish,
+        target: Rows,
+    ) -> Result<()> {
+        Self::run_all(
+            call,
+            source,
+            &[Projection {
+                product: *self,
+                finish: *finish,
+                target,
+            }],
+        )
     }
 
     /// Runs products of the same rows as one. They must be [alike](Self::is_like).
-    pub unsafe fn run_all(call: &Call<'_>, source: &dyn RowSource, parts: &[Projection<'a>]) -> Result<()> {
-        let shared = |part: &Projection<'a>| Projection { product: part.product.shared_by(call.threads), ..*part };
+    pub unsafe fn run_all(
+        call: &Call<'_>,
+        source: &dyn RowSource,
+        parts: &[Projection<'a>],
+    ) -> Result<()> {
+        let shared = |part: &Projection<'a>| Projection {
+            product: part.product.shared_by(call.threads),
+            ..*part
+        };
         let parts: SmallVec<[Projection<'a>; 4]> = parts.iter().map(shared).collect();
         let first = &parts[0].product;
-        let Self { rows, tile_rows, .. } = *first;
+        let Self {
+            rows, tile_rows, ..
+        } = *first;
         let tiles = rows.div_ceil(tile_rows);
         let lines = first.weights.lines;
         let items_each: usize = parts.iter().map(|part| part.product.items()).sum();
-        let columns: usize = parts.iter().map(|part| part.product.weights.padded_columns()).sum();
+        let columns: usize = parts
+            .iter()
+            .map(|part| part.product.weights.padded_columns())
+            .sum();
         let work = (tiles.max(TILES_PER_FETCH) * tile_rows * lines.max(1)).saturating_mul(columns);
         let per_piece = call.isa.floats.piece;
 
         // Cut the rows into blocks: as few as the cache allows, unless that leaves threads idle.
         let fewest = tiles.div_ceil(first.tallest());
-        let threads = if work < per_piece / 12 { 1 } else { call.threads };
-        let blocks = row_blocks(tiles, fewest, items_each, usize::from(!first.streams_rows), threads);
+        let threads = if work < per_piece / 12 {
+            1
+        } else {
+            call.threads
+        };
+        let blocks = row_blocks(
+            tiles,
+            fewest,
+            items_each,
+            usize::from(!first.streams_rows),
+            threads,
+        );
         let items = blocks * items_each;
 
-        // Successive pieces share their rows, so K is taken in phases whose part of them stays in L2.
+        // Successive pieces share their rows, so K is taken in phases whose part of them stays in
+        // L2.
         let slabs = first.slabs();
         let slab_bytes = (rows.div_ceil(blocks) * lines.div_ceil(slabs) * size_of::<f32>()).max(1);
         let resident_slabs = (l2_bytes() * 5 / 8 / slab_bytes).max(1);
         let shares_rows = first.taps == 1 && items_each > threads && work / blocks > per_piece;
-        let phases = if shares_rows { slabs.div_ceil(resident_slabs) } else { 1 };
+        let phases = if shares_rows {
+            slabs.div_ceil(resident_slabs)
+        } else {
+            1
+        };
 
         let pieces = piece_count(items, work / phases, per_piece, call.threads);
         for phase in 0..phases {
             call.for_each(pieces, |piece, lane| {
-                let lane = &mut Lane { source, scratch: call.lane_scratch(lane), listed: (0..0, 0..0) };
+                let lane = &mut Lane {
+                    source,
+                    scratch: call.lane_scratch(lane),
+                    listed: (0..0, 0..0),
+                };
                 for (block, items) in by_owner(share(items, pieces, piece), items_each) {
                     let rows = share_tiles(rows, tile_rows, blocks, block);
                     let mut earlier = 0;
                     for part in &parts {
-                        let own = items.start.saturating_sub(earlier)..items.end.saturating_sub(earlier);
+                        let own =
+                            items.start.saturating_sub(earlier)..items.end.saturating_sub(earlier);
                         part.run_items(lane, &rows, own, &share(slabs, phases, phase));
                         earlier += part.product.items();
                     }
@@ -188,7 +292,11 @@ impl<'a> Product<'a> {
 impl Projection<'_> {
     /// Computes some rows of a [resident](Product::resident) product, on this thread.
     pub unsafe fn run_rows(&self, source: &dyn RowSource, rows: Range<usize>, scratch: *mut u8) {
-        let lane = &mut Lane { source, scratch, listed: (0..0, 0..0) };
+        let lane = &mut Lane {
+            source,
+            scratch,
+            listed: (0..0, 0..0),
+        };
         let tile_rows = self.product.tile_rows;
         let blocks = rows.len().div_ceil(STREAMED_TILES * tile_rows);
         for block in (0..blocks).map(|block| share_tiles(rows.len(), tile_rows, blocks, block)) {
@@ -198,13 +306,20 @@ impl Projection<'_> {
     }
 
     /// Runs those of the `items` that it has.
-    unsafe fn run_items(&self, lane: &mut Lane<'_>, rows: &Range<usize>, items: Range<usize>, slabs: &Range<usize>) {
+    unsafe fn run_items(
+        &self,
+        lane: &mut Lane<'_>,
+        rows: &Range<usize>,
+        items: Range<usize>,
+        slabs: &Range<usize>,
+    ) {
         let items = items.start..items.end.min(self.product.items());
         let panels = self.product.weights.panel_count();
         if self.product.streams_rows {
             items.for_each(|group| self.run_block(lane, rows, group, 0..panels, slabs));
         } else if !items.is_empty() {
-            by_owner(items, panels).for_each(|(group, panels)| self.run_block(lane, rows, group, panels, slabs));
+            by_owner(items, panels)
+                .for_each(|(group, panels)| self.run_block(lane, rows, group, panels, slabs));
         }
     }
 
@@ -219,13 +334,19 @@ impl Projection<'_> {
         let product = &self.product;
         let weights = product.weights.group(group);
         let table = lane.scratch.cast();
-        let widened =
-            if product.widens { lane.scratch.add(product.table_bytes()).cast() } else { std::ptr::null_mut() };
+        let widened = if product.widens {
+            lane.scratch.add(product.table_bytes()).cast()
+        } else {
+            std::ptr::null_mut()
+        };
         let target = self.target.from(rows.start, group * weights.columns);
         let mut finish = self.finish.from(rows.start, group * weights.columns);
         // Taking the residual first lets the result lie over it.
-        let first_addend =
-            if finish.scale.is_null() { std::mem::replace(&mut finish.residual, Rows::NONE) } else { Rows::NONE };
+        let first_addend = if finish.scale.is_null() {
+            std::mem::replace(&mut finish.residual, Rows::NONE)
+        } else {
+            Rows::NONE
+        };
         let first_line = |slab: usize| {
             let (taps, part) = product.slab(slab);
             taps.start * product.depth + part.start
@@ -238,7 +359,14 @@ impl Projection<'_> {
                 lane.listed = (rows.clone(), taps.clone());
             }
             let offset = group * product.depth + part.start;
-            let left = Left { table, stride: rows.len(), taps: taps.len(), offset, depth: part.len(), step: 1 };
+            let left = Left {
+                table,
+                stride: rows.len(),
+                taps: taps.len(),
+                offset,
+                depth: part.len(),
+                step: 1,
+            };
             let next = if product.streams_rows {
                 std::ptr::null_mut()
             } else if slab + 1 < slabs.end {
@@ -246,7 +374,10 @@ impl Projection<'_> {
             } else {
                 // After the last panel come the next block's, or the next weights in memory.
                 let is_last = panels.end == weights.count() && rows.end < product.rows;
-                weights.at(if is_last { 0 } else { panels.end }, first_line(slabs.start))
+                weights.at(
+                    if is_last { 0 } else { panels.end },
+                    first_line(slabs.start),
+                )
             };
             let block = Block {
                 left,
@@ -255,7 +386,11 @@ impl Projection<'_> {
                 panels: panels.clone(),
                 first_line: first_line(slab),
                 addend: if slab == 0 { first_addend } else { target },
-                finish: if slab + 1 == product.slabs() { finish } else { Finish::NONE },
+                finish: if slab + 1 == product.slabs() {
+                    finish
+                } else {
+                    Finish::NONE
+                },
                 target,
                 goes_across: product.streams_rows,
                 next,

@@ -1,4 +1,5 @@
-//! The innermost loop: a few rows by one panel, summed in registers. Each instruction set picks its own shapes of it.
+//! The innermost loop: a few rows by one panel, summed in registers. Each instruction set picks its
+//! own shapes of it.
 
 use super::Left;
 use super::format::Encoding;
@@ -9,7 +10,8 @@ use crate::simd::{CACHE_LINE, Isa, MOST_LANES, Vector, dispatch, opaque, prefetc
 /// The lines in one turn of the loop.
 const UNROLL: usize = 4;
 
-/// A run of tiles, down one panel or across several. Running it leaves `row`, `column` and `fetch` at its end.
+/// A run of tiles, down one panel or across several. Running it leaves `row`, `column` and `fetch`
+/// at its end.
 pub struct Sweep {
     pub isa: Isa,
     pub left: Left,
@@ -51,21 +53,39 @@ pub mod mode {
 
 /// Runs tiles of `ROWS` rows and `WIDE` vectors.
 ///
-/// A small tile has too few sums to hide the latency of a multiply-add, so it keeps `SETS` sets of them, which take
-/// turns. That changes the rounding, and threads decide which tile a row gets. So all tiles of one width that have
-/// three rows or more must agree in `SETS`; only products of fewer rows use the others.
+/// A small tile has too few sums to hide the latency of a multiply-add, so it keeps `SETS` sets of
+/// them, which take turns. That changes the rounding, and threads decide which tile a row gets. So
+/// all tiles of one width that have three rows or more must agree in `SETS`; only products of fewer
+/// rows use the others.
 #[inline(always)]
-pub unsafe fn sweep<V: Vector, E: Encoding, const ROWS: usize, const WIDE: usize, const SETS: usize, const MODE: u8>(
+pub unsafe fn sweep<
+    V: Vector,
+    E: Encoding,
+    const ROWS: usize,
+    const WIDE: usize,
+    const SETS: usize,
+    const MODE: u8,
+>(
     sweep: &mut Sweep,
 ) {
     for _ in 0..sweep.tiles {
         let sums = accumulate::<V, E, ROWS, WIDE, SETS, MODE>(sweep);
-        let fewest_columns = if V::HAS_MASKS { (WIDE - 1) * V::LANES + 1 } else { WIDE * V::LANES };
+        let fewest_columns = if V::HAS_MASKS {
+            (WIDE - 1) * V::LANES + 1
+        } else {
+            WIDE * V::LANES
+        };
         if sweep.rows == ROWS && sweep.columns >= fewest_columns {
             store(sweep, sums);
         } else {
             let spilled = sums;
-            store_edge(sweep, Rows { start: (&raw const spilled).cast_mut().cast(), stride: WIDE * V::LANES });
+            store_edge(
+                sweep,
+                Rows {
+                    start: (&raw const spilled).cast_mut().cast(),
+                    stride: WIDE * V::LANES,
+                },
+            );
         }
         if sweep.panel_step == 0 {
             sweep.row += sweep.rows;
@@ -87,7 +107,14 @@ unsafe fn accumulate<
 >(
     sweep: &mut Sweep,
 ) -> [[V; WIDE]; ROWS] {
-    let Left { table, stride, taps, offset, depth, step } = sweep.left;
+    let Left {
+        table,
+        stride,
+        taps,
+        offset,
+        depth,
+        step,
+    } = sweep.left;
     let line_bytes = WIDE * V::LANES * E::BYTES;
     let is_wide = V::LANES == MOST_LANES;
     let turn_bytes = UNROLL * sweep.fetch_step;
@@ -133,7 +160,8 @@ unsafe fn accumulate<
                 for $i in 0..ROWS {
                     let input: V = $input;
                     for j in 0..WIDE {
-                        sets[$set % SETS][$i][j] = input.mul_add(weights[j], sets[$set % SETS][$i][j]);
+                        sets[$set % SETS][$i][j] =
+                            input.mul_add(weights[j], sets[$set % SETS][$i][j]);
                     }
                 }
                 line = line.add(line_bytes);
@@ -149,7 +177,9 @@ unsafe fn accumulate<
                     multiply_line!($line_in_turn, |i| V::splat(*inputs[i].add(strided)));
                     strided = opaque(strided + step);
                 } else {
-                    multiply_line!($line_in_turn, |i| V::splat(*inputs[i].add(k + $line_in_turn)));
+                    multiply_line!($line_in_turn, |i| V::splat(
+                        *inputs[i].add(k + $line_in_turn)
+                    ));
                 }
             };
         }
@@ -198,7 +228,11 @@ unsafe fn accumulate<
 
 /// Prefetches the `wanted` bytes in a turn of the loop that itself reads `used`. Returns their end.
 #[inline(always)]
-fn fetch_turn<V: Vector, const ROWS: usize>(from: *const u8, wanted: usize, used: usize) -> *const u8 {
+fn fetch_turn<V: Vector, const ROWS: usize>(
+    from: *const u8,
+    wanted: usize,
+    used: usize,
+) -> *const u8 {
     let end = from.wrapping_add(wanted);
     if V::LANES == MOST_LANES {
         let mut line = from;
@@ -210,25 +244,51 @@ fn fetch_turn<V: Vector, const ROWS: usize>(from: *const u8, wanted: usize, used
             }
         }
     }
-    // A flat tile waits for memory, and asks for all that it will need. A tall one has time for two prefetches.
-    let count = if ROWS <= 2 { used.div_ceil(CACHE_LINE) } else { 2 };
+    // A flat tile waits for memory, and asks for all that it will need. A tall one has time for two
+    // prefetches.
+    let count = if ROWS <= 2 {
+        used.div_ceil(CACHE_LINE)
+    } else {
+        2
+    };
     (0..count).for_each(|index| prefetch(from.wrapping_add(index * (wanted / count))));
     end
 }
 
 /// Finishes a tile whose vectors are all whole, but for the last where the set has masks.
 #[inline(always)]
-unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(sweep: &Sweep, mut sums: [[V; WIDE]; ROWS]) {
-    let Sweep { row, column, addend, target, .. } = *sweep;
-    let last_lanes = if V::HAS_MASKS { sweep.columns - (WIDE - 1) * V::LANES } else { V::LANES };
-    let addend = Finish { residual: addend, ..Finish::NONE };
+unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(
+    sweep: &Sweep,
+    mut sums: [[V; WIDE]; ROWS],
+) {
+    let Sweep {
+        row,
+        column,
+        addend,
+        target,
+        ..
+    } = *sweep;
+    let last_lanes = if V::HAS_MASKS {
+        sweep.columns - (WIDE - 1) * V::LANES
+    } else {
+        V::LANES
+    };
+    let addend = Finish {
+        residual: addend,
+        ..Finish::NONE
+    };
     addend.apply(&mut sums, (row, column), (ROWS, last_lanes));
-    sweep.finish.apply(&mut sums, (row, column), (ROWS, last_lanes));
+    sweep
+        .finish
+        .apply(&mut sums, (row, column), (ROWS, last_lanes));
     for i in 0..ROWS {
         for j in 0..WIDE - 1 {
             sums[i][j].store(target.at(row + i, column + j * V::LANES));
         }
-        sums[i][WIDE - 1].store_up_to(target.at(row + i, column + (WIDE - 1) * V::LANES), last_lanes);
+        sums[i][WIDE - 1].store_up_to(
+            target.at(row + i, column + (WIDE - 1) * V::LANES),
+            last_lanes,
+        );
     }
 }
 
@@ -237,7 +297,10 @@ unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(sweep: &Sweep, 
 unsafe fn store_edge(sweep: &Sweep, sums: Rows) {
     #[inline(always)]
     unsafe fn by_vectors<V: Vector>(sweep: &Sweep, sums: Rows) {
-        let addend = Finish { residual: sweep.addend, ..Finish::NONE };
+        let addend = Finish {
+            residual: sweep.addend,
+            ..Finish::NONE
+        };
         for i in 0..sweep.rows {
             for j in (0..sweep.columns).step_by(V::LANES) {
                 let place = (sweep.row + i, sweep.column + j);

@@ -1,5 +1,6 @@
-//! Packs constants once, straight from their file: each thread reads a piece that fits its cache and writes it where
-//! it belongs. A matrix is kept in 16 bits if that loses nothing, which halves the time to stream it.
+//! Packs constants once, straight from their file: each thread reads a piece that fits its cache
+//! and writes it where it belongs. A matrix is kept in 16 bits if that loses nothing, which halves
+//! the time to stream it.
 
 use std::ops::Range;
 use std::sync::Mutex;
@@ -49,15 +50,38 @@ impl Weights {
     }
 
     pub fn group(&self, group: usize) -> Panels {
-        let Self { kernel, lines, columns, width, .. } = *self;
-        let first = Panels { kernel, start: self.block.start(), lines, columns, width };
-        if group == 0 { first } else { Panels { start: first.start.wrapping_add(group * first.bytes()), ..first } }
+        let Self {
+            kernel,
+            lines,
+            columns,
+            width,
+            ..
+        } = *self;
+        let first = Panels {
+            kernel,
+            start: self.block.start(),
+            lines,
+            columns,
+            width,
+        };
+        if group == 0 {
+            first
+        } else {
+            Panels {
+                start: first.start.wrapping_add(group * first.bytes()),
+                ..first
+            }
+        }
     }
 
     /// Writes one column of the first group to `to`.
     pub unsafe fn unpack_column(&self, column: usize, to: *mut f32) {
         let (panels, panel) = (self.group(0), column / self.width);
-        let (start, width, place) = (panels.at(panel, 0), panels.width_of(panel), column % self.width);
+        let (start, width, place) = (
+            panels.at(panel, 0),
+            panels.width_of(panel),
+            column % self.width,
+        );
         for line in 0..self.lines {
             *to.add(line) = (self.kernel.weight)(start, width, (line, place));
         }
@@ -70,7 +94,8 @@ pub struct Matrix {
     pub groups: usize,
     pub lines: usize,
     pub columns: usize,
-    /// `None` if it is stored line by line. Otherwise column by column, with this many taps for each channel.
+    /// `None` if it is stored line by line. Otherwise column by column, with this many taps for
+    /// each channel.
     pub transposed_taps: Option<usize>,
     /// Whether Winograd's algorithm may read it, which understands only the plainest layout.
     pub is_for_winograd: bool,
@@ -95,11 +120,20 @@ struct Buffers {
 
 impl<'a> Packer<'a> {
     pub fn new(isa: Isa, store: Store, parallel: &'a dyn Parallel) -> Self {
-        Self { store, isa, parallel, buffers: (0..parallel.threads()).map(|_| Mutex::default()).collect() }
+        Self {
+            store,
+            isa,
+            parallel,
+            buffers: (0..parallel.threads()).map(|_| Mutex::default()).collect(),
+        }
     }
 
     /// Runs fallible pieces on all threads, and gives the first error.
-    pub fn try_each(&self, pieces: usize, work: impl Fn(usize, usize) -> Result<()> + Sync) -> Result<()> {
+    pub fn try_each(
+        &self,
+        pieces: usize,
+        work: impl Fn(usize, usize) -> Result<()> + Sync,
+    ) -> Result<()> {
         if pieces == 1 {
             return work(0, 0);
         }
@@ -120,18 +154,28 @@ impl<'a> Packer<'a> {
         const PIECE_BYTES: usize = 256 << 10;
         let (length, store) = (constant.byte_length(), &mut self.store);
         let is_apart = is_table && length > PIECE_BYTES;
-        let block = if is_apart { store.allocate_apart(length)? } else { store.allocate(length)? };
+        let block = if is_apart {
+            store.allocate_apart(length)?
+        } else {
+            store.allocate(length)?
+        };
         if !self.store.only_counts() {
             self.try_each(block.len().div_ceil(PIECE_BYTES), |piece, _| {
-                let (start, end) = (piece * PIECE_BYTES, block.len().min((piece + 1) * PIECE_BYTES));
+                let (start, end) = (
+                    piece * PIECE_BYTES,
+                    block.len().min((piece + 1) * PIECE_BYTES),
+                );
                 // SAFETY: the block is new, and each piece has its own part of it.
-                let part = unsafe { std::slice::from_raw_parts_mut(block.start::<u8>().add(start), end - start) };
+                let part = unsafe {
+                    std::slice::from_raw_parts_mut(block.start::<u8>().add(start), end - start)
+                };
                 if is_apart {
                     prefault(part);
                 }
                 constant.read(start, part)?;
                 if constant.dtype() == DType::Bool {
-                    part.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+                    part.iter_mut()
+                        .for_each(|byte| *byte = u8::from(*byte != 0));
                 }
                 Ok(())
             })?;
@@ -140,19 +184,51 @@ impl<'a> Packer<'a> {
     }
 
     pub fn pack(&mut self, constant: &Constant, matrix: Matrix) -> Result<Weights> {
-        let Matrix { groups, lines, columns, .. } = matrix;
-        assert_eq!(groups * lines * columns, constant.shape().iter().product::<usize>());
+        let Matrix {
+            groups,
+            lines,
+            columns,
+            ..
+        } = matrix;
+        assert_eq!(
+            groups * lines * columns,
+            constant.shape().iter().product::<usize>()
+        );
         let (isa, floats) = (self.isa, self.isa.floats);
-        let narrow = if matrix.is_for_winograd { Vec::new() } else { self.promising_formats(constant)? };
+        let narrow = if matrix.is_for_winograd {
+            Vec::new()
+        } else {
+            self.promising_formats(constant)?
+        };
         let padded = |kernel: &FloatKernel| columns.next_multiple_of(kernel.column_step);
         // A 16-bit kernel has only wide panels, and few columns would leave them mostly empty.
         let is_dense = |kernel: &&FloatKernel| padded(kernel) * 7 <= padded(floats.f32).max(16) * 8;
-        let narrow = narrow.into_iter().map(|format| floats.of(format)).filter(is_dense);
+        let narrow = narrow
+            .into_iter()
+            .map(|format| floats.of(format))
+            .filter(is_dense);
         for kernel in narrow.chain([floats.f32]) {
-            let width = if matrix.is_for_winograd { floats.winograd.columns } else { kernel.panel_width(columns) };
-            let block = self.store.allocate(groups * kernel.bytes(lines, padded(kernel)))?;
-            let weights = Weights { block, isa, kernel, width, groups, lines, columns };
-            if self.store.only_counts() || weights.bytes() == 0 || self.fill(constant, matrix, &weights)? {
+            let width = if matrix.is_for_winograd {
+                floats.winograd.columns
+            } else {
+                kernel.panel_width(columns)
+            };
+            let block = self
+                .store
+                .allocate(groups * kernel.bytes(lines, padded(kernel)))?;
+            let weights = Weights {
+                block,
+                isa,
+                kernel,
+                width,
+                groups,
+                lines,
+                columns,
+            };
+            if self.store.only_counts()
+                || weights.bytes() == 0
+                || self.fill(constant, matrix, &weights)?
+            {
                 return Ok(weights);
             }
             self.store.give_back(weights.block);
@@ -163,18 +239,33 @@ impl<'a> Packer<'a> {
     /// The 16-bit formats that hold a sample from the middle.
     fn promising_formats(&self, constant: &Constant) -> Result<Vec<Format>> {
         let count: usize = constant.shape().iter().product();
-        self.with_floats(constant, count / 2, (count - count / 2).min(256), 0, |sample, _| {
-            let in_bf16 = sample.iter().all(|x| x.to_bits() & 0xffff == 0);
-            let in_f16 = sample.iter().all(|&x| half::f16::from_f32(x).to_f32() == x);
-            // A sample proves nothing, so an estimate, which reads no more, must not count on it.
-            let is_certain = |dtype: DType| constant.dtype() == dtype || !self.store.only_counts();
-            let candidates =
-                [(Format::Bf16, in_bf16 && is_certain(DType::BF16)), (Format::F16, in_f16 && is_certain(DType::F16))];
-            candidates.into_iter().filter(|(_, holds)| *holds).map(|(format, _)| format).collect()
-        })
+        self.with_floats(
+            constant,
+            count / 2,
+            (count - count / 2).min(256),
+            0,
+            |sample, _| {
+                let in_bf16 = sample.iter().all(|x| x.to_bits() & 0xffff == 0);
+                let in_f16 = sample.iter().all(|&x| half::f16::from_f32(x).to_f32() == x);
+                // A sample proves nothing, so an estimate, which reads no more, must not count on
+                // it.
+                let is_certain =
+                    |dtype: DType| constant.dtype() == dtype || !self.store.only_counts();
+                let candidates = [
+                    (Format::Bf16, in_bf16 && is_certain(DType::BF16)),
+                    (Format::F16, in_f16 && is_certain(DType::F16)),
+                ];
+                candidates
+                    .into_iter()
+                    .filter(|(_, holds)| *holds)
+                    .map(|(format, _)| format)
+                    .collect()
+            },
+        )
     }
 
-    /// Reads `count` elements from `first` on as `f32`, for `visit`, which also gets a spare buffer.
+    /// Reads `count` elements from `first` on as `f32`, for `visit`, which also gets a spare
+    /// buffer.
     fn with_floats<R>(
         &self,
         constant: &Constant,
@@ -183,28 +274,57 @@ impl<'a> Packer<'a> {
         lane: usize,
         visit: impl FnOnce(&mut [f32], &mut Vec<f32>) -> R,
     ) -> Result<R> {
-        let mut buffers = self.buffers[lane].lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        let Buffers { as_read: raw, widened, transposed } = &mut *buffers;
+        let mut buffers = self.buffers[lane]
+            .lock()
+            .unwrap_or_else(|poisoned| poisoned.into_inner());
+        let Buffers {
+            as_read: raw,
+            widened,
+            transposed,
+        } = &mut *buffers;
         let width = constant.dtype().bits() / 8;
         raw.resize(raw.len().max(count), 0.0);
-        constant.read(first * width, &mut bytemuck::cast_slice_mut(raw)[..count * width])?;
+        constant.read(
+            first * width,
+            &mut bytemuck::cast_slice_mut(raw)[..count * width],
+        )?;
         if constant.dtype() == DType::F32 {
             return Ok(visit(&mut raw[..count], transposed));
         }
         widened.resize(count, 0.0);
         // SAFETY: both buffers hold `count` elements.
-        unsafe { read_floats(constant.dtype(), raw.as_ptr().cast(), 1, widened.as_mut_ptr(), count) };
+        unsafe {
+            read_floats(
+                constant.dtype(),
+                raw.as_ptr().cast(),
+                1,
+                widened.as_mut_ptr(),
+                count,
+            )
+        };
         Ok(visit(widened, transposed))
     }
 
     /// Whether the format held every element.
     fn fill(&self, constant: &Constant, matrix: Matrix, weights: &Weights) -> Result<bool> {
-        let Matrix { groups, lines, columns, transposed_taps, .. } = matrix;
-        let (outer, inner) = if transposed_taps.is_some() { (columns, lines) } else { (lines, columns) };
+        let Matrix {
+            groups,
+            lines,
+            columns,
+            transposed_taps,
+            ..
+        } = matrix;
+        let (outer, inner) = if transposed_taps.is_some() {
+            (columns, lines)
+        } else {
+            (lines, columns)
+        };
         let each = if transposed_taps.is_some() {
             (PIECE / inner).max(1).next_multiple_of(weights.width)
         } else {
-            (PIECE / inner).max(8).next_multiple_of(weights.kernel.block_lines)
+            (PIECE / inner)
+                .max(8)
+                .next_multiple_of(weights.kernel.block_lines)
         };
         let (per_group, is_exact) = (outer.div_ceil(each), AtomicBool::new(true));
         self.try_each(groups * per_group, |piece, lane| {
@@ -213,17 +333,37 @@ impl<'a> Packer<'a> {
             if !is_exact.load(Ordering::Relaxed) {
                 return Ok(());
             }
-            self.with_floats(constant, (group * outer + first) * inner, count * inner, lane, |floats, spare| {
-                let (from, panels) = (Rows { start: floats.as_mut_ptr(), stride: inner }, weights.group(group));
-                // SAFETY: `floats` has `count` rows, the block has room for all panels, and no two pieces share a line.
-                let exact = unsafe {
-                    match transposed_taps {
-                        Some(taps) => pack_columns(self.isa, from, first..first + count, taps, &panels, spare),
-                        None => pack_lines(from, first..first + count, &panels),
-                    }
-                };
-                is_exact.fetch_and(exact, Ordering::Relaxed);
-            })
+            self.with_floats(
+                constant,
+                (group * outer + first) * inner,
+                count * inner,
+                lane,
+                |floats, spare| {
+                    let (from, panels) = (
+                        Rows {
+                            start: floats.as_mut_ptr(),
+                            stride: inner,
+                        },
+                        weights.group(group),
+                    );
+                    // SAFETY: `floats` has `count` rows, the block has room for all panels, and no
+                    // two pieces share a line.
+                    let exact = unsafe {
+                        match transposed_taps {
+                            Some(taps) => pack_columns(
+                                self.isa,
+                                from,
+                                first..first + count,
+                                taps,
+                                &panels,
+                                spare,
+                            ),
+                            None => pack_lines(from, first..first + count, &panels),
+                        }
+                    };
+                    is_exact.fetch_and(exact, Ordering::Relaxed);
+                },
+            )
         })?;
         Ok(is_exact.into_inner())
     }
@@ -231,12 +371,20 @@ impl<'a> Packer<'a> {
 
 /// Packs these lines of every panel from a row for each. Says whether that lost nothing.
 unsafe fn pack_lines(from: Rows, lines: Range<usize>, panels: &Panels) -> bool {
-    (0..panels.count()).all(|panel| panels.pack(panel, lines.clone(), from.from(0, panel * panels.width), true))
+    (0..panels.count()).all(|panel| {
+        panels.pack(
+            panel,
+            lines.clone(),
+            from.from(0, panel * panels.width),
+            true,
+        )
+    })
 }
 
 /// Packs the panels of these columns from a row for each. Says whether that lost nothing.
 ///
-/// A row is in the order `[channel, tap]`, as a convolution's filters are, and the lines in `[tap, channel]`.
+/// A row is in the order `[channel, tap]`, as a convolution's filters are, and the lines in
+/// `[tap, channel]`.
 unsafe fn pack_columns(
     isa: Isa,
     from: Rows,
@@ -246,18 +394,32 @@ unsafe fn pack_columns(
     spare: &mut Vec<f32>,
 ) -> bool {
     let channels = panels.lines / taps;
-    let at_once = TRANSPOSED_LINES.div_ceil(taps).next_multiple_of(panels.kernel.block_lines);
+    let at_once = TRANSPOSED_LINES
+        .div_ceil(taps)
+        .next_multiple_of(panels.kernel.block_lines);
     spare.resize(spare.len().max(at_once * taps * panels.width), 0.0);
-    let transposed = Rows { start: spare.as_mut_ptr(), stride: panels.width };
+    let transposed = Rows {
+        start: spare.as_mut_ptr(),
+        stride: panels.width,
+    };
 
     let mut is_exact = true;
     for panel in columns.start / panels.width..columns.end.div_ceil(panels.width) {
         let own = panels.columns_of(panel);
         for channel in (0..channels).step_by(at_once) {
             let count = at_once.min(channels - channel);
-            transpose(isa, from.from(own.start - columns.start, channel * taps), transposed, count * taps, own.len());
+            transpose(
+                isa,
+                from.from(own.start - columns.start, channel * taps),
+                transposed,
+                count * taps,
+                own.len(),
+            );
             for tap in 0..taps {
-                let of_tap = Rows { start: transposed.at(tap, 0), stride: taps * transposed.stride };
+                let of_tap = Rows {
+                    start: transposed.at(tap, 0),
+                    stride: taps * transposed.stride,
+                };
                 let first_line = tap * channels + channel;
                 is_exact &= panels.pack(panel, first_line..first_line + count, of_tap, true);
             }

@@ -1,4 +1,5 @@
-//! Splits weights so that their products can be added in 16 bits. See [`Layout::Budgeted`](super::Layout::Budgeted).
+//! Splits weights so that their products can be added in 16 bits. See
+//! [`Layout::Budgeted`](super::Layout::Budgeted).
 //!
 //! One such sum takes two adjacent weights of a column, from each of one or two steps.
 
@@ -38,10 +39,15 @@ pub fn loads(steps: &[Quads]) -> [[i16; 2 * PANEL]; 2] {
 /// Whether these steps leave anything over.
 #[inline]
 pub fn is_heavy(steps: &[Quads], narrows: bool) -> bool {
-    loads(steps).as_flattened().iter().fold(0, |most, &load| load.max(most)) > budget(narrows)
+    loads(steps)
+        .as_flattened()
+        .iter()
+        .fold(0, |most, &load| load.max(most))
+        > budget(narrows)
 }
 
-/// Keeps as much in these steps as one 16-bit sum across all of them allows, and moves the rest to `excess`.
+/// Keeps as much in these steps as one 16-bit sum across all of them allows, and moves the rest to
+/// `excess`.
 fn keep_within_budget(steps: &mut [Quads], budget: i16, excess: &mut [Quads; 2]) {
     *excess = [NO_QUADS; 2];
     let [positive, negative] = loads(steps);
@@ -61,11 +67,16 @@ fn keep_within_budget(steps: &mut [Quads], budget: i16, excess: &mut [Quads; 2])
     }
 }
 
-/// Takes out of a panel what sums over `joined` steps cannot hold. The leftovers always meet whole inputs.
+/// Takes out of a panel what sums over `joined` steps cannot hold. The leftovers always meet whole
+/// inputs.
 pub fn take_leftovers(panel: &mut [Quads], joined: usize, narrows: bool) -> Leftovers {
     let mut leftovers = Leftovers::default();
     let mut excess = [NO_QUADS; 2];
-    for (index, steps) in panel.chunks_exact_mut(joined).enumerate().filter(|(_, steps)| is_heavy(steps, narrows)) {
+    for (index, steps) in panel
+        .chunks_exact_mut(joined)
+        .enumerate()
+        .filter(|(_, steps)| is_heavy(steps, narrows))
+    {
         keep_within_budget(steps, budget(narrows), &mut excess);
         for (step, mut rest) in excess.into_iter().enumerate() {
             while rest != NO_QUADS {

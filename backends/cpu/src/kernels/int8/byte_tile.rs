@@ -1,4 +1,5 @@
-//! The innermost loop of a product of bytes as they are. Each instruction set picks its own shapes of it.
+//! The innermost loop of a product of bytes as they are. Each instruction set picks its own shapes
+//! of it.
 
 use super::weights::{PanelFacts, Quads};
 use super::{PANEL, QUAD, splat_quad};
@@ -26,13 +27,15 @@ pub struct ByteSweep {
     pub steps: usize,
     /// Of the inputs, as the tile reads them.
     pub zero_point: i32,
-    /// Where the rows are [narrowed](super::outliers): what was taken from each input, and the bytes from a row to its
-    /// whole form. Otherwise 0.
+    /// Where the rows are [narrowed](super::outliers): what was taken from each input, and the
+    /// bytes from a row to its whole form. Otherwise 0.
     pub base: i32,
     pub whole_offset: usize,
-    /// Gets the sums of the inputs, less their zero point, times the weights. It needs room for whole tiles.
+    /// Gets the sums of the inputs, less their zero point, times the weights. It needs room for
+    /// whole tiles.
     pub sums: Rows,
-    /// The weights that will be wanted next, and how many bytes of them to prefetch for each two steps of a panel.
+    /// The weights that will be wanted next, and how many bytes of them to prefetch for each two
+    /// steps of a panel.
     pub fetch: *const u8,
     pub fetch_step: usize,
 }
@@ -45,12 +48,17 @@ pub trait Dot {
     /// Whether the panels can have leftovers.
     const IS_BUDGETED: bool = false;
 
-    /// Adds to each `i32` lane the dot product of its four unsigned inputs and its four signed weights.
+    /// Adds to each `i32` lane the dot product of its four unsigned inputs and its four signed
+    /// weights.
     unsafe fn dot4(sums: Self::V, inputs: Self::V, weights: Self::V) -> Self::V;
 
     #[inline(always)]
     unsafe fn dot8(sums: Self::V, inputs: [Self::V; 2], weights: [Self::V; 2]) -> Self::V {
-        Self::dot4(Self::dot4(sums, inputs[0], weights[0]), inputs[1], weights[1])
+        Self::dot4(
+            Self::dot4(sums, inputs[0], weights[0]),
+            inputs[1],
+            weights[1],
+        )
     }
 }
 
@@ -58,7 +66,10 @@ impl ByteSweep {
     /// What the sums of a vector of columns start from.
     #[inline(always)]
     pub unsafe fn start<V: Vector>(&self, column: usize) -> V {
-        let column_sums = (*self.facts.add(column / PANEL)).column_sums.as_ptr().add(column % PANEL);
+        let column_sums = (*self.facts.add(column / PANEL))
+            .column_sums
+            .as_ptr()
+            .add(column % PANEL);
         V::load(column_sums.cast()).mul_i32(V::splat_bits(-self.zero_point))
     }
 
@@ -74,7 +85,10 @@ impl ByteSweep {
 
     /// Stores a tile, and moves on to the next.
     #[inline(always)]
-    pub unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(&mut self, sums: [[V; WIDE]; ROWS]) {
+    pub unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(
+        &mut self,
+        sums: [[V; WIDE]; ROWS],
+    ) {
         let to = self.sums;
         for i in 0..ROWS {
             for j in 0..WIDE {
@@ -97,10 +111,18 @@ pub unsafe fn sweep<D: Dot, const ROWS: usize, const WIDE: usize>(sweep: &mut By
     for j in 0..WIDE {
         start[j] = sweep.start(j * lanes);
         if D::IS_BUDGETED {
-            let main_sums = (*sweep.facts.add(j * lanes / PANEL)).main_sums.as_ptr().add(j * lanes % PANEL);
-            start[j] = start[j].add_i32(D::V::load(main_sums.cast()).mul_i32(D::V::splat_bits(sweep.base)));
+            let main_sums = (*sweep.facts.add(j * lanes / PANEL))
+                .main_sums
+                .as_ptr()
+                .add(j * lanes % PANEL);
+            start[j] = start[j]
+                .add_i32(D::V::load(main_sums.cast()).mul_i32(D::V::splat_bits(sweep.base)));
         }
-        columns[j] = sweep.weights.add(j * lanes / PANEL * steps).cast::<u8>().add(j * lanes % PANEL * QUAD);
+        columns[j] = sweep
+            .weights
+            .add(j * lanes / PANEL * steps)
+            .cast::<u8>()
+            .add(j * lanes % PANEL * QUAD);
     }
 
     for _ in 0..sweep.tiles {
@@ -112,8 +134,13 @@ pub unsafe fn sweep<D: Dot, const ROWS: usize, const WIDE: usize>(sweep: &mut By
             let mut weights = [[D::V::zero(); 2]; WIDE];
             if ROWS <= 2 {
                 for j in (0..WIDE).step_by(PANEL / lanes) {
-                    prefetch(columns[j].wrapping_add(at * PANEL + STREAM_AHEAD * size_of::<Quads>()));
-                    prefetch(columns[j].wrapping_add(at * PANEL + (STREAM_AHEAD + 1) * size_of::<Quads>()));
+                    prefetch(
+                        columns[j].wrapping_add(at * PANEL + STREAM_AHEAD * size_of::<Quads>()),
+                    );
+                    prefetch(
+                        columns[j]
+                            .wrapping_add(at * PANEL + (STREAM_AHEAD + 1) * size_of::<Quads>()),
+                    );
                 }
             } else {
                 for _ in 0..fetches(panels) {
@@ -123,7 +150,8 @@ pub unsafe fn sweep<D: Dot, const ROWS: usize, const WIDE: usize>(sweep: &mut By
             }
             for step in 0..2 {
                 for j in 0..WIDE {
-                    weights[j][step] = D::V::load(columns[j].add((at + step * QUAD) * PANEL).cast());
+                    weights[j][step] =
+                        D::V::load(columns[j].add((at + step * QUAD) * PANEL).cast());
                 }
                 for i in 0..if D::JOINS_STEPS { 0 } else { ROWS } {
                     let input = splat_quad(inputs[i].add(at + step * QUAD));
@@ -133,7 +161,10 @@ pub unsafe fn sweep<D: Dot, const ROWS: usize, const WIDE: usize>(sweep: &mut By
                 }
             }
             for i in 0..if D::JOINS_STEPS { ROWS } else { 0 } {
-                let input = [splat_quad(inputs[i].add(at)), splat_quad(inputs[i].add(at + QUAD))];
+                let input = [
+                    splat_quad(inputs[i].add(at)),
+                    splat_quad(inputs[i].add(at + QUAD)),
+                ];
                 for j in 0..WIDE {
                     sums[i][j] = D::dot8(sums[i][j], input, weights[j]);
                 }

@@ -1,4 +1,5 @@
-//! What becomes of an integer product's sums: scale and bias, a rounding, a residual, an activation, and bytes again.
+//! What becomes of an integer product's sums: scale and bias, a rounding, a residual, an
+//! activation, and bytes again.
 
 use std::ops::Range;
 
@@ -42,8 +43,16 @@ pub struct Ending {
 
 impl ByteEpilogue {
     pub fn bind(&self, operands: Operands<'_>, sums_are_floats: bool) -> Ending {
-        let finish = self.floats.map_or(Finish::NONE, |floats| floats.bind(operands));
-        Ending { parts: *self, finish, target: operands.last().rows(), sums_are_floats, stays: false }
+        let finish = self
+            .floats
+            .map_or(Finish::NONE, |floats| floats.bind(operands));
+        Ending {
+            parts: *self,
+            finish,
+            target: operands.last().rows(),
+            sums_are_floats,
+            stays: false,
+        }
     }
 }
 
@@ -56,11 +65,17 @@ pub struct OutputRows<'a> {
 
 impl<'a> OutputRows<'a> {
     pub fn consecutive(rows: Range<usize>) -> Self {
-        Self { consecutive: rows, listed: &[] }
+        Self {
+            consecutive: rows,
+            listed: &[],
+        }
     }
 
     pub fn listed(rows: &'a [usize]) -> Self {
-        Self { consecutive: 0..rows.len(), listed: rows }
+        Self {
+            consecutive: 0..rows.len(),
+            listed: rows,
+        }
     }
 
     fn len(&self) -> usize {
@@ -69,7 +84,10 @@ impl<'a> OutputRows<'a> {
 
     #[inline(always)]
     fn get(&self, index: usize) -> usize {
-        self.listed.get(index).copied().unwrap_or(self.consecutive.start + index)
+        self.listed
+            .get(index)
+            .copied()
+            .unwrap_or(self.consecutive.start + index)
     }
 }
 
@@ -85,10 +103,26 @@ impl Ending {
         } else if self.finish.activation.is_none() {
             self.pass(isa, sums, rows, columns);
         } else {
-            Self { stays: true, ..*self }.pass(isa, sums, rows, columns.clone());
+            Self {
+                stays: true,
+                ..*self
+            }
+            .pass(isa, sums, rows, columns.clone());
             self.finish.activate(isa, sums, rows.len(), columns.len());
-            let parts = ByteEpilogue { grids: Grids { rounding: None, ..self.parts.grids }, ..self.parts };
-            Self { parts, finish: Finish::NONE, sums_are_floats: true, ..*self }.pass(isa, sums, rows, columns);
+            let parts = ByteEpilogue {
+                grids: Grids {
+                    rounding: None,
+                    ..self.parts.grids
+                },
+                ..self.parts
+            };
+            Self {
+                parts,
+                finish: Finish::NONE,
+                sums_are_floats: true,
+                ..*self
+            }
+            .pass(isa, sums, rows, columns);
         }
     }
 
@@ -99,7 +133,12 @@ impl Ending {
 }
 
 #[inline(always)]
-unsafe fn end_strips<V: Vector>(ending: &Ending, sums: Rows, rows: &OutputRows<'_>, columns: Range<usize>) {
+unsafe fn end_strips<V: Vector>(
+    ending: &Ending,
+    sums: Rows,
+    rows: &OutputRows<'_>,
+    columns: Range<usize>,
+) {
     let mut column = columns.start;
     while column < columns.end {
         let (sums, remaining) = (sums.from(0, column - columns.start), columns.end - column);
@@ -123,23 +162,49 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
     column: usize,
     width: usize,
 ) -> usize {
-    let Ending { parts: ByteEpilogue { grids, .. }, finish, target, sums_are_floats, stays } = *ending;
+    let Ending {
+        parts: ByteEpilogue { grids, .. },
+        finish,
+        target,
+        sums_are_floats,
+        stays,
+    } = *ending;
     let has_scale = !finish.scale.is_null();
     let has_bias = !finish.bias.is_null();
-    let scale = if has_scale { load_floats(finish.scale.add(column), width) } else { [V::splat(1.0); WIDE] };
-    let bias = if has_bias { load_floats(finish.bias.add(column), width) } else { [V::splat(-0.0); WIDE] };
+    let scale = if has_scale {
+        load_floats(finish.scale.add(column), width)
+    } else {
+        [V::splat(1.0); WIDE]
+    };
+    let bias = if has_bias {
+        load_floats(finish.bias.add(column), width)
+    } else {
+        [V::splat(-0.0); WIDE]
+    };
     let [rounding, residual, output] =
         [grids.rounding, grids.residual, grids.output].map(|grid| grid.unwrap_or(Grid::UNSIGNED));
     let clamp = finish.clamp.unwrap_or(UNBOUNDED);
-    let (rounder, decoder, encoder) = (rounding.rounder::<V>(), residual.decoder::<V>(), output.encoder::<V>(clamp));
+    let (rounder, decoder, encoder) = (
+        rounding.rounder::<V>(),
+        residual.decoder::<V>(),
+        output.encoder::<V>(clamp),
+    );
 
-    let as_bytes = |matrix: Rows| Rows { start: matrix.start.cast::<u8>(), stride: matrix.stride };
+    let as_bytes = |matrix: Rows| Rows {
+        start: matrix.start.cast::<u8>(),
+        stride: matrix.stride,
+    };
     let lanes_of = |vector: usize| width.saturating_sub(vector * V::LANES);
     // As many rows again usually follow these, and their lines are asked for now.
     let count = rows.len();
     let prefetch_floats = |matrix: Rows, row: usize| {
         for line in 0..(WIDE * V::BYTES).div_ceil(CACHE_LINE) {
-            prefetch(matrix.at(row + count, column).cast::<u8>().wrapping_add(line * CACHE_LINE));
+            prefetch(
+                matrix
+                    .at(row + count, column)
+                    .cast::<u8>()
+                    .wrapping_add(line * CACHE_LINE),
+            );
         }
     };
 
@@ -176,7 +241,9 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
         }
         if grids.output.is_some() && !stays {
             prefetch(as_bytes(target).at(row + count, column));
-            encoder.bytes(x).store_bytes_up_to(as_bytes(target).at(row, column), width);
+            encoder
+                .bytes(x)
+                .store_bytes_up_to(as_bytes(target).at(row, column), width);
             continue;
         }
         if finish.clamp.is_some() {
@@ -185,7 +252,11 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
         if !stays {
             prefetch_floats(target, row);
         }
-        let to = if stays { sums.at(index, 0) } else { target.at(row, column) };
+        let to = if stays {
+            sums.at(index, 0)
+        } else {
+            target.at(row, column)
+        };
         for j in 0..WIDE {
             x[j].store_up_to(to.wrapping_add(j * V::LANES), lanes_of(j));
         }

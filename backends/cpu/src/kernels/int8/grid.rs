@@ -44,7 +44,11 @@ pub struct Encoder<V> {
 }
 
 impl Grid {
-    pub const UNSIGNED: Self = Self { scale: 1.0, zero_point: 0, flip: 0 };
+    pub const UNSIGNED: Self = Self {
+        scale: 1.0,
+        zero_point: 0,
+        flip: 0,
+    };
 
     /// The zero point as the bytes spell it.
     pub fn zero_byte(self) -> u8 {
@@ -54,13 +58,20 @@ impl Grid {
     #[inline(always)]
     pub unsafe fn decoder<V: Vector>(self) -> Decoder<V> {
         let bits = V::splat_bits((TWO_TO_23.to_bits() | u32::from(self.flip)) as i32);
-        Decoder { bits, offset: V::splat(TWO_TO_23 + f32::from(self.zero_point)) }
+        Decoder {
+            bits,
+            offset: V::splat(TWO_TO_23 + f32::from(self.zero_point)),
+        }
     }
 
     #[inline(always)]
     pub unsafe fn rounder<V: Vector>(self) -> Rounder<V> {
         let low = ROUNDER - f32::from(self.zero_point);
-        Rounder { inverse: V::splat(self.scale.recip()), low: V::splat(low), high: V::splat(low + 255.0) }
+        Rounder {
+            inverse: V::splat(self.scale.recip()),
+            low: V::splat(low),
+            high: V::splat(low + 255.0),
+        }
     }
 
     /// An encoder that first clamps to these reals.
@@ -92,7 +103,10 @@ impl<V: Vector> Rounder<V> {
     #[inline(always)]
     pub fn steps(self, real: V) -> V {
         let rounder = real.all(ROUNDER);
-        real.mul_add(self.inverse, rounder).at_least(self.low).at_most(self.high) - rounder
+        real.mul_add(self.inverse, rounder)
+            .at_least(self.low)
+            .at_most(self.high)
+            - rounder
     }
 }
 
@@ -104,7 +118,9 @@ impl<V: Vector> Encoder<V> {
         for j in 0..WIDE {
             steps[j] = (reals[j] * self.inverse).at_most(self.high);
         }
-        V::round_to_bytes(steps, self.zero_point).maximum_u8(self.low_bytes).xor(self.flip)
+        V::round_to_bytes(steps, self.zero_point)
+            .maximum_u8(self.low_bytes)
+            .xor(self.flip)
     }
 }
 
@@ -116,10 +132,16 @@ pub unsafe fn load_strip<V: Vector>(from: *const f32, remaining: usize) -> [V; 4
 
 /// As [`load_strip`], for any number of vectors.
 #[inline(always)]
-pub unsafe fn load_floats<V: Vector, const WIDE: usize>(from: *const f32, remaining: usize) -> [V; WIDE] {
+pub unsafe fn load_floats<V: Vector, const WIDE: usize>(
+    from: *const f32,
+    remaining: usize,
+) -> [V; WIDE] {
     let mut floats = [V::zero(); WIDE];
     for j in 0..WIDE {
-        floats[j] = V::load_up_to(from.wrapping_add(j * V::LANES), remaining.saturating_sub(j * V::LANES));
+        floats[j] = V::load_up_to(
+            from.wrapping_add(j * V::LANES),
+            remaining.saturating_sub(j * V::LANES),
+        );
     }
     floats
 }

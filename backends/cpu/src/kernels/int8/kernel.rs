@@ -31,12 +31,14 @@ pub enum Method {
 #[allow(dead_code)]
 pub enum Layout {
     Plain,
-    /// The products of this many `steps` are added in 16 bits, where they could saturate. So the weights are split into
-    /// a main part that no input can overflow, and a list of leftovers. Steps that leave any take `heavy_cost` more.
+    /// The products of this many `steps` are added in 16 bits, where they could saturate. So the
+    /// weights are split into a main part that no input can overflow, and a list of leftovers.
+    /// Steps that leave any take `heavy_cost` more.
     Budgeted {
         steps: usize,
         heavy_cost: usize,
-        /// Whether the main part meets only [narrowed](super::outliers) inputs, and so can hold twice as much.
+        /// Whether the main part meets only [narrowed](super::outliers) inputs, and so can hold
+        /// twice as much.
         narrows: bool,
     },
     /// Each two steps are zipped, so that a column's eight weights lie together.

@@ -1,8 +1,9 @@
 //! Exact 8-bit products and convolutions.
 //!
-//! A product brings a block of its rows together, sums tiles of it in `i32` with a [`ByteKernel`], and hands the sums,
-//! still in the first cache, to an [`Ending`] that makes floats or bytes of them. Weights are made signed, and inputs
-//! what the kernel takes, by flipping their top bit where need be.
+//! A product brings a block of its rows together, sums tiles of it in `i32` with a [`ByteKernel`],
+//! and hands the sums, still in the first cache, to an [`Ending`] that makes floats or bytes of
+//! them. Weights are made signed, and inputs what the kernel takes, by flipping their top bit where
+//! need be.
 
 mod budget;
 pub mod byte_tile;

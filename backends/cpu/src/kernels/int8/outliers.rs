@@ -1,8 +1,9 @@
 //! Narrows inputs to seven bits, which doubles what the weights of a 16-bit sum may add up to.
 //!
-//! A quantizer's range is set by rare extremes, so about 99 inputs in 100 lie in the half of it that is nearest the zero
-//! point. The tiles get each input clamped to that half. What the clamping took from the few *outliers* is multiplied
-//! afterwards, so the result is exact for any input, and only the time depends on it.
+//! A quantizer's range is set by rare extremes, so about 99 inputs in 100 lie in the half of it
+//! that is nearest the zero point. The tiles get each input clamped to that half. What the clamping
+//! took from the few *outliers* is multiplied afterwards, so the result is exact for any input, and
+//! only the time depends on it.
 
 use super::weights::Quads;
 use super::word_tile::{split_signed, split_unsigned};
@@ -40,13 +41,21 @@ pub struct Narrowed {
 
 /// The least input of the half of the range around the zero point.
 pub fn base_for(zero_point: u8) -> u8 {
-    zero_point.saturating_sub(64).min(u8::MAX - GREATEST_NARROWED)
+    zero_point
+        .saturating_sub(64)
+        .min(u8::MAX - GREATEST_NARROWED)
 }
 
-/// Fills the narrow rows, lists the outliers row by row, and returns their number. Each whole row must be followed by
-/// zero points to the end of its last vector, and `outliers` must have room for every step of every row.
+/// Fills the narrow rows, lists the outliers row by row, and returns their number. Each whole row
+/// must be followed by zero points to the end of its last vector, and `outliers` must have room for
+/// every step of every row.
 #[inline(always)]
-pub unsafe fn narrow<V: WordVector>(block: &Narrowed, rows: usize, lines: usize, outliers: *mut Outlier) -> usize {
+pub unsafe fn narrow<V: WordVector>(
+    block: &Narrowed,
+    rows: usize,
+    lines: usize,
+    outliers: *mut Outlier,
+) -> usize {
     let base = V::splat_byte(block.base);
     let ones = V::splat_byte(u8::MAX);
     let inverted_top = V::splat_byte(!(block.base + GREATEST_NARROWED));
@@ -55,13 +64,21 @@ pub unsafe fn narrow<V: WordVector>(block: &Narrowed, rows: usize, lines: usize,
         for line in (0..lines).step_by(V::BYTES) {
             let inputs = V::load(block.whole.at(row, line).cast());
             // The lesser of two bytes is the inverse of the greater of their inverses.
-            let clamped = inputs.maximum_u8(base).xor(ones).maximum_u8(inverted_top).xor(ones);
-            clamped.sub_i32(base).store(block.narrow.at(row, line).cast());
+            let clamped = inputs
+                .maximum_u8(base)
+                .xor(ones)
+                .maximum_u8(inverted_top)
+                .xor(ones);
+            clamped
+                .sub_i32(base)
+                .store(block.narrow.at(row, line).cast());
 
             let mut changed = clamped.lanes_unlike(inputs);
             while changed != 0 {
                 let step = line / QUAD + changed.trailing_zeros() as usize;
-                outliers.add(count).write(Outlier((row * MOST_STEPS + step) as u32));
+                outliers
+                    .add(count)
+                    .write(Outlier((row * MOST_STEPS + step) as u32));
                 count += 1;
                 changed &= changed - 1;
             }
@@ -70,8 +87,8 @@ pub unsafe fn narrow<V: WordVector>(block: &Narrowed, rows: usize, lines: usize,
     count
 }
 
-/// Adds the products of what the outliers lost. `weights` has a row for each of `panels`, and `sums` one for each row
-/// of the block.
+/// Adds the products of what the outliers lost. `weights` has a row for each of `panels`, and
+/// `sums` one for each row of the block.
 #[inline(always)]
 pub unsafe fn add_remainders<V: WordVector>(
     block: &Narrowed,
@@ -84,13 +101,19 @@ pub unsafe fn add_remainders<V: WordVector>(
     for outlier in outliers {
         let (row, step) = (outlier.row(), outlier.step());
         let whole = split_unsigned(splat_quad::<V>(block.whole.at(row, step * QUAD)), base);
-        let narrow = split_unsigned(splat_quad::<V>(block.narrow.at(row, step * QUAD)), V::zero());
+        let narrow = split_unsigned(
+            splat_quad::<V>(block.narrow.at(row, step * QUAD)),
+            V::zero(),
+        );
         let remainders = [whole[0].sub_i16(narrow[0]), whole[1].sub_i16(narrow[1])];
         for panel in 0..panels {
             for column in (0..PANEL).step_by(V::LANES) {
-                let [even, odd] = split_signed(V::load(weights.at(panel, step).cast::<f32>().add(column)));
+                let [even, odd] =
+                    split_signed(V::load(weights.at(panel, step).cast::<f32>().add(column)));
                 let sum = sums.at(row, panel * PANEL + column);
-                V::load(sum).add_i32(remainders[0].dot2(even).add_i32(remainders[1].dot2(odd))).store(sum);
+                V::load(sum)
+                    .add_i32(remainders[0].dot2(even).add_i32(remainders[1].dot2(odd)))
+                    .store(sum);
             }
         }
     }

@@ -32,8 +32,8 @@ const ENDING_COST: usize = 32;
 /// Reading a weight from memory takes as long as multiplying it with this many rows.
 const ROWS_PER_FETCH: usize = 8;
 
-/// `(image [batch, depth, height, width, channels], zero point [], epilogue..., output [pixels, filters])`. Channels and
-/// filters are contiguous, and the zero point has the image's type.
+/// `(image [batch, depth, height, width, channels], zero point [], epilogue..., output [pixels,
+/// filters])`. Channels and filters are contiguous, and the zero point has the image's type.
 pub struct ByteProduct {
     pub stencil: Stencil,
     /// What makes the image's bytes unsigned.
@@ -77,7 +77,8 @@ impl Blocking {
         let tile_rows = kernel.tile_rows();
         let tiles = rows.div_ceil(tile_rows).max(1);
         let panels = weights.groups * weights.panel_count();
-        let work = (panels * PANEL).saturating_mul(rows.max(ROWS_PER_FETCH) * (weights.lines + ENDING_COST));
+        let work = (panels * PANEL)
+            .saturating_mul(rows.max(ROWS_PER_FETCH) * (weights.lines + ENDING_COST));
         let threads = if work < kernel.piece / 12 { 1 } else { threads };
 
         let strip_panels = if kernel.widens() { WORD_STRIP } else { STRIP } / PANEL;
@@ -85,10 +86,25 @@ impl Blocking {
         let items_each = weights.groups * strips;
         let resident_rows = (l2_bytes() / 2 / row_bytes).clamp(SHORTEST, TALLEST);
         let fewest = tiles.div_ceil(resident_rows / tile_rows);
-        let blocks = row_blocks(tiles, fewest, items_each, ROWS_PER_FETCH.div_ceil(tile_rows), threads);
+        let blocks = row_blocks(
+            tiles,
+            fewest,
+            items_each,
+            ROWS_PER_FETCH.div_ceil(tile_rows),
+            threads,
+        );
         let tallest = (tiles.div_ceil(blocks) * tile_rows).min(rows);
         let pieces = piece_count(blocks * items_each, work, kernel.piece, threads);
-        Self { rows, blocks, tallest, strip_panels, strips, pieces, row_bytes, second_half }
+        Self {
+            rows,
+            blocks,
+            tallest,
+            strip_panels,
+            strips,
+            pieces,
+            row_bytes,
+            second_half,
+        }
     }
 }
 
@@ -99,7 +115,9 @@ impl ByteProduct {
     }
 
     fn winograd<'a>(&'a self, geometry: &'a Geometry<u8>, threads: usize) -> Option<Winograd<'a>> {
-        self.suits_winograd.then(|| Winograd::if_faster(geometry, &self.weights, threads)).flatten()
+        self.suits_winograd
+            .then(|| Winograd::if_faster(geometry, &self.weights, threads))
+            .flatten()
     }
 }
 
@@ -113,12 +131,27 @@ impl Kernel for ByteProduct {
         let Ok(geometry) = Geometry::new(&self.stencil, operands.get(0), std::ptr::null()) else {
             return Scratch::default();
         };
-        let own = self.winograd(&geometry, threads).map(|winograd| winograd.scratch()).unwrap_or_else(|| {
-            let Blocking { tallest, row_bytes, .. } = Blocking::new(&self.weights, geometry.pixels(), threads);
-            let outliers = if self.weights.kernel.narrows() { self.weights.steps() * size_of::<Outlier>() } else { 0 };
-            Scratch { shared: 0, per_lane: size_of::<Workspace>() + tallest * (row_bytes + outliers) }
-        });
-        Scratch { shared: padding_bytes(operands) + own.shared, ..own }
+        let own = self
+            .winograd(&geometry, threads)
+            .map(|winograd| winograd.scratch())
+            .unwrap_or_else(|| {
+                let Blocking {
+                    tallest, row_bytes, ..
+                } = Blocking::new(&self.weights, geometry.pixels(), threads);
+                let outliers = if self.weights.kernel.narrows() {
+                    self.weights.steps() * size_of::<Outlier>()
+                } else {
+                    0
+                };
+                Scratch {
+                    shared: 0,
+                    per_lane: size_of::<Workspace>() + tallest * (row_bytes + outliers),
+                }
+            });
+        Scratch {
+            shared: padding_bytes(operands) + own.shared,
+            ..own
+        }
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
@@ -133,18 +166,40 @@ impl Kernel for ByteProduct {
         let (geometry, grid) = &Geometry::of_bytes(&self.stencil, call, self.flip)?;
         let (weights, ending) = (&*self.weights, &self.epilogue.bind(call.operands, false));
         if let Some(winograd) = self.winograd(geometry, call.threads) {
-            return winograd.run(call, call.shared_scratch::<u8>().add(padding_bytes(call.operands)), *grid, ending);
+            return winograd.run(
+                call,
+                call.shared_scratch::<u8>()
+                    .add(padding_bytes(call.operands)),
+                *grid,
+                ending,
+            );
         }
 
         let image = call.operand(0);
         let image_end = image.start::<u8>().wrapping_add(image.span());
         let blocking = Blocking::new(weights, geometry.pixels(), call.threads);
-        let Blocking { blocks, strips, pieces, .. } = blocking;
-        let job = Job { isa: call.isa, geometry, image_end, grid: *grid, weights, ending, blocking };
+        let Blocking {
+            blocks,
+            strips,
+            pieces,
+            ..
+        } = blocking;
+        let job = Job {
+            isa: call.isa,
+            geometry,
+            image_end,
+            grid: *grid,
+            weights,
+            ending,
+            blocking,
+        };
         let lanes = if pieces == 1 { 1 } else { call.threads };
         (0..lanes).for_each(|lane| (*call.lane_scratch::<Workspace>(lane)).staged = usize::MAX);
         call.for_each(pieces, |piece, lane| {
-            for (owner, own_strips) in by_owner(share(blocks * weights.groups * strips, pieces, piece), strips) {
+            for (owner, own_strips) in by_owner(
+                share(blocks * weights.groups * strips, pieces, piece),
+                strips,
+            ) {
                 job.run(owner, own_strips, call.lane_scratch(lane));
             }
         })
@@ -166,28 +221,43 @@ impl Job<'_> {
     unsafe fn run(&self, owner: usize, strips: Range<usize>, space: *mut Workspace) {
         let (weights, blocking) = (self.weights, &self.blocking);
         let (block, group) = (owner / weights.groups, owner % weights.groups);
-        let rows = share_tiles(blocking.rows, weights.kernel.tile_rows(), blocking.blocks, block);
+        let rows = share_tiles(
+            blocking.rows,
+            weights.kernel.tile_rows(),
+            blocking.blocks,
+            block,
+        );
         if (*space).staged != owner {
             self.stage(rows.clone(), group, space);
             (*space).staged = owner;
         }
         let group_start = group * weights.panel_count();
         for first in strips.map(|strip| strip * blocking.strip_panels) {
-            let panels = group_start + first..group_start + weights.panel_count().min(first + blocking.strip_panels);
+            let panels = group_start + first
+                ..group_start + weights.panel_count().min(first + blocking.strip_panels);
             match &weights.kernel.method {
-                Method::Bytes { tiles, flip, .. } => self.multiply_bytes(tiles, *flip, panels, rows.clone(), space),
+                Method::Bytes { tiles, flip, .. } => {
+                    self.multiply_bytes(tiles, *flip, panels, rows.clone(), space)
+                }
                 Method::Words { tiles } => self.multiply_words(tiles, panels, rows.clone(), space),
             }
         }
     }
 
     fn staged_rows(&self, space: *mut Workspace) -> Rows<u8> {
-        Rows { start: space.wrapping_add(1).cast(), stride: self.blocking.row_bytes }
+        Rows {
+            start: space.wrapping_add(1).cast(),
+            stride: self.blocking.row_bytes,
+        }
     }
 
     fn narrowed(&self, space: *mut Workspace) -> Narrowed {
         let narrow = self.staged_rows(space);
-        Narrowed { whole: narrow.from(0, self.blocking.second_half), narrow, base: base_for(self.grid.zero_point) }
+        Narrowed {
+            whole: narrow.from(0, self.blocking.second_half),
+            narrow,
+            base: base_for(self.grid.zero_point),
+        }
     }
 
     fn outliers(&self, space: *mut Workspace) -> *mut Outlier {
@@ -196,33 +266,73 @@ impl Job<'_> {
 
     /// Makes some rows ready for the kernel, and lists them in the workspace's table.
     unsafe fn stage(&self, pixels: Range<usize>, group: usize, space: *mut Workspace) {
-        let Job { isa, geometry, image_end, grid, weights, .. } = *self;
+        let Job {
+            isa,
+            geometry,
+            image_end,
+            grid,
+            weights,
+            ..
+        } = *self;
         let (depth, count) = (geometry.channels / weights.groups, pixels.len());
         let table = (&raw mut (*space).table).cast::<*const u8>();
-        let kernel_flip = if let Method::Bytes { flip, .. } = weights.kernel.method { flip } else { 0 };
+        let kernel_flip = if let Method::Bytes { flip, .. } = weights.kernel.method {
+            flip
+        } else {
+            0
+        };
 
-        let is_plain = self.blocking.second_half == 0 && grid.flip == kernel_flip && !weights.has_zero_points;
+        let is_plain =
+            self.blocking.second_half == 0 && grid.flip == kernel_flip && !weights.has_zero_points;
         if is_plain && geometry.taps() == 1 && depth.is_multiple_of(2 * QUAD) {
             geometry.list_taps(pixels, 0..1, table);
-            return (0..count).for_each(|row| *table.add(row) = (*table.add(row)).add(group * depth));
+            return (0..count)
+                .for_each(|row| *table.add(row) = (*table.add(row)).add(group * depth));
         }
 
         let (staged, second_half) = (self.staged_rows(space), self.blocking.second_half);
         let (bytes, size) = (staged.from(0, second_half), (count, weights.lines));
-        let windows = &Windows { geometry, image_end, pixels, channels: group * depth..(group + 1) * depth };
+        let windows = &Windows {
+            geometry,
+            image_end,
+            pixels,
+            channels: group * depth..(group + 1) * depth,
+        };
         if depth > 0 {
-            dispatch!(isa, gather(windows, grid.flip ^ kernel_flip, grid.zero_point ^ kernel_flip, bytes, table));
+            dispatch!(
+                isa,
+                gather(
+                    windows,
+                    grid.flip ^ kernel_flip,
+                    grid.zero_point ^ kernel_flip,
+                    bytes,
+                    table
+                )
+            );
         }
         (0..count).for_each(|row| *table.add(row) = staged.at(row, 0));
         if weights.has_zero_points {
-            dispatch!(isa, total(bytes, size, kernel_flip, grid.zero_point, (&raw mut (*space).totals).cast()));
+            dispatch!(
+                isa,
+                total(
+                    bytes,
+                    size,
+                    kernel_flip,
+                    grid.zero_point,
+                    (&raw mut (*space).totals).cast()
+                )
+            );
         }
         if weights.kernel.widens() {
             let terms = (&raw mut (*space).row_terms).cast();
-            dispatch_native!(isa, split(staged, size, second_half, grid.zero_point, terms));
+            dispatch_native!(
+                isa,
+                split(staged, size, second_half, grid.zero_point, terms)
+            );
         } else if weights.kernel.narrows() {
             let (block, outliers) = (&self.narrowed(space), self.outliers(space));
-            (*space).outlier_count = dispatch_native!(isa, narrow(block, count, weights.lines, outliers));
+            (*space).outlier_count =
+                dispatch_native!(isa, narrow(block, count, weights.lines, outliers));
         }
     }
 
@@ -235,9 +345,13 @@ impl Job<'_> {
         space: *mut Workspace,
     ) {
         let weights = self.weights;
-        let sums = Rows { start: (&raw mut (*space).sums).cast(), stride: STRIP };
+        let sums = Rows {
+            start: (&raw mut (*space).sums).cast(),
+            stride: STRIP,
+        };
         let table = (&raw const (*space).table).cast::<*const u8>();
-        // The next strip is fetched evenly over all tiles of this one. After the last comes the next block's first.
+        // The next strip is fetched evenly over all tiles of this one. After the last comes the
+        // next block's first.
         let comes_back = panels.end == weights.panels.len() && rows.end < self.blocking.rows;
         let mut sweep = ByteSweep {
             table,
@@ -247,10 +361,16 @@ impl Job<'_> {
             facts: std::ptr::null(),
             steps: weights.steps(),
             zero_point: i32::from(self.grid.zero_point) - i32::from(flip),
-            base: if weights.kernel.narrows() { base_for(self.grid.zero_point).into() } else { 0 },
+            base: if weights.kernel.narrows() {
+                base_for(self.grid.zero_point).into()
+            } else {
+                0
+            },
             whole_offset: self.blocking.second_half,
             sums,
-            fetch: weights.panel(if comes_back { 0 } else { panels.end }).cast(),
+            fetch: weights
+                .panel(if comes_back { 0 } else { panels.end })
+                .cast(),
             fetch_step: (2 * size_of::<Quads>()).div_ceil(rows.len().div_ceil(tiles.rows())),
         };
         let tile_panels = tiles.columns() / PANEL;
@@ -263,7 +383,9 @@ impl Job<'_> {
                 sweep.facts = weights.panels.as_ptr().add(panel);
                 for (height, count) in heights(chunk.len(), tiles.rows()) {
                     (sweep.rows, sweep.tiles) = (height, count);
-                    (tiles.covering(height, tile_panels.min(panels.end - panel) * PANEL).run)(&mut sweep);
+                    (tiles
+                        .covering(height, tile_panels.min(panels.end - panel) * PANEL)
+                        .run)(&mut sweep);
                 }
             }
             if weights.kernel.narrows() {
@@ -274,14 +396,29 @@ impl Job<'_> {
     }
 
     /// Completes the sums of some `rows` of a narrowed block.
-    unsafe fn add_outliers(&self, sums: Rows, rows: &Range<usize>, panels: &Range<usize>, space: *mut Workspace) {
+    unsafe fn add_outliers(
+        &self,
+        sums: Rows,
+        rows: &Range<usize>,
+        panels: &Range<usize>,
+        space: *mut Workspace,
+    ) {
         let all = std::slice::from_raw_parts(self.outliers(space), (*space).outlier_count);
         let before = |row: usize| all.partition_point(|outlier| outlier.row() < row);
         let outliers = &all[before(rows.start)..before(rows.end)];
         let block = &self.narrowed(space);
-        let weights = Rows { start: self.weights.panel(panels.start), stride: self.weights.steps() };
-        let sums = Rows { start: sums.start.wrapping_sub(rows.start * sums.stride), ..sums };
-        dispatch_native!(self.isa, add_remainders(block, outliers, weights, panels.len(), sums));
+        let weights = Rows {
+            start: self.weights.panel(panels.start),
+            stride: self.weights.steps(),
+        };
+        let sums = Rows {
+            start: sums.start.wrapping_sub(rows.start * sums.stride),
+            ..sums
+        };
+        dispatch_native!(
+            self.isa,
+            add_remainders(block, outliers, weights, panels.len(), sums)
+        );
     }
 
     unsafe fn multiply_words(
@@ -291,11 +428,20 @@ impl Job<'_> {
         rows: Range<usize>,
         space: *mut Workspace,
     ) {
-        let sums = Rows { start: (&raw mut (*space).sums).cast(), stride: WORD_STRIP };
+        let sums = Rows {
+            start: (&raw mut (*space).sums).cast(),
+            stride: WORD_STRIP,
+        };
         let tile_panels = tiles.columns() / PANEL;
         for first in panels.clone().step_by(tile_panels) {
             let sums = sums.from(0, (first - panels.start) * PANEL);
-            self.sum_words(tiles, first..panels.end.min(first + tile_panels), rows.len(), sums, space);
+            self.sum_words(
+                tiles,
+                first..panels.end.min(first + tile_panels),
+                rows.len(),
+                sums,
+                space,
+            );
         }
         self.end(sums, rows.start, 0..rows.len(), panels, space);
     }
@@ -310,13 +456,24 @@ impl Job<'_> {
         space: *mut Workspace,
     ) {
         let (steps, count) = (self.weights.lines.div_ceil(QUAD), panels.len());
-        let widened = Rows { start: (&raw mut (*space).widened).cast(), stride: count };
+        let widened = Rows {
+            start: (&raw mut (*space).widened).cast(),
+            stride: count,
+        };
         let column_terms = (&raw mut (*space).column_terms).cast::<i32>();
         let slabs = steps.div_ceil(DEEPEST / count).max(1);
         for slab in (0..slabs).map(|slab| share(steps, slabs, slab)) {
             for (p, panel) in panels.clone().enumerate() {
                 let (from, length) = (self.weights.panel(panel).add(slab.start), slab.len());
-                dispatch_native!(self.isa, widen(from, length, widened.from(0, p), column_terms.add(p * PANEL)));
+                dispatch_native!(
+                    self.isa,
+                    widen(
+                        from,
+                        length,
+                        widened.from(0, p),
+                        column_terms.add(p * PANEL)
+                    )
+                );
             }
             let mut sweep = WordSweep {
                 inputs: self.staged_rows(space).from(0, slab.start * QUAD),
@@ -324,12 +481,24 @@ impl Job<'_> {
                 weights: widened.start,
                 steps: slab.len(),
                 column_terms,
-                row_terms: if slab.start == 0 { (&raw const (*space).row_terms).cast() } else { std::ptr::null() },
+                row_terms: if slab.start == 0 {
+                    (&raw const (*space).row_terms).cast()
+                } else {
+                    std::ptr::null()
+                },
                 sums,
                 // The next panels are fetched evenly over all tiles of these.
-                fetch: self.weights.panel(panels.end).wrapping_add(slab.start * count),
-                // Too few tiles would wait for their fetches, where the processor's own run ahead of the widening.
-                fetches: if rows < ROWS_PER_FETCH { 0 } else { slab.len().div_ceil(rows / tiles.rows()) },
+                fetch: self
+                    .weights
+                    .panel(panels.end)
+                    .wrapping_add(slab.start * count),
+                // Too few tiles would wait for their fetches, where the processor's own run ahead
+                // of the widening.
+                fetches: if rows < ROWS_PER_FETCH {
+                    0
+                } else {
+                    slab.len().div_ceil(rows / tiles.rows())
+                },
                 row: 0,
                 rows: 0,
                 tiles: 0,
@@ -339,16 +508,31 @@ impl Job<'_> {
     }
 
     /// Ends the sums of some `rows` of the block that starts at row `first`.
-    unsafe fn end(&self, sums: Rows, first: usize, rows: Range<usize>, panels: Range<usize>, space: *mut Workspace) {
+    unsafe fn end(
+        &self,
+        sums: Rows,
+        first: usize,
+        rows: Range<usize>,
+        panels: Range<usize>,
+        space: *mut Workspace,
+    ) {
         let weights = self.weights;
         if weights.has_zero_points {
-            let totals =
-                std::slice::from_raw_parts((&raw const (*space).totals).cast::<i32>().add(rows.start), rows.len());
+            let totals = std::slice::from_raw_parts(
+                (&raw const (*space).totals).cast::<i32>().add(rows.start),
+                rows.len(),
+            );
             let facts = &weights.panels[panels.clone()];
             dispatch!(self.isa, subtract_products(sums, totals, facts));
         }
-        let columns = weights.columns_of(panels.start).start..weights.columns_of(panels.end - 1).end;
-        self.ending.end(self.isa, sums, &OutputRows::consecutive(first + rows.start..first + rows.end), columns);
+        let columns =
+            weights.columns_of(panels.start).start..weights.columns_of(panels.end - 1).end;
+        self.ending.end(
+            self.isa,
+            sums,
+            &OutputRows::consecutive(first + rows.start..first + rows.end),
+            columns,
+        );
     }
 }
 
@@ -356,10 +540,18 @@ impl Job<'_> {
 #[inline(always)]
 unsafe fn subtract_products<V: Vector>(sums: Rows, totals: &[i32], panels: &[PanelFacts]) {
     for column in (0..panels.len() * PANEL).step_by(V::LANES) {
-        let zero_points = V::load(panels[column / PANEL].zero_points.as_ptr().add(column % PANEL).cast());
+        let zero_points = V::load(
+            panels[column / PANEL]
+                .zero_points
+                .as_ptr()
+                .add(column % PANEL)
+                .cast(),
+        );
         for (row, &total) in totals.iter().enumerate() {
             let sum = sums.at(row, column);
-            V::load(sum).sub_i32(zero_points.mul_i32(V::splat_bits(total))).store(sum);
+            V::load(sum)
+                .sub_i32(zero_points.mul_i32(V::splat_bits(total)))
+                .store(sum);
         }
     }
 }

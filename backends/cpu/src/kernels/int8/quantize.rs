@@ -17,20 +17,33 @@ impl Kernel for DynamicQuantize {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (input, output, count) =
-            (call.operand(0).start::<f32>(), call.operand(1).start::<u8>(), call.operand(0).count());
+        let (input, output, count) = (
+            call.operand(0).start::<f32>(),
+            call.operand(1).start::<u8>(),
+            call.operand(0).count(),
+        );
         // Floats that are not negative are ordered as their bits are.
         let reach = [AtomicU32::new(0), AtomicU32::new(0)];
         call.for_ranges(count, 1, |part, _| {
             let (from, length) = (input.add(part.start), part.len());
-            for (most, found) in reach.iter().zip(dispatch!(call.isa, reach_of(from, length))) {
+            for (most, found) in reach
+                .iter()
+                .zip(dispatch!(call.isa, reach_of(from, length)))
+            {
                 most.fetch_max(found.abs().to_bits(), Ordering::Relaxed);
             }
         })?;
         let [below, above] = reach.map(|bits| f32::from_bits(bits.into_inner()));
-        let scale = if below + above == 0.0 { 1.0 } else { (below + above) / 255.0 };
+        let scale = if below + above == 0.0 {
+            1.0
+        } else {
+            (below + above) / 255.0
+        };
         let zero_point = (below / scale).clamp(0.0, 255.0).round_ties_even();
-        (*call.operand(2).start::<f32>(), *call.operand(3).start::<u8>()) = (scale, zero_point as u8);
+        (
+            *call.operand(2).start::<f32>(),
+            *call.operand(3).start::<u8>(),
+        ) = (scale, zero_point as u8);
         call.for_ranges(count, 1, |part, _| {
             let (from, to, length) = (input.add(part.start), output.add(part.start), part.len());
             dispatch!(call.isa, quantize(from, to, length, scale, zero_point));
@@ -53,18 +66,28 @@ unsafe fn reach_of<V: Vector>(from: *const f32, length: usize) -> [f32; 2] {
         }
     }
     let lowest = low[0].at_most(low[1]).at_most(low[2].at_most(low[3]));
-    let highest = high[0].at_least(high[1]).at_least(high[2].at_least(high[3]));
+    let highest = high[0]
+        .at_least(high[1])
+        .at_least(high[2].at_least(high[3]));
     [lowest.negate().greatest_lane(), highest.greatest_lane()]
 }
 
 #[inline(always)]
-unsafe fn quantize<V: Vector>(from: *const f32, to: *mut u8, length: usize, scale: f32, zero_point: f32) {
+unsafe fn quantize<V: Vector>(
+    from: *const f32,
+    to: *mut u8,
+    length: usize,
+    scale: f32,
+    zero_point: f32,
+) {
     let lowest = V::splat(-zero_point);
     for at in (0..length).step_by(V::BYTES) {
         let mut steps = load_strip::<V>(from.add(at), length - at);
         for j in 0..4 {
             let quotient = steps[j] / V::splat(scale);
-            steps[j] = quotient.equal(quotient).select(quotient.at_most(V::splat(255.0)), lowest);
+            steps[j] = quotient
+                .equal(quotient)
+                .select(quotient.at_most(V::splat(255.0)), lowest);
         }
         V::round_to_bytes(steps, zero_point as u8).store_bytes_up_to(to.add(at), length - at);
     }

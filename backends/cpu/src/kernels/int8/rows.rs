@@ -10,13 +10,16 @@ use crate::simd::{CACHE_LINE, MOST_LANES, Vector, WordVector};
 /// The bytes in the widest vector.
 pub const MOST_BYTES: usize = 4 * MOST_LANES;
 
-/// The bytes from one staged row to the next, and to its second half, or 0 if it has none. That half holds the odd lines
-/// of words, or the whole inputs behind narrowed ones.
+/// The bytes from one staged row to the next, and to its second half, or 0 if it has none. That
+/// half holds the odd lines of words, or the whole inputs behind narrowed ones.
 pub fn layout(lines: usize, has_halves: bool) -> (usize, usize) {
     let padded = lines.next_multiple_of(MOST_BYTES);
     let second_half = if has_halves { padded } else { 0 };
     // An odd number of cache lines spreads the rows over the cache's sets.
-    (((second_half + padded + MOST_BYTES).div_ceil(CACHE_LINE) | 1) * CACHE_LINE, second_half)
+    (
+        ((second_half + padded + MOST_BYTES).div_ceil(CACHE_LINE) | 1) * CACHE_LINE,
+        second_half,
+    )
 }
 
 /// Some windows of an image, and some channels of each of their taps.
@@ -28,26 +31,45 @@ pub struct Windows<'a> {
     pub channels: Range<usize>,
 }
 
-/// Copies the windows into rows, with an exclusive or of `flip`, and follows each with a vector of `filler`. The
-/// `table` is room for a pointer for each row.
+/// Copies the windows into rows, with an exclusive or of `flip`, and follows each with a vector of
+/// `filler`. The `table` is room for a pointer for each row.
 #[inline(always)]
-pub unsafe fn gather<V: Vector>(windows: &Windows<'_>, flip: u8, filler: u8, to: Rows<u8>, table: *mut *const u8) {
+pub unsafe fn gather<V: Vector>(
+    windows: &Windows<'_>,
+    flip: u8,
+    filler: u8,
+    to: Rows<u8>,
+    table: *mut *const u8,
+) {
     let (geometry, image_end) = (windows.geometry, windows.image_end);
-    let (rows, first_channel, depth) = (windows.pixels.len(), windows.channels.start, windows.channels.len());
+    let (rows, first_channel, depth) = (
+        windows.pixels.len(),
+        windows.channels.start,
+        windows.channels.len(),
+    );
     let flip = V::splat_byte(flip);
     let last = (depth - 1) / V::BYTES * V::BYTES;
     for tap in 0..geometry.taps() {
         geometry.list_taps(windows.pixels.clone(), tap..tap + 1, table);
         for row in 0..rows {
-            let (from, to) = ((*table.add(row)).add(first_channel), to.at(row, tap * depth));
+            let (from, to) = (
+                (*table.add(row)).add(first_channel),
+                to.at(row, tap * depth),
+            );
             let mut at = 0;
             while at < last {
-                V::load(from.add(at).cast()).xor(flip).store(to.add(at).cast());
+                V::load(from.add(at).cast())
+                    .xor(flip)
+                    .store(to.add(at).cast());
                 at += V::BYTES;
             }
             // What is copied beyond this tap is written over by the next.
-            let can_read_on = !V::HAS_MASKS && image_end.addr().wrapping_sub(from.addr() + last) >= V::BYTES;
-            let bytes = V::load_bytes_up_to(from.add(last), if can_read_on { V::BYTES } else { depth - last });
+            let can_read_on =
+                !V::HAS_MASKS && image_end.addr().wrapping_sub(from.addr() + last) >= V::BYTES;
+            let bytes = V::load_bytes_up_to(
+                from.add(last),
+                if can_read_on { V::BYTES } else { depth - last },
+            );
             bytes.xor(flip).store(to.add(last).cast());
         }
     }
@@ -58,19 +80,29 @@ pub unsafe fn gather<V: Vector>(windows: &Windows<'_>, flip: u8, filler: u8, to:
 
 /// Writes the sum of each gathered row's inputs, less their zero point. `flip` makes them unsigned.
 #[inline(always)]
-pub unsafe fn total<V: Vector>(rows: Rows<u8>, (count, lines): (usize, usize), flip: u8, zero_point: u8, to: *mut i32) {
+pub unsafe fn total<V: Vector>(
+    rows: Rows<u8>,
+    (count, lines): (usize, usize),
+    flip: u8,
+    zero_point: u8,
+    to: *mut i32,
+) {
     let zero_points = (lines.next_multiple_of(V::BYTES) as i32).wrapping_mul(zero_point.into());
     for row in 0..count {
         let mut sums = V::zero();
         for at in (0..lines).step_by(V::BYTES) {
-            sums = sums.add_i32(V::load(rows.at(row, at).cast()).xor(V::splat_byte(flip)).sum_bytes());
+            sums = sums.add_i32(
+                V::load(rows.at(row, at).cast())
+                    .xor(V::splat_byte(flip))
+                    .sum_bytes(),
+            );
         }
         *to.add(row) = sums.sum_i32().wrapping_sub(zero_points);
     }
 }
 
-/// Widens rows of unsigned bytes, which lie where their odd lines will, and takes the zero point from them. Writes
-/// for each row the sum of each even line times the next.
+/// Widens rows of unsigned bytes, which lie where their odd lines will, and takes the zero point
+/// from them. Writes for each row the sum of each even line times the next.
 #[inline(always)]
 pub unsafe fn split<V: WordVector>(
     rows: Rows<u8>,
@@ -83,7 +115,8 @@ pub unsafe fn split<V: WordVector>(
     for row in 0..count {
         let mut term = V::zero();
         for at in (0..lines).step_by(V::BYTES) {
-            let [even, odd] = split_unsigned(V::load(rows.at(row, odd_offset + at).cast()), zero_point);
+            let [even, odd] =
+                split_unsigned(V::load(rows.at(row, odd_offset + at).cast()), zero_point);
             even.store(rows.at(row, at).cast());
             odd.store(rows.at(row, odd_offset + at).cast());
             term = term.add_i32(even.dot2(odd));

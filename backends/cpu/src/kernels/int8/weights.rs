@@ -35,7 +35,8 @@ pub struct PanelFacts {
     pub zero_points: [i32; PANEL],
 }
 
-/// For each of `groups` matrices of `lines` by `columns`, its panels. They are numbered through all groups.
+/// For each of `groups` matrices of `lines` by `columns`, its panels. They are numbered through all
+/// groups.
 pub struct ByteWeights {
     block: Block,
     pub panels: Vec<PanelFacts>,
@@ -48,12 +49,28 @@ pub struct ByteWeights {
 
 impl ByteWeights {
     /// Packs `i8` or `u8` weights, with one zero point or one for each column.
-    pub fn pack(packer: &mut Packer<'_>, constant: &Constant, matrix: Matrix, zero_points: &[i32]) -> Result<Self> {
-        let Matrix { groups, lines, columns, .. } = matrix;
-        let flip = if constant.dtype() == DType::U8 { 0x80 } else { 0 };
+    pub fn pack(
+        packer: &mut Packer<'_>,
+        constant: &Constant,
+        matrix: Matrix,
+        zero_points: &[i32],
+    ) -> Result<Self> {
+        let Matrix {
+            groups,
+            lines,
+            columns,
+            ..
+        } = matrix;
+        let flip = if constant.dtype() == DType::U8 {
+            0x80
+        } else {
+            0
+        };
         let count = groups * columns.div_ceil(PANEL);
         let mut weights = Self {
-            block: packer.store.allocate(count * lines.next_multiple_of(2 * QUAD) * PANEL)?,
+            block: packer
+                .store
+                .allocate(count * lines.next_multiple_of(2 * QUAD) * PANEL)?,
             panels: Vec::new(),
             groups,
             lines,
@@ -79,20 +96,33 @@ impl ByteWeights {
 
     fn cheapest_kernel(&self, isa: Isa, matrix: Matrix) -> &'static ByteKernel {
         // Unlike a layer's outputs, a picture fills its whole range.
-        let is_picture = self.lines / matrix.transposed_taps.unwrap_or(1).max(1) <= PICTURE_CHANNELS;
+        let is_picture =
+            self.lines / matrix.transposed_taps.unwrap_or(1).max(1) <= PICTURE_CHANNELS;
         let cost = |kernel: &&ByteKernel| match kernel.layout() {
-            // Winograd's algorithm saves more than any kernel of bytes does that stands beside one of words.
+            // Winograd's algorithm saves more than any kernel of bytes does that stands beside one
+            // of words.
             _ if matrix.is_for_winograd && kernel.widens() => 0,
             _ if kernel.narrows() && (is_picture || self.steps() > MOST_STEPS) => usize::MAX,
-            Layout::Budgeted { steps, heavy_cost, narrows } => {
+            Layout::Budgeted {
+                steps,
+                heavy_cost,
+                narrows,
+            } => {
                 let groups = self.all_steps().chunks_exact(steps);
                 let sample = groups.clone().step_by(groups.len() / SAMPLE + 1);
-                let heavy = sample.clone().filter(|steps| is_heavy(steps, narrows)).count();
+                let heavy = sample
+                    .clone()
+                    .filter(|steps| is_heavy(steps, narrows))
+                    .count();
                 kernel.step_cost + heavy_cost * heavy / (steps * sample.len()).max(1)
             }
             _ => kernel.step_cost,
         };
-        isa.bytes.iter().copied().min_by_key(cost).expect("every set multiplies bytes")
+        isa.bytes
+            .iter()
+            .copied()
+            .min_by_key(cost)
+            .expect("every set multiplies bytes")
     }
 
     fn all_steps(&self) -> &[Quads] {
@@ -115,16 +145,22 @@ impl ByteWeights {
     }
 
     pub fn panel(&self, panel: usize) -> *mut Quads {
-        self.block.start::<Quads>().wrapping_add(panel * self.steps())
+        self.block
+            .start::<Quads>()
+            .wrapping_add(panel * self.steps())
     }
 
     /// A panel's columns of the result.
     pub fn columns_of(&self, panel: usize) -> Range<usize> {
-        let (base, first) = (panel / self.panel_count() * self.columns, panel % self.panel_count() * PANEL);
+        let (base, first) = (
+            panel / self.panel_count() * self.columns,
+            panel % self.panel_count() * PANEL,
+        );
         base + first..base + self.columns.min(first + PANEL)
     }
 
-    /// How far from 0 a sum can be, whatever the inputs and their zero point, for plain weights without zero points.
+    /// How far from 0 a sum can be, whatever the inputs and their zero point, for plain weights
+    /// without zero points.
     pub fn reach(&self) -> i64 {
         let mut heaviest = 0;
         for panel in self.all_steps().chunks_exact(self.steps().max(1)) {
@@ -132,10 +168,16 @@ impl ByteWeights {
             // The loads of so many steps still fit 16 bits.
             for steps in panel.chunks(64) {
                 for (totals, loads) in totals.iter_mut().zip(loads(steps)) {
-                    loads.iter().enumerate().for_each(|(sum, &load)| totals[sum / 2] += i64::from(load));
+                    loads
+                        .iter()
+                        .enumerate()
+                        .for_each(|(sum, &load)| totals[sum / 2] += i64::from(load));
                 }
             }
-            heaviest = totals.as_flattened().iter().fold(heaviest, |most, &total| total.max(most));
+            heaviest = totals
+                .as_flattened()
+                .iter()
+                .fold(heaviest, |most, &total| total.max(most));
         }
         255 * heaviest
     }
@@ -144,7 +186,13 @@ impl ByteWeights {
         self.block.len()
     }
 
-    fn fill(&self, packer: &Packer<'_>, constant: &Constant, matrix: Matrix, flip: u8) -> Result<()> {
+    fn fill(
+        &self,
+        packer: &Packer<'_>,
+        constant: &Constant,
+        matrix: Matrix,
+        flip: u8,
+    ) -> Result<()> {
         let (lines, columns, count) = (self.lines, self.columns, self.panels_in_all());
         let read = |start: usize, length: usize| -> Result<Vec<u8>> {
             let mut bytes = vec![0; length];
@@ -160,10 +208,14 @@ impl ByteWeights {
                 bytes.resize(height.next_multiple_of(QUAD) * columns, 0);
                 for panel in 0..count {
                     for (step, four) in bytes.chunks_exact(QUAD * columns).enumerate() {
-                        // SAFETY: the block is new and aligned, and each piece has its own steps of each panel.
+                        // SAFETY: the block is new and aligned, and each piece has its own steps of
+                        // each panel.
                         let quads = unsafe { &mut *self.panel(panel).add(first / QUAD + step) };
-                        let [a, b, c, d] = [0, 1, 2, 3].map(|k| &four[k * columns..][self.columns_of(panel)]);
-                        for (quad, (((&a, &b), &c), &d)) in quads.0.iter_mut().zip(a.iter().zip(b).zip(c).zip(d)) {
+                        let [a, b, c, d] =
+                            [0, 1, 2, 3].map(|k| &four[k * columns..][self.columns_of(panel)]);
+                        for (quad, (((&a, &b), &c), &d)) in
+                            quads.0.iter_mut().zip(a.iter().zip(b).zip(c).zip(d))
+                        {
                             *quad = [a as i8, b as i8, c as i8, d as i8];
                         }
                     }
@@ -174,13 +226,24 @@ impl ByteWeights {
         let pieces = (count * lines * PANEL).div_ceil(PIECE).min(count);
         packer.try_each(pieces, |piece, _| {
             let panels = share(count, pieces, piece);
-            let (first, end) = (self.columns_of(panels.start).start, self.columns_of(panels.end - 1).end);
-            let (bytes, mut by_tap) = (read(first * lines, (end - first) * lines)?, vec![0; self.steps() * QUAD]);
+            let (first, end) = (
+                self.columns_of(panels.start).start,
+                self.columns_of(panels.end - 1).end,
+            );
+            let (bytes, mut by_tap) = (
+                read(first * lines, (end - first) * lines)?,
+                vec![0; self.steps() * QUAD],
+            );
             for panel in panels {
                 // SAFETY: the block is new and aligned, and each piece has its own panels of it.
-                let steps = unsafe { std::slice::from_raw_parts_mut(self.panel(panel), self.steps()) };
+                let steps =
+                    unsafe { std::slice::from_raw_parts_mut(self.panel(panel), self.steps()) };
                 for (place, column) in self.columns_of(panel).enumerate() {
-                    order_by_tap(&bytes[(column - first) * lines..][..lines], taps, &mut by_tap);
+                    order_by_tap(
+                        &bytes[(column - first) * lines..][..lines],
+                        taps,
+                        &mut by_tap,
+                    );
                     for (quads, quad) in steps.iter_mut().zip(by_tap.as_chunks::<QUAD>().0) {
                         quads.0[place] = quad.map(|byte| byte as i8);
                     }
@@ -202,12 +265,18 @@ impl ByteWeights {
         packer.try_each(pieces, |piece, _| {
             for panel in share(count, pieces, piece) {
                 // SAFETY: the weights are still being packed, and each piece has its own panels.
-                found[panel]
-                    .get_or_init(|| visit(unsafe { std::slice::from_raw_parts_mut(self.panel(panel), self.steps()) }));
+                found[panel].get_or_init(|| {
+                    visit(unsafe {
+                        std::slice::from_raw_parts_mut(self.panel(panel), self.steps())
+                    })
+                });
             }
             Ok(())
         })?;
-        Ok(found.into_iter().filter_map(std::sync::OnceLock::into_inner).collect())
+        Ok(found
+            .into_iter()
+            .filter_map(std::sync::OnceLock::into_inner)
+            .collect())
     }
 }
 
@@ -216,8 +285,14 @@ fn order_by_tap(filter: &[u8], taps: usize, to: &mut [u8]) {
     if taps == 1 {
         return to[..filter.len()].copy_from_slice(filter);
     }
-    for (tap, run) in to.chunks_exact_mut(filter.len() / taps).take(taps).enumerate() {
-        run.iter_mut().zip(filter.chunks_exact(taps)).for_each(|(byte, kernel)| *byte = kernel[tap]);
+    for (tap, run) in to
+        .chunks_exact_mut(filter.len() / taps)
+        .take(taps)
+        .enumerate()
+    {
+        run.iter_mut()
+            .zip(filter.chunks_exact(taps))
+            .for_each(|(byte, kernel)| *byte = kernel[tap]);
     }
 }
 
@@ -249,7 +324,11 @@ unsafe fn sum_columns<V: Vector>(steps: &[Quads], sums: &mut [i32; PANEL]) {
     for column in (0..PANEL).step_by(V::LANES) {
         let mut total = V::splat_bits(excess.wrapping_neg());
         for quads in steps {
-            total = total.add_i32(V::load(quads.0.as_ptr().add(column).cast()).xor(V::splat_byte(0x80)).sum_bytes());
+            total = total.add_i32(
+                V::load(quads.0.as_ptr().add(column).cast())
+                    .xor(V::splat_byte(0x80))
+                    .sum_bytes(),
+            );
         }
         total.store(sums.as_mut_ptr().add(column).cast());
     }
@@ -257,6 +336,7 @@ unsafe fn sum_columns<V: Vector>(steps: &[Quads], sums: &mut [i32; PANEL]) {
 
 fn zip_steps(pair: &mut [Quads; 2]) {
     let [first, second] = *pair;
-    let zipped: [[[i8; QUAD]; 2]; PANEL] = std::array::from_fn(|column| [first.0[column], second.0[column]]);
+    let zipped: [[[i8; QUAD]; 2]; PANEL] =
+        std::array::from_fn(|column| [first.0[column], second.0[column]]);
     *pair = bytemuck::cast::<_, [[[i8; QUAD]; PANEL]; 2]>(zipped).map(Quads);
 }

@@ -1,8 +1,9 @@
 //! Winograd's F(4x4, 3x3) in integers, and exact.
 //!
-//! With the points 0, ±1, ±2 and infinity, a transformed input is at most 100 × 255 and a transformed weight at most
-//! 49 × 128, so even their sum fits 16 bits. All divisions are put off: the output's transform gives 576 times the
-//! result, modulo 2³². Multiplying by the inverse of 9 leaves 64 times the result, which is right if that is below 2²⁵.
+//! With the points 0, ±1, ±2 and infinity, a transformed input is at most 100 × 255 and a
+//! transformed weight at most 49 × 128, so even their sum fits 16 bits. All divisions are put off:
+//! the output's transform gives 576 times the result, modulo 2³². Multiplying by the inverse of 9
+//! leaves 64 times the result, which is right if that is below 2²⁵.
 
 use std::ops::Range;
 
@@ -54,16 +55,28 @@ struct Inputs {
 impl<'a> Winograd<'a> {
     pub fn is_exact(weights: &ByteWeights) -> bool {
         let has_whole_steps = weights.lines.is_multiple_of(9 * QUAD);
-        weights.kernel.widens() && has_whole_steps && !weights.has_zero_points && weights.reach() < 1 << 25
+        weights.kernel.widens()
+            && has_whole_steps
+            && !weights.has_zero_points
+            && weights.reach() < 1 << 25
     }
 
-    pub fn if_faster(geometry: &'a Geometry<u8>, weights: &'a ByteWeights, threads: usize) -> Option<Self> {
-        let largest_private = 4 * weights.kernel.piece / (POINTS * geometry.channels * weights.columns).max(1);
-        let batching = Batching { largest: BATCH, largest_private, panels: weights.panel_count() };
+    pub fn if_faster(
+        geometry: &'a Geometry<u8>,
+        weights: &'a ByteWeights,
+        threads: usize,
+    ) -> Option<Self> {
+        let largest_private =
+            4 * weights.kernel.piece / (POINTS * geometry.channels * weights.columns).max(1);
+        let batching = Batching {
+            largest: BATCH,
+            largest_private,
+            panels: weights.panel_count(),
+        };
         let tiling = Tiling::new(geometry, &batching, threads);
         // In units of one row's product with a panel, for each channel.
-        let transforms =
-            tiling.tiles.div_ceil(BATCH) * 110 + tiling.tiles * (20 / weights.panel_count() + 500 / geometry.channels);
+        let transforms = tiling.tiles.div_ceil(BATCH) * 110
+            + tiling.tiles * (20 / weights.panel_count() + 500 / geometry.channels);
         (tiling.tiles * POINTS * 11 / 10 + transforms < geometry.pixels() * 9).then(|| Self {
             weights,
             input_stride: (2 * tiling.tallest() + 1) * SLAB,
@@ -87,11 +100,20 @@ impl<'a> Winograd<'a> {
         }
     }
 
-    pub unsafe fn run(&self, call: &Call<'_>, shared: *mut u8, grid: Grid, ending: &Ending) -> Result<()> {
+    pub unsafe fn run(
+        &self,
+        call: &Call<'_>,
+        shared: *mut u8,
+        grid: Grid,
+        ending: &Ending,
+    ) -> Result<()> {
         let isa = call.isa;
         let inputs = |slot: usize| {
             let words = shared.add(slot * self.batch_bytes());
-            Inputs { words, terms: words.add(self.word_bytes()).cast() }
+            Inputs {
+                words,
+                terms: words.add(self.word_bytes()).cast(),
+            }
         };
         self.tiling.run(
             call,
@@ -101,31 +123,62 @@ impl<'a> Winograd<'a> {
             },
             &|slot, tiles, panel, lane| {
                 let space = call.lane_scratch::<Workspace>(lane);
-                let sums = Rows { start: space.add(1).cast(), stride: self.sum_stride };
+                let sums = Rows {
+                    start: space.add(1).cast(),
+                    stride: self.sum_stride,
+                };
                 self.multiply(isa, inputs(slot), tiles.len(), panel, space, sums);
-                let (columns, parts) = (self.weights.columns_of(panel), tiles.len().div_ceil(ENDED_AT_ONCE));
+                let (columns, parts) = (
+                    self.weights.columns_of(panel),
+                    tiles.len().div_ceil(ENDED_AT_ONCE),
+                );
                 for part in (0..parts).map(|part| share(tiles.len(), parts, part)) {
-                    let (sums, tiles) =
-                        (sums.from(0, part.start * PANEL), tiles.start + part.start..tiles.start + part.end);
+                    let (sums, tiles) = (
+                        sums.from(0, part.start * PANEL),
+                        tiles.start + part.start..tiles.start + part.end,
+                    );
                     let count = dispatch_native!(isa, transform_outputs(self, sums, tiles, space));
-                    let outputs = Rows { start: (&raw mut (*space).outputs).cast(), stride: PANEL };
-                    let pixels = std::slice::from_raw_parts((&raw const (*space).pixels).cast::<usize>(), count);
+                    let outputs = Rows {
+                        start: (&raw mut (*space).outputs).cast(),
+                        stride: PANEL,
+                    };
+                    let pixels = std::slice::from_raw_parts(
+                        (&raw const (*space).pixels).cast::<usize>(),
+                        count,
+                    );
                     ending.end(isa, outputs, &OutputRows::listed(pixels), columns.clone());
                 }
             },
         )
     }
 
-    unsafe fn multiply(&self, isa: Isa, inputs: Inputs, tiles: usize, panel: usize, space: *mut Workspace, sums: Rows) {
-        let Method::Words { tiles: word_tiles } = &self.weights.kernel.method else { unreachable!("it is not exact") };
+    unsafe fn multiply(
+        &self,
+        isa: Isa,
+        inputs: Inputs,
+        tiles: usize,
+        panel: usize,
+        space: *mut Workspace,
+        sums: Rows,
+    ) {
+        let Method::Words { tiles: word_tiles } = &self.weights.kernel.method else {
+            unreachable!("it is not exact")
+        };
         let steps = self.tiling.geometry.channels / QUAD;
         // The next panel is fetched evenly over all tiles of this one.
         let runs = tiles.div_ceil(word_tiles.rows());
-        let (mut fetch, fetches) =
-            (self.weights.panel(panel + 1).cast_const(), (9 * steps).div_ceil(steps.div_ceil(STEPS) * POINTS * runs));
+        let (mut fetch, fetches) = (
+            self.weights.panel(panel + 1).cast_const(),
+            (9 * steps).div_ceil(steps.div_ceil(STEPS) * POINTS * runs),
+        );
         for first in (0..steps).step_by(STEPS) {
-            let (taps, count) =
-                (Rows { start: self.weights.panel(panel).add(first), stride: steps }, STEPS.min(steps - first));
+            let (taps, count) = (
+                Rows {
+                    start: self.weights.panel(panel).add(first),
+                    stride: steps,
+                },
+                STEPS.min(steps - first),
+            );
             for i in 0..SIDE {
                 match i {
                     0 => dispatch_native!(isa, transform_weights::<0>(taps, count, space)),
@@ -137,15 +190,27 @@ impl<'a> Winograd<'a> {
                 }
                 for j in 0..SIDE {
                     let point = i * SIDE + j;
-                    let start = inputs.words.add((first / STEPS * POINTS + point) * self.input_stride);
+                    let start = inputs
+                        .words
+                        .add((first / STEPS * POINTS + point) * self.input_stride);
                     let mut sweep = WordSweep {
-                        inputs: Rows { start, stride: 2 * SLAB },
+                        inputs: Rows {
+                            start,
+                            stride: 2 * SLAB,
+                        },
                         odd_offset: SLAB,
                         weights: (&raw const (*space).transformed[j]).cast(),
                         steps: count,
                         column_terms: (&raw const (*space).column_terms[j]).cast(),
-                        row_terms: if first == 0 { inputs.terms.add(point * BATCH) } else { std::ptr::null() },
-                        sums: Rows { start: sums.at(point, 0), stride: PANEL },
+                        row_terms: if first == 0 {
+                            inputs.terms.add(point * BATCH)
+                        } else {
+                            std::ptr::null()
+                        },
+                        sums: Rows {
+                            start: sums.at(point, 0),
+                            stride: PANEL,
+                        },
                         fetch,
                         fetches,
                         row: 0,
@@ -163,13 +228,29 @@ impl<'a> Winograd<'a> {
 /// Evaluates three taps at each point.
 #[inline(always)]
 fn evaluate<V: WordVector>([a, b, c]: [V; 3]) -> [V; SIDE] {
-    let (near, far, twice) = (a.add_i16(c), a.add_i16(c.shift_left_i16::<2>()), b.add_i16(b));
-    [a, near.add_i16(b), near.sub_i16(b), far.add_i16(twice), far.sub_i16(twice), c]
+    let (near, far, twice) = (
+        a.add_i16(c),
+        a.add_i16(c.shift_left_i16::<2>()),
+        b.add_i16(b),
+    );
+    [
+        a,
+        near.add_i16(b),
+        near.sub_i16(b),
+        far.add_i16(twice),
+        far.sub_i16(twice),
+        c,
+    ]
 }
 
-/// Writes row `I` of the transformed kernels, and its terms for the columns. `taps` has a row for each tap.
+/// Writes row `I` of the transformed kernels, and its terms for the columns. `taps` has a row for
+/// each tap.
 #[inline(always)]
-unsafe fn transform_weights<V: WordVector, const I: usize>(taps: Rows<Quads>, steps: usize, space: *mut Workspace) {
+unsafe fn transform_weights<V: WordVector, const I: usize>(
+    taps: Rows<Quads>,
+    steps: usize,
+    space: *mut Workspace,
+) {
     for half in (0..PANEL).step_by(V::LANES) {
         let mut terms = [V::zero(); SIDE];
         for step in 0..steps {
@@ -177,7 +258,8 @@ unsafe fn transform_weights<V: WordVector, const I: usize>(taps: Rows<Quads>, st
             for x in 0..3 {
                 let mut column = [[V::zero(); 2]; 3];
                 for y in 0..3 {
-                    column[y] = split_signed(V::load(taps.at(3 * y + x, step).cast::<f32>().add(half)));
+                    column[y] =
+                        split_signed(V::load(taps.at(3 * y + x, step).cast::<f32>().add(half)));
                 }
                 for k in 0..2 {
                     row[k][x] = evaluate([column[0][k], column[1][k], column[2][k]])[I];
@@ -199,7 +281,10 @@ unsafe fn transform_weights<V: WordVector, const I: usize>(taps: Rows<Quads>, st
 
 #[inline(always)]
 fn spread<V: WordVector>(d: [V; SIDE]) -> [V; SIDE] {
-    let (near_even, near_odd) = (d[4].sub_i16(d[2].shift_left_i16::<2>()), d[3].sub_i16(d[1].shift_left_i16::<2>()));
+    let (near_even, near_odd) = (
+        d[4].sub_i16(d[2].shift_left_i16::<2>()),
+        d[3].sub_i16(d[1].shift_left_i16::<2>()),
+    );
     let (far_even, odd) = (d[4].sub_i16(d[2]), d[3].sub_i16(d[1]));
     let far_odd = odd.add_i16(odd);
     [
@@ -214,10 +299,22 @@ fn spread<V: WordVector>(d: [V; SIDE]) -> [V; SIDE] {
 
 /// Transforms one tile, which is number `index` in its batch.
 #[inline(always)]
-unsafe fn transform_input<V: WordVector>(winograd: &Winograd<'_>, grid: Grid, tile: usize, to: Inputs, index: usize) {
-    let (pixels, channels) = (winograd.tiling.pixels_of(tile), winograd.tiling.geometry.channels);
+unsafe fn transform_input<V: WordVector>(
+    winograd: &Winograd<'_>,
+    grid: Grid,
+    tile: usize,
+    to: Inputs,
+    index: usize,
+) {
+    let (pixels, channels) = (
+        winograd.tiling.pixels_of(tile),
+        winograd.tiling.geometry.channels,
+    );
     let (flip, zero_byte) = (V::splat_byte(grid.flip), V::splat_byte(grid.zero_byte()));
-    let (zero_point, mut terms) = (V::splat_bits(i32::from(grid.zero_point) * 0x1_0001), [V::zero(); POINTS]);
+    let (zero_point, mut terms) = (
+        V::splat_bits(i32::from(grid.zero_point) * 0x1_0001),
+        [V::zero(); POINTS],
+    );
     for channel in (0..channels).step_by(V::BYTES) {
         let (lanes, mut rows) = ((channels - channel) / QUAD, [[[V::zero(); SIDE]; SIDE]; 2]);
         // Lanes beyond the channels must come out as 0, to leave the terms alone.
@@ -234,12 +331,16 @@ unsafe fn transform_input<V: WordVector>(winograd: &Winograd<'_>, grid: Grid, ti
             }
             (rows[0][i], rows[1][i]) = (spread(row[0]), spread(row[1]));
         }
-        let words = to.words.add(channel / SLAB * POINTS * winograd.input_stride + index * 2 * SLAB + channel % SLAB);
+        let words = to.words.add(
+            channel / SLAB * POINTS * winograd.input_stride + index * 2 * SLAB + channel % SLAB,
+        );
         for j in 0..SIDE {
             let mut columns = [[V::zero(); SIDE]; 2];
             for k in 0..2 {
                 let rows = &rows[k];
-                columns[k] = spread([rows[0][j], rows[1][j], rows[2][j], rows[3][j], rows[4][j], rows[5][j]]);
+                columns[k] = spread([
+                    rows[0][j], rows[1][j], rows[2][j], rows[3][j], rows[4][j], rows[5][j],
+                ]);
             }
             for i in 0..SIDE {
                 let point = i * SIDE + j;
@@ -257,18 +358,26 @@ unsafe fn transform_input<V: WordVector>(winograd: &Winograd<'_>, grid: Grid, ti
 /// Interpolates, and gives 24 times the values. Lagrange's divisors are 4, -6, -6, 24, 24 and 1.
 #[inline(always)]
 fn gather<V: WordVector>(m: [V; SIDE]) -> [V; OUT] {
-    let (near_even, near_odd) = (m[1].add_i32(m[2]).shift_left::<2>(), m[1].sub_i32(m[2]).shift_left::<2>());
+    let (near_even, near_odd) = (
+        m[1].add_i32(m[2]).shift_left::<2>(),
+        m[1].sub_i32(m[2]).shift_left::<2>(),
+    );
     let (far_even, far_odd) = (m[3].add_i32(m[4]), m[3].sub_i32(m[4]));
     let (first, last) = (m[0].add_i32(m[0]), m[5].add_i32(m[5]).add_i32(m[5]));
     [
-        first.add_i32(first).add_i32(first).add_i32(far_even).sub_i32(near_even),
+        first
+            .add_i32(first)
+            .add_i32(first)
+            .add_i32(far_even)
+            .sub_i32(near_even),
         far_odd.add_i32(far_odd).sub_i32(near_odd),
         far_even.shift_left::<2>().sub_i32(near_even),
         far_odd.add_i32(last).shift_left::<3>().sub_i32(near_odd),
     ]
 }
 
-/// Lists the sums and the pixels of these tiles' outputs in the workspace, and says how many they are.
+/// Lists the sums and the pixels of these tiles' outputs in the workspace, and says how many they
+/// are.
 #[inline(always)]
 unsafe fn transform_outputs<V: WordVector>(
     winograd: &Winograd<'_>,
@@ -276,7 +385,10 @@ unsafe fn transform_outputs<V: WordVector>(
     tiles: Range<usize>,
     space: *mut Workspace,
 ) -> usize {
-    let (outputs, pixels) = ((&raw mut (*space).outputs).cast::<f32>(), (&raw mut (*space).pixels).cast::<usize>());
+    let (outputs, pixels) = (
+        (&raw mut (*space).outputs).cast::<f32>(),
+        (&raw mut (*space).pixels).cast::<usize>(),
+    );
     let (line_length, mut count) = (winograd.tiling.geometry.axes[2].output, 0);
     for (index, tile) in tiles.enumerate() {
         let (pixel, height, width) = winograd.tiling.outputs_of(tile);
@@ -290,8 +402,14 @@ unsafe fn transform_outputs<V: WordVector>(
                 columns[j] = gather(points);
             }
             for i in 0..height {
-                let row =
-                    gather([columns[0][i], columns[1][i], columns[2][i], columns[3][i], columns[4][i], columns[5][i]]);
+                let row = gather([
+                    columns[0][i],
+                    columns[1][i],
+                    columns[2][i],
+                    columns[3][i],
+                    columns[4][i],
+                    columns[5][i],
+                ]);
                 // What lies beyond the width is written over by the next row, or never read.
                 for j in 0..OUT {
                     let at = count + i * width + j;

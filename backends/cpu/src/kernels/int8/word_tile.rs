@@ -1,10 +1,13 @@
-//! The innermost loop of a product of 16-bit numbers. Each instruction set picks its own shapes of it.
+//! The innermost loop of a product of 16-bit numbers. Each instruction set picks its own shapes of
+//! it.
 //!
-//! It uses Winograd's inner product, `x₀w₀ + x₁w₁ = (x₀ + w₁)(x₁ + w₀) - x₀x₁ - w₀w₁`, whose last terms belong to a row
-//! or a column alone. That takes as many instructions as the plain way, but half the multiplications, and processors
-//! have more adders than multipliers. All of it is exact modulo 2³², if each `x + w` fits 16 bits.
+//! It uses Winograd's inner product, `x₀w₀ + x₁w₁ = (x₀ + w₁)(x₁ + w₀) - x₀x₁ - w₀w₁`, whose last
+//! terms belong to a row or a column alone. That takes as many instructions as the plain way, but
+//! half the multiplications, and processors have more adders than multipliers. All of it is exact
+//! modulo 2³², if each `x + w` fits 16 bits.
 //!
-//! Both sides are kept as their even and their odd lines, since shifts and masks part the bytes of a lane that way.
+//! Both sides are kept as their even and their odd lines, since shifts and masks part the bytes of
+//! a lane that way.
 
 use super::weights::Quads;
 use super::{PANEL, QUAD, splat_quad};
@@ -32,10 +35,12 @@ pub struct WordSweep {
     /// The `x₀x₁` of each row in all steps. Null, if `sums` holds those of earlier steps.
     pub row_terms: *const i32,
     pub sums: Rows,
-    /// Weights that will be wanted later, and how many lines of the cache each tile fetches of them.
+    /// Weights that will be wanted later, and how many lines of the cache each tile fetches of
+    /// them.
     pub fetch: *const Quads,
     pub fetches: usize,
-    /// The first row, and those of each tile that exist. Running leaves `row` and `fetch` at the end.
+    /// The first row, and those of each tile that exist. Running leaves `row` and `fetch` at the
+    /// end.
     pub row: usize,
     pub rows: usize,
     pub tiles: usize,
@@ -44,7 +49,11 @@ pub struct WordSweep {
 impl WordSweep {
     /// Covers `rows` with the widest tiles of this many `columns`.
     pub unsafe fn cover(&mut self, tiles: &Tiles<Self>, rows: usize, columns: usize) {
-        let tallest = tiles.0.iter().rfind(|tile| tile.columns == columns).map_or(1, |tile| tile.rows);
+        let tallest = tiles
+            .0
+            .iter()
+            .rfind(|tile| tile.columns == columns)
+            .map_or(1, |tile| tile.rows);
         for (height, count) in [(tallest, rows / tallest), (rows % tallest, 1)] {
             if height * count > 0 {
                 (self.rows, self.tiles) = (height, count);
@@ -54,21 +63,38 @@ impl WordSweep {
     }
 }
 
-/// Runs tiles of `ROWS` rows and `WIDE` vectors, which make whole panels. With `REREADS`, each row reads the weights
-/// for itself, as operands of its sums, which suits processors where a load costs as much as arithmetic.
+/// Runs tiles of `ROWS` rows and `WIDE` vectors, which make whole panels. With `REREADS`, each row
+/// reads the weights for itself, as operands of its sums, which suits processors where a load costs
+/// as much as arithmetic.
 #[inline(always)]
-pub unsafe fn sweep<V: WordVector, const ROWS: usize, const WIDE: usize, const REREADS: bool>(job: &mut WordSweep) {
-    let WordSweep { odd_offset, steps, column_terms, row_terms, sums: all_sums, fetches, rows, .. } = *job;
+pub unsafe fn sweep<V: WordVector, const ROWS: usize, const WIDE: usize, const REREADS: bool>(
+    job: &mut WordSweep,
+) {
+    let WordSweep {
+        odd_offset,
+        steps,
+        column_terms,
+        row_terms,
+        sums: all_sums,
+        fetches,
+        rows,
+        ..
+    } = *job;
     let panels = WIDE * V::LANES / PANEL;
     // The compiler must not see that these are the same.
-    let weights = if REREADS { std::hint::black_box([job.weights; ROWS]) } else { [job.weights; ROWS] };
+    let weights = if REREADS {
+        std::hint::black_box([job.weights; ROWS])
+    } else {
+        [job.weights; ROWS]
+    };
     let (mut first, mut fetch) = (job.row, job.fetch);
     for _ in 0..job.tiles {
         for _ in 0..fetches {
             prefetch(fetch);
             fetch = fetch.wrapping_add(1);
         }
-        // Only sets with many registers lack some heights. There, rows that do not exist repeat the last.
+        // Only sets with many registers lack some heights. There, rows that do not exist repeat the
+        // last.
         let row = |i: usize| first + if V::HAS_MASKS { i.min(rows - 1) } else { i };
         let mut sums = [[V::zero(); WIDE]; ROWS];
         let mut inputs = [std::ptr::null::<u8>(); ROWS];
@@ -85,12 +111,22 @@ pub unsafe fn sweep<V: WordVector, const ROWS: usize, const WIDE: usize, const R
         for step in 0..steps {
             for i in 0..ROWS {
                 let from = inputs[i].add(step * QUAD);
-                let (even_input, odd_input) = (splat_quad::<V>(from), splat_quad::<V>(from.add(odd_offset)));
+                let (even_input, odd_input) =
+                    (splat_quad::<V>(from), splat_quad::<V>(from.add(odd_offset)));
                 for j in 0..WIDE {
                     let words = weights[i].add(step * panels + j * V::LANES / PANEL);
-                    let even = V::load((&raw const (*words).even).cast::<f32>().add(j * V::LANES % PANEL));
-                    let odd = V::load((&raw const (*words).odd).cast::<f32>().add(j * V::LANES % PANEL));
-                    sums[i][j] = sums[i][j].add_i32(even_input.add_i16(odd).dot2(odd_input.add_i16(even)));
+                    let even = V::load(
+                        (&raw const (*words).even)
+                            .cast::<f32>()
+                            .add(j * V::LANES % PANEL),
+                    );
+                    let odd = V::load(
+                        (&raw const (*words).odd)
+                            .cast::<f32>()
+                            .add(j * V::LANES % PANEL),
+                    );
+                    sums[i][j] =
+                        sums[i][j].add_i32(even_input.add_i16(odd).dot2(odd_input.add_i16(even)));
                 }
             }
         }
@@ -107,19 +143,31 @@ pub unsafe fn sweep<V: WordVector, const ROWS: usize, const WIDE: usize, const R
 /// The even and the odd bytes, if they are signed.
 #[inline(always)]
 pub fn split_signed<V: WordVector>(bytes: V) -> [V; 2] {
-    [bytes.shift_left_i16::<8>().shift_right_i16::<8>(), bytes.shift_right_i16::<8>()]
+    [
+        bytes.shift_left_i16::<8>().shift_right_i16::<8>(),
+        bytes.shift_right_i16::<8>(),
+    ]
 }
 
-/// The even and the odd bytes, if they are unsigned, each less `zero_point`, which is in every half of a lane.
+/// The even and the odd bytes, if they are unsigned, each less `zero_point`, which is in every half
+/// of a lane.
 #[inline(always)]
 pub unsafe fn split_unsigned<V: WordVector>(bytes: V, zero_point: V) -> [V; 2] {
     let low = V::splat_bits(0x00ff_00ff);
-    [bytes.and(low).sub_i16(zero_point), bytes.shift_right::<8>().and(low).sub_i16(zero_point)]
+    [
+        bytes.and(low).sub_i16(zero_point),
+        bytes.shift_right::<8>().and(low).sub_i16(zero_point),
+    ]
 }
 
 /// Widens some steps of a panel, and writes their terms for the columns.
 #[inline(always)]
-pub unsafe fn widen<V: WordVector>(from: *const Quads, steps: usize, to: Rows<Words>, column_terms: *mut i32) {
+pub unsafe fn widen<V: WordVector>(
+    from: *const Quads,
+    steps: usize,
+    to: Rows<Words>,
+    column_terms: *mut i32,
+) {
     for column in (0..PANEL).step_by(V::LANES) {
         let mut terms = V::zero();
         for step in 0..steps {

@@ -1,6 +1,6 @@
-//! A segment while it is written: buffers and steps in symbolic terms. Finishing it drops what nobody reads, joins
-//! steps that are faster together, has the scheduler order them, and flattens the views into tables that a request's
-//! sizes can fill quickly.
+//! A segment while it is written: buffers and steps in symbolic terms. Finishing it drops what
+//! nobody reads, joins steps that are faster together, has the scheduler order them, and flattens
+//! the views into tables that a request's sizes can fill quickly.
 
 mod joining;
 
@@ -17,7 +17,8 @@ use crate::program::{Buffer, Expectation, Location, Segment, Task};
 
 pub enum Home {
     Arena,
-    /// Between two parts of one step, whose kernel finds room for as much of it as must exist at once.
+    /// Between two parts of one step, whose kernel finds room for as much of it as must exist at
+    /// once.
     Kernel,
     Constant(Block),
     Input(usize),
@@ -57,16 +58,38 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn buffer(&mut self, home: Home, dtype: DType, shape: &[Dim], order: &[usize], label: &str) -> View {
-        self.buffers.push(DraftBuffer { home, dtype, length: shape.iter().product(), label: label.to_owned() });
-        self.regions.push(Region { buffer: self.buffers.len() - 1, within: None });
+    pub fn buffer(
+        &mut self,
+        home: Home,
+        dtype: DType,
+        shape: &[Dim],
+        order: &[usize],
+        label: &str,
+    ) -> View {
+        self.buffers.push(DraftBuffer {
+            home,
+            dtype,
+            length: shape.iter().product(),
+            label: label.to_owned(),
+        });
+        self.regions.push(Region {
+            buffer: self.buffers.len() - 1,
+            within: None,
+        });
         View::dense(RegionId(self.regions.len() - 1), dtype, shape, order)
     }
 
-    /// Makes a view a region of its own, so that one step can write it while others write beside it.
+    /// Makes a view a region of its own, so that one step can write it while others write beside
+    /// it.
     pub fn part(&mut self, view: View) -> View {
-        self.regions.push(Region { buffer: self.regions[view.region.0].buffer, within: Some(view.region) });
-        View { region: RegionId(self.regions.len() - 1), ..view }
+        self.regions.push(Region {
+            buffer: self.regions[view.region.0].buffer,
+            within: Some(view.region),
+        });
+        View {
+            region: RegionId(self.regions.len() - 1),
+            ..view
+        }
     }
 
     pub fn is_part(&self, view: &View) -> bool {
@@ -97,39 +120,77 @@ impl Draft {
         self.buffers[self.regions[view.region.0].buffer].home = home;
     }
 
-    pub fn push(&mut self, step: Step, kernel: Box<dyn Kernel>, inputs: Vec<View>, outputs: Vec<View>) {
-        self.steps.push(DraftStep { step, kernel, inputs, outputs, overwritable: Vec::new() });
+    pub fn push(
+        &mut self,
+        step: Step,
+        kernel: Box<dyn Kernel>,
+        inputs: Vec<View>,
+        outputs: Vec<View>,
+    ) {
+        self.steps.push(DraftStep {
+            step,
+            kernel,
+            inputs,
+            outputs,
+            overwritable: Vec::new(),
+        });
     }
 
-    /// Says that the latest step reads each element of this input only to compute the same element of its output.
+    /// Says that the latest step reads each element of this input only to compute the same element
+    /// of its output.
     pub fn allow_overwriting(&mut self, input: usize) {
         let step = self.steps.last().expect("a step was just pushed");
         let (target, result) = (&step.inputs[input], &step.outputs[0]);
-        let same_strides = |axis: usize| result.shape[axis].is(1) || target.strides[axis] == result.strides[axis];
-        let coincide = (target.dtype, &target.offset, &target.shape) == (result.dtype, &result.offset, &result.shape)
+        let same_strides =
+            |axis: usize| result.shape[axis].is(1) || target.strides[axis] == result.strides[axis];
+        let coincide = (target.dtype, &target.offset, &target.shape)
+            == (result.dtype, &result.offset, &result.shape)
             && (0..result.rank()).all(same_strides)
             && self.buffer_of(target).length == self.buffer_of(result).length;
         if coincide {
-            self.steps.last_mut().expect("as above").overwritable.push(input);
+            self.steps
+                .last_mut()
+                .expect("as above")
+                .overwritable
+                .push(input);
         }
     }
 
-    pub fn expect(&mut self, size: &Dim, wanted: &Dim, may_be_one: bool, place: impl FnOnce() -> String) {
-        if self.expected.insert((size.clone(), wanted.clone(), may_be_one)) {
-            self.expectations.push((size.clone(), wanted.clone(), may_be_one, place()));
+    pub fn expect(
+        &mut self,
+        size: &Dim,
+        wanted: &Dim,
+        may_be_one: bool,
+        place: impl FnOnce() -> String,
+    ) {
+        if self
+            .expected
+            .insert((size.clone(), wanted.clone(), may_be_one))
+        {
+            self.expectations
+                .push((size.clone(), wanted.clone(), may_be_one, place()));
         }
     }
 
-    /// Keeps the steps that lead to an output, and those that the interpreter runs, which may have effects.
+    /// Keeps the steps that lead to an output, and those that the interpreter runs, which may have
+    /// effects.
     fn drop_unread(&mut self) {
-        let mut is_read: Vec<bool> =
-            self.buffers.iter().map(|buffer| matches!(buffer.home, Home::Output(..))).collect();
+        let mut is_read: Vec<bool> = self
+            .buffers
+            .iter()
+            .map(|buffer| matches!(buffer.home, Home::Output(..)))
+            .collect();
         let buffer = |view: &View| self.regions[view.region.0].buffer;
         let mut kept = Vec::new();
         for step in std::mem::take(&mut self.steps).into_iter().rev() {
-            if step.step.is_fallback() || step.outputs.iter().any(|output| is_read[buffer(output)]) {
-                // The parts of a buffer that is in use at all are all written, since a reader of it may wait for any.
-                step.inputs.iter().chain(&step.outputs).for_each(|view| is_read[buffer(view)] = true);
+            if step.step.is_fallback() || step.outputs.iter().any(|output| is_read[buffer(output)])
+            {
+                // The parts of a buffer that is in use at all are all written, since a reader of it
+                // may wait for any.
+                step.inputs
+                    .iter()
+                    .chain(&step.outputs)
+                    .for_each(|view| is_read[buffer(view)] = true);
                 kept.push(step);
             }
         }
@@ -137,13 +198,29 @@ impl Draft {
         self.steps = kept;
     }
 
-    /// Offsets and strides are longer expressions than the sizes that they follow from, and may be too long.
+    /// Offsets and strides are longer expressions than the sizes that they follow from, and may be
+    /// too long.
     fn check_describable(&self) -> Result<()> {
-        let is_lost =
-            |view: &View| [&view.offset].into_iter().chain(&view.shape).chain(&view.strides).any(Dim::is_unknown);
-        let step = self.steps.iter().find(|step| step.inputs.iter().chain(&step.outputs).any(is_lost));
-        let buffer = || self.buffers.iter().find(|buffer| buffer.length.is_unknown());
-        match step.map(|step| step.step.label()).or_else(|| Some(&buffer()?.label)) {
+        let is_lost = |view: &View| {
+            [&view.offset]
+                .into_iter()
+                .chain(&view.shape)
+                .chain(&view.strides)
+                .any(Dim::is_unknown)
+        };
+        let step = self
+            .steps
+            .iter()
+            .find(|step| step.inputs.iter().chain(&step.outputs).any(is_lost));
+        let buffer = || {
+            self.buffers
+                .iter()
+                .find(|buffer| buffer.length.is_unknown())
+        };
+        match step
+            .map(|step| step.step.label())
+            .or_else(|| Some(&buffer()?.label))
+        {
             Some(label) => Err(Error::Unsupported(format!(
                 "the sizes at {label:?} are too large or too intricate to plan for; \
                  export the model with fewer dynamic axes"
@@ -158,20 +235,37 @@ impl Draft {
         self.join_around_depthwise();
         self.join_projections();
         let (flow, data, scratch) = self.dataflow(typical);
-        let failed = |error: tindra_scheduler::Error| Error::Failed(format!("cannot plan memory: {error}"));
-        let layout = flow.layout(&flow.order(Strategy::MemoryAware).map_err(failed)?).map_err(failed)?;
+        let failed =
+            |error: tindra_scheduler::Error| Error::Failed(format!("cannot plan memory: {error}"));
+        let layout = flow
+            .layout(&flow.order(Strategy::MemoryAware).map_err(failed)?)
+            .map_err(failed)?;
 
         let mut numbers = Numbers::default();
         let (mut tasks, mut extents) = (Vec::new(), Vec::new());
         let mut steps: Vec<Option<DraftStep>> = self.steps.into_iter().map(Some).collect();
         for id in layout.order() {
-            let DraftStep { step, kernel, inputs, outputs, .. } = steps[id.index()].take().expect("listed once");
+            let DraftStep {
+                step,
+                kernel,
+                inputs,
+                outputs,
+                ..
+            } = steps[id.index()].take().expect("listed once");
             let first = extents.len();
             for view in inputs.iter().chain(&outputs) {
-                let first_number =
-                    numbers.push([&view.offset].into_iter().chain(&view.shape).chain(&view.strides)).start;
-                let (buffer, element_bytes) =
-                    (self.regions[view.region.0].buffer as u32, (view.dtype.bits() / 8) as u16);
+                let first_number = numbers
+                    .push(
+                        [&view.offset]
+                            .into_iter()
+                            .chain(&view.shape)
+                            .chain(&view.strides),
+                    )
+                    .start;
+                let (buffer, element_bytes) = (
+                    self.regions[view.region.0].buffer as u32,
+                    (view.dtype.bits() / 8) as u16,
+                );
                 extents.push(Extent {
                     buffer,
                     first_number: first_number as u32,
@@ -187,9 +281,22 @@ impl Draft {
                 scratch: scratch[id.index()],
             });
         }
-        let wholes = self.regions.iter().zip(&data).filter(|(region, _)| region.within.is_none());
+        let wholes = self
+            .regions
+            .iter()
+            .zip(&data)
+            .filter(|(region, _)| region.within.is_none());
         let mut buffers = Vec::new();
-        for (DraftBuffer { home, dtype, length, label }, (_, &data)) in self.buffers.into_iter().zip(wholes) {
+        for (
+            DraftBuffer {
+                home,
+                dtype,
+                length,
+                label,
+            },
+            (_, &data),
+        ) in self.buffers.into_iter().zip(wholes)
+        {
             let location = match home {
                 Home::Arena => Location::Arena(data),
                 Home::Kernel => Location::Kernel,
@@ -197,15 +304,28 @@ impl Draft {
                 Home::Input(register) => Location::Input(register),
                 Home::Output(register, shape) => Location::Output(register, numbers.push(&shape)),
             };
-            buffers.push(Buffer { location, dtype, length: numbers.push([&length]).start, label });
+            buffers.push(Buffer {
+                location,
+                dtype,
+                length: numbers.push([&length]).start,
+                label,
+            });
         }
-        let expectations = self.expectations.into_iter().map(|(size, wanted, may_be_one, place)| Expectation {
-            size,
-            wanted,
-            may_be_one,
-            place,
-        });
-        let Numbers { template, sizes, blanks, .. } = numbers;
+        let expectations =
+            self.expectations
+                .into_iter()
+                .map(|(size, wanted, may_be_one, place)| Expectation {
+                    size,
+                    wanted,
+                    may_be_one,
+                    place,
+                });
+        let Numbers {
+            template,
+            sizes,
+            blanks,
+            ..
+        } = numbers;
         Ok(Segment {
             tasks,
             extents,
@@ -223,19 +343,37 @@ impl Draft {
     fn dataflow(&self, typical: &Bindings) -> (Dataflow, Vec<DataId>, Vec<DataId>) {
         let (mut flow, mut data) = (Dataflow::new(), Vec::<DataId>::new());
         for region in &self.regions {
-            let DraftBuffer { home, dtype, length, .. } = &self.buffers[region.buffer];
+            let DraftBuffer {
+                home,
+                dtype,
+                length,
+                ..
+            } = &self.buffers[region.buffer];
             data.push(match (region.within, home) {
                 (Some(whole), _) => flow.part(data[whole.0]),
-                (None, Home::Arena) => flow.data(typical.size(length).unwrap_or(0).min(1 << 40) * (dtype.bits() / 8)),
+                (None, Home::Arena) => {
+                    flow.data(typical.size(length).unwrap_or(0).min(1 << 40) * (dtype.bits() / 8))
+                }
                 (None, _) => flow.external(),
             });
         }
         let mut scratch = Vec::new();
-        for DraftStep { inputs, outputs, overwritable, .. } in &self.steps {
+        for DraftStep {
+            inputs,
+            outputs,
+            overwritable,
+            ..
+        } in &self.steps
+        {
             let name = |view: &View| data[view.region.0];
             let is_planned = |view: &&View| !matches!(self.buffer_of(view).home, Home::Kernel);
-            let step = flow.step(inputs.iter().filter(is_planned).map(name), outputs.iter().map(name));
-            overwritable.iter().for_each(|&input| flow.allow_in_place(name(&outputs[0]), name(&inputs[input])));
+            let step = flow.step(
+                inputs.iter().filter(is_planned).map(name),
+                outputs.iter().map(name),
+            );
+            overwritable
+                .iter()
+                .for_each(|&input| flow.allow_in_place(name(&outputs[0]), name(&inputs[input])));
             scratch.push(flow.scratch(step, 0));
         }
         (flow, data, scratch)

@@ -28,11 +28,14 @@ pub const LEAN_TILES: Tiles<Sweep> = enabled!(tiles!(lean_sweep[Avx2](Sweep):
     [4, 2, PLAIN] [5, 1, PLAIN] [5, 2, PLAIN] [6, 1, PLAIN] [6, 2, PLAIN]
 ));
 
-pub const LEAN_STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(lean_sweep[Avx2](Sweep): [5, 2, STRIDED] [6, 2, STRIDED]));
+pub const LEAN_STRIDED_TILES: Tiles<Sweep> =
+    enabled!(tiles!(lean_sweep[Avx2](Sweep): [5, 2, STRIDED] [6, 2, STRIDED]));
 
 pub static WINOGRAD: WinogradKernel = WinogradKernel {
     fused: None,
     smallest_batch: 54,
     columns: 2 * Avx2::LANES,
-    tiles: enabled!(tiles!(multiply_points[Avx2](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2])),
+    tiles: enabled!(
+        tiles!(multiply_points[Avx2](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2])
+    ),
 };

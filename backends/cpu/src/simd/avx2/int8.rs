@@ -1,4 +1,5 @@
-//! Weights of 8 bits. VNNI is exact for any of them; without it, each matrix gets one of up to four kernels.
+//! Weights of 8 bits. VNNI is exact for any of them; without it, each matrix gets one of up to four
+//! kernels.
 
 use std::arch::x86_64::*;
 
@@ -28,12 +29,25 @@ pub static VNNI: ByteKernel = vnni!(
     Vnni
 );
 
-const JOINED_TILES: Tiles<ByteSweep> = enabled!(tiles!(sweep[Pairs<true>](ByteSweep): [1, 2] [2, 2] [3, 2] [4, 2]));
+const JOINED_TILES: Tiles<ByteSweep> =
+    enabled!(tiles!(sweep[Pairs<true>](ByteSweep): [1, 2] [2, 2] [3, 2] [4, 2]));
 
 const fn joined_steps(heavy_cost: usize, narrows: bool) -> ByteKernel {
-    let layout = Layout::Budgeted { steps: 2, heavy_cost, narrows };
-    let method = Method::Bytes { tiles: JOINED_TILES, flip: 0, layout };
-    ByteKernel { method, step_cost: if narrows { 29 } else { 26 }, piece: 8 << 20 }
+    let layout = Layout::Budgeted {
+        steps: 2,
+        heavy_cost,
+        narrows,
+    };
+    let method = Method::Bytes {
+        tiles: JOINED_TILES,
+        flip: 0,
+        layout,
+    };
+    ByteKernel {
+        method,
+        step_cost: if narrows { 29 } else { 26 },
+        piece: 8 << 20,
+    }
 }
 
 pub static JOINED_STEPS: ByteKernel = joined_steps(70, false);
@@ -44,7 +58,11 @@ pub static SINGLE_STEPS: ByteKernel = ByteKernel {
     method: Method::Bytes {
         tiles: enabled!(tiles!(sweep[Pairs<false>](ByteSweep): [1, 2] [2, 2] [3, 2] [4, 2])),
         flip: 0,
-        layout: Layout::Budgeted { steps: 1, heavy_cost: 40, narrows: false },
+        layout: Layout::Budgeted {
+            steps: 1,
+            heavy_cost: 40,
+            narrows: false,
+        },
     },
     step_cost: 31,
     piece: 7 << 20,
@@ -52,7 +70,9 @@ pub static SINGLE_STEPS: ByteKernel = ByteKernel {
 
 pub static WORDS: ByteKernel = ByteKernel {
     method: Method::Words {
-        tiles: enabled!(tiles!(sweep_words[Avx2](WordSweep): [1, 2, false] [2, 2, false] [3, 2, false] [4, 2, false])),
+        tiles: enabled!(
+            tiles!(sweep_words[Avx2](WordSweep): [1, 2, false] [2, 2, false] [3, 2, false] [4, 2, false])
+        ),
     },
     step_cost: 42,
     piece: 6 << 20,
@@ -75,7 +95,11 @@ impl Dot for Vnni {
 
     #[inline(always)]
     unsafe fn dot4(sums: Avx2, inputs: Avx2, weights: Avx2) -> Avx2 {
-        Avx2::from_ints(_mm256_dpbusd_avx_epi32(sums.ints(), inputs.ints(), weights.ints()))
+        Avx2::from_ints(_mm256_dpbusd_avx_epi32(
+            sums.ints(),
+            inputs.ints(),
+            weights.ints(),
+        ))
     }
 }
 
@@ -94,7 +118,10 @@ impl<const JOINS_STEPS: bool> Dot for Pairs<JOINS_STEPS> {
 
     #[inline(always)]
     unsafe fn dot8(sums: Avx2, inputs: [Avx2; 2], weights: [Avx2; 2]) -> Avx2 {
-        add_widened(sums, pairs(inputs[0], weights[0]).add_i16(pairs(inputs[1], weights[1])))
+        add_widened(
+            sums,
+            pairs(inputs[0], weights[0]).add_i16(pairs(inputs[1], weights[1])),
+        )
     }
 }
 
@@ -126,6 +153,7 @@ impl Dot for ModelledVnni {
         use crate::kernels::int8::word_tile::{split_signed, split_unsigned};
 
         let (inputs, weights) = (split_unsigned(inputs, Avx2::zero()), split_signed(weights));
-        sums.add_i32(inputs[0].dot2(weights[0])).add_i32(inputs[1].dot2(weights[1]))
+        sums.add_i32(inputs[0].dot2(weights[0]))
+            .add_i32(inputs[1].dot2(weights[1]))
     }
 }

@@ -25,26 +25,45 @@ static FLOATS: FloatKernels = FloatKernels {
     deepest: 384,
 };
 
-static WITH_VNNI: Kernels =
-    Kernels { name: "avx-vnni", registers: Registers::Avx2, floats: &FLOATS, bytes: &[&int8::VNNI] };
+static WITH_VNNI: Kernels = Kernels {
+    name: "avx-vnni",
+    registers: Registers::Avx2,
+    floats: &FLOATS,
+    bytes: &[&int8::VNNI],
+};
 
 /// For Intel's processors, which have two multipliers of integers.
 static PLAIN: Kernels = Kernels {
     name: "avx2",
-    bytes: &[&int8::WORDS, &int8::JOINED_STEPS, &int8::SINGLE_STEPS, &int8::NARROWED],
+    bytes: &[
+        &int8::WORDS,
+        &int8::JOINED_STEPS,
+        &int8::SINGLE_STEPS,
+        &int8::NARROWED,
+    ],
     ..WITH_VNNI
 };
 
 /// For AMD's, where the words' few multiplications count for more.
-static FOR_ZEN: Kernels = Kernels { bytes: &[&int8::WORDS, &int8::JOINED_STEPS_ON_ZEN, &int8::NARROWED], ..PLAIN };
+static FOR_ZEN: Kernels = Kernels {
+    bytes: &[&int8::WORDS, &int8::JOINED_STEPS_ON_ZEN, &int8::NARROWED],
+    ..PLAIN
+};
 
 /// For Zen and Zen+, which do each instruction as two of half the width.
-static FOR_FIRST_ZEN: Kernels =
-    Kernels { bytes: &[&int8::REREAD_WORDS, &int8::JOINED_STEPS_ON_ZEN, &int8::NARROWED], ..PLAIN };
+static FOR_FIRST_ZEN: Kernels = Kernels {
+    bytes: &[
+        &int8::REREAD_WORDS,
+        &int8::JOINED_STEPS_ON_ZEN,
+        &int8::NARROWED,
+    ],
+    ..PLAIN
+};
 
 pub fn available() -> Vec<&'static Kernels> {
-    let has_all =
-        is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+    let has_all = is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("fma")
+        && is_x86_feature_detected!("f16c");
     match (has_all, is_x86_feature_detected!("avxvnni")) {
         (true, true) => vec![&WITH_VNNI, tuned()],
         (true, false) => vec![tuned()],
@@ -68,10 +87,14 @@ fn tuned() -> &'static Kernels {
     *TUNED
 }
 
-/// The tunings for other processors. No emulator has AVX-VNNI, so where it is missing, its tiles run on a model of it.
+/// The tunings for other processors. No emulator has AVX-VNNI, so where it is missing, its tiles
+/// run on a model of it.
 #[cfg(test)]
 pub fn modelled() -> Vec<&'static Kernels> {
-    static MODELLED_VNNI: Kernels = Kernels { bytes: &[&int8::MODELLED_VNNI], ..WITH_VNNI };
+    static MODELLED_VNNI: Kernels = Kernels {
+        bytes: &[&int8::MODELLED_VNNI],
+        ..WITH_VNNI
+    };
 
     let mut sets = vec![&PLAIN, &FOR_ZEN, &FOR_FIRST_ZEN];
     sets.extend((!is_x86_feature_detected!("avxvnni")).then_some(&MODELLED_VNNI));

@@ -67,7 +67,9 @@ impl Lanewise for Avx2 {
 
     #[inline(always)]
     fn round(self) -> Self {
-        avx2!(_mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0))
+        avx2!(_mm256_round_ps::<
+            { _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC },
+        >(self.0))
     }
 
     #[inline(always)]
@@ -135,7 +137,9 @@ impl Vector for Avx2 {
         #[inline]
         fn pin(mut sum: __m256) -> __m256 {
             // SAFETY: it is only a comment.
-            unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nostack, preserves_flags)) };
+            unsafe {
+                std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nostack, preserves_flags))
+            };
             sum
         }
 
@@ -168,18 +172,26 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn store_f16(self, to: *mut u16) {
-        to.cast::<__m128i>().write_unaligned(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
+        to.cast::<__m128i>()
+            .write_unaligned(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
     }
 
     #[inline(always)]
     unsafe fn widen_bytes(from: *const u8) -> Self {
-        Self::from_ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(from.cast::<i64>().read_unaligned())))
+        Self::from_ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(
+            from.cast::<i64>().read_unaligned(),
+        )))
     }
 
     #[inline(always)]
     unsafe fn first_lanes(count: usize) -> Self {
         static WINDOW: [i32; 16] = [-1, -1, -1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0];
-        Self::load(WINDOW.as_ptr().add(Self::LANES.saturating_sub(count)).cast())
+        Self::load(
+            WINDOW
+                .as_ptr()
+                .add(Self::LANES.saturating_sub(count))
+                .cast(),
+        )
     }
 
     #[inline(always)]
@@ -206,12 +218,18 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     fn maximum(self, other: Self) -> Self {
-        avx2!(_mm256_or_ps(_mm256_max_ps(self.0, other.0), _mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, other.0)))
+        avx2!(_mm256_or_ps(
+            _mm256_max_ps(self.0, other.0),
+            _mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, other.0)
+        ))
     }
 
     #[inline(always)]
     fn minimum(self, other: Self) -> Self {
-        avx2!(_mm256_or_ps(_mm256_min_ps(self.0, other.0), _mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, other.0)))
+        avx2!(_mm256_or_ps(
+            _mm256_min_ps(self.0, other.0),
+            _mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, other.0)
+        ))
     }
 
     #[inline(always)]
@@ -228,7 +246,10 @@ impl Vector for Avx2 {
     fn sum(self) -> f32 {
         // SAFETY: a vector exists, so the processor has the instructions.
         unsafe {
-            let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let four = _mm_add_ps(
+                _mm256_castps256_ps128(self.0),
+                _mm256_extractf128_ps::<1>(self.0),
+            );
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
@@ -238,7 +259,10 @@ impl Vector for Avx2 {
     fn greatest_lane(self) -> f32 {
         // SAFETY: a vector exists, so the processor has the instructions.
         unsafe {
-            let four = _mm_max_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let four = _mm_max_ps(
+                _mm256_castps256_ps128(self.0),
+                _mm256_extractf128_ps::<1>(self.0),
+            );
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
@@ -247,8 +271,14 @@ impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn store_sums(x: [Self; 8], to: *mut f32) {
         // Each half of these has the sums of that half of four vectors.
-        let first = _mm256_hadd_ps(_mm256_hadd_ps(x[0].0, x[1].0), _mm256_hadd_ps(x[2].0, x[3].0));
-        let second = _mm256_hadd_ps(_mm256_hadd_ps(x[4].0, x[5].0), _mm256_hadd_ps(x[6].0, x[7].0));
+        let first = _mm256_hadd_ps(
+            _mm256_hadd_ps(x[0].0, x[1].0),
+            _mm256_hadd_ps(x[2].0, x[3].0),
+        );
+        let second = _mm256_hadd_ps(
+            _mm256_hadd_ps(x[4].0, x[5].0),
+            _mm256_hadd_ps(x[6].0, x[7].0),
+        );
         let low = Self(_mm256_permute2f128_ps::<0x20>(first, second));
         let high = Self(_mm256_permute2f128_ps::<0x31>(first, second));
         (low + high).store(to);
@@ -263,8 +293,14 @@ impl Vector for Avx2 {
                 let upper = from.add(i * from_stride + column);
                 rows[i] = _mm256_loadu2_m128(upper.add(4 * from_stride), upper);
             }
-            let low = [_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])];
-            let high = [_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])];
+            let low = [
+                _mm256_unpacklo_ps(rows[0], rows[1]),
+                _mm256_unpacklo_ps(rows[2], rows[3]),
+            ];
+            let high = [
+                _mm256_unpackhi_ps(rows[0], rows[1]),
+                _mm256_unpackhi_ps(rows[2], rows[3]),
+            ];
             let to = to.add(column * to_stride);
             Self(_mm256_shuffle_ps::<0x44>(low[0], low[1])).store(to);
             Self(_mm256_shuffle_ps::<0xee>(low[0], low[1])).store(to.add(to_stride));
@@ -287,7 +323,10 @@ impl Vector for Avx2 {
     fn sum_i32(self) -> i32 {
         // SAFETY: a vector exists, so the processor has the instructions.
         unsafe {
-            let four = _mm_add_epi32(_mm256_castsi256_si128(self.ints()), _mm256_extracti128_si256::<1>(self.ints()));
+            let four = _mm_add_epi32(
+                _mm256_castsi256_si128(self.ints()),
+                _mm256_extracti128_si256::<1>(self.ints()),
+            );
             let two = _mm_add_epi32(four, _mm_shuffle_epi32::<0x4e>(four));
             _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_shuffle_epi32::<0xb1>(two)))
         }
@@ -305,10 +344,15 @@ impl Vector for Avx2 {
             let zero_point = _mm256_set1_epi16(zero_point.into());
             let first = _mm256_packs_epi32(_mm256_cvtps_epi32(a.0), _mm256_cvtps_epi32(b.0));
             let second = _mm256_packs_epi32(_mm256_cvtps_epi32(c.0), _mm256_cvtps_epi32(d.0));
-            let bytes =
-                _mm256_packus_epi16(_mm256_adds_epi16(first, zero_point), _mm256_adds_epi16(second, zero_point));
+            let bytes = _mm256_packus_epi16(
+                _mm256_adds_epi16(first, zero_point),
+                _mm256_adds_epi16(second, zero_point),
+            );
             // Packing works within each 128 bits.
-            Self::from_ints(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
+            Self::from_ints(_mm256_permutevar8x32_epi32(
+                bytes,
+                _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7),
+            ))
         }
     }
 }

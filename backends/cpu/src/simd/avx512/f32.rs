@@ -1,4 +1,5 @@
-//! Weights of `f32`. Six rows of four vectors take 24 of the 32 registers; narrower tiles serve the edges.
+//! Weights of `f32`. Six rows of four vectors take 24 of the 32 registers; narrower tiles serve the
+//! edges.
 
 use super::{Avx512, enabled};
 use crate::kernels::conv::winograd_tiles::{
@@ -27,8 +28,12 @@ pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Avx512, F32](Sweep
 ));
 
 pub static WINOGRAD: WinogradKernel = WinogradKernel {
-    fused: Some(enabled!(tiles!(transform_and_multiply[Avx512](FusedPoints): [1, 1] [2, 1] [3, 1] [4, 1]))),
+    fused: Some(enabled!(
+        tiles!(transform_and_multiply[Avx512](FusedPoints): [1, 1] [2, 1] [3, 1] [4, 1])
+    )),
     smallest_batch: 28,
     columns: 2 * Avx512::LANES,
-    tiles: enabled!(tiles!(multiply_points[Avx512](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2] [7, 2] [8, 2])),
+    tiles: enabled!(
+        tiles!(multiply_points[Avx512](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2] [7, 2] [8, 2])
+    ),
 };

@@ -1,4 +1,5 @@
-//! Weights of 8 bits. VNNI is exact for any of them; without it, each matrix gets one of four kernels.
+//! Weights of 8 bits. VNNI is exact for any of them; without it, each matrix gets one of four
+//! kernels.
 
 use std::arch::x86_64::*;
 
@@ -25,9 +26,21 @@ const JOINED_TILES: Tiles<ByteSweep> =
     enabled!(tiles!(sweep[Pairs<true>](ByteSweep): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4]));
 
 const fn joined_steps(narrows: bool) -> ByteKernel {
-    let layout = Layout::Budgeted { steps: 2, heavy_cost: 70, narrows };
-    let method = Method::Bytes { tiles: JOINED_TILES, flip: 0, layout };
-    ByteKernel { method, step_cost: if narrows { 28 } else { 25 }, piece: 12 << 20 }
+    let layout = Layout::Budgeted {
+        steps: 2,
+        heavy_cost: 70,
+        narrows,
+    };
+    let method = Method::Bytes {
+        tiles: JOINED_TILES,
+        flip: 0,
+        layout,
+    };
+    ByteKernel {
+        method,
+        step_cost: if narrows { 28 } else { 25 },
+        piece: 12 << 20,
+    }
 }
 
 pub static JOINED_STEPS: ByteKernel = joined_steps(false);
@@ -37,7 +50,11 @@ pub static SINGLE_STEPS: ByteKernel = ByteKernel {
     method: Method::Bytes {
         tiles: enabled!(tiles!(sweep[Pairs<false>](ByteSweep): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4])),
         flip: 0,
-        layout: Layout::Budgeted { steps: 1, heavy_cost: 40, narrows: false },
+        layout: Layout::Budgeted {
+            steps: 1,
+            heavy_cost: 40,
+            narrows: false,
+        },
     },
     step_cost: 30,
     piece: 10 << 20,
@@ -45,7 +62,9 @@ pub static SINGLE_STEPS: ByteKernel = ByteKernel {
 
 pub static WORDS: ByteKernel = ByteKernel {
     method: Method::Words {
-        tiles: enabled!(tiles!(sweep_words[Avx512](WordSweep): [1, 1, false] [4, 1, false] [8, 1, false])),
+        tiles: enabled!(
+            tiles!(sweep_words[Avx512](WordSweep): [1, 1, false] [4, 1, false] [8, 1, false])
+        ),
     },
     step_cost: 43,
     piece: 8 << 20,
@@ -58,7 +77,11 @@ impl Dot for Vnni {
 
     #[inline(always)]
     unsafe fn dot4(sums: Avx512, inputs: Avx512, weights: Avx512) -> Avx512 {
-        Avx512::from_ints(_mm512_dpbusd_epi32(sums.ints(), inputs.ints(), weights.ints()))
+        Avx512::from_ints(_mm512_dpbusd_epi32(
+            sums.ints(),
+            inputs.ints(),
+            weights.ints(),
+        ))
     }
 }
 
@@ -77,7 +100,10 @@ impl<const JOINS_STEPS: bool> Dot for Pairs<JOINS_STEPS> {
 
     #[inline(always)]
     unsafe fn dot8(sums: Avx512, inputs: [Avx512; 2], weights: [Avx512; 2]) -> Avx512 {
-        add_widened(sums, pairs(inputs[0], weights[0]).add_i16(pairs(inputs[1], weights[1])))
+        add_widened(
+            sums,
+            pairs(inputs[0], weights[0]).add_i16(pairs(inputs[1], weights[1])),
+        )
     }
 }
 

@@ -1,4 +1,5 @@
-//! AVX-512 with its BW, DQ and VL parts: Intel's servers since 2017, and AMD's processors since Zen 4.
+//! AVX-512 with its BW, DQ and VL parts: Intel's servers since 2017, and AMD's processors since Zen
+//! 4.
 
 mod f32;
 mod half;
@@ -22,12 +23,21 @@ static FLOATS: FloatKernels = FloatKernels {
     deepest: 1024,
 };
 
-static WITH_VNNI: Kernels =
-    Kernels { name: "avx512-vnni", registers: Registers::Avx512, floats: &FLOATS, bytes: &[&int8::VNNI] };
+static WITH_VNNI: Kernels = Kernels {
+    name: "avx512-vnni",
+    registers: Registers::Avx512,
+    floats: &FLOATS,
+    bytes: &[&int8::VNNI],
+};
 
 static PLAIN: Kernels = Kernels {
     name: "avx512",
-    bytes: &[&int8::WORDS, &int8::JOINED_STEPS, &int8::SINGLE_STEPS, &int8::NARROWED],
+    bytes: &[
+        &int8::WORDS,
+        &int8::JOINED_STEPS,
+        &int8::SINGLE_STEPS,
+        &int8::NARROWED,
+    ],
     ..WITH_VNNI
 };
 

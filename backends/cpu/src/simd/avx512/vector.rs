@@ -1,5 +1,5 @@
-//! Sixteen lanes. Comparisons widen their mask registers to vectors, which the compiler undoes again wherever the
-//! vector only selects.
+//! Sixteen lanes. Comparisons widen their mask registers to vectors, which the compiler undoes
+//! again wherever the vector only selects.
 
 use std::arch::x86_64::*;
 
@@ -26,7 +26,9 @@ macro_rules! integers {
 
 macro_rules! compare {
     ($predicate:ident, $a:expr, $b:expr) => {
-        avx512!(_mm512_castsi512_ps(_mm512_movm_epi32(_mm512_cmp_ps_mask::<$predicate>($a.0, $b.0))))
+        avx512!(_mm512_castsi512_ps(_mm512_movm_epi32(
+            _mm512_cmp_ps_mask::<$predicate>($a.0, $b.0)
+        )))
     };
 }
 
@@ -43,7 +45,10 @@ impl Avx512 {
 
     #[inline(always)]
     unsafe fn halves(self) -> [Avx2; 2] {
-        [Avx2(_mm512_castps512_ps256(self.0)), Avx2(_mm512_extractf32x8_ps::<1>(self.0))]
+        [
+            Avx2(_mm512_castps512_ps256(self.0)),
+            Avx2(_mm512_extractf32x8_ps::<1>(self.0)),
+        ]
     }
 
     /// The lowest `count` bits, or all.
@@ -86,12 +91,16 @@ impl Lanewise for Avx512 {
 
     #[inline(always)]
     fn round(self) -> Self {
-        avx512!(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0))
+        avx512!(_mm512_roundscale_ps::<
+            { _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC },
+        >(self.0))
     }
 
     #[inline(always)]
     fn floor(self) -> Self {
-        avx512!(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0))
+        avx512!(_mm512_roundscale_ps::<
+            { _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC },
+        >(self.0))
     }
 
     #[inline(always)]
@@ -106,7 +115,11 @@ impl Lanewise for Avx512 {
 
     #[inline(always)]
     fn select(self, yes: Self, no: Self) -> Self {
-        avx512!(_mm512_mask_blend_ps(_mm512_movepi32_mask(self.ints()), no.0, yes.0))
+        avx512!(_mm512_mask_blend_ps(
+            _mm512_movepi32_mask(self.ints()),
+            no.0,
+            yes.0
+        ))
     }
 
     #[inline(always)]
@@ -126,12 +139,18 @@ impl Lanewise for Avx512 {
 
     #[inline(always)]
     fn shift_left<const BITS: i32>(self) -> Self {
-        avx512!(_mm512_castsi512_ps(_mm512_sllv_epi32(self.ints(), _mm512_set1_epi32(BITS))))
+        avx512!(_mm512_castsi512_ps(_mm512_sllv_epi32(
+            self.ints(),
+            _mm512_set1_epi32(BITS)
+        )))
     }
 
     #[inline(always)]
     fn shift_right<const BITS: i32>(self) -> Self {
-        avx512!(_mm512_castsi512_ps(_mm512_srlv_epi32(self.ints(), _mm512_set1_epi32(BITS))))
+        avx512!(_mm512_castsi512_ps(_mm512_srlv_epi32(
+            self.ints(),
+            _mm512_set1_epi32(BITS)
+        )))
     }
 
     #[inline(always)]
@@ -171,12 +190,15 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn store_f16(self, to: *mut u16) {
-        to.cast::<__m256i>().write_unaligned(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
+        to.cast::<__m256i>()
+            .write_unaligned(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
     }
 
     #[inline(always)]
     unsafe fn widen_bytes(from: *const u8) -> Self {
-        Self::from_ints(_mm512_cvtepu8_epi32(from.cast::<__m128i>().read_unaligned()))
+        Self::from_ints(_mm512_cvtepu8_epi32(
+            from.cast::<__m128i>().read_unaligned(),
+        ))
     }
 
     #[inline(always)]
@@ -191,7 +213,10 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn load_up_to(from: *const f32, remaining: usize) -> Self {
-        Self(_mm512_maskz_loadu_ps(Self::low_bits(remaining) as u16, from))
+        Self(_mm512_maskz_loadu_ps(
+            Self::low_bits(remaining) as u16,
+            from,
+        ))
     }
 
     #[inline(always)]
@@ -201,7 +226,10 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn load_bytes_up_to(from: *const u8, remaining: usize) -> Self {
-        Self::from_ints(_mm512_maskz_loadu_epi8(Self::low_bits(remaining), from.cast()))
+        Self::from_ints(_mm512_maskz_loadu_epi8(
+            Self::low_bits(remaining),
+            from.cast(),
+        ))
     }
 
     #[inline(always)]
@@ -211,7 +239,10 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn widen_bytes_up_to(from: *const u8, remaining: usize) -> Self {
-        Self::from_ints(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(Self::low_bits(remaining) as u16, from.cast())))
+        Self::from_ints(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(
+            Self::low_bits(remaining) as u16,
+            from.cast(),
+        )))
     }
 
     #[inline(always)]
@@ -292,8 +323,10 @@ impl Vector for Avx512 {
             let zero_point = _mm512_set1_epi16(zero_point.into());
             let first = _mm512_packs_epi32(_mm512_cvtps_epi32(a.0), _mm512_cvtps_epi32(b.0));
             let second = _mm512_packs_epi32(_mm512_cvtps_epi32(c.0), _mm512_cvtps_epi32(d.0));
-            let bytes =
-                _mm512_packus_epi16(_mm512_adds_epi16(first, zero_point), _mm512_adds_epi16(second, zero_point));
+            let bytes = _mm512_packus_epi16(
+                _mm512_adds_epi16(first, zero_point),
+                _mm512_adds_epi16(second, zero_point),
+            );
             // Packing works within each 128 bits.
             let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
             Self::from_ints(_mm512_permutexvar_epi32(order, bytes))
@@ -320,17 +353,26 @@ impl WordVector for Avx512 {
 
     #[inline(always)]
     fn shift_left_i16<const BITS: i32>(self) -> Self {
-        avx512!(_mm512_castsi512_ps(_mm512_sllv_epi16(self.ints(), _mm512_set1_epi16(BITS as i16))))
+        avx512!(_mm512_castsi512_ps(_mm512_sllv_epi16(
+            self.ints(),
+            _mm512_set1_epi16(BITS as i16)
+        )))
     }
 
     #[inline(always)]
     fn shift_right_i16<const BITS: i32>(self) -> Self {
-        avx512!(_mm512_castsi512_ps(_mm512_srav_epi16(self.ints(), _mm512_set1_epi16(BITS as i16))))
+        avx512!(_mm512_castsi512_ps(_mm512_srav_epi16(
+            self.ints(),
+            _mm512_set1_epi16(BITS as i16)
+        )))
     }
 
     #[inline(always)]
     fn shift_right_i32<const BITS: i32>(self) -> Self {
-        avx512!(_mm512_castsi512_ps(_mm512_srav_epi32(self.ints(), _mm512_set1_epi32(BITS))))
+        avx512!(_mm512_castsi512_ps(_mm512_srav_epi32(
+            self.ints(),
+            _mm512_set1_epi32(BITS)
+        )))
     }
 
     #[inline(always)]

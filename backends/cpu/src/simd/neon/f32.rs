@@ -1,4 +1,5 @@
-//! Weights of `f32`. Six rows of 16 columns take 24 of the 32 registers, and a line and its inputs the rest.
+//! Weights of `f32`. Six rows of 16 columns take 24 of the 32 registers, and a line and its inputs
+//! the rest.
 
 use super::{Neon, enabled};
 use crate::kernels::conv::winograd_tiles::{Points, WinogradKernel, multiply_points};
@@ -28,11 +29,14 @@ pub const LEAN_TILES: Tiles<Sweep> = enabled!(tiles!(lean_sweep[Neon](Sweep):
     [4, 2, PLAIN] [5, 1, PLAIN] [5, 2, PLAIN] [6, 1, PLAIN] [6, 2, PLAIN]
 ));
 
-pub const LEAN_STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(lean_sweep[Neon](Sweep): [5, 2, STRIDED] [6, 2, STRIDED]));
+pub const LEAN_STRIDED_TILES: Tiles<Sweep> =
+    enabled!(tiles!(lean_sweep[Neon](Sweep): [5, 2, STRIDED] [6, 2, STRIDED]));
 
 pub static WINOGRAD: WinogradKernel = WinogradKernel {
     fused: None,
     smallest_batch: 54,
     columns: 2 * Neon::LANES,
-    tiles: enabled!(tiles!(multiply_points[Neon](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2])),
+    tiles: enabled!(
+        tiles!(multiply_points[Neon](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2])
+    ),
 };

@@ -1,4 +1,5 @@
-//! Weights of 8 bits. Both tiles of bytes keep six rows of a panel in 24 registers, and take eight lines at a time.
+//! Weights of 8 bits. Both tiles of bytes keep six rows of a panel in 24 registers, and take eight
+//! lines at a time.
 //!
 //! The intrinsics for their instructions are not stable, so those are written as assembly.
 
@@ -40,7 +41,9 @@ pub static DOT_PRODUCTS: ByteKernel = ByteKernel {
 };
 
 pub static WORDS: ByteKernel = ByteKernel {
-    method: Method::Words { tiles: enabled!(tiles!(sweep_words[Neon](WordSweep): [1, 2, false] [2, 2, false])) },
+    method: Method::Words {
+        tiles: enabled!(tiles!(sweep_words[Neon](WordSweep): [1, 2, false] [2, 2, false])),
+    },
     step_cost: 1,
     piece: 1 << 20,
 };
@@ -48,7 +51,11 @@ pub static WORDS: ByteKernel = ByteKernel {
 /// Adds to each lane the dot product of its four weights and the inputs in lane number `STEP`.
 #[target_feature(enable = "neon,dotprod")]
 #[inline]
-unsafe fn sdot<const STEP: usize>(mut sums: float32x4_t, weights: uint8x16_t, inputs: uint8x8_t) -> float32x4_t {
+unsafe fn sdot<const STEP: usize>(
+    mut sums: float32x4_t,
+    weights: uint8x16_t,
+    inputs: uint8x8_t,
+) -> float32x4_t {
     asm!(
         "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b[{3}]",
         inout(vreg) sums, in(vreg) weights, in(vreg) inputs, const STEP,
@@ -98,7 +105,9 @@ unsafe fn by_dot_products<const ROWS: usize, const WIDE: usize>(sweep: &mut Byte
             macro_rules! take_step {
                 ($step:literal) => {
                     for register in 0..REGISTERS {
-                        let weights = vld1q_u8(from.add(($step * REGISTERS + register) * size_of::<uint8x16_t>()));
+                        let weights = vld1q_u8(
+                            from.add(($step * REGISTERS + register) * size_of::<uint8x16_t>()),
+                        );
                         for i in 0..ROWS {
                             let sum = &mut sums[i][register / 2].0[register % 2];
                             *sum = sdot::<$step>(*sum, weights, inputs[i]);
@@ -130,7 +139,10 @@ unsafe fn by_matrices<const ROWS: usize, const WIDE: usize>(sweep: &mut ByteSwee
             fetch_ahead::<ROWS>(from, &mut fetch, fetch_step);
             let mut inputs = [vdupq_n_u8(0); ROWS];
             for i in 0..ROWS / 2 {
-                inputs[i] = vcombine_u8(vld1_u8(rows[2 * i].add(line)), vld1_u8(rows[2 * i + 1].add(line)));
+                inputs[i] = vcombine_u8(
+                    vld1_u8(rows[2 * i].add(line)),
+                    vld1_u8(rows[2 * i + 1].add(line)),
+                );
             }
             for j in 0..COLUMN_PAIRS {
                 let weights = vld1q_u8(from.add(j * size_of::<uint8x16_t>()));
@@ -148,9 +160,16 @@ unsafe fn by_matrices<const ROWS: usize, const WIDE: usize>(sweep: &mut ByteSwee
         for i in 0..ROWS {
             for register in 0..REGISTERS {
                 let (left, right) = (blocks[i / 2][2 * register], blocks[i / 2][2 * register + 1]);
-                let own = if i % 2 == 0 { vzip1q_u64(left, right) } else { vzip2q_u64(left, right) };
+                let own = if i % 2 == 0 {
+                    vzip1q_u64(left, right)
+                } else {
+                    vzip2q_u64(left, right)
+                };
                 let sum = &mut sums[i][register / 2].0[register % 2];
-                *sum = vreinterpretq_f32_u32(vaddq_u32(vreinterpretq_u32_f32(*sum), vreinterpretq_u32_u64(own)));
+                *sum = vreinterpretq_f32_u32(vaddq_u32(
+                    vreinterpretq_u32_f32(*sum),
+                    vreinterpretq_u32_u64(own),
+                ));
             }
         }
         sweep.store(sums);

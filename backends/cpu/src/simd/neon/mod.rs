@@ -24,10 +24,22 @@ static FLOATS: FloatKernels = FloatKernels {
     deepest: 384,
 };
 
-static WITH_I8MM: Kernels =
-    Kernels { name: "neon-i8mm", registers: Registers::Neon, floats: &FLOATS, bytes: &[&int8::MATRICES] };
-static WITH_DOT_PRODUCT: Kernels = Kernels { name: "neon", bytes: &[&int8::DOT_PRODUCTS], ..WITH_I8MM };
-static BASELINE: Kernels = Kernels { name: "neon-baseline", bytes: &[&int8::WORDS], ..WITH_I8MM };
+static WITH_I8MM: Kernels = Kernels {
+    name: "neon-i8mm",
+    registers: Registers::Neon,
+    floats: &FLOATS,
+    bytes: &[&int8::MATRICES],
+};
+static WITH_DOT_PRODUCT: Kernels = Kernels {
+    name: "neon",
+    bytes: &[&int8::DOT_PRODUCTS],
+    ..WITH_I8MM
+};
+static BASELINE: Kernels = Kernels {
+    name: "neon-baseline",
+    bytes: &[&int8::WORDS],
+    ..WITH_I8MM
+};
 
 pub fn available() -> Vec<&'static Kernels> {
     let sets = [
@@ -35,7 +47,10 @@ pub fn available() -> Vec<&'static Kernels> {
         (&WITH_DOT_PRODUCT, is_aarch64_feature_detected!("dotprod")),
         (&BASELINE, is_aarch64_feature_detected!("neon")),
     ];
-    sets.into_iter().filter(|&(_, is_there)| is_there).map(|(set, _)| set).collect()
+    sets.into_iter()
+        .filter(|&(_, is_there)| is_there)
+        .map(|(set, _)| set)
+        .collect()
 }
 
 /// Gives one of the macros that declare kernels this set's vector, and the features that it needs.

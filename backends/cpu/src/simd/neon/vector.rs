@@ -171,7 +171,10 @@ impl Vector for Neon {
     #[inline(always)]
     unsafe fn widen_bytes(from: *const u8) -> Self {
         let wide = vmovl_u8(vld1_u8(from));
-        Self([floats(vmovl_u16(vget_low_u16(wide))), floats(vmovl_high_u16(wide))])
+        Self([
+            floats(vmovl_u16(vget_low_u16(wide))),
+            floats(vmovl_high_u16(wide)),
+        ])
     }
 
     #[inline(always)]
@@ -239,14 +242,19 @@ impl Vector for Neon {
     unsafe fn store_sums(vectors: [Self; 8], to: *mut f32) {
         let x = vectors.map(|vector| vaddq_f32(vector.0[0], vector.0[1]));
         for i in [0, 4] {
-            vst1q_f32(to.add(i), vpaddq_f32(vpaddq_f32(x[i], x[i + 1]), vpaddq_f32(x[i + 2], x[i + 3])));
+            vst1q_f32(
+                to.add(i),
+                vpaddq_f32(vpaddq_f32(x[i], x[i + 1]), vpaddq_f32(x[i + 2], x[i + 3])),
+            );
         }
     }
 
     #[inline(always)]
     unsafe fn transpose_8x8(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
         for (row, column) in [(0, 0), (0, 4), (4, 0), (4, 4)] {
-            let turned = transpose_quad([0, 1, 2, 3].map(|i| vld1q_f32(from.add((row + i) * from_stride + column))));
+            let turned = transpose_quad(
+                [0, 1, 2, 3].map(|i| vld1q_f32(from.add((row + i) * from_stride + column))),
+            );
             for i in 0..4 {
                 vst1q_f32(to.add((column + i) * to_stride + row), turned[i]);
             }
@@ -282,7 +290,13 @@ impl Vector for Neon {
                 let words = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(low)), vcvtnq_s32_f32(high));
                 vqmovun_s16(vqaddq_s16(words, vdupq_n_s16(zero_point.into())))
             };
-            Self([vcombine_u8(bytes(a), bytes(b)), vcombine_u8(bytes(c), bytes(d))].map(|x| vreinterpretq_f32_u8(x)))
+            Self(
+                [
+                    vcombine_u8(bytes(a), bytes(b)),
+                    vcombine_u8(bytes(c), bytes(d)),
+                ]
+                .map(|x| vreinterpretq_f32_u8(x)),
+            )
         }
     }
 }

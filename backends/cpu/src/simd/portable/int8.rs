@@ -25,7 +25,8 @@ impl Dot for Portable {
         let mut sums: [i32; 4] = cast(sums.0);
         let (inputs, weights): ([u8; 16], [i8; 16]) = (cast(inputs.0), cast(weights.0));
         for byte in 0..Self::BYTES {
-            sums[byte / 4] = sums[byte / 4].wrapping_add((i16::from(inputs[byte]) * i16::from(weights[byte])).into());
+            sums[byte / 4] = sums[byte / 4]
+                .wrapping_add((i16::from(inputs[byte]) * i16::from(weights[byte])).into());
         }
         Self(cast(sums))
     }

@@ -22,8 +22,12 @@ static FLOATS: FloatKernels = FloatKernels {
     deepest: 384,
 };
 
-pub static PORTABLE: Kernels =
-    Kernels { name: "portable", registers: Registers::Portable, floats: &FLOATS, bytes: &[&int8::BYTES] };
+pub static PORTABLE: Kernels = Kernels {
+    name: "portable",
+    registers: Registers::Portable,
+    floats: &FLOATS,
+    bytes: &[&int8::BYTES],
+};
 
 /// Gives one of the macros that declare kernels this set's vector.
 macro_rules! enabled {

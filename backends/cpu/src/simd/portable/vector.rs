@@ -1,4 +1,5 @@
-//! Four lanes in a plain array, which the compiler vectorises as far as the target's baseline allows.
+//! Four lanes in a plain array, which the compiler vectorises as far as the target's baseline
+//! allows.
 
 use std::array::from_fn;
 
@@ -12,7 +13,8 @@ const LANES: usize = 4;
 #[derive(Clone, Copy)]
 pub struct Portable(pub(super) [f32; LANES]);
 
-/// An expression of each lane of the named vectors. Written out, it compiles several times faster than a closure.
+/// An expression of each lane of the named vectors. Written out, it compiles several times faster
+/// than a closure.
 macro_rules! lanes {
     ($($name:ident = $vector:expr),+ => $lane:expr) => {
         lanes!(@each ($($name = $vector),+) $lane; 0 1 2 3)
@@ -149,7 +151,9 @@ impl Vector for Portable {
 
     #[inline(never)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
-        Self(from_fn(|lane| if lane < count { *from.add(lane) } else { 0.0 }))
+        Self(from_fn(
+            |lane| if lane < count { *from.add(lane) } else { 0.0 },
+        ))
     }
 
     #[inline(never)]
@@ -159,17 +163,24 @@ impl Vector for Portable {
 
     #[inline(never)]
     unsafe fn load_f16(from: *const u16) -> Self {
-        Self(from_fn(|lane| f16::from_bits(*from.add(lane)).to_f32_const()))
+        Self(from_fn(|lane| {
+            f16::from_bits(*from.add(lane)).to_f32_const()
+        }))
     }
 
     #[inline(never)]
     unsafe fn store_f16(self, to: *mut u16) {
-        to.cast::<[u16; LANES]>().write(self.0.map(|x| f16::from_f32_const(x).to_bits()));
+        to.cast::<[u16; LANES]>()
+            .write(self.0.map(|x| f16::from_f32_const(x).to_bits()));
     }
 
     #[inline]
     unsafe fn widen_bytes(from: *const u8) -> Self {
-        Self(from.cast::<[u8; LANES]>().read().map(|byte| f32::from_bits(byte.into())))
+        Self(
+            from.cast::<[u8; LANES]>()
+                .read()
+                .map(|byte| f32::from_bits(byte.into())),
+        )
     }
 
     #[inline]
@@ -219,7 +230,9 @@ impl Vector for Portable {
 
     #[inline]
     fn sum_i32(self) -> i32 {
-        self.0.iter().fold(0, |sum, lane| sum.wrapping_add(lane.to_bits() as i32))
+        self.0
+            .iter()
+            .fold(0, |sum, lane| sum.wrapping_add(lane.to_bits() as i32))
     }
 
     #[inline]
@@ -231,6 +244,8 @@ impl Vector for Portable {
     #[inline(never)]
     fn round_to_bytes(floats: [Self; 4], zero_point: u8) -> Self {
         let floats: [f32; 4 * LANES] = cast(floats.map(|vector| vector.0));
-        Self(cast(floats.map(|x| (x.round_ties_even() + f32::from(zero_point)) as u8)))
+        Self(cast(floats.map(|x| {
+            (x.round_ties_even() + f32::from(zero_point)) as u8
+        })))
     }
 }

@@ -1,8 +1,9 @@
 //! Winograd's F(4x4, 3x3): 36 products for a tile of 16 outputs, where the plain way takes 144.
 //!
-//! The interpolation points are 0, ±1/√2, ±√2 and infinity, which round less than the usual 0, ±1, ±2. Weights are
-//! transformed as they are used, a cache's worth at a time. Stored transformed they would be four times as large, and
-//! streaming those from memory takes longer than the transform does.
+//! The interpolation points are 0, ±1/√2, ±√2 and infinity, which round less than the usual 0, ±1,
+//! ±2. Weights are transformed as they are used, a cache's worth at a time. Stored transformed they
+//! would be four times as large, and streaming those from memory takes longer than the transform
+//! does.
 
 pub mod tiles;
 mod transforms;
@@ -31,7 +32,8 @@ const LINE_FLOATS: usize = CACHE_LINE / size_of::<f32>();
 pub struct Winograd<'a> {
     tiling: Tiling<'a, f32>,
     weights: &'a Weights,
-    /// The floats between the points of transformed inputs and of sums. Padding spreads them over the cache's sets.
+    /// The floats between the points of transformed inputs and of sums. Padding spreads them over
+    /// the cache's sets.
     input_stride: usize,
     sum_stride: usize,
 }
@@ -41,14 +43,18 @@ impl<'a> Winograd<'a> {
         let (channels, panels) = (geometry.channels, weights.panel_count());
         let tile_bytes = POINTS * (channels + weights.width) * size_of::<f32>();
         let batching = Batching {
-            largest: (l2_bytes() * 5 / 8 / tile_bytes).clamp(weights.isa.floats.winograd.smallest_batch, LARGEST_BATCH),
-            largest_private: 2 * weights.isa.floats.piece / (POINTS * channels * panels * weights.width),
+            largest: (l2_bytes() * 5 / 8 / tile_bytes)
+                .clamp(weights.isa.floats.winograd.smallest_batch, LARGEST_BATCH),
+            largest_private: 2 * weights.isa.floats.piece
+                / (POINTS * channels * panels * weights.width),
             panels,
         };
         let tiling = Tiling::new(geometry, &batching, threads);
 
-        // In cycles for each channel and panel. The choice changes the rounding, so it must not heed the threads.
-        let transforms = tiling.tiles.div_ceil(LARGEST_BATCH) * 100 + tiling.tiles * (20 / panels + 300 / channels);
+        // In cycles for each channel and panel. The choice changes the rounding, so it must not
+        // heed the threads.
+        let transforms = tiling.tiles.div_ceil(LARGEST_BATCH) * 100
+            + tiling.tiles * (20 / panels + 300 / channels);
         let is_faster = tiling.tiles * POINTS * 11 / 10 + transforms < geometry.pixels() * 9;
         let odd_lines = |floats: usize| (floats.div_ceil(LINE_FLOATS) | 1) * LINE_FLOATS;
         is_faster.then(|| Self {
@@ -91,7 +97,10 @@ impl<'a> Winograd<'a> {
                 let sums = transformed.add(self.transformed_length());
                 self.multiply(isa, inputs(slot), tiles.len(), panel, transformed, sums);
                 let first_column = panel * self.weights.width;
-                if !dispatch!(isa, transform_outputs(self, isa, sums, tiles, first_column, finish, target)) {
+                if !dispatch!(
+                    isa,
+                    transform_outputs(self, isa, sums, tiles, first_column, finish, target)
+                ) {
                     is_finite.store(false, Ordering::Relaxed);
                 }
             },
@@ -109,13 +118,23 @@ impl<'a> Winograd<'a> {
         transformed: *mut f32,
         sums: *mut f32,
     ) {
-        let (kernel, channels, panels) = (isa.floats.winograd, self.tiling.geometry.channels, self.weights.group(0));
+        let (kernel, channels, panels) = (
+            isa.floats.winograd,
+            self.tiling.geometry.channels,
+            self.weights.group(0),
+        );
         let taps_from = |panel: usize, channel: usize| Rows {
             start: panels.at(panel, channel).cast(),
             stride: channels * panels.width_of(panel),
         };
-        let inputs = Rows { start: inputs, stride: self.input_stride };
-        let sums = Rows { start: sums, stride: self.sum_stride };
+        let inputs = Rows {
+            start: inputs,
+            stride: self.input_stride,
+        };
+        let sums = Rows {
+            start: sums,
+            stride: self.sum_stride,
+        };
         let width = panels.width_of(panel);
         if width < kernel.columns {
             transformed.write_bytes(0, self.transformed_length());
@@ -123,13 +142,26 @@ impl<'a> Winograd<'a> {
 
         for first in (0..channels).step_by(SLAB) {
             let (depth, taps) = (SLAB.min(channels - first), taps_from(panel, first));
-            let next = if first + SLAB < channels { taps_from(panel, first + SLAB) } else { taps_from(panel + 1, 0) };
-            if let Some(fused) = kernel.fused.as_ref().filter(|_| self.input_stride == FUSED_STRIDE) {
-                for (column, i) in
-                    (0..width).step_by(isa.lanes()).flat_map(|column| (0..SIDE).map(move |i| (column, i)))
+            let next = if first + SLAB < channels {
+                taps_from(panel, first + SLAB)
+            } else {
+                taps_from(panel + 1, 0)
+            };
+            if let Some(fused) = kernel
+                .fused
+                .as_ref()
+                .filter(|_| self.input_stride == FUSED_STRIDE)
+            {
+                for (column, i) in (0..width)
+                    .step_by(isa.lanes())
+                    .flat_map(|column| (0..SIDE).map(move |i| (column, i)))
                 {
                     // The longer rows prefetch a tap each, and the very first row the ninth.
-                    let fetched_tap = if (1..SIDE - 1).contains(&i) { column / isa.lanes() * 4 + i } else { 0 };
+                    let fetched_tap = if (1..SIDE - 1).contains(&i) {
+                        column / isa.lanes() * 4 + i
+                    } else {
+                        0
+                    };
                     (fused.covering(tiles, isa.lanes()).run)(&mut FusedPoints {
                         inputs: inputs.at(first / SLAB * POINTS + i * SIDE, 0),
                         taps: taps.from(0, column),

@@ -14,7 +14,8 @@ pub struct WinogradKernel {
     pub smallest_batch: usize,
     /// Every height up to the greatest.
     pub tiles: Tiles<Points>,
-    /// For batches of up to [`FUSED_TILES`](super::FUSED_TILES), if the set has the registers for that.
+    /// For batches of up to [`FUSED_TILES`](super::FUSED_TILES), if the set has the registers for
+    /// that.
     pub fused: Option<Tiles<FusedPoints>>,
 }
 
@@ -35,25 +36,46 @@ pub struct Points {
 #[inline(always)]
 pub unsafe fn multiply_points<V: Vector, const ROWS: usize, const WIDE: usize>(job: &Points) {
     const { assert!(WIDE == 2) };
-    let Points { inputs, weights, sums, depth, count, resumes, fetch, first_fetch } = *job;
+    let Points {
+        inputs,
+        weights,
+        sums,
+        depth,
+        count,
+        resumes,
+        fetch,
+        first_fetch,
+    } = *job;
     let width = 2 * V::LANES;
     for point in 0..SIDE {
         let (lines, quarter) = (weights.add(point * SLAB * width), first_fetch + point);
         let fetch = fetch.at(quarter / 4, quarter % 4 * (SLAB / 4) * width);
         for run in 0..count {
-            let (from, to) = (inputs.at(point, run * ROWS * SLAB), sums.at(point, run * ROWS * width));
+            let (from, to) = (
+                inputs.at(point, run * ROWS * SLAB),
+                sums.at(point, run * ROWS * width),
+            );
             let mut tile = [[V::zero(); 2]; ROWS];
             if resumes {
                 for i in 0..ROWS {
-                    tile[i] = [V::load(to.add(i * width)), V::load(to.add(i * width + V::LANES))];
+                    tile[i] = [
+                        V::load(to.add(i * width)),
+                        V::load(to.add(i * width + V::LANES)),
+                    ];
                 }
             }
             macro_rules! step {
                 ($k:expr, |$i:ident| $input:expr) => {{
-                    let line = [V::load(lines.add($k * width)), V::load(lines.add($k * width + V::LANES))];
+                    let line = [
+                        V::load(lines.add($k * width)),
+                        V::load(lines.add($k * width + V::LANES)),
+                    ];
                     for $i in 0..ROWS {
                         let input: V = $input;
-                        tile[$i] = [input.mul_add(line[0], tile[$i][0]), input.mul_add(line[1], tile[$i][1])];
+                        tile[$i] = [
+                            input.mul_add(line[0], tile[$i][0]),
+                            input.mul_add(line[1], tile[$i][1]),
+                        ];
                     }
                     if V::MOST_SUMS_BY_LANE > 0 {
                         V::keep_order(&mut tile);
@@ -116,12 +138,23 @@ pub struct FusedPoints {
     pub(super) fetch: *const f32,
 }
 
-/// For [`WinogradKernel::fused`]. Storing transformed weights does not pay for so few tiles, so they are used from
-/// their registers. The sums have the same bits as from [`multiply_points`].
+/// For [`WinogradKernel::fused`]. Storing transformed weights does not pay for so few tiles, so
+/// they are used from their registers. The sums have the same bits as from [`multiply_points`].
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-pub unsafe fn transform_and_multiply<V: Vector, const ROWS: usize, const WIDE: usize>(job: &FusedPoints) {
-    let FusedPoints { mut inputs, taps, width, i, sums, depth, resumes, mut fetch } = *job;
+pub unsafe fn transform_and_multiply<V: Vector, const ROWS: usize, const WIDE: usize>(
+    job: &FusedPoints,
+) {
+    let FusedPoints {
+        mut inputs,
+        taps,
+        width,
+        i,
+        sums,
+        depth,
+        resumes,
+        mut fetch,
+    } = *job;
     let mut transform = super::transforms::RowTransform::<V>::new(taps, i);
     let mut tiles = [[V::zero(); ROWS]; SIDE];
     if resumes {
@@ -139,7 +172,8 @@ pub unsafe fn transform_and_multiply<V: Vector, const ROWS: usize, const WIDE: u
                 let weights = transform.next($is_edge, width);
                 for point in 0..SIDE {
                     for tile in 0..ROWS {
-                        let input = V::splat(*inputs.add(point * super::FUSED_STRIDE + tile * SLAB));
+                        let input =
+                            V::splat(*inputs.add(point * super::FUSED_STRIDE + tile * SLAB));
                         tiles[point][tile] = input.mul_add(weights[point], tiles[point][tile]);
                     }
                 }

@@ -26,7 +26,8 @@ fn evaluate<V: Vector>([a, b, c]: [V; 3]) -> [V; SIDE] {
 /// Transforms vectors of kernels, for one row of points.
 #[derive(Clone, Copy)]
 pub struct RowTransform<V> {
-    /// The three rows of the kernel, each with a row for each of its taps. The edges need only the first.
+    /// The three rows of the kernel, each with a row for each of its taps. The edges need only the
+    /// first.
     taps: [Rows; 3],
     point: V,
     square: V,
@@ -36,11 +37,24 @@ impl<V: Vector> RowTransform<V> {
     /// `taps` has a row for each tap.
     #[inline(always)]
     pub unsafe fn new(taps: Rows, i: usize) -> Self {
-        static POINTS: [(f32, f32); SIDE] =
-            [(0.0, 0.0), (NEAR, 0.5), (-NEAR, 0.5), (FAR, 2.0), (-FAR, 2.0), (0.0, 0.0)];
-        let row = |y: usize| Rows { start: taps.at(3 * y, 0), ..taps };
+        static POINTS: [(f32, f32); SIDE] = [
+            (0.0, 0.0),
+            (NEAR, 0.5),
+            (-NEAR, 0.5),
+            (FAR, 2.0),
+            (-FAR, 2.0),
+            (0.0, 0.0),
+        ];
+        let row = |y: usize| Rows {
+            start: taps.at(3 * y, 0),
+            ..taps
+        };
         let taps = [row(if i == SIDE - 1 { 2 } else { 0 }), row(1), row(2)];
-        Self { taps, point: V::splat(POINTS[i].0), square: V::splat(POINTS[i].1) }
+        Self {
+            taps,
+            point: V::splat(POINTS[i].0),
+            square: V::splat(POINTS[i].1),
+        }
     }
 
     /// The transforms of the next kernels. The ones after them are `step` floats on.
@@ -63,7 +77,13 @@ impl<V: Vector> RowTransform<V> {
 
 /// Writes row `i` of the transformed kernels, in the order `[point, channel, column]`.
 #[inline(always)]
-pub unsafe fn transform_weights<V: Vector>(taps: Rows, depth: usize, width: usize, i: usize, to: *mut f32) {
+pub unsafe fn transform_weights<V: Vector>(
+    taps: Rows,
+    depth: usize,
+    width: usize,
+    i: usize,
+    to: *mut f32,
+) {
     let mut transform = RowTransform::<V>::new(taps, i);
     // A last panel of one vector fills every second one.
     let spacing = 2 * V::LANES / width;
@@ -78,8 +98,14 @@ pub unsafe fn transform_weights<V: Vector>(taps: Rows, depth: usize, width: usiz
 #[inline(always)]
 fn spread<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
     let times = |factor: f32| d[0].all(factor);
-    let (near_even, near_odd) = (d[2].mul_add(times(-2.0), d[4]), d[1].mul_add(times(-2.0), d[3]));
-    let (far_even, far_odd) = (d[2].mul_add(times(-0.5), d[4]), d[1].mul_add(times(-0.5), d[3]));
+    let (near_even, near_odd) = (
+        d[2].mul_add(times(-2.0), d[4]),
+        d[1].mul_add(times(-2.0), d[3]),
+    );
+    let (far_even, far_odd) = (
+        d[2].mul_add(times(-0.5), d[4]),
+        d[1].mul_add(times(-0.5), d[3]),
+    );
     [
         d[2].mul_add(times(-2.5), d[0] + d[4]),
         near_odd.mul_add(times(NEAR), near_even),
@@ -92,9 +118,16 @@ fn spread<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
 
 #[inline(always)]
 pub unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, tile: usize, to: *mut f32) {
-    let (geometry, stride, pixels) = (winograd.tiling.geometry, winograd.input_stride, winograd.tiling.pixels_of(tile));
+    let (geometry, stride, pixels) = (
+        winograd.tiling.geometry,
+        winograd.input_stride,
+        winograd.tiling.pixels_of(tile),
+    );
     for channel in (0..geometry.channels).step_by(V::LANES) {
-        let (lanes, to) = (geometry.channels - channel, to.add(channel / SLAB * POINTS * stride + channel % SLAB));
+        let (lanes, to) = (
+            geometry.channels - channel,
+            to.add(channel / SLAB * POINTS * stride + channel % SLAB),
+        );
         let mut rows = [[V::zero(); SIDE]; SIDE];
         for i in 0..SIDE {
             let mut row = [V::zero(); SIDE];
@@ -104,7 +137,9 @@ pub unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, tile: usize, t
             rows[i] = spread(row);
         }
         for j in 0..SIDE {
-            let column = spread([rows[0][j], rows[1][j], rows[2][j], rows[3][j], rows[4][j], rows[5][j]]);
+            let column = spread([
+                rows[0][j], rows[1][j], rows[2][j], rows[3][j], rows[4][j], rows[5][j],
+            ]);
             for i in 0..SIDE {
                 column[i].store(to.add((i * SIDE + j) * stride));
             }
@@ -112,11 +147,13 @@ pub unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, tile: usize, t
     }
 }
 
-/// Interpolates. The divisors of Lagrange's formula, -3/2 for the near points and 6 for the far, are applied here.
+/// Interpolates. The divisors of Lagrange's formula, -3/2 for the near points and 6 for the far,
+/// are applied here.
 #[inline(always)]
 fn gather<V: Vector>(m: [V; SIDE]) -> [V; OUT] {
     let times = |factor: f32| m[0].all(factor);
-    let (near_even, near_odd, far_even, far_odd) = (m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]);
+    let (near_even, near_odd, far_even, far_odd) =
+        (m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]);
     [
         near_even.mul_add(times(-2.0 / 3.0), far_even.mul_add(times(1.0 / 6.0), m[0])),
         near_odd.mul_add(times(-NEAR * 2.0 / 3.0), far_odd * times(FAR / 6.0)),
@@ -137,10 +174,16 @@ pub unsafe fn transform_outputs<V: Vector>(
     target: Rows,
 ) -> bool {
     let (wide, stride) = (winograd.tiling.geometry.axes[2], winograd.sum_stride);
-    let (columns, mut witness) = ((2 * V::LANES).min(winograd.weights.columns - first_column), V::zero());
+    let (columns, mut witness) = (
+        (2 * V::LANES).min(winograd.weights.columns - first_column),
+        V::zero(),
+    );
     for (index, tile) in tiles.enumerate() {
         let (pixel, height, width) = winograd.tiling.outputs_of(tile);
-        let (finish, target) = (finish.from(pixel, first_column), target.from(pixel, first_column));
+        let (finish, target) = (
+            finish.from(pixel, first_column),
+            target.from(pixel, first_column),
+        );
         for i in 0..height {
             for j in 0..width {
                 for column in (0..2 * V::LANES).step_by(LINE_FLOATS) {
@@ -152,8 +195,11 @@ pub unsafe fn transform_outputs<V: Vector>(
             }
         }
         for column in (0..columns).step_by(V::LANES) {
-            let (from, lanes, mut half) =
-                (sums.add(index * 2 * V::LANES + column), columns - column, [[V::zero(); OUT]; SIDE]);
+            let (from, lanes, mut half) = (
+                sums.add(index * 2 * V::LANES + column),
+                columns - column,
+                [[V::zero(); OUT]; SIDE],
+            );
             for j in 0..SIDE {
                 let mut points = [V::zero(); SIDE];
                 for i in 0..SIDE {
@@ -162,7 +208,9 @@ pub unsafe fn transform_outputs<V: Vector>(
                 half[j] = gather(points);
             }
             for i in 0..height {
-                let [a, b, c, d] = gather([half[0][i], half[1][i], half[2][i], half[3][i], half[4][i], half[5][i]]);
+                let [a, b, c, d] = gather([
+                    half[0][i], half[1][i], half[2][i], half[3][i], half[4][i], half[5][i],
+                ]);
                 witness = ((a + b) + (c + d)).mul_add(V::zero(), witness);
                 let mut row = [[a], [b], [c], [d]];
                 finish.apply(&mut row, (i * wide.output, column), (width, lanes));
