@@ -13,7 +13,7 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tindra::backend::{Backend, CompileOptions, Observer, Parallel, Run, Runner, Step};
 use tindra::onnx::{ImportOptions, ModelFile, ModelLimits, read_tensor};
@@ -87,23 +87,28 @@ impl Observer for Machine {
     }
 }
 
-/// The time to hand a piece to a second thread of a real pool, and to hear that it is done.
+/// The median time to hand a piece to a second thread of a real pool, and to hear that it is done.
 fn measure_fork() -> Result<f64> {
     const FORKS: usize = 20_000;
+    // The pool offers a piece to other threads, but promises no help.
+    const PATIENCE: Duration = Duration::from_millis(1);
     let pool = Pool::builder().threads(2).build()?;
-    let start = Instant::now();
+    let mut times = Vec::with_capacity(FORKS);
     pool.acquire(0).run(|seat| {
         for _ in 0..FORKS {
+            let start = Instant::now();
             let arrived = AtomicUsize::new(0);
             seat.for_each(2, &|_, _| {
                 arrived.fetch_add(1, Ordering::Relaxed);
-                while arrived.load(Ordering::Relaxed) < 2 {
-                    std::thread::yield_now();
+                while arrived.load(Ordering::Relaxed) < 2 && start.elapsed() < PATIENCE {
+                    std::hint::spin_loop();
                 }
             });
+            times.push(start.elapsed());
         }
     });
-    Ok(start.elapsed().as_secs_f64() / FORKS as f64)
+    times.sort();
+    Ok(times[FORKS / 2].as_secs_f64())
 }
 
 fn load(case: &Path) -> Result<(Box<dyn Runner>, Vec<Value>, Vec<Value>)> {
