@@ -8,8 +8,8 @@ use super::formula::Formula;
 use super::function::{Function, Source};
 use super::int8::load_strip;
 use super::walk::{Patch, Walk};
-use super::{Call, Kernel, MOST_OPERANDS, Operands, Rows, Scratch};
-use crate::simd::{Isa, MOST_LANES, Vector, dispatch};
+use super::{Call, Kernel, MAX_OPERANDS, Operands, Rows, Scratch};
+use crate::simd::{Isa, MAX_LANES, Vector, dispatch};
 
 /// The floats in a block.
 const BLOCK: usize = 512;
@@ -34,12 +34,7 @@ impl Elementwise {
 
     /// The floats in one register. Padding keeps registers from being a multiple of a page apart.
     fn register_length(operands: Operands<'_>) -> usize {
-        operands
-            .last()
-            .count()
-            .saturating_mul(MOST_LANES)
-            .min(BLOCK)
-            + MOST_LANES
+        operands.last().count().saturating_mul(MAX_LANES).min(BLOCK) + MAX_LANES
     }
 
     /// Runs one block. There is a register for each input, then one for each instruction.
@@ -65,7 +60,7 @@ impl Elementwise {
             stride: walk.row_stride(k),
         };
 
-        let mut sources = [Source::rows(Rows::NONE); MOST_OPERANDS];
+        let mut sources = [Source::rows(Rows::NONE); MAX_OPERANDS];
         for k in 0..inputs {
             sources[k] = if is_direct(k) {
                 Source::rows(direct(k))

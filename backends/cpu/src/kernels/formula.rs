@@ -1,8 +1,8 @@
 //! A fused chain of element-wise functions, as a short program over numbered slots.
 
 use super::Rows;
-use super::function::{Block, Function, Source};
-use crate::simd::{Isa, MOST_LANES};
+use super::function::{Function, FunctionBlock, Source};
+use crate::simd::{Isa, MAX_LANES};
 
 /// Where an instruction finds an operand.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +24,7 @@ pub struct Instruction {
 pub struct Formula {
     pub instructions: Vec<Instruction>,
     /// Each number fills a vector.
-    pub numbers: Vec<[f32; MOST_LANES]>,
+    pub numbers: Vec<[f32; MAX_LANES]>,
 }
 
 impl Formula {
@@ -36,7 +36,7 @@ impl Formula {
     }
 
     pub fn number(&mut self, value: f32) -> Slot {
-        self.numbers.push([value; MOST_LANES]);
+        self.numbers.push([value; MAX_LANES]);
         Slot::Number(self.numbers.len() - 1)
     }
 
@@ -51,7 +51,7 @@ impl Formula {
         result: impl Fn(usize) -> Rows,
     ) {
         let instruction = &self.instructions[index];
-        let mut block = Block {
+        let mut block = FunctionBlock {
             sources: [Source::rows(target); 3],
             target,
             rows,

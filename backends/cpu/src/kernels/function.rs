@@ -3,7 +3,7 @@
 use tindra_ir::op::{BinaryOp, UnaryOp};
 
 use super::Rows;
-use crate::simd::{Four, Isa, MOST_LANES, Vector, dispatch, math};
+use crate::simd::{Four, Isa, MAX_LANES, Vector, dispatch, math};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Function {
@@ -48,7 +48,7 @@ impl Source {
 }
 
 /// A function's operands and result. The result may be one of the operands.
-pub struct Block {
+pub struct FunctionBlock {
     pub sources: [Source; 3],
     pub target: Rows,
     pub rows: usize,
@@ -105,7 +105,7 @@ impl Function {
     }
 
     #[inline]
-    pub unsafe fn apply(self, isa: Isa, block: &Block) {
+    pub unsafe fn apply(self, isa: Isa, block: &FunctionBlock) {
         // Not a `match`: clippy crashes when it compares arms that declare functions, as these do.
         if let Self::Unary(op) = self {
             dispatch!(isa, unary(op, block));
@@ -119,7 +119,7 @@ impl Function {
 pub unsafe fn activate(isa: Isa, op: UnaryOp, target: Rows, rows: usize, columns: usize) {
     Function::Unary(op).apply(
         isa,
-        &Block {
+        &FunctionBlock {
             sources: [Source::rows(target); 3],
             target,
             rows,
@@ -131,7 +131,7 @@ pub unsafe fn activate(isa: Isa, op: UnaryOp, target: Rows, rows: usize, columns
 /// Stores an expression of the first sources' vectors.
 macro_rules! map {
     ($block:expr, |$($name:ident),+| $result:expr) => {{
-        let Block { sources: [$($name,)+ ..], target, rows, columns } = *$block;
+        let FunctionBlock { sources: [$($name,)+ ..], target, rows, columns } = *$block;
         let whole = columns / V::LANES * V::LANES;
         for row in 0..rows {
             for column in (0..whole).step_by(V::LANES) {
@@ -149,7 +149,7 @@ macro_rules! map {
 /// As [`map!`], for a long function of one source. It takes two runs of two vectors at a time.
 macro_rules! map_long {
     ($block:expr, |$x:ident| $result:expr) => {{
-        let Block {
+        let FunctionBlock {
             sources: [source, ..],
             target,
             rows,
@@ -192,7 +192,7 @@ macro_rules! map_long {
                 rows: source.rows.from(0, whole & source.column_mask),
                 ..source
             };
-            let rest = &Block {
+            let rest = &FunctionBlock {
                 sources: [source; 3],
                 target: target.from(0, whole),
                 rows,
@@ -206,10 +206,10 @@ macro_rules! map_long {
 /// Replaces each element `x` of a block by `x * factor + term`.
 pub unsafe fn rescale(isa: Isa, factor: f32, term: f32, target: Rows, rows: usize, columns: usize) {
     #[inline(always)]
-    unsafe fn by_vectors<V: Vector>(factor: f32, term: f32, block: &Block) {
+    unsafe fn by_vectors<V: Vector>(factor: f32, term: f32, block: &FunctionBlock) {
         map!(block, |x| x.mul_add(V::splat(factor), V::splat(term)));
     }
-    let block = &Block {
+    let block = &FunctionBlock {
         sources: [Source::rows(target); 3],
         target,
         rows,
@@ -219,7 +219,7 @@ pub unsafe fn rescale(isa: Isa, factor: f32, term: f32, target: Rows, rows: usiz
 }
 
 #[inline(always)]
-unsafe fn unary<V: Vector>(op: UnaryOp, block: &Block) {
+unsafe fn unary<V: Vector>(op: UnaryOp, block: &FunctionBlock) {
     let (zero, one) = (V::zero(), V::splat(1.0));
     match op {
         UnaryOp::Abs => map!(block, |x| x.abs()),
@@ -265,7 +265,7 @@ unsafe fn unary<V: Vector>(op: UnaryOp, block: &Block) {
 }
 
 #[inline(always)]
-unsafe fn combine<V: Vector>(function: Function, block: &Block) {
+unsafe fn combine<V: Vector>(function: Function, block: &FunctionBlock) {
     let (zero, one) = (V::zero(), V::splat(1.0));
     match function {
         Function::Copy => map!(block, |a| a),
@@ -310,7 +310,7 @@ fn hard_sigmoid<V: Vector>(x: V, alpha: f32, beta: f32) -> V {
 }
 
 #[inline(never)]
-fn powers(mut bases: [f32; MOST_LANES], exponents: &[f32]) -> [f32; MOST_LANES] {
+fn powers(mut bases: [f32; MAX_LANES], exponents: &[f32]) -> [f32; MAX_LANES] {
     bases
         .iter_mut()
         .zip(exponents)

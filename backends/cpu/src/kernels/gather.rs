@@ -119,7 +119,7 @@ impl Kernel for GatherColumns {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let (indices, output, size) = (Indices(call.operand(0)), call.operand(1), self.0.columns);
         indices.check(&[size])?;
-        call.for_ranges(output.shape[0], 16 * self.0.lines, |rows, _| {
+        call.for_ranges(output.shape[0], 16 * self.0.k_len, |rows, _| {
             rows.for_each(|row| {
                 self.0
                     .unpack_column(indices.get(row, size), output.rows().at(row, 0))

@@ -8,7 +8,7 @@ use tindra_backend::Result;
 
 use super::cuts::{by_owner, piece_count, row_blocks, share, share_tiles};
 use super::epilogue::Epilogue;
-use super::gemm::{Block, Left, Panels, Product, Projection, Weights, multiply};
+use super::gemm::{GemmBlock, Left, Panels, Product, Projection, Weights, multiply};
 use super::{Call, Kernel, Operand, Operands, Rows, Scratch};
 use crate::simd::Isa;
 
@@ -18,12 +18,12 @@ use crate::simd::Isa;
 /// contiguous rows.
 #[derive(Clone)]
 pub struct Linear {
-    /// At most [`Self::MOST_PARTS`].
+    /// At most [`Self::MAX_PARTS`].
     pub parts: Vec<(Weights, Epilogue)>,
 }
 
 impl Linear {
-    pub const MOST_PARTS: usize = 4;
+    pub const MAX_PARTS: usize = 4;
 }
 
 impl Kernel for Linear {
@@ -51,7 +51,7 @@ impl Kernel for Linear {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let input = call.operand(0);
         let first_output = call.operands.len() - self.parts.len();
-        let mut projections = SmallVec::<[Projection<'_>; Self::MOST_PARTS]>::new();
+        let mut projections = SmallVec::<[Projection<'_>; Self::MAX_PARTS]>::new();
         let mut epilogue_end = 1;
         for (index, (weights, epilogue)) in self.parts.iter().enumerate() {
             epilogue_end += epilogue.operands();
@@ -99,7 +99,7 @@ impl Waves {
         let packed =
             Panels::of_floats(isa, std::ptr::null_mut(), a.shape[batch.len() + 1], columns);
         let fitting =
-            threads * (WAVE_BYTES / packed.kernel.bytes(packed.lines.max(1), packed.width)).max(1);
+            threads * (WAVE_BYTES / packed.kernel.bytes(packed.k_len.max(1), packed.width)).max(1);
         Self {
             matrices,
             rows,
@@ -111,7 +111,7 @@ impl Waves {
     fn panel_bytes(&self) -> usize {
         self.packed
             .kernel
-            .bytes(self.packed.lines, self.packed.width)
+            .bytes(self.packed.k_len, self.packed.width)
     }
 
     /// A matrix's panels, as they lie while the wave that starts with panel `wave_start` is in
@@ -136,7 +136,7 @@ impl Kernel for MatMul {
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
-        2 * operands.get(2).count() * Waves::new(self.isa, operands, 1).packed.lines
+        2 * operands.get(2).count() * Waves::new(self.isa, operands, 1).packed.k_len
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
@@ -153,7 +153,7 @@ impl Kernel for MatMul {
         };
         let Panels {
             kernel,
-            lines: depth,
+            k_len: depth,
             width,
             ..
         } = waves.packed;
@@ -200,9 +200,9 @@ impl Kernel for MatMul {
                         let left = Left::of_rows(left, rows.len(), depth, call.lane_scratch(lane));
                         let packed = waves.panels_of(matrix, start, call.shared_scratch());
                         let target = matrix_of(&output, matrix).from(rows.start, 0);
-                        let whole = Block {
+                        let whole = GemmBlock {
                             panels,
-                            ..Block::new(left, rows.len(), packed, target)
+                            ..GemmBlock::new(left, rows.len(), packed, target)
                         };
                         multiply_by_slabs(call.isa, whole, slabs);
                     }
@@ -213,13 +213,13 @@ impl Kernel for MatMul {
     }
 }
 
-unsafe fn multiply_by_slabs(isa: Isa, mut block: Block, slabs: usize) {
+unsafe fn multiply_by_slabs(isa: Isa, mut block: GemmBlock, slabs: usize) {
     let depth = block.left.depth;
     for slab in 0..slabs {
-        let lines = share(depth, slabs, slab);
-        block.left.offset = lines.start;
-        block.left.depth = lines.len();
-        block.first_line = lines.start;
+        let k_len = share(depth, slabs, slab);
+        block.left.offset = k_len.start;
+        block.left.depth = k_len.len();
+        block.first_line = k_len.start;
         multiply(isa, &block);
         block.addend = block.target;
     }

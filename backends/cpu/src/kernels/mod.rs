@@ -41,7 +41,7 @@ mod walk;
 
 pub use call::{Call, Extent, LaneLock, Operand, Operands, Rows, Scratch};
 use tindra_backend::Result;
-pub use walk::{HIGHEST_RANK, MOST_OPERANDS};
+pub use walk::{MAX_OPERANDS, MAX_RANK};
 
 /// Lowering looks at a kernel's type to join it with its neighbours.
 pub trait Kernel: std::any::Any + Send + Sync {

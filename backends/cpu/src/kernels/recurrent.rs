@@ -11,7 +11,7 @@ use super::epilogue::Finish;
 use super::function::activate;
 use super::gemm::{Product, Weights};
 use super::{Call, Kernel, Operands, Rows, Scratch};
-use crate::memory::Block;
+use crate::memory::StoreBlock;
 
 /// Reading a weight from the cache takes as long as multiplying it with this many rows.
 const ROWS_PER_FETCH: usize = 3;
@@ -21,12 +21,12 @@ const SHARED_STEP: usize = 400 << 10;
 const SHARED_STEP_OF_TWO: usize = 4 << 20;
 
 /// One direction's parameters.
-pub struct Pass {
+pub struct RecurrentDirection {
     pub is_reversed: bool,
     /// For the gates that read the hidden state as it is: all, or a GRU's first two.
     pub weights: Weights,
     /// For a GRU's last gate, with its bias.
-    pub candidate: Option<(Weights, Block)>,
+    pub candidate: Option<(Weights, StoreBlock)>,
     pub activations: Vec<UnaryOp>,
 }
 
@@ -37,7 +37,7 @@ pub struct Recurrent {
     pub cell: Cell,
     pub clip: Option<f32>,
     pub lengths_dtype: tindra_ir::DType,
-    pub passes: Vec<Pass>,
+    pub per_direction: Vec<RecurrentDirection>,
 }
 
 impl Recurrent {
@@ -74,7 +74,7 @@ impl Recurrent {
         stretch: Range<usize>,
     ) -> Result<()> {
         let (pass, states, given) = (
-            &self.passes[direction],
+            &self.per_direction[direction],
             self.states(),
             call.operand(0).rows::<f32>(),
         );
@@ -169,13 +169,13 @@ impl Recurrent {
     unsafe fn step(
         &self,
         call: &Call<'_>,
-        pass: &Pass,
+        pass: &RecurrentDirection,
         given: Rows,
         [h, c]: [Rows; 2],
         sums: Rows,
         batch: usize,
     ) -> Result<()> {
-        let hidden = pass.weights.lines;
+        let hidden = pass.weights.k_len;
         Product::new(&pass.weights, batch, 1).run(
             call,
             &h,
@@ -260,13 +260,13 @@ impl Recurrent {
 impl Kernel for Recurrent {
     fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
         let [_, batch, hidden] = operands.last().sizes();
-        let all_weights = self.passes.iter().flat_map(|pass| {
+        let all_weights = self.per_direction.iter().flat_map(|pass| {
             [&pass.weights]
                 .into_iter()
                 .chain(pass.candidate.iter().map(|last| &last.0))
         });
         Scratch {
-            shared: self.passes.len() * self.sums_length(batch, hidden) * size_of::<f32>(),
+            shared: self.per_direction.len() * self.sums_length(batch, hidden) * size_of::<f32>(),
             per_lane: all_weights
                 .map(|weights| Product::new(weights, batch, 1).lane_bytes())
                 .max()
@@ -275,7 +275,7 @@ impl Kernel for Recurrent {
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
-        2 * operands.get(0).count() * self.passes[0].weights.lines
+        2 * operands.get(0).count() * self.per_direction[0].weights.k_len
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {

@@ -4,7 +4,7 @@ use tindra_backend::Result;
 use tindra_ir::op::ReduceOp;
 
 use super::{Call, Kernel, Operands, Rows};
-use crate::simd::{MOST_LANES, Vector, dispatch};
+use crate::simd::{MAX_LANES, Vector, dispatch};
 
 /// Sums are taken over this many vectors at a time, and those sums added, so that long ones lose
 /// little.
@@ -33,7 +33,7 @@ impl Kernel for Reduce {
         let (input, output, op) = (call.operand(0), call.operand(1).rows(), self.0);
         let [outer, reduced, inner] = input.sizes();
         if inner == 1 && (input.strides[1] == 1 || reduced <= 1) {
-            return call.for_ranges(outer, reduced + MOST_LANES, |rows, _| {
+            return call.for_ranges(outer, reduced + MAX_LANES, |rows, _| {
                 let (from, to) = (
                     Rows {
                         start: input.start(),

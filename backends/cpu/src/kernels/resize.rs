@@ -6,26 +6,26 @@ use tindra_ir::op::{Dims, Resize};
 use tindra_ir::{Bindings, Dim, Tensor};
 
 use super::{Call, Kernel, Operands};
-use crate::simd::{MOST_LANES, Vector, dispatch};
+use crate::simd::{MAX_LANES, Vector, dispatch};
 
 /// The scales or sizes of a resize.
 #[derive(Clone)]
-pub enum Target {
+pub enum ScalesOrSizes {
     Fixed(Tensor),
     Sizes(Dims),
 }
 
 /// `(i64 indices [positions, taps], f32 weights [positions, taps])`, contiguous, for one axis. An
 /// unused tap has weight 0.
-pub struct Table {
+pub struct ResizeTable {
     pub resize: Resize,
     pub shape: Vec<Dim>,
-    pub target: Target,
+    pub target: ScalesOrSizes,
     pub axis: usize,
     pub taps: usize,
 }
 
-impl Table {
+impl ResizeTable {
     pub fn fill(&self, sizes: &Bindings, indices: &mut [i64], weights: &mut [f32]) -> Result<()> {
         let shape = self
             .shape
@@ -33,8 +33,8 @@ impl Table {
             .map(|dim| sizes.size(dim))
             .collect::<Result<Vec<_>, _>>()?;
         let changed = match &self.target {
-            Target::Fixed(target) => self.resize.resolve(&shape, target, None),
-            Target::Sizes(dims) => self.resize.resolve(&shape, &dims.evaluate(sizes)?, None),
+            ScalesOrSizes::Fixed(target) => self.resize.resolve(&shape, target, None),
+            ScalesOrSizes::Sizes(dims) => self.resize.resolve(&shape, &dims.evaluate(sizes)?, None),
         }?;
         let along = changed.iter().find(|along| along.axis == self.axis);
         if along.map_or(shape[self.axis], |along| along.output) * self.taps != indices.len() {
@@ -63,7 +63,7 @@ impl Table {
     }
 }
 
-impl Kernel for Table {
+impl Kernel for ResizeTable {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let (indices, weights) = (call.operand(0), call.operand(1));
         let indices = std::slice::from_raw_parts_mut(indices.start(), indices.count());
@@ -76,17 +76,17 @@ impl Kernel for Table {
 }
 
 /// `(data [outer, size, inner], indices, weights, output [outer, positions,
-/// inner])`, contiguous in their last axes, with a [`Table`] for `size`.
-pub struct Blend;
+/// inner])`, contiguous in their last axes, with a [`ResizeTable`] for `size`.
+pub struct ResizeAxis;
 
-impl Kernel for Blend {
+impl Kernel for ResizeAxis {
     fn operations(&self, operands: Operands<'_>) -> usize {
         2 * operands.last().count() * operands.get(1).shape[1]
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let [outer, positions, inner] = call.operand(3).sizes();
-        call.for_ranges(outer * positions, inner + MOST_LANES, |slices, _| {
+        call.for_ranges(outer * positions, inner + MAX_LANES, |slices, _| {
             dispatch!(call.isa, blend(call, slices))
         })
     }

@@ -3,7 +3,7 @@
 use tindra_backend::{Error, Result};
 
 use super::{Call, Kernel, Operands};
-use crate::simd::{MOST_LANES, Vector, dispatch};
+use crate::simd::{MAX_LANES, Vector, dispatch};
 
 /// `(f32 input [rows, length], i64 output [rows])`, contiguous in their last axes. A NaN beats any
 /// number.
@@ -27,7 +27,7 @@ impl Kernel for Search {
         if length == 0 {
             return Err(Error::invalid("cannot search an axis of size 0"));
         }
-        call.for_ranges(rows, 2 * length + MOST_LANES, |rows, _| {
+        call.for_ranges(rows, 2 * length + MAX_LANES, |rows, _| {
             for row in rows {
                 let elements = std::slice::from_raw_parts(input.at(row, 0), length);
                 let sign = if self.greatest { 1.0 } else { -1.0 };

@@ -6,15 +6,15 @@ use std::ops::Range;
 use super::Operands;
 
 /// Nodes with more axes than this go to the interpreter.
-pub const HIGHEST_RANK: usize = 8;
+pub const MAX_RANK: usize = 8;
 /// The most operands of a walk, its output included.
-pub const MOST_OPERANDS: usize = 8;
+pub const MAX_OPERANDS: usize = 8;
 
 pub struct Walk {
     /// The innermost axis comes first. There are at least two.
-    sizes: [usize; HIGHEST_RANK],
+    sizes: [usize; MAX_RANK],
     /// By axis, then by operand; 0 where an operand is broadcast.
-    strides: [[usize; MOST_OPERANDS]; HIGHEST_RANK],
+    strides: [[usize; MAX_OPERANDS]; MAX_RANK],
     rank: usize,
     operands: usize,
 }
@@ -23,7 +23,7 @@ pub struct Walk {
 pub struct Patch {
     pub rows: usize,
     pub columns: usize,
-    pub offsets: [usize; MOST_OPERANDS],
+    pub offsets: [usize; MAX_OPERANDS],
 }
 
 /// How a walk is cut into blocks.
@@ -42,8 +42,8 @@ impl Walk {
     pub fn new(operands: Operands<'_>) -> Self {
         let count = operands.len();
         let mut walk = Self {
-            sizes: [1; HIGHEST_RANK],
-            strides: [[0; MOST_OPERANDS]; HIGHEST_RANK],
+            sizes: [1; MAX_RANK],
+            strides: [[0; MAX_OPERANDS]; MAX_RANK],
             rank: 0,
             operands: count,
         };
@@ -114,7 +114,7 @@ impl Walk {
     pub fn visit(&self, tiling: Tiling, blocks: Range<usize>, mut visit: impl FnMut(&Patch)) {
         let mut limits = self.sizes;
         (limits[0], limits[1]) = (tiling.across, tiling.down);
-        let mut index = [0; HIGHEST_RANK];
+        let mut index = [0; MAX_RANK];
         let mut rest = blocks.start;
         for axis in 0..self.rank {
             if rest > 0 {
@@ -130,7 +130,7 @@ impl Walk {
             let mut patch = Patch {
                 rows,
                 columns,
-                offsets: [0; MOST_OPERANDS],
+                offsets: [0; MAX_OPERANDS],
             };
             for k in 0..self.operands {
                 patch.offsets[k] = column * self.strides[0][k] + row * self.strides[1][k];

@@ -8,14 +8,14 @@ use tindra_ir::{DType, Dim, Graph, NodeId, Op, ValueId};
 use super::Compiler;
 use super::constants::constant_shape;
 use super::integers::Integers;
-use super::quantization::grid_of;
+use super::quantization::quant_params_of;
 use super::segment::Lowering;
 use super::stages::Place;
 use super::view::View;
 use crate::kernels::convert::is_float;
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::function::Function;
-use crate::kernels::int8::Grids;
+use crate::kernels::int8::EpilogueQuantization;
 
 /// A larger term is added for what it rounds away, as in `(x + c) - c`, and so must be added by
 /// itself.
@@ -35,9 +35,9 @@ pub struct Chain {
     /// The axis of the result that holds the product's columns.
     pub axis: usize,
     /// What it multiplies, if that is bytes. Only then can the epilogue take and give bytes, on
-    /// these `grids`.
+    /// these `quantization`.
     pub integers: Option<Integers>,
-    pub grids: Grids,
+    pub quantization: EpilogueQuantization,
     columns: usize,
     scale: Option<PerColumn>,
     bias: Option<PerColumn>,
@@ -55,13 +55,16 @@ impl Chain {
         columns: usize,
         [scale, bias]: [Option<PerColumn>; 2],
     ) -> Self {
-        let (result, grids) = (graph.results(nodes[nodes.len() - 1])[0], Grids::default());
+        let (result, quantization) = (
+            graph.results(nodes[nodes.len() - 1])[0],
+            EpilogueQuantization::default(),
+        );
         Self {
             nodes,
             result,
             axis,
             integers: None,
-            grids,
+            quantization,
             columns,
             scale,
             bias,
@@ -151,13 +154,14 @@ impl Chain {
         };
         let absorbed = match (graph.op(node), graph.operands(node)) {
             (Op::Quantize(_), &[x, ..]) if x == self.result && self.integers.is_some() => {
-                self.grids.output = grid_of(graph, node);
-                self.grids.output.is_some()
+                self.quantization.output = quant_params_of(graph, node);
+                self.quantization.output.is_some()
             }
             // Quantizers round a product before they add to it. Without the sum, its readers want
             // the bytes.
             (Op::Dequantize(_), _)
-                if self.grids.output.is_some() && grid_of(graph, node) == self.grids.output =>
+                if self.quantization.output.is_some()
+                    && quant_params_of(graph, node) == self.quantization.output =>
             {
                 let Some((sum, total)) = next(result).filter(|_| self.activation.is_none()) else {
                     return Ok(false);
@@ -169,7 +173,7 @@ impl Chain {
                 if a == b || !self.take_residual(compiler, if a == result { b } else { a }) {
                     return Ok(false);
                 }
-                self.grids.rounding = self.grids.output.take();
+                self.quantization.rounding = self.quantization.output.take();
                 self.nodes.push(node);
                 (node, result) = (sum, total);
                 true
@@ -184,7 +188,7 @@ impl Chain {
                 self.activation.replace(op).is_none()
             }
             (&Op::Binary(op), &[a, b]) if a != b && (a == self.result || op.is_commutative()) => {
-                self.grids.rounding.is_none()
+                self.quantization.rounding.is_none()
                     && self.absorb_binary(compiler, op, if a == self.result { b } else { a })?
             }
             _ => false,
@@ -208,9 +212,9 @@ impl Chain {
         let bytes = compiler
             .dequantized(term, self.nodes[0])
             .filter(|_| self.integers.is_some() && !is_row());
-        (self.residual, self.grids.residual) = (
+        (self.residual, self.quantization.residual) = (
             Some(bytes.map_or(term, |(bytes, _)| bytes)),
-            bytes.map(|(_, grid)| grid),
+            bytes.map(|(_, quant_params)| quant_params),
         );
         true
     }

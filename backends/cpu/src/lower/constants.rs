@@ -10,9 +10,9 @@ use tindra_backend::{CompileOptions, Result, Run};
 use tindra_ir::{Bindings, ByteSource, Constant, Graph, NodeId, Op, Tensor, Value, ValueId};
 
 use super::stages::Stages;
-use crate::kernels::gemm::{Matrix, Packer, Weights};
-use crate::kernels::int8::ByteWeights;
-use crate::memory::{Block, Store};
+use crate::kernels::gemm::{Packer, WeightMatrix, Weights};
+use crate::kernels::int8::Int8Weights;
+use crate::memory::{Store, StoreBlock};
 use crate::simd::Isa;
 
 pub struct Constants<'a> {
@@ -35,10 +35,10 @@ pub struct Constants<'a> {
 
 /// What is in the store already.
 pub struct Stored<K> {
-    copies: HashMap<K, Block>,
-    packed: HashMap<(K, Matrix), Weights>,
+    copies: HashMap<K, StoreBlock>,
+    packed: HashMap<(K, WeightMatrix), Weights>,
     /// By their zero points too.
-    bytes: HashMap<(K, Matrix, Vec<i32>), Arc<ByteWeights>>,
+    bytes: HashMap<(K, WeightMatrix, Vec<i32>), Arc<Int8Weights>>,
 }
 
 impl<K> Default for Stored<K> {
@@ -199,7 +199,7 @@ impl<'a> Constants<'a> {
     }
 
     /// The constant as it is, in the store.
-    pub fn block(&mut self, graph: &Graph, value: ValueId) -> Result<Block> {
+    pub fn block(&mut self, graph: &Graph, value: ValueId) -> Result<StoreBlock> {
         let constant = self.get(graph, value)?;
         let is_table = graph
             .readers(value)
@@ -213,7 +213,12 @@ impl<'a> Constants<'a> {
     }
 
     /// The constant as panels, in the store.
-    pub fn weights(&mut self, graph: &Graph, value: ValueId, matrix: Matrix) -> Result<Weights> {
+    pub fn weights(
+        &mut self,
+        graph: &Graph,
+        value: ValueId,
+        matrix: WeightMatrix,
+    ) -> Result<Weights> {
         let constant = self.get(graph, value)?;
         let pack = || self.packer.pack(&constant, matrix);
         match self.is_nested && graph.constant(value).is_some() {
@@ -227,12 +232,12 @@ impl<'a> Constants<'a> {
         &mut self,
         graph: &Graph,
         value: ValueId,
-        matrix: Matrix,
+        matrix: WeightMatrix,
         zero_points: Vec<i32>,
-    ) -> Result<Arc<ByteWeights>> {
+    ) -> Result<Arc<Int8Weights>> {
         let constant = self.get(graph, value)?;
         let pack =
-            || ByteWeights::pack(&mut self.packer, &constant, matrix, &zero_points).map(Arc::new);
+            || Int8Weights::pack(&mut self.packer, &constant, matrix, &zero_points).map(Arc::new);
         match self.is_nested && graph.constant(value).is_some() {
             true => cached(
                 &mut self.nested.bytes,

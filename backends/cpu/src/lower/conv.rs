@@ -10,8 +10,8 @@ use super::segment::{Lowered, Lowering};
 use super::view::{View, row_major, with_innermost};
 use crate::kernels::conv::{Conv, Depthwise, Pool, Stencil};
 use crate::kernels::convert::is_float;
-use crate::kernels::gemm::Matrix;
-use crate::kernels::int8::Grid;
+use crate::kernels::gemm::WeightMatrix;
+use crate::kernels::int8::QuantParams;
 
 /// With fewer channels than this, a tap is too short a run, and a row of the kernel becomes one
 /// tap.
@@ -93,12 +93,12 @@ impl ConvShape {
         Conv::suits_winograd(&self.stencil, self.groups, self.depth, self.filters)
     }
 
-    pub fn matrix(&self) -> Matrix {
+    pub fn matrix(&self) -> WeightMatrix {
         let (taps, columns) = (self.kernel.iter().product(), self.filters / self.groups);
         let is_for_winograd = self.suits_winograd();
-        Matrix {
+        WeightMatrix {
             groups: self.groups,
-            lines: self.depth * taps,
+            k_len: self.depth * taps,
             columns,
             transposed_taps: Some(taps),
             is_for_winograd,
@@ -160,7 +160,7 @@ impl Lowering<'_, '_> {
             shape.order(),
         );
         let (matrix, name) = (shape.matrix(), chain.name(graph, &shape.name()));
-        let pixel = matrix.lines * shape.groups / shape.stencil.taps();
+        let pixel = matrix.k_len * shape.groups / shape.stencil.taps();
         let zeros = self
             .compiler
             .constants
@@ -178,7 +178,7 @@ impl Lowering<'_, '_> {
             let arranged = Depthwise::arrange(
                 constants.packer.isa,
                 &constants.floats(graph, operands[1])?,
-                matrix.lines,
+                matrix.k_len,
             );
             let weights = constants.packer.store.copy(&arranged)?;
             self.emit(
@@ -260,7 +260,7 @@ impl Lowering<'_, '_> {
     pub fn lower_pool(&mut self, pool: &op::Pool, node: NodeId) -> Lowered {
         let (input, result) = (self.graph.operands(node)[0], self.graph.results(node)[0]);
         let dtype = self.graph.fact(input).dtype();
-        let (input, grid) = match (
+        let (input, quant_params) = match (
             pool.op,
             flip_of(dtype),
             self.compiler.dequantized(input, node),
@@ -268,21 +268,31 @@ impl Lowering<'_, '_> {
             _ if pool.kernel.len() > 3 || !Pool::supports(pool.op) => return Ok(false),
             (PoolOp::Max, Some(flip), _) => (
                 input,
-                Some(Grid {
+                Some(QuantParams {
                     flip,
-                    ..Grid::UNSIGNED
+                    ..QuantParams::UNSIGNED
                 }),
             ),
             _ if !is_float(dtype) => return Ok(false),
-            (op, _, Some((bytes, grid))) if op != PoolOp::Max => (bytes, Some(grid)),
+            (op, _, Some((bytes, quant_params))) if op != PoolOp::Max => {
+                (bytes, Some(quant_params))
+            }
             _ => (input, None),
         };
         let (image, order) = (self.image(input)?, channels_last(pool.kernel.len() + 2));
         let output = self.allocate_rows(result, &order, order.len() - 1);
         let (op, stencil) = (pool.op, stencil(&pool.window, &pool.kernel));
         self.emit(
-            &format!("{}{}", if grid.is_some() { "Int8" } else { "" }, op.name()),
-            Pool { op, stencil, grid },
+            &format!(
+                "{}{}",
+                if quant_params.is_some() { "Int8" } else { "" },
+                op.name()
+            ),
+            Pool {
+                op,
+                stencil,
+                quant_params,
+            },
             vec![image],
             output,
         );
@@ -292,9 +302,9 @@ impl Lowering<'_, '_> {
     /// The mean of each channel of a channels-last image of bytes, as a pool over all of it.
     pub fn lower_byte_mean(&mut self, axes: &[usize], node: NodeId) -> Lowered {
         // A plain sum of more would be slow, and then inexact.
-        const MOST_PIXELS: usize = 1 << 16;
+        const MAX_PIXELS: usize = 1 << 16;
         let (input, result) = (self.graph.operands(node)[0], self.graph.results(node)[0]);
-        let (Some((bytes, grid)), shape) =
+        let (Some((bytes, quant_params)), shape) =
             (self.compiler.dequantized(input, node), self.shape(input))
         else {
             return Ok(false);
@@ -308,7 +318,7 @@ impl Lowering<'_, '_> {
             .fold(1usize, |pixels, &size| pixels.saturating_mul(size));
         if !is_spatial
             || kernel.len() != axes.len()
-            || !(1..=MOST_PIXELS).contains(&pixels)
+            || !(1..=MAX_PIXELS).contains(&pixels)
             || !self.view(bytes)?.is_contiguous_along(1)
         {
             return Ok(false);
@@ -320,7 +330,7 @@ impl Lowering<'_, '_> {
         let pool = Pool {
             op: PoolOp::Average,
             stencil: stencil(&Window::default(), &kernel),
-            grid: Some(grid),
+            quant_params: Some(quant_params),
         };
         self.emit("Int8AveragePool", pool, vec![image], output.clone());
         self.define(

@@ -11,10 +11,10 @@ use super::view::row_major;
 use crate::kernels::conv::Conv;
 use crate::kernels::convert::is_float;
 use crate::kernels::epilogue::Epilogue;
-use crate::kernels::gemm::Matrix;
+use crate::kernels::gemm::WeightMatrix;
 
 /// The most that strides and dilations may enlarge the weights by.
-const MOST_GROWTH: usize = 16;
+const MAX_GROWTH: usize = 16;
 
 /// The plain convolution along one axis.
 struct Axis {
@@ -123,7 +123,7 @@ impl Lowering<'_, '_> {
             product(|axis| axis.taps),
             product(|axis| axis.kernel),
         );
-        if phases.saturating_mul(taps) > MOST_GROWTH * kernel {
+        if phases.saturating_mul(taps) > MAX_GROWTH * kernel {
             return Ok(false);
         }
 
@@ -148,9 +148,9 @@ impl Lowering<'_, '_> {
                 );
             }
         }
-        let matrix = Matrix {
+        let matrix = WeightMatrix {
             groups,
-            lines: taps * depth,
+            k_len: taps * depth,
             columns,
             transposed_taps: None,
             is_for_winograd: false,

@@ -120,9 +120,15 @@ impl Lowering<'_, '_> {
                         self.compiler.dequantized(operand, node),
                     );
                     operands.push(bytes.map_or(operand, |(bytes, _)| bytes));
-                    let Some((_, grid)) = bytes else { return input };
-                    let zero_point = f32::from(grid.zero_point) - f32::from(grid.flip);
-                    let parameters = [formula.number(grid.scale), formula.number(zero_point)];
+                    let Some((_, quant_params)) = bytes else {
+                        return input;
+                    };
+                    let zero_point =
+                        f32::from(quant_params.zero_point) - f32::from(quant_params.flip);
+                    let parameters = [
+                        formula.number(quant_params.scale),
+                        formula.number(zero_point),
+                    ];
                     formula.push(Function::Dequantize, &[input, parameters[0], parameters[1]])
                 }));
             }

@@ -9,10 +9,10 @@ use tindra_ir::{Bindings, DType, Dim, ValueId};
 use super::segment::{Lowered, Lowering};
 use super::stages::known_elements;
 use super::view::View;
-use crate::kernels::HIGHEST_RANK;
+use crate::kernels::MAX_RANK;
 use crate::kernels::convert::is_float;
 use crate::kernels::generate::Elements;
-use crate::kernels::resize::{Blend, Table, Target};
+use crate::kernels::resize::{ResizeAxis, ResizeTable, ScalesOrSizes};
 
 impl Lowering<'_, '_> {
     pub fn lower_pad(&mut self, mode: PadMode, operands: &[ValueId], result: ValueId) -> Lowered {
@@ -102,7 +102,7 @@ impl Lowering<'_, '_> {
             ]
         });
         let (shape, strides): (Vec<Dim>, Vec<Dim>) = axes.filter(|(size, _)| !size.is(1)).unzip();
-        if shape.len() > HIGHEST_RANK {
+        if shape.len() > MAX_RANK {
             return Ok(false);
         }
         let (repeated, output) = (
@@ -137,8 +137,8 @@ impl Lowering<'_, '_> {
         let target = fact
             .tensor()
             .cloned()
-            .map(Target::Fixed)
-            .or_else(|| Some(Target::Sizes(Dims::vector(&known_elements(fact)?))));
+            .map(ScalesOrSizes::Fixed)
+            .or_else(|| Some(ScalesOrSizes::Sizes(Dims::vector(&known_elements(fact)?))));
         let taps = match resize.interpolation {
             Interpolation::Nearest(_) => 1,
             Interpolation::Linear => 2,
@@ -180,7 +180,7 @@ impl Lowering<'_, '_> {
             .collect();
         axes.sort_by_key(|&axis| !shape[axis].is_below(&own[axis]));
         for axis in axes {
-            let table = Table {
+            let table = ResizeTable {
                 resize: resize.clone(),
                 shape: own.to_vec(),
                 target: target.clone(),
@@ -196,7 +196,7 @@ impl Lowering<'_, '_> {
                     axis,
                     vec![indices, weights],
                     "Resize",
-                    Blend,
+                    ResizeAxis,
                 )?,
             };
         }
@@ -205,7 +205,7 @@ impl Lowering<'_, '_> {
 
     /// A table's indices and weights: constants if the sizes are, and otherwise the results of a
     /// step.
-    fn table(&mut self, table: Table, positions: &Dim) -> Result<[View; 2]> {
+    fn table(&mut self, table: ResizeTable, positions: &Dim) -> Result<[View; 2]> {
         const LARGEST_CONSTANT: usize = 1 << 16;
         let (shape, taps) = ([positions.clone(), table.taps.into()], table.taps);
         let resized_are_fixed = table.shape[table.axis].size().is_some()

@@ -10,7 +10,7 @@ use super::chain::Chain;
 use super::elementwise::{can_stay_in_register, float_function, is_number};
 use super::stages::Place;
 use super::{Compiler, group_norm};
-use crate::kernels::MOST_OPERANDS;
+use crate::kernels::MAX_OPERANDS;
 
 /// The most nodes in one formula. Its registers must stay in the first cache.
 const LONGEST_FORMULA: usize = 12;
@@ -101,7 +101,7 @@ impl Fusion {
                     && stages.place(node) == stages.place(members[0])
                     && graph.fact(result).shape() == graph.fact(graph.results(members[0])[0]).shape()
                     && members.len() < LONGEST_FORMULA
-                    && with_operands(inputs).len() < MOST_OPERANDS
+                    && with_operands(inputs).len() < MAX_OPERANDS
             });
             let index = joined.unwrap_or_else(|| {
                 groups.push(Group {

@@ -17,7 +17,7 @@ use crate::kernels::group_norm::GroupNorm;
 const FARTHEST: usize = 6;
 /// A chain holds numbers for each channel, and no weights need bear out how many an image claims to
 /// have.
-const MOST_CHANNELS: usize = 1 << 16;
+const MAX_CHANNELS: usize = 1 << 16;
 
 /// Whether a value is likely to lie channels-last. For others, a norm along rows copies less.
 fn is_image(graph: &Graph, value: ValueId, reach: usize) -> bool {
@@ -68,7 +68,7 @@ pub fn start_chain(compiler: &mut Compiler<'_>, node: NodeId) -> Result<Option<C
     else {
         return Ok(None);
     };
-    let (Some(groups @ 1..), Some(channels @ 1..=MOST_CHANNELS)) = (groups.size(), channels.size())
+    let (Some(groups @ 1..), Some(channels @ 1..=MAX_CHANNELS)) = (groups.size(), channels.size())
     else {
         return Ok(None);
     };

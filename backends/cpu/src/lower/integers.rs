@@ -13,11 +13,11 @@ use super::product::right_side;
 use super::quantization::flip_of;
 use super::segment::Lowering;
 use super::view::View;
-use crate::kernels::conv::{ByteDepthwise, Depthwise};
-use crate::kernels::int8::{ByteEpilogue, ByteProduct, Grid};
+use crate::kernels::conv::{Depthwise, Int8Depthwise};
+use crate::kernels::int8::{Int8Conv, Int8Epilogue, QuantParams};
 
 /// With more terms than this, a sum could leave `i32`, where the float operator's would go on.
-const MOST_TERMS: usize = i32::MAX as usize / (255 * 255);
+const MAX_TERMS: usize = i32::MAX as usize / (255 * 255);
 
 /// The bytes that a product multiplies.
 pub struct Integers {
@@ -28,7 +28,7 @@ pub struct Integers {
 }
 
 enum ZeroPoint {
-    Fixed(Grid),
+    Fixed(QuantParams),
     Computed(ValueId),
 }
 
@@ -65,7 +65,7 @@ impl Integers {
     ) -> Result<Option<(Self, Vec<f32>)>> {
         let (graph, operands) = (compiler.graph, compiler.graph.operands(node));
         let (
-            Some((input, grid)),
+            Some((input, quant_params)),
             Some((Op::Dequantize(spread), &[weights, scales, weight_zero_points])),
         ) = (
             compiler.dequantized(operands[0], node),
@@ -83,7 +83,7 @@ impl Integers {
             || (spread.block == 0
                 && resolve_axis(spread.axis, sizes.len()).ok() == Some(column_axis));
         let terms = sizes.iter().product::<usize>() / sizes.get(column_axis).unwrap_or(&1);
-        if !is_by_column || terms > MOST_TERMS || flip_of(graph.fact(weights).dtype()).is_none() {
+        if !is_by_column || terms > MAX_TERMS || flip_of(graph.fact(weights).dtype()).is_none() {
             return Ok(None);
         }
         let scales = compiler.constants.floats(graph, scales)?;
@@ -91,11 +91,11 @@ impl Integers {
             .iter()
             .cycle()
             .take(sizes[column_axis])
-            .map(|scale| scale * grid.scale)
+            .map(|scale| scale * quant_params.scale)
             .collect();
         let integers = Self {
             input,
-            zero_point: ZeroPoint::Fixed(grid),
+            zero_point: ZeroPoint::Fixed(quant_params),
             weights,
             weight_zero_points,
         };
@@ -112,9 +112,9 @@ impl Lowering<'_, '_> {
         let dtype = graph.fact(integers.input).dtype();
         let flip = flip_of(dtype).expect("only bytes are multiplied");
         let zero_point = match integers.zero_point {
-            ZeroPoint::Fixed(grid) => View {
+            ZeroPoint::Fixed(quant_params) => View {
                 dtype,
-                ..self.stored(&[grid.zero_byte()])?
+                ..self.stored(&[quant_params.zero_byte()])?
             },
             ZeroPoint::Computed(value) => self.view(value)?,
         };
@@ -143,7 +143,7 @@ impl Lowering<'_, '_> {
                     self.shape(integers.weights),
                     matches!(op, Op::MatMul(how) if how.transpose_b),
                 );
-                let (rows, order) = self.left_side(integers.input, chain.axis, matrix.lines)?;
+                let (rows, order) = self.left_side(integers.input, chain.axis, matrix.k_len)?;
                 (
                     "MatMul".to_owned(),
                     rows.with_rank(0, 5),
@@ -159,9 +159,9 @@ impl Lowering<'_, '_> {
         let floats = has_floats
             .then(|| self.epilogue(chain, &order, &mut inputs))
             .transpose()?;
-        let epilogue = ByteEpilogue {
+        let epilogue = Int8Epilogue {
             floats,
-            grids: chain.grids,
+            quantization: chain.quantization,
         };
         let (output, count) = (
             self.allocate_rows(chain.result, &order, order.len() - 1),
@@ -175,11 +175,11 @@ impl Lowering<'_, '_> {
         if has_floats
             && conv
                 .as_ref()
-                .is_some_and(|conv| conv.is_depthwise() && matrix.lines <= ByteDepthwise::MOST_TAPS)
+                .is_some_and(|conv| conv.is_depthwise() && matrix.k_len <= Int8Depthwise::MAX_TAPS)
         {
             let mut weights = constants.floats(graph, integers.weights)?;
             for (filter, zero) in weights
-                .chunks_mut(matrix.lines)
+                .chunks_mut(matrix.k_len)
                 .zip(zero_points.iter().cycle())
             {
                 filter.iter_mut().for_each(|weight| *weight -= zero);
@@ -187,11 +187,11 @@ impl Lowering<'_, '_> {
             let weights = constants.packer.store.copy(&Depthwise::arrange(
                 constants.packer.isa,
                 &weights,
-                matrix.lines,
+                matrix.k_len,
             ))?;
             self.emit(
                 &name,
-                ByteDepthwise {
+                Int8Depthwise {
                     stencil,
                     flip,
                     weights,
@@ -204,10 +204,10 @@ impl Lowering<'_, '_> {
             let zero_points = zero_points.into_iter().map(|zero| zero as i32).collect();
             let weights = constants.byte_weights(graph, integers.weights, matrix, zero_points)?;
             let suits_winograd = conv.is_some_and(|conv| conv.suits_winograd())
-                && ByteProduct::allows_winograd(&weights);
+                && Int8Conv::allows_winograd(&weights);
             self.emit(
                 &name,
-                ByteProduct {
+                Int8Conv {
                     stencil,
                     flip,
                     weights,

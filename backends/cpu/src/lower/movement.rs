@@ -263,7 +263,7 @@ impl Lowering<'_, '_> {
             let indices = self.indices(operands[1])?;
             let output = self.fresh(
                 DType::F32,
-                &[indices.shape[0].clone(), weights.lines.into()],
+                &[indices.shape[0].clone(), weights.k_len.into()],
                 &[0, 1],
             );
             self.emit(

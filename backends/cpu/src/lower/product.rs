@@ -7,21 +7,21 @@ use super::chain::Chain;
 use super::segment::{Lowered, Lowering};
 use super::view::{View, row_major, with_innermost};
 use crate::kernels::convert::is_float;
-use crate::kernels::gemm::Matrix;
+use crate::kernels::gemm::WeightMatrix;
 use crate::kernels::matmul::{Linear, MatMul};
 
 /// How the `[rows, columns]` constant on the right of a product is read.
-pub fn right_side(shape: &[Dim], is_transposed: bool) -> Matrix {
+pub fn right_side(shape: &[Dim], is_transposed: bool) -> WeightMatrix {
     let [rows, columns] =
         [0, 1].map(|axis| shape[axis].size().expect("a constant has a fixed shape"));
-    let (lines, columns) = if is_transposed {
+    let (k_len, columns) = if is_transposed {
         (columns, rows)
     } else {
         (rows, columns)
     };
-    Matrix {
+    WeightMatrix {
         groups: 1,
-        lines,
+        k_len,
         columns,
         transposed_taps: is_transposed.then_some(1),
         is_for_winograd: false,
@@ -80,7 +80,7 @@ impl Lowering<'_, '_> {
         chain: &Chain,
     ) -> Result<()> {
         let matrix = right_side(self.shape(operands[1]), is_transposed);
-        let (rows, order) = self.left_side(operands[0], chain.axis, matrix.lines)?;
+        let (rows, order) = self.left_side(operands[0], chain.axis, matrix.k_len)?;
         let mut inputs = vec![rows];
         let weights = self
             .compiler

@@ -9,7 +9,7 @@ use super::segment::{Lowered, Lowering};
 use super::view::row_major;
 use crate::kernels::formula::{Formula, Slot};
 use crate::kernels::function::Function;
-use crate::kernels::int8::{DynamicQuantize, Grid};
+use crate::kernels::int8::{DynamicQuantize, QuantParams};
 
 /// What makes elements of this type unsigned bytes, if they are bytes.
 pub fn flip_of(dtype: DType) -> Option<u8> {
@@ -40,15 +40,15 @@ pub fn conversion(graph: &Graph, node: NodeId) -> Option<Function> {
     }
 }
 
-/// The grid of such a node, if it has one constant scale and zero point, and its integers are
+/// The quantization parameters of such a node, if it has one constant scale and zero point, and its integers are
 /// bytes.
-pub fn grid_of(graph: &Graph, node: NodeId) -> Option<Grid> {
+pub fn quant_params_of(graph: &Graph, node: NodeId) -> Option<QuantParams> {
     conversion(graph, node)?;
     let [scale, zero_point] = [1, 2].map(|k| graph.fact(graph.operands(node)[k]));
     let (flip, scale) = (flip_of(zero_point.dtype())?, scale.scalar()? as f32);
     let zero_point = zero_point.scalar()? as i32 as u8 ^ flip;
     // Kernels multiply by the inverse, and by up to 255 steps.
-    (1e-35..1e35).contains(&scale).then_some(Grid {
+    (1e-35..1e35).contains(&scale).then_some(QuantParams {
         scale,
         zero_point,
         flip,
@@ -57,14 +57,14 @@ pub fn grid_of(graph: &Graph, node: NodeId) -> Option<Grid> {
 
 impl Compiler<'_> {
     /// The bytes that a value was just made of, if `reader` can take those instead.
-    pub fn dequantized(&self, value: ValueId, reader: NodeId) -> Option<(ValueId, Grid)> {
+    pub fn dequantized(&self, value: ValueId, reader: NodeId) -> Option<(ValueId, QuantParams)> {
         let node = self
             .graph
             .producer(value)
             .filter(|&node| matches!(self.graph.op(node), Op::Dequantize(_)))?;
-        let grid = grid_of(self.graph, node)?;
+        let quant_params = quant_params_of(self.graph, node)?;
         (self.options.optimize() && self.stages.place(node) == self.stages.place(reader))
-            .then_some((self.graph.operands(node)[0], grid))
+            .then_some((self.graph.operands(node)[0], quant_params))
     }
 }
 

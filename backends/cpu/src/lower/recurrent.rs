@@ -9,9 +9,9 @@ use super::view::{View, row_major};
 use crate::kernels::convert::{is_float, is_integer};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::function::Function;
-use crate::kernels::gemm::Matrix;
+use crate::kernels::gemm::WeightMatrix;
 use crate::kernels::matmul::Linear;
-use crate::kernels::recurrent::{Pass, Recurrent};
+use crate::kernels::recurrent::{Recurrent, RecurrentDirection};
 
 impl Lowering<'_, '_> {
     pub fn lower_recurrent(&mut self, layer: &op::Recurrent, node: NodeId) -> Lowered {
@@ -47,9 +47,9 @@ impl Lowering<'_, '_> {
         };
         let (directions, width, features, hidden) =
             (size(1, 0), size(1, 1), size(1, 2), size(2, 2));
-        let transposed = |lines: usize, columns: usize| Matrix {
+        let transposed = |k_len: usize, columns: usize| WeightMatrix {
             groups: 1,
-            lines,
+            k_len,
             columns,
             transposed_taps: Some(1),
             is_for_winograd: false,
@@ -68,7 +68,7 @@ impl Lowering<'_, '_> {
         );
         let weights =
             constants.weights(graph, operands[1], transposed(features, directions * width))?;
-        let (mut passes, mut bias) = (Vec::new(), Vec::new());
+        let (mut per_direction, mut bias) = (Vec::new(), Vec::new());
         for (direction, activations) in layer
             .activations
             .chunks(layer.activations.len() / directions)
@@ -100,7 +100,7 @@ impl Lowering<'_, '_> {
                 })
                 .transpose()?;
             let is_reversed = direction == 1 || layer.direction == Direction::Reverse;
-            passes.push(Pass {
+            per_direction.push(RecurrentDirection {
                 is_reversed,
                 weights,
                 candidate,
@@ -171,7 +171,7 @@ impl Lowering<'_, '_> {
             cell: layer.cell,
             clip: layer.clip,
             lengths_dtype,
-            passes,
+            per_direction,
         };
         self.draft.push(
             Step::new(layer.cell.name(), self.label()),

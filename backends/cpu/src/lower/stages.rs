@@ -8,7 +8,7 @@ use std::collections::HashSet;
 
 use tindra_ir::{Bindings, Dim, Fact, Graph, NodeId, Op, Symbol, ValueId};
 
-use crate::kernels::HIGHEST_RANK;
+use crate::kernels::MAX_RANK;
 
 /// What a symbol is taken to be, where a choice of layout or order needs a number and no size was
 /// given.
@@ -40,7 +40,7 @@ pub fn known_elements(fact: &Fact) -> Option<Vec<Dim>> {
 
 fn is_plain(fact: &Fact) -> bool {
     let is_describable =
-        |shape: &[Dim]| shape.len() <= HIGHEST_RANK && !shape.iter().product::<Dim>().is_unknown();
+        |shape: &[Dim]| shape.len() <= MAX_RANK && !shape.iter().product::<Dim>().is_unknown();
     fact.dtype().bits() >= 8 && fact.shape().is_some_and(is_describable)
 }
 

@@ -6,4 +6,4 @@ mod pages;
 mod store;
 
 pub use pages::{Pages, prefault};
-pub use store::{Block, Store};
+pub use store::{Store, StoreBlock};

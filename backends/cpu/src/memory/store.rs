@@ -22,7 +22,7 @@ pub struct Store {
 /// A part of a [`Store`], which it keeps alive. It is written while compiling, and only read
 /// afterwards.
 #[derive(Clone)]
-pub struct Block {
+pub struct StoreBlock {
     pages: Option<Arc<Pages>>,
     offset: usize,
     length: usize,
@@ -40,12 +40,12 @@ impl Store {
         }
     }
 
-    pub fn allocate(&mut self, length: usize) -> Result<Block> {
+    pub fn allocate(&mut self, length: usize) -> Result<StoreBlock> {
         let padded = length.next_multiple_of(ALIGNMENT);
         let still_expected = self.expected.saturating_sub(self.total);
         self.total += padded;
         if self.only_counts {
-            return Ok(Block {
+            return Ok(StoreBlock {
                 pages: None,
                 offset: 0,
                 length,
@@ -61,7 +61,7 @@ impl Store {
             self.used_of_chunk = 0;
         }
         let chunk = self.chunk.as_mut().expect("there is one by now");
-        let block = Block {
+        let block = StoreBlock {
             pages: Some(chunk.pages.clone()),
             offset: self.used_of_chunk,
             length,
@@ -72,14 +72,14 @@ impl Store {
     }
 
     /// A block on [small pages](Pages::small) of its own.
-    pub fn allocate_apart(&mut self, length: usize) -> Result<Block> {
+    pub fn allocate_apart(&mut self, length: usize) -> Result<StoreBlock> {
         self.total += length.next_multiple_of(ALIGNMENT);
         let pages = if self.only_counts {
             None
         } else {
             Some(Arc::new(Pages::small(length)?))
         };
-        Ok(Block {
+        Ok(StoreBlock {
             pages,
             offset: 0,
             length,
@@ -87,7 +87,7 @@ impl Store {
     }
 
     /// A block that holds these elements.
-    pub fn copy<T: bytemuck::NoUninit>(&mut self, elements: &[T]) -> Result<Block> {
+    pub fn copy<T: bytemuck::NoUninit>(&mut self, elements: &[T]) -> Result<StoreBlock> {
         let bytes: &[u8] = bytemuck::cast_slice(elements);
         let block = self.allocate(bytes.len())?;
         if !self.only_counts {
@@ -102,7 +102,7 @@ impl Store {
     }
 
     /// Takes back the latest block, of which there must be no clone.
-    pub fn give_back(&mut self, block: Block) {
+    pub fn give_back(&mut self, block: StoreBlock) {
         if !self.only_counts {
             assert_eq!(
                 block.offset + block.length.next_multiple_of(ALIGNMENT),
@@ -125,7 +125,7 @@ impl Store {
     }
 }
 
-impl Block {
+impl StoreBlock {
     /// Null if the store only counts.
     pub fn start<T>(&self) -> *mut T {
         self.pages.as_ref().map_or(std::ptr::null_mut(), |pages| {

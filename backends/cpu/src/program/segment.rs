@@ -7,7 +7,7 @@ use tindra_ir::{DType, Dim};
 use tindra_scheduler::{DataId, Dataflow, Layout};
 
 use crate::kernels::{Extent, Kernel};
-use crate::memory::Block;
+use crate::memory::StoreBlock;
 
 pub struct Segment {
     /// In the order in which they run.
@@ -46,7 +46,7 @@ pub enum Location {
     Arena(DataId),
     /// Only its shape is given. The one kernel that uses it keeps it in scratch.
     Kernel,
-    Constant(Block),
+    Constant(StoreBlock),
     /// A register's tensor, which is only read.
     Input(usize),
     /// A register's tensor, and the positions among the numbers of its shape.

@@ -25,7 +25,7 @@ mod vector;
 pub use cache::{CACHE_LINE, l2_bytes, prefetch, prefetch_l2};
 pub use lanewise::{Four, Lanewise};
 pub use set::{InstructionSet, Isa, Kernels, Registers};
-pub use vector::{MOST_LANES, Vector, WordVector};
+pub use vector::{MAX_LANES, Vector, WordVector};
 
 /// Hides how an offset was computed. The compiler would otherwise keep one for each row and line of
 /// an unrolled loop, which is more than there are registers. Unlike `black_box`, this leaves the

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 
 use crate::kernels::gemm::FloatKernels;
-use crate::kernels::int8::ByteKernel;
+use crate::kernels::int8::Int8Kernel;
 
 /// A set of vector instructions that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub struct Kernels {
     pub registers: Registers,
     pub floats: &'static FloatKernels,
     /// Each matrix of bytes gets the one that is cheapest for its weights.
-    pub bytes: &'static [&'static ByteKernel],
+    pub bytes: &'static [&'static Int8Kernel],
 }
 
 /// Which [`Vector`](super::Vector) a set's element-wise code runs on.

@@ -3,7 +3,7 @@
 use super::Lanewise;
 
 /// The lanes of the widest vector. Memory that is laid out for any set is padded to this.
-pub const MOST_LANES: usize = 16;
+pub const MAX_LANES: usize = 16;
 
 /// [`Self::LANES`] lanes of 32 bits.
 ///
@@ -20,7 +20,7 @@ pub trait Vector: Lanewise {
     const HAS_MASKS: bool = false;
     /// Some sets multiply by one lane of a register, so one load serves four steps of a row. A tile
     /// of up to this many vectors leaves the registers for that.
-    const MOST_SUMS_BY_LANE: usize = 0;
+    const MAX_SUMS_BY_LANE: usize = 0;
 
     /// Ends a step of a tile. Where the compiler would start the next step's loads early and so run
     /// out of registers, this stops it. It emits no instruction.
@@ -75,7 +75,7 @@ pub trait Vector: Lanewise {
         if remaining >= Self::BYTES {
             return Self::load(from.cast());
         }
-        let mut few = [0.0; MOST_LANES];
+        let mut few = [0.0; MAX_LANES];
         copy_short(from, few.as_mut_ptr().cast(), remaining);
         Self::load(few.as_ptr())
     }
@@ -98,7 +98,7 @@ pub trait Vector: Lanewise {
         if remaining >= Self::LANES {
             return Self::widen_bytes(from);
         }
-        let mut few = [0; MOST_LANES];
+        let mut few = [0; MAX_LANES];
         copy_short(from, few.as_mut_ptr(), remaining);
         Self::widen_bytes(few.as_ptr())
     }
@@ -122,16 +122,16 @@ pub trait Vector: Lanewise {
     /// A mask of the first `count` lanes.
     #[inline(always)]
     unsafe fn first_lanes(count: usize) -> Self {
-        static INDICES: [f32; MOST_LANES] = [
+        static INDICES: [f32; MAX_LANES] = [
             0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.,
         ];
-        Self::load(INDICES.as_ptr()).less(Self::splat(count.min(MOST_LANES) as f32))
+        Self::load(INDICES.as_ptr()).less(Self::splat(count.min(MAX_LANES) as f32))
     }
 
     /// The lanes, followed by zeros.
     #[inline(always)]
-    fn to_array(self) -> [f32; MOST_LANES] {
-        let mut lanes = [0.0; MOST_LANES];
+    fn to_array(self) -> [f32; MAX_LANES] {
+        let mut lanes = [0.0; MAX_LANES];
         // SAFETY: the array has room for any vector.
         unsafe { self.store(lanes.as_mut_ptr()) };
         lanes

@@ -5,7 +5,7 @@ use tindra_backend::Result;
 use super::{Attention, Problem};
 use crate::kernels::softmax::{exponentiate, scale};
 use crate::kernels::{Call, Rows, Scratch};
-use crate::simd::{MOST_LANES, Vector, dispatch};
+use crate::simd::{MAX_LANES, Vector, dispatch};
 
 /// The keys whose scores are summed together.
 const KEYS_AT_ONCE: usize = 8;
@@ -13,7 +13,7 @@ const KEYS_AT_ONCE: usize = 8;
 pub fn scratch(problem: &Problem<'_>) -> Scratch {
     Scratch {
         shared: 0,
-        per_lane: problem.keys.next_multiple_of(MOST_LANES) * size_of::<f32>(),
+        per_lane: problem.keys.next_multiple_of(MAX_LANES) * size_of::<f32>(),
     }
 }
 

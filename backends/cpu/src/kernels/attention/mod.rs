@@ -18,7 +18,7 @@ pub struct Attention {
 }
 
 /// Tiles have a query in each lane, and pay only if more queries than this read the same keys.
-const MOST_DECODED: usize = 4;
+const MAX_DECODED: usize = 4;
 
 struct Problem<'a> {
     query: Operand<'a>,
@@ -66,7 +66,7 @@ impl<'a> Problem<'a> {
     }
 
     fn is_decoding(&self) -> bool {
-        self.group * self.queries <= MOST_DECODED || self.keys == 0
+        self.group * self.queries <= MAX_DECODED || self.keys == 0
     }
 
     /// The rows that an operand with the query's heads has for one of them.

@@ -11,7 +11,7 @@ use tindra_backend::Result;
 
 use super::{Attention, Problem};
 use crate::kernels::cuts::{by_owner, piece_count, share, share_tiles};
-use crate::kernels::gemm::{Block, Left, Panels, multiply};
+use crate::kernels::gemm::{GemmBlock, Left, Panels, multiply};
 use crate::kernels::transpose::transpose;
 use crate::kernels::{Call, Rows, Scratch};
 use crate::simd::{CACHE_LINE, Four, Isa, Vector, dispatch, l2_bytes, math};
@@ -21,7 +21,7 @@ const STRIP: usize = 64;
 /// The most scores that a panel has for one block of keys, and the most keys. Whole tiles of any
 /// set fill a block.
 const SCORES: usize = 72 * STRIP;
-const MOST_KEYS: usize = 288;
+const MAX_KEYS: usize = 288;
 /// Softmax costs each score as much as this many multiply-adds.
 const SOFTMAX_COST: usize = 20;
 /// The strips for each thread that are under way at once, if each takes several pieces.
@@ -48,7 +48,7 @@ struct Plan {
 struct Workspace {
     scores: [f32; SCORES],
     mask: [f32; SCORES],
-    key_rows: [*const f32; MOST_KEYS],
+    key_rows: [*const f32; MAX_KEYS],
 }
 
 /// What one panel of a strip keeps from block to block. All of it has a column for each query.
@@ -67,7 +67,7 @@ impl Plan {
         let columns = problem.group * problem.queries;
         let key_blocks = problem
             .keys
-            .div_ceil((SCORES / isa.floats.f32.columns).min(MOST_KEYS));
+            .div_ceil((SCORES / isa.floats.f32.columns).min(MAX_KEYS));
         let lines = problem.depth + problem.value_depth;
         // Each strip reads all keys and values, which is slow once they overflow L2.
         let is_long = problem.keys * lines * size_of::<f32>() > l2_bytes() && columns >= 16 * STRIP;
@@ -294,12 +294,12 @@ impl Strip<'_> {
         };
 
         let queries = Panels::of_floats(isa, panel.queries.start, depth, panel.width);
-        let scoring = Block::new(sides[0], keys.len(), queries, scores);
+        let scoring = GemmBlock::new(sides[0], keys.len(), queries, scores);
         // Each panel prefetches its own part of the values, and then of the next keys.
         let fetched = panel.columns.start - self.columns.start;
         multiply(
             isa,
-            &Block {
+            &GemmBlock {
                 ahead: value.from(keys.start, fetched),
                 ..scoring
             },
@@ -316,11 +316,11 @@ impl Strip<'_> {
         dispatch!(isa, weigh(weighing));
 
         let weights = Panels::of_floats(isa, scores.start, keys.len(), panel.width);
-        let summing = Block::new(sides[1], value_depth, weights, panel.output);
+        let summing = GemmBlock::new(sides[1], value_depth, weights, panel.output);
         let addend = if is_first { Rows::NONE } else { panel.output };
         multiply(
             isa,
-            &Block {
+            &GemmBlock {
                 addend,
                 ahead: key.from(keys.end, fetched),
                 ..summing

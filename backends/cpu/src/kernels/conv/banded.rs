@@ -29,7 +29,7 @@ const SMALLEST_BAND: usize = 256 << 10;
 
 /// Its operands are those of its parts, in any order. The images between the parts are dense, and
 /// only their shapes are given: they lie in scratch. At least one of the two convolutions is there.
-pub struct Banded {
+pub struct FusedDepthwise {
     /// Without groups, and not for Winograd's algorithm.
     pub before: Option<Conv>,
     pub depthwise: Depthwise,
@@ -62,7 +62,7 @@ struct Held {
     rows: Range<usize>,
 }
 
-impl Banded {
+impl FusedDepthwise {
     fn parts(&self) -> impl Iterator<Item = (usize, &dyn Kernel)> {
         let before = self.before.as_ref().map(|conv| (0, conv as &dyn Kernel));
         let after = self.after.as_ref().map(|conv| (2, conv as &dyn Kernel));
@@ -136,7 +136,7 @@ impl Banded {
 
         // A deeper product would sum in another order in bands, and the threads decide whether
         // there are any.
-        let is_shallow = |conv: &Conv| conv.weights.lines <= conv.weights.isa.floats.deepest;
+        let is_shallow = |conv: &Conv| conv.weights.k_len <= conv.weights.isa.floats.deepest;
         let threads_each = threads.div_ceil(geometry.batch.max(1));
         let shared_rows = if self.before.is_some() {
             input_rows(1).saturating_sub(tall.stride)
@@ -284,7 +284,7 @@ impl PartOperands {
     }
 }
 
-impl Kernel for Banded {
+impl Kernel for FusedDepthwise {
     fn scratch(&self, operands: Operands<'_>, threads: usize) -> Scratch {
         if let Some(bands) = self.bands(operands, threads) {
             return Scratch {
@@ -327,7 +327,7 @@ impl Kernel for Banded {
 }
 
 struct Job<'a> {
-    banded: &'a Banded,
+    banded: &'a FusedDepthwise,
     call: &'a Call<'a>,
     bands: &'a Bands,
     /// Of the convolution before.

@@ -9,10 +9,10 @@ use tindra_backend::Result;
 use super::{Geometry, Pixel, Stencil};
 use crate::kernels::cuts::by_owner;
 use crate::kernels::epilogue::{Epilogue, Finish};
-use crate::kernels::int8::{ByteEpilogue, Decoder, Ending, Grid, OutputRows, STRIP};
+use crate::kernels::int8::{Decoder, Ending, Int8Epilogue, OutputRows, QuantParams, STRIP};
 use crate::kernels::{Call, Kernel, Operands, Rows, Scratch};
-use crate::memory::Block;
-use crate::simd::{CACHE_LINE, Isa, MOST_LANES, Vector, dispatch, l2_bytes, prefetch};
+use crate::memory::StoreBlock;
+use crate::simd::{CACHE_LINE, Isa, MAX_LANES, Vector, dispatch, l2_bytes, prefetch};
 
 /// The windows that are summed together. The sides of most networks' images are multiples of seven.
 const WINDOWS: usize = 7;
@@ -22,28 +22,28 @@ const LISTED_RUNS: usize = 8;
 pub struct Depthwise {
     pub stencil: Stencil,
     /// See [`Self::arrange`].
-    pub weights: Block,
-    pub zeros: Block,
+    pub weights: StoreBlock,
+    pub zeros: StoreBlock,
     pub epilogue: Epilogue,
 }
 
-/// Takes the operands of a [`ByteProduct`](crate::kernels::int8::ByteProduct). Its integers are
-/// summed as floats, which is exact up to [`Self::MOST_TAPS`], and needs no more instructions.
-pub struct ByteDepthwise {
+/// Takes the operands of a [`Int8Conv`](crate::kernels::int8::Int8Conv). Its integers are
+/// summed as floats, which is exact up to [`Self::MAX_TAPS`], and needs no more instructions.
+pub struct Int8Depthwise {
     pub stencil: Stencil,
     /// What makes the image's bytes unsigned.
     pub flip: u8,
     /// Less their zero points; see [`Depthwise::arrange`].
-    pub weights: Block,
-    pub epilogue: ByteEpilogue,
+    pub weights: StoreBlock,
+    pub epilogue: Int8Epilogue,
 }
 
-impl ByteDepthwise {
-    pub const MOST_TAPS: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
+impl Int8Depthwise {
+    pub const MAX_TAPS: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
 
     /// The floats between the sums of two windows.
     fn sum_stride(operands: Operands<'_>) -> usize {
-        operands.get(0).shape[4].next_multiple_of(STRIP) + MOST_LANES
+        operands.get(0).shape[4].next_multiple_of(STRIP) + MAX_LANES
     }
 }
 
@@ -81,7 +81,7 @@ impl Depthwise {
             isa,
             geometry,
             weights,
-            grid: Grid::UNSIGNED,
+            quant_params: QuantParams::UNSIGNED,
             output: Output::Floats(finish, target),
         };
         job.convolve(
@@ -123,14 +123,14 @@ impl Kernel for Depthwise {
             isa: call.isa,
             geometry,
             weights: self.weights.start(),
-            grid: Grid::UNSIGNED,
+            quant_params: QuantParams::UNSIGNED,
             output,
         }
         .run(call)
     }
 }
 
-impl Kernel for ByteDepthwise {
+impl Kernel for Int8Depthwise {
     fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
         let sums = WINDOWS * Self::sum_stride(operands) * size_of::<f32>();
         Scratch {
@@ -148,7 +148,7 @@ impl Kernel for ByteDepthwise {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (geometry, grid) = &Geometry::of_bytes(&self.stencil, call, self.flip)?;
+        let (geometry, quant_params) = &Geometry::of_bytes(&self.stencil, call, self.flip)?;
         let output = Output::Ended {
             ending: &self.epilogue.bind(call.operands, true),
             sums_offset: table_bytes(&self.stencil),
@@ -158,7 +158,7 @@ impl Kernel for ByteDepthwise {
             isa: call.isa,
             geometry,
             weights: self.weights.start(),
-            grid: *grid,
+            quant_params: *quant_params,
             output,
         }
         .run(call)
@@ -169,7 +169,7 @@ struct Job<'a, T> {
     isa: Isa,
     geometry: &'a Geometry<T>,
     weights: *const f32,
-    grid: Grid,
+    quant_params: QuantParams,
     output: Output<'a>,
 }
 
@@ -277,7 +277,7 @@ unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
     let channels = job.geometry.channels;
     let kernel_rows = job.geometry.taps() / TAPS;
     let listed = job.list(part, TAPS, STRIDE);
-    let decoder = job.grid.decoder::<V>();
+    let decoder = job.quant_params.decoder::<V>();
     let line_start = part.line * job.geometry.axes[2].output;
 
     for x in part.windows.clone().step_by(WINDOWS) {

@@ -6,7 +6,7 @@ use tindra_backend::{Error, Result};
 use tindra_ir::op::{AxisWindow, Window};
 
 use crate::kernels::gemm::RowSource;
-use crate::kernels::int8::Grid;
+use crate::kernels::int8::QuantParams;
 use crate::kernels::{Call, Operand, Operands};
 
 /// A window over three spatial axes.
@@ -181,13 +181,17 @@ impl<T> Geometry<T> {
 impl Geometry<u8> {
     /// For a kernel whose second operand is the image's zero point. The shared scratch starts with
     /// a pixel of it.
-    pub unsafe fn of_bytes(stencil: &Stencil, call: &Call<'_>, flip: u8) -> Result<(Self, Grid)> {
+    pub unsafe fn of_bytes(
+        stencil: &Stencil,
+        call: &Call<'_>,
+        flip: u8,
+    ) -> Result<(Self, QuantParams)> {
         let (padding, zero_byte) = (call.shared_scratch::<u8>(), *call.operand(1).start::<u8>());
         let geometry = Self::for_output(stencil, call.operands, padding)?;
         padding.write_bytes(zero_byte, geometry.channels);
         Ok((
             geometry,
-            Grid {
+            QuantParams {
                 scale: 1.0,
                 zero_point: zero_byte ^ flip,
                 flip,

@@ -12,8 +12,8 @@ mod pool;
 mod tiling;
 mod winograd;
 
-pub use banded::Banded;
-pub use depthwise::{ByteDepthwise, Depthwise};
+pub use banded::FusedDepthwise;
+pub use depthwise::{Depthwise, Int8Depthwise};
 pub use geometry::{Geometry, Stencil};
 use pixel::Pixel;
 pub use pool::Pool;
@@ -25,7 +25,7 @@ pub use winograd::tiles as winograd_tiles;
 use super::epilogue::Epilogue;
 use super::gemm::{Product, Weights};
 use super::{Call, Kernel, Operands, Scratch};
-use crate::memory::Block;
+use crate::memory::StoreBlock;
 
 /// A convolution as a matrix product whose rows are read, tap by tap, where they lie in the image.
 pub struct Conv {
@@ -33,7 +33,7 @@ pub struct Conv {
     /// Tap-major.
     pub weights: Weights,
     /// A pixel of zeros, which taps in the padding point to.
-    pub zeros: Block,
+    pub zeros: StoreBlock,
     pub epilogue: Epilogue,
     /// Whether it may use Winograd's algorithm. The output must then not lie over the residual.
     pub suits_winograd: bool,
@@ -82,7 +82,7 @@ impl Kernel for Conv {
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
-        2 * operands.last().count() * self.weights.lines
+        2 * operands.last().count() * self.weights.k_len
     }
 
     fn weight_bytes(&self) -> usize {

@@ -8,16 +8,16 @@ use tindra_ir::op::{AxisWindow, PoolOp};
 
 use super::geometry::tap_index;
 use super::{Geometry, Pixel, Stencil};
-use crate::kernels::int8::Grid;
+use crate::kernels::int8::QuantParams;
 use crate::kernels::{Call, Kernel, Operands, Rows, Scratch};
-use crate::simd::{MOST_LANES, Vector, dispatch};
+use crate::simd::{MAX_LANES, Vector, dispatch};
 
 /// It has no epilogue.
 pub struct Pool {
     pub op: PoolOp,
     pub stencil: Stencil,
     /// Of the image, if it is bytes. The greatest of them are bytes too, and their averages floats.
-    pub grid: Option<Grid>,
+    pub quant_params: Option<QuantParams>,
 }
 
 impl Pool {
@@ -53,7 +53,7 @@ impl Kernel for Pool {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        match (self.op, self.grid) {
+        match (self.op, self.quant_params) {
             (PoolOp::Max, None) => self.run_as::<Greatest>(call),
             (PoolOp::Max, Some(_)) => self.run_as::<GreatestByte>(call),
             (_, None) => self.run_as::<Average<f32>>(call),
@@ -67,7 +67,7 @@ impl Pool {
         let geometry = &Geometry::for_output(&self.stencil, call.operands, std::ptr::null())?;
         let (target, cost) = (
             call.operands.last().rows(),
-            self.operations(call.operands) / geometry.pixels() / 4 + MOST_LANES,
+            self.operations(call.operands) / geometry.pixels() / 4 + MAX_LANES,
         );
         call.for_ranges(geometry.pixels(), cost, |pixels, lane| {
             let table = call.lane_scratch(lane);
@@ -100,7 +100,10 @@ unsafe fn pool<V: Vector, C: Combination>(
     table: *mut *const C::Input,
     target: Rows<C::Output>,
 ) {
-    let (op, grid) = (kernel.op, kernel.grid.unwrap_or(Grid::UNSIGNED));
+    let (op, quant_params) = (
+        kernel.op,
+        kernel.quant_params.unwrap_or(QuantParams::UNSIGNED),
+    );
     let (axes, channels) = (&geometry.axes, geometry.channels);
     let (mut line, mut x) = (pixels.start / axes[2].output, pixels.start % axes[2].output);
     let mut place = geometry.locate(line);
@@ -140,7 +143,7 @@ unsafe fn pool<V: Vector, C: Combination>(
         C::combine::<V>(
             std::slice::from_raw_parts(table, count),
             channels,
-            grid,
+            quant_params,
             divisor,
             target.at(pixel, 0),
         );
@@ -160,7 +163,7 @@ trait Combination {
     unsafe fn combine<V: Vector>(
         taps: &[*const Self::Input],
         channels: usize,
-        grid: Grid,
+        quant_params: QuantParams,
         divisor: f32,
         to: *mut Self::Output,
     );
@@ -178,11 +181,11 @@ impl Combination for Greatest {
     unsafe fn combine<V: Vector>(
         taps: &[*const f32],
         channels: usize,
-        grid: Grid,
+        quant_params: QuantParams,
         _: f32,
         to: *mut f32,
     ) {
-        combine_floats::<V, f32, true>(taps, channels, grid, 1.0, to);
+        combine_floats::<V, f32, true>(taps, channels, quant_params, 1.0, to);
     }
 }
 
@@ -194,11 +197,17 @@ impl<T: Pixel> Combination for Average<T> {
     unsafe fn combine<V: Vector>(
         taps: &[*const T],
         channels: usize,
-        grid: Grid,
+        quant_params: QuantParams,
         divisor: f32,
         to: *mut f32,
     ) {
-        combine_floats::<V, T, false>(taps, channels, grid, divisor / grid.scale, to);
+        combine_floats::<V, T, false>(
+            taps,
+            channels,
+            quant_params,
+            divisor / quant_params.scale,
+            to,
+        );
     }
 }
 
@@ -210,11 +219,11 @@ impl Combination for GreatestByte {
     unsafe fn combine<V: Vector>(
         taps: &[*const u8],
         channels: usize,
-        grid: Grid,
+        quant_params: QuantParams,
         _: f32,
         to: *mut u8,
     ) {
-        let flip = V::splat_byte(grid.flip);
+        let flip = V::splat_byte(quant_params.flip);
         for channel in (0..channels).step_by(V::BYTES) {
             let remaining = channels - channel;
             let mut greatest = V::zero();
@@ -233,12 +242,12 @@ impl Combination for GreatestByte {
 unsafe fn combine_floats<V: Vector, T: Pixel, const IS_MAX: bool>(
     taps: &[*const T],
     channels: usize,
-    grid: Grid,
+    quant_params: QuantParams,
     divisor: f32,
     to: *mut f32,
 ) {
     const STRIP: usize = 4;
-    let (decoder, mut channel) = (grid.decoder::<V>(), 0);
+    let (decoder, mut channel) = (quant_params.decoder::<V>(), 0);
     macro_rules! strip {
         ($wide:expr, $lanes:expr) => {{
             let mut results = [V::splat(if IS_MAX { f32::NEG_INFINITY } else { 0.0 }); $wide];

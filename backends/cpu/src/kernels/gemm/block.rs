@@ -42,7 +42,7 @@ impl Left {
 /// `target = finish(left * weights + addend)`, in the columns of some panels. All matrices start at
 /// column 0.
 #[derive(Clone)]
-pub struct Block {
+pub struct GemmBlock {
     pub left: Left,
     pub rows: usize,
     pub weights: Panels,
@@ -65,7 +65,7 @@ pub struct Block {
     pub widened: *mut f32,
 }
 
-impl Block {
+impl GemmBlock {
     /// A plain product of operands that are in the cache.
     pub fn new(left: Left, rows: usize, weights: Panels, target: Rows) -> Self {
         Self {
@@ -108,7 +108,7 @@ impl Choice<'_> {
     }
 }
 
-pub unsafe fn multiply(isa: Isa, block: &Block) {
+pub unsafe fn multiply(isa: Isa, block: &GemmBlock) {
     let mut tiles = match block.left.step {
         1 => Choice {
             general: &block.weights.kernel.tiles,
@@ -134,7 +134,7 @@ pub unsafe fn multiply(isa: Isa, block: &Block) {
     }
 }
 
-fn first_sweep(isa: Isa, block: &Block, tile_rows: usize) -> Sweep {
+fn first_sweep(isa: Isa, block: &GemmBlock, tile_rows: usize) -> Sweep {
     let mut finish = block.finish;
     let start = finish.take_bias();
 
@@ -169,8 +169,8 @@ fn first_sweep(isa: Isa, block: &Block, tile_rows: usize) -> Sweep {
     }
 }
 
-unsafe fn go_across(block: &Block, tiles: Choice<'_>, sweep: &mut Sweep) {
-    let Block {
+unsafe fn go_across(block: &GemmBlock, tiles: Choice<'_>, sweep: &mut Sweep) {
+    let GemmBlock {
         weights,
         ref panels,
         ..
@@ -183,7 +183,7 @@ unsafe fn go_across(block: &Block, tiles: Choice<'_>, sweep: &mut Sweep) {
         last
     };
     let columns = weights.columns_of(panels.start).start..weights.columns_of(last).end;
-    sweep.panel_step = weights.kernel.bytes(weights.lines, weights.width).max(1);
+    sweep.panel_step = weights.kernel.bytes(weights.k_len, weights.width).max(1);
 
     // Weights that come from memory are prefetched. If they are in the cache, the next rows are.
     let streams_weights = !block.next.is_null();
@@ -238,8 +238,8 @@ unsafe fn after_rows(left: &Left, rows: usize) -> *const f32 {
     (*left.table.add(rows - 1)).wrapping_add(left.offset + left.depth)
 }
 
-unsafe fn go_down(block: &Block, tiles: Choice<'_>, sweep: &mut Sweep) {
-    let Block { weights, rows, .. } = *block;
+unsafe fn go_down(block: &GemmBlock, tiles: Choice<'_>, sweep: &mut Sweep) {
+    let GemmBlock { weights, rows, .. } = *block;
     let widening = weights
         .kernel
         .widening

@@ -115,7 +115,7 @@ impl Encoding for F16 {
 pub unsafe fn pack<V: Vector, E: Encoding>(packing: &Packing) -> bool {
     let Packing {
         from,
-        lines,
+        k_len,
         columns,
         width,
         to,
@@ -124,7 +124,7 @@ pub unsafe fn pack<V: Vector, E: Encoding>(packing: &Packing) -> bool {
     let smallest_kept = V::splat(if flushes { f32::MIN_POSITIVE } else { 0.0 });
     let vectors = width / V::LANES;
     let mut lost = V::zero();
-    for line in 0..lines {
+    for line in 0..k_len {
         for index in (0..vectors).step_by(2) {
             let mut pair = [V::zero(); 2];
             for half in 0..2 {

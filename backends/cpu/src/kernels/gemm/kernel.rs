@@ -55,7 +55,7 @@ pub struct Widening {
 /// Lines to pack into one panel.
 pub struct Packing {
     pub from: Rows,
-    pub lines: usize,
+    pub k_len: usize,
     /// Those that exist. The rest of the panel's `width` becomes zeros.
     pub columns: usize,
     pub width: usize,
@@ -138,14 +138,14 @@ impl FloatKernels {
 }
 
 impl FloatKernel {
-    /// The bytes that `lines` take, in a panel of this width.
+    /// The bytes that `k_len` take, in a panel of this width.
     #[inline(always)]
-    pub fn bytes(&self, lines: usize, width: usize) -> usize {
+    pub fn bytes(&self, k_len: usize, width: usize) -> usize {
         // Dividing is slow, and this is asked for each panel.
         let blocks = if self.block_lines == 1 {
-            lines
+            k_len
         } else {
-            lines.div_ceil(self.block_lines)
+            k_len.div_ceil(self.block_lines)
         };
         blocks * self.block_bytes * width
     }

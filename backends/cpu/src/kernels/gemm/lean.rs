@@ -4,14 +4,14 @@
 use super::tile::{Sweep, mode};
 use crate::kernels::Rows;
 use crate::kernels::epilogue::Finish;
-use crate::simd::{MOST_LANES, Vector, opaque, prefetch};
+use crate::simd::{MAX_LANES, Vector, opaque, prefetch};
 
 /// Runs whole tiles whose finish has no residual, to the same bits as the general ones.
 #[inline(always)]
 pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE: u8>(
     sweep: &mut Sweep,
 ) {
-    static ZEROS: [f32; 2 * MOST_LANES] = [0.0; 2 * MOST_LANES];
+    static ZEROS: [f32; 2 * MAX_LANES] = [0.0; 2 * MAX_LANES];
     let Sweep {
         left,
         row,

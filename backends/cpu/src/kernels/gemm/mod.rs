@@ -13,9 +13,9 @@ mod product;
 pub mod tile;
 mod weights;
 
-pub use block::{Block, Left, multiply};
+pub use block::{GemmBlock, Left, multiply};
 pub use format::Format;
 pub use kernel::{FloatKernel, FloatKernels, Packing, Tile, Tiles, Widening, heights};
 pub use panels::Panels;
 pub use product::{Product, Projection, RowSource};
-pub use weights::{Matrix, Packer, Weights};
+pub use weights::{Packer, WeightMatrix, Weights};

@@ -7,25 +7,25 @@ use crate::kernels::Rows;
 use crate::kernels::transpose::transpose;
 use crate::simd::Isa;
 
-/// A matrix of `lines` by `columns`, packed by `kernel`. All panels but the last have `width`
+/// A matrix of `k_len` by `columns`, packed by `kernel`. All panels but the last have `width`
 /// columns.
 #[derive(Clone, Copy)]
 pub struct Panels {
     pub kernel: &'static FloatKernel,
     pub start: *mut u8,
-    pub lines: usize,
+    pub k_len: usize,
     pub columns: usize,
     pub width: usize,
 }
 
 impl Panels {
     /// Panels of `f32`, as wide as suits the columns.
-    pub fn of_floats(isa: Isa, start: *mut f32, lines: usize, columns: usize) -> Self {
+    pub fn of_floats(isa: Isa, start: *mut f32, k_len: usize, columns: usize) -> Self {
         let kernel = isa.floats.f32;
         Self {
             kernel,
             start: start.cast(),
-            lines,
+            k_len,
             columns,
             width: kernel.panel_width(columns),
         }
@@ -37,7 +37,7 @@ impl Panels {
 
     pub fn bytes(&self) -> usize {
         self.kernel.bytes(
-            self.lines,
+            self.k_len,
             self.columns.next_multiple_of(self.kernel.column_step),
         )
     }
@@ -58,7 +58,7 @@ impl Panels {
 
     #[inline(always)]
     pub fn at(&self, panel: usize, line: usize) -> *mut u8 {
-        let earlier_panels = panel * self.kernel.bytes(self.lines, self.width);
+        let earlier_panels = panel * self.kernel.bytes(self.k_len, self.width);
         self.start
             .wrapping_add(earlier_panels + self.kernel.bytes(line, self.width_of(panel)))
     }
@@ -68,16 +68,16 @@ impl Panels {
     pub unsafe fn pack(
         &self,
         panel: usize,
-        lines: Range<usize>,
+        k_len: Range<usize>,
         from: Rows,
         flushes: bool,
     ) -> bool {
         (self.kernel.pack)(&Packing {
             from,
-            lines: lines.len(),
+            k_len: k_len.len(),
             columns: self.columns_of(panel).len(),
             width: self.width_of(panel),
-            to: self.at(panel, lines.start),
+            to: self.at(panel, k_len.start),
             flushes,
         })
     }
@@ -90,8 +90,8 @@ impl Panels {
         };
         let columns = self.columns_of(panel).len();
         if columns < to.stride {
-            to.start.write_bytes(0, self.lines * to.stride);
+            to.start.write_bytes(0, self.k_len * to.stride);
         }
-        transpose(isa, from, to, self.lines, columns);
+        transpose(isa, from, to, self.k_len, columns);
     }
 }

@@ -9,11 +9,11 @@ use std::ops::Range;
 use smallvec::SmallVec;
 use tindra_backend::Result;
 
-use super::{Block, Left, Weights, multiply};
+use super::{GemmBlock, Left, Weights, multiply};
 use crate::kernels::cuts::{by_owner, piece_count, row_blocks, share, share_tiles};
 use crate::kernels::epilogue::Finish;
 use crate::kernels::{Call, Rows};
-use crate::simd::{MOST_LANES, l2_bytes};
+use crate::simd::{MAX_LANES, l2_bytes};
 
 /// The most tiles in a block that weights stream past.
 const TALLEST: usize = 34;
@@ -75,7 +75,7 @@ impl<'a> Product<'a> {
     pub fn new(weights: &'a Weights, rows: usize, taps: usize) -> Self {
         let (kernel, deepest) = (weights.kernel, weights.isa.floats.deepest);
         let tile_rows = kernel.tiles.rows();
-        let depth = weights.lines / taps;
+        let depth = weights.k_len / taps;
         let widens = kernel
             .widening
             .as_ref()
@@ -128,7 +128,7 @@ impl<'a> Product<'a> {
     /// The bytes of scratch that each thread needs.
     pub fn lane_bytes(&self) -> usize {
         let widened_lines = if self.widens {
-            self.weights.lines.min(self.weights.isa.floats.deepest)
+            self.weights.k_len.min(self.weights.isa.floats.deepest)
         } else {
             0
         };
@@ -158,14 +158,14 @@ impl<'a> Product<'a> {
             return (0..self.taps, 0..self.depth);
         }
         let part = share(
-            self.depth.div_ceil(MOST_LANES),
+            self.depth.div_ceil(MAX_LANES),
             self.depth_cuts,
             slab % self.depth_cuts,
         );
         let taps = share(self.taps, self.tap_cuts, slab / self.depth_cuts);
         (
             taps,
-            part.start * MOST_LANES..self.depth.min(part.end * MOST_LANES),
+            part.start * MAX_LANES..self.depth.min(part.end * MAX_LANES),
         )
     }
 
@@ -228,13 +228,13 @@ impl<'a> Product<'a> {
             rows, tile_rows, ..
         } = *first;
         let tiles = rows.div_ceil(tile_rows);
-        let lines = first.weights.lines;
+        let k_len = first.weights.k_len;
         let items_each: usize = parts.iter().map(|part| part.product.items()).sum();
         let columns: usize = parts
             .iter()
             .map(|part| part.product.weights.padded_columns())
             .sum();
-        let work = (tiles.max(TILES_PER_FETCH) * tile_rows * lines.max(1)).saturating_mul(columns);
+        let work = (tiles.max(TILES_PER_FETCH) * tile_rows * k_len.max(1)).saturating_mul(columns);
         let per_piece = call.isa.floats.piece;
 
         // Cut the rows into blocks: as few as the cache allows, unless that leaves threads idle.
@@ -256,7 +256,7 @@ impl<'a> Product<'a> {
         // Successive pieces share their rows, so K is taken in phases whose part of them stays in
         // L2.
         let slabs = first.slabs();
-        let slab_bytes = (rows.div_ceil(blocks) * lines.div_ceil(slabs) * size_of::<f32>()).max(1);
+        let slab_bytes = (rows.div_ceil(blocks) * k_len.div_ceil(slabs) * size_of::<f32>()).max(1);
         let resident_slabs = (l2_bytes() * 5 / 8 / slab_bytes).max(1);
         let shares_rows = first.taps == 1 && items_each > threads && work / blocks > per_piece;
         let phases = if shares_rows {
@@ -379,7 +379,7 @@ impl Projection<'_> {
                     first_line(slabs.start),
                 )
             };
-            let block = Block {
+            let block = GemmBlock {
                 left,
                 rows: rows.len(),
                 weights,

@@ -5,7 +5,7 @@ use super::Left;
 use super::format::Encoding;
 use crate::kernels::Rows;
 use crate::kernels::epilogue::Finish;
-use crate::simd::{CACHE_LINE, Isa, MOST_LANES, Vector, dispatch, opaque, prefetch, prefetch_l2};
+use crate::simd::{CACHE_LINE, Isa, MAX_LANES, Vector, dispatch, opaque, prefetch, prefetch_l2};
 
 /// The lines in one turn of the loop.
 const UNROLL: usize = 4;
@@ -116,7 +116,7 @@ unsafe fn accumulate<
         step,
     } = sweep.left;
     let line_bytes = WIDE * V::LANES * E::BYTES;
-    let is_wide = V::LANES == MOST_LANES;
+    let is_wide = V::LANES == MAX_LANES;
     let turn_bytes = UNROLL * sweep.fetch_step;
 
     let mut ahead = sweep.ahead.at(sweep.row, sweep.column);
@@ -191,7 +191,7 @@ unsafe fn accumulate<
                 (0..WIDE).for_each(|j| prefetch_l2(ahead.wrapping_add(j * V::LANES)));
                 ahead = ahead.wrapping_add(sweep.ahead.stride);
             }
-            if ROWS * WIDE <= V::MOST_SUMS_BY_LANE && MODE != mode::STRIDED {
+            if ROWS * WIDE <= V::MAX_SUMS_BY_LANE && MODE != mode::STRIDED {
                 let mut fours = [V::zero(); ROWS];
                 for i in 0..ROWS {
                     fours[i] = V::load_four(inputs[i].add(k));
@@ -234,7 +234,7 @@ fn fetch_turn<V: Vector, const ROWS: usize>(
     used: usize,
 ) -> *const u8 {
     let end = from.wrapping_add(wanted);
-    if V::LANES == MOST_LANES {
+    if V::LANES == MAX_LANES {
         let mut line = from;
         loop {
             prefetch_l2(line);

@@ -13,7 +13,7 @@ use super::{FloatKernel, Format, Panels};
 use crate::kernels::Rows;
 use crate::kernels::convert::read_floats;
 use crate::kernels::transpose::transpose;
-use crate::memory::{Block, Store, prefault};
+use crate::memory::{Store, StoreBlock, prefault};
 use crate::simd::Isa;
 
 /// The elements that a thread reads at once.
@@ -21,16 +21,16 @@ const PIECE: usize = 48 << 10;
 /// About how many lines of a panel are transposed at once.
 const TRANSPOSED_LINES: usize = 64;
 
-/// Packed weights: for each of `groups` matrices of `lines` by `columns`, its panels.
+/// Packed weights: for each of `groups` matrices of `k_len` by `columns`, its panels.
 #[derive(Clone)]
 pub struct Weights {
-    block: Block,
+    block: StoreBlock,
     pub isa: Isa,
     pub kernel: &'static FloatKernel,
     /// Of each panel but a group's last.
     pub width: usize,
     pub groups: usize,
-    pub lines: usize,
+    pub k_len: usize,
     pub columns: usize,
 }
 
@@ -52,7 +52,7 @@ impl Weights {
     pub fn group(&self, group: usize) -> Panels {
         let Self {
             kernel,
-            lines,
+            k_len,
             columns,
             width,
             ..
@@ -60,7 +60,7 @@ impl Weights {
         let first = Panels {
             kernel,
             start: self.block.start(),
-            lines,
+            k_len,
             columns,
             width,
         };
@@ -82,7 +82,7 @@ impl Weights {
             panels.width_of(panel),
             column % self.width,
         );
-        for line in 0..self.lines {
+        for line in 0..self.k_len {
             *to.add(line) = (self.kernel.weight)(start, width, (line, place));
         }
     }
@@ -90,9 +90,9 @@ impl Weights {
 
 /// How a constant is to be read as matrices.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Matrix {
+pub struct WeightMatrix {
     pub groups: usize,
-    pub lines: usize,
+    pub k_len: usize,
     pub columns: usize,
     /// `None` if it is stored line by line. Otherwise column by column, with this many taps for
     /// each channel.
@@ -150,7 +150,7 @@ impl<'a> Packer<'a> {
     }
 
     /// The constant's bytes as they are. Of a table, each run reads only a few rows.
-    pub fn copy(&mut self, constant: &Constant, is_table: bool) -> Result<Block> {
+    pub fn copy(&mut self, constant: &Constant, is_table: bool) -> Result<StoreBlock> {
         const PIECE_BYTES: usize = 256 << 10;
         let (length, store) = (constant.byte_length(), &mut self.store);
         let is_apart = is_table && length > PIECE_BYTES;
@@ -183,15 +183,15 @@ impl<'a> Packer<'a> {
         Ok(block)
     }
 
-    pub fn pack(&mut self, constant: &Constant, matrix: Matrix) -> Result<Weights> {
-        let Matrix {
+    pub fn pack(&mut self, constant: &Constant, matrix: WeightMatrix) -> Result<Weights> {
+        let WeightMatrix {
             groups,
-            lines,
+            k_len,
             columns,
             ..
         } = matrix;
         assert_eq!(
-            groups * lines * columns,
+            groups * k_len * columns,
             constant.shape().iter().product::<usize>()
         );
         let (isa, floats) = (self.isa, self.isa.floats);
@@ -215,14 +215,14 @@ impl<'a> Packer<'a> {
             };
             let block = self
                 .store
-                .allocate(groups * kernel.bytes(lines, padded(kernel)))?;
+                .allocate(groups * kernel.bytes(k_len, padded(kernel)))?;
             let weights = Weights {
                 block,
                 isa,
                 kernel,
                 width,
                 groups,
-                lines,
+                k_len,
                 columns,
             };
             if self.store.only_counts()
@@ -306,18 +306,18 @@ impl<'a> Packer<'a> {
     }
 
     /// Whether the format held every element.
-    fn fill(&self, constant: &Constant, matrix: Matrix, weights: &Weights) -> Result<bool> {
-        let Matrix {
+    fn fill(&self, constant: &Constant, matrix: WeightMatrix, weights: &Weights) -> Result<bool> {
+        let WeightMatrix {
             groups,
-            lines,
+            k_len,
             columns,
             transposed_taps,
             ..
         } = matrix;
         let (outer, inner) = if transposed_taps.is_some() {
-            (columns, lines)
+            (columns, k_len)
         } else {
-            (lines, columns)
+            (k_len, columns)
         };
         let each = if transposed_taps.is_some() {
             (PIECE / inner).max(1).next_multiple_of(weights.width)
@@ -370,11 +370,11 @@ impl<'a> Packer<'a> {
 }
 
 /// Packs these lines of every panel from a row for each. Says whether that lost nothing.
-unsafe fn pack_lines(from: Rows, lines: Range<usize>, panels: &Panels) -> bool {
+unsafe fn pack_lines(from: Rows, k_len: Range<usize>, panels: &Panels) -> bool {
     (0..panels.count()).all(|panel| {
         panels.pack(
             panel,
-            lines.clone(),
+            k_len.clone(),
             from.from(0, panel * panels.width),
             true,
         )
@@ -393,7 +393,7 @@ unsafe fn pack_columns(
     panels: &Panels,
     spare: &mut Vec<f32>,
 ) -> bool {
-    let channels = panels.lines / taps;
+    let channels = panels.k_len / taps;
     let at_once = TRANSPOSED_LINES
         .div_ceil(taps)
         .next_multiple_of(panels.kernel.block_lines);

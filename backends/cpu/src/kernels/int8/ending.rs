@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::grid::{Grid, load_floats};
+use super::quant_params::{QuantParams, load_floats};
 use crate::kernels::epilogue::{Epilogue, Finish};
 use crate::kernels::{Operands, Rows};
 use crate::simd::{CACHE_LINE, Isa, Vector, dispatch, prefetch};
@@ -12,27 +12,27 @@ const UNBOUNDED: (f32, f32) = (f32::NEG_INFINITY, f32::INFINITY);
 
 /// The output may lie exactly over a residual of its type.
 #[derive(Clone, Copy, Debug)]
-pub struct ByteEpilogue {
+pub struct Int8Epilogue {
     /// Without it, the `i32` sums are the output.
     pub floats: Option<Epilogue>,
-    pub grids: Grids,
+    pub quantization: EpilogueQuantization,
 }
 
 /// Where an epilogue deals in bytes.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Grids {
+pub struct EpilogueQuantization {
     /// What the sums are rounded to before the residual is added.
-    pub rounding: Option<Grid>,
+    pub rounding: Option<QuantParams>,
     /// Of the residual, unless it is floats.
-    pub residual: Option<Grid>,
+    pub residual: Option<QuantParams>,
     /// Of the output, unless it is floats.
-    pub output: Option<Grid>,
+    pub output: Option<QuantParams>,
 }
 
 /// An epilogue with its operands.
 #[derive(Clone, Copy)]
 pub struct Ending {
-    parts: ByteEpilogue,
+    parts: Int8Epilogue,
     finish: Finish,
     /// Of floats, or of bytes if there is a grid for them.
     target: Rows,
@@ -41,7 +41,7 @@ pub struct Ending {
     stays: bool,
 }
 
-impl ByteEpilogue {
+impl Int8Epilogue {
     pub fn bind(&self, operands: Operands<'_>, sums_are_floats: bool) -> Ending {
         let finish = self
             .floats
@@ -109,10 +109,10 @@ impl Ending {
             }
             .pass(isa, sums, rows, columns.clone());
             self.finish.activate(isa, sums, rows.len(), columns.len());
-            let parts = ByteEpilogue {
-                grids: Grids {
+            let parts = Int8Epilogue {
+                quantization: EpilogueQuantization {
                     rounding: None,
-                    ..self.parts.grids
+                    ..self.parts.quantization
                 },
                 ..self.parts
             };
@@ -163,7 +163,7 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
     width: usize,
 ) -> usize {
     let Ending {
-        parts: ByteEpilogue { grids, .. },
+        parts: Int8Epilogue { quantization, .. },
         finish,
         target,
         sums_are_floats,
@@ -181,8 +181,12 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
     } else {
         [V::splat(-0.0); WIDE]
     };
-    let [rounding, residual, output] =
-        [grids.rounding, grids.residual, grids.output].map(|grid| grid.unwrap_or(Grid::UNSIGNED));
+    let [rounding, residual, output] = [
+        quantization.rounding,
+        quantization.residual,
+        quantization.output,
+    ]
+    .map(|quant_params| quant_params.unwrap_or(QuantParams::UNSIGNED));
     let clamp = finish.clamp.unwrap_or(UNBOUNDED);
     let (rounder, decoder, encoder) = (
         rounding.rounder::<V>(),
@@ -222,11 +226,11 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
             update!(|j| x[j].i32_to_float());
         }
         update!(|j| x[j].mul_add(scale[j], bias[j]));
-        if grids.rounding.is_some() {
+        if quantization.rounding.is_some() {
             update!(|j| rounder.steps(x[j]) * V::splat(rounding.scale));
         }
         if !finish.residual.start.is_null() {
-            if grids.residual.is_some() {
+            if quantization.residual.is_some() {
                 let from = as_bytes(finish.residual).at(row, column);
                 prefetch(as_bytes(finish.residual).at(row + count, column));
                 update!(|j| {
@@ -239,7 +243,7 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
                 update!(|j| x[j] + floats[j]);
             }
         }
-        if grids.output.is_some() && !stays {
+        if quantization.output.is_some() && !stays {
             prefetch(as_bytes(target).at(row + count, column));
             encoder
                 .bytes(x)

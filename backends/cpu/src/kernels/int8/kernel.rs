@@ -5,7 +5,7 @@ use super::word_tile::WordSweep;
 use crate::kernels::gemm::Tiles;
 
 /// One way to multiply bytes, on one instruction set.
-pub struct ByteKernel {
+pub struct Int8Kernel {
     pub method: Method,
     /// The time for one step, in any unit that the kernels of a set share.
     pub step_cost: usize,
@@ -45,7 +45,7 @@ pub enum Layout {
     Octets,
 }
 
-impl ByteKernel {
+impl Int8Kernel {
     pub fn tile_rows(&self) -> usize {
         match &self.method {
             Method::Bytes { tiles, .. } => tiles.rows(),

@@ -1,6 +1,6 @@
 //! Exact 8-bit products and convolutions.
 //!
-//! A product brings a block of its rows together, sums tiles of it in `i32` with a [`ByteKernel`],
+//! A product brings a block of its rows together, sums tiles of it in `i32` with a [`Int8Kernel`],
 //! and hands the sums, still in the first cache, to an [`Ending`] that makes floats or bytes of
 //! them. Weights are made signed, and inputs what the kernel takes, by flipping their top bit where
 //! need be.
@@ -8,22 +8,22 @@
 mod budget;
 pub mod byte_tile;
 mod ending;
-mod grid;
 mod kernel;
 mod outliers;
 mod product;
+mod quant_params;
 mod quantize;
 mod rows;
 mod weights;
 mod winograd;
 pub mod word_tile;
 
-pub use ending::{ByteEpilogue, Ending, Grids, OutputRows};
-pub use grid::{Decoder, Grid, load_strip};
-pub use kernel::{ByteKernel, Layout, Method};
-pub use product::ByteProduct;
+pub use ending::{Ending, EpilogueQuantization, Int8Epilogue, OutputRows};
+pub use kernel::{Int8Kernel, Layout, Method};
+pub use product::Int8Conv;
+pub use quant_params::{Decoder, QuantParams, load_strip};
 pub use quantize::DynamicQuantize;
-pub use weights::ByteWeights;
+pub use weights::Int8Weights;
 
 use crate::simd::Vector;
 

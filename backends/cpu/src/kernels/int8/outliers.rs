@@ -13,7 +13,7 @@ use crate::simd::WordVector;
 
 pub const GREATEST_NARROWED: u8 = 127;
 /// An [`Outlier`] can name no more steps.
-pub const MOST_STEPS: usize = 1 << 24;
+pub const MAX_STEPS: usize = 1 << 24;
 
 /// Four inputs of which clamping changed any: the row in the top byte, and the step below it.
 #[derive(Clone, Copy)]
@@ -21,11 +21,11 @@ pub struct Outlier(u32);
 
 impl Outlier {
     pub fn row(self) -> usize {
-        self.0 as usize / MOST_STEPS
+        self.0 as usize / MAX_STEPS
     }
 
     fn step(self) -> usize {
-        self.0 as usize % MOST_STEPS
+        self.0 as usize % MAX_STEPS
     }
 }
 
@@ -78,7 +78,7 @@ pub unsafe fn narrow<V: WordVector>(
                 let step = line / QUAD + changed.trailing_zeros() as usize;
                 outliers
                     .add(count)
-                    .write(Outlier((row * MOST_STEPS + step) as u32));
+                    .write(Outlier((row * MAX_STEPS + step) as u32));
                 count += 1;
                 changed &= changed - 1;
             }

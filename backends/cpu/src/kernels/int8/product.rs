@@ -7,11 +7,13 @@ use tindra_backend::Result;
 
 use super::byte_tile::ByteSweep;
 use super::outliers::{Narrowed, Outlier, add_remainders, base_for, narrow};
-use super::rows::{MOST_BYTES, Windows, gather, layout, split, total};
+use super::rows::{MAX_BYTES, Windows, gather, layout, split, total};
 use super::weights::{PanelFacts, Quads};
 use super::winograd::Winograd;
 use super::word_tile::{WordSweep, Words, widen};
-use super::{ByteEpilogue, ByteWeights, Ending, Grid, Method, OutputRows, PANEL, QUAD, STRIP};
+use super::{
+    Ending, Int8Epilogue, Int8Weights, Method, OutputRows, PANEL, QUAD, QuantParams, STRIP,
+};
 use crate::kernels::conv::{Geometry, Stencil};
 use crate::kernels::cuts::{by_owner, piece_count, row_blocks, share, share_tiles};
 use crate::kernels::gemm::{Tiles, heights};
@@ -34,13 +36,13 @@ const ROWS_PER_FETCH: usize = 8;
 
 /// `(image [batch, depth, height, width, channels], zero point [], epilogue..., output [pixels,
 /// filters])`. Channels and filters are contiguous, and the zero point has the image's type.
-pub struct ByteProduct {
+pub struct Int8Conv {
     pub stencil: Stencil,
     /// What makes the image's bytes unsigned.
     pub flip: u8,
     /// Tap-major.
-    pub weights: Arc<ByteWeights>,
-    pub epilogue: ByteEpilogue,
+    pub weights: Arc<Int8Weights>,
+    pub epilogue: Int8Epilogue,
     pub suits_winograd: bool,
 }
 
@@ -71,14 +73,14 @@ struct Workspace {
 }
 
 impl Blocking {
-    fn new(weights: &ByteWeights, rows: usize, threads: usize) -> Self {
+    fn new(weights: &Int8Weights, rows: usize, threads: usize) -> Self {
         let kernel = weights.kernel;
-        let (row_bytes, second_half) = layout(weights.lines, kernel.widens() || kernel.narrows());
+        let (row_bytes, second_half) = layout(weights.k_len, kernel.widens() || kernel.narrows());
         let tile_rows = kernel.tile_rows();
         let tiles = rows.div_ceil(tile_rows).max(1);
         let panels = weights.groups * weights.panel_count();
         let work = (panels * PANEL)
-            .saturating_mul(rows.max(ROWS_PER_FETCH) * (weights.lines + ENDING_COST));
+            .saturating_mul(rows.max(ROWS_PER_FETCH) * (weights.k_len + ENDING_COST));
         let threads = if work < kernel.piece / 12 { 1 } else { threads };
 
         let strip_panels = if kernel.widens() { WORD_STRIP } else { STRIP } / PANEL;
@@ -108,9 +110,9 @@ impl Blocking {
     }
 }
 
-impl ByteProduct {
+impl Int8Conv {
     /// Whether Winograd's algorithm may be used, given that the convolution's shape suits it.
-    pub fn allows_winograd(weights: &ByteWeights) -> bool {
+    pub fn allows_winograd(weights: &Int8Weights) -> bool {
         Winograd::is_exact(weights)
     }
 
@@ -123,10 +125,10 @@ impl ByteProduct {
 
 /// The shared scratch starts with a pixel of padding, and a vector's room after it.
 fn padding_bytes(operands: Operands<'_>) -> usize {
-    operands.get(0).shape[4].next_multiple_of(CACHE_LINE) + MOST_BYTES
+    operands.get(0).shape[4].next_multiple_of(CACHE_LINE) + MAX_BYTES
 }
 
-impl Kernel for ByteProduct {
+impl Kernel for Int8Conv {
     fn scratch(&self, operands: Operands<'_>, threads: usize) -> Scratch {
         let Ok(geometry) = Geometry::new(&self.stencil, operands.get(0), std::ptr::null()) else {
             return Scratch::default();
@@ -155,7 +157,7 @@ impl Kernel for ByteProduct {
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
-        2 * operands.last().count() * self.weights.lines
+        2 * operands.last().count() * self.weights.k_len
     }
 
     fn weight_bytes(&self) -> usize {
@@ -163,14 +165,14 @@ impl Kernel for ByteProduct {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (geometry, grid) = &Geometry::of_bytes(&self.stencil, call, self.flip)?;
+        let (geometry, quant_params) = &Geometry::of_bytes(&self.stencil, call, self.flip)?;
         let (weights, ending) = (&*self.weights, &self.epilogue.bind(call.operands, false));
         if let Some(winograd) = self.winograd(geometry, call.threads) {
             return winograd.run(
                 call,
                 call.shared_scratch::<u8>()
                     .add(padding_bytes(call.operands)),
-                *grid,
+                *quant_params,
                 ending,
             );
         }
@@ -188,7 +190,7 @@ impl Kernel for ByteProduct {
             isa: call.isa,
             geometry,
             image_end,
-            grid: *grid,
+            quant_params: *quant_params,
             weights,
             ending,
             blocking,
@@ -210,8 +212,8 @@ struct Job<'a> {
     isa: Isa,
     geometry: &'a Geometry<u8>,
     image_end: *const u8,
-    grid: Grid,
-    weights: &'a ByteWeights,
+    quant_params: QuantParams,
+    weights: &'a Int8Weights,
     ending: &'a Ending,
     blocking: Blocking,
 }
@@ -256,7 +258,7 @@ impl Job<'_> {
         Narrowed {
             whole: narrow.from(0, self.blocking.second_half),
             narrow,
-            base: base_for(self.grid.zero_point),
+            base: base_for(self.quant_params.zero_point),
         }
     }
 
@@ -270,7 +272,7 @@ impl Job<'_> {
             isa,
             geometry,
             image_end,
-            grid,
+            quant_params,
             weights,
             ..
         } = *self;
@@ -282,8 +284,9 @@ impl Job<'_> {
             0
         };
 
-        let is_plain =
-            self.blocking.second_half == 0 && grid.flip == kernel_flip && !weights.has_zero_points;
+        let is_plain = self.blocking.second_half == 0
+            && quant_params.flip == kernel_flip
+            && !weights.has_zero_points;
         if is_plain && geometry.taps() == 1 && depth.is_multiple_of(2 * QUAD) {
             geometry.list_taps(pixels, 0..1, table);
             return (0..count)
@@ -291,7 +294,7 @@ impl Job<'_> {
         }
 
         let (staged, second_half) = (self.staged_rows(space), self.blocking.second_half);
-        let (bytes, size) = (staged.from(0, second_half), (count, weights.lines));
+        let (bytes, size) = (staged.from(0, second_half), (count, weights.k_len));
         let windows = &Windows {
             geometry,
             image_end,
@@ -303,8 +306,8 @@ impl Job<'_> {
                 isa,
                 gather(
                     windows,
-                    grid.flip ^ kernel_flip,
-                    grid.zero_point ^ kernel_flip,
+                    quant_params.flip ^ kernel_flip,
+                    quant_params.zero_point ^ kernel_flip,
                     bytes,
                     table
                 )
@@ -318,7 +321,7 @@ impl Job<'_> {
                     bytes,
                     size,
                     kernel_flip,
-                    grid.zero_point,
+                    quant_params.zero_point,
                     (&raw mut (*space).totals).cast()
                 )
             );
@@ -327,12 +330,12 @@ impl Job<'_> {
             let terms = (&raw mut (*space).row_terms).cast();
             dispatch_native!(
                 isa,
-                split(staged, size, second_half, grid.zero_point, terms)
+                split(staged, size, second_half, quant_params.zero_point, terms)
             );
         } else if weights.kernel.narrows() {
             let (block, outliers) = (&self.narrowed(space), self.outliers(space));
             (*space).outlier_count =
-                dispatch_native!(isa, narrow(block, count, weights.lines, outliers));
+                dispatch_native!(isa, narrow(block, count, weights.k_len, outliers));
         }
     }
 
@@ -360,9 +363,9 @@ impl Job<'_> {
             weights: std::ptr::null(),
             facts: std::ptr::null(),
             steps: weights.steps(),
-            zero_point: i32::from(self.grid.zero_point) - i32::from(flip),
+            zero_point: i32::from(self.quant_params.zero_point) - i32::from(flip),
             base: if weights.kernel.narrows() {
-                base_for(self.grid.zero_point).into()
+                base_for(self.quant_params.zero_point).into()
             } else {
                 0
             },
@@ -455,7 +458,7 @@ impl Job<'_> {
         sums: Rows,
         space: *mut Workspace,
     ) {
-        let (steps, count) = (self.weights.lines.div_ceil(QUAD), panels.len());
+        let (steps, count) = (self.weights.k_len.div_ceil(QUAD), panels.len());
         let widened = Rows {
             start: (&raw mut (*space).widened).cast(),
             stride: count,

@@ -5,19 +5,19 @@ use std::ops::Range;
 use super::word_tile::split_unsigned;
 use crate::kernels::Rows;
 use crate::kernels::conv::Geometry;
-use crate::simd::{CACHE_LINE, MOST_LANES, Vector, WordVector};
+use crate::simd::{CACHE_LINE, MAX_LANES, Vector, WordVector};
 
 /// The bytes in the widest vector.
-pub const MOST_BYTES: usize = 4 * MOST_LANES;
+pub const MAX_BYTES: usize = 4 * MAX_LANES;
 
 /// The bytes from one staged row to the next, and to its second half, or 0 if it has none. That
 /// half holds the odd lines of words, or the whole inputs behind narrowed ones.
 pub fn layout(lines: usize, has_halves: bool) -> (usize, usize) {
-    let padded = lines.next_multiple_of(MOST_BYTES);
+    let padded = lines.next_multiple_of(MAX_BYTES);
     let second_half = if has_halves { padded } else { 0 };
     // An odd number of cache lines spreads the rows over the cache's sets.
     (
-        ((second_half + padded + MOST_BYTES).div_ceil(CACHE_LINE) | 1) * CACHE_LINE,
+        ((second_half + padded + MAX_BYTES).div_ceil(CACHE_LINE) | 1) * CACHE_LINE,
         second_half,
     )
 }

@@ -6,11 +6,11 @@ use tindra_backend::Result;
 use tindra_ir::{Constant, DType};
 
 use super::budget::{Leftovers, is_heavy, loads, take_leftovers};
-use super::outliers::MOST_STEPS;
-use super::{ByteKernel, Layout, PANEL, QUAD};
+use super::outliers::MAX_STEPS;
+use super::{Int8Kernel, Layout, PANEL, QUAD};
 use crate::kernels::cuts::share;
-use crate::kernels::gemm::{Matrix, Packer};
-use crate::memory::Block;
+use crate::kernels::gemm::{Packer, WeightMatrix};
+use crate::memory::StoreBlock;
 use crate::simd::{Isa, Vector, dispatch};
 
 /// About how many steps are looked at to choose a kernel.
@@ -35,29 +35,29 @@ pub struct PanelFacts {
     pub zero_points: [i32; PANEL],
 }
 
-/// For each of `groups` matrices of `lines` by `columns`, its panels. They are numbered through all
+/// For each of `groups` matrices of `k_len` by `columns`, its panels. They are numbered through all
 /// groups.
-pub struct ByteWeights {
-    block: Block,
+pub struct Int8Weights {
+    block: StoreBlock,
     pub panels: Vec<PanelFacts>,
     pub groups: usize,
-    pub lines: usize,
+    pub k_len: usize,
     pub columns: usize,
-    pub kernel: &'static ByteKernel,
+    pub kernel: &'static Int8Kernel,
     pub has_zero_points: bool,
 }
 
-impl ByteWeights {
+impl Int8Weights {
     /// Packs `i8` or `u8` weights, with one zero point or one for each column.
     pub fn pack(
         packer: &mut Packer<'_>,
         constant: &Constant,
-        matrix: Matrix,
+        matrix: WeightMatrix,
         zero_points: &[i32],
     ) -> Result<Self> {
-        let Matrix {
+        let WeightMatrix {
             groups,
-            lines,
+            k_len,
             columns,
             ..
         } = matrix;
@@ -70,10 +70,10 @@ impl ByteWeights {
         let mut weights = Self {
             block: packer
                 .store
-                .allocate(count * lines.next_multiple_of(2 * QUAD) * PANEL)?,
+                .allocate(count * k_len.next_multiple_of(2 * QUAD) * PANEL)?,
             panels: Vec::new(),
             groups,
-            lines,
+            k_len,
             columns,
             kernel: packer.isa.bytes[0],
             has_zero_points: zero_points.iter().any(|&zero| zero != i32::from(flip)),
@@ -94,15 +94,15 @@ impl ByteWeights {
         Ok(Self { panels, ..weights })
     }
 
-    fn cheapest_kernel(&self, isa: Isa, matrix: Matrix) -> &'static ByteKernel {
+    fn cheapest_kernel(&self, isa: Isa, matrix: WeightMatrix) -> &'static Int8Kernel {
         // Unlike a layer's outputs, a picture fills its whole range.
         let is_picture =
-            self.lines / matrix.transposed_taps.unwrap_or(1).max(1) <= PICTURE_CHANNELS;
-        let cost = |kernel: &&ByteKernel| match kernel.layout() {
+            self.k_len / matrix.transposed_taps.unwrap_or(1).max(1) <= PICTURE_CHANNELS;
+        let cost = |kernel: &&Int8Kernel| match kernel.layout() {
             // Winograd's algorithm saves more than any kernel of bytes does that stands beside one
             // of words.
             _ if matrix.is_for_winograd && kernel.widens() => 0,
-            _ if kernel.narrows() && (is_picture || self.steps() > MOST_STEPS) => usize::MAX,
+            _ if kernel.narrows() && (is_picture || self.steps() > MAX_STEPS) => usize::MAX,
             Layout::Budgeted {
                 steps,
                 heavy_cost,
@@ -141,7 +141,7 @@ impl ByteWeights {
 
     /// The steps in a panel. They are an even number, with zeros beyond the lines.
     pub fn steps(&self) -> usize {
-        self.lines.next_multiple_of(2 * QUAD) / QUAD
+        self.k_len.next_multiple_of(2 * QUAD) / QUAD
     }
 
     pub fn panel(&self, panel: usize) -> *mut Quads {
@@ -190,10 +190,10 @@ impl ByteWeights {
         &self,
         packer: &Packer<'_>,
         constant: &Constant,
-        matrix: Matrix,
+        matrix: WeightMatrix,
         flip: u8,
     ) -> Result<()> {
-        let (lines, columns, count) = (self.lines, self.columns, self.panels_in_all());
+        let (k_len, columns, count) = (self.k_len, self.columns, self.panels_in_all());
         let read = |start: usize, length: usize| -> Result<Vec<u8>> {
             let mut bytes = vec![0; length];
             constant.read(start, &mut bytes)?;
@@ -202,8 +202,8 @@ impl ByteWeights {
         };
         let Some(taps) = matrix.transposed_taps else {
             let each = (PIECE / columns).max(1).next_multiple_of(QUAD);
-            return packer.try_each(lines.div_ceil(each), |piece, _| {
-                let (first, height) = (piece * each, each.min(lines - piece * each));
+            return packer.try_each(k_len.div_ceil(each), |piece, _| {
+                let (first, height) = (piece * each, each.min(k_len - piece * each));
                 let mut bytes = read(first * columns, height * columns)?;
                 bytes.resize(height.next_multiple_of(QUAD) * columns, 0);
                 for panel in 0..count {
@@ -223,7 +223,7 @@ impl ByteWeights {
                 Ok(())
             });
         };
-        let pieces = (count * lines * PANEL).div_ceil(PIECE).min(count);
+        let pieces = (count * k_len * PANEL).div_ceil(PIECE).min(count);
         packer.try_each(pieces, |piece, _| {
             let panels = share(count, pieces, piece);
             let (first, end) = (
@@ -231,7 +231,7 @@ impl ByteWeights {
                 self.columns_of(panels.end - 1).end,
             );
             let (bytes, mut by_tap) = (
-                read(first * lines, (end - first) * lines)?,
+                read(first * k_len, (end - first) * k_len)?,
                 vec![0; self.steps() * QUAD],
             );
             for panel in panels {
@@ -240,7 +240,7 @@ impl ByteWeights {
                     unsafe { std::slice::from_raw_parts_mut(self.panel(panel), self.steps()) };
                 for (place, column) in self.columns_of(panel).enumerate() {
                     order_by_tap(
-                        &bytes[(column - first) * lines..][..lines],
+                        &bytes[(column - first) * k_len..][..k_len],
                         taps,
                         &mut by_tap,
                     );

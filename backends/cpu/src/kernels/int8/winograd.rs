@@ -11,7 +11,7 @@ use tindra_backend::Result;
 
 use super::weights::Quads;
 use super::word_tile::{WordSweep, Words, split_signed, split_unsigned};
-use super::{ByteWeights, Ending, Grid, Method, OutputRows, PANEL, QUAD};
+use super::{Ending, Int8Weights, Method, OutputRows, PANEL, QUAD, QuantParams};
 use crate::kernels::conv::{Batching, Geometry, OUT, POINTS, SIDE, Tiling};
 use crate::kernels::cuts::share;
 use crate::kernels::{Call, Rows, Scratch};
@@ -28,7 +28,7 @@ const INVERSE_OF_NINE: i32 = 0x38e3_8e39;
 
 pub struct Winograd<'a> {
     tiling: Tiling<'a, u8>,
-    weights: &'a ByteWeights,
+    weights: &'a Int8Weights,
     /// The bytes between the points of transformed inputs, and the floats between those of sums.
     input_stride: usize,
     sum_stride: usize,
@@ -53,8 +53,8 @@ struct Inputs {
 }
 
 impl<'a> Winograd<'a> {
-    pub fn is_exact(weights: &ByteWeights) -> bool {
-        let has_whole_steps = weights.lines.is_multiple_of(9 * QUAD);
+    pub fn is_exact(weights: &Int8Weights) -> bool {
+        let has_whole_steps = weights.k_len.is_multiple_of(9 * QUAD);
         weights.kernel.widens()
             && has_whole_steps
             && !weights.has_zero_points
@@ -63,7 +63,7 @@ impl<'a> Winograd<'a> {
 
     pub fn if_faster(
         geometry: &'a Geometry<u8>,
-        weights: &'a ByteWeights,
+        weights: &'a Int8Weights,
         threads: usize,
     ) -> Option<Self> {
         let largest_private =
@@ -104,7 +104,7 @@ impl<'a> Winograd<'a> {
         &self,
         call: &Call<'_>,
         shared: *mut u8,
-        grid: Grid,
+        quant_params: QuantParams,
         ending: &Ending,
     ) -> Result<()> {
         let isa = call.isa;
@@ -119,7 +119,10 @@ impl<'a> Winograd<'a> {
             call,
             &|slot, index, tile| {
                 let inputs = inputs(slot);
-                dispatch_native!(isa, transform_input(self, grid, tile, inputs, index));
+                dispatch_native!(
+                    isa,
+                    transform_input(self, quant_params, tile, inputs, index)
+                );
             },
             &|slot, tiles, panel, lane| {
                 let space = call.lane_scratch::<Workspace>(lane);
@@ -301,7 +304,7 @@ fn spread<V: WordVector>(d: [V; SIDE]) -> [V; SIDE] {
 #[inline(always)]
 unsafe fn transform_input<V: WordVector>(
     winograd: &Winograd<'_>,
-    grid: Grid,
+    quant_params: QuantParams,
     tile: usize,
     to: Inputs,
     index: usize,
@@ -310,9 +313,12 @@ unsafe fn transform_input<V: WordVector>(
         winograd.tiling.pixels_of(tile),
         winograd.tiling.geometry.channels,
     );
-    let (flip, zero_byte) = (V::splat_byte(grid.flip), V::splat_byte(grid.zero_byte()));
+    let (flip, zero_byte) = (
+        V::splat_byte(quant_params.flip),
+        V::splat_byte(quant_params.zero_byte()),
+    );
     let (zero_point, mut terms) = (
-        V::splat_bits(i32::from(grid.zero_point) * 0x1_0001),
+        V::splat_bits(i32::from(quant_params.zero_point) * 0x1_0001),
         [V::zero(); POINTS],
     );
     for channel in (0..channels).step_by(V::BYTES) {

@@ -8,7 +8,7 @@ use tindra_ir::op::Padding;
 
 use super::{Draft, DraftStep, Home};
 use crate::kernels::Kernel;
-use crate::kernels::conv::{Banded, Conv, Depthwise};
+use crate::kernels::conv::{Conv, Depthwise, FusedDepthwise};
 use crate::kernels::matmul::Linear;
 use crate::lower::view::{View, row_major};
 
@@ -43,7 +43,7 @@ fn is_pointwise(conv: &Conv) -> bool {
 }
 
 impl Draft {
-    /// Makes each depthwise convolution a [`Banded`] one, with those of its neighbours that nothing
+    /// Makes each depthwise convolution a [`FusedDepthwise`] one, with those of its neighbours that nothing
     /// else needs.
     pub(super) fn join_around_depthwise(&mut self) {
         let users = self.users();
@@ -130,7 +130,7 @@ impl Draft {
 
         let [before, depthwise, after] = parts.map(|part| part.map(|part| part.kernel));
         let depthwise = unboxed(depthwise.expect("the middle one is there"));
-        let kernel = Banded {
+        let kernel = FusedDepthwise {
             before: before.map(unboxed),
             depthwise,
             after: after.map(unboxed),
@@ -159,7 +159,7 @@ impl Draft {
             match open.get(&region).map(|&index| &mut self.steps[index]) {
                 Some(first)
                     if first.inputs[0] == step.inputs[0]
-                        && first.outputs.len() < Linear::MOST_PARTS =>
+                        && first.outputs.len() < Linear::MAX_PARTS =>
                 {
                     add_projection(first, step);
                 }

@@ -12,7 +12,7 @@ use tindra_scheduler::{DataId, Dataflow, Strategy};
 
 use super::view::{RegionId, View};
 use crate::kernels::{Extent, Kernel};
-use crate::memory::Block;
+use crate::memory::StoreBlock;
 use crate::program::{Buffer, Expectation, Location, Segment, Task};
 
 pub enum Home {
@@ -20,7 +20,7 @@ pub enum Home {
     /// Between two parts of one step, whose kernel finds room for as much of it as must exist at
     /// once.
     Kernel,
-    Constant(Block),
+    Constant(StoreBlock),
     Input(usize),
     /// A register, and the shape of its tensor.
     Output(usize, Vec<Dim>),

@@ -7,12 +7,12 @@ use super::{Avx2, enabled};
 use crate::kernels::gemm::Tiles;
 use crate::kernels::int8::byte_tile::{ByteSweep, Dot, sweep};
 use crate::kernels::int8::word_tile::{WordSweep, sweep as sweep_words};
-use crate::kernels::int8::{ByteKernel, Layout, Method};
+use crate::kernels::int8::{Int8Kernel, Layout, Method};
 use crate::simd::{Lanewise, Vector, WordVector, tiles};
 
 macro_rules! vnni {
     (#[$attribute:meta] $dot:ty) => {
-        ByteKernel {
+        Int8Kernel {
             method: Method::Bytes {
                 tiles: tiles!(#[$attribute] Avx2, sweep[$dot](ByteSweep): [1, 2] [2, 2] [4, 2] [5, 2] [6, 2]),
                 flip: 0,
@@ -24,7 +24,7 @@ macro_rules! vnni {
     };
 }
 
-pub static VNNI: ByteKernel = vnni!(
+pub static VNNI: Int8Kernel = vnni!(
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     Vnni
 );
@@ -32,7 +32,7 @@ pub static VNNI: ByteKernel = vnni!(
 const JOINED_TILES: Tiles<ByteSweep> =
     enabled!(tiles!(sweep[Pairs<true>](ByteSweep): [1, 2] [2, 2] [3, 2] [4, 2]));
 
-const fn joined_steps(heavy_cost: usize, narrows: bool) -> ByteKernel {
+const fn joined_steps(heavy_cost: usize, narrows: bool) -> Int8Kernel {
     let layout = Layout::Budgeted {
         steps: 2,
         heavy_cost,
@@ -43,18 +43,18 @@ const fn joined_steps(heavy_cost: usize, narrows: bool) -> ByteKernel {
         flip: 0,
         layout,
     };
-    ByteKernel {
+    Int8Kernel {
         method,
         step_cost: if narrows { 29 } else { 26 },
         piece: 8 << 20,
     }
 }
 
-pub static JOINED_STEPS: ByteKernel = joined_steps(70, false);
-pub static JOINED_STEPS_ON_ZEN: ByteKernel = joined_steps(128, false);
-pub static NARROWED: ByteKernel = joined_steps(70, true);
+pub static JOINED_STEPS: Int8Kernel = joined_steps(70, false);
+pub static JOINED_STEPS_ON_ZEN: Int8Kernel = joined_steps(128, false);
+pub static NARROWED: Int8Kernel = joined_steps(70, true);
 
-pub static SINGLE_STEPS: ByteKernel = ByteKernel {
+pub static SINGLE_STEPS: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
         tiles: enabled!(tiles!(sweep[Pairs<false>](ByteSweep): [1, 2] [2, 2] [3, 2] [4, 2])),
         flip: 0,
@@ -68,7 +68,7 @@ pub static SINGLE_STEPS: ByteKernel = ByteKernel {
     piece: 7 << 20,
 };
 
-pub static WORDS: ByteKernel = ByteKernel {
+pub static WORDS: Int8Kernel = Int8Kernel {
     method: Method::Words {
         tiles: enabled!(
             tiles!(sweep_words[Avx2](WordSweep): [1, 2, false] [2, 2, false] [3, 2, false] [4, 2, false])
@@ -78,7 +78,7 @@ pub static WORDS: ByteKernel = ByteKernel {
     piece: 6 << 20,
 };
 
-pub static REREAD_WORDS: ByteKernel = ByteKernel {
+pub static REREAD_WORDS: Int8Kernel = Int8Kernel {
     method: Method::Words {
         tiles: enabled!(tiles!(sweep_words[Avx2](WordSweep):
             [1, 2, true] [1, 4, true] [2, 2, true] [2, 4, true] [3, 2, true] [4, 2, true]
@@ -136,7 +136,7 @@ unsafe fn add_widened(sums: Avx2, pairs: Avx2) -> Avx2 {
 }
 
 #[cfg(test)]
-pub static MODELLED_VNNI: ByteKernel = vnni!(
+pub static MODELLED_VNNI: Int8Kernel = vnni!(
     #[target_feature(enable = "avx2,fma,f16c")]
     ModelledVnni
 );

@@ -7,10 +7,10 @@ use super::{Avx512, enabled};
 use crate::kernels::gemm::Tiles;
 use crate::kernels::int8::byte_tile::{ByteSweep, Dot, sweep};
 use crate::kernels::int8::word_tile::{WordSweep, sweep as sweep_words};
-use crate::kernels::int8::{ByteKernel, Layout, Method};
+use crate::kernels::int8::{Int8Kernel, Layout, Method};
 use crate::simd::{Lanewise, Vector, WordVector, tiles};
 
-pub static VNNI: ByteKernel = ByteKernel {
+pub static VNNI: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
         tiles: tiles!(#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2,avx512vnni")]
             Avx512, sweep[Vnni](ByteSweep): [1, 4] [2, 4] [4, 4] [5, 4] [6, 1] [6, 2] [6, 3] [6, 4]
@@ -25,7 +25,7 @@ pub static VNNI: ByteKernel = ByteKernel {
 const JOINED_TILES: Tiles<ByteSweep> =
     enabled!(tiles!(sweep[Pairs<true>](ByteSweep): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4]));
 
-const fn joined_steps(narrows: bool) -> ByteKernel {
+const fn joined_steps(narrows: bool) -> Int8Kernel {
     let layout = Layout::Budgeted {
         steps: 2,
         heavy_cost: 70,
@@ -36,17 +36,17 @@ const fn joined_steps(narrows: bool) -> ByteKernel {
         flip: 0,
         layout,
     };
-    ByteKernel {
+    Int8Kernel {
         method,
         step_cost: if narrows { 28 } else { 25 },
         piece: 12 << 20,
     }
 }
 
-pub static JOINED_STEPS: ByteKernel = joined_steps(false);
-pub static NARROWED: ByteKernel = joined_steps(true);
+pub static JOINED_STEPS: Int8Kernel = joined_steps(false);
+pub static NARROWED: Int8Kernel = joined_steps(true);
 
-pub static SINGLE_STEPS: ByteKernel = ByteKernel {
+pub static SINGLE_STEPS: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
         tiles: enabled!(tiles!(sweep[Pairs<false>](ByteSweep): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4])),
         flip: 0,
@@ -60,7 +60,7 @@ pub static SINGLE_STEPS: ByteKernel = ByteKernel {
     piece: 10 << 20,
 };
 
-pub static WORDS: ByteKernel = ByteKernel {
+pub static WORDS: Int8Kernel = Int8Kernel {
     method: Method::Words {
         tiles: enabled!(
             tiles!(sweep_words[Avx512](WordSweep): [1, 1, false] [4, 1, false] [8, 1, false])

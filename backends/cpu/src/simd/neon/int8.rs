@@ -9,7 +9,7 @@ use std::arch::asm;
 use super::{Neon, enabled};
 use crate::kernels::int8::byte_tile::ByteSweep;
 use crate::kernels::int8::word_tile::{WordSweep, sweep as sweep_words};
-use crate::kernels::int8::{ByteKernel, Layout, Method, PANEL, QUAD};
+use crate::kernels::int8::{Int8Kernel, Layout, Method, PANEL, QUAD};
 use crate::simd::{CACHE_LINE, Vector, prefetch, tiles};
 
 /// The registers that one step of a panel fills.
@@ -17,7 +17,7 @@ const REGISTERS: usize = 4;
 /// How far a flat tile, which uses each weight once, prefetches ahead of itself.
 const STREAM_AHEAD: usize = 1024;
 
-pub static MATRICES: ByteKernel = ByteKernel {
+pub static MATRICES: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
         tiles: tiles!(#[target_feature(enable = "neon,i8mm")] Neon, by_matrices[](ByteSweep): [2, 2] [4, 2] [6, 2]),
         flip: 0,
@@ -27,7 +27,7 @@ pub static MATRICES: ByteKernel = ByteKernel {
     piece: 12 << 20,
 };
 
-pub static DOT_PRODUCTS: ByteKernel = ByteKernel {
+pub static DOT_PRODUCTS: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
         tiles: tiles!(#[target_feature(enable = "neon,dotprod")]
             Neon, by_dot_products[](ByteSweep): [1, 2] [2, 2] [4, 2] [5, 2] [6, 2]
@@ -40,7 +40,7 @@ pub static DOT_PRODUCTS: ByteKernel = ByteKernel {
     piece: 6 << 20,
 };
 
-pub static WORDS: ByteKernel = ByteKernel {
+pub static WORDS: Int8Kernel = Int8Kernel {
     method: Method::Words {
         tiles: enabled!(tiles!(sweep_words[Neon](WordSweep): [1, 2, false] [2, 2, false])),
     },

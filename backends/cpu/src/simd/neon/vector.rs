@@ -131,7 +131,7 @@ impl Lanewise for Neon {
 
 impl Vector for Neon {
     const LANES: usize = 8;
-    const MOST_SUMS_BY_LANE: usize = 10;
+    const MAX_SUMS_BY_LANE: usize = 10;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {

@@ -4,10 +4,10 @@ use bytemuck::cast;
 
 use super::{Portable, enabled};
 use crate::kernels::int8::byte_tile::{ByteSweep, Dot, sweep};
-use crate::kernels::int8::{ByteKernel, Layout, Method};
+use crate::kernels::int8::{Int8Kernel, Layout, Method};
 use crate::simd::Vector;
 
-pub static BYTES: ByteKernel = ByteKernel {
+pub static BYTES: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
         tiles: enabled!(tiles!(sweep[Portable](ByteSweep): [1, 4] [2, 4])),
         flip: 0,

@@ -4,7 +4,7 @@ use super::{LINE_FLOATS, SLAB};
 use crate::kernels::Rows;
 use crate::kernels::conv::SIDE;
 use crate::kernels::gemm::Tiles;
-use crate::simd::{MOST_LANES, Vector, prefetch, prefetch_l2};
+use crate::simd::{MAX_LANES, Vector, prefetch, prefetch_l2};
 
 /// An instruction set's tiles for the products of points.
 pub struct WinogradKernel {
@@ -77,7 +77,7 @@ pub unsafe fn multiply_points<V: Vector, const ROWS: usize, const WIDE: usize>(j
                             input.mul_add(line[1], tile[$i][1]),
                         ];
                     }
-                    if V::MOST_SUMS_BY_LANE > 0 {
+                    if V::MAX_SUMS_BY_LANE > 0 {
                         V::keep_order(&mut tile);
                     }
                 }};
@@ -88,13 +88,13 @@ pub unsafe fn multiply_points<V: Vector, const ROWS: usize, const WIDE: usize>(j
             let mut k = 0;
             while k + 4 <= depth {
                 let ahead = fetch.wrapping_add(k / 4 * width);
-                if V::LANES == MOST_LANES {
+                if V::LANES == MAX_LANES {
                     prefetch_l2(ahead);
                     prefetch_l2(ahead.wrapping_add(LINE_FLOATS));
                 } else {
                     prefetch(ahead);
                 }
-                if ROWS * WIDE <= V::MOST_SUMS_BY_LANE {
+                if ROWS * WIDE <= V::MAX_SUMS_BY_LANE {
                     let mut fours = [V::zero(); ROWS];
                     for i in 0..ROWS {
                         fours[i] = V::load_four(from.add(i * SLAB + k));

@@ -8,7 +8,7 @@ const TWO_TO_23: f32 = 8_388_608.0;
 
 /// `real = scale * (byte - zero_point)`, with a positive scale.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Grid {
+pub struct QuantParams {
     pub scale: f32,
     /// As an unsigned byte: 128 more, if the bytes are signed.
     pub zero_point: u8,
@@ -43,7 +43,7 @@ pub struct Encoder<V> {
     zero_point: u8,
 }
 
-impl Grid {
+impl QuantParams {
     pub const UNSIGNED: Self = Self {
         scale: 1.0,
         zero_point: 0,
