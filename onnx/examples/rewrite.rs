@@ -10,7 +10,8 @@ use tindra_ir::{Bindings, Graph};
 use tindra_onnx::{ExportOptions, ImportOptions, ModelFile, ModelLimits};
 
 fn rewritten(graph: Graph) -> Graph {
-    let (sizes, run) = (Bindings::new(), Run::default());
+    let sizes = Bindings::new();
+    let run = Run::default();
     tindra_ir::rewrite(graph, &|op, operands| {
         tindra_interpreter::evaluate(op, operands, &sizes, 1 << 30, &run).ok()
     })
@@ -27,23 +28,24 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let imported = file.import(&ImportOptions::new())?;
     let before = rewritten(imported.clone());
     let options = ExportOptions::new().with_metadata(file.metadata());
-    let bytes = tindra_onnx::export(if as_imported { &imported } else { &before }, &options)?
-        .save(target)?;
+    let exported = if as_imported { &imported } else { &before };
+    let bytes = tindra_onnx::export(exported, &options)?.save(target)?;
     println!("wrote {bytes} bytes");
 
     let after = rewritten(tindra_onnx::load(target)?);
     let mut counts = BTreeMap::<&str, [usize; 2]>::new();
     for (side, graph) in [&before, &after].into_iter().enumerate() {
-        let computing = graph
-            .nodes()
-            .filter(|&node| !graph.operands(node).is_empty());
-        computing.for_each(|node| counts.entry(graph.op(node).name()).or_default()[side] += 1);
+        for node in graph.nodes() {
+            // Constants and sizes compute nothing.
+            if !graph.operands(node).is_empty() {
+                counts.entry(graph.op(node).name()).or_default()[side] += 1;
+            }
+        }
     }
-    for (operator, [before, after]) in counts
-        .into_iter()
-        .filter(|(_, [before, after])| before != after)
-    {
-        println!("{operator}: {before} before, {after} after");
+    for (operator, [before, after]) in counts {
+        if before != after {
+            println!("{operator}: {before} before, {after} after");
+        }
     }
     Ok(())
 }

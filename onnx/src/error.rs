@@ -133,7 +133,10 @@ macro_rules! invalid {
 /// Makes an [`Error::Unsupported`] from a format string.
 macro_rules! unsupported {
     ($($message:tt)*) => {
-        $crate::Error::Unsupported(vec![$crate::Missing { operator: None, description: format!($($message)*) }])
+        $crate::Error::Unsupported(vec![$crate::Missing {
+            operator: None,
+            description: format!($($message)*),
+        }])
     };
 }
 

@@ -49,7 +49,8 @@ impl Expression {
             rest: text,
             factors: 0,
         };
-        parser.sum(0).filter(|_| parser.rest.is_empty())
+        let expression = parser.sum(0)?;
+        parser.rest.is_empty().then_some(expression)
     }
 
     pub fn to_dim(&self) -> Dim {
@@ -65,17 +66,21 @@ impl Expression {
     }
 }
 
+/// Parses by recursive descent. The methods' `depth` counts the calls around the text.
 struct Parser<'a> {
     rest: &'a str,
+    /// How many factors have been read.
     factors: usize,
 }
 
 impl<'a> Parser<'a> {
+    /// Moves past `token` if it comes next, and tells whether it did.
     fn skip(&mut self, token: &str) -> bool {
-        self.rest
-            .strip_prefix(token)
-            .inspect(|rest| self.rest = rest)
-            .is_some()
+        let Some(rest) = self.rest.strip_prefix(token) else {
+            return false;
+        };
+        self.rest = rest;
+        true
     }
 
     fn word(&mut self) -> &'a str {
@@ -83,13 +88,14 @@ impl<'a> Parser<'a> {
             .rest
             .find(|c: char| !c.is_ascii_alphanumeric() && c != '_')
             .unwrap_or(self.rest.len());
-        let word;
-        (word, self.rest) = self.rest.split_at(end);
+        let (word, rest) = self.rest.split_at(end);
+        self.rest = rest;
         word
     }
 
     fn sum(&mut self, depth: usize) -> Option<Expression> {
-        let (mut terms, mut is_negative) = (Vec::new(), self.skip("-"));
+        let mut terms = Vec::new();
+        let mut is_negative = self.skip("-");
         loop {
             terms.push(self.product(is_negative, depth)?);
             is_negative = self.skip(" - ");
@@ -99,6 +105,7 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// A term such as `3`, `n*m` or `2*n`.
     fn product(&mut self, is_negative: bool, depth: usize) -> Option<Expression> {
         let has_number = self.rest.starts_with(|c: char| c.is_ascii_digit());
         let magnitude: i128 = if has_number {
@@ -122,6 +129,7 @@ impl<'a> Parser<'a> {
         (self.factors <= MOST_FACTORS).then_some(Expression::Apply(Function::Multiply, factors))
     }
 
+    /// A symbol, or a call such as `min(n, 4)`.
     fn factor(&mut self, depth: usize) -> Option<Expression> {
         if self.skip("\"") {
             return self.quoted().map(Expression::Symbol);
@@ -130,8 +138,10 @@ impl<'a> Parser<'a> {
         if !self.skip("(") {
             return (!word.is_empty()).then(|| Expression::Symbol(word.to_owned()));
         }
+        if depth == DEEPEST {
+            return None;
+        }
         let function = match word {
-            _ if depth == DEEPEST => return None,
             "div" => Function::DivideDown,
             "min" => Function::Min,
             "max" => Function::Max,
@@ -148,27 +158,32 @@ impl<'a> Parser<'a> {
 
     /// The rest of a name in quotes, with Rust's escapes.
     fn quoted(&mut self) -> Option<String> {
-        let (mut name, mut characters) = (String::new(), self.rest.chars());
+        let mut name = String::new();
+        let mut characters = self.rest.chars();
         loop {
-            name.push(match characters.next()? {
+            match characters.next()? {
                 '"' => break,
-                '\\' => match characters.next()? {
-                    'n' => '\n',
-                    'r' => '\r',
-                    't' => '\t',
-                    '0' => '\0',
-                    'u' => {
-                        let (digits, rest) =
-                            characters.as_str().strip_prefix('{')?.split_once('}')?;
-                        characters = rest.chars();
-                        char::from_u32(u32::from_str_radix(digits, 16).ok()?)?
-                    }
-                    other => other,
-                },
-                other => other,
-            });
+                '\\' => name.push(unescape(&mut characters)?),
+                other => name.push(other),
+            }
         }
         self.rest = characters.as_str();
         Some(name)
+    }
+}
+
+/// Reads what follows a backslash.
+fn unescape(characters: &mut std::str::Chars<'_>) -> Option<char> {
+    match characters.next()? {
+        'n' => Some('\n'),
+        'r' => Some('\r'),
+        't' => Some('\t'),
+        '0' => Some('\0'),
+        'u' => {
+            let (digits, rest) = characters.as_str().strip_prefix('{')?.split_once('}')?;
+            *characters = rest.chars();
+            char::from_u32(u32::from_str_radix(digits, 16).ok()?)
+        }
+        other => Some(other),
     }
 }

@@ -10,7 +10,8 @@
 //! // y = Relu(x) on three floats. `ModelFile::open` takes a path instead.
 //! let bytes = b"\x08\x08\x42\x02\x10\x0d\x3a\x24\x0a\x0c\x0a\x01x\x12\x01y\x22\x04Relu\
 //!     \x5a\x0f\x0a\x01x\x12\x0a\x0a\x08\x08\x01\x12\x04\x0a\x02\x08\x03\x62\x03\x0a\x01y";
-//! let graph = ModelFile::from_bytes(bytes, &ModelLimits::default())?.import(&ImportOptions::new())?;
+//! let file = ModelFile::from_bytes(bytes, &ModelLimits::default())?;
+//! let graph = file.import(&ImportOptions::new())?;
 //! assert_eq!(graph.signature().outputs()[0].ty().to_string(), "f32[3]");
 //! # Ok::<(), tindra_onnx::Error>(())
 //! ```
@@ -31,7 +32,8 @@
 //! let graph = builder.finish()?;
 //!
 //! let export = tindra_onnx::export(&graph, &ExportOptions::new())?;
-//! let file = ModelFile::from_bytes(export.protobuf(), &ModelLimits::default())?.with_weights(export.into_weights());
+//! let file = ModelFile::from_bytes(export.protobuf(), &ModelLimits::default())?
+//!     .with_weights(export.into_weights());
 //! assert_eq!(file.import(&ImportOptions::new())?.signature(), graph.signature());
 //! # Ok::<(), tindra_onnx::Error>(())
 //! ```

@@ -111,10 +111,10 @@ impl ModelLimits {
 }
 
 fn check(count: usize, limit: usize, what: &str, setting: &str) -> Result<()> {
-    match count <= limit {
-        true => Ok(()),
-        false => Err(Error::TooLarge(format!(
+    if count > limit {
+        return Err(Error::TooLarge(format!(
             "{what} than the limit of {limit} (see ModelLimits::{setting})"
-        ))),
+        )));
     }
+    Ok(())
 }

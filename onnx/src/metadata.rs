@@ -19,30 +19,15 @@ impl Metadata {
     pub(crate) fn of(model: &ModelProto) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let rank = |port: &ValueInfo| {
-            Some((
-                port.name.clone(),
-                port.ty
-                    .as_ref()?
-                    .tensor_type
-                    .as_ref()?
-                    .shape
-                    .as_ref()?
-                    .dim
-                    .len(),
-            ))
+            let tensor = port.ty.as_ref()?.tensor_type.as_ref()?;
+            let shape = tensor.shape.as_ref()?;
+            Some((port.name.clone(), shape.dim.len()))
         };
+        let graph = model.graph.as_ref();
+        let outputs = graph.iter().flat_map(|graph| &graph.output);
         Self {
-            output_ranks: model
-                .graph
-                .iter()
-                .flat_map(|graph| &graph.output)
-                .filter_map(rank)
-                .collect(),
-            name: model
-                .graph
-                .as_ref()
-                .map(|graph| text(&graph.name))
-                .unwrap_or_default(),
+            output_ranks: outputs.filter_map(rank).collect(),
+            name: graph.map(|graph| text(&graph.name)).unwrap_or_default(),
             description: text(&model.doc_string),
             producer: text(&model.producer_name),
             producer_version: text(&model.producer_version),

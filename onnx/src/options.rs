@@ -62,12 +62,17 @@ impl ImportOptions {
     ///     }
     ///
     ///     fn run(&self, _: &Attributes, operands: &[Value]) -> Result<Vec<Value>> {
-    ///         let cube = |x: &Tensor| Tensor::from_vec(x.shape(), x.as_slice::<f32>()?.iter().map(|x| x * x * x).collect());
-    ///         operands.iter().map(|x| Ok(cube(x.tensor()?)?.into())).collect()
+    ///         let [x] = operands else {
+    ///             return Err(tindra_ir::Error::Invalid("Cube takes one input".into()));
+    ///         };
+    ///         let x = x.tensor()?;
+    ///         let cubes = x.as_slice::<f32>()?.iter().map(|x| x * x * x).collect();
+    ///         Ok(vec![Tensor::from_vec(x.shape(), cubes)?.into()])
     ///     }
     /// }
     ///
-    /// let options = tindra_onnx::ImportOptions::new().with_operator("org.example", "Cube", Arc::new(Cube));
+    /// let options = tindra_onnx::ImportOptions::new()
+    ///     .with_operator("org.example", "Cube", Arc::new(Cube));
     /// ```
     #[must_use]
     pub fn with_operator(

@@ -36,6 +36,7 @@ pub enum Kind {
     Type = 13,
 }
 
+/// The domain, with the standard one's name in place of the empty string.
 pub fn standard_as(domain: &str) -> &str {
     if domain.is_empty() { STANDARD } else { domain }
 }
@@ -280,14 +281,9 @@ pub struct Functions<'a>(HashMap<(&'a str, &'a str, &'a str), &'a FunctionProto>
 impl<'a> Functions<'a> {
     pub fn of(model: &'a ModelProto) -> Self {
         let entry = |function: &'a FunctionProto| {
-            (
-                (
-                    standard_as(&function.domain),
-                    function.name.as_str(),
-                    function.overload.as_str(),
-                ),
-                function,
-            )
+            let domain = standard_as(&function.domain);
+            let key = (domain, function.name.as_str(), function.overload.as_str());
+            (key, function)
         };
         Self(model.functions.iter().map(entry).collect())
     }

@@ -6,7 +6,7 @@ use prost::Message;
 use tindra_ir::{DType, Tensor, Type, Value};
 
 use crate::error::{Result, invalid, unsupported};
-use crate::file::Storage;
+use crate::file::TensorStore;
 use crate::proto::{OptionalProto, SequenceProto, TensorProto};
 
 fn decode<M: Message + Default>(bytes: &[u8], what: &str) -> Result<M> {
@@ -14,7 +14,7 @@ fn decode<M: Message + Default>(bytes: &[u8], what: &str) -> Result<M> {
 }
 
 fn tensor(proto: &TensorProto) -> Result<Tensor> {
-    Ok(Storage::none().constant(proto)?.load()?)
+    Ok(TensorStore::none().constant(proto)?.load()?)
 }
 
 fn sequence(proto: &SequenceProto, declared: DType) -> Result<Value> {
@@ -23,10 +23,8 @@ fn sequence(proto: &SequenceProto, declared: DType) -> Result<Value> {
         .iter()
         .map(tensor)
         .collect::<Result<Vec<_>>>()?;
-    Ok(Value::Sequence(
-        tensors.first().map_or(declared, Tensor::dtype),
-        Arc::new(tensors),
-    ))
+    let dtype = tensors.first().map_or(declared, Tensor::dtype);
+    Ok(Value::Sequence(dtype, Arc::new(tensors)))
 }
 
 /// Reads a serialised `TensorProto`: its name, which may be empty, and its elements.
@@ -36,7 +34,8 @@ fn sequence(proto: &SequenceProto, declared: DType) -> Result<Value> {
 /// If the bytes are no whole tensor, if its data is external, or if Tindra lacks its element type.
 pub fn read_tensor(bytes: &[u8]) -> Result<(String, Tensor)> {
     let proto: TensorProto = decode(bytes, "tensor")?;
-    tensor(&proto).map(|tensor| (proto.name, tensor))
+    let tensor = tensor(&proto)?;
+    Ok((proto.name, tensor))
 }
 
 /// Reads a serialised tensor, sequence or optional. The bytes do not say which of the three they
@@ -49,17 +48,16 @@ pub fn read_value(bytes: &[u8], ty: &Type) -> Result<Value> {
     match ty {
         Type::Tensor(_) => Ok(read_tensor(bytes)?.1.into()),
         Type::Sequence(dtype) => sequence(&decode(bytes, "sequence")?, *dtype),
-        Type::Optional(_) => match decode(bytes, "optional")? {
-            OptionalProto {
-                tensor_value: Some(proto),
-                ..
-            } => tensor(&proto).map(Value::from),
-            OptionalProto {
-                sequence_value: Some(proto),
-                ..
-            } => sequence(&proto, ty.dtype()),
-            _ => Ok(Value::None),
-        },
+        Type::Optional(_) => {
+            let optional: OptionalProto = decode(bytes, "optional")?;
+            if let Some(proto) = &optional.tensor_value {
+                tensor(proto).map(Value::from)
+            } else if let Some(proto) = &optional.sequence_value {
+                sequence(proto, ty.dtype())
+            } else {
+                Ok(Value::None)
+            }
+        }
         other => Err(unsupported!("values of type {other}")),
     }
 }

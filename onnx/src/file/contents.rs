@@ -52,47 +52,41 @@ impl ModelFile {
     pub fn reader(&self) -> impl Read + use<> {
         // One file may go by any number of spellings.
         let mut seen = HashSet::new();
-        let locations = self.locations().into_iter().filter(|location| {
-            seen.insert(
-                Path::new(&**location)
-                    .components()
-                    .filter(|part| *part != Component::CurDir)
-                    .collect::<PathBuf>(),
-            )
-        });
-        let data = locations.filter_map(|location| self.storage.external.open(&location).ok());
-        Concatenation::of(iter::once(self.storage.own.clone()).chain(data))
+        let mut sources = vec![self.storage.own.clone()];
+        for location in self.locations() {
+            let parts = Path::new(&*location).components();
+            let path: PathBuf = parts.filter(|part| *part != Component::CurDir).collect();
+            let is_new = seen.insert(path);
+            if is_new && let Ok(source) = self.storage.external.open(&location) {
+                sources.push(source);
+            }
+        }
+        Concatenation::of(sources.into_iter())
     }
 
+    /// The locations of all external tensors, wherever in the model they are.
     fn locations(&self) -> BTreeSet<Cow<'_, str>> {
-        let defaults = self
-            .proto
-            .functions
-            .iter()
-            .flat_map(|function| &function.attribute_proto);
-        let attributes: Vec<_> = self
-            .all_nodes()
-            .flat_map(|node| &node.attribute)
-            .chain(defaults)
-            .collect();
-        let graphs = || {
-            attributes
-                .iter()
-                .filter_map(|attribute| attribute.g.as_deref())
-                .chain([self.graph()])
-        };
-        let sparse = attributes
-            .iter()
-            .filter_map(|attribute| attribute.sparse_tensor.as_deref());
-        let sparse = sparse.chain(graphs().flat_map(|graph| &graph.sparse_initializer));
-        let tensors = (graphs().flat_map(|graph| &graph.initializer))
-            .chain(
-                attributes
-                    .iter()
-                    .filter_map(|attribute| attribute.t.as_deref()),
-            )
-            .chain(sparse.flat_map(|sparse| sparse.values.iter().chain(&sparse.indices)));
-        tensors.filter_map(tensor::location).collect()
+        let of_nodes = self.all_nodes().flat_map(|node| &node.attribute);
+        let functions = self.proto.functions.iter();
+        let defaults = functions.flat_map(|function| &function.attribute_proto);
+
+        let mut graphs = vec![self.graph()];
+        let mut dense = Vec::new();
+        let mut sparse = Vec::new();
+        for attribute in of_nodes.chain(defaults) {
+            graphs.extend(attribute.g.as_deref());
+            dense.extend(attribute.t.as_deref());
+            sparse.extend(attribute.sparse_tensor.as_deref());
+        }
+        for graph in graphs {
+            dense.extend(&graph.initializer);
+            sparse.extend(&graph.sparse_initializer);
+        }
+        for tensor in sparse {
+            dense.extend(&tensor.values);
+            dense.extend(&tensor.indices);
+        }
+        dense.into_iter().filter_map(tensor::location).collect()
     }
 
     fn all_nodes(&self) -> impl Iterator<Item = &NodeProto> {
@@ -111,21 +105,22 @@ fn with_nested<'a>(
 ) -> impl Iterator<Item = &'a NodeProto> {
     let mut pending = VecDeque::from_iter(nodes);
     iter::from_fn(move || {
-        pending
-            .pop_front()
-            .inspect(|node| pending.extend(node.graphs().flat_map(|graph| &graph.node)))
+        let node = pending.pop_front()?;
+        pending.extend(node.graphs().flat_map(|graph| &graph.node));
+        Some(node)
     })
 }
 
 /// A node's operator and, if it calls a function, all that the call reaches. Calls may go in
 /// circles here.
 fn operators_reached<'a>(node: &'a NodeProto, functions: &Functions<'a>) -> BTreeSet<&'a str> {
-    let (mut operators, mut entered, mut pending) = (BTreeSet::new(), HashSet::new(), vec![node]);
+    let mut operators = BTreeSet::new();
+    let mut entered = HashSet::new();
+    let mut pending = vec![node];
     while let Some(node) = pending.pop() {
         operators.insert(node.op_type.as_str());
-        if let Some(function) = functions
-            .called_by(node)
-            .filter(|&function| entered.insert(ptr::from_ref(function)))
+        if let Some(function) = functions.called_by(node)
+            && entered.insert(ptr::from_ref(function))
         {
             pending.extend(with_nested(&function.node));
         }

@@ -15,7 +15,8 @@ const MOST_OPEN_FILES: usize = 8;
 
 type Resolver = Box<dyn Fn(&str) -> io::Result<Source> + Send + Sync>;
 
-enum Place {
+/// How the locations that a model states are turned into data.
+enum DataLookup {
     Nowhere,
     /// Locations are relative to the first directory, and must end up under one of them.
     Directories(Vec<PathBuf>),
@@ -25,32 +26,32 @@ enum Place {
 }
 
 pub struct ExternalData {
-    place: Place,
+    lookup: DataLookup,
     opened: Mutex<HashMap<String, Source>>,
 }
 
 impl ExternalData {
-    fn new(place: Place) -> Self {
+    fn new(lookup: DataLookup) -> Self {
         Self {
-            place,
+            lookup,
             opened: Mutex::default(),
         }
     }
 
     pub fn nowhere() -> Self {
-        Self::new(Place::Nowhere)
+        Self::new(DataLookup::Nowhere)
     }
 
     pub fn resolved_by(resolver: Resolver) -> Self {
-        Self::new(Place::Resolver(resolver))
+        Self::new(DataLookup::Resolver(resolver))
     }
 
     pub fn among(weights: Vec<Constant>) -> Self {
-        Self::new(Place::Weights(weights))
+        Self::new(DataLookup::Weights(weights))
     }
 
     pub fn within(directory: &Path) -> io::Result<Self> {
-        Ok(Self::new(Place::Directories(vec![
+        Ok(Self::new(DataLookup::Directories(vec![
             directory.canonicalize()?,
         ])))
     }
@@ -62,31 +63,27 @@ impl ExternalData {
         let directories = paths
             .iter()
             .map(|path| path.parent().unwrap_or(path).canonicalize());
-        Ok(Self::new(Place::Directories(
+        Ok(Self::new(DataLookup::Directories(
             directories.collect::<io::Result<_>>()?,
         )))
     }
 
     /// The path that a location stands for, if locations are paths.
     pub fn path(&self, location: &str) -> Option<PathBuf> {
-        let Place::Directories(directories) = &self.place else {
+        let DataLookup::Directories(directories) = &self.lookup else {
             return None;
         };
         Some(directories[0].join(location))
     }
 
-    /// The weight at a location, if weights were given in place of files.
+    /// The weight at a location, if weights were given in lookup of files.
     pub fn weight(&self, location: &str) -> Result<Option<&Constant>> {
-        let Place::Weights(weights) = &self.place else {
+        let DataLookup::Weights(weights) = &self.lookup else {
             return Ok(None);
         };
-        let (weight, count) = (
-            location
-                .parse()
-                .ok()
-                .and_then(|index: usize| weights.get(index)),
-            weights.len(),
-        );
+        let index: Option<usize> = location.parse().ok();
+        let weight = index.and_then(|index| weights.get(index));
+        let count = weights.len();
         ensure!(
             weight.is_some(),
             "its location is {location:?}, which is no index among the {count} weights given"
@@ -105,20 +102,22 @@ impl ExternalData {
             !location.is_empty() && Path::new(location).components().all(descends),
             "external data must lie under the model's directory, but its location is {location:?}"
         );
-        let source = match &self.place {
-            Place::Nowhere | Place::Weights(_) => {
+        let source = match &self.lookup {
+            DataLookup::Nowhere | DataLookup::Weights(_) => {
                 return Err(invalid!(
-                    "its data is in the file {location:?}; load the model from a path, or give a directory or resolver"
+                    "its data is in the file {location:?}; load the model from a path, or give a \
+                     directory or resolver"
                 ));
             }
-            Place::Resolver(resolver) => {
+            DataLookup::Resolver(resolver) => {
                 resolver(location).map_err(|error| Error::read(location, &error))?
             }
-            Place::Directories(directories) => {
+            DataLookup::Directories(directories) => {
                 let path = directories[0].join(location);
                 let real = path
                     .canonicalize()
                     .map_err(|error| Error::read(&path, &error))?;
+                // The location stays within the directory, but a symbolic link on it might not.
                 let is_inside = directories
                     .iter()
                     .any(|directory| real.starts_with(directory));
@@ -126,8 +125,8 @@ impl ExternalData {
                     is_inside,
                     "external data {location:?} is a link that leads outside the model's directory"
                 );
-                Source::open(&real, opened.len() < MOST_OPEN_FILES)
-                    .map_err(|error| Error::read(&path, &error))?
+                let keep_open = opened.len() < MOST_OPEN_FILES;
+                Source::open(&real, keep_open).map_err(|error| Error::read(&path, &error))?
             }
         };
         opened.insert(location.to_owned(), source.clone());

@@ -2,6 +2,7 @@
 
 mod contents;
 mod external;
+mod recognise;
 mod skim;
 mod source;
 mod tensor;
@@ -12,7 +13,7 @@ use std::{fmt, io, sync::Arc};
 use external::ExternalData;
 use prost::Message;
 use source::Source;
-pub(crate) use tensor::{Storage, element_code, element_type};
+pub(crate) use tensor::{TensorStore, element_code, element_type};
 use tindra_ir::{Constant, Graph};
 
 use crate::error::{Error, Result};
@@ -27,7 +28,7 @@ use crate::{ImportOptions, Metadata, ModelLimits};
 #[derive(Clone)]
 pub struct ModelFile {
     pub(crate) proto: Arc<ModelProto>,
-    pub(crate) storage: Storage,
+    pub(crate) storage: TensorStore,
     metadata: Arc<Metadata>,
 }
 
@@ -40,9 +41,9 @@ impl ModelFile {
     /// not opened yet.
     pub fn open(path: impl AsRef<Path>, limits: &ModelLimits) -> Result<Self> {
         let path = path.as_ref();
-        let opened =
-            Source::open(path, true).and_then(|source| Ok((source, ExternalData::beside(path)?)));
-        let (source, external) = opened.map_err(|error| Error::read(path, &error))?;
+        let unreadable = |error: io::Error| Error::read(path, &error);
+        let source = Source::open(path, true).map_err(unreadable)?;
+        let external = ExternalData::beside(path).map_err(unreadable)?;
         Self::read(source, external, limits)
     }
 
@@ -67,8 +68,8 @@ impl ModelFile {
     /// If the directory cannot be found.
     pub fn with_data_directory(mut self, directory: impl AsRef<Path>) -> Result<Self> {
         let directory = directory.as_ref();
-        self.storage.external =
-            Arc::new(ExternalData::within(directory).map_err(|e| Error::read(directory, &e))?);
+        let external = ExternalData::within(directory).map_err(|e| Error::read(directory, &e))?;
+        self.storage.external = Arc::new(external);
         Ok(self)
     }
 
@@ -98,22 +99,16 @@ impl ModelFile {
     }
 
     fn read(source: Source, external: ExternalData, limits: &ModelLimits) -> Result<Self> {
-        let decode = |bytes: Vec<u8>| {
-            ModelProto::decode(bytes.as_slice()).map_err(|e| Error::NotOnnx(damaged(&e)))
-        };
-        let proto = skim::skim(&source, limits)
-            .and_then(decode)
-            .and_then(|proto| match proto.graph {
-                Some(_) => Ok(proto),
-                None => Err(Error::NotOnnx(
-                    "it holds no graph; it may be cut off, or another kind of protobuf".into(),
-                )),
-            });
-        let proto = proto.map_err(|error| match (&error, recognise(&source)) {
-            (Error::NotOnnx(_), Some(kind)) => Error::NotOnnx(kind.into()),
-            _ => error,
+        let proto = decode(&source, limits).map_err(|error| {
+            // It helps more to say what the file is than where its decoding failed.
+            if let Error::NotOnnx(_) = error
+                && let Some(kind) = recognise::other_format(&source)
+            {
+                return Error::NotOnnx(kind.into());
+            }
+            error
         })?;
-        let storage = Storage {
+        let storage = TensorStore {
             own: source,
             external: Arc::new(external),
             limits: limits.clone(),
@@ -157,6 +152,18 @@ impl fmt::Debug for ModelFile {
     }
 }
 
+/// Decodes a model's structure, without its large tensors.
+fn decode(source: &Source, limits: &ModelLimits) -> Result<ModelProto> {
+    let bytes = skim::skim(source, limits)?;
+    let proto = ModelProto::decode(bytes.as_slice()).map_err(|e| Error::NotOnnx(damaged(&e)))?;
+    if proto.graph.is_none() {
+        return Err(Error::NotOnnx(
+            "it holds no graph; it may be cut off, or another kind of protobuf".into(),
+        ));
+    }
+    Ok(proto)
+}
+
 fn damaged(error: &prost::DecodeError) -> String {
     // The decoder names every enclosing message, which may be a hundred.
     let text = error.to_string();
@@ -164,50 +171,4 @@ fn damaged(error: &prost::DecodeError) -> String {
         "it is damaged ({})",
         text.rsplit(": ").next().unwrap_or_default()
     )
-}
-
-/// What people most often have in hand when they think that they have a model.
-fn recognise(source: &Source) -> Option<&'static str> {
-    let mut head = vec![0; source.length.min(256) as usize];
-    source.bytes.read_at(0, &mut head).ok()?;
-    let text = head
-        .strip_prefix("\u{feff}".as_bytes())
-        .unwrap_or(&head)
-        .trim_ascii_start();
-    let kinds: [(&[u8], _); 8] = [
-        (
-            b"version https://git-lfs",
-            "it is a Git LFS pointer; run `git lfs pull` to fetch the model",
-        ),
-        (
-            b"<",
-            "it looks like an HTML page; download the raw file instead",
-        ),
-        (b"{", "it looks like JSON"),
-        (
-            b"PK\x03\x04",
-            "it is a zip archive, perhaps a PyTorch checkpoint; unpack it or export it to ONNX",
-        ),
-        (b"\x1f\x8b", "it is compressed with gzip; unpack it first"),
-        (b"GGUF", "it is a GGUF file"),
-        (b"\x93NUMPY", "it is a NumPy array"),
-        (
-            b"\x89HDF",
-            "it is an HDF5 file, perhaps from Keras; export it to ONNX",
-        ),
-    ];
-    match kinds.into_iter().find(|(start, _)| text.starts_with(start)) {
-        Some((_, kind)) => Some(kind),
-        None if head.is_empty() => Some("it is empty"),
-        None if head.get(4..8) == Some(b"ORTM") => {
-            Some("it is in ONNX Runtime's own format; use the .onnx file")
-        }
-        None if head
-            .iter()
-            .all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) =>
-        {
-            Some("it is text")
-        }
-        None => None,
-    }
 }

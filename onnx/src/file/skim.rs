@@ -12,14 +12,23 @@ use crate::proto::{RAW_DATA_FIELD, Span};
 
 /// Shorter runs cost less to copy than to come back for.
 const SHORTEST_SKIPPED: u64 = 1025;
-const WINDOW: u64 = 8192;
-const FLOAT_DATA: u32 = 4;
-const SKIPPED: u32 = 536_870_911;
+const BUFFER_BYTES: u64 = 8192;
+const FLOAT_DATA_FIELD: u32 = 4;
+/// The field of a tensor that holds its [`Span`]. It has the highest number that protobuf allows.
+const SPAN_FIELD: u32 = 536_870_911;
 /// Lengths are written at this width, so that they can be filled in afterwards.
 const LENGTH_BYTES: usize = 8;
 
+/// Protobuf's wire types, which the lowest three bits of a field's key hold.
+const VARINT: u64 = 0;
+const FIXED_64: u64 = 1;
+const LENGTH_DELIMITED: u64 = 2;
+const START_GROUP: u64 = 3;
+const END_GROUP: u64 = 4;
+const FIXED_32: u64 = 5;
+
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum MessageKind {
     Model,
     Function,
     Graph,
@@ -30,7 +39,8 @@ enum Kind {
     Other,
 }
 
-impl Kind {
+impl MessageKind {
+    /// The kind of message in a field of this one, by the field's number in `onnx.proto`.
     fn of_field(self, number: u32) -> Option<Self> {
         match (self, number) {
             (Self::Model, 7) | (Self::Attribute, 6) => Some(Self::Graph),
@@ -55,9 +65,12 @@ struct Field {
 struct Skimmer<'a> {
     source: &'a Source,
     limits: &'a ModelLimits,
-    window: Vec<u8>,
-    window_start: u64,
+    /// The bytes of the source from `buffer_start` on.
+    buffer: Vec<u8>,
+    buffer_start: u64,
+    /// The result so far.
     copy: Vec<u8>,
+    /// How many messages have been met, to be held against the limit.
     messages: usize,
 }
 
@@ -65,12 +78,12 @@ pub fn skim(source: &Source, limits: &ModelLimits) -> Result<Vec<u8>> {
     let mut skimmer = Skimmer {
         source,
         limits,
-        window: Vec::new(),
-        window_start: 0,
+        buffer: Vec::new(),
+        buffer_start: 0,
         copy: Vec::new(),
         messages: 0,
     };
-    skimmer.message(Kind::Model, 0, source.length, 0)?;
+    skimmer.message(MessageKind::Model, 0, source.length, 0)?;
     Ok(skimmer.copy)
 }
 
@@ -81,36 +94,48 @@ fn read(source: &Source, at: u64, into: &mut [u8]) -> Result<()> {
         .map_err(|error| Error::read("the model", &error))
 }
 
+/// Writes a number so that it fills `into`: seven bits to a byte, with the high bit set in all
+/// bytes but the last.
+fn write_padded_varint(value: u64, into: &mut [u8]) {
+    let last = into.len() - 1;
+    for (k, byte) in into.iter_mut().enumerate() {
+        let digits = (value >> (7 * k)) as u8 & 0x7f;
+        *byte = if k < last { digits | 0x80 } else { digits };
+    }
+}
+
 impl Skimmer<'_> {
     /// The bytes from `at` on that are at hand; at least one, since `at` lies inside the file.
-    fn ahead(&mut self, at: u64) -> Result<&[u8]> {
-        if !(self.window_start..self.window_start + self.window.len() as u64).contains(&at) {
-            self.window
-                .resize(WINDOW.min(self.source.length - at) as usize, 0);
-            self.window_start = at;
-            read(self.source, at, &mut self.window)?;
+    fn buffered_from(&mut self, at: u64) -> Result<&[u8]> {
+        let buffered = self.buffer_start..self.buffer_start + self.buffer.len() as u64;
+        if !buffered.contains(&at) {
+            let length = BUFFER_BYTES.min(self.source.length - at);
+            self.buffer.resize(length as usize, 0);
+            self.buffer_start = at;
+            read(self.source, at, &mut self.buffer)?;
         }
-        Ok(&self.window[(at - self.window_start) as usize..])
+        Ok(&self.buffer[(at - self.buffer_start) as usize..])
     }
 
     fn overrun(&self, at: u64, end: u64) -> Error {
-        Error::NotOnnx(match end == self.source.length {
-            true => format!(
+        Error::NotOnnx(if end == self.source.length {
+            format!(
                 "it is cut off or damaged: the field at byte {at} runs past its end, at byte {end}"
-            ),
-            false => {
-                format!("it is damaged: the field at byte {at} runs past the message that holds it")
-            }
+            )
+        } else {
+            format!("it is damaged: the field at byte {at} runs past the message that holds it")
         })
     }
 
+    /// Reads a number, and moves `at` past it.
     fn varint(&mut self, at: &mut u64, end: u64) -> Result<u64> {
-        let (start, mut value) = (*at, 0);
+        let start = *at;
+        let mut value = 0;
         for shift in (0..64).step_by(7) {
             if *at == end {
                 return Err(self.overrun(start, end));
             }
-            let byte = self.ahead(*at)?[0];
+            let byte = self.buffered_from(*at)?[0];
             *at += 1;
             value |= u64::from(byte & 0x7f) << shift;
             if byte < 0x80 {
@@ -122,17 +147,23 @@ impl Skimmer<'_> {
         )))
     }
 
+    /// Finds the bounds of the field at `start`, within a message that reaches to `end`.
     fn field(&mut self, start: u64, end: u64) -> Result<Field> {
         let mut at = start;
         let key = self.varint(&mut at, end)?;
         let number = u32::try_from(key >> 3).unwrap_or(0);
-        let length = match (number, key & 7) {
-            (1.., 0) => self.varint(&mut at, end).map(|_| 0)?,
-            (1.., 1) => 8,
-            (1.., 2) => self.varint(&mut at, end)?,
-            // The marks around a group, which the decoder skips as an unknown field.
-            (1.., 3 | 4) => 0,
-            (1.., 5) => 4,
+        let wire_type = key & 7;
+        // Fields are numbered from 1.
+        let length = match (number, wire_type) {
+            (1.., VARINT) => {
+                self.varint(&mut at, end)?;
+                0
+            }
+            (1.., FIXED_64) => 8,
+            (1.., LENGTH_DELIMITED) => self.varint(&mut at, end)?,
+            // The decoder skips a group as an unknown field.
+            (1.., START_GROUP | END_GROUP) => 0,
+            (1.., FIXED_32) => 4,
             _ => {
                 return Err(Error::NotOnnx(format!(
                     "it is damaged, or no protobuf: byte {start} starts no field"
@@ -145,51 +176,56 @@ impl Skimmer<'_> {
         Ok(Field {
             number,
             start,
-            payload: (key & 7 == 2).then_some(at),
+            payload: (wire_type == LENGTH_DELIMITED).then_some(at),
             end: at + length,
         })
     }
 
+    /// Copies a field as it is.
     fn keep(&mut self, field: &Field) -> Result<()> {
-        let (old, length) = (
-            self.copy.len(),
-            usize::try_from(field.end - field.start).unwrap_or(usize::MAX),
-        );
+        let length = usize::try_from(field.end - field.start).unwrap_or(usize::MAX);
         self.copy
             .try_reserve(length)
             .map_err(|_| Error::TooLarge(format!("cannot allocate {length} bytes")))?;
-        if self.ahead(field.start)?.len() >= length {
-            self.copy.extend_from_slice(
-                &self.window[(field.start - self.window_start) as usize..][..length],
-            );
+        if self.buffered_from(field.start)?.len() >= length {
+            let offset = (field.start - self.buffer_start) as usize;
+            self.copy
+                .extend_from_slice(&self.buffer[offset..][..length]);
             return Ok(());
         }
-        self.copy.resize(old + length, 0);
-        read(self.source, field.start, &mut self.copy[old..])
+        let copied = self.copy.len();
+        self.copy.resize(copied + length, 0);
+        read(self.source, field.start, &mut self.copy[copied..])
     }
 
-    /// The tensor's one field of elements, if it is long and can be used as it lies.
+    /// Where a tensor's field of elements starts, if it is long and can be used as it lies.
     fn skippable(&mut self, mut at: u64, end: u64) -> Result<Option<u64>> {
-        let mut found = None;
+        let mut elements = None;
         while at < end {
             let field = self.field(at, end)?;
             at = field.end;
-            if matches!(field.number, FLOAT_DATA | RAW_DATA_FIELD) && found.replace(field).is_some()
-            {
-                return Ok(None);
+            if matches!(field.number, FLOAT_DATA_FIELD | RAW_DATA_FIELD) {
+                // Elements that are spread over several fields are no single run of bytes.
+                if elements.is_some() {
+                    return Ok(None);
+                }
+                elements = Some(field);
             }
         }
-        let is_long = |field: &Field| {
-            field
-                .payload
-                .is_some_and(|payload| field.end - payload >= SHORTEST_SKIPPED)
-        };
-        Ok(found.filter(is_long).map(|field| field.start))
+        if let Some(field) = elements
+            && let Some(payload) = field.payload
+            && field.end - payload >= SHORTEST_SKIPPED
+        {
+            return Ok(Some(field.start));
+        }
+        Ok(None)
     }
 
-    fn message(&mut self, kind: Kind, mut at: u64, end: u64, graphs: usize) -> Result<()> {
+    /// Copies the fields from `at` to `end`. `graphs` counts the graphs that they lie within.
+    fn message(&mut self, kind: MessageKind, mut at: u64, end: u64, graphs: usize) -> Result<()> {
+        // The main graph does not count as nested.
         self.limits.check_nesting(graphs.saturating_sub(1))?;
-        let skippable = if kind == Kind::Tensor {
+        let skippable = if kind == MessageKind::Tensor {
             self.skippable(at, end)?
         } else {
             None
@@ -201,36 +237,36 @@ impl Skimmer<'_> {
             self.messages += usize::from(inner.is_some());
             self.limits.check_messages(self.messages)?;
             match (field.payload, inner) {
-                (Some(offset), _) if skippable == Some(field.start) => {
-                    encode_key(SKIPPED, WireType::LengthDelimited, &mut self.copy);
-                    let span = Span {
-                        offset,
-                        length: field.end - offset,
-                    }
-                    .encode_to_vec();
-                    encode_varint(span.len() as u64, &mut self.copy);
-                    self.copy.extend(span);
+                (Some(payload), _) if skippable == Some(field.start) => {
+                    self.write_span(payload, field.end)
                 }
-                (Some(payload), Some(inner)) if inner != Kind::Other => {
+                (Some(payload), Some(inner)) if inner != MessageKind::Other => {
                     encode_key(field.number, WireType::LengthDelimited, &mut self.copy);
-                    let body = self.copy.len() + LENGTH_BYTES;
-                    self.copy.resize(body, 0);
-                    self.message(
-                        inner,
-                        payload,
-                        field.end,
-                        graphs + usize::from(inner == Kind::Graph),
-                    )?;
-                    let length = (self.copy.len() - body) as u64;
-                    for (k, byte) in self.copy[body - LENGTH_BYTES..body].iter_mut().enumerate() {
-                        *byte = (length >> (7 * k)) as u8 & 0x7f
-                            | if k + 1 < LENGTH_BYTES { 0x80 } else { 0 };
-                    }
+                    // The copy's length is known only afterwards, so leave room for it.
+                    let length_at = self.copy.len();
+                    let body_at = length_at + LENGTH_BYTES;
+                    self.copy.resize(body_at, 0);
+                    let graphs = graphs + usize::from(inner == MessageKind::Graph);
+                    self.message(inner, payload, field.end, graphs)?;
+                    let length = (self.copy.len() - body_at) as u64;
+                    write_padded_varint(length, &mut self.copy[length_at..body_at]);
                 }
-                _ if field.number == SKIPPED => {}
+                // A file must not bring spans of its own.
+                _ if field.number == SPAN_FIELD => {}
                 _ => self.keep(&field)?,
             }
         }
         Ok(())
+    }
+
+    fn write_span(&mut self, start: u64, end: u64) {
+        let span = Span {
+            offset: start,
+            length: end - start,
+        };
+        let encoded = span.encode_to_vec();
+        encode_key(SPAN_FIELD, WireType::LengthDelimited, &mut self.copy);
+        encode_varint(encoded.len() as u64, &mut self.copy);
+        self.copy.extend(encoded);
     }
 }

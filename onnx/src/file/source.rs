@@ -24,14 +24,14 @@ impl Source {
     /// A file that is not kept open is opened for each read.
     pub fn open(path: &Path, keep_open: bool) -> io::Result<Self> {
         let file = open_regular(path)?;
-        let stamp = stamp(&file)?;
+        let stamp = FileStamp::of(&file)?;
         let on_disk = OnDisk {
             path: std::path::absolute(path)?,
             file: keep_open.then_some(file),
             stamp,
         };
         Ok(Self {
-            length: stamp.0,
+            length: stamp.length,
             bytes: Arc::new(on_disk),
         })
     }
@@ -73,13 +73,12 @@ struct InMemory<B>(B);
 
 impl<B: AsRef<[u8]> + Send + Sync> ByteSource for InMemory<B> {
     fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        let rest = usize::try_from(offset)
-            .ok()
-            .and_then(|offset| self.0.as_ref().get(offset..));
-        into.copy_from_slice(
-            rest.and_then(|rest| rest.get(..into.len()))
-                .ok_or(io::ErrorKind::UnexpectedEof)?,
-        );
+        let bytes = self.0.as_ref();
+        let start = usize::try_from(offset).unwrap_or(usize::MAX);
+        let Some(wanted) = bytes.get(start..start.saturating_add(into.len())) else {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        };
+        into.copy_from_slice(wanted);
         Ok(())
     }
 }
@@ -87,30 +86,42 @@ impl<B: AsRef<[u8]> + Send + Sync> ByteSource for InMemory<B> {
 struct OnDisk {
     path: PathBuf,
     file: Option<File>,
-    stamp: (u64, Option<SystemTime>),
+    stamp: FileStamp,
 }
 
 /// Opening a pipe would block, so the kind of file is checked first.
 fn open_regular(path: &Path) -> io::Result<File> {
-    match fs::metadata(path)?.is_file() {
-        true => File::open(path),
-        false => Err(io::Error::new(
+    if !fs::metadata(path)?.is_file() {
+        return Err(io::Error::new(
             io::ErrorKind::InvalidInput,
             "it is not a regular file",
-        )),
+        ));
     }
+    File::open(path)
 }
 
-fn stamp(file: &File) -> io::Result<(u64, Option<SystemTime>)> {
-    file.metadata()
-        .map(|metadata| (metadata.len(), metadata.modified().ok()))
+/// What shows that a file has been written to.
+#[derive(Clone, Copy, PartialEq)]
+struct FileStamp {
+    length: u64,
+    modified: Option<SystemTime>,
+}
+
+impl FileStamp {
+    fn of(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self {
+            length: metadata.len(),
+            modified: metadata.modified().ok(),
+        })
+    }
 }
 
 impl OnDisk {
     fn read_from(&self, file: &File, offset: u64, into: &mut [u8]) -> io::Result<()> {
         let outcome = read_exact_at(file, offset, into);
         // Bytes from a file that was overwritten would be another model's weights.
-        if stamp(file)? == self.stamp {
+        if FileStamp::of(file)? == self.stamp {
             outcome
         } else {
             Err(io::Error::other("it has changed since it was opened"))

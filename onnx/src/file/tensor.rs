@@ -39,8 +39,10 @@ const CODES: &[(i32, DType)] = &[
 ];
 
 pub fn element_type(code: i64) -> Result<DType> {
-    let known = CODES.iter().find(|(own, _)| i64::from(*own) == code);
-    known.map(|(_, dtype)| *dtype).ok_or_else(|| match code {
+    if let Some(&(_, dtype)) = CODES.iter().find(|(own, _)| i64::from(*own) == code) {
+        return Ok(dtype);
+    }
+    Err(match code {
         8 => unsupported!("string tensors"),
         14 | 15 => unsupported!("complex tensors"),
         27 | 28 => unsupported!("6-bit floats"),
@@ -59,13 +61,14 @@ pub fn element_code(dtype: DType) -> i32 {
 
 /// The places where a model's tensors have their bytes.
 #[derive(Clone)]
-pub struct Storage {
+pub struct TensorStore {
+    /// The model's own file.
     pub(super) own: Source,
     pub(super) external: Arc<ExternalData>,
     pub limits: ModelLimits,
 }
 
-impl Storage {
+impl TensorStore {
     /// For tensors that hold their own bytes.
     pub fn none() -> Self {
         Self {
@@ -80,6 +83,7 @@ impl Storage {
             .map_err(|error| error.at(format_args!("tensor {:?}", tensor.name)))
     }
 
+    /// The shape and the number of bytes, if they are valid and within the limits.
     fn layout(&self, dtype: DType, dims: &[i64]) -> Result<(Vec<usize>, usize)> {
         let shape = dims
             .iter()
@@ -96,42 +100,50 @@ impl Storage {
     fn dense(&self, tensor: &TensorProto) -> Result<Constant> {
         let dtype = element_type(tensor.data_type.into())?;
         let (shape, needed) = self.layout(dtype, &tensor.dims)?;
-        let (source, offset, length) = if let Some(location) = location(tensor) {
+        let needed = needed as u64;
+
+        // Bytes that still lie in a file are read later, but their bounds are checked now.
+        let deferred = |source: Source, offset: u64, length: u64| -> Result<Constant> {
+            ensure!(
+                length == needed,
+                "{dtype}{shape:?} needs {needed} bytes, but {length} were given"
+            );
+            let end = source.length;
+            ensure!(
+                offset.checked_add(needed).is_some_and(|last| last <= end),
+                "its {needed} bytes at offset {offset} run past the end of their file, which has \
+                 {end}"
+            );
+            Ok(Constant::deferred(dtype, &shape, source.bytes, offset)?)
+        };
+
+        // The tensor is external: one of the weights that the caller gave, or in another file.
+        if let Some(location) = location(tensor) {
             if let Some(weight) = self.external.weight(&location)? {
-                let is_declared = (weight.dtype(), weight.shape()) == (dtype, &shape);
-                let (given, sizes) = (weight.dtype(), weight.shape());
                 ensure!(
-                    is_declared,
-                    "it is {dtype}{shape:?}, but weight {location} is {given}{sizes:?}"
+                    weight.dtype() == dtype && weight.shape() == shape,
+                    "it is {dtype}{shape:?}, but weight {location} is {}{:?}",
+                    weight.dtype(),
+                    weight.shape()
                 );
                 return Ok(weight.clone());
             }
-            let (offset, length) = (
-                external_number(tensor, "offset")?,
-                external_number(tensor, "length")?,
-            );
-            (self.external.open(&location)?, offset.unwrap_or(0), length)
-        } else if let Some(span) = &tensor.skipped {
-            (self.own.clone(), span.offset, Some(span.length))
-        } else {
-            return Ok(match tensor.raw_data.as_deref() {
-                Some(raw) if !raw.is_empty() => Tensor::from_bytes(dtype, &shape, raw),
-                _ => Tensor::from_bytes(dtype, &shape, &listed_bytes(dtype, tensor)),
-            }?
-            .into());
+            let offset = external_number(tensor, "offset")?.unwrap_or(0);
+            let length = external_number(tensor, "length")?.unwrap_or(needed);
+            return deferred(self.external.open(&location)?, offset, length);
+        }
+
+        // It is in the model's own file, and was too long to copy.
+        if let Some(span) = &tensor.skipped {
+            return deferred(self.own.clone(), span.offset, span.length);
+        }
+
+        // It was decoded with the model.
+        let decoded = match tensor.raw_data.as_deref() {
+            Some(raw) if !raw.is_empty() => Tensor::from_bytes(dtype, &shape, raw)?,
+            _ => Tensor::from_bytes(dtype, &shape, &listed_bytes(dtype, tensor))?,
         };
-        let (needed, end) = (needed as u64, source.length);
-        let length = length.unwrap_or(needed);
-        ensure!(
-            length == needed,
-            "{dtype}{shape:?} needs {needed} bytes, but {length} were given"
-        );
-        let fits = offset.checked_add(needed).is_some_and(|last| last <= end);
-        ensure!(
-            fits,
-            "its {needed} bytes at offset {offset} run past the end of their file, which has {end}"
-        );
-        Ok(Constant::deferred(dtype, &shape, source.bytes, offset)?)
+        Ok(decoded.into())
     }
 
     pub fn sparse(&self, sparse: &SparseTensor) -> Result<Constant> {
@@ -140,20 +152,20 @@ impl Storage {
     }
 
     fn densify(&self, sparse: &SparseTensor) -> Result<Tensor> {
-        let part = |part: &Option<TensorProto>| -> Result<Tensor> {
-            Ok(self
-                .dense(
-                    part.as_ref()
-                        .ok_or_else(|| invalid!("its values or indices are missing"))?,
-                )?
-                .load()?)
+        let load = |part: &Option<TensorProto>| -> Result<Tensor> {
+            let Some(part) = part else {
+                return Err(invalid!("its values or indices are missing"));
+            };
+            Ok(self.dense(part)?.load()?)
         };
-        let (values, indices) = (part(&sparse.values)?, part(&sparse.indices)?);
+        let values = load(&sparse.values)?;
+        let indices = load(&sparse.indices)?;
         let (shape, _) = self.layout(values.dtype(), &sparse.dims)?;
         let width = values.dtype().bits() / 8;
         if width == 0 {
             return Err(unsupported!("sparse tensors of {}", values.dtype()));
         }
+        // A matrix of indices has a coordinate for each axis. A vector counts through all elements.
         let flat = [shape.iter().product()];
         let axes = if indices.shape().len() == 2 {
             &shape[..]
@@ -168,27 +180,34 @@ impl Storage {
         let mut dense = Tensor::zeros(values.dtype(), &shape)?;
         let bytes = dense.bytes_mut()?;
         for (coordinates, value) in indices.chunks(axes.len()).zip(values.bytes().chunks(width)) {
-            let offset = coordinates
-                .iter()
-                .zip(axes)
-                .try_fold(0, |offset, (&index, &size)| {
-                    usize::try_from(index)
-                        .ok()
-                        .filter(|&index| index < size)
-                        .map(|index| offset * size + index)
-                });
-            let offset =
-                offset.ok_or_else(|| invalid!("index {coordinates:?} lies outside {shape:?}"))?;
+            let Some(offset) = row_major_offset(coordinates, axes) else {
+                return Err(invalid!("index {coordinates:?} lies outside {shape:?}"));
+            };
             bytes[offset * width..][..width].copy_from_slice(value);
         }
         Ok(dense)
     }
 }
 
+/// `None` if the coordinates lie outside the shape.
+fn row_major_offset(coordinates: &[i64], shape: &[usize]) -> Option<usize> {
+    let mut offset = 0;
+    for (&index, &size) in coordinates.iter().zip(shape) {
+        let index = usize::try_from(index).ok()?;
+        if index >= size {
+            return None;
+        }
+        offset = offset * size + index;
+    }
+    Some(offset)
+}
+
 /// Where the tensor's bytes are, if they are external.
 pub fn location(tensor: &TensorProto) -> Option<Cow<'_, str>> {
-    (tensor.data_location == EXTERNAL)
-        .then(|| external_entry(tensor, "location").unwrap_or_default())
+    if tensor.data_location != EXTERNAL {
+        return None;
+    }
+    Some(external_entry(tensor, "location").unwrap_or_default())
 }
 
 fn external_entry<'a>(tensor: &'a TensorProto, key: &str) -> Option<Cow<'a, str>> {
@@ -200,14 +219,13 @@ fn external_entry<'a>(tensor: &'a TensorProto, key: &str) -> Option<Cow<'a, str>
 }
 
 fn external_number(tensor: &TensorProto, key: &str) -> Result<Option<u64>> {
-    let parse = |text: &str| {
-        text.parse()
-            .map_err(|_| invalid!("the external data's {key} is {text:?}"))
+    let Some(text) = external_entry(tensor, key) else {
+        return Ok(None);
     };
-    external_entry(tensor, key)
-        .as_deref()
-        .map(parse)
-        .transpose()
+    match text.parse() {
+        Ok(number) => Ok(Some(number)),
+        Err(_) => Err(invalid!("the external data's {key} is {text:?}")),
+    }
 }
 
 /// The bytes of elements that are listed as numbers. Narrow types are listed as bit patterns, those

@@ -1,3 +1,5 @@
+//! Nodes of operators that the user defines.
+
 use std::sync::Arc;
 
 use tindra_ir::op::{Attribute, Attributes, Custom, CustomOperator, OptionalOp};
@@ -31,21 +33,17 @@ pub fn lower<'a>(n: &Node<'_, 'a>, operator: &Arc<dyn CustomOperator>) -> Result
         attributes.insert(name.to_owned(), value);
     }
     let absent = || {
-        n.apply(
-            Op::Optional(OptionalOp::Empty(TensorType::unranked(DType::F32).into())),
-            &[],
-        )
+        let any_type = TensorType::unranked(DType::F32).into();
+        n.apply(Op::Optional(OptionalOp::Empty(any_type)), &[])
     };
     let operands: Vec<_> = (0..n.input_count())
-        .map(|index| n.optional(index).unwrap_or_else(absent))
+        .map(|index| n.slot(index).optional().unwrap_or_else(absent))
         .collect();
-    Ok(n.node(
-        Op::Custom(Custom::new(
-            n.proto.domain(),
-            &n.proto.op_type,
-            attributes,
-            operator.clone(),
-        )),
-        &operands,
-    ))
+    let custom = Custom::new(
+        n.proto.domain(),
+        &n.proto.op_type,
+        attributes,
+        operator.clone(),
+    );
+    Ok(n.node(Op::Custom(custom), &operands))
 }

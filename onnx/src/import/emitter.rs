@@ -21,7 +21,8 @@ pub struct Emitter {
     /// The nodes made so far, in this graph and in all others of the import, discarded attempts
     /// included.
     spent: Rc<Cell<usize>>,
-    lists: RefCell<HashMap<Vec<i64>, ValueId>>,
+    /// The constant `i64` vectors made so far, so that equal ones share a node.
+    vectors: RefCell<HashMap<Vec<i64>, ValueId>>,
     /// Names inside a function recur with each call, so its nodes go by the call's name.
     is_within_call: Cell<bool>,
     is_nested: bool,
@@ -34,7 +35,7 @@ impl Emitter {
             error: RefCell::default(),
             limits: limits.clone(),
             spent: Rc::default(),
-            lists: RefCell::default(),
+            vectors: RefCell::default(),
             is_within_call: Cell::new(false),
             is_nested: false,
         }
@@ -49,6 +50,7 @@ impl Emitter {
         }
     }
 
+    /// Counts nodes against the limit on the model's size.
     pub fn spend(&self, nodes: usize) -> Result<()> {
         self.spent.set(self.spent.get().saturating_add(nodes));
         self.limits.check_nodes(self.spent.get())
@@ -64,6 +66,7 @@ impl Emitter {
         self.error.borrow().clone().map_or(Ok(()), Err)
     }
 
+    /// Records the error, unless there was an earlier one, and returns a void term.
     pub fn fail(&self, error: Error) -> Term<'_> {
         self.error.borrow_mut().get_or_insert(error);
         Term {
@@ -72,14 +75,29 @@ impl Emitter {
         }
     }
 
+    /// Does one step of building, unless an earlier one has failed.
     fn attempt<T>(&self, work: impl FnOnce(&mut Builder) -> tindra_ir::Result<T>) -> Option<T> {
         if self.error.borrow().is_some() {
             return None;
         }
-        let outcome = self
-            .spend(1)
-            .and_then(|()| Ok(work(&mut self.builder.borrow_mut())?));
-        outcome.map_err(|error| self.fail(error)).ok()
+        let step = || -> Result<T> {
+            self.spend(1)?;
+            Ok(work(&mut self.builder.borrow_mut())?)
+        };
+        match step() {
+            Ok(outcome) => Some(outcome),
+            Err(error) => {
+                self.fail(error);
+                None
+            }
+        }
+    }
+
+    fn existing(&self, id: ValueId) -> Term<'_> {
+        Term {
+            emitter: self,
+            id: Some(id),
+        }
     }
 
     fn term(&self, work: impl FnOnce(&mut Builder) -> tindra_ir::Result<ValueId>) -> Term<'_> {
@@ -102,27 +120,20 @@ impl Emitter {
     }
 
     pub fn output(&self, name: &str, value: Term<'_>) {
-        value
-            .id
-            .and_then(|id| self.attempt(|builder| builder.output(name, id)));
+        if let Some(id) = value.id {
+            self.attempt(|builder| builder.output(name, id));
+        }
     }
 
     /// Adds a node and gives all its results; none after an error.
     pub fn node(&self, op: Op, operands: &[Term<'_>]) -> Vec<Term<'_>> {
         let operands: Vec<ValueId> = operands.iter().filter_map(|operand| operand.id).collect();
         let results = self.attempt(|builder| {
-            builder
-                .node(op, &operands)
-                .map(|n| builder.graph().results(n).to_vec())
+            let node = builder.node(op, &operands)?;
+            Ok(builder.graph().results(node).to_vec())
         });
-        results
-            .into_iter()
-            .flatten()
-            .map(|id| Term {
-                emitter: self,
-                id: Some(id),
-            })
-            .collect()
+        let results = results.unwrap_or_default();
+        results.into_iter().map(|id| self.existing(id)).collect()
     }
 
     /// Adds a node with one result.
@@ -155,36 +166,34 @@ impl Emitter {
 
     /// A constant `i64` vector.
     pub fn vector(&self, values: &[i64]) -> Term<'_> {
-        if let Some(&id) = self.lists.borrow().get(values) {
-            return Term {
-                emitter: self,
-                id: Some(id),
-            };
+        if let Some(&id) = self.vectors.borrow().get(values) {
+            return self.existing(id);
         }
         let term = self.constant(Tensor::vector(values.to_vec()));
-        self.lists
-            .borrow_mut()
-            .extend(term.id.map(|id| (values.to_vec(), id)));
+        if let Some(id) = term.id {
+            self.vectors.borrow_mut().insert(values.to_vec(), id);
+        }
         term
     }
 
     /// One `i64` vector from numbers, scalars and vectors; see [`list`](super::list).
     pub fn join<'a>(&'a self, pieces: &[&dyn Operand<'a>]) -> Term<'a> {
-        if let Some(known) = pieces
-            .iter()
-            .map(|piece| piece.ints())
-            .collect::<Option<Vec<_>>>()
-        {
+        let all_known: Option<Vec<_>> = pieces.iter().map(|piece| piece.ints()).collect();
+        if let Some(known) = all_known {
             return self.vector(&known.concat());
         }
-        let as_vector = |piece: &&dyn Operand<'a>| match piece.ints() {
-            Some(known) => self.vector(&known),
-            None => match piece.term(self, DType::I64).cast(DType::I64) {
-                term if term.rank() == Some(1) => term,
-                term => term.apply(Op::Reshape { zero_copies: false }, &[self.vector(&[-1])]),
-            },
+        let as_vector = |piece: &&dyn Operand<'a>| {
+            if let Some(known) = piece.ints() {
+                return self.vector(&known);
+            }
+            let term = piece.term(self, DType::I64).cast(DType::I64);
+            if term.rank() == Some(1) {
+                return term;
+            }
+            term.apply(Op::Reshape { zero_copies: false }, &[self.vector(&[-1])])
         };
-        self.concat(&pieces.iter().map(as_vector).collect::<Vec<_>>(), 0)
+        let vectors: Vec<_> = pieces.iter().map(as_vector).collect();
+        self.concat(&vectors, 0)
     }
 
     pub fn concat<'a>(&'a self, parts: &[Term<'a>], axis: i64) -> Term<'a> {
@@ -196,10 +205,11 @@ impl Emitter {
     }
 
     pub(super) fn fact(&self, id: Option<ValueId>) -> Fact {
-        id.map_or_else(
-            || TensorType::unranked(DType::F32).into(),
-            |id| self.builder.borrow().fact(id).clone(),
-        )
+        match id {
+            Some(id) => self.builder.borrow().fact(id).clone(),
+            // The import has failed, so any answer will do.
+            None => TensorType::unranked(DType::F32).into(),
+        }
     }
 
     pub(super) fn constant_of(&self, id: ValueId) -> Option<Constant> {
@@ -218,23 +228,28 @@ impl Emitter {
         outcome
     }
 
-    /// Makes a result that was there before node `start`, or that `taken` holds, a value of its
-    /// own. So each node of the main graph leaves one that goes by its name and its outputs', even
-    /// if it computes nothing, and a partitions file can name it. The rewrites remove these again.
+    /// Makes sure that an ONNX node's result is a value of its own, by copying it if it existed
+    /// before IR node `start`, or if `taken` shows that it is another output too.
+    ///
+    /// Thus even an ONNX node that computes nothing leaves an IR node with its name, to which a
+    /// partitions file can refer. The rewrites remove the copies again.
     pub fn distinct<'a>(
         &'a self,
         start: usize,
         result: Term<'a>,
         taken: &mut HashSet<ValueId>,
     ) -> Term<'a> {
-        let Some(id) = result
-            .id
-            .filter(|_| !self.is_nested && !self.is_within_call.get())
-        else {
+        let Some(id) = result.id else {
             return result;
         };
+        // Only the nodes of the main graph can be referred to by name.
+        if self.is_nested || self.is_within_call.get() {
+            return result;
+        }
+        if self.is_new(start, id) && taken.insert(id) {
+            return result;
+        }
         match result.constant() {
-            _ if self.is_new(start, id) && taken.insert(id) => result,
             Some(constant) => self.constant(constant),
             None => result.apply(Op::Identity, &[]),
         }
@@ -267,18 +282,18 @@ impl Emitter {
             computing
         };
         if !name.is_empty() || nodes.len() > 1 {
-            nodes
-                .into_iter()
-                .for_each(|node| builder.name_node(node, label));
+            for node in nodes {
+                builder.name_node(node, label);
+            }
         }
     }
 
     /// Names a value, unless it was there before node `start` and so keeps its own name.
     pub fn name_value(&self, start: usize, value: Term<'_>, name: &str) {
-        if let Some(id) = value
-            .id
-            .filter(|&id| self.is_new(start, id) && !self.is_within_call.get())
-        {
+        let Some(id) = value.id else {
+            return;
+        };
+        if self.is_new(start, id) && !self.is_within_call.get() {
             self.builder.borrow_mut().name_value(id, name);
         }
     }

@@ -3,6 +3,7 @@
 
 mod custom;
 mod emitter;
+mod input;
 mod nested;
 mod node;
 mod opsets;
@@ -17,10 +18,11 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 pub use emitter::Emitter;
-pub use nested::{Build, Nest, branch, repeat};
+pub use input::InputSlot;
+pub use nested::{BuildSubgraph, Subgraph, emit_if, emit_loop};
 pub use node::Node;
 use opsets::Opsets;
-use scope::{Frame, Scope};
+use scope::{CallFrame, Scope};
 pub(crate) use term::list;
 pub use term::{Operand, Term};
 use tindra_ir::op::CustomOperator;
@@ -42,11 +44,10 @@ pub struct Importer<'a> {
 }
 
 impl<'a> Importer<'a> {
+    /// The user's own operator for this node, if one is registered.
     fn custom(&self, node: &NodeProto) -> Option<&'a Arc<dyn CustomOperator>> {
-        self.options
-            .operators
-            .get(node.domain())?
-            .get(&node.op_type)
+        let of_domain = self.options.operators.get(node.domain())?;
+        of_domain.get(&node.op_type)
     }
 
     fn constant(&self, tensor: &'a TensorProto) -> Result<Constant> {
@@ -79,45 +80,38 @@ fn lower_main_graph<'a>(
     options: &ImportOptions,
 ) -> Result<()> {
     let graph = importer.file.graph();
-    let frame = Frame::new(importer);
+    let frame = CallFrame::new(importer);
     let mut scope = Scope::new(emitter);
     scope.add_initializers(graph);
+    // An input that has an initializer is a constant, unless the caller asked to feed it.
     let mut fed: HashSet<&str> = options.fed.iter().map(String::as_str).collect();
     for input in &graph.input {
         let name = input.name.as_str();
-        if !fed.remove(name) && scope.is_initializer(name) {
+        let is_fed = fed.remove(name);
+        if !is_fed && scope.is_initializer(name) {
             emitter.folded_input(name);
             continue;
         }
-        let ty = types::declared(input.ty.as_ref(), options.separate_symbols);
-        scope.bind(
-            name,
-            Some(emitter.input(
-                name,
-                ty.map_err(|error| error.at(format_args!("input {name:?}")))?,
-            )),
-        );
+        let ty = types::declared(input.ty.as_ref(), options.separate_symbols)
+            .map_err(|error| error.at(format_args!("input {name:?}")))?;
+        scope.bind(name, Some(emitter.input(name, ty)));
         emitter.check()?;
     }
     if let Some(name) = fed.into_iter().min() {
         return Err(invalid!("the model has no input named {name:?}"));
     }
     scope.lower(&frame, &graph.node)?;
+
+    // The model's own outputs come first, and then the values that the caller asked to expose.
     ensure!(!graph.output.is_empty(), "the model has no outputs");
     let mut listed = HashSet::new();
-    for name in graph
-        .output
-        .iter()
-        .map(|output| &output.name)
-        .chain(&options.exposed)
-    {
+    let declared_outputs = graph.output.iter().map(|output| &output.name);
+    for name in declared_outputs.chain(&options.exposed) {
         if listed.insert(name) {
-            emitter.output(
-                name,
-                scope
-                    .required(importer, name)
-                    .map_err(|error| error.at("the outputs"))?,
-            );
+            let value = scope
+                .required(importer, name)
+                .map_err(|error| error.at("the outputs"))?;
+            emitter.output(name, value);
         }
     }
     Ok(())

@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use tindra_ir::op::{Body, OptionalOp};
-use tindra_ir::{DType, Dim, Op, Port, TensorType, Type, ValueId};
+use tindra_ir::{DType, Dim, Op, TensorType, Type, ValueId};
 
 use super::{Emitter, Term};
 use crate::error::{Error, Result, ensure};
@@ -21,50 +21,59 @@ enum Detail {
 }
 
 /// A nested graph under construction; `'o` is the life of the graph around it.
-pub struct Nest<'o> {
+pub struct Subgraph<'o> {
     pub emitter: Emitter,
     detail: Detail,
     /// Sizes that are equal outside share a symbol inside.
     symbols: RefCell<HashMap<Dim, Dim>>,
+    /// For each value outside that has been captured, the value that stands for it inside.
     inner: RefCell<HashMap<ValueId, Option<ValueId>>>,
+    /// The values outside that must be passed as further arguments.
     captured: RefCell<Vec<Term<'o>>>,
 }
 
 /// Makes a nested graph's results from its parameters.
-pub type Build<'f, 'o> = &'f dyn for<'i> Fn(&'i Nest<'o>, &[Term<'i>]) -> Result<Vec<Term<'i>>>;
+pub type BuildSubgraph<'f, 'o> =
+    &'f dyn for<'i> Fn(&'i Subgraph<'o>, &[Term<'i>]) -> Result<Vec<Term<'i>>>;
 
-impl<'o> Nest<'o> {
+impl<'o> Subgraph<'o> {
     fn new(outer: &Emitter, detail: Detail) -> Self {
-        let (symbols, inner, captured) = Default::default();
         Self {
             emitter: outer.nested(),
             detail,
-            symbols,
-            inner,
-            captured,
+            symbols: RefCell::default(),
+            inner: RefCell::default(),
+            captured: RefCell::default(),
         }
     }
 
+    /// Adds an input for an argument of this type.
     fn parameter(&self, ty: &Type) -> Term<'_> {
-        let mut symbols = self.symbols.borrow_mut();
         let ty = match ty {
             Type::Tensor(ty) if self.detail == Detail::Nothing => {
                 TensorType::unranked(ty.dtype()).into()
             }
-            _ => ty.clone().map_dims(|_, size| match size {
-                _ if self.detail == Detail::Ranks || size.is_unknown() => Dim::UNKNOWN,
-                _ if size.fixed().is_some() => size.clone(),
-                _ => {
-                    let next = symbols.len();
-                    symbols
-                        .entry(size.clone())
-                        .or_insert_with(|| Dim::symbol(&format!("n{next}")))
-                        .clone()
-                }
-            }),
+            _ => ty.clone().map_dims(|_, size| self.inner_size(size)),
         };
-        self.emitter
-            .input(&format!("argument{}", self.emitter.input_count()), ty)
+        let name = format!("argument{}", self.emitter.input_count());
+        self.emitter.input(&name, ty)
+    }
+
+    /// What the nested graph is told of a size outside.
+    fn inner_size(&self, size: &Dim) -> Dim {
+        if self.detail == Detail::Ranks || size.is_unknown() {
+            return Dim::UNKNOWN;
+        }
+        if size.fixed().is_some() {
+            return size.clone();
+        }
+        let mut symbols = self.symbols.borrow_mut();
+        let next = symbols.len();
+        let new_symbol = || Dim::symbol(&format!("n{next}"));
+        symbols
+            .entry(size.clone())
+            .or_insert_with(new_symbol)
+            .clone()
     }
 
     /// The value inside that stands for one outside.
@@ -76,24 +85,24 @@ impl<'o> Nest<'o> {
                 self.parameter(outer.fact().ty()).id
             }
         };
-        match outer.id {
-            Some(id) => Term {
-                emitter: &self.emitter,
-                id: *self.inner.borrow_mut().entry(id).or_insert_with(make),
-            },
-            None => self
-                .emitter
-                .fail(Error::Invalid("a value around it is in error".into())),
+        let Some(outer_id) = outer.id else {
+            let error = Error::Invalid("a value around it is in error".into());
+            return self.emitter.fail(error);
+        };
+        let id = *self.inner.borrow_mut().entry(outer_id).or_insert_with(make);
+        Term {
+            emitter: &self.emitter,
+            id,
         }
     }
 
-    fn run<'i>(&'i self, build: Build<'_, 'o>, parameters: &[Term<'i>]) -> Result<()> {
+    /// Builds the nodes, and makes their results the outputs.
+    fn run<'i>(&'i self, build: BuildSubgraph<'_, 'o>, parameters: &[Term<'i>]) -> Result<()> {
         let results = build(self, parameters);
         self.emitter.check()?;
-        results?
-            .into_iter()
-            .enumerate()
-            .for_each(|(k, result)| self.emitter.output(&format!("result{k}"), result));
+        for (index, result) in results?.into_iter().enumerate() {
+            self.emitter.output(&format!("result{index}"), result);
+        }
         Ok(())
     }
 
@@ -102,110 +111,120 @@ impl<'o> Nest<'o> {
     }
 }
 
+/// Tries each level of detail in turn. If all fail, the error is that of the first.
 fn with_less_detail<T>(attempt: impl Fn(Detail) -> Result<T>) -> Result<T> {
-    attempt(Detail::Sizes).or_else(|error| match error {
-        Error::Invalid(_) => attempt(Detail::Ranks)
+    match attempt(Detail::Sizes) {
+        Err(first_error @ Error::Invalid(_)) => attempt(Detail::Ranks)
             .or_else(|_| attempt(Detail::Nothing))
-            .or(Err(error)),
-        _ => Err(error),
-    })
+            .map_err(|_| first_error),
+        outcome => outcome,
+    }
 }
 
 /// Adds an `If`. Both branches take all that either captures, which `captures` must list.
-pub fn branch<'o>(
+pub fn emit_if<'o>(
     condition: Term<'o>,
     captures: &[Term<'o>],
-    branches: [Build<'_, 'o>; 2],
+    branches: [BuildSubgraph<'_, 'o>; 2],
 ) -> Result<Vec<Term<'o>>> {
     let [then, otherwise] = branches.map(|build| {
         with_less_detail(|detail| {
-            let nest = Nest::new(condition.emitter, detail);
-            captures.iter().for_each(|&outer| _ = nest.capture(outer));
-            nest.run(build, &[])?;
-            nest.finish()
+            let subgraph = Subgraph::new(condition.emitter, detail);
+            for &outer in captures {
+                subgraph.capture(outer);
+            }
+            subgraph.run(build, &[])?;
+            subgraph.finish()
         })
     });
-    let ((then, arguments), (otherwise, _)) = (then?, otherwise?);
-    Ok(condition.emitter.node(
-        Op::If { then, otherwise },
-        &[vec![condition], arguments].concat(),
-    ))
+    let (then, arguments) = then?;
+    let (otherwise, _) = otherwise?;
+    let operands = [vec![condition], arguments].concat();
+    Ok(condition
+        .emitter
+        .node(Op::If { then, otherwise }, &operands))
 }
 
-/// Adds a `Loop`. The body takes the index, `true` and the carried values, and gives what the IR's
-/// does.
-pub fn repeat<'o>(
+/// Adds a `Loop`. The body takes the index, `true` and the carried values. It gives the condition,
+/// the next carried values, and any values to be stacked.
+pub fn emit_loop<'o>(
     count: Term<'o>,
     condition: Term<'o>,
     carried: &[Term<'o>],
-    build: Build<'_, 'o>,
+    build: BuildSubgraph<'_, 'o>,
 ) -> Result<Vec<Term<'o>>> {
     let outer = count.emitter;
     outer.check()?;
-    let (body, captured) = with_less_detail(|detail| {
-        // The carried values start with their first types, which are loosened until the body keeps
-        // to them.
-        let mut types: Vec<Type> = carried
-            .iter()
-            .map(|value| value.fact().ty().clone())
-            .collect();
-        loop {
-            let nest = Nest::new(outer, detail);
-            let scalars = [DType::I64, DType::Bool].map(|dtype| {
-                nest.emitter
-                    .input(dtype.name(), TensorType::scalar(dtype).into())
-            });
-            nest.run(
-                build,
-                &scalars
-                    .into_iter()
-                    .chain(types.iter().map(|ty| nest.parameter(ty)))
-                    .collect::<Vec<_>>(),
-            )?;
-            let (body, captured) = nest.finish()?;
-            let (taken, given) = (&body.signature().inputs()[2..], body.signature().outputs());
-            ensure!(
-                given.len() > types.len(),
-                "the body must give a condition and {} carried values",
-                types.len()
-            );
-            let loosened: Vec<Type> = (0..types.len())
-                .map(|k| loosen(&types[k], taken[k].ty(), given[k + 1].ty()))
-                .collect();
-            if std::mem::replace(&mut types, loosened) == types {
-                return Ok((body, captured));
-            }
-        }
-    })?;
-    let operands = [&[count, condition], carried, &captured].concat();
-    let results = outer.node(
-        Op::Loop {
-            body: body.clone(),
-            carried: carried.len(),
-        },
-        &operands,
-    );
-    // A result has the type that the body gives, even if its first value was an optional.
-    let is_optional = |ty: &Type| matches!(ty, Type::Optional(_));
-    let typed = |(result, given): (Term<'o>, &Port)| match is_optional(result.fact().ty())
-        && !is_optional(given.ty())
-    {
-        true => result.apply(Op::Optional(OptionalOp::GetElement), &[]),
-        false => result,
+    let (body, captured) = with_less_detail(|detail| loop_body(outer, detail, carried, build))?;
+    let op = Op::Loop {
+        body: body.clone(),
+        carried: carried.len(),
     };
-    Ok(results
-        .into_iter()
-        .zip(&body.signature().outputs()[1..])
-        .map(typed)
-        .collect())
+    let operands = [&[count, condition], carried, &captured].concat();
+    let mut results = outer.node(op, &operands);
+
+    // A result has the type that the body gives, even if its first value was an optional.
+    let after_condition = &body.signature().outputs()[1..];
+    for (result, given) in results.iter_mut().zip(after_condition) {
+        if is_optional(result.fact().ty()) && !is_optional(given.ty()) {
+            *result = result.apply(Op::Optional(OptionalOp::GetElement), &[]);
+        }
+    }
+    Ok(results)
+}
+
+/// Builds a loop's body, and lists what it captures. The carried values start with the types of
+/// their first values, which are loosened until the body keeps to them.
+fn loop_body<'o>(
+    outer: &Emitter,
+    detail: Detail,
+    carried: &[Term<'o>],
+    build: BuildSubgraph<'_, 'o>,
+) -> Result<(Body, Vec<Term<'o>>)> {
+    let mut types: Vec<Type> = carried
+        .iter()
+        .map(|value| value.fact().ty().clone())
+        .collect();
+    loop {
+        let subgraph = Subgraph::new(outer, detail);
+        let scalar_input = |dtype: DType| {
+            let ty = TensorType::scalar(dtype).into();
+            subgraph.emitter.input(dtype.name(), ty)
+        };
+        let index = scalar_input(DType::I64);
+        let condition = scalar_input(DType::Bool);
+        let mut parameters = vec![index, condition];
+        parameters.extend(types.iter().map(|ty| subgraph.parameter(ty)));
+        subgraph.run(build, &parameters)?;
+        let (body, captured) = subgraph.finish()?;
+
+        ensure!(
+            body.signature().outputs().len() > types.len(),
+            "the body must give a condition and {} carried values",
+            types.len()
+        );
+        let taken = &body.signature().inputs()[2..];
+        let given = &body.signature().outputs()[1..];
+        let loosened: Vec<Type> = (0..types.len())
+            .map(|k| loosen(&types[k], taken[k].ty(), given[k].ty()))
+            .collect();
+        if loosened == types {
+            return Ok((body, captured));
+        }
+        types = loosened;
+    }
+}
+
+fn is_optional(ty: &Type) -> bool {
+    matches!(ty, Type::Optional(_))
 }
 
 /// A carried value's type, without what the body changes between taking and giving it.
 fn loosen(ty: &Type, taken: &Type, given: &Type) -> Type {
+    if is_optional(given) && !is_optional(ty) {
+        return given.clone();
+    }
     match (ty, taken.shape(), given.shape()) {
-        _ if matches!(given, Type::Optional(_)) && !matches!(ty, Type::Optional(_)) => {
-            given.clone()
-        }
         (_, Some(taken), Some(given)) if taken.len() == given.len() => {
             ty.clone().map_dims(|axis, size| {
                 if taken[axis] == given[axis] {

@@ -6,16 +6,17 @@ use std::ops::Deref;
 
 use tindra_ir::{Constant, DType, Op, Type};
 
-use super::scope::{Frame, Scope};
+use super::scope::{CallFrame, Scope};
 use super::{Emitter, Term, declared, order};
 use crate::error::{Result, ensure, invalid, unsupported};
 use crate::file::element_type;
-use crate::proto::{AttributeProto, GraphProto, Kind, NodeProto};
+use crate::proto::{AttributeProto, GraphProto, Kind, NodeProto, ValueInfo};
 
-/// `'a` is the life of the graph being built.
+/// `'m` is the life of the model, and `'a` that of the graph being built. A node dereferences to
+/// its [`Emitter`], so that a lowering can write `n.concat(..)`.
 pub struct Node<'m, 'a> {
     pub emitter: &'a Emitter,
-    pub(super) frame: &'m Frame<'m>,
+    pub(super) frame: &'m CallFrame<'m>,
     pub proto: &'m NodeProto,
     /// The version of the node's domain.
     pub opset: i64,
@@ -34,38 +35,9 @@ impl<'a> Deref for Node<'_, 'a> {
 }
 
 impl<'m, 'a> Node<'m, 'a> {
-    pub fn input(&self, index: usize) -> Term<'a> {
-        self.optional(index)
-            .unwrap_or_else(|| self.fail(invalid!("input {index} is missing")))
-    }
-
-    pub fn optional(&self, index: usize) -> Option<Term<'a>> {
-        self.inputs.get(index).copied().flatten()
-    }
-
-    /// The inputs up to the last that is present, of which none may be missing.
-    pub fn inputs(&self) -> Vec<Term<'a>> {
-        (0..self.input_count())
-            .map(|index| self.input(index))
-            .collect()
-    }
-
-    pub fn input_count(&self) -> usize {
-        self.inputs
-            .iter()
-            .rposition(Option::is_some)
-            .map_or(0, |last| last + 1)
-    }
-
-    /// The IR operator that takes this node's inputs as they are.
+    /// Adds the IR operator `op`, and passes this node's inputs to it as they are.
     pub fn pass(&self, op: Op) -> Result<Term<'a>> {
         Ok(self.apply(op, &self.inputs()))
-    }
-
-    /// A list of integers that was an attribute before it became an input.
-    pub fn ints_or_input(&self, name: &str, index: usize) -> Option<Term<'a>> {
-        self.optional(index)
-            .or_else(|| Some(self.vector(self.ints(name)?)))
     }
 
     /// The number of outputs, with those left out.
@@ -73,15 +45,17 @@ impl<'m, 'a> Node<'m, 'a> {
         self.proto.output.len()
     }
 
-    /// Whether any output from this one on is used.
-    pub fn wants_from(&self, index: usize) -> bool {
-        self.proto
-            .output
-            .iter()
-            .skip(index)
-            .any(|name| !name.is_empty())
+    /// Whether the model uses the output at `index`, or any after it.
+    pub fn uses_outputs_from(&self, index: usize) -> bool {
+        (index..self.output_count()).any(|index| self.uses_output(index))
     }
 
+    pub fn uses_output(&self, index: usize) -> bool {
+        let name = self.proto.output.get(index);
+        name.is_some_and(|name| !name.is_empty())
+    }
+
+    /// Whether the node has this attribute.
     pub fn has(&self, name: &str) -> bool {
         self.attributes.iter().any(|(other, _)| *other == name)
     }
@@ -94,7 +68,7 @@ impl<'m, 'a> Node<'m, 'a> {
         Some(attribute)
     }
 
-    /// What an attribute without a default holds.
+    /// An attribute that has no default: `n.required("axis", Node::int)`.
     pub fn required<T: Default>(
         &self,
         name: &str,
@@ -120,7 +94,7 @@ impl<'m, 'a> Node<'m, 'a> {
 
     /// An integer that must not be negative.
     pub fn count(&self, name: &str) -> Option<usize> {
-        Some(self.natural(name, self.int(name)?))
+        Some(self.non_negative(name, self.int(name)?))
     }
 
     pub fn ints(&self, name: &str) -> Option<&'m [i64]> {
@@ -129,15 +103,15 @@ impl<'m, 'a> Node<'m, 'a> {
 
     /// Integers that must not be negative.
     pub fn counts(&self, name: &str) -> Option<Vec<usize>> {
+        let values = self.ints(name)?.iter();
         Some(
-            self.ints(name)?
-                .iter()
-                .map(|&value| self.natural(name, value))
+            values
+                .map(|&value| self.non_negative(name, value))
                 .collect(),
         )
     }
 
-    fn natural(&self, name: &str, value: i64) -> usize {
+    fn non_negative(&self, name: &str, value: i64) -> usize {
         usize::try_from(value).unwrap_or_else(|_| {
             self.fail(invalid!(
                 "attribute {name:?} must not be negative, but holds {value}"
@@ -150,8 +124,8 @@ impl<'m, 'a> Node<'m, 'a> {
         Some(self.attribute(name, Kind::Float)?.f.unwrap_or_default())
     }
 
-    /// A float, as terms take it.
-    pub fn real(&self, name: &str, default: f32) -> f64 {
+    /// A float attribute or its default, as the `f64` that arithmetic on terms takes.
+    pub fn float_or(&self, name: &str, default: f32) -> f64 {
         self.float(name).unwrap_or(default).into()
     }
 
@@ -160,70 +134,62 @@ impl<'m, 'a> Node<'m, 'a> {
     }
 
     pub fn text(&self, name: &str) -> Option<String> {
-        Some(
-            String::from_utf8_lossy(
-                self.attribute(name, Kind::String)?
-                    .s
-                    .as_deref()
-                    .unwrap_or_default(),
-            )
-            .into(),
-        )
+        let attribute = self.attribute(name, Kind::String)?;
+        let bytes = attribute.s.as_deref().unwrap_or_default();
+        Some(String::from_utf8_lossy(bytes).into())
     }
 
     /// What a string attribute chooses; the first choice is the default.
     pub fn choice<T: Clone>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
-        let Some(text) = self.text(name).filter(|text| !text.is_empty()) else {
-            return Ok(choices[0].1.clone());
-        };
-        let chosen = choices.iter().find(|(choice, _)| *choice == text);
-        chosen
-            .map(|(_, value)| value.clone())
-            .ok_or_else(|| unsupported!("{name} {text:?}"))
+        let text = self.text(name).unwrap_or_default();
+        if text.is_empty() {
+            let (_, default) = &choices[0];
+            return Ok(default.clone());
+        }
+        match choices.iter().find(|(spelling, _)| *spelling == text) {
+            Some((_, value)) => Ok(value.clone()),
+            None => Err(unsupported!("{name} {text:?}")),
+        }
     }
 
     /// An element type; 0 stands for none.
     pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
-        self.int(name)
-            .filter(|&code| code != 0)
-            .map(element_type)
-            .transpose()
+        match self.int(name) {
+            None | Some(0) => Ok(None),
+            Some(code) => element_type(code).map(Some),
+        }
     }
 
     pub fn tensor(&self, name: &str) -> Result<Option<Constant>> {
-        let tensor = self
-            .attribute(name, Kind::Tensor)
-            .and_then(|attribute| attribute.t.as_deref());
-        tensor
-            .map(|tensor| self.frame.importer.constant(tensor))
-            .transpose()
+        let attribute = self.attribute(name, Kind::Tensor);
+        let Some(tensor) = attribute.and_then(|attribute| attribute.t.as_deref()) else {
+            return Ok(None);
+        };
+        self.frame.importer.constant(tensor).map(Some)
     }
 
     pub fn sparse_tensor(&self, name: &str) -> Result<Option<Constant>> {
-        let tensor = self
-            .attribute(name, Kind::SparseTensor)
-            .and_then(|attribute| attribute.sparse_tensor.as_deref());
-        tensor
-            .map(|tensor| self.frame.importer.file.storage.sparse(tensor))
-            .transpose()
+        let attribute = self.attribute(name, Kind::SparseTensor);
+        let Some(tensor) = attribute.and_then(|attribute| attribute.sparse_tensor.as_deref())
+        else {
+            return Ok(None);
+        };
+        self.frame.importer.file.storage.sparse(tensor).map(Some)
     }
 
     pub fn texts(&self, name: &str) -> Option<Vec<String>> {
+        let strings = self.attribute(name, Kind::Strings)?.strings.iter();
         Some(
-            self.attribute(name, Kind::Strings)?
-                .strings
-                .iter()
+            strings
                 .map(|text| String::from_utf8_lossy(text).into())
                 .collect(),
         )
     }
 
     pub fn declared_type(&self, name: &str) -> Result<Type> {
-        declared(
-            self.attribute(name, Kind::Type)
-                .and_then(|attribute| attribute.tp.as_deref()),
-            true,
-        )
+        let attribute = self.attribute(name, Kind::Type);
+        let ty = attribute.and_then(|attribute| attribute.tp.as_deref());
+        declared(ty, true)
     }
 
     pub fn graph(&self, name: &str) -> Result<&'m GraphProto> {
@@ -250,28 +216,25 @@ impl<'m, 'a> Node<'m, 'a> {
         let graph = self.graph(name)?;
         // A graph may be lowered many times, each of which walks all that is nested in it.
         emitter.spend(order::extent(graph))?;
+        // The graph can read values from around it, its initializers, and its arguments.
         let mut scope = Scope::new(emitter);
         for name in order::captures(graph) {
-            scope.bind(
-                name,
-                self.captures.get(name).copied().flatten().map(capture),
-            );
+            let outer = self.captures.get(name).copied().flatten();
+            scope.bind(name, outer.map(capture));
         }
         scope.add_initializers(graph);
-        let (given, taken) = (arguments.len(), graph.input.len());
-        let is_complete = graph
-            .input
-            .get(given..)
-            .is_some_and(|rest| rest.iter().all(|port| scope.is_initializer(&port.name)));
+        let given = arguments.len();
+        let taken = graph.input.len();
+        let has_default = |port: &ValueInfo| scope.is_initializer(&port.name);
+        let is_complete = given <= taken && graph.input[given..].iter().all(has_default);
         ensure!(
             is_complete,
             "{name} takes {taken} inputs, but is given {given}"
         );
-        graph
-            .input
-            .iter()
-            .zip(arguments)
-            .for_each(|(port, &argument)| scope.bind(&port.name, Some(argument)));
+        for (port, &argument) in graph.input.iter().zip(arguments) {
+            scope.bind(&port.name, Some(argument));
+        }
+
         scope.lower(self.frame, &graph.node)?;
         graph
             .output

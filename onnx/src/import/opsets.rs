@@ -16,11 +16,9 @@ impl<'a> Opsets<'a> {
             .map(|function| (ptr::from_ref(function), &function.opset_import));
         let mut versions = HashMap::new();
         for (owner, imports) in functions.chain([(ptr::null(), &model.opset_import)]) {
-            versions.extend(
-                imports
-                    .iter()
-                    .map(|set| ((owner, standard_as(&set.domain)), set.version)),
-            );
+            for set in imports {
+                versions.insert((owner, standard_as(&set.domain)), set.version);
+            }
         }
         Self(versions)
     }
@@ -33,9 +31,12 @@ impl<'a> Opsets<'a> {
     pub fn version(&self, within: Option<&FunctionProto>, domain: &str) -> Option<i64> {
         let domain = if domain == PRIVATE { STANDARD } else { domain };
         let own = within.and_then(|function| self.imported(function, domain));
-        // ONNX Runtime's optimiser forgets to import its own domain.
-        own.or_else(|| self.imported(ptr::null(), domain))
-            .or((domain != STANDARD).then_some(1))
+        let imported = own.or_else(|| self.imported(ptr::null(), domain));
+        if imported.is_none() && domain != STANDARD {
+            // ONNX Runtime's optimiser forgets to import its own domain.
+            return Some(1);
+        }
+        imported
     }
 
     /// Whether the model has a version of the private domain that this one of Tindra does not know.

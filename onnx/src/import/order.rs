@@ -17,84 +17,89 @@ fn reads(node: &NodeProto) -> Vec<&str> {
 
 /// The names that a nested graph takes from those around it, each once.
 pub fn captures(graph: &GraphProto) -> Vec<&str> {
-    let mut known: HashSet<&str> = graph
-        .input
-        .iter()
-        .map(|input| input.name.as_str())
-        .collect();
+    // These are the names that the graph defines itself, and later those already listed too.
+    let mut known: HashSet<&str> = HashSet::new();
+    known.extend(graph.input.iter().map(|input| input.name.as_str()));
     known.extend(graph.initializer.iter().map(|tensor| tensor.name.as_str()));
     known.extend(graph.sparse_initializer.iter().map(|tensor| tensor.name()));
-    known.extend(
-        graph
-            .node
-            .iter()
-            .flat_map(|node| &node.output)
-            .map(String::as_str),
-    );
+    for node in &graph.node {
+        known.extend(node.output.iter().map(String::as_str));
+    }
+
     let outputs = graph.output.iter().map(|output| output.name.as_str());
-    graph
-        .node
-        .iter()
-        .flat_map(reads)
-        .chain(outputs)
-        .filter(|name| known.insert(name))
-        .collect()
+    let mut captured = Vec::new();
+    for name in graph.node.iter().flat_map(reads).chain(outputs) {
+        if known.insert(name) {
+            captured.push(name);
+        }
+    }
+    captured
 }
 
 /// A measure of the work of walking a graph and those nested in it, in nodes.
 pub fn extent(graph: &GraphProto) -> usize {
-    let names = |node: &NodeProto| node.input.len() + node.output.len();
-    let nodes = graph
-        .node
-        .iter()
-        .map(|node| 1 + names(node) / 16 + node.graphs().map(extent).sum::<usize>());
-    1 + (graph.input.len() + graph.output.len() + graph.initializer.len()) / 16
-        + nodes.sum::<usize>()
+    /// Looking up so many names takes about as long as lowering a node.
+    const NAMES_PER_NODE: usize = 16;
+    let graph_names = graph.input.len() + graph.output.len() + graph.initializer.len();
+    let mut total = 1 + graph_names / NAMES_PER_NODE;
+    for node in &graph.node {
+        let names = node.input.len() + node.output.len();
+        let nested: usize = node.graphs().map(extent).sum();
+        total += 1 + names / NAMES_PER_NODE + nested;
+    }
+    total
+}
+
+/// For each value that these nodes define, the index of its node.
+fn producers(nodes: &[NodeProto]) -> Result<HashMap<&str, usize>> {
+    let mut producers = HashMap::with_capacity(nodes.len());
+    for (index, node) in nodes.iter().enumerate() {
+        for name in node.output.iter().filter(|name| !name.is_empty()) {
+            let earlier = producers.insert(name.as_str(), index);
+            ensure!(earlier.is_none(), "the value {name:?} is defined twice");
+        }
+    }
+    Ok(producers)
 }
 
 /// The nodes, each after those whose outputs it reads, and otherwise in the order given.
 pub fn sorted(nodes: &[NodeProto]) -> Result<Vec<&NodeProto>> {
-    #[derive(Clone, Copy)]
-    enum State {
+    #[derive(Clone, Copy, PartialEq)]
+    enum Visit {
         New,
-        Waiting,
+        OnPath,
         Placed,
     }
-    let mut producers = HashMap::with_capacity(nodes.len());
-    for (index, node) in nodes.iter().enumerate() {
-        for name in node.output.iter().filter(|name| !name.is_empty()) {
-            ensure!(
-                producers.insert(name.as_str(), index).is_none(),
-                "the value {name:?} is defined twice"
-            );
-        }
-    }
-    let mut states = vec![State::New; nodes.len()];
-    let (mut order, mut path) = (Vec::with_capacity(nodes.len()), Vec::new());
+    let producers = producers(nodes)?;
+    let mut visits = vec![Visit::New; nodes.len()];
+    let mut order = Vec::with_capacity(nodes.len());
+
+    // A depth-first search. It keeps its own stack, since a graph can be deeper than a thread's.
+    // Each entry is a node, and the names that it reads which are still to be followed.
+    let mut path = Vec::new();
     for root in 0..nodes.len() {
-        let mut next = Some(root);
-        loop {
-            match next.map(|index| (index, states[index])) {
-                Some((index, State::New)) => {
-                    states[index] = State::Waiting;
-                    path.push((index, reads(&nodes[index]).into_iter()));
-                }
-                Some((index, State::Waiting)) => {
-                    return Err(invalid!(
-                        "the graph has a cycle through {}",
-                        nodes[index].describe()
-                    ));
-                }
-                _ => {}
-            }
-            let Some((index, names)) = path.last_mut() else {
-                break;
-            };
-            next = names.find_map(|name| producers.get(name).copied());
-            if next.is_none() {
-                states[*index] = State::Placed;
+        if visits[root] == Visit::Placed {
+            continue;
+        }
+        visits[root] = Visit::OnPath;
+        path.push((root, reads(&nodes[root]).into_iter()));
+        while let Some((index, names)) = path.last_mut() {
+            let Some(&producer) = names.find_map(|name| producers.get(name)) else {
+                visits[*index] = Visit::Placed;
                 order.push(&nodes[*index]);
                 path.pop();
+                continue;
+            };
+            match visits[producer] {
+                Visit::New => {
+                    visits[producer] = Visit::OnPath;
+                    path.push((producer, reads(&nodes[producer]).into_iter()));
+                }
+                Visit::OnPath => {
+                    let node = nodes[producer].describe();
+                    return Err(invalid!("the graph has a cycle through {node}"));
+                }
+                Visit::Placed => {}
             }
         }
     }

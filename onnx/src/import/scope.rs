@@ -11,13 +11,13 @@ use crate::proto::{
 
 /// The function call that nodes are lowered within; the main graph's has no function and no
 /// attributes.
-pub struct Frame<'a> {
+pub struct CallFrame<'a> {
     pub importer: &'a Importer<'a>,
     function: Option<&'a FunctionProto>,
     attributes: HashMap<&'a str, &'a AttributeProto>,
 }
 
-impl<'a> Frame<'a> {
+impl<'a> CallFrame<'a> {
     pub fn new(importer: &'a Importer<'a>) -> Self {
         Self {
             importer,
@@ -26,21 +26,21 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// A node's attributes, with those that refer to the call's replaced or left out.
+    /// A node's attributes. One that refers to an attribute of the call takes its value, or is left
+    /// out if the call has none.
     fn resolve(&self, node: &'a NodeProto) -> Result<Vec<(&'a str, &'a AttributeProto)>> {
         let mut resolved = Vec::new();
         for attribute in &node.attribute {
-            let value = match attribute.ref_attr_name.as_str() {
-                "" => attribute,
-                reference => match self.attributes.get(reference) {
-                    Some(value) if value.g.is_some() => {
-                        return Err(unsupported!("a graph as a function's attribute"));
-                    }
-                    Some(value) => value,
-                    None => continue,
-                },
-            };
-            resolved.push((attribute.name.as_str(), value));
+            let name = attribute.name.as_str();
+            let reference = attribute.ref_attr_name.as_str();
+            if reference.is_empty() {
+                resolved.push((name, attribute));
+            } else if let Some(&value) = self.attributes.get(reference) {
+                if value.g.is_some() {
+                    return Err(unsupported!("a graph as a function's attribute"));
+                }
+                resolved.push((name, value));
+            }
         }
         Ok(resolved)
     }
@@ -70,18 +70,13 @@ impl<'m, 'e> Scope<'m, 'e> {
     }
 
     pub fn add_initializers(&mut self, graph: &'m GraphProto) {
-        self.names.extend(
-            graph
-                .initializer
-                .iter()
-                .map(|tensor| (tensor.name.as_str(), Binding::Dense(tensor))),
-        );
-        self.names.extend(
-            graph
-                .sparse_initializer
-                .iter()
-                .map(|tensor| (tensor.name(), Binding::Sparse(tensor))),
-        );
+        self.names.reserve(graph.initializer.len());
+        for tensor in &graph.initializer {
+            self.names.insert(&tensor.name, Binding::Dense(tensor));
+        }
+        for tensor in &graph.sparse_initializer {
+            self.names.insert(tensor.name(), Binding::Sparse(tensor));
+        }
     }
 
     pub fn is_initializer(&self, name: &str) -> bool {
@@ -121,7 +116,7 @@ impl<'m, 'e> Scope<'m, 'e> {
             .ok_or_else(|| invalid!("the value {name:?} is absent"))
     }
 
-    pub fn lower(&mut self, frame: &Frame<'m>, nodes: &'m [NodeProto]) -> Result<()> {
+    pub fn lower(&mut self, frame: &CallFrame<'m>, nodes: &'m [NodeProto]) -> Result<()> {
         for node in order::sorted(nodes)? {
             self.lower_node(frame, node)
                 .map_err(|error| error.at(node.describe()))?;
@@ -129,8 +124,11 @@ impl<'m, 'e> Scope<'m, 'e> {
         Ok(())
     }
 
-    fn lower_node(&mut self, frame: &Frame<'m>, proto: &'m NodeProto) -> Result<()> {
-        let (importer, emitter) = (frame.importer, self.emitter);
+    fn lower_node(&mut self, frame: &CallFrame<'m>, proto: &'m NodeProto) -> Result<()> {
+        let importer = frame.importer;
+        let emitter = self.emitter;
+
+        // Look up all that the node reads.
         let inputs = proto
             .input
             .iter()
@@ -155,24 +153,36 @@ impl<'m, 'e> Scope<'m, 'e> {
             attributes,
             captures,
         };
-        let results = match (importer.custom(proto), importer.functions.called_by(proto)) {
-            (Some(operator), _) => custom::lower(&node, operator),
-            (None, Some(function)) => {
-                call(importer, emitter, function, &node.inputs, node.attributes)
-            }
-            _ => operators::find(proto.domain(), &proto.op_type)
+        // The user's operators go before the model's functions, and those before the built-in ones.
+        let results = if let Some(operator) = importer.custom(proto) {
+            custom::lower(&node, operator)
+        } else if let Some(function) = importer.functions.called_by(proto) {
+            call(importer, emitter, function, &node.inputs, node.attributes)
+        } else {
+            let operator = operators::find(proto.domain(), &proto.op_type);
+            operator
                 .ok_or_else(|| unsupported!("the operator"))?
-                .lower(&node),
+                .lower(&node)
         };
         // What went wrong first explains the rest.
         emitter.check()?;
-        let (results, mut taken) = (results?, HashSet::new());
-        for (index, name) in proto
-            .output
-            .iter()
-            .enumerate()
-            .filter(|(_, name)| !name.is_empty())
-        {
+        self.bind_outputs(proto, &results?, start)
+    }
+
+    /// Binds a node's outputs to its results, and names the IR nodes that were made for it, which
+    /// are those from `start` on.
+    fn bind_outputs(
+        &mut self,
+        proto: &'m NodeProto,
+        results: &[Term<'e>],
+        start: usize,
+    ) -> Result<()> {
+        let emitter = self.emitter;
+        let mut taken = HashSet::new();
+        for (index, name) in proto.output.iter().enumerate() {
+            if name.is_empty() {
+                continue;
+            }
             let result = *results
                 .get(index)
                 .ok_or_else(|| invalid!("it has no output {index} for {name:?}"))?;
@@ -189,6 +199,7 @@ impl<'m, 'e> Scope<'m, 'e> {
     }
 }
 
+/// Inlines a call of one of the model's functions. `given` holds the call's attributes.
 fn call<'m, 'e>(
     importer: &'m Importer<'m>,
     emitter: &'e Emitter,
@@ -206,7 +217,7 @@ fn call<'m, 'e>(
         .attribute_proto
         .iter()
         .map(|attribute| (attribute.name.as_str(), attribute));
-    let frame = Frame {
+    let frame = CallFrame {
         importer,
         function: Some(function),
         attributes: defaults.chain(given).collect(),

@@ -16,19 +16,29 @@ const BYTES_PER_NODE: usize = 512;
 
 /// What a list of nodes expands to.
 #[derive(Clone, Copy, Default)]
-struct Extent {
+struct ExpandedSize {
     nodes: usize,
     nesting: usize,
     call_depth: usize,
 }
 
+impl ExpandedSize {
+    /// Adds what a nested graph or a call expands to.
+    fn include(&mut self, inner: Self) {
+        self.nodes = self.nodes.saturating_add(inner.nodes);
+        self.nesting = self.nesting.max(inner.nesting);
+        self.call_depth = self.call_depth.max(inner.call_depth);
+    }
+}
+
 struct Survey<'a> {
     importer: &'a Importer<'a>,
     /// `None` while a function's own nodes are being visited.
-    functions: HashMap<*const FunctionProto, Option<Extent>>,
+    functions: HashMap<*const FunctionProto, Option<ExpandedSize>>,
     /// The number of uses of each domain, operator and reason.
     missing: BTreeMap<(&'a str, &'a str, String), usize>,
-    path: Extent,
+    /// How deep in graphs and calls the nodes lie that are being visited.
+    path: ExpandedSize,
 }
 
 pub fn survey<'a>(importer: &'a Importer<'a>) -> Result<()> {
@@ -36,36 +46,27 @@ pub fn survey<'a>(importer: &'a Importer<'a>) -> Result<()> {
         importer,
         functions: HashMap::new(),
         missing: BTreeMap::new(),
-        path: Extent::default(),
+        path: ExpandedSize::default(),
     };
     survey.nodes(&importer.file.graph().node, None)?;
-    let describe = |((domain, name, reason), count): ((&str, &str, String), usize)| {
-        let nodes = if count == 1 {
-            "1 node".to_owned()
-        } else {
-            format!("{count} nodes")
-        };
-        let description = format!(
-            "{}.{}{reason} ({nodes})",
-            domain.escape_debug(),
-            name.escape_debug()
-        );
-        Missing {
-            operator: Some((domain.to_owned(), name.to_owned())),
-            description,
-        }
-    };
     if survey.missing.is_empty() {
-        Ok(())
-    } else {
-        Err(Error::Unsupported(
-            survey.missing.into_iter().map(describe).collect(),
-        ))
+        return Ok(());
     }
+
+    let mut missing = Vec::new();
+    for ((domain, name, reason), count) in survey.missing {
+        let nodes = if count == 1 { "node" } else { "nodes" };
+        let operator = format!("{}.{}", domain.escape_debug(), name.escape_debug());
+        missing.push(Missing {
+            operator: Some((domain.to_owned(), name.to_owned())),
+            description: format!("{operator}{reason} ({count} {nodes})"),
+        });
+    }
+    Err(Error::Unsupported(missing))
 }
 
 impl<'a> Survey<'a> {
-    fn check(&self, extent: Extent) -> Result<()> {
+    fn check(&self, extent: ExpandedSize) -> Result<()> {
         let limits = &self.importer.file.storage.limits;
         limits.check_nodes(extent.nodes)?;
         limits.check_nesting(self.path.nesting + extent.nesting)?;
@@ -76,39 +77,33 @@ impl<'a> Survey<'a> {
         &mut self,
         nodes: &'a [NodeProto],
         within: Option<&'a FunctionProto>,
-    ) -> Result<Extent> {
-        let mut extent = Extent {
+    ) -> Result<ExpandedSize> {
+        let mut extent = ExpandedSize {
             nodes: nodes.len(),
-            ..Extent::default()
+            ..ExpandedSize::default()
         };
         self.check(extent)?;
         for node in nodes {
-            let mut inner = Vec::new();
             for graph in node.graphs() {
                 self.path.nesting += 1;
-                let nested = self.nodes(&graph.node, within)?;
+                let mut nested = self.nodes(&graph.node, within)?;
                 self.path.nesting -= 1;
-                inner.push(Extent {
-                    nesting: nested.nesting + 1,
-                    ..nested
-                });
+                nested.nesting += 1;
+                extent.include(nested);
             }
-            match self.importer.functions.called_by(node) {
-                _ if self.importer.custom(node).is_some() => {}
-                Some(function) => inner.push(self.function(function)?),
-                None => self.operator(node, within)?,
-            }
-            for inner in inner {
-                extent.nodes = extent.nodes.saturating_add(inner.nodes);
-                extent.nesting = extent.nesting.max(inner.nesting);
-                extent.call_depth = extent.call_depth.max(inner.call_depth);
+            // The user's own operators need no check.
+            if self.importer.custom(node).is_none() {
+                match self.importer.functions.called_by(node) {
+                    Some(function) => extent.include(self.function(function)?),
+                    None => self.operator(node, within)?,
+                }
             }
             self.check(extent)?;
         }
         Ok(extent)
     }
 
-    fn function(&mut self, function: &'a FunctionProto) -> Result<Extent> {
+    fn function(&mut self, function: &'a FunctionProto) -> Result<ExpandedSize> {
         if let Some(known) = self.functions.get(&std::ptr::from_ref(function)) {
             return known.ok_or_else(|| {
                 invalid!(
@@ -129,6 +124,7 @@ impl<'a> Survey<'a> {
         Ok(extent)
     }
 
+    /// Notes the node's operator as missing, if it cannot be lowered.
     fn operator(&mut self, node: &'a NodeProto, within: Option<&FunctionProto>) -> Result<()> {
         let opsets = &self.importer.opsets;
         let reason = match operators::find(node.domain(), &node.op_type) {
@@ -137,19 +133,12 @@ impl<'a> Survey<'a> {
                 Some(" as a newer Tindra wrote it".to_owned())
             }
             Some(operator) => {
-                let undeclared = || {
-                    invalid!(
-                        "{}: the model imports no opset of {}",
-                        node.describe(),
-                        node.domain()
-                    )
+                let domain = node.domain();
+                let Some(opset) = opsets.version(within, domain) else {
+                    let node = node.describe();
+                    return Err(invalid!("{node}: the model imports no opset of {domain}"));
                 };
-                operator.objection(
-                    node,
-                    opsets
-                        .version(within, node.domain())
-                        .ok_or_else(undeclared)?,
-                )
+                operator.objection(node, opset)
             }
         };
         if let Some(reason) = reason {

@@ -8,6 +8,8 @@ use tindra_ir::{Constant, DType, Fact, Op, Tensor, ValueId};
 use super::Emitter;
 use crate::error::{Result, unsupported};
 
+/// A value of the graph being built. Arithmetic on terms adds nodes: `x * (x * alpha).sigmoid()`
+/// adds three.
 #[derive(Clone, Copy)]
 pub struct Term<'a> {
     pub(super) emitter: &'a Emitter,
@@ -19,6 +21,7 @@ pub struct Term<'a> {
 pub trait Operand<'a> {
     fn term(&self, emitter: &'a Emitter, dtype: DType) -> Term<'a>;
 
+    /// As a trait object, so that [`list!`] can mix numbers and terms.
     fn erased(&self) -> &dyn Operand<'a>
     where
         Self: Sized,
@@ -91,21 +94,43 @@ macro_rules! arithmetic {
 
 arithmetic! { Add add, Sub sub, Mul mul, Div div, }
 
-macro_rules! functions {
-    ($($method:ident $unary:ident,)* ; $($method2:ident $binary:ident,)*) => {
-        impl<'a> Term<'a> {
-            $(pub fn $method(self) -> Self { self.unary(UnaryOp::$unary) })*
-            $(pub fn $method2(self, other: impl Operand<'a>) -> Self { self.binary(BinaryOp::$binary, other) })*
+macro_rules! unary_methods {
+    ($($method:ident => $op:ident,)*) => {$(
+        pub fn $method(self) -> Self {
+            self.unary(UnaryOp::$op)
         }
-    };
+    )*};
 }
 
-functions! {
-    abs Abs, negated Neg, sqrt Sqrt, recip Reciprocal, exp Exp, ln Log, tanh Tanh, sigmoid Sigmoid, ;
-    min Min, max Max, pow Pow, equals Equal, less Less, greater Greater,
+macro_rules! binary_methods {
+    ($($method:ident => $op:ident,)*) => {$(
+        pub fn $method(self, other: impl Operand<'a>) -> Self {
+            self.binary(BinaryOp::$op, other)
+        }
+    )*};
 }
 
 impl<'a> Term<'a> {
+    unary_methods! {
+        abs => Abs,
+        exp => Exp,
+        ln => Log,
+        negated => Neg,
+        recip => Reciprocal,
+        sigmoid => Sigmoid,
+        sqrt => Sqrt,
+        tanh => Tanh,
+    }
+
+    binary_methods! {
+        equals => Equal,
+        greater => Greater,
+        less => Less,
+        max => Max,
+        min => Min,
+        pow => Pow,
+    }
+
     pub fn fact(self) -> Fact {
         self.emitter.fact(self.id)
     }
@@ -142,12 +167,29 @@ impl<'a> Term<'a> {
     /// The size of an axis, if it is fixed.
     pub fn fixed_size(self, axis: i64) -> Option<i64> {
         let fact = self.fact();
-        fact.shape()?[tindra_ir::op::resolve_axis(axis, fact.rank()?).ok()?].fixed()
+        let shape = fact.shape()?;
+        let axis = tindra_ir::op::resolve_axis(axis, shape.len()).ok()?;
+        shape[axis].fixed()
+    }
+
+    /// Whether the first axis is known to have no elements.
+    pub fn is_empty_list(self) -> bool {
+        self.fixed_size(0) == Some(0)
+    }
+
+    /// Whether this is known at import to hold the one integer `value`.
+    pub fn is_known_to_be(self, value: i64) -> bool {
+        self.ints().is_some_and(|known| known == [value])
     }
 
     /// Adds a node whose first operand this is.
     pub fn apply(self, op: Op, others: &[Self]) -> Self {
         self.emitter.apply(op, &[&[self], others].concat())
+    }
+
+    /// As [`apply`](Self::apply), with a last operand that may be left out.
+    pub fn apply_with_optional(self, op: Op, others: &[Self], last: Option<Self>) -> Self {
+        self.apply(op, &[others, last.as_slice()].concat())
     }
 
     pub fn unary(self, op: UnaryOp) -> Self {
@@ -172,6 +214,7 @@ impl<'a> Term<'a> {
         }
     }
 
+    /// Adds `other`, if there is one.
     pub fn plus(self, other: Option<Self>) -> Self {
         other.map_or(self, |other| self + other)
     }
@@ -188,11 +231,8 @@ impl<'a> Term<'a> {
     /// floats, `f64` for integers.
     pub fn widened(self) -> Self {
         let dtype = self.dtype();
-        self.cast(if dtype.is_float() && dtype != DType::F64 {
-            DType::F32
-        } else {
-            DType::F64
-        })
+        let fits_f32 = dtype.is_float() && dtype != DType::F64;
+        self.cast(if fits_f32 { DType::F32 } else { DType::F64 })
     }
 
     pub fn shape(self) -> Self {
@@ -265,45 +305,34 @@ impl<'a> Term<'a> {
     }
 
     pub fn slice(self, axis: i64, start: impl Operand<'a>, end: impl Operand<'a>) -> Self {
-        let emitter = self.emitter;
-        self.apply(
-            Op::Slice,
-            &[
-                emitter.join(list![start]),
-                emitter.join(list![end]),
-                emitter.vector(&[axis]),
-            ],
-        )
+        let starts = self.emitter.join(list![start]);
+        let ends = self.emitter.join(list![end]);
+        let axes = self.emitter.vector(&[axis]);
+        self.apply(Op::Slice, &[starts, ends, axes])
     }
 
     pub fn reversed(self, axis: i64) -> Self {
-        self.apply(
-            Op::Slice,
-            &[-1, i64::MIN, axis, -1].map(|bound| self.emitter.vector(&[bound])),
-        )
+        let starts = self.emitter.vector(&[-1]);
+        let ends = self.emitter.vector(&[i64::MIN]);
+        let axes = self.emitter.vector(&[axis]);
+        let steps = self.emitter.vector(&[-1]);
+        self.apply(Op::Slice, &[starts, ends, axes, steps])
     }
 
     /// The same tensor, if an axis has this size; otherwise an error, at load where possible.
     pub fn with_size(self, axis: i64, size: Self) -> Self {
-        if (self.size(axis) - size).ints() == Some(vec![0]) {
+        if (self.size(axis) - size).is_known_to_be(0) {
             return self;
         }
-        self.reshape(list![
-            self.sizes(0, axis),
-            size,
-            self.sizes(axis, i64::MAX).slice(0, 1, i64::MAX)
-        ])
+        // A reshape fails if the number of elements changes.
+        let before = self.sizes(0, axis);
+        let after = self.sizes(axis, i64::MAX).slice(0, 1, i64::MAX);
+        self.reshape(list![before, size, after])
     }
 
     pub fn pad(self, pads: Self, value: impl Operand<'a>, axes: Option<Self>) -> Self {
-        self.apply(
-            Op::Pad(PadMode::Constant),
-            &[
-                &[pads, value.term(self.emitter, self.dtype())],
-                axes.as_slice(),
-            ]
-            .concat(),
-        )
+        let value = value.term(self.emitter, self.dtype());
+        self.apply_with_optional(Op::Pad(PadMode::Constant), &[pads, value], axes)
     }
 
     pub fn gather(self, indices: impl Operand<'a>, axis: i64) -> Self {
@@ -331,22 +360,25 @@ impl<'a> Term<'a> {
 
     /// The integers from `start` up to but without this scalar.
     pub fn range_from(self, start: i64) -> Self {
-        start
-            .term(self.emitter, DType::I64)
-            .apply(Op::Range, &[self, 1.term(self.emitter, DType::I64)])
+        let start = start.term(self.emitter, DType::I64);
+        let step = 1.term(self.emitter, DType::I64);
+        start.apply(Op::Range, &[self, step])
     }
 
     /// With axes of size 1 added at the end, so that this tensor's first axis meets `axis` of `x`
     /// in a broadcast.
     pub fn aligned(self, x: Self, axis: i64) -> Self {
-        if let (Some(own), Some(rank)) = (self.rank(), x.rank()) {
+        if let (Some(own_rank), Some(rank)) = (self.rank(), x.rank()) {
             let axis = if axis < 0 {
                 axis.saturating_add(rank as i64)
             } else {
                 axis
             };
-            return self.unsqueeze(&(own as i64..rank as i64 - axis.max(0)).collect::<Vec<_>>());
+            let wanted_rank = rank as i64 - axis.max(0);
+            let new_axes: Vec<i64> = (own_rank as i64..wanted_rank).collect();
+            return self.unsqueeze(&new_axes);
         }
+        // Without the ranks, the number of new axes is computed when the graph runs.
         let ones = x.ones_from(axis).slice(0, self.shape().shape(), i64::MAX);
         self.reshape(list![self.shape(), ones])
     }

@@ -1,3 +1,5 @@
+//! The types that a model declares for its graphs' inputs and outputs.
+
 use tindra_ir::{Dim, TensorType, Type};
 
 use crate::error::{Result, invalid, unsupported};
@@ -12,43 +14,42 @@ fn declared_size(dim: &Dimension, separate_symbols: bool) -> Dim {
         (Some(size @ 1..), _) => size.into(),
         (Some(0), _) if is_exact => 0.into(),
         (_, name) if separate_symbols || matches!(name, "" | "?") => Dim::UNKNOWN,
-        (_, text) if is_exact => {
-            Expression::parse(text).map_or_else(|| Dim::symbol(text), |size| size.to_dim())
-        }
+        (_, text) if is_exact => match Expression::parse(text) {
+            Some(size) => size.to_dim(),
+            None => Dim::symbol(text),
+        },
         (_, name) => Dim::symbol(name),
     }
 }
 
-/// A declared type.
+/// A declared type. With `separate_symbols`, the names of its sizes are ignored.
 pub fn declared(ty: Option<&TypeProto>, separate_symbols: bool) -> Result<Type> {
     let ty = ty.ok_or_else(|| invalid!("the type is missing"))?;
     if let Some(tensor) = &ty.tensor_type {
-        let size = |dim: &Dimension| declared_size(dim, separate_symbols);
         let dtype = element_type(tensor.elem_type.into())?;
-        let shape = tensor
-            .shape
-            .as_ref()
-            .map(|shape| shape.dim.iter().map(size));
-        return Ok(shape
-            .map_or(TensorType::unranked(dtype), |shape| {
-                TensorType::new(dtype, shape)
-            })
-            .into());
+        let Some(shape) = &tensor.shape else {
+            return Ok(TensorType::unranked(dtype).into());
+        };
+        let sizes = shape
+            .dim
+            .iter()
+            .map(|dim| declared_size(dim, separate_symbols));
+        return Ok(TensorType::new(dtype, sizes).into());
     }
+
     let Some(container) = ty.sequence_type.as_ref().or(ty.optional_type.as_ref()) else {
         return Err(unsupported!(
             "types other than tensors, sequences and optionals, such as maps"
         ));
     };
-    match (
-        declared(container.elem_type.as_ref(), separate_symbols)?,
-        ty.sequence_type.is_some(),
-    ) {
-        (Type::Tensor(tensor), true) => Ok(Type::Sequence(tensor.dtype())),
-        (Type::Tensor(tensor), false) => Ok(Type::Optional(Box::new(
-            TensorType::unranked(tensor.dtype()).into(),
-        ))),
-        (sequence @ Type::Sequence(_), false) => Ok(Type::Optional(Box::new(sequence))),
+    let is_sequence = ty.sequence_type.is_some();
+    match declared(container.elem_type.as_ref(), separate_symbols)? {
+        Type::Tensor(tensor) if is_sequence => Ok(Type::Sequence(tensor.dtype())),
+        Type::Tensor(tensor) => {
+            let unranked = TensorType::unranked(tensor.dtype());
+            Ok(Type::Optional(Box::new(unranked.into())))
+        }
+        sequence @ Type::Sequence(_) if !is_sequence => Ok(Type::Optional(Box::new(sequence))),
         _ => Err(unsupported!(
             "sequences of anything but tensors, and optionals of optionals"
         )),

@@ -3,8 +3,8 @@
 use tindra_ir::op::{Conv, ReduceOp, UnaryOp, Window};
 use tindra_ir::{DType, Op};
 
-use super::control::for_each;
-use super::heads::{Heads, head_count, merge_heads, repeat_heads, rotate, split_heads};
+use super::control::counted_loop;
+use super::heads::{AttentionBuilder, head_count, merge_heads, repeat_heads, rotate, split_heads};
 use super::{Operator, many, one};
 use crate::error::{Result, ensure, unsupported};
 use crate::import::{Node, Term, list};
@@ -12,171 +12,191 @@ use crate::import::{Node, Term, list};
 pub const TABLE: &[Operator] = &[
     many(
         "Attention",
-        "is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode right_window_size scale softcap softmax_precision",
+        "is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode \
+         right_window_size scale softcap softmax_precision",
         attention,
     )
     .since(23),
     many("CausalConvWithState", "activation dilation", causal_conv).since(27),
-    one("FlexAttention", "prob_mod scale score_mod softmax_precision", flex_attention).of("ai.onnx.preview"),
-    many("LinearAttention", "chunk_size kv_num_heads q_num_heads scale update_rule v_num_heads", linear_attention).since(27),
-    one("RotaryEmbedding", "interleaved num_heads rotary_embedding_dim", rotary_embedding).since(23),
+    one(
+        "FlexAttention",
+        "prob_mod scale score_mod softmax_precision",
+        flex_attention,
+    )
+    .of("ai.onnx.preview"),
+    many(
+        "LinearAttention",
+        "chunk_size kv_num_heads q_num_heads scale update_rule v_num_heads",
+        linear_attention,
+    )
+    .since(27),
+    one(
+        "RotaryEmbedding",
+        "interleaved num_heads rotary_embedding_dim",
+        rotary_embedding,
+    )
+    .since(23),
 ];
 
 fn attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
-    let mut operands = [0, 1, 2].map(|index| n.input(index));
-    let is_packed = operands[0]
-        .rank()
-        .map_or(n.has("q_num_heads"), |rank| rank == 3);
-    for (x, name) in operands
-        .iter_mut()
-        .zip(["q_num_heads", "kv_num_heads", "kv_num_heads"])
-        .filter(|_| is_packed)
-    {
-        *x = split_heads(*x, head_count(n, name)?);
+    let [mut query, mut key, mut value] = n.required_inputs();
+    let [attn_mask, past_key, past_value, nonpad_kv_seqlen] = n.input_slots_from(3);
+
+    // Operands of rank 3 hold their heads side by side in the last axis.
+    let is_packed = match query.rank() {
+        Some(rank) => rank == 3,
+        None => n.has("q_num_heads"),
+    };
+    if is_packed {
+        query = split_heads(query, head_count(n, "q_num_heads")?);
+        key = split_heads(key, head_count(n, "kv_num_heads")?);
+        value = split_heads(value, head_count(n, "kv_num_heads")?);
     }
-    let mut heads = Heads::new(operands, n.float("scale"));
+    let mut attention = AttentionBuilder::new([query, key, value], n.float("scale"));
+
+    // The queries' positions follow those of the cached keys.
     let mut first_query = n.number(DType::I64, 0.0);
-    if n.optional(4).or(n.optional(5)).is_some() {
-        heads.prepend(n, n.input(4), n.input(5));
-        first_query = n.input(4).size(2);
+    if past_key.is_given() || past_value.is_given() {
+        attention.prepend_past(n, past_key.required(), past_value.required());
+        first_query = past_key.required().size(2);
     }
-    let present = [heads.key, heads.value];
-    heads.value = heads.value.cast(heads.query.dtype());
-    if let Some(mask) = n.optional(3) {
-        let hidden = f64::NEG_INFINITY;
-        let mask = if mask.dtype() == DType::Bool {
-            n.number(heads.query.dtype(), 0.0).when(mask, hidden)
-        } else {
-            mask
-        };
-        // From opset 24 on, a mask may stop short of the last keys.
-        let lacking = heads.key.size(2) - mask.size(-1);
-        let is_whole = n.opset < 24 || lacking.fact().ints() == Some(vec![0]);
-        heads.add_to_scores(if is_whole {
-            mask
-        } else {
-            mask.pad(
-                n.join(list![0, lacking.max(0)]),
-                hidden,
-                Some(n.vector(&[-1])),
-            )
-        });
+    let present_key = attention.key;
+    let present_value = attention.value;
+    attention.value = attention.value.cast(attention.query.dtype());
+
+    // Hide keys by the mask, by each sequence's length, and by their distance from the query.
+    if let Some(attn_mask) = attn_mask.optional() {
+        attention.add_to_scores(additive_mask(n, &attention, attn_mask));
     }
-    if let Some(lengths) = n.optional(6) {
+    if let Some(nonpad_kv_seqlen) = nonpad_kv_seqlen.optional() {
         ensure!(
-            n.optional(4).is_none(),
+            !past_key.is_given(),
             "it cannot have both past keys and nonpad_kv_seqlen"
         );
-        let lengths = lengths.reshape(list![-1, 1, 1, 1]);
-        heads.allow_only(heads.key_positions().less(lengths), f64::NEG_INFINITY);
-        first_query = lengths - heads.query.size(2);
+        let lengths = nonpad_kv_seqlen.reshape(list![-1, 1, 1, 1]);
+        attention.allow_only(attention.key_positions().less(lengths), f64::NEG_INFINITY);
+        first_query = lengths - attention.query.size(2);
     }
-    let [before, after] =
-        ["left_window_size", "right_window_size"].map(|name| n.int(name).filter(|&size| size >= 0));
-    heads.limit_window(
-        first_query,
-        before,
-        if n.flag("is_causal", false) {
-            Some(0)
-        } else {
-            after
-        },
-    );
+    let window_size = |name: &str| n.int(name).filter(|&size| size >= 0);
+    let left_window = window_size("left_window_size");
+    let mut right_window = window_size("right_window_size");
+    if n.flag("is_causal", false) {
+        right_window = Some(0);
+    }
+    attention.limit_window(first_query, left_window, right_window);
 
-    let (cap, stage) = (
-        n.real("softcap", 0.0),
-        n.count("qk_matmul_output_mode").unwrap_or(0),
-    );
-    ensure!(stage < 4, "qk_matmul_output_mode is {stage}");
-    let (y, scores) = match cap > 0.0 || n.wants_from(3) {
-        true => {
-            let (y, stages) = heads.spelled_out(cap);
-            (y, Some(stages[stage].cast(y.dtype())))
-        }
-        false => (heads.attend(), None),
+    // The IR's operator can neither cap the scores nor return them.
+    let softcap = n.float_or("softcap", 0.0);
+    let output_mode = n.count("qk_matmul_output_mode").unwrap_or(0);
+    ensure!(output_mode < 4, "qk_matmul_output_mode is {output_mode}");
+    let (y, qk_matmul_output) = if softcap > 0.0 || n.uses_outputs_from(3) {
+        let (y, stages) = attention.unfused(softcap);
+        (y, Some(stages[output_mode].cast(y.dtype())))
+    } else {
+        (attention.fused(), None)
     };
-    Ok([if is_packed { merge_heads(y) } else { y }]
-        .into_iter()
-        .chain(present)
-        .chain(scores)
-        .collect())
+    let y = if is_packed { merge_heads(y) } else { y };
+    let mut outputs = vec![y, present_key, present_value];
+    outputs.extend(qk_matmul_output);
+    Ok(outputs)
+}
+
+/// `attn_mask` as numbers to add to the scores, with a column for every key.
+fn additive_mask<'a>(
+    n: &Node<'_, 'a>,
+    attention: &AttentionBuilder<'a>,
+    attn_mask: Term<'a>,
+) -> Term<'a> {
+    let hidden = f64::NEG_INFINITY;
+    let mask = if attn_mask.dtype() == DType::Bool {
+        n.number(attention.query.dtype(), 0.0)
+            .when(attn_mask, hidden)
+    } else {
+        attn_mask
+    };
+    // From opset 24 on, a mask may stop short of the last keys.
+    let missing_keys = attention.key.size(2) - mask.size(-1);
+    if n.opset < 24 || missing_keys.is_known_to_be(0) {
+        return mask;
+    }
+    let pads = n.join(list![0, missing_keys.max(0)]);
+    mask.pad(pads, hidden, Some(n.vector(&[-1])))
 }
 
 fn flex_attention<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let heads = Heads::new([0, 1, 2].map(|index| n.input(index)), n.float("scale"));
+    let [query, key, value] = n.required_inputs();
+    let attention = AttentionBuilder::new([query, key, value], n.float("scale"));
     if !n.has("score_mod") && !n.has("prob_mod") {
-        return Ok(heads.attend());
+        return Ok(attention.fused());
     }
-    let modified = |name: &str, x: Term<'a>| -> Result<Term<'a>> {
-        let results = if n.has(name) {
-            n.inline(name, n.emitter, &[x], &|outer| outer)?
-        } else {
-            vec![x]
-        };
+    // Applies the graph in an attribute, if the node has it.
+    let modify = |name: &str, x: Term<'a>| -> Result<Term<'a>> {
+        if !n.has(name) {
+            return Ok(x);
+        }
+        let results = n.inline(name, n.emitter, &[x], &|outer| outer)?;
         ensure!(results.len() == 1, "{name} must have one output");
         Ok(results[0])
     };
-    let scores = heads.scores();
-    let scores = modified(
-        "score_mod",
-        scores.cast(n.dtype("softmax_precision")?.unwrap_or(scores.dtype())),
-    )?;
-    Ok(heads.weigh_values(modified(
-        "prob_mod",
-        scores.apply(Op::Softmax { axis: -1 }, &[]),
-    )?))
+    let scores = attention.scores();
+    let precision = n.dtype("softmax_precision")?.unwrap_or(scores.dtype());
+    let scores = modify("score_mod", scores.cast(precision))?;
+    let probabilities = modify("prob_mod", scores.apply(Op::Softmax { axis: -1 }, &[]))?;
+    Ok(attention.weigh_values(probabilities))
 }
 
 fn rotary_embedding<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let x = n.input(0);
+    let [x, cos_cache, sin_cache, position_ids] = n.input_slots();
+    let x = x.required();
     let is_packed = x.known_rank()? == 3;
     let heads = if is_packed {
         split_heads(x, head_count(n, "num_heads")?)
     } else {
         x
     };
-    let pairs = n
-        .int("rotary_embedding_dim")
-        .filter(|&depth| depth != 0)
-        .map_or(heads.size(3) / 2, |depth| n.vector(&[depth / 2]));
-    let tables = [1, 2].map(|index| n.input(index).with_size(-1, pairs));
-    let tables = tables.map(|table| {
-        n.optional(3)
-            .map_or(table, |positions| table.gather(positions, 0))
-    });
-    let y = rotate(n, heads, tables, n.flag("interleaved", false));
+
+    // Each pair of elements has one angle. By default the whole head is rotated.
+    let mut pairs = heads.size(3) / 2;
+    let rotated_depth = n.int("rotary_embedding_dim").unwrap_or(0);
+    if rotated_depth != 0 {
+        pairs = n.vector(&[rotated_depth / 2]);
+    }
+    let mut cos = cos_cache.required().with_size(-1, pairs);
+    let mut sin = sin_cache.required().with_size(-1, pairs);
+    if let Some(position_ids) = position_ids.optional() {
+        cos = cos.gather(position_ids, 0);
+        sin = sin.gather(position_ids, 0);
+    }
+    let y = rotate(n, heads, [cos, sin], n.flag("interleaved", false));
     Ok(if is_packed { merge_heads(y) } else { y })
 }
 
+/// A depthwise convolution over time, whose left padding is the end of the previous input.
 fn causal_conv<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
-    let (x, weights, dilation) = (n.input(0), n.input(1), n.count("dilation").unwrap_or(1));
-    let history = (weights.size(2) - 1) * dilation as i64;
-    let past = n.optional(3).map_or_else(
-        || x.zeros(list![x.sizes(0, 2), history]),
-        |past| past.with_size(2, history),
-    );
-    let padded = n.concat(&[past, x], 2);
+    let ([input, weight], [bias, past_state]) = n.required_and_optional();
+    let dilation = n.count("dilation").unwrap_or(1);
+    let state_length = (weight.size(2) - 1) * dilation as i64;
+    let past_state = match past_state {
+        Some(past_state) => past_state.with_size(2, state_length),
+        None => input.zeros(list![input.sizes(0, 2), state_length]),
+    };
+    let padded = n.concat(&[past_state, input], 2);
+
+    let Some(channels) = weight.fixed_size(0) else {
+        return Err(unsupported!(
+            "a number of channels that is not known at load"
+        ));
+    };
     let mut window = Window::default();
     window.dilations = vec![dilation];
-    let y = match weights.fixed_size(0) {
-        Some(channels) => padded.apply(
-            Op::Conv(Conv::new(window, channels as usize)),
-            &[&[weights], n.optional(2).as_slice()].concat(),
-        ),
-        None => {
-            return Err(unsupported!(
-                "a number of channels that is not known at load"
-            ));
-        }
-    };
-    let is_gated = n.choice(
-        "activation",
-        &[("none", false), ("silu", true), ("swish", true)],
-    )?;
-    Ok(vec![
-        if is_gated { y.unary(UnaryOp::Silu) } else { y },
-        padded.slice(2, x.size(2), i64::MAX),
-    ])
+    let conv = Op::Conv(Conv::new(window, channels as usize));
+    let mut output = padded.apply_with_optional(conv, &[weight], bias);
+    let is_silu = [("none", false), ("silu", true), ("swish", true)];
+    if n.choice("activation", &is_silu)? {
+        output = output.unary(UnaryOp::Silu);
+    }
+    let present_state = padded.slice(2, input.size(2), i64::MAX);
+    Ok(vec![output, present_state])
 }
 
 /// The recurrence, one step at a time, on a state `[batch, heads, key_depth, value_depth]`.
@@ -187,70 +207,84 @@ fn linear_attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
         ("gated", (true, false)),
         ("delta", (false, true)),
     ];
-    let (decays, corrects) = n.choice("update_rule", &rules)?;
-    let (query_heads, key_heads) = (
-        head_count(n, "q_num_heads")?,
-        head_count(n, "kv_num_heads")?,
-    );
-    let heads = if n.flag("v_num_heads", false) {
+    let (is_gated, is_delta) = n.choice("update_rule", &rules)?;
+
+    // There is a state for each head of the values, which several queries may read.
+    let query_heads = head_count(n, "q_num_heads")?;
+    let key_heads = head_count(n, "kv_num_heads")?;
+    let value_heads = if n.flag("v_num_heads", false) {
         head_count(n, "v_num_heads")?
     } else {
         key_heads
     };
-    let readers = query_heads.max(heads);
+    let output_heads = query_heads.max(value_heads);
     ensure!(
-        heads % key_heads == 0 && readers % heads == 0 && readers % query_heads == 0,
+        value_heads % key_heads == 0
+            && output_heads % value_heads == 0
+            && output_heads % query_heads == 0,
         "the numbers of heads do not divide"
     );
-    let split = |index: usize, own: i64, wanted: i64| {
-        repeat_heads(
-            split_heads(n.input(index).widened(), own),
-            n.number(DType::I64, wanted as f64),
-        )
-    };
-    let (query, key, value) = (
-        split(0, query_heads, readers),
-        split(1, key_heads, heads),
-        split(2, heads, heads),
-    );
-    let decay = decays.then(|| split(4, heads, heads).exp());
-    let rate = corrects.then(|| n.input(5).widened().transpose(&[0, 2, 1]).unsqueeze(&[3]));
-    let state = n.optional(3).map_or_else(
-        || key.zeros(list![key.sizes(0, 2), key.size(3), value.size(3)]),
-        Term::widened,
-    );
 
-    let results = for_each(query.size(2), &[state], &|nest, step, carried| {
-        let row = |x: Term<'a>| nest.capture(x).gather(step, 2).unsqueeze(&[2]);
-        let column = |x: Term<'a>| nest.capture(x).gather(step, 2).unsqueeze(&[3]);
-        let state = decay.map_or(carried[0], |decay| carried[0] * column(decay));
-        let written = rate.map_or(row(value), |rate| {
-            row(rate) * (row(value) - row(key).matmul(state))
-        });
-        let state = state + column(key) * written;
-        let read = (column(query) * repeat_heads(state, step.number(DType::I64, readers as f64)))
-            .reduce(ReduceOp::Sum, &[2], false);
-        Ok([state, read]
-            .into_iter()
-            .chain(n.wants_from(2).then_some(state))
-            .collect())
+    // Bring the inputs to `[batch, heads, steps, depth]`.
+    let [query, key, value, past_state, decay, beta] = n.input_slots();
+    let output_dtype = query.required().dtype();
+    let state_dtype = past_state.optional().map_or(output_dtype, Term::dtype);
+    let split = |x: Term<'a>, own_heads: i64, wanted_heads: i64| {
+        let heads = split_heads(x.widened(), own_heads);
+        repeat_heads(heads, n.number(DType::I64, wanted_heads as f64))
+    };
+    let query = split(query.required(), query_heads, output_heads);
+    let key = split(key.required(), key_heads, value_heads);
+    let value = split(value.required(), value_heads, value_heads);
+    let decay = is_gated.then(|| split(decay.required(), value_heads, value_heads).exp());
+    let beta = is_delta.then(|| {
+        beta.required()
+            .widened()
+            .transpose(&[0, 2, 1])
+            .unsqueeze(&[3])
+    });
+    let first_state = match past_state.optional() {
+        Some(past_state) => past_state.widened(),
+        None => key.zeros(list![key.sizes(0, 2), key.size(3), value.size(3)]),
+    };
+
+    // Each step decays the state, adds the outer product of key and value, and reads by the query.
+    let results = counted_loop(query.size(2), &[first_state], &|body, step, carried| {
+        let row = |x: Term<'a>| body.capture(x).gather(step, 2).unsqueeze(&[2]);
+        let column = |x: Term<'a>| body.capture(x).gather(step, 2).unsqueeze(&[3]);
+        let mut state = carried[0];
+        if let Some(decay) = decay {
+            state = state * column(decay);
+        }
+        // The delta rule writes only what the state does not yet give for this key.
+        let mut written = row(value);
+        if let Some(beta) = beta {
+            written = row(beta) * (written - row(key).matmul(state));
+        }
+        state = state + column(key) * written;
+
+        let weighted =
+            column(query) * repeat_heads(state, step.number(DType::I64, output_heads as f64));
+        let mut results = vec![state, weighted.reduce(ReduceOp::Sum, &[2], false)];
+        if n.uses_outputs_from(2) {
+            results.push(state);
+        }
+        Ok(results)
     })?;
-    let [state, read, states @ ..] = results.as_slice() else {
+    // There are no results if the emitter has failed.
+    let &[present_state, output, ref all_states @ ..] = results.as_slice() else {
         return Ok(results);
     };
-    let read = match n.real("scale", 0.0) {
-        0.0 => *read / query.size(3).cast(read.dtype()).sqrt(),
-        scale => *read * scale,
+
+    // Scale the output. The loop stacked the steps along the first axis, so move them back.
+    let output = match n.float_or("scale", 0.0) {
+        0.0 => output / query.size(3).cast(output.dtype()).sqrt(),
+        scale => output * scale,
     };
-    let dtype = n.optional(3).unwrap_or(n.input(0)).dtype();
-    let states = states
-        .iter()
-        .map(|states| states.transpose(&[1, 0, 2, 3, 4]).cast(dtype));
-    Ok([
-        merge_heads(read.transpose(&[1, 2, 0, 3])).cast(n.input(0).dtype()),
-        state.cast(dtype),
-    ]
-    .into_iter()
-    .chain(states)
-    .collect())
+    let output = merge_heads(output.transpose(&[1, 2, 0, 3])).cast(output_dtype);
+    let mut outputs = vec![output, present_state.cast(state_dtype)];
+    if let Some(all_states) = all_states.first() {
+        outputs.push(all_states.transpose(&[1, 0, 2, 3, 4]).cast(state_dtype));
+    }
+    Ok(outputs)
 }

@@ -1,6 +1,6 @@
 //! Operators that make tensors from attributes and sizes.
 
-use tindra_ir::{DType, Op, Tensor};
+use tindra_ir::{Constant, DType, Op, Tensor};
 
 use super::{Operator, one};
 use crate::error::{Result, invalid, unsupported};
@@ -9,7 +9,8 @@ use crate::import::{Node, Term, list};
 pub const TABLE: &[Operator] = &[
     one(
         "Constant",
-        "sparse_value value value_float value_floats value_int value_ints value_string value_strings",
+        "sparse_value value value_float value_floats value_int value_ints value_string \
+         value_strings",
         constant,
     )
     .but("no strings"),
@@ -24,22 +25,24 @@ fn constant<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     if n.has("value_string") || n.has("value_strings") {
         return Err(unsupported!("string tensors"));
     }
-    let listed = [
-        n.float("value_float").map(Tensor::scalar),
-        n.int("value_int").map(Tensor::scalar),
-        n.floats("value_floats")
-            .map(|values| Tensor::vector(values.to_vec())),
-        n.ints("value_ints")
-            .map(|values| Tensor::vector(values.to_vec())),
-    ];
-    let stored = [n.tensor("value")?, n.sparse_tensor("sparse_value")?];
-    let mut values = stored
-        .into_iter()
-        .flatten()
-        .chain(listed.into_iter().flatten().map(Into::into));
-    match (values.next(), values.next()) {
-        (Some(value), None) => Ok(n.constant(value)),
-        _ => Err(invalid!("it needs exactly one value")),
+    let mut values: Vec<Constant> = Vec::new();
+    if let Some(value) = n.float("value_float") {
+        values.push(Tensor::scalar(value).into());
+    }
+    if let Some(value) = n.int("value_int") {
+        values.push(Tensor::scalar(value).into());
+    }
+    if let Some(list) = n.floats("value_floats") {
+        values.push(Tensor::vector(list.to_vec()).into());
+    }
+    if let Some(list) = n.ints("value_ints") {
+        values.push(Tensor::vector(list.to_vec()).into());
+    }
+    values.extend(n.tensor("value")?);
+    values.extend(n.sparse_tensor("sparse_value")?);
+    match <[Constant; 1]>::try_from(values) {
+        Ok([value]) => Ok(n.constant(value)),
+        Err(_) => Err(invalid!("it needs exactly one value")),
     }
 }
 
@@ -48,7 +51,8 @@ fn constant_of_shape<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
         Some(value) => n.constant(value.reshape(&[])?),
         None => n.number(DType::F32, 0.0),
     };
-    Ok(value.apply(Op::Expand, &[n.input(0)]))
+    let shape = n.first_input();
+    Ok(value.apply(Op::Expand, &[shape]))
 }
 
 /// For each element of the last two axes, its column less its row.
@@ -57,18 +61,17 @@ fn diagonals(x: Term<'_>) -> Term<'_> {
 }
 
 fn eye_like<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let x = n.input(0);
-    Ok(diagonals(x)
-        .equals(n.int("k").unwrap_or(0))
-        .cast(n.dtype("dtype")?.unwrap_or(x.dtype())))
+    let x = n.first_input();
+    let is_on_diagonal = diagonals(x).equals(n.int("k").unwrap_or(0));
+    Ok(is_on_diagonal.cast(n.dtype("dtype")?.unwrap_or(x.dtype())))
 }
 
 fn trilu<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (x, k) = (
-        n.input(0),
-        n.optional(1)
-            .map_or_else(|| n.number(DType::I64, 0.0), |k| k.reshape(&[])),
-    );
+    let ([x], [k]) = n.required_and_optional();
+    let k = match k {
+        Some(k) => k.reshape(&[]),
+        None => n.number(DType::I64, 0.0),
+    };
     let is_outside = if n.flag("upper", true) {
         diagonals(x).less(k)
     } else {
@@ -78,10 +81,14 @@ fn trilu<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 }
 
 fn one_hot<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
+    let [indices, depth, values] = n.required_inputs();
     let axis = n.axis(-1);
-    let (indices, values) = (n.input(0).cast(DType::I64).unsqueeze(&[axis]), n.input(2));
-    let depth = n.input(1).cast(DType::I64).reshape(list![]);
+    let indices = indices.cast(DType::I64).unsqueeze(&[axis]);
+    let depth = depth.cast(DType::I64).reshape(list![]);
+    // Negative indices count from the end.
     let indices = (indices + depth).when(indices.less(0), indices);
     let is_hot = indices.equals(depth.range_from(0).aligned(indices, axis));
-    Ok(values.gather(1, 0).when(is_hot, values.gather(0, 0)))
+    let on_value = values.gather(1, 0);
+    let off_value = values.gather(0, 0);
+    Ok(on_value.when(is_hot, off_value))
 }

@@ -14,25 +14,32 @@ pub const TABLE: &[Operator] = &[
             stack: n.flag("new_axis", false),
         }))
     }),
-    one("Optional", "type", |n| match n.optional(0) {
-        Some(_) => n.pass(Op::Optional(OptionalOp::Wrap)),
-        None => n.pass(Op::Optional(OptionalOp::Empty(n.declared_type("type")?))),
+    one("Optional", "type", |n| {
+        let [input] = n.input_slots();
+        let op = if input.is_given() {
+            OptionalOp::Wrap
+        } else {
+            OptionalOp::Empty(n.declared_type("type")?)
+        };
+        n.pass(Op::Optional(op))
     }),
     one("OptionalGetElement", "", |n| {
         n.pass(Op::Optional(OptionalOp::GetElement))
     }),
-    one("OptionalHasElement", "", |n| match n.optional(0) {
-        Some(_) => n.pass(Op::Optional(OptionalOp::HasElement)),
-        None => Ok(n.number(DType::Bool, 0.0)),
+    one("OptionalHasElement", "", |n| {
+        let [input] = n.input_slots();
+        if !input.is_given() {
+            return Ok(n.number(DType::Bool, 0.0));
+        }
+        n.pass(Op::Optional(OptionalOp::HasElement))
     }),
     one("SequenceAt", "", |n| n.pass(Op::Sequence(SequenceOp::At))),
     one("SequenceConstruct", "", |n| {
-        n.pass(Op::Sequence(SequenceOp::Construct(n.input(0).dtype())))
+        n.pass(Op::Sequence(SequenceOp::Construct(n.first_input().dtype())))
     }),
     one("SequenceEmpty", "dtype", |n| {
-        n.pass(Op::Sequence(SequenceOp::Construct(
-            n.dtype("dtype")?.unwrap_or(DType::F32),
-        )))
+        let dtype = n.dtype("dtype")?.unwrap_or(DType::F32);
+        n.pass(Op::Sequence(SequenceOp::Construct(dtype)))
     }),
     one("SequenceErase", "", |n| {
         n.pass(Op::Sequence(SequenceOp::Erase))
@@ -47,11 +54,11 @@ pub const TABLE: &[Operator] = &[
 ];
 
 fn split<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let lengths = n
-        .optional(1)
-        .or_else(|| n.flag("keepdims", true).then(|| n.number(DType::I64, 1.0)));
-    Ok(n.input(0).apply(
-        Op::Sequence(SequenceOp::Split { axis: n.axis(0) }),
-        lengths.as_slice(),
-    ))
+    let ([input], [mut split]) = n.required_and_optional();
+    // Without lengths the IR drops the axis, so to keep it, ask for pieces of length 1.
+    if split.is_none() && n.flag("keepdims", true) {
+        split = Some(n.number(DType::I64, 1.0));
+    }
+    let op = Op::Sequence(SequenceOp::Split { axis: n.axis(0) });
+    Ok(input.apply(op, split.as_slice()))
 }

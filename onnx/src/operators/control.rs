@@ -1,112 +1,107 @@
 //! Control flow. `Scan` and `SequenceMap` are loops.
 
-use tindra_ir::op::SequenceOp;
+use tindra_ir::op::{SequenceOp, resolve_axis};
 use tindra_ir::{DType, Op, Type};
 
 use super::{Operator, many};
 use crate::error::{Result, ensure, unsupported};
-use crate::import::{Build, Nest, Node, Operand, Term, branch, declared, repeat};
+use crate::import::{BuildSubgraph, Node, Operand, Subgraph, Term, declared, emit_if, emit_loop};
 
 pub const TABLE: &[Operator] = &[
-    many("If", "else_branch then_branch", choose),
-    many("Loop", "body", iterate),
+    many("If", "else_branch then_branch", lower_if),
+    many("Loop", "body", lower_loop),
     many(
         "Scan",
-        "body directions num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions",
+        "body directions num_scan_inputs scan_input_axes scan_input_directions scan_output_axes \
+         scan_output_directions",
         scan,
     )
     .but("no `sequence_lens` in opset 8"),
     many("SequenceMap", "body", sequence_map),
 ];
 
-fn nested<'i, 'a>(
+/// Lowers the graph in the attribute `name` into `subgraph`.
+fn lower_into<'i, 'a>(
     n: &Node<'_, 'a>,
     name: &str,
-    nest: &'i Nest<'a>,
+    subgraph: &'i Subgraph<'a>,
     arguments: &[Term<'i>],
 ) -> Result<Vec<Term<'i>>> {
-    n.inline(name, &nest.emitter, arguments, &|outer| nest.capture(outer))
+    n.inline(name, &subgraph.emitter, arguments, &|outer| {
+        subgraph.capture(outer)
+    })
 }
 
-fn choose<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
-    let condition = n.input(0);
-    if let (Some(&[holds]), DType::Bool) = (condition.ints().as_deref(), condition.dtype()) {
-        return n.inline(
-            if holds == 0 {
-                "else_branch"
-            } else {
-                "then_branch"
-            },
-            n.emitter,
-            &[],
-            &|outer| outer,
-        );
+fn lower_if<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
+    let cond = n.first_input();
+    // If the condition is known, only the branch that is taken is imported.
+    if cond.dtype() == DType::Bool
+        && let Some(&[holds]) = cond.ints().as_deref()
+    {
+        let taken = if holds == 0 {
+            "else_branch"
+        } else {
+            "then_branch"
+        };
+        return n.inline(taken, n.emitter, &[], &|outer| outer);
     }
     n.check()?;
-    branch(
-        condition,
+    emit_if(
+        cond,
         &n.captured(),
         [
-            &|nest, _| nested(n, "then_branch", nest, &[]),
-            &|nest, _| nested(n, "else_branch", nest, &[]),
+            &|branch, _| lower_into(n, "then_branch", branch, &[]),
+            &|branch, _| lower_into(n, "else_branch", branch, &[]),
         ],
     )
 }
 
-fn iterate<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
-    let carried: Vec<_> = (2..n.input_count()).map(|index| n.input(index)).collect();
-    let count = n
-        .optional(0)
-        .unwrap_or_else(|| i64::MAX.term(n.emitter, DType::I64));
-    let only_counts = n.optional(0).is_some() && n.optional(1).is_none();
+fn lower_loop<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
+    let ([], [max_trip_count, cond]) = n.required_and_optional();
+    let v_initial = n.inputs_from(2);
+    // A loop with a count and no condition ignores the condition that its body gives.
+    let ignores_condition = max_trip_count.is_some() && cond.is_none();
+    let max_trip_count = max_trip_count.unwrap_or_else(|| i64::MAX.term(n.emitter, DType::I64));
     let ports = &n.graph("body")?.input;
-    let is_vector = |k: usize| {
-        let ty = ports
-            .get(k)
-            .and_then(|port| declared(port.ty.as_ref(), true).ok());
-        ty.is_some_and(|ty| ty.shape().is_some_and(|shape| shape.len() == 1))
-    };
-    repeat(
-        count,
-        n.optional(1).unwrap_or_else(|| n.number(DType::Bool, 1.0)),
-        &carried,
-        &|nest, parameters| {
-            // Some exporters declare the index and the condition as vectors of one element, and use
-            // them so.
-            let mut arguments = parameters.to_vec();
-            (0..2)
-                .filter(|&k| is_vector(k))
-                .for_each(|k| arguments[k] = parameters[k].unsqueeze(&[0]));
-            let mut results = nested(n, "body", nest, &arguments)?;
-            if let Some(condition) = results.first_mut().filter(|_| only_counts) {
-                *condition = parameters[1];
+    let cond = cond.unwrap_or_else(|| n.number(DType::Bool, 1.0));
+
+    emit_loop(max_trip_count, cond, &v_initial, &|body, parameters| {
+        // Some exporters declare the index and the condition as vectors of one element, and use
+        // them so.
+        let mut arguments = parameters.to_vec();
+        for (argument, port) in arguments.iter_mut().zip(ports).take(2) {
+            let ty = declared(port.ty.as_ref(), true);
+            if ty.is_ok_and(|ty| matches!(ty.shape(), Some([_]))) {
+                *argument = argument.unsqueeze(&[0]);
             }
-            Ok(results)
-        },
-    )
+        }
+        let mut results = lower_into(n, "body", body, &arguments)?;
+        if ignores_condition && let Some(cond_out) = results.first_mut() {
+            let cond_in = parameters[1];
+            *cond_out = cond_in;
+        }
+        Ok(results)
+    })
 }
 
-type Step<'f, 'a> =
-    &'f dyn for<'i> Fn(&'i Nest<'a>, Term<'i>, &[Term<'i>]) -> Result<Vec<Term<'i>>>;
+/// Makes the results of one iteration from its index and the carried values.
+type BuildIteration<'f, 'a> =
+    &'f dyn for<'i> Fn(&'i Subgraph<'a>, Term<'i>, &[Term<'i>]) -> Result<Vec<Term<'i>>>;
 
-/// A loop of `count` iterations, whose body takes the index and the carried values.
-pub fn for_each<'a>(
+/// A loop of `count` iterations. Each gives the next carried values, and then any to be stacked.
+pub fn counted_loop<'a>(
     count: Term<'a>,
     carried: &[Term<'a>],
-    body: Step<'_, 'a>,
+    iteration: BuildIteration<'_, 'a>,
 ) -> Result<Vec<Term<'a>>> {
-    repeat(
-        count,
-        count.number(DType::Bool, 1.0),
-        carried,
-        &|nest, parameters| {
-            Ok([
-                vec![parameters[1]],
-                body(nest, parameters[0], &parameters[2..])?,
-            ]
-            .concat())
-        },
-    )
+    let always = count.number(DType::Bool, 1.0);
+    emit_loop(count, always, carried, &|body, parameters| {
+        let index = parameters[0];
+        let condition = parameters[1];
+        let mut results = vec![condition];
+        results.extend(iteration(body, index, &parameters[2..])?);
+        Ok(results)
+    })
 }
 
 fn scan<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
@@ -115,32 +110,37 @@ fn scan<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
             n,
             &n.inputs(),
             "scan_input_directions",
-            &|nest, arguments| nested(n, "body", nest, arguments),
+            &|body, arguments| lower_into(n, "body", body, arguments),
         );
     }
-    if n.optional(0).is_some() {
+
+    // Opset 8 scans each entry of a batch.
+    let [sequence_lens, first_input] = n.input_slots();
+    if sequence_lens.is_given() {
         return Err(unsupported!("sequence_lens"));
     }
-    // Opset 8 scans each entry of a batch.
-    let inputs: Vec<_> = (1..n.input_count()).map(|index| n.input(index)).collect();
-    for_each(n.input(1).size(0), &[], &|batch, entry, _| {
-        let inputs: Vec<_> = inputs
+    let inputs = n.inputs_from(1);
+    let batch_size = first_input.required().size(0);
+    counted_loop(batch_size, &[], &|batch_body, entry, _| {
+        let entries: Vec<_> = inputs
             .iter()
-            .map(|&x| batch.capture(x).gather(entry, 0))
+            .map(|&x| batch_body.capture(x).gather(entry, 0))
             .collect();
-        scan_over(n, &inputs, "directions", &|nest, arguments| {
-            n.inline("body", &nest.emitter, arguments, &|outer| {
-                nest.capture(batch.capture(outer))
+        scan_over(n, &entries, "directions", &|body, arguments| {
+            n.inline("body", &body.emitter, arguments, &|outer| {
+                body.capture(batch_body.capture(outer))
             })
         })
     })
 }
 
+/// `inputs` holds the initial states, and then the tensors to be scanned. `directions` names the
+/// attribute that says which of those are scanned backwards.
 fn scan_over<'a>(
     n: &Node<'_, '_>,
     inputs: &[Term<'a>],
     directions: &str,
-    body: Build<'_, 'a>,
+    build: BuildSubgraph<'_, 'a>,
 ) -> Result<Vec<Term<'a>>> {
     let count = n.required("num_scan_inputs", Node::count);
     ensure!(
@@ -148,81 +148,77 @@ fn scan_over<'a>(
         "it cannot scan {count} of {} inputs",
         inputs.len()
     );
-    let (states, scanned) = inputs.split_at(inputs.len() - count);
-    let [axis, direction, output_axis, output_direction] = [
-        "scan_input_axes",
-        directions,
-        "scan_output_axes",
-        "scan_output_directions",
-    ]
-    .map(|name| {
+    let (states, scan_inputs) = inputs.split_at(inputs.len() - count);
+
+    // These attributes have an entry for each scanned input or output, which defaults to 0.
+    let entries_of = |name: &str| {
         let list = n.ints(name).unwrap_or_default();
         move |k: usize| list.get(k).copied().unwrap_or(0)
-    });
-    let length = scanned[0].size(axis(0));
-    let scanned: Vec<_> = (0..count)
-        .map(|k| {
-            let x = scanned[k].with_size(axis(k), length);
-            if direction(k) == 0 {
-                x
-            } else {
-                x.reversed(axis(k))
-            }
-        })
-        .collect();
-    let mut results = for_each(length, states, &|nest, index, states| {
-        let slices = (0..count).map(|k| nest.capture(scanned[k]).gather(index, axis(k)));
-        body(
-            nest,
-            &states.iter().copied().chain(slices).collect::<Vec<_>>(),
-        )
+    };
+    let input_axis = entries_of("scan_input_axes");
+    let input_direction = entries_of(directions);
+    let output_axis = entries_of("scan_output_axes");
+    let output_direction = entries_of("scan_output_directions");
+
+    // Make all inputs run forwards, and check that they are equally long.
+    let length = scan_inputs[0].size(input_axis(0));
+    let mut scanned = Vec::new();
+    for (k, x) in scan_inputs.iter().enumerate() {
+        let mut x = x.with_size(input_axis(k), length);
+        if input_direction(k) != 0 {
+            x = x.reversed(input_axis(k));
+        }
+        scanned.push(x);
+    }
+
+    let mut results = counted_loop(length, states, &|body, index, states| {
+        let mut arguments = states.to_vec();
+        for (k, &x) in scanned.iter().enumerate() {
+            arguments.push(body.capture(x).gather(index, input_axis(k)));
+        }
+        build(body, &arguments)
     })?;
+
+    // The loop stacks its outputs forwards along the first axis.
     for (k, stack) in results.iter_mut().skip(states.len()).enumerate() {
         if output_direction(k) != 0 {
             *stack = stack.reversed(0);
         }
-        let axis = output_axis(k);
-        if axis != 0 {
-            let mut order: Vec<usize> = (0..stack.known_rank()? as usize).collect();
-            let axis = tindra_ir::op::resolve_axis(axis, order.len())?;
-            order[..=axis].rotate_left(1);
-            *stack = stack.transpose(&order);
+        if output_axis(k) != 0 {
+            let rank = stack.known_rank()? as usize;
+            let axis = resolve_axis(output_axis(k), rank)?;
+            let mut permutation: Vec<usize> = (0..rank).collect();
+            permutation[..=axis].rotate_left(1);
+            *stack = stack.transpose(&permutation);
         }
     }
     Ok(results)
 }
 
+/// A loop that carries the output sequences, and appends to each in every iteration.
 fn sequence_map<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
-    let mut outputs = Vec::new();
+    let mut empty_outputs = Vec::new();
     for port in &n.graph("body")?.output {
-        outputs.push(n.apply(
-            Op::Sequence(SequenceOp::Construct(
-                declared(port.ty.as_ref(), true)?.dtype(),
-            )),
-            &[],
-        ));
+        let dtype = declared(port.ty.as_ref(), true)?.dtype();
+        empty_outputs.push(n.apply(Op::Sequence(SequenceOp::Construct(dtype)), &[]));
     }
-    let (inputs, length) = (
-        n.inputs(),
-        n.input(0).apply(Op::Sequence(SequenceOp::Length), &[]),
-    );
-    for_each(length, &outputs, &|nest, index, outputs| {
-        let element = |&x: &Term<'a>| match x.fact().ty() {
-            Type::Tensor(_) => nest.capture(x),
-            _ => nest
+    let inputs = n.inputs();
+    let length = n.first_input().apply(Op::Sequence(SequenceOp::Length), &[]);
+
+    counted_loop(length, &empty_outputs, &|body, index, outputs| {
+        // Each iteration gets one element of every sequence, and the whole of every tensor.
+        let argument = |&x: &Term<'a>| match x.fact().ty() {
+            Type::Tensor(_) => body.capture(x),
+            _ => body
                 .capture(x)
                 .apply(Op::Sequence(SequenceOp::At), &[index]),
         };
-        let results = nested(
-            n,
-            "body",
-            nest,
-            &inputs.iter().map(element).collect::<Vec<_>>(),
-        )?;
-        Ok(outputs
+        let arguments: Vec<_> = inputs.iter().map(argument).collect();
+        let results = lower_into(n, "body", body, &arguments)?;
+        let appended = outputs
             .iter()
             .zip(results)
-            .map(|(output, x)| output.apply(Op::Sequence(SequenceOp::Insert), &[x]))
-            .collect())
+            .map(|(output, x)| output.apply(Op::Sequence(SequenceOp::Insert), &[x]));
+        Ok(appended.collect())
     })
 }

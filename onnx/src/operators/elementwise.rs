@@ -1,7 +1,7 @@
 //! Operators that work on each element alone.
 
 use tindra_ir::op::{BinaryOp, Cast, Dims, UnaryOp};
-use tindra_ir::{DType, Op};
+use tindra_ir::{DType, Dim, Op};
 
 use super::{Operator, one};
 use crate::error::{Result, invalid, unsupported};
@@ -13,13 +13,15 @@ macro_rules! unary {
     };
 }
 
+/// `legacy` marks the operators that had attributes for broadcasting before opset 7.
 macro_rules! binary {
     ($name:literal, $op:ident) => {
         one($name, "", |n| n.pass(Op::Binary(BinaryOp::$op)))
     };
     ($name:literal, $op:ident, legacy) => {
         one($name, "axis broadcast", |n| {
-            Ok(n.input(0).binary(BinaryOp::$op, second_operand(n)))
+            let [a, b] = legacy_operands(n);
+            Ok(a.binary(BinaryOp::$op, b))
         })
     };
 }
@@ -70,124 +72,88 @@ pub const TABLE: &[Operator] = &[
     binary!("BitwiseXor", Xor),
     binary!("GreaterOrEqual", GreaterOrEqual),
     binary!("LessOrEqual", LessOrEqual),
-    one("BitCast", "to", |n| n.pass(Op::BitCast(target(n)?))),
-    one("BitShift", "direction", |n| {
-        n.required("direction", Node::text);
-        n.pass(Op::Binary(n.choice(
-            "direction",
-            &[
-                ("LEFT", BinaryOp::ShiftLeft),
-                ("RIGHT", BinaryOp::ShiftRight),
-            ],
-        )?))
-    }),
+    one("BitCast", "to", |n| n.pass(Op::BitCast(target_dtype(n)?))),
+    one("BitShift", "direction", bit_shift),
     one("BitwiseNot", "", |n| {
-        Ok(n.input(0).binary(BinaryOp::Xor, -1))
+        Ok(n.first_input().binary(BinaryOp::Xor, -1))
     }),
-    one("Cast", "round_mode saturate to", |n| cast(n, target(n)?))
-        .since(6)
-        .but(CAST_CAVEAT),
+    one("Cast", "round_mode saturate to", |n| {
+        cast(n, target_dtype(n)?)
+    })
+    .since(6)
+    .but(CAST_CAVEAT),
     one("CastLike", "round_mode saturate", |n| {
-        cast(n, n.input(1).dtype())
+        let [_input, target_type] = n.input_slots();
+        cast(n, target_type.required().dtype())
     })
     .but(CAST_CAVEAT),
     one("Celu", "alpha", |n| {
-        let alpha = n.real("alpha", 1.0);
-        Ok(formula(n.input(0), |x| {
+        let alpha = n.float_or("alpha", 1.0);
+        Ok(formula(n.first_input(), |x| {
             (x / alpha).unary(UnaryOp::Elu { alpha: 1.0 }).scaled(alpha)
         }))
     }),
     one("Clip", "max min", clip),
-    one("Div", "axis broadcast", |n| {
-        Ok(divide(n, n.input(0), second_operand(n)))
-    }),
+    one("Div", "axis broadcast", divide),
     one("Elu", "alpha", |n| {
-        n.pass(Op::Unary(UnaryOp::Elu {
-            alpha: n.float("alpha").unwrap_or(1.0),
-        }))
+        let alpha = n.float("alpha").unwrap_or(1.0);
+        n.pass(Op::Unary(UnaryOp::Elu { alpha }))
     }),
-    one("Erf", "", |n| match n.input(0) {
+    one("Erf", "", |n| match n.first_input() {
         x if x.dtype().is_float() => Ok(x.unary(UnaryOp::Erf)),
         x => Ok(formula(x, |x| x.unary(UnaryOp::Erf))),
     }),
     one("GeGLU", "approximate", |n| {
-        Ok(n.input(0).unary(gelu(n)?) * n.input(1))
+        let [gate, value] = n.required_inputs();
+        Ok(gate.unary(gelu(n)?) * value)
     }),
     one("Gelu", "approximate", |n| n.pass(Op::Unary(gelu(n)?))),
     one("HardSigmoid", "alpha beta", |n| {
-        let (alpha, beta) = (
-            n.float("alpha").unwrap_or(0.2),
-            n.float("beta").unwrap_or(0.5),
-        );
+        let alpha = n.float("alpha").unwrap_or(0.2);
+        let beta = n.float("beta").unwrap_or(0.5);
         n.pass(Op::Unary(UnaryOp::HardSigmoid { alpha, beta }))
     }),
     one("IsInf", "detect_negative detect_positive", is_inf),
     one("LeakyRelu", "alpha", |n| {
-        n.pass(Op::Unary(UnaryOp::LeakyRelu {
-            alpha: n.float("alpha").unwrap_or(0.01),
-        }))
+        let alpha = n.float("alpha").unwrap_or(0.01);
+        n.pass(Op::Unary(UnaryOp::LeakyRelu { alpha }))
     }),
-    one("Max", "", |n| fold(n, BinaryOp::Max)),
+    one("Max", "", |n| combine_inputs(n, BinaryOp::Max)),
     one("Mean", "", |n| {
-        Ok(fold(n, BinaryOp::Add)? / n.inputs().len() as f64)
+        Ok(combine_inputs(n, BinaryOp::Add)? / n.inputs().len() as f64)
     }),
-    one("Min", "", |n| fold(n, BinaryOp::Min)),
+    one("Min", "", |n| combine_inputs(n, BinaryOp::Min)),
     one("Mish", "", |n| {
-        Ok(formula(n.input(0), |x| {
+        Ok(formula(n.first_input(), |x| {
             x * x.unary(UnaryOp::Softplus).tanh()
         }))
     }),
     one("Mod", "fmod", |n| {
-        n.pass(Op::Binary(if n.flag("fmod", false) {
+        let is_fmod = n.flag("fmod", false);
+        let op = if is_fmod {
             BinaryOp::Fmod
         } else {
             BinaryOp::Mod
-        }))
-    }),
-    one("PRelu", "", |n| {
-        // Before opset 7, a vector of slopes had one for each channel.
-        let (x, slope) = (n.input(0), n.input(1));
-        Ok(x.binary(
-            BinaryOp::PRelu,
-            if n.opset < 7 && slope.rank() == Some(1) {
-                slope.aligned(x, 1)
-            } else {
-                slope
-            },
-        ))
-    }),
-    one("Selu", "alpha gamma", |n| {
-        let (alpha, gamma) = if n.opset < 6 {
-            (1.6732, 1.0507)
-        } else {
-            (1.673_263_2, 1.050_701)
         };
-        let elu = UnaryOp::Elu {
-            alpha: n.float("alpha").unwrap_or(alpha),
-        };
-        Ok(formula(n.input(0), |x| {
-            x.unary(elu).scaled(n.real("gamma", gamma))
-        }))
+        n.pass(Op::Binary(op))
     }),
-    one("Shrink", "bias lambd", |n| {
-        let (bias, lambda) = (n.real("bias", 0.0), n.real("lambd", 0.5));
-        Ok(formula(n.input(0), |x| {
-            (x + bias).when(x.less(-lambda), (x - bias).when(x.greater(lambda), 0))
-        }))
-    }),
+    one("PRelu", "", prelu),
+    one("Selu", "alpha gamma", selu),
+    one("Shrink", "bias lambd", shrink),
     one("Softsign", "", |n| {
-        Ok(formula(n.input(0), |x| x / (x.abs() + 1)))
+        Ok(formula(n.first_input(), |x| x / (x.abs() + 1)))
     }),
-    one("Sum", "", |n| fold(n, BinaryOp::Add)),
+    one("Sum", "", |n| combine_inputs(n, BinaryOp::Add)),
     one("SwiGLU", "alpha", |n| {
-        Ok(swish(n.input(0), n.real("alpha", 1.0)) * n.input(1))
+        let [gate, value] = n.required_inputs();
+        Ok(swish(gate, n.float_or("alpha", 1.0)) * value)
     }),
     one("Swish", "alpha", |n| {
-        Ok(swish(n.input(0), n.real("alpha", 1.0)))
+        Ok(swish(n.first_input(), n.float_or("alpha", 1.0)))
     }),
     one("ThresholdedRelu", "alpha", |n| {
-        Ok(formula(n.input(0), |x| {
-            x.when(x.greater(n.real("alpha", 1.0)), 0)
+        Ok(formula(n.first_input(), |x| {
+            x.when(x.greater(n.float_or("alpha", 1.0)), 0)
         }))
     }),
     one("Where", "", |n| n.pass(Op::Where)),
@@ -215,113 +181,163 @@ fn gelu(n: &Node<'_, '_>) -> Result<UnaryOp> {
     )
 }
 
-/// Before opset 7, an attribute said at which axis of the first operand the second one starts.
-fn second_operand<'a>(n: &Node<'_, 'a>) -> Term<'a> {
-    n.int("axis")
-        .filter(|_| n.flag("broadcast", false))
-        .map_or(n.input(1), |axis| n.input(1).aligned(n.input(0), axis))
+fn prelu<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
+    let [x, mut slope] = n.required_inputs();
+    // Before opset 7, a vector of slopes had one for each channel.
+    if n.opset < 7 && slope.rank() == Some(1) {
+        slope = slope.aligned(x, 1);
+    }
+    Ok(x.binary(BinaryOp::PRelu, slope))
 }
 
-/// The IR follows sizes through a division only if neither is negative. Where nothing remains,
-/// signs do not matter.
-fn divide<'a>(n: &Node<'_, 'a>, a: Term<'a>, b: Term<'a>) -> Term<'a> {
+fn selu<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
+    // Opset 6 gave the defaults more digits.
+    let default_alpha = if n.opset < 6 { 1.6732 } else { 1.673_263_2 };
+    let default_gamma = if n.opset < 6 { 1.0507 } else { 1.050_701 };
+    let alpha = n.float("alpha").unwrap_or(default_alpha);
+    let gamma = n.float_or("gamma", default_gamma);
+    Ok(formula(n.first_input(), |x| {
+        x.unary(UnaryOp::Elu { alpha }).scaled(gamma)
+    }))
+}
+
+fn shrink<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
+    let bias = n.float_or("bias", 0.0);
+    let lambda = n.float_or("lambd", 0.5);
+    Ok(formula(n.first_input(), |x| {
+        let raised = x + bias;
+        let is_below = x.less(-lambda);
+        let lowered_or_zero = (x - bias).when(x.greater(lambda), 0);
+        raised.when(is_below, lowered_or_zero)
+    }))
+}
+
+fn bit_shift<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
+    // The direction has no default, whereas `choice` would take the first.
+    n.required("direction", Node::text);
+    let directions = [
+        ("LEFT", BinaryOp::ShiftLeft),
+        ("RIGHT", BinaryOp::ShiftRight),
+    ];
+    n.pass(Op::Binary(n.choice("direction", &directions)?))
+}
+
+/// Both inputs. Before opset 7, an attribute said at which axis of `a` the axes of `b` start.
+fn legacy_operands<'a>(n: &Node<'_, 'a>) -> [Term<'a>; 2] {
+    let [a, b] = n.required_inputs();
+    match n.int("axis") {
+        Some(axis) if n.flag("broadcast", false) => [a, b.aligned(a, axis)],
+        _ => [a, b],
+    }
+}
+
+/// Divides, and keeps track of a quotient of symbolic sizes where it can.
+fn divide<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
+    let [a, b] = legacy_operands(n);
     let quotient = a / b;
-    let size = |x: Term<'a>| match x.fact().elements().as_deref() {
-        Some([size]) if x.dtype() == DType::I64 && size.follows_from_inputs() => Some(size.clone()),
-        _ => None,
-    };
-    if let (Some(a), Some(b), None, Some(1)) = (size(a), size(b), size(quotient), quotient.rank()) {
-        let exact = a.div_floor(&b);
-        if &exact * b == a {
-            return n.apply(Op::Dims(Dims::vector(&[exact])), &[]);
+    // The IR follows sizes through a division only if neither is negative. But if there is no
+    // remainder, signs do not matter.
+    if let Some(dividend) = as_size(a)
+        && let Some(divisor) = as_size(b)
+        && as_size(quotient).is_none()
+        && quotient.rank() == Some(1)
+    {
+        let exact = dividend.div_floor(&divisor);
+        if &exact * divisor == dividend {
+            return Ok(n.apply(Op::Dims(Dims::vector(&[exact])), &[]));
         }
     }
-    quotient
+    Ok(quotient)
 }
 
-fn fold<'a>(n: &Node<'_, 'a>, op: BinaryOp) -> Result<Term<'a>> {
+/// The one element of `x`, if it is an expression in the sizes of the graph's inputs.
+fn as_size(x: Term<'_>) -> Option<Dim> {
+    match x.fact().elements().as_deref() {
+        Some([size]) if x.dtype() == DType::I64 && size.follows_from_inputs() => Some(size.clone()),
+        _ => None,
+    }
+}
+
+fn combine_inputs<'a>(n: &Node<'_, 'a>, op: BinaryOp) -> Result<Term<'a>> {
     n.inputs()
         .into_iter()
         .reduce(|total, x| total.binary(op, x))
         .ok_or_else(|| invalid!("it has no inputs"))
 }
 
-fn target(n: &Node<'_, '_>) -> Result<DType> {
+fn target_dtype(n: &Node<'_, '_>) -> Result<DType> {
     n.dtype("to")?
         .ok_or_else(|| invalid!("attribute \"to\" is missing"))
 }
 
 fn cast<'a>(n: &Node<'_, 'a>, to: DType) -> Result<Term<'a>> {
-    if let Some(mode) = n
-        .text("round_mode")
-        .filter(|mode| to == DType::F8E8M0 && mode != "up")
+    if let Some(mode) = n.text("round_mode")
+        && to == DType::F8E8M0
+        && mode != "up"
     {
         return Err(unsupported!("round_mode {mode:?}"));
     }
+    // The attribute applies only to floats of 8 bits.
+    let is_float8 = to.is_float() && to.bits() == 8;
     let mut cast = Cast::to(to);
-    cast.saturate = n.flag("saturate", true) || !(to.is_float() && to.bits() == 8);
-    Ok(if n.input(0).dtype() == to {
-        n.input(0)
-    } else {
-        n.input(0).apply(Op::Cast(cast), &[])
-    })
+    cast.saturate = n.flag("saturate", true) || !is_float8;
+
+    let input = n.first_input();
+    if input.dtype() == to {
+        return Ok(input);
+    }
+    Ok(input.apply(Op::Cast(cast), &[]))
 }
 
+/// The bounds are attributes before opset 11, and inputs from then on.
 fn clip<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let x = n.input(0);
-    let bound = |name: &str, index: usize, default: f32| match n.optional(index) {
-        Some(bound) => bound
-            .fact()
-            .scalar()
-            .filter(|&value| f64::from(value as f32) == value)
-            .map(|value| value as f32),
-        None => Some(n.float(name).unwrap_or(if n.opset < 11 {
-            default
-        } else {
-            default * f32::INFINITY
-        })),
+    let ([x], [min, max]) = n.required_and_optional();
+
+    // The IR's `Clip` takes floats, and bounds that are constant and exact as `f32`.
+    let constant_bound = |input: Option<Term<'a>>, name: &str, default: f32| {
+        let Some(input) = input else {
+            return Some(n.float(name).unwrap_or(default));
+        };
+        let value = input.fact().scalar()?;
+        let narrowed = value as f32;
+        (f64::from(narrowed) == value).then_some(narrowed)
     };
-    if let (Some(min), Some(max), true) = (
-        bound("min", 1, f32::MIN),
-        bound("max", 2, f32::MAX),
-        x.dtype().is_float(),
-    ) {
+    let unbounded = if n.opset < 11 {
+        f32::MAX
+    } else {
+        f32::INFINITY
+    };
+    let constant_min = constant_bound(min, "min", -unbounded);
+    let constant_max = constant_bound(max, "max", unbounded);
+    if x.dtype().is_float()
+        && let (Some(min), Some(max)) = (constant_min, constant_max)
+    {
         return Ok(x.unary(UnaryOp::Clip { min, max }));
     }
-    let limit = |x: Term<'a>, op: BinaryOp, name: &str, index: usize| match (
-        n.optional(index),
+
+    // Anything else becomes a `Max` and a `Min`.
+    let limit = |x: Term<'a>, op: BinaryOp, input: Option<Term<'a>>, name: &str| match (
+        input,
         n.float(name),
     ) {
-        (Some(bound), _) => x.binary(
-            op,
-            if bound.rank() == Some(0) {
-                bound
-            } else {
-                bound.reshape(list![])
-            },
-        ),
+        (Some(bound), _) if bound.rank() == Some(0) => x.binary(op, bound),
+        (Some(bound), _) => x.binary(op, bound.reshape(list![])),
         (None, Some(bound)) => x.binary(op, f64::from(bound)),
         (None, None) => x,
     };
-    Ok(limit(
-        limit(x, BinaryOp::Max, "min", 1),
-        BinaryOp::Min,
-        "max",
-        2,
-    ))
+    let raised = limit(x, BinaryOp::Max, min, "min");
+    Ok(limit(raised, BinaryOp::Min, max, "max"))
 }
 
 fn is_inf<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let x = n.input(0).widened();
-    Ok(
-        match (
-            n.flag("detect_negative", true),
-            n.flag("detect_positive", true),
-        ) {
-            (true, true) => x.abs().equals(f64::INFINITY),
-            (true, false) => x.equals(f64::NEG_INFINITY),
-            (false, true) => x.equals(f64::INFINITY),
-            (false, false) => x.greater(f64::INFINITY),
-        },
-    )
+    let x = n.first_input().widened();
+    let detect_negative = n.flag("detect_negative", true);
+    let detect_positive = n.flag("detect_positive", true);
+    Ok(match (detect_negative, detect_positive) {
+        (true, true) => x.abs().equals(f64::INFINITY),
+        (true, false) => x.equals(f64::NEG_INFINITY),
+        (false, true) => x.equals(f64::INFINITY),
+        // This is false everywhere, and has the right shape.
+        (false, false) => x.greater(f64::INFINITY),
+    })
 }

@@ -20,6 +20,7 @@ pub fn split_heads(x: Term<'_>, heads: i64) -> Term<'_> {
         .transpose(&[0, 2, 1, 3])
 }
 
+/// The inverse of [`split_heads`].
 pub fn merge_heads(x: Term<'_>) -> Term<'_> {
     x.transpose(&[0, 2, 1, 3])
         .reshape(list![x.size(0), x.size(2), x.size(1) * x.size(3)])
@@ -27,17 +28,18 @@ pub fn merge_heads(x: Term<'_>) -> Term<'_> {
 
 /// Repeats each head of `[batch, heads, ...]`, so that there are as many as wanted.
 pub fn repeat_heads<'a>(x: Term<'a>, wanted: Term<'a>) -> Term<'a> {
-    if wanted
-        .ints()
-        .is_some_and(|wanted| x.fixed_size(1) == wanted.first().copied())
+    if x.fixed_size(1)
+        .is_some_and(|heads| wanted.is_known_to_be(heads))
     {
         return x;
     }
-    x.gather(wanted.range_from(0) / (wanted / x.size(1)), 1)
+    let new_heads = wanted.range_from(0);
+    let repeats = wanted / x.size(1);
+    x.gather(new_heads / repeats, 1)
 }
 
 /// Attention on `[batch, heads, steps, depth]`, whose mask is built up step by step.
-pub struct Heads<'a> {
+pub struct AttentionBuilder<'a> {
     pub query: Term<'a>,
     pub key: Term<'a>,
     pub value: Term<'a>,
@@ -45,17 +47,18 @@ pub struct Heads<'a> {
     mask: Option<Term<'a>>,
 }
 
-impl<'a> Heads<'a> {
+impl<'a> AttentionBuilder<'a> {
     /// Without a scale, it is the inverse of the depth's square root.
-    pub fn new([query, key, value]: [Term<'a>; 3], scale: Option<f32>) -> Self {
-        let (query, scale) =
-            match scale.or_else(|| Some((query.fixed_size(3)? as f32).sqrt().recip())) {
-                Some(scale) => (query, scale),
-                None => (
-                    query / query.size(3).cast(DType::F32).sqrt().cast(query.dtype()),
-                    1.0,
-                ),
-            };
+    pub fn new([mut query, key, value]: [Term<'a>; 3], scale: Option<f32>) -> Self {
+        let scale = match (scale, query.fixed_size(3)) {
+            (Some(scale), _) => scale,
+            (None, Some(depth)) => (depth as f32).sqrt().recip(),
+            // The operator's scale is an attribute, so one that varies goes into the queries.
+            (None, None) => {
+                query = query / query.size(3).cast(DType::F32).sqrt().cast(query.dtype());
+                1.0
+            }
+        };
         Self {
             query,
             key,
@@ -66,11 +69,9 @@ impl<'a> Heads<'a> {
     }
 
     /// Puts earlier keys and values before the new ones.
-    pub fn prepend(&mut self, n: &Node<'_, 'a>, key: Term<'a>, value: Term<'a>) {
-        (self.key, self.value) = (
-            n.concat(&[key, self.key], 2),
-            n.concat(&[value, self.value], 2),
-        );
+    pub fn prepend_past(&mut self, n: &Node<'_, 'a>, past_key: Term<'a>, past_value: Term<'a>) {
+        self.key = n.concat(&[past_key, self.key], 2);
+        self.value = n.concat(&[past_value, self.value], 2);
     }
 
     pub fn add_to_scores(&mut self, bias: Term<'a>) {
@@ -79,11 +80,8 @@ impl<'a> Heads<'a> {
 
     /// Adds `penalty` to the scores that are not allowed.
     pub fn allow_only(&mut self, is_allowed: Term<'a>, penalty: f64) {
-        self.add_to_scores(
-            is_allowed
-                .number(self.query.dtype(), 0.0)
-                .when(is_allowed, penalty),
-        );
+        let zero = is_allowed.number(self.query.dtype(), 0.0);
+        self.add_to_scores(zero.when(is_allowed, penalty));
     }
 
     /// The position of each key.
@@ -98,28 +96,28 @@ impl<'a> Heads<'a> {
 
     /// Hides the keys that lie more than `before` positions before a query, or `after` after it.
     pub fn limit_window(&mut self, first: Term<'a>, before: Option<i64>, after: Option<i64>) {
-        let limits = [
-            before.map(|most| (BinaryOp::GreaterOrEqual, -most)),
-            after.map(|most| (BinaryOp::LessOrEqual, most)),
-        ];
-        for (comparison, limit) in limits.into_iter().flatten() {
-            self.allow_only(
-                self.distances(first).binary(comparison, limit),
-                f64::NEG_INFINITY,
-            );
+        if let Some(before) = before {
+            let is_near = self
+                .distances(first)
+                .binary(BinaryOp::GreaterOrEqual, -before);
+            self.allow_only(is_near, f64::NEG_INFINITY);
+        }
+        if let Some(after) = after {
+            let is_near = self.distances(first).binary(BinaryOp::LessOrEqual, after);
+            self.allow_only(is_near, f64::NEG_INFINITY);
         }
     }
 
-    /// A query that may see no key gives zeros.
-    pub fn attend(&self) -> Term<'a> {
+    /// The result, by the IR's own operator. A query that may see no key gives zeros.
+    pub fn fused(&self) -> Term<'a> {
         let mut attention = Attention::new(self.scale);
         attention.nan_to_zero = self.mask.is_some();
-        self.query.apply(
-            Op::Attention(attention),
-            &[&[self.key, self.value], self.mask.as_slice()].concat(),
-        )
+        let op = Op::Attention(attention);
+        self.query
+            .apply_with_optional(op, &[self.key, self.value], self.mask)
     }
 
+    /// The scaled products of queries and keys, without the mask.
     pub fn scores(&self) -> Term<'a> {
         let key = repeat_heads(self.key, self.query.size(1));
         self.query
@@ -136,25 +134,23 @@ impl<'a> Heads<'a> {
             .cast(self.query.dtype())
     }
 
-    /// The result step by step, with the scores as they are, capped, masked and normalised.
-    pub fn spelled_out(&self, cap: f64) -> (Term<'a>, [Term<'a>; 4]) {
+    /// The result, by elementary operators, and four stages of the scores: raw, capped, masked and
+    /// after the softmax.
+    pub fn unfused(&self, softcap: f64) -> (Term<'a>, [Term<'a>; 4]) {
         let scores = self.scores();
-        let capped = if cap > 0.0 {
-            (scores / cap).tanh() * cap
+        let capped = if softcap > 0.0 {
+            (scores / softcap).tanh() * softcap
         } else {
             scores
         };
         let masked = capped.plus(self.mask.map(Term::widened));
-        let weights = masked.apply(Op::Softmax { axis: -1 }, &[]);
-        let weights = if self.mask.is_some() {
-            weights.when(weights.equals(weights), 0)
-        } else {
-            weights
-        };
-        (
-            self.weigh_values(weights),
-            [scores, capped, masked, weights],
-        )
+        let mut weights = masked.apply(Op::Softmax { axis: -1 }, &[]);
+        if self.mask.is_some() {
+            // A row that is wholly masked gives NaN, which alone differs from itself.
+            weights = weights.when(weights.equals(weights), 0);
+        }
+        let y = self.weigh_values(weights);
+        (y, [scores, capped, masked, weights])
     }
 }
 
@@ -166,15 +162,22 @@ pub fn rotate<'a>(
     [cos, sin]: [Term<'a>; 2],
     is_interleaved: bool,
 ) -> Term<'a> {
-    let (pairs, [cos, sin]) = (cos.size(-1), [cos, sin].map(|table| table.unsqueeze(&[1])));
+    let pairs = cos.size(-1);
+    let cos = cos.unsqueeze(&[1]);
+    let sin = sin.unsqueeze(&[1]);
+
+    // A pair's elements are neighbours if interleaved, and otherwise lie in the two halves.
     let rotated = x.slice(3, 0, pairs * 2);
-    let (halves, axis) = match is_interleaved {
-        true => (rotated.reshape(list![x.sizes(0, 3), pairs, 2]), 4),
-        false => (rotated.reshape(list![x.sizes(0, 3), 2, pairs]), 3),
+    let (halves, axis) = if is_interleaved {
+        (rotated.reshape(list![x.sizes(0, 3), pairs, 2]), 4)
+    } else {
+        (rotated.reshape(list![x.sizes(0, 3), 2, pairs]), 3)
     };
     let [a, b] = [0, 1].map(|half| halves.slice(axis, half, half + 1).squeeze(&[axis]));
     let turned = [a * cos - b * sin, a * sin + b * cos].map(|half| half.unsqueeze(&[axis]));
     let turned = n.concat(&turned, axis).reshape(list![rotated.shape()]);
+
+    // The rest of the last axis stays as it is.
     let is_whole = x
         .fixed_size(3)
         .is_some_and(|depth| rotated.fixed_size(3) == Some(depth));

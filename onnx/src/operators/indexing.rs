@@ -6,7 +6,7 @@ use tindra_ir::{DType, Op};
 use super::spellings::REDUCTIONS;
 use super::{Operator, many, one};
 use crate::error::{Result, ensure};
-use crate::import::{Node, Term, list};
+use crate::import::{InputSlot, Node, Term, list};
 
 pub const TABLE: &[Operator] = &[
     one("ArgMax", "axis keepdims select_last_index", |n| {
@@ -17,7 +17,9 @@ pub const TABLE: &[Operator] = &[
     }),
     one("Compress", "axis", |n| {
         let (x, axis) = along_or_flat(n);
-        Ok(x.gather(n.input(1).apply(Op::NonZero, &[]).squeeze(&[0]), axis))
+        let [_input, condition] = n.required_inputs();
+        let selected = condition.apply(Op::NonZero, &[]).squeeze(&[0]);
+        Ok(x.gather(selected, axis))
     }),
     one("Gather", "axis", |n| n.pass(Op::Gather { axis: n.axis(0) })),
     one("GatherElements", "axis", |n| {
@@ -49,34 +51,34 @@ pub const TABLE: &[Operator] = &[
         })
     }),
     one("TensorScatter", "axis mode", tensor_scatter),
-    many("TopK", "axis k largest sorted", |n| {
-        let k = n.int("k").map_or_else(|| n.input(1), |k| n.vector(&[k]));
-        Ok(n.node(
-            Op::TopK {
-                axis: n.axis(-1),
-                greatest: n.flag("largest", true),
-            },
-            &[n.input(0), k],
-        ))
-    }),
+    many("TopK", "axis k largest sorted", top_k),
     many("Unique", "axis sorted", |n| {
         let (x, axis) = along_or_flat(n);
-        Ok(n.node(
-            Op::Unique {
-                axis,
-                sorted: n.flag("sorted", true),
-            },
-            &[x],
-        ))
+        let sorted = n.flag("sorted", true);
+        Ok(n.node(Op::Unique { axis, sorted }, &[x]))
     }),
 ];
 
-/// Without an axis, the input counts as a vector.
+/// The first input and the axis to work along. Without an axis, the input counts as a vector.
 fn along_or_flat<'a>(n: &Node<'_, 'a>) -> (Term<'a>, i64) {
-    n.int("axis").map_or_else(
-        || (n.input(0).reshape(list![-1]), 0),
-        |axis| (n.input(0), axis),
-    )
+    match n.int("axis") {
+        Some(axis) => (n.first_input(), axis),
+        None => (n.first_input().reshape(list![-1]), 0),
+    }
+}
+
+fn top_k<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
+    let [x, k] = n.input_slots();
+    // Before opset 10, `k` was an attribute.
+    let k = match n.int("k") {
+        Some(k) => n.vector(&[k]),
+        None => k.required(),
+    };
+    let op = Op::TopK {
+        axis: n.axis(-1),
+        greatest: n.flag("largest", true),
+    };
+    Ok(n.node(op, &[x.required(), k]))
 }
 
 fn arg_extreme<'a>(n: &Node<'_, 'a>, greatest: bool) -> Result<Term<'a>> {
@@ -98,57 +100,51 @@ fn reduction(n: &Node<'_, '_>) -> Result<Option<BinaryOp>> {
 }
 
 fn non_max_suppression<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let given = |index: usize| {
-        n.optional(index)
-            .filter(|limit| limit.fixed_size(0) != Some(0))
+    let [boxes, scores] = n.required_inputs();
+    let [max_output_boxes_per_class, iou_threshold, score_threshold] =
+        n.input_slots_from(2).map(InputSlot::non_empty);
+    let max_boxes = max_output_boxes_per_class.unwrap_or_else(|| n.number(DType::I64, 0.0));
+    let iou_threshold = iou_threshold.unwrap_or_else(|| n.number(boxes.dtype(), 0.0));
+    let op = Op::NonMaxSuppression {
+        centred: n.flag("center_point_box", false),
     };
-    let most = given(2).unwrap_or_else(|| n.number(DType::I64, 0.0));
-    let overlap = given(3).unwrap_or_else(|| n.number(n.input(0).dtype(), 0.0));
-    let operands: Vec<_> = [n.input(0), n.input(1), most, overlap]
-        .into_iter()
-        .chain(given(4))
-        .collect();
-    Ok(n.apply(
-        Op::NonMaxSuppression {
-            centred: n.flag("center_point_box", false),
-        },
-        &operands,
-    ))
+    Ok(boxes.apply_with_optional(op, &[scores, max_boxes, iou_threshold], score_threshold))
 }
 
 fn reverse_sequence<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (x, batch, axis) = (
-        n.input(0),
-        n.int("batch_axis").unwrap_or(1),
-        n.int("time_axis").unwrap_or(0),
-    );
+    let [input, sequence_lens] = n.required_inputs();
+    let batch_axis = n.int("batch_axis").unwrap_or(1);
+    let time_axis = n.int("time_axis").unwrap_or(0);
     ensure!(
-        matches!((batch, axis), (0, 1) | (1, 0)),
+        matches!((batch_axis, time_axis), (0, 1) | (1, 0)),
         "the batch and time axes must be 0 and 1, in either order"
     );
-    let (times, lengths) = (
-        x.size(axis).range_from(0).aligned(x, axis),
-        n.input(1).aligned(x, batch),
-    );
+    let times = input
+        .size(time_axis)
+        .range_from(0)
+        .aligned(input, time_axis);
+    let lengths = sequence_lens.aligned(input, batch_axis);
+    // The steps beyond a sequence's length stay where they are.
     let sources = (lengths - 1 - times).when(times.less(lengths), times);
-    Ok(x.apply(
-        Op::GatherElements { axis },
-        &[sources.expand(list![x.shape()])],
-    ))
+    let indices = sources.expand(list![input.shape()]);
+    Ok(input.apply(Op::GatherElements { axis: time_axis }, &[indices]))
 }
 
 fn tensor_scatter<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (cache, update, axis) = (n.input(0), n.input(1), n.axis(-2));
-    let places = update.size(axis).range_from(0).aligned(update, axis);
-    let mut places = places.plus(n.optional(2).map(|starts| starts.aligned(update, 0)));
-    if n.choice("mode", &[("linear", false), ("circular", true)])? {
-        places = places.binary(BinaryOp::Mod, cache.size(axis));
+    let ([past_cache, update], [write_indices]) = n.required_and_optional();
+    let axis = n.axis(-2);
+    let mut positions = update.size(axis).range_from(0).aligned(update, axis);
+    if let Some(write_indices) = write_indices {
+        positions = positions + write_indices.aligned(update, 0);
     }
-    Ok(cache.apply(
-        Op::ScatterElements {
-            axis,
-            combine: None,
-        },
-        &[places.expand(list![update.shape()]), update],
-    ))
+    let is_circular = n.choice("mode", &[("linear", false), ("circular", true)])?;
+    if is_circular {
+        positions = positions.binary(BinaryOp::Mod, past_cache.size(axis));
+    }
+    let indices = positions.expand(list![update.shape()]);
+    let scatter = Op::ScatterElements {
+        axis,
+        combine: None,
+    };
+    Ok(past_cache.apply(scatter, &[indices, update]))
 }

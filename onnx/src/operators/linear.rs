@@ -18,55 +18,54 @@ pub const TABLE: &[Operator] = &[
 /// With the last two axes swapped; a vector stays as it is.
 pub fn swap_last_two(x: Term<'_>, rank: usize) -> Term<'_> {
     if rank < 2 {
-        x
-    } else {
-        x.transpose(
-            &(0..rank - 2)
-                .chain([rank - 1, rank - 2])
-                .collect::<Vec<_>>(),
-        )
+        return x;
     }
+    let mut permutation: Vec<_> = (0..rank).collect();
+    permutation.swap(rank - 2, rank - 1);
+    x.transpose(&permutation)
 }
 
 pub fn gemm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (mut a, b) = (n.input(0), n.input(1));
+    let ([mut a, b], [c]) = n.required_and_optional();
     ensure!(
         b.rank().is_none_or(|rank| rank == 2),
         "B must be a matrix, not {}",
         b.fact().ty()
     );
     if n.flag("transA", false) {
-        a = swap_last_two(
-            a,
-            if n.opset < 29 {
-                2
-            } else {
-                a.known_rank()? as usize
-            },
-        );
+        // From opset 29 on, A may have batch axes.
+        let rank = if n.opset < 29 {
+            2
+        } else {
+            a.known_rank()? as usize
+        };
+        a = swap_last_two(a, rank);
     }
     let product = if n.flag("transB", false) {
         a.matmul_transposed(b)
     } else {
         a.matmul(b)
     };
-    let beta = n.real("beta", 1.0);
-    Ok(product.scaled(n.real("alpha", 1.0)).plus(
-        n.optional(2)
-            .filter(|_| beta != 0.0)
-            .map(|c| c.scaled(beta)),
-    ))
+    let beta = n.float_or("beta", 1.0);
+    let mut y = product.scaled(n.float_or("alpha", 1.0));
+    if let Some(c) = c
+        && beta != 0.0
+    {
+        y = y + c.scaled(beta);
+    }
+    Ok(y)
 }
 
+/// Multiplies each row by the weights of each of the groups that it names.
 fn grouped_matmul<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (rows, groups) = (n.input(0).unsqueeze(&[1, 2]), n.input(2));
-    let weights = n.input(1).gather(groups, 0);
+    let ([input, weights, group_indices], [bias]) = n.required_and_optional();
+    let rows = input.unsqueeze(&[1, 2]);
+    let weights = weights.gather(group_indices, 0);
     let products = if n.flag("transB", false) {
         rows.matmul_transposed(weights)
     } else {
         rows.matmul(weights)
     };
-    Ok(products
-        .squeeze(&[2])
-        .plus(n.optional(3).map(|bias| bias.gather(groups, 0))))
+    let y = products.squeeze(&[2]);
+    Ok(y.plus(bias.map(|bias| bias.gather(group_indices, 0))))
 }

@@ -10,41 +10,54 @@ use crate::import::{Node, Term, list};
 
 pub const TABLE: &[Operator] = &[
     one("NegativeLogLikelihoodLoss", "ignore_index reduction", |n| {
-        loss(n, n.input(0))
+        loss(n, n.first_input())
     }),
     many("SoftmaxCrossEntropyLoss", "ignore_index reduction", |n| {
-        let log_probabilities = log_softmax(n.input(0), 1);
+        let log_probabilities = log_softmax(n.first_input(), 1);
         Ok(vec![loss(n, log_probabilities)?, log_probabilities])
     }),
 ];
 
+#[derive(Clone, Copy)]
+enum LossReduction {
+    Mean,
+    Sum,
+    None,
+}
+
+const LOSS_REDUCTIONS: &[(&str, LossReduction)] = &[
+    ("mean", LossReduction::Mean),
+    ("sum", LossReduction::Sum),
+    ("none", LossReduction::None),
+];
+
+/// The negative log likelihood of the node's labels.
 fn loss<'a>(n: &Node<'_, 'a>, log_probabilities: Term<'a>) -> Result<Term<'a>> {
-    let labels = n.input(1);
+    let ([_scores, labels], [weights]) = n.required_and_optional();
     let is_ignored = n
         .int("ignore_index")
         .map(|ignored| labels.cast(DType::I64).equals(ignored));
-    let unless_ignored = |x: Term<'a>| {
-        is_ignored.map_or(x, |is_ignored| x.number(x.dtype(), 0.0).when(is_ignored, x))
+    let zero_if_ignored = |x: Term<'a>| match is_ignored {
+        Some(is_ignored) => n.number(x.dtype(), 0.0).when(is_ignored, x),
+        None => x,
     };
-    let labels = unless_ignored(labels);
+
+    // An ignored label may be out of range, so it is replaced before it is used as an index.
+    let labels = zero_if_ignored(labels);
     let picked = log_probabilities
         .apply(Op::GatherElements { axis: 1 }, &[labels.unsqueeze(&[1])])
         .squeeze(&[1]);
-    let ones = || n.number(picked.dtype(), 1.0).expand(list![labels.shape()]);
-    let weights = unless_ignored(
-        n.optional(2)
-            .map_or_else(ones, |weights| weights.gather(labels, 0)),
-    );
-    let losses = unless_ignored(picked).negated() * weights;
+    let weights = match weights {
+        Some(weights) => weights.gather(labels, 0),
+        None => n.number(picked.dtype(), 1.0).expand(list![labels.shape()]),
+    };
+    let weights = zero_if_ignored(weights);
+    let losses = zero_if_ignored(picked).negated() * weights;
+
     let sum = |x: Term<'a>| x.apply(Op::Reduce(Reduce::new(ReduceOp::Sum, false)), &[]);
-    Ok(
-        match n.choice(
-            "reduction",
-            &[("mean", Some(true)), ("sum", Some(false)), ("none", None)],
-        )? {
-            Some(true) => sum(losses) / sum(weights),
-            Some(false) => sum(losses),
-            None => losses,
-        },
-    )
+    Ok(match n.choice("reduction", LOSS_REDUCTIONS)? {
+        LossReduction::Mean => sum(losses) / sum(weights),
+        LossReduction::Sum => sum(losses),
+        LossReduction::None => losses,
+    })
 }

@@ -1,5 +1,9 @@
 //! Every ONNX operator that can be imported. Each module has a table, whose rows give an operator's
 //! name, the attributes that it knows, and its lowering to the IR in every opset.
+//!
+//! A lowering gets the ONNX node as `n`. It binds the inputs to the names in the operator's schema
+//! (in snake case), reads the attributes, and computes the outputs with the methods of [`Term`],
+//! each of which adds nodes to the graph.
 
 mod attention;
 mod constants;
@@ -76,10 +80,11 @@ pub fn operators() -> impl Iterator<Item = &'static Operator> {
 }
 
 pub(crate) fn find(domain: &str, name: &str) -> Option<&'static Operator> {
+    // The private domain extends the standard operators, and so shares their rows.
+    let domain = if domain == PRIVATE { STANDARD } else { domain };
+    // The annotation shortens the keys' lifetime to that of the arguments.
     let by_name: &BTreeMap<(&str, &str), &'static Operator> = &BY_NAME;
-    by_name
-        .get(&(if domain == PRIVATE { STANDARD } else { domain }, name))
-        .copied()
+    by_name.get(&(domain, name)).copied()
 }
 
 type LowerOne = for<'a> fn(&Node<'_, 'a>) -> Result<Term<'a>>;
@@ -133,10 +138,12 @@ impl Operator {
         }
     }
 
+    /// Moves the operator to another domain than the standard one.
     const fn of(self, domain: &'static str) -> Self {
         Self { domain, ..self }
     }
 
+    /// Notes what is refused or done differently, for the list of supported operators.
     const fn but(self, caveat: &'static str) -> Self {
         Self { caveat, ..self }
     }
@@ -153,11 +160,12 @@ impl Operator {
 
     /// The versions of its domain in which it is accepted.
     pub fn opsets(&self) -> RangeInclusive<i64> {
-        self.oldest_opset..=if self.domain == STANDARD {
+        let newest = if self.domain == STANDARD {
             NEWEST_OPSET
         } else {
             1
-        }
+        };
+        self.oldest_opset..=newest
     }
 
     /// The attributes that it has in any version. A node with another is refused.

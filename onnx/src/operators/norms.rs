@@ -21,11 +21,9 @@ pub const TABLE: &[Operator] = &[
         group_norm,
     ),
     one("InstanceNormalization", "epsilon", |n| {
-        let x = n.input(0);
-        Ok(x.apply(
-            Op::LayerNorm(norm(n, 2)),
-            &[n.input(1).aligned(x, 1), n.input(2).aligned(x, 1)],
-        ))
+        let [x, scale, bias] = n.required_inputs();
+        let op = Op::LayerNorm(norm(n, 2));
+        Ok(x.apply(op, &[scale.aligned(x, 1), bias.aligned(x, 1)]))
     }),
     many("LayerNormalization", "axis epsilon stash_type", layer_norm),
     one("LpNormalization", "axis p", lp_norm),
@@ -55,41 +53,50 @@ fn moments<'a>(x: Term<'a>, axes: &[i64]) -> (Term<'a>, Term<'a>) {
 }
 
 fn batch_norm<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
-    let x = n.input(0);
+    let [x, scale, bias, input_mean, input_var] = n.required_inputs();
     let wide = if x.dtype() == DType::F64 {
         DType::F64
     } else {
         DType::F32
     };
-    let [scale, bias, mut mean, mut variance] = [1, 2, 3, 4].map(|index| n.input(index).cast(wide));
+    let scale = scale.cast(wide);
+    let bias = bias.cast(wide);
+    let mut mean = input_mean.cast(wide);
+    let mut variance = input_var.cast(wide);
+
+    // In training, the batch is normalised by its own statistics, which update the running ones.
     let mut running = Vec::new();
     if n.flag("training_mode", false) {
-        let (own_mean, own_variance) =
-            moments(x.cast(wide).reshape(list![x.sizes(0, 2), -1]), &[0, 2]);
-        let momentum = n.real("momentum", 0.9);
-        for (statistic, own, index) in [(&mut mean, own_mean, 3), (&mut variance, own_variance, 4)]
-        {
-            let own = own.squeeze(&[0, 2]);
-            running.push(
-                (*statistic * momentum + own * (1.0 - momentum)).cast(n.input(index).dtype()),
-            );
-            *statistic = own;
-        }
-    } else if n.wants_from(1) {
+        let planes = x.cast(wide).reshape(list![x.sizes(0, 2), -1]);
+        let (batch_mean, batch_variance) = moments(planes, &[0, 2]);
+        let momentum = n.float_or("momentum", 0.9);
+        let blend = |old: Term<'a>, new: Term<'a>| old * momentum + new * (1.0 - momentum);
+
+        let batch_mean = batch_mean.squeeze(&[0, 2]);
+        running.push(blend(mean, batch_mean).cast(input_mean.dtype()));
+        mean = batch_mean;
+
+        let batch_variance = batch_variance.squeeze(&[0, 2]);
+        running.push(blend(variance, batch_variance).cast(input_var.dtype()));
+        variance = batch_variance;
+    } else if n.uses_outputs_from(1) {
         return Err(unsupported!("the outputs for training"));
     }
+
     // Both are small and constant, so that they can be folded into a convolution before them.
-    let factor = scale / (variance + n.real("epsilon", 1e-5)).sqrt();
+    let factor = scale / (variance + n.float_or("epsilon", 1e-5)).sqrt();
     let shift = bias - mean * factor;
     let y = formula(x, |wide| wide * factor.aligned(x, 1) + shift.aligned(x, 1));
     Ok([vec![y], running].concat())
 }
 
 fn group_norm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (x, groups) = (n.input(0), n.required("num_groups", Node::int));
+    let [x, scale, bias] = n.required_inputs();
+    let groups = n.required("num_groups", Node::int);
     ensure!(groups > 0, "num_groups is {groups}");
     // Opset 18 has a scale for each group, and later ones for each channel.
-    let [scale, bias] = [1, 2].map(|index| n.input(index).reshape(list![groups, -1, 1]));
+    let scale = scale.reshape(list![groups, -1, 1]);
+    let bias = bias.reshape(list![groups, -1, 1]);
     let grouped = x.reshape(list![
         x.size(0),
         groups,
@@ -102,28 +109,31 @@ fn group_norm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 }
 
 fn layer_norm<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
-    let (x, axis) = (n.input(0), n.axis(-1));
-    let parameters: Vec<_> = n
-        .inputs()
+    let x = n.first_input();
+    let axis = n.axis(-1);
+    let scale_and_bias: Vec<_> = n
+        .inputs_from(1)
         .iter()
-        .skip(1)
-        .map(|parameter| parameter.cast(x.dtype()))
+        .map(|input| input.cast(x.dtype()))
         .collect();
-    let mut results = vec![x.apply(Op::LayerNorm(norm(n, axis)), &parameters)];
-    if n.wants_from(1) {
-        let stash = n.dtype("stash_type")?.unwrap_or(DType::F32);
-        let (mean, variance) = moments(x.widened().flatten(axis), &[1]);
-        let shape = n.join(list![x.sizes(0, axis), x.ones_from(axis)]);
-        let inverse_deviation = (variance + n.real("epsilon", 1e-5)).sqrt().recip();
-        results.extend(
-            [mean, inverse_deviation].map(|statistic| statistic.reshape(list![shape]).cast(stash)),
-        );
+    let y = x.apply(Op::LayerNorm(norm(n, axis)), &scale_and_bias);
+    if !n.uses_outputs_from(1) {
+        return Ok(vec![y]);
     }
-    Ok(results)
+
+    // The IR's operator does not return its statistics, so they are computed again.
+    let stash_type = n.dtype("stash_type")?.unwrap_or(DType::F32);
+    let (mean, variance) = moments(x.widened().flatten(axis), &[1]);
+    let shape = n.join(list![x.sizes(0, axis), x.ones_from(axis)]);
+    let inv_std_dev = (variance + n.float_or("epsilon", 1e-5)).sqrt().recip();
+    let mean = mean.reshape(list![shape]).cast(stash_type);
+    let inv_std_dev = inv_std_dev.reshape(list![shape]).cast(stash_type);
+    Ok(vec![y, mean, inv_std_dev])
 }
 
 fn rms_norm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (x, scale, op) = (n.input(0), n.input(1), Op::RmsNorm(norm(n, n.axis(-1))));
+    let [x, scale] = n.required_inputs();
+    let op = Op::RmsNorm(norm(n, n.axis(-1)));
     Ok(if x.dtype() == scale.dtype() {
         x.apply(op, &[scale])
     } else {
@@ -132,9 +142,10 @@ fn rms_norm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 }
 
 fn lp_norm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (p, axes) = (n.int("p").unwrap_or(2), [n.axis(-1)]);
+    let p = n.int("p").unwrap_or(2);
+    let axes = [n.axis(-1)];
     ensure!(p == 1 || p == 2, "p must be 1 or 2, not {p}");
-    Ok(formula(n.input(0), |x| {
+    Ok(formula(n.first_input(), |x| {
         let length = match p {
             1 => x.abs().reduce(ReduceOp::Sum, &axes, true),
             _ => (x * x).reduce(ReduceOp::Sum, &axes, true).sqrt(),
@@ -145,11 +156,11 @@ fn lp_norm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 
 fn mean_variance_norm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let axes = match n.ints("axes").unwrap_or(&[0, 2, 3]) {
-        [] => (0..n.input(0).known_rank()?).collect(),
+        [] => (0..n.first_input().known_rank()?).collect(),
         axes => axes.to_vec(),
     };
-    Ok(formula(n.input(0), |x| {
+    Ok(formula(n.first_input(), |x| {
         let (mean, variance) = moments(x, &axes);
-        (x - mean) / (variance.sqrt() + n.real("epsilon", 1e-9))
+        (x - mean) / (variance.sqrt() + n.float_or("epsilon", 1e-9))
     }))
 }

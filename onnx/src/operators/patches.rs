@@ -1,7 +1,7 @@
 //! Operators on an image's windows that the IR does not have whole. They compute where each tap
-//! lies, and gather from or scatter to those places.
+//! (an element of the kernel) lies in the image, and gather from or scatter to those positions.
 
-use tindra_ir::op::{BinaryOp, GridSample, Interpolation, PadMode, Padding, Window};
+use tindra_ir::op::{BinaryOp, GridSample, Interpolation, PadMode, Padding};
 use tindra_ir::{DType, Op};
 
 use super::sampling::{grid_coordinates, spatial_sizes};
@@ -21,198 +21,184 @@ pub const TABLE: &[Operator] = &[
 ];
 
 /// A window along one axis.
-struct Axis {
+struct WindowAxis {
     stride: i64,
     dilation: i64,
-    before: i64,
-    after: i64,
+    pad_before: i64,
+    pad_after: i64,
 }
 
-fn axes(n: &Node<'_, '_>, rank: usize) -> Result<Vec<Axis>> {
-    let window: Window = window(n)?;
+impl WindowAxis {
+    fn total_padding(&self) -> i64 {
+        self.pad_before + self.pad_after
+    }
+}
+
+fn window_axes(n: &Node<'_, '_>, rank: usize) -> Result<Vec<WindowAxis>> {
+    let window = window(n)?;
     window.check(rank)?;
-    let pads = if let Padding::Explicit(pads) = &window.padding {
-        pads.as_slice()
-    } else {
-        &[]
+    let pads = match &window.padding {
+        Padding::Explicit(pads) => pads.as_slice(),
+        _ => &[],
     };
     let axis = |k: usize| {
-        let (before, after) = pads
-            .get(k)
-            .map_or((0, 0), |&(before, after)| (before as i64, after as i64));
-        Axis {
+        let (before, after) = pads.get(k).copied().unwrap_or((0, 0));
+        WindowAxis {
             stride: window.stride(k) as i64,
             dilation: window.dilation(k) as i64,
-            before,
-            after,
+            pad_before: before as i64,
+            pad_after: after as i64,
         }
     };
     Ok((0..rank).map(axis).collect())
 }
 
 /// For each axis, where each tap of each window lies in the padded image, as `[taps, windows]`.
-fn places<'a>(
+fn tap_positions<'a>(
     n: &Node<'_, 'a>,
-    axes: &[Axis],
-    kernel: &[Term<'a>],
-    grid: &[Term<'a>],
+    axes: &[WindowAxis],
+    kernel_sizes: &[Term<'a>],
+    window_counts: &[Term<'a>],
 ) -> Vec<Term<'a>> {
-    let coordinates = grid_coordinates(n, kernel)
-        .into_iter()
-        .zip(grid_coordinates(n, grid));
-    axes.iter()
-        .zip(coordinates)
-        .map(|(axis, (tap, window))| (tap * axis.dilation).unsqueeze(&[1]) + window * axis.stride)
-        .collect()
+    let taps = grid_coordinates(n, kernel_sizes);
+    let windows = grid_coordinates(n, window_counts);
+    let position = |(k, axis): (usize, &WindowAxis)| {
+        (taps[k] * axis.dilation).unsqueeze(&[1]) + windows[k] * axis.stride
+    };
+    axes.iter().enumerate().map(position).collect()
 }
 
-fn joined<'a>(n: &Node<'_, 'a>, sizes: &[Term<'a>]) -> Term<'a> {
-    n.concat(
-        &sizes
-            .iter()
-            .map(|size| size.unsqueeze(&[0]))
-            .collect::<Vec<_>>(),
-        0,
-    )
+/// A vector of these scalars.
+fn stacked<'a>(n: &Node<'_, 'a>, scalars: &[Term<'a>]) -> Term<'a> {
+    let vectors: Vec<_> = scalars.iter().map(|x| x.unsqueeze(&[0])).collect();
+    n.concat(&vectors, 0)
 }
 
 fn col_to_im<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (x, image, kernel) = (
-        n.input(0),
-        spatial_sizes(n.input(1), 0)?,
-        spatial_sizes(n.input(2), 0)?,
-    );
+    let [input, image_shape, block_shape] = n.required_inputs();
+    let image_sizes = spatial_sizes(image_shape, 0)?;
+    let block_sizes = spatial_sizes(block_shape, 0)?;
+    let rank = image_sizes.len();
     ensure!(
-        image.len() == kernel.len(),
+        rank == block_sizes.len(),
         "the image and the block differ in rank"
     );
-    let axes = axes(n, image.len())?;
-    let padded: Vec<_> = image
-        .iter()
-        .zip(&axes)
-        .map(|(&size, axis)| size + (axis.before + axis.after))
+    let axes = window_axes(n, rank)?;
+
+    // Find where each element of the input goes in a padded and flattened plane of the image.
+    let padded_sizes: Vec<_> = (0..rank)
+        .map(|k| image_sizes[k] + axes[k].total_padding())
         .collect();
-    let windows =
-        |k: usize| (padded[k] - (kernel[k] - 1) * axes[k].dilation - 1) / axes[k].stride + 1;
-    let places = places(
-        n,
-        &axes,
-        &kernel,
-        &(0..axes.len()).map(windows).collect::<Vec<_>>(),
-    );
-    let offsets = (1..axes.len())
-        .fold(places[0], |offsets, k| offsets * padded[k] + places[k])
-        .reshape(list![-1]);
-    let (planes, padded) = (
-        n.join(list![x.size(0), x.size(1) / n.input(2).product()]),
-        joined(n, &padded),
-    );
-    let updates = x.reshape(list![planes, offsets.shape()]);
+    let window_count = |k: usize| {
+        let last_start = padded_sizes[k] - (block_sizes[k] - 1) * axes[k].dilation - 1;
+        last_start / axes[k].stride + 1
+    };
+    let window_counts: Vec<_> = (0..rank).map(window_count).collect();
+    let positions = tap_positions(n, &axes, &block_sizes, &window_counts);
+    let mut offsets = positions[0];
+    for k in 1..rank {
+        offsets = offsets * padded_sizes[k] + positions[k];
+    }
+    let offsets = offsets.reshape(list![-1]);
+
+    // Add up the elements that land in the same place.
+    let planes = n.join(list![input.size(0), input.size(1) / block_shape.product()]);
+    let padded_shape = stacked(n, &padded_sizes);
+    let updates = input.reshape(list![planes, offsets.shape()]);
+    let zeros = input.zeros(list![planes, padded_shape.product()]);
+    let indices = offsets.expand(list![updates.shape()]);
     let scatter = Op::ScatterElements {
         axis: 2,
         combine: Some(BinaryOp::Add),
     };
-    let sums = x
-        .zeros(list![planes, padded.product()])
-        .apply(scatter, &[offsets.expand(list![updates.shape()]), updates]);
-    let crop = |sums: Term<'a>, (k, axis): (i64, &Axis)| {
-        sums.slice(k + 2, axis.before, image[k as usize] + axis.before)
-    };
-    Ok((0..)
-        .zip(&axes)
-        .fold(sums.reshape(list![planes, padded]), crop))
+    let sums = zeros.apply(scatter, &[indices, updates]);
+
+    // Cut the padding off.
+    let mut image = sums.reshape(list![planes, padded_shape]);
+    for (k, axis) in axes.iter().enumerate() {
+        let end = image_sizes[k] + axis.pad_before;
+        image = image.slice(k as i64 + 2, axis.pad_before, end);
+    }
+    Ok(image)
 }
 
+/// Samples the input at the shifted taps with `GridSample`, and multiplies by the weights.
 fn deform_conv<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (x, weights, offsets) = (n.input(0), n.input(1), n.input(2));
-    let (groups, offset_groups) = (
-        n.int("group").unwrap_or(1),
-        n.int("offset_group").unwrap_or(1),
-    );
+    let ([x, w, offset], [bias, mask]) = n.required_and_optional();
+    let groups = n.int("group").unwrap_or(1);
+    let offset_groups = n.int("offset_group").unwrap_or(1);
     ensure!(
         groups > 0 && offset_groups > 0,
         "the numbers of groups must be positive"
     );
-    let (kernel, grid) = (
-        spatial_sizes(weights.shape(), 2)?,
-        spatial_sizes(offsets.shape(), 2)?,
-    );
+    let kernel_sizes = spatial_sizes(w.shape(), 2)?;
+    let window_counts = spatial_sizes(offset.shape(), 2)?;
+    let rank = kernel_sizes.len();
     ensure!(
-        kernel.len() == grid.len(),
+        rank == window_counts.len(),
         "the weights and the offsets differ in rank"
     );
-    let (axes, rank) = (axes(n, kernel.len())?, kernel.len() as i64);
-    let (taps, windows) = (
-        weights.sizes(2, i64::MAX).product(),
-        offsets.sizes(2, i64::MAX).product(),
-    );
+    let axes = window_axes(n, rank)?;
+    let taps = w.sizes(2, i64::MAX).product();
+    let windows = offset.sizes(2, i64::MAX).product();
+
+    // `GridSample` takes coordinates from -1 to 1, with those of the last axis first.
+    let images = x.size(0) * offset_groups;
+    let shifts = offset
+        .cast(DType::F64)
+        .reshape(list![images, taps, rank as i64, windows]);
+    let positions = tap_positions(n, &axes, &kernel_sizes, &window_counts);
+    let mut coordinates = Vec::new();
+    for k in (0..rank).rev() {
+        let unshifted = (positions[k] - axes[k].pad_before).cast(DType::F64);
+        let position = unshifted + shifts.gather(k as i64, 2);
+        let normalised = (position * 2 + 1) / x.size(k as i64 + 2).cast(DType::F64) - 1;
+        coordinates.push(normalised.unsqueeze(&[3]));
+    }
+    let ones = vec![1; rank - 1];
+    let grid = n.concat(&coordinates, 3);
+    let grid = grid.reshape(list![images, taps * windows, ones, rank as i64]);
 
     // Each group of offsets is an image of its own, sampled at all its taps at once.
-    let images = x.size(0) * offset_groups;
-    let shifts = offsets
-        .cast(DType::F64)
-        .reshape(list![images, taps, rank, windows]);
-    let normalised = |(k, place): (usize, Term<'a>)| {
-        let position = (place - axes[k].before).cast(DType::F64) + shifts.gather(k as i64, 2);
-        ((position * 2 + 1) / x.size(k as i64 + 2).cast(DType::F64) - 1).unsqueeze(&[3])
-    };
-    let points: Vec<_> = places(n, &axes, &kernel, &grid)
-        .into_iter()
-        .enumerate()
-        .map(normalised)
-        .rev()
-        .collect();
-    let points = n.concat(&points, 3).reshape(list![
-        images,
-        taps * windows,
-        vec![1; kernel.len() - 1],
-        rank
-    ]);
-    let sample = Op::GridSample(GridSample::new(
-        Interpolation::Linear,
-        PadMode::Constant,
-        false,
-    ));
+    let sample = GridSample::new(Interpolation::Linear, PadMode::Constant, false);
     let channels = x.size(1) / offset_groups;
-    let samples = x
+    let mut samples = x
         .reshape(list![images, channels, x.sizes(2, i64::MAX)])
-        .apply(sample, &[points]);
-    let samples = samples.reshape(list![images, channels, taps, windows]);
-    let samples = n.optional(4).map_or(samples, |mask| {
-        samples * mask.reshape(list![images, 1, taps, windows])
-    });
+        .apply(Op::GridSample(sample), &[grid])
+        .reshape(list![images, channels, taps, windows]);
+    if let Some(mask) = mask {
+        samples = samples * mask.reshape(list![images, 1, taps, windows]);
+    }
 
-    let depth = weights.size(1) * taps;
-    let filters = weights.reshape(list![groups, weights.size(0) / groups, depth]);
+    // What remains is a matrix product for each group of channels.
+    let depth = w.size(1) * taps;
+    let filters = w.reshape(list![groups, w.size(0) / groups, depth]);
     let y = filters.matmul(samples.reshape(list![x.size(0), groups, depth, windows]));
-    let y = y.reshape(list![
-        x.size(0),
-        weights.size(0),
-        offsets.sizes(2, i64::MAX)
-    ]);
-    Ok(y.plus(n.optional(3).map(|bias| bias.aligned(y, 1))))
+    let y = y.reshape(list![x.size(0), w.size(0), offset.sizes(2, i64::MAX)]);
+    Ok(y.plus(bias.map(|bias| bias.aligned(y, 1))))
 }
 
 fn max_unpool<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (x, kernel) = (n.input(0), n.required("kernel_shape", Node::ints));
-    let size = |(k, axis): (usize, &Axis)| {
-        (x.size(k as i64 + 2) - 1) * axis.stride + kernel[k] - (axis.before + axis.after)
+    let [x, indices, output_shape] = n.input_slots();
+    let x = x.required();
+    let kernel_shape = n.required("kernel_shape", Node::ints);
+    let mut sizes = Vec::new();
+    for (k, axis) in window_axes(n, kernel_shape.len())?.iter().enumerate() {
+        let last_start = (x.size(k as i64 + 2) - 1) * axis.stride;
+        sizes.push(last_start + kernel_shape[k] - axis.total_padding());
+    }
+    let output_shape = match output_shape.optional() {
+        Some(shape) => shape,
+        None => n.join(list![x.sizes(0, 2), stacked(n, &sizes)]),
     };
-    let sizes: Vec<_> = axes(n, kernel.len())?
-        .iter()
-        .enumerate()
-        .map(size)
-        .collect();
-    let shape = n
-        .optional(2)
-        .unwrap_or_else(|| n.join(list![x.sizes(0, 2), joined(n, &sizes)]));
+
+    // The indices count through the whole output.
+    let zeros = x.zeros(list![output_shape.product()]);
+    let indices = indices.required().reshape(list![-1]);
     let scatter = Op::ScatterElements {
         axis: 0,
         combine: None,
     };
-    let y = x.zeros(list![shape.product()]).apply(
-        scatter,
-        &[n.input(1).reshape(list![-1]), x.reshape(list![-1])],
-    );
-    Ok(y.reshape(list![shape]))
+    let y = zeros.apply(scatter, &[indices, x.reshape(list![-1])]);
+    Ok(y.reshape(list![output_shape]))
 }

@@ -8,11 +8,13 @@ use tindra_ir::{DType, Op};
 use super::windows::{CONV_ATTRIBUTES, conv};
 use super::{Operator, many, one};
 use crate::error::{Result, ensure};
-use crate::import::{Node, Term, list};
+use crate::import::{InputSlot, Node, Term, list};
 
 pub const TABLE: &[Operator] = &[
     one("ConvInteger", CONV_ATTRIBUTES, |n| {
-        Ok(n.apply(Op::ConvInteger(conv(n, n.input(1))?), &with_zero_points(n)))
+        let [_x, w] = n.input_slots();
+        let op = Op::ConvInteger(conv(n, w.required())?);
+        Ok(n.apply(op, &with_zero_points(n)))
     }),
     one(
         "DequantizeLinear",
@@ -34,18 +36,17 @@ pub const TABLE: &[Operator] = &[
     ),
 ];
 
-pub fn zero_point<'a>(n: &Node<'_, 'a>, index: usize, dtype: DType) -> Term<'a> {
-    n.optional(index).unwrap_or_else(|| n.number(dtype, 0.0))
+/// The zero point of `x`, which is 0 if it is left out.
+pub fn zero_point_or_zero<'a>(zero_point: Option<Term<'a>>, x: Term<'a>) -> Term<'a> {
+    zero_point.unwrap_or_else(|| x.number(x.dtype(), 0.0))
 }
 
+/// The inputs of `MatMulInteger` or `ConvInteger`, with both zero points filled in.
 fn with_zero_points<'a>(n: &Node<'_, 'a>) -> [Term<'a>; 4] {
-    let (a, b) = (n.input(0), n.input(1));
-    [
-        a,
-        b,
-        zero_point(n, 2, a.dtype()),
-        zero_point(n, 3, b.dtype()),
-    ]
+    let ([a, b], [a_zero_point, b_zero_point]) = n.required_and_optional();
+    let a_zero_point = zero_point_or_zero(a_zero_point, a);
+    let b_zero_point = zero_point_or_zero(b_zero_point, b);
+    [a, b, a_zero_point, b_zero_point]
 }
 
 fn quantization(n: &Node<'_, '_>) -> Quantization {
@@ -55,91 +56,108 @@ fn quantization(n: &Node<'_, '_>) -> Quantization {
 }
 
 pub fn quantize_linear<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (x, scale, wanted) = (n.input(0), n.input(1), n.dtype("output_dtype")?);
-    let zero = zero_point(n, 2, wanted.unwrap_or(DType::U8));
+    let ([x, y_scale], [y_zero_point]) = n.required_and_optional();
+    let output_dtype = n.dtype("output_dtype")?;
+    let y_zero_point =
+        y_zero_point.unwrap_or_else(|| n.number(output_dtype.unwrap_or(DType::U8), 0.0));
     ensure!(
-        wanted.is_none_or(|wanted| wanted == zero.dtype()),
+        output_dtype.is_none_or(|dtype| dtype == y_zero_point.dtype()),
         "output_dtype differs from the zero point's type"
     );
-    let is_arithmetic = scale.dtype().is_float() && scale.dtype().bits() >= 16;
-    let precision = n.dtype("precision")?.unwrap_or(if is_arithmetic {
-        scale.dtype()
+    // By default the division is done in the scale's type, if that is one to compute in.
+    let is_arithmetic = y_scale.dtype().is_float() && y_scale.dtype().bits() >= 16;
+    let default_precision = if is_arithmetic {
+        y_scale.dtype()
     } else {
         DType::F32
-    });
-    Ok(x.cast(precision).apply(
-        Op::Quantize(quantization(n)),
-        &[scale.cast(precision), zero],
-    ))
+    };
+    let precision = n.dtype("precision")?.unwrap_or(default_precision);
+    let x = x.cast(precision);
+    let op = Op::Quantize(quantization(n));
+    Ok(x.apply(op, &[y_scale.cast(precision), y_zero_point]))
 }
 
 pub fn dequantize_linear<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (x, scale) = (n.input(0), n.input(1));
-    let dtype = n.dtype("output_dtype")?.unwrap_or(scale.dtype());
-    let scale = if dtype == scale.dtype() && dtype.bits() >= 16 {
-        scale
-    } else {
-        scale.cast(DType::F32)
-    };
-    Ok(x.apply(
-        Op::Dequantize(quantization(n)),
-        &[scale, zero_point(n, 2, x.dtype())],
+    let ([x, mut x_scale], [x_zero_point]) = n.required_and_optional();
+    let output_dtype = n.dtype("output_dtype")?.unwrap_or(x_scale.dtype());
+    // The IR's operator computes in the scale's type.
+    if output_dtype != x_scale.dtype() || output_dtype.bits() < 16 {
+        x_scale = x_scale.cast(DType::F32);
+    }
+    let op = Op::Dequantize(quantization(n));
+    let y = x.apply(op, &[x_scale, zero_point_or_zero(x_zero_point, x)]);
+    Ok(y.cast(output_dtype))
+}
+
+/// The real values of a quantized input. A list of scales runs along `axis`.
+pub fn dequantize([x, scale, zero_point]: [InputSlot<'_>; 3], axis: i64) -> Term<'_> {
+    let x = x.required();
+    let scale = scale.required().cast(DType::F32);
+    let zero_point = zero_point_or_zero(zero_point.optional(), x);
+    x.apply(
+        Op::Dequantize(Quantization::along(axis)),
+        &[scale, zero_point],
     )
-    .cast(dtype))
 }
 
-/// The real values of the input at `index`, whose scale and zero point follow it.
-pub fn real<'a>(n: &Node<'_, 'a>, index: usize, axis: i64) -> Term<'a> {
-    let x = n.input(index);
-    let parameters = [
-        n.input(index + 1).cast(DType::F32),
-        zero_point(n, index + 2, x.dtype()),
-    ];
-    x.apply(Op::Dequantize(Quantization::along(axis)), &parameters)
+/// The real values of an `i32` bias, if there is one. Its scale is the product of the input's and
+/// the weights'.
+pub fn dequantize_bias<'a>(
+    bias: InputSlot<'a>,
+    [input_scale, weight_scale]: [InputSlot<'a>; 2],
+    axis: i64,
+) -> Option<Term<'a>> {
+    let bias = bias.optional()?;
+    let scale = input_scale.required().reshape(list![]) * weight_scale.required();
+    let zero_point = bias.number(DType::I32, 0.0);
+    Some(bias.apply(
+        Op::Dequantize(Quantization::along(axis)),
+        &[scale, zero_point],
+    ))
 }
 
-/// Quantizes by the scale at `index` and the zero point after it, which has the first input's type
-/// if left out.
-pub fn requantize<'a>(n: &Node<'_, 'a>, y: Term<'a>, index: usize) -> Term<'a> {
-    let parameters = [
-        n.input(index).cast(DType::F32),
-        zero_point(n, index + 1, n.input(0).dtype()),
-    ];
-    y.apply(Op::Quantize(Quantization::along(1)), &parameters)
+/// Quantizes a result. Without a zero point, it gets the type of the node's first input.
+pub fn requantize<'a>(
+    n: &Node<'_, 'a>,
+    y: Term<'a>,
+    [scale, zero_point]: [InputSlot<'a>; 2],
+) -> Term<'a> {
+    let scale = scale.required().cast(DType::F32);
+    let zero_point = zero_point_or_zero(zero_point.optional(), n.first_input());
+    y.apply(Op::Quantize(Quantization::along(1)), &[scale, zero_point])
 }
 
 fn qlinear_conv<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let mut operands = vec![real(n, 0, 1), real(n, 3, 0)];
-    if let Some(bias) = n.optional(8) {
-        let parameters = [
-            n.input(1).reshape(list![]) * n.input(4),
-            n.number(DType::I32, 0.0),
-        ];
-        operands.push(bias.apply(Op::Dequantize(Quantization::along(0)), &parameters));
-    }
-    Ok(requantize(
-        n,
-        n.apply(Op::Conv(conv(n, n.input(3))?), &operands),
-        6,
-    ))
+    let [x, x_scale, x_zero_point, w, w_scale, w_zero_point] = n.input_slots();
+    let [y_scale, y_zero_point, b] = n.input_slots_from(6);
+    let input = dequantize([x, x_scale, x_zero_point], 1);
+    let weights = dequantize([w, w_scale, w_zero_point], 0);
+    let bias = dequantize_bias(b, [x_scale, w_scale], 0);
+    let y = input.apply_with_optional(Op::Conv(conv(n, w.required())?), &[weights], bias);
+    Ok(requantize(n, y, [y_scale, y_zero_point]))
 }
 
 /// Scales here may have any shape that broadcasts, which `Dequantize` cannot express.
 fn qlinear_matmul<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let per_row = |scale: Term<'a>| match scale.rank() == Some(1) && scale.fixed_size(0) != Some(1)
-    {
-        true => scale.unsqueeze(&[1]),
-        false => scale,
-    };
-    let sums = n
-        .apply(
-            Op::MatMulInteger,
-            &[n.input(0), n.input(3), n.input(2), n.input(5)],
-        )
-        .cast(DType::F32);
-    let y = sums * (per_row(n.input(1).cast(DType::F32)) * n.input(4).cast(DType::F32));
-    Ok(y.apply(
-        Op::Quantize(Quantization::along(-2)),
-        &[n.input(6).cast(DType::F32), n.input(7)],
-    ))
+    let [
+        a,
+        a_scale,
+        a_zero_point,
+        b,
+        b_scale,
+        b_zero_point,
+        y_scale,
+        y_zero_point,
+    ] = n.required_inputs();
+    let sums = a.apply(Op::MatMulInteger, &[b, a_zero_point, b_zero_point]);
+    let sums = sums.cast(DType::F32);
+
+    // A list of scales for `a` has one for each row.
+    let mut a_scale = a_scale.cast(DType::F32);
+    if a_scale.rank() == Some(1) && a_scale.fixed_size(0) != Some(1) {
+        a_scale = a_scale.unsqueeze(&[1]);
+    }
+    let y = sums * (a_scale * b_scale.cast(DType::F32));
+    let quantize = Op::Quantize(Quantization::along(-2));
+    Ok(y.apply(quantize, &[y_scale.cast(DType::F32), y_zero_point]))
 }

@@ -6,42 +6,44 @@ use tindra_ir::{DType, Op};
 
 use super::{Operator, many, one};
 use crate::error::Result;
-use crate::import::{Node, Operand, Term, list};
+use crate::import::{Node, Term, list};
 
 pub const TABLE: &[Operator] = &[
     one("Bernoulli", "dtype seed", |n| {
-        let chances = n.input(0).widened();
-        Ok(
-            draw(n, Distribution::Uniform, chances.dtype(), chances.shape())
-                .less(chances)
-                .cast(like(n)?),
-        )
+        let chances = n.first_input().widened();
+        let draws = draw(n, Distribution::Uniform, chances.dtype(), chances.shape());
+        Ok(draws.less(chances).cast(dtype_like_input(n)?))
     }),
     many("Dropout", "is_test ratio seed", dropout),
     one("Multinomial", "dtype sample_size seed", multinomial),
     one("RandomNormal", "dtype mean scale seed shape", |n| {
-        Ok(normal(n, listed(n)?))
+        Ok(normal(n, type_from_attributes(n)?))
     }),
     one("RandomNormalLike", "dtype mean scale seed", |n| {
-        Ok(normal(n, (like(n)?, n.input(0).shape())))
+        Ok(normal(n, type_like_input(n)?))
     }),
     one("RandomUniform", "dtype high low seed shape", |n| {
-        Ok(uniform(n, listed(n)?))
+        Ok(uniform(n, type_from_attributes(n)?))
     }),
     one("RandomUniformLike", "dtype high low seed", |n| {
-        Ok(uniform(n, (like(n)?, n.input(0).shape())))
+        Ok(uniform(n, type_like_input(n)?))
     }),
 ];
 
-fn like(n: &Node<'_, '_>) -> Result<DType> {
-    Ok(n.dtype("dtype")?.unwrap_or(n.input(0).dtype()))
+fn dtype_like_input(n: &Node<'_, '_>) -> Result<DType> {
+    Ok(n.dtype("dtype")?.unwrap_or(n.first_input().dtype()))
 }
 
-fn listed<'a>(n: &Node<'_, 'a>) -> Result<(DType, Term<'a>)> {
-    Ok((
-        n.dtype("dtype")?.unwrap_or(DType::F32),
-        n.vector(n.required("shape", Node::ints)),
-    ))
+/// The element type and the shape of the output, for the operators that end in `Like`.
+fn type_like_input<'a>(n: &Node<'_, 'a>) -> Result<(DType, Term<'a>)> {
+    Ok((dtype_like_input(n)?, n.first_input().shape()))
+}
+
+/// The element type and the shape of the output, for the operators without inputs.
+fn type_from_attributes<'a>(n: &Node<'_, 'a>) -> Result<(DType, Term<'a>)> {
+    let dtype = n.dtype("dtype")?.unwrap_or(DType::F32);
+    let shape = n.vector(n.required("shape", Node::ints));
+    Ok((dtype, shape))
 }
 
 /// Random `f64` if that is wanted, and otherwise `f32`.
@@ -65,63 +67,67 @@ fn draw<'a>(
 }
 
 fn normal<'a>(n: &Node<'_, 'a>, (dtype, shape): (DType, Term<'a>)) -> Term<'a> {
-    (draw(n, Distribution::Normal, dtype, shape).scaled(n.real("scale", 1.0)) + n.real("mean", 0.0))
-        .cast(dtype)
+    let draws = draw(n, Distribution::Normal, dtype, shape);
+    let scale = n.float_or("scale", 1.0);
+    let mean = n.float_or("mean", 0.0);
+    (draws.scaled(scale) + mean).cast(dtype)
 }
 
 fn uniform<'a>(n: &Node<'_, 'a>, (dtype, shape): (DType, Term<'a>)) -> Term<'a> {
-    let (low, high) = (n.real("low", 0.0), n.real("high", 1.0));
-    (draw(n, Distribution::Uniform, dtype, shape).scaled(high - low) + low).cast(dtype)
+    let low = n.float_or("low", 0.0);
+    let high = n.float_or("high", 1.0);
+    let draws = draw(n, Distribution::Uniform, dtype, shape);
+    (draws.scaled(high - low) + low).cast(dtype)
 }
 
 fn dropout<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
-    let x = n.input(0);
-    let Some(is_training) = n.optional(2).filter(|mode| mode.ints() != Some(vec![0])) else {
-        let mask = || {
-            n.number(if n.opset < 10 { x.dtype() } else { DType::Bool }, 1.0)
-                .expand(list![x.shape()])
-        };
-        return Ok(std::iter::once(x)
-            .chain(n.wants_from(1).then(mask))
-            .collect());
+    let ([data], [ratio, training_mode]) = n.required_and_optional();
+    let training_mode = match training_mode {
+        Some(mode) if !mode.is_known_to_be(0) => mode,
+        _ => return Ok(dropout_in_inference(n, data)),
     };
-    let wide = x.widened();
-    let ratio = n
-        .optional(1)
-        .map_or_else(
-            || n.number(wide.dtype(), 0.5),
-            |ratio| ratio.cast(wide.dtype()),
-        )
-        .when(is_training, 0);
-    let is_kept = draw(n, Distribution::Uniform, wide.dtype(), x.shape())
-        .binary(BinaryOp::GreaterOrEqual, ratio);
-    Ok(vec![
-        (wide / (ratio.negated() + 1))
-            .when(is_kept, 0)
-            .cast(x.dtype()),
-        is_kept,
-    ])
+    let wide = data.widened();
+    let ratio = match ratio {
+        Some(ratio) => ratio.cast(wide.dtype()),
+        None => n.number(wide.dtype(), 0.5),
+    };
+    let ratio = ratio.when(training_mode, 0);
+    let draws = draw(n, Distribution::Uniform, wide.dtype(), data.shape());
+    let is_kept = draws.binary(BinaryOp::GreaterOrEqual, ratio);
+    // What is kept is scaled up, so that the mean stays the same.
+    let scaled = wide / (ratio.negated() + 1);
+    let output = scaled.when(is_kept, 0).cast(data.dtype());
+    Ok(vec![output, is_kept])
+}
+
+/// The data itself, and a mask that keeps all of it.
+fn dropout_in_inference<'a>(n: &Node<'_, 'a>, data: Term<'a>) -> Vec<Term<'a>> {
+    if !n.uses_outputs_from(1) {
+        return vec![data];
+    }
+    let mask_dtype = if n.opset < 10 {
+        data.dtype()
+    } else {
+        DType::Bool
+    };
+    let mask = n.number(mask_dtype, 1.0).expand(list![data.shape()]);
+    vec![data, mask]
 }
 
 /// A sample's class is the number of classes whose cumulative probability its uniform number
 /// reaches.
 fn multinomial<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let x = n.input(0).cast(DType::F64);
-    let totals = x.apply(Op::Softmax { axis: 1 }, &[]).apply(
-        Op::Cumulate(Cumulate::new(CumulateOp::Sum)),
-        &[n.vector(&[1])],
-    );
-    let draws = draw(
-        n,
-        Distribution::Uniform,
-        DType::F64,
-        n.join(list![x.size(0), n.int("sample_size").unwrap_or(1), 1]),
-    );
-    let is_reached = draws.binary(
-        BinaryOp::GreaterOrEqual,
-        totals.slice(1, 0, -1).unsqueeze(&[1]),
-    );
-    Ok(is_reached
-        .cast(n.dtype("dtype")?.unwrap_or(DType::I32))
-        .reduce(ReduceOp::Sum, &[2], false))
+    let logits = n.first_input().cast(DType::F64);
+    let probabilities = logits.apply(Op::Softmax { axis: 1 }, &[]);
+    let cumsum = Op::Cumulate(Cumulate::new(CumulateOp::Sum));
+    let cumulative = probabilities.apply(cumsum, &[n.vector(&[1])]);
+
+    let sample_size = n.int("sample_size").unwrap_or(1);
+    let shape = n.join(list![logits.size(0), sample_size, 1]);
+    let draws = draw(n, Distribution::Uniform, DType::F64, shape);
+    // The last class takes whatever the others leave, even if rounding keeps the total below 1.
+    let thresholds = cumulative.slice(1, 0, -1).unsqueeze(&[1]);
+    let is_reached = draws.binary(BinaryOp::GreaterOrEqual, thresholds);
+    let dtype = n.dtype("dtype")?.unwrap_or(DType::I32);
+    Ok(is_reached.cast(dtype).reduce(ReduceOp::Sum, &[2], false))
 }

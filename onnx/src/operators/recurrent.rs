@@ -12,7 +12,11 @@ use crate::proto::PRIVATE;
 
 macro_rules! attributes {
     ($own:literal) => {
-        concat!("activation_alpha activation_beta activations clip direction hidden_size layout output_sequence", $own)
+        concat!(
+            "activation_alpha activation_beta activations clip direction hidden_size layout \
+             output_sequence",
+            $own
+        )
     };
 }
 
@@ -20,21 +24,18 @@ const CAVEAT: &str = "not the activations Affine, ScaledTanh, Softsign and Thres
 
 pub const TABLE: &[Operator] = &[
     many("GRU", attributes!(" linear_before_reset"), |n| {
+        let linear_before_reset = n.flag("linear_before_reset", false);
         layer(
             n,
             Cell::Gru {
-                linear_before_reset: n.flag("linear_before_reset", false),
+                linear_before_reset,
             },
         )
     })
     .but(CAVEAT),
     many("LSTM", attributes!(" input_forget"), |n| {
-        layer(
-            n,
-            Cell::Lstm {
-                coupled: n.flag("input_forget", false),
-            },
-        )
+        let coupled = n.flag("input_forget", false);
+        layer(n, Cell::Lstm { coupled })
     })
     .but(CAVEAT),
     many("RNN", attributes!(""), |n| layer(n, Cell::Rnn)).but(CAVEAT),
@@ -63,62 +64,68 @@ pub fn activation(
     })
 }
 
+/// The activations that the node names, of which at most `count` are read.
+fn named_activations(n: &Node<'_, '_>, names: &[String], count: usize) -> Result<Vec<UnaryOp>> {
+    let mut alphas = n.floats("activation_alpha").unwrap_or_default().iter();
+    let mut betas = n.floats("activation_beta").unwrap_or_default().iter();
+    let is_private = n.proto.domain == PRIVATE;
+    let mut activations = Vec::new();
+    for name in names.iter().take(count) {
+        let private = PRIVATE_ACTIVATIONS.iter().find(|op| op.name() == name);
+        let op = if is_private && let Some(&op) = private {
+            op
+        } else if is_private && name == "Clip" {
+            let (Some(&min), Some(&max)) = (alphas.next(), betas.next()) else {
+                return Err(invalid!("the activation Clip lacks a bound"));
+            };
+            UnaryOp::Clip { min, max }
+        } else {
+            activation(name, &mut alphas, &mut betas)?
+        };
+        activations.push(op);
+    }
+    Ok(activations)
+}
+
 fn layer<'a>(n: &Node<'_, 'a>, cell: Cell) -> Result<Vec<Term<'a>>> {
     let mut layer = Recurrent::new(cell, n.choice("direction", DIRECTIONS)?);
     layer.clip = n.float("clip");
-    if let Some(names) = n.texts("activations").filter(|names| !names.is_empty()) {
-        let [mut alphas, mut betas] = ["activation_alpha", "activation_beta"]
-            .map(|name| n.floats(name).unwrap_or_default().iter());
-        let names = names.iter().take(layer.activations.len());
-        let read = |name: &String| match PRIVATE_ACTIVATIONS.iter().find(|op| op.name() == name) {
-            Some(&op) if n.proto.domain == PRIVATE => Ok(op),
-            _ if n.proto.domain == PRIVATE && name == "Clip" => {
-                let bounds = alphas
-                    .next()
-                    .zip(betas.next())
-                    .map(|(&min, &max)| UnaryOp::Clip { min, max });
-                bounds.ok_or_else(|| invalid!("the activation Clip lacks a bound"))
-            }
-            _ => activation(name, &mut alphas, &mut betas),
-        };
-        layer.activations = names.map(read).collect::<Result<_>>()?;
+    let names = n.texts("activations").unwrap_or_default();
+    if !names.is_empty() {
+        layer.activations = named_activations(n, &names, layer.activations.len())?;
     }
-
     let is_batch_first = n.flag("layout", false);
-    let swap = |x: Term<'a>| {
+    let swap_batch = |x: Term<'a>| {
         if is_batch_first {
             x.transpose(&[1, 0, 2])
         } else {
             x
         }
     };
-    let (x, recurrence, passes) = (swap(n.input(0)), n.input(2), layer.direction.count() as i64);
-    let bias = n
-        .optional(3)
-        .unwrap_or_else(|| x.zeros(list![passes, recurrence.size(1) * 2]));
-    let lengths = n
-        .optional(4)
-        .unwrap_or_else(|| x.size(0).expand(list![x.size(1)]));
-    let state = |index: usize| {
-        n.optional(index).map_or_else(
-            || x.zeros(list![passes, x.size(1), recurrence.size(2)]),
-            swap,
-        )
+
+    // By default biases and states are zero, and every sequence has the full length.
+    let ([x, w, r], [b, sequence_lens, initial_h, initial_c, p]) = n.required_and_optional();
+    let x = swap_batch(x);
+    let directions = layer.direction.count() as i64;
+    let b = b.unwrap_or_else(|| x.zeros(list![directions, r.size(1) * 2]));
+    let sequence_lens = sequence_lens.unwrap_or_else(|| x.size(0).expand(list![x.size(1)]));
+    let state_or_zeros = |state: Option<Term<'a>>| match state {
+        Some(state) => swap_batch(state),
+        None => x.zeros(list![directions, x.size(1), r.size(2)]),
     };
-    let mut operands = vec![x, n.input(1), recurrence, bias, lengths, state(5)];
+    let mut operands = vec![x, w, r, b, sequence_lens, state_or_zeros(initial_h)];
     if matches!(cell, Cell::Lstm { .. }) {
-        operands.extend(std::iter::once(state(6)).chain(n.optional(7)));
+        operands.push(state_or_zeros(initial_c));
+        operands.extend(p);
     }
-    let arrange = |(index, y): (usize, Term<'a>)| {
-        if index == 0 && is_batch_first {
-            y.transpose(&[2, 0, 1, 3])
-        } else {
-            swap(y)
+
+    // The results are the outputs of all steps, and then the last states.
+    let mut results = n.node(Op::Recurrent(layer), &operands);
+    if is_batch_first && let Some((y, states)) = results.split_first_mut() {
+        *y = y.transpose(&[2, 0, 1, 3]);
+        for state in states {
+            *state = swap_batch(*state);
         }
-    };
-    Ok(n.node(Op::Recurrent(layer), &operands)
-        .into_iter()
-        .enumerate()
-        .map(arrange)
-        .collect())
+    }
+    Ok(results)
 }

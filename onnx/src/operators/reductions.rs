@@ -19,70 +19,74 @@ pub const TABLE: &[Operator] = &[
     }),
     one("Hardmax", "axis", |n| along_axis(n, hardmax)),
     one("LogCumSumExp", "axis", |n| {
-        Ok(n.input(0).apply(
-            cumulate(n, CumulateOp::LogSumExp),
-            &[n.optional(1).unwrap_or_else(|| n.vector(&[n.axis(0)]))],
-        ))
+        let ([x], [axis]) = n.required_and_optional();
+        let op = cumulate(n, CumulateOp::LogSumExp);
+        let axis = axis.unwrap_or_else(|| n.vector(&[n.axis(0)]));
+        Ok(x.apply(op, &[axis]))
     }),
     one("LogSoftmax", "axis", |n| along_axis(n, log_softmax)),
     one("ReduceL1", ATTRIBUTES, |n| {
-        Ok(reduce(n, ReduceOp::Sum, n.input(0).abs()))
+        Ok(reduce(n, ReduceOp::Sum, n.first_input().abs()))
     }),
     one("ReduceL2", ATTRIBUTES, |n| {
-        Ok(formula(n.input(0), |x| {
+        Ok(formula(n.first_input(), |x| {
             reduce(n, ReduceOp::Sum, x * x).sqrt()
         }))
     }),
     one("ReduceLogSum", ATTRIBUTES, |n| {
-        Ok(formula(n.input(0), |x| reduce(n, ReduceOp::Sum, x).ln()))
+        Ok(formula(n.first_input(), |x| {
+            reduce(n, ReduceOp::Sum, x).ln()
+        }))
     }),
     one("ReduceLogSumExp", ATTRIBUTES, |n| {
-        Ok(formula(n.input(0), |x| log_sum_exp(n, x)))
+        Ok(formula(n.first_input(), |x| log_sum_exp(n, x)))
     }),
     one("ReduceMax", ATTRIBUTES, |n| {
-        Ok(reduce(n, ReduceOp::Max, n.input(0)))
+        Ok(reduce(n, ReduceOp::Max, n.first_input()))
     }),
     one("ReduceMean", ATTRIBUTES, |n| {
-        Ok(reduce(n, ReduceOp::Mean, n.input(0)))
+        Ok(reduce(n, ReduceOp::Mean, n.first_input()))
     }),
     one("ReduceMin", ATTRIBUTES, |n| {
-        Ok(reduce(n, ReduceOp::Min, n.input(0)))
+        Ok(reduce(n, ReduceOp::Min, n.first_input()))
     }),
     one("ReduceProd", ATTRIBUTES, |n| {
-        Ok(reduce(n, ReduceOp::Product, n.input(0)))
+        Ok(reduce(n, ReduceOp::Product, n.first_input()))
     }),
     one("ReduceSum", ATTRIBUTES, |n| {
-        Ok(reduce(n, ReduceOp::Sum, n.input(0)))
+        Ok(reduce(n, ReduceOp::Sum, n.first_input()))
     }),
     one("ReduceSumSquare", ATTRIBUTES, |n| {
-        Ok(reduce(n, ReduceOp::Sum, n.input(0) * n.input(0)))
+        let data = n.first_input();
+        Ok(reduce(n, ReduceOp::Sum, data * data))
     }),
     one("Softmax", "axis", |n| {
         along_axis(n, |x, axis| x.apply(Op::Softmax { axis }, &[]))
     }),
 ];
 
+/// Reduces `x` along the node's axes.
 fn reduce<'a>(n: &Node<'_, 'a>, op: ReduceOp, x: Term<'a>) -> Term<'a> {
     reduce_keeping(n, op, x, n.flag("keepdims", true))
 }
 
 fn reduce_keeping<'a>(n: &Node<'_, 'a>, op: ReduceOp, x: Term<'a>, keep_dims: bool) -> Term<'a> {
+    let [_data, axes] = n.input_slots();
     let mut reduce = Reduce::new(op, keep_dims);
     let empty_means_all = !n.flag("noop_with_empty_axes", false);
-    match n
-        .ints_or_input("axes", 1)
-        .filter(|axes| axes.fixed_size(0) != Some(0))
-    {
-        Some(axes) => {
+    match n.input_or_ints(axes, "axes") {
+        Some(axes) if !axes.is_empty_list() => {
+            // Only a list of unknown length can still turn out to be empty.
             reduce.empty_means_all = empty_means_all && axes.fixed_size(0).is_none();
             x.apply(Op::Reduce(reduce), &[axes])
         }
-        None if empty_means_all => x.apply(Op::Reduce(reduce), &[]),
-        None => x,
+        _ if empty_means_all => x.apply(Op::Reduce(reduce), &[]),
+        _ => x,
     }
 }
 
 fn log_sum_exp<'a>(n: &Node<'_, 'a>, x: Term<'a>) -> Term<'a> {
+    // Subtracting the greatest element keeps the exponentials from overflowing.
     let greatest = reduce_keeping(n, ReduceOp::Max, x, true);
     let shift = greatest.when(greatest.abs().less(f64::INFINITY), 0);
     reduce(n, ReduceOp::Sum, (x - shift).exp()).ln() + reduce(n, ReduceOp::Max, shift)
@@ -90,22 +94,20 @@ fn log_sum_exp<'a>(n: &Node<'_, 'a>, x: Term<'a>) -> Term<'a> {
 
 fn cumulate(n: &Node<'_, '_>, op: CumulateOp) -> Op {
     let mut cumulate = Cumulate::new(op);
-    (cumulate.exclusive, cumulate.reverse) = (n.flag("exclusive", false), n.flag("reverse", false));
+    cumulate.exclusive = n.flag("exclusive", false);
+    cumulate.reverse = n.flag("reverse", false);
     Op::Cumulate(cumulate)
 }
 
 fn hardmax(x: Term<'_>, axis: i64) -> Term<'_> {
-    let first = x.apply(
-        Op::ArgExtreme {
-            axis,
-            greatest: true,
-            last: false,
-        },
-        &[],
-    );
-    first
-        .equals(x.size(axis).range_from(0).aligned(x, axis))
-        .cast(x.dtype())
+    let argmax = Op::ArgExtreme {
+        axis,
+        greatest: true,
+        last: false,
+    };
+    let first_greatest = x.apply(argmax, &[]);
+    let positions = x.size(axis).range_from(0).aligned(x, axis);
+    first_greatest.equals(positions).cast(x.dtype())
 }
 
 pub fn log_softmax(x: Term<'_>, axis: i64) -> Term<'_> {
@@ -117,7 +119,8 @@ pub fn log_softmax(x: Term<'_>, axis: i64) -> Term<'_> {
 
 /// Before opset 13, the axis and all after it counted as one.
 fn along_axis<'a>(n: &Node<'_, 'a>, function: fn(Term<'a>, i64) -> Term<'a>) -> Result<Term<'a>> {
-    let (x, axis) = (n.input(0), n.axis(if n.opset < 13 { 1 } else { -1 }));
+    let x = n.first_input();
+    let axis = n.axis(if n.opset < 13 { 1 } else { -1 });
     let is_last = axis == -1 || x.rank().is_some_and(|rank| rank as i64 - 1 == axis);
     Ok(if n.opset >= 13 || is_last {
         function(x, axis)

@@ -17,13 +17,14 @@ pub const TABLE: &[Operator] = &[
     one("MaxRoiPool", "pooled_shape spatial_scale", max_roi_pool),
     one(
         "Resize",
-        "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value \
-         keep_aspect_ratio_policy mode nearest_mode",
+        "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside \
+         extrapolation_value keep_aspect_ratio_policy mode nearest_mode",
         |n| if n.opset < 11 { upsample(n) } else { resize(n) },
     ),
     one(
         "RoiAlign",
-        "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale",
+        "coordinate_transformation_mode mode output_height output_width sampling_ratio \
+         spatial_scale",
         roi_align,
     ),
     one("Upsample", "mode scales", upsample).since(7),
@@ -43,89 +44,84 @@ fn interpolation(n: &Node<'_, '_>, default: &str, rounding: Rounding) -> Result<
 /// `Upsample`, and `Resize` in opset 10. The nearest element is the one before when enlarging, and
 /// after when shrinking.
 fn upsample<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let x = n.input(0);
-    let scales = n.floats("scales").map_or_else(
-        || n.input(1),
-        |scales| n.constant(Tensor::vector(scales.to_vec())),
-    );
-    let by = |x: Term<'a>, scales: Term<'a>, rounding: Rounding| -> Result<Term<'a>> {
+    let [x, scales] = n.input_slots();
+    let x = x.required();
+    // Before opset 9, the scales were an attribute.
+    let scales = match n.floats("scales") {
+        Some(scales) => n.constant(Tensor::vector(scales.to_vec())),
+        None => scales.required(),
+    };
+    let resize_by = |x: Term<'a>, scales: Term<'a>, rounding: Rounding| -> Result<Term<'a>> {
         let mut resize = Resize::new(ResizeTarget::Scales, interpolation(n, "nearest", rounding)?);
         resize.coordinates = Coordinates::Asymmetric;
         Ok(x.apply(Op::Resize(resize), &[scales]))
     };
-    let known = scales
+
+    let known_scales = scales
         .fact()
         .tensor()
         .and_then(|scales| scales.to_floats().ok());
     let only_enlarges =
-        n.opset < 10 || known.is_some_and(|scales| scales.iter().all(|&scale| scale >= 1.0));
-    if only_enlarges
-        || !matches!(
-            interpolation(n, "nearest", Rounding::Down)?,
-            Interpolation::Nearest(_)
-        )
-    {
-        return by(x, scales, Rounding::Down);
+        n.opset < 10 || known_scales.is_some_and(|scales| scales.iter().all(|&scale| scale >= 1.0));
+    let mode = interpolation(n, "nearest", Rounding::Down)?;
+    if only_enlarges || !matches!(mode, Interpolation::Nearest(_)) {
+        return resize_by(x, scales, Rounding::Down);
     }
-    by(
-        by(x, scales.min(1), Rounding::Up)?,
-        scales.max(1),
-        Rounding::Down,
-    )
+    // One `Resize` rounds one way only, so shrinking and enlarging take a step each.
+    let shrunk = resize_by(x, scales.min(1), Rounding::Up)?;
+    resize_by(shrunk, scales.max(1), Rounding::Down)
 }
 
 fn resize<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let given = |index: usize| {
-        n.optional(index)
-            .filter(|list| list.fixed_size(0) != Some(0))
-    };
-    let (target, list) = match (given(3), given(2)) {
-        (Some(sizes), _) => (
+    let [x, roi, scales, sizes] = n.input_slots();
+    let (target, sizes_or_scales) = if let Some(sizes) = sizes.non_empty() {
+        (
             n.choice("keep_aspect_ratio_policy", ASPECT_POLICIES)?,
             sizes,
-        ),
-        (None, Some(scales)) => (ResizeTarget::Scales, scales),
-        (None, None) => return Err(invalid!("it needs scales or sizes")),
+        )
+    } else if let Some(scales) = scales.non_empty() {
+        (ResizeTarget::Scales, scales)
+    } else {
+        return Err(invalid!("it needs scales or sizes"));
     };
-    let cropped = (
+    let extrapolation_value = n.float("extrapolation_value").unwrap_or(0.0);
+    let mut coordinate_modes = COORDINATES.to_vec();
+    coordinate_modes.push((
         CROP_AND_RESIZE,
-        Coordinates::CropAndResize(n.float("extrapolation_value").unwrap_or(0.0)),
-    );
-    let mut resize = Resize::new(
-        target,
-        interpolation(n, "nearest", n.choice("nearest_mode", ROUNDINGS)?)?,
-    );
-    resize.coordinates = n.choice(
-        "coordinate_transformation_mode",
-        &[COORDINATES, &[cropped]].concat(),
-    )?;
+        Coordinates::CropAndResize(extrapolation_value),
+    ));
+    let rounding = n.choice("nearest_mode", ROUNDINGS)?;
+
+    let mut resize = Resize::new(target, interpolation(n, "nearest", rounding)?);
+    resize.coordinates = n.choice("coordinate_transformation_mode", &coordinate_modes)?;
     resize.axes = n.ints("axes").unwrap_or_default().to_vec();
     resize.antialias = n.flag("antialias", false);
     resize.exclude_outside = n.flag("exclude_outside", false);
-    let region = given(1).filter(|_| matches!(resize.coordinates, Coordinates::CropAndResize(_)));
-    Ok(n.input(0)
-        .apply(Op::Resize(resize), &[&[list], region.as_slice()].concat()))
+    let roi = match resize.coordinates {
+        Coordinates::CropAndResize(_) => roi.non_empty(),
+        _ => None,
+    };
+    Ok(x.required()
+        .apply_with_optional(Op::Resize(resize), &[sizes_or_scales], roi))
 }
 
 fn grid_sample<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (interpolation, padding) = (
-        interpolation(n, "linear", Rounding::HalfDown)?,
-        n.choice("padding_mode", GRID_PADDINGS)?,
-    );
-    n.pass(Op::GridSample(GridSample::new(
-        interpolation,
-        padding,
-        n.flag("align_corners", false),
-    )))
+    let interpolation = interpolation(n, "linear", Rounding::HalfDown)?;
+    let padding = n.choice("padding_mode", GRID_PADDINGS)?;
+    let align_corners = n.flag("align_corners", false);
+    let sample = GridSample::new(interpolation, padding, align_corners);
+    n.pass(Op::GridSample(sample))
 }
 
 /// For each axis of a grid of these sizes, the coordinate of each point, as a vector in row-major
 /// order.
 pub fn grid_coordinates<'a>(n: &Node<'_, 'a>, sizes: &[Term<'a>]) -> Vec<Term<'a>> {
-    let mut rest = sizes
-        .iter()
-        .fold(n.number(DType::I64, 1.0), |count, &size| count * size)
-        .range_from(0);
+    let mut point_count = n.number(DType::I64, 1.0);
+    for &size in sizes {
+        point_count = point_count * size;
+    }
+    // A point's coordinates are the digits of its number, with the sizes as bases.
+    let mut rest = point_count.range_from(0);
     let mut coordinates = Vec::new();
     for &size in sizes.iter().rev() {
         coordinates.insert(0, rest.binary(BinaryOp::Mod, size));
@@ -147,30 +143,30 @@ pub fn spatial_sizes(list: Term<'_>, skipped: i64) -> Result<Vec<Term<'_>>> {
 }
 
 fn affine_grid<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (theta, sizes) = (n.input(0), spatial_sizes(n.input(1), 2)?);
-    let normalised = |(index, size): (Term<'a>, &Term<'a>)| {
-        let (index, size) = (index.cast(DType::F64), size.cast(DType::F64));
-        if n.flag("align_corners", false) {
+    let [theta, size] = n.required_inputs();
+    let sizes = spatial_sizes(size, 2)?;
+
+    // Each point is a row of homogeneous coordinates from -1 to 1, with the last axis first.
+    let mut columns = Vec::new();
+    for (index, size) in grid_coordinates(n, &sizes).into_iter().zip(&sizes).rev() {
+        let index = index.cast(DType::F64);
+        let size = size.cast(DType::F64);
+        let coordinate = if n.flag("align_corners", false) {
             index * 2 / (size - 1).max(1) - 1
         } else {
             (index * 2 + 1) / size - 1
-        }
-    };
-    let points = grid_coordinates(n, &sizes)
-        .into_iter()
-        .zip(&sizes)
-        .map(normalised);
-    let mut columns: Vec<_> = points.rev().map(|x| x.unsqueeze(&[1])).collect();
+        };
+        columns.push(coordinate.unsqueeze(&[1]));
+    }
     columns.push(n.number(DType::F64, 1.0).expand(list![columns[0].shape()]));
-    let grid = n
-        .concat(&columns, 1)
+    let points = n.concat(&columns, 1);
+
+    let grid = points
         .matmul_transposed(theta.cast(DType::F64))
         .cast(theta.dtype());
-    Ok(grid.reshape(list![
-        theta.size(0),
-        n.input(1).slice(0, 2, i64::MAX),
-        sizes.len() as i64
-    ]))
+    let batch = theta.size(0);
+    let spatial_shape = size.slice(0, 2, i64::MAX);
+    Ok(grid.reshape(list![batch, spatial_shape, sizes.len() as i64]))
 }
 
 fn roi_align<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
@@ -181,28 +177,20 @@ fn roi_align<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let bins = ["output_height", "output_width"].map(|name| n.count(name).unwrap_or(1));
     let mut pool = RoiPool::new(mode, bins, n.float("spatial_scale").unwrap_or(1.0));
     pool.samples = usize::try_from(n.int("sampling_ratio").unwrap_or(0)).unwrap_or(0);
-    pool.half_pixel = n.opset >= 16
-        && n.choice(
-            "coordinate_transformation_mode",
-            &[("half_pixel", true), ("output_half_pixel", false)],
-        )?;
+    // Before opset 16 there was no such attribute, and no shift by half a pixel.
+    let modes = [("half_pixel", true), ("output_half_pixel", false)];
+    pool.half_pixel = n.opset >= 16 && n.choice("coordinate_transformation_mode", &modes)?;
     n.pass(Op::RoiPool(pool))
 }
 
 fn max_roi_pool<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let bins = n
-        .required("pooled_shape", Node::counts)
-        .try_into()
-        .map_err(|_| invalid!("pooled_shape needs two sizes"))?;
-    let (pool, regions) = (
-        RoiPool::new(RoiMode::Max, bins, n.float("spatial_scale").unwrap_or(1.0)),
-        n.input(1),
-    );
-    Ok(n.input(0).apply(
-        Op::RoiPool(pool),
-        &[
-            regions.slice(1, 1, i64::MAX),
-            regions.gather(0, 1).cast(DType::I64),
-        ],
-    ))
+    let Ok(bins) = n.required("pooled_shape", Node::counts).try_into() else {
+        return Err(invalid!("pooled_shape needs two sizes"));
+    };
+    let pool = RoiPool::new(RoiMode::Max, bins, n.float("spatial_scale").unwrap_or(1.0));
+    // Each row of `rois` holds an index into the batch, and then the corners.
+    let [x, rois] = n.required_inputs();
+    let corners = rois.slice(1, 1, i64::MAX);
+    let batch_indices = rois.gather(0, 1).cast(DType::I64);
+    Ok(x.apply(Op::RoiPool(pool), &[corners, batch_indices]))
 }

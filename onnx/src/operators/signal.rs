@@ -19,7 +19,10 @@ pub const TABLE: &[Operator] = &[
         "alpha beta output_datatype periodic",
         |n| match n.opset {
             ..29 => cosine_window(n, [25.0 / 46.0, 21.0 / 46.0, 0.0]),
-            _ => cosine_window(n, [n.real("alpha", 0.54), n.real("beta", 0.46), 0.0]),
+            _ => cosine_window(
+                n,
+                [n.float_or("alpha", 0.54), n.float_or("beta", 0.46), 0.0],
+            ),
         },
     ),
     one("HannWindow", "output_datatype periodic", |n| {
@@ -29,86 +32,103 @@ pub const TABLE: &[Operator] = &[
     one("STFT", "onesided", stft),
 ];
 
-fn scalar<'a>(n: &Node<'_, 'a>, index: usize) -> Term<'a> {
-    n.input(index).reshape(list![]).cast(DType::I64)
+fn integer_scalar(x: Term<'_>) -> Term<'_> {
+    x.reshape(list![]).cast(DType::I64)
 }
 
-fn output<'a>(n: &Node<'_, 'a>, y: Term<'a>) -> Result<Term<'a>> {
+fn cast_to_output_type<'a>(n: &Node<'_, 'a>, y: Term<'a>) -> Result<Term<'a>> {
     Ok(y.cast(n.dtype("output_datatype")?.unwrap_or(DType::F32)))
 }
 
+/// `a0 - a1 * cos(angle) + a2 * cos(2 * angle)`, over one turn.
 fn cosine_window<'a>(n: &Node<'_, 'a>, [a0, a1, a2]: [f64; 3]) -> Result<Term<'a>> {
-    let size = scalar(n, 0);
+    let size = integer_scalar(n.first_input());
     let period = if n.flag("periodic", true) {
         size
     } else {
         size - 1
     };
     let angles = size.range_from(0).cast(DType::F64) * TAU / period.cast(DType::F64);
-    output(
-        n,
-        (angles * 2).unary(UnaryOp::Cos) * a2 - angles.unary(UnaryOp::Cos) * a1 + a0,
-    )
+    let window = (angles * 2).unary(UnaryOp::Cos) * a2 - angles.unary(UnaryOp::Cos) * a1 + a0;
+    cast_to_output_type(n, window)
 }
 
 fn dft<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let axis = n.optional(2).unwrap_or_else(|| {
-        n.axis(if n.opset < 20 { 1 } else { -2 })
-            .term(n.emitter, DType::I64)
-    });
+    let ([input], [dft_length, axis]) = n.required_and_optional();
+    // Opset 20 made the axis an input, and changed its default.
+    let default_axis = if n.opset < 20 { 1 } else { -2 };
+    let axis = axis.unwrap_or_else(|| n.axis(default_axis).term(n.emitter, DType::I64));
     let op = Op::Dft {
         inverse: n.flag("inverse", false),
         onesided: n.flag("onesided", false),
     };
-    Ok(n.input(0)
-        .apply(op, &[&[axis], n.optional(1).as_slice()].concat()))
+    Ok(input.apply_with_optional(op, &[axis], dft_length))
 }
 
 fn stft<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let (signal, step, window) = (n.input(0), scalar(n, 1), n.optional(2));
-    // PyTorch leaves out the axis of a real signal's one part.
-    let signal = if signal.rank() == Some(2) {
-        signal.unsqueeze(&[2])
-    } else {
-        signal
+    let ([mut signal, frame_step], [window, frame_length]) = n.required_and_optional();
+    let frame_step = integer_scalar(frame_step);
+    // PyTorch leaves out the last axis of a real signal, which has size 1.
+    if signal.rank() == Some(2) {
+        signal = signal.unsqueeze(&[2]);
+    }
+    let frame_length = match (frame_length, window) {
+        (Some(frame_length), _) => integer_scalar(frame_length),
+        (None, Some(window)) => window.size(0),
+        (None, None) => signal.size(1),
     };
-    let length = n
-        .optional(3)
-        .map(|_| scalar(n, 3))
-        .unwrap_or_else(|| window.map_or(signal.size(1), |window| window.size(0)));
-    let starts = ((signal.size(1) - length + step) / step).range_from(0) * step;
-    let frames = signal.gather(starts.unsqueeze(&[1]) + length.range_from(0), 1);
-    let frames = window.map_or(frames, |window| frames * window.reshape(list![length, 1]));
-    Ok(frames.apply(
-        Op::Dft {
-            inverse: false,
-            onesided: n.flag("onesided", true),
-        },
-        &[n.number(DType::I64, 2.0)],
-    ))
+
+    // Gather the frames as `[batch, frames, frame_length, parts]`, and transform each.
+    let frame_count = (signal.size(1) - frame_length + frame_step) / frame_step;
+    let starts = frame_count.range_from(0) * frame_step;
+    let mut frames = signal.gather(starts.unsqueeze(&[1]) + frame_length.range_from(0), 1);
+    if let Some(window) = window {
+        frames = frames * window.reshape(list![frame_length, 1]);
+    }
+    let op = Op::Dft {
+        inverse: false,
+        onesided: n.flag("onesided", true),
+    };
+    let axis = n.number(DType::I64, 2.0);
+    Ok(frames.apply(op, &[axis]))
 }
 
 /// Triangles whose corners are evenly spaced on the mel scale, and rounded down to whole bins.
 fn mel_weights<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let [bands, length, rate] = [0, 1, 2].map(|index| scalar(n, index));
-    let [low, high] =
-        [3, 4].map(|index| (n.input(index).cast(DType::F64) / 700).unary(UnaryOp::Log1p));
-    let mels = (bands + 2).range_from(0).cast(DType::F64)
-        * ((high - low) / (bands + 2).cast(DType::F64))
-        + low;
+    let [
+        num_mel_bins,
+        dft_length,
+        sample_rate,
+        lower_edge_hertz,
+        upper_edge_hertz,
+    ] = n.required_inputs();
+    let bands = integer_scalar(num_mel_bins);
+    let dft_length = integer_scalar(dft_length);
+    let sample_rate = integer_scalar(sample_rate);
+
+    // Find the corners. The mel scale's constant factor cancels, so it is left out.
+    let to_mel = |hertz: Term<'a>| (hertz.cast(DType::F64) / 700).unary(UnaryOp::Log1p);
+    let low = to_mel(lower_edge_hertz);
+    let high = to_mel(upper_edge_hertz);
+    let corner_indices = (bands + 2).range_from(0).cast(DType::F64);
+    let spacing = (high - low) / (bands + 2).cast(DType::F64);
+    let mels = corner_indices * spacing + low;
     let hertz = mels.unary(UnaryOp::Expm1) * 700;
-    let corners =
-        (hertz * (length + 1).cast(DType::F64) / rate.cast(DType::F64)).unary(UnaryOp::Floor);
+    let corners = hertz * (dft_length + 1).cast(DType::F64) / sample_rate.cast(DType::F64);
+    let corners = corners.unary(UnaryOp::Floor);
     let [left, peak, right] = [0, 1, 2].map(|first| corners.slice(0, first, bands + first));
-    let bins = (length / 2 + 1)
+
+    // Evaluate each triangle at each bin of the spectrum.
+    let bins = (dft_length / 2 + 1)
         .range_from(0)
         .cast(DType::F64)
         .unsqueeze(&[1]);
-    let slopes = ((bins - left) / (peak - left).max(1))
-        .when(bins.less(peak), (right - bins) / (right - peak).max(1));
-    output(
-        n,
-        n.number(DType::F64, 1.0)
-            .when(bins.equals(peak), slopes.max(0)),
-    )
+    let rising = (bins - left) / (peak - left).max(1);
+    let is_before_peak = bins.less(peak);
+    let falling = (right - bins) / (right - peak).max(1);
+    let slopes = rising.when(is_before_peak, falling);
+    let weights = n
+        .number(DType::F64, 1.0)
+        .when(bins.equals(peak), slopes.max(0));
+    cast_to_output_type(n, weights)
 }

@@ -14,19 +14,11 @@ pub const TABLE: &[Operator] = &[
     one(
         "AveragePool",
         "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides",
-        |n| {
-            n.pass(Op::Pool(pool(
-                n,
-                if n.flag("count_include_pad", false) {
-                    PoolOp::AverageWithPadding
-                } else {
-                    PoolOp::Average
-                },
-            )?))
-        },
+        |n| n.pass(Op::Pool(average_pool(n)?)),
     ),
     one("Conv", CONV_ATTRIBUTES, |n| {
-        n.pass(Op::Conv(conv(n, n.input(1))?))
+        let [_x, w] = n.input_slots();
+        n.pass(Op::Conv(conv(n, w.required())?))
     }),
     one(
         "ConvTranspose",
@@ -34,13 +26,13 @@ pub const TABLE: &[Operator] = &[
         conv_transpose,
     ),
     one("GlobalAveragePool", "", |n| {
-        Ok(global(n, ReduceOp::Mean, n.input(0)))
+        Ok(global_pool(n, ReduceOp::Mean, n.first_input()))
     }),
     one("GlobalMaxPool", "", |n| {
-        Ok(global(n, ReduceOp::Max, n.input(0)))
+        Ok(global_pool(n, ReduceOp::Max, n.first_input()))
     }),
     one("GlobalLpPool", "p", |n| {
-        lp_pool(n, |powers| Ok(global(n, ReduceOp::Sum, powers)))
+        lp_pool(n, |powers| Ok(global_pool(n, ReduceOp::Sum, powers)))
     })
     .since(2),
     one(
@@ -61,6 +53,7 @@ pub const TABLE: &[Operator] = &[
     ),
 ];
 
+/// The strides, dilations and padding that the node's attributes give.
 pub fn window(n: &Node<'_, '_>) -> Result<Window> {
     let pads = n.counts("pads").unwrap_or_default();
     ensure!(
@@ -98,15 +91,21 @@ pub fn conv(n: &Node<'_, '_>, weights: Term<'_>) -> Result<Conv> {
     Ok(Conv::new(window(n)?, n.count("group").unwrap_or(1)))
 }
 
-pub fn pool(n: &Node<'_, '_>, op: PoolOp) -> Result<Pool> {
-    Ok(Pool::new(
-        op,
-        &n.required("kernel_shape", Node::counts),
-        window(n)?,
-    ))
+fn pool(n: &Node<'_, '_>, op: PoolOp) -> Result<Pool> {
+    let kernel_shape = n.required("kernel_shape", Node::counts);
+    Ok(Pool::new(op, &kernel_shape, window(n)?))
 }
 
-pub fn global<'a>(n: &Node<'_, 'a>, op: ReduceOp, x: Term<'a>) -> Term<'a> {
+pub fn average_pool(n: &Node<'_, '_>) -> Result<Pool> {
+    if n.flag("count_include_pad", false) {
+        pool(n, PoolOp::AverageWithPadding)
+    } else {
+        pool(n, PoolOp::Average)
+    }
+}
+
+/// Reduces all axes after those of the batch and the channels.
+pub fn global_pool<'a>(n: &Node<'_, 'a>, op: ReduceOp, x: Term<'a>) -> Term<'a> {
     let axes = match x.rank() {
         Some(rank) => n.vector(&(2..rank as i64).collect::<Vec<_>>()),
         None => x.shape().size(0).range_from(2),
@@ -115,12 +114,14 @@ pub fn global<'a>(n: &Node<'_, 'a>, op: ReduceOp, x: Term<'a>) -> Term<'a> {
 }
 
 fn conv_transpose<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let Conv { window, groups, .. } = conv(n, n.input(1))?;
+    let [_x, w] = n.input_slots();
+    let w = w.required();
+    let Conv { window, groups, .. } = conv(n, w)?;
     let mut conv = ConvTranspose::new(window, groups);
     conv.output_padding = n.counts("output_padding").unwrap_or_default();
     conv.output_shape = n.counts("output_shape").unwrap_or_default();
     // Some exporters list the batch and the channels too.
-    if conv.output_shape.len() > 2 && n.input(1).rank() == Some(conv.output_shape.len()) {
+    if conv.output_shape.len() > 2 && w.rank() == Some(conv.output_shape.len()) {
         conv.output_shape.drain(..2);
     }
     n.pass(Op::ConvTranspose(conv))
@@ -129,24 +130,23 @@ fn conv_transpose<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 fn max_pool<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
     let pool = pool(n, PoolOp::Max)?;
     let mut results = vec![n.pass(Op::Pool(pool.clone()))?];
-    if n.wants_from(1) {
-        results.push(n.pass(Op::ArgMaxPool {
-            pool,
-            column_major: n.flag("storage_order", false),
-        })?);
+    if n.uses_outputs_from(1) {
+        let column_major = n.flag("storage_order", false);
+        results.push(n.pass(Op::ArgMaxPool { pool, column_major })?);
     }
     Ok(results)
 }
 
+/// The p-norm of each window. `sum` adds up a window's elements.
 fn lp_pool<'a>(
     n: &Node<'_, 'a>,
     sum: impl FnOnce(Term<'a>) -> Result<Term<'a>>,
 ) -> Result<Term<'a>> {
-    let (x, p) = (n.input(0), n.int("p").unwrap_or(2));
+    let x = n.first_input();
+    let p = n.int("p").unwrap_or(2);
     ensure!(p > 0, "p is {p}");
-    Ok(sum(x.widened().abs().pow(p))?
-        .pow(1.0 / p as f64)
-        .cast(x.dtype()))
+    let powers = x.widened().abs().pow(p);
+    Ok(sum(powers)?.pow(1.0 / p as f64).cast(x.dtype()))
 }
 
 /// The channels become a spatial axis, along which a pool sums the squares.
@@ -155,7 +155,10 @@ fn local_response_norm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let padding = Padding::Explicit(vec![(size.saturating_sub(1) / 2, size / 2), (0, 0)]);
     let mut pool = Pool::new(PoolOp::Sum, &[size, 1], Window::default());
     pool.window.padding = padding;
-    Ok(formula(n.input(0), |x| {
+    let alpha = n.float_or("alpha", 1e-4);
+    let bias = n.float_or("bias", 1.0);
+    let beta = n.float_or("beta", 0.75);
+    Ok(formula(n.first_input(), |x| {
         let squares = (x * x).reshape(list![
             x.size(0),
             1,
@@ -163,7 +166,6 @@ fn local_response_norm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
             x.sizes(2, i64::MAX).product()
         ]);
         let sums = squares.apply(Op::Pool(pool), &[]).reshape(list![x.shape()]);
-        x / (sums * (n.real("alpha", 1e-4) / size as f64) + n.real("bias", 1.0))
-            .pow(n.real("beta", 0.75))
+        x / (sums * (alpha / size as f64) + bias).pow(beta)
     }))
 }

@@ -132,7 +132,9 @@ impl Mutator {
     fn attribute(&mut self, node: &mut Vec<Field>) {
         let all: Vec<&Operator> = tindra_onnx::operators().collect();
         let is_own = |operator: &&Operator| {
-            node.iter().any(|field| matches!(field, (4, Payload::Bytes(name)) if name == operator.name().as_bytes()))
+            let op_type = operator.name().as_bytes();
+            node.iter()
+                .any(|field| matches!(field, (4, Payload::Bytes(name)) if name == op_type))
         };
         let own = all
             .iter()

@@ -9,15 +9,17 @@ use crate::import::Node;
 
 const DOMAIN: &str = "com.microsoft";
 
-/// These operators gain options without a new version, so a node that uses any beyond those lowered
-/// is refused.
+/// Refuses a node that has more than so many inputs or outputs, or that sets one of `flags`. These
+/// operators gain options without a new version, and ignoring one would give wrong results.
 fn refuse_beyond(n: &Node<'_, '_>, inputs: usize, outputs: usize, flags: &[&str]) -> Result<()> {
     if let Some(flag) = flags.iter().find(|flag| n.flag(flag, false)) {
         return Err(unsupported!("attribute {flag:?}"));
     }
-    match (n.input_count() > inputs, n.wants_from(outputs)) {
-        (true, _) => Err(unsupported!("input {}", n.input_count() - 1)),
-        (_, true) => Err(unsupported!("more than {outputs} outputs")),
-        _ => Ok(()),
+    if n.input_count() > inputs {
+        return Err(unsupported!("input {}", n.input_count() - 1));
     }
+    if n.uses_outputs_from(outputs) {
+        return Err(unsupported!("more than {outputs} outputs"));
+    }
+    Ok(())
 }
