@@ -19,7 +19,8 @@ pub enum Error {
     },
     /// Two inputs that share a symbol give it different sizes.
     #[error(
-        "input {name:?} has {symbol:?} = {size}, but an earlier dimension of that name has size {earlier}"
+        "input {name:?} has {symbol:?} = {size}, but an earlier dimension of that name has size \
+         {earlier}"
     )]
     #[non_exhaustive]
     SymbolMismatch {

@@ -34,12 +34,16 @@ impl Fact {
                 .is_some_and(|shape| shape.iter().product::<Dim>() == length.into())
         };
         let is_tracked = matches!(ty.dtype(), DType::I64 | DType::I32 | DType::Bool);
-        let elements = elements.filter(|_| is_tracked).filter(|list| {
+        let can_hold = |list: &[Dim]| {
             list.len() <= MOST_TRACKED_ELEMENTS && has_length(list.len()) && list.iter().all(fits)
-        });
+        };
+        let content = match elements {
+            Some(list) if is_tracked && can_hold(&list) => Content::Symbolic(list.into()),
+            _ => Content::Unknown,
+        };
         Self {
             ty: ty.into(),
-            content: elements.map_or(Content::Unknown, |list| Content::Symbolic(list.into())),
+            content,
         }
     }
 
@@ -88,18 +92,18 @@ impl Fact {
         match &self.content {
             Content::Symbolic(elements) => elements.iter().map(Dim::fixed).collect(),
             Content::Exact(tensor) => tensor.to_ints().ok(),
+            // An empty tensor has no elements that could be unknown.
             Content::Unknown => self.shape()?.iter().any(|dim| dim.is(0)).then(Vec::new),
         }
     }
 
     /// The number in a constant of one element, whatever its rank.
     pub fn scalar(&self) -> Option<f64> {
-        Some(
-            self.tensor()
-                .filter(|tensor| tensor.len() == 1)?
-                .to_floats()
-                .ok()?[0],
-        )
+        let tensor = self.tensor()?;
+        if tensor.len() != 1 {
+            return None;
+        }
+        Some(tensor.to_floats().ok()?[0])
     }
 
     pub(crate) fn map_dims(self, new: impl FnMut(usize, &Dim) -> Dim) -> Self {

@@ -8,7 +8,8 @@
 //! use tindra_ir::{Builder, DType, Dim, TensorType, op::UnaryOp};
 //!
 //! let mut builder = Builder::new();
-//! let x = builder.input("x", TensorType::new(DType::F32, [Dim::symbol("batch"), 4.into(), 8.into()]))?;
+//! let shape = [Dim::symbol("batch"), 4.into(), 8.into()];
+//! let x = builder.input("x", TensorType::new(DType::F32, shape))?;
 //! let rows = builder.reshape(x, &[(-1).into(), 8.into()])?;
 //! let y = builder.unary(UnaryOp::Relu, rows)?;
 //! builder.output("y", y)?;

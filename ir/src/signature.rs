@@ -35,16 +35,14 @@ impl Port {
         ))
     }
 
+    /// Checks a value against `ty`, which is this port's type or what its optional holds, and notes
+    /// the sizes that it gives to symbols.
     fn bind(&self, ty: &Type, value: &Value, sizes: &mut Bindings) -> Result<()> {
         match (ty, value) {
             (Type::Tensor(ty), Value::Tensor(tensor)) => self.bind_tensor(ty, tensor, sizes),
             (Type::Sequence(wanted), Value::Sequence(dtype, tensors)) => {
-                match tensors
-                    .iter()
-                    .map(Tensor::dtype)
-                    .chain([*dtype])
-                    .find(|given| given != wanted)
-                {
+                let mut dtypes = tensors.iter().map(Tensor::dtype).chain([*dtype]);
+                match dtypes.find(|given| given != wanted) {
                     Some(given) => Err(self.refuse(format!(
                         "has elements of type {given}, but the model takes {ty}"
                     ))),
@@ -69,31 +67,28 @@ impl Port {
                 ty.dtype()
             )));
         }
-        let (given, Some(wanted)) = (tensor.shape(), ty.shape()) else {
+        let Some(wanted) = ty.shape() else {
             return Ok(());
         };
+        let given = tensor.shape();
         let differs = |(dim, &size): (&Dim, &usize)| dim.size().is_some_and(|fixed| fixed != size);
         if given.len() != wanted.len() || wanted.iter().zip(given).any(differs) {
             return Err(self.refuse_shape(given, wanted));
         }
-        for (symbol, &size) in wanted
-            .iter()
-            .zip(given)
-            .filter_map(|(dim, size)| Some((dim.as_symbol()?, size)))
-        {
+        // A symbol takes its size from the first axis that has it, and the others must agree.
+        for (dim, &size) in wanted.iter().zip(given) {
+            let Some(symbol) = dim.as_symbol() else {
+                continue;
+            };
             match sizes.get(symbol) {
                 None => sizes
                     .set(symbol, size)
                     .map_err(|error| self.refuse(format!("is too large: {error}")))?,
                 Some(earlier) if earlier == size => {}
                 Some(earlier) => {
-                    let (name, symbol) = (
-                        self.name.to_string(),
-                        symbol.name().unwrap_or_default().to_owned(),
-                    );
                     return Err(Error::SymbolMismatch {
-                        name,
-                        symbol,
+                        name: self.name.to_string(),
+                        symbol: symbol.name().unwrap_or_default().to_owned(),
                         size,
                         earlier,
                     });
@@ -154,8 +149,12 @@ impl Signature {
             values.len()
         );
         sizes.clear();
-        let pairs = || self.inputs.iter().zip(values);
-        pairs().try_for_each(|(port, value)| port.bind(&port.ty, value, sizes))?;
-        pairs().try_for_each(|(port, value)| port.check_compound_sizes(value, sizes))
+        for (port, value) in self.inputs.iter().zip(values) {
+            port.bind(&port.ty, value, sizes)?;
+        }
+        for (port, value) in self.inputs.iter().zip(values) {
+            port.check_compound_sizes(value, sizes)?;
+        }
+        Ok(())
     }
 }

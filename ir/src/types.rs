@@ -118,14 +118,12 @@ impl Type {
     /// The same type with each size replaced by `new(axis, size)`.
     #[must_use]
     pub fn map_dims(mut self, mut new: impl FnMut(usize, &Dim) -> Dim) -> Self {
-        if let Self::Tensor(TensorType {
-            shape: Some(shape), ..
-        }) = &mut self
+        if let Self::Tensor(tensor) = &mut self
+            && let Some(shape) = &mut tensor.shape
         {
-            shape
-                .iter_mut()
-                .enumerate()
-                .for_each(|(axis, dim)| *dim = new(axis, dim));
+            for (axis, dim) in shape.iter_mut().enumerate() {
+                *dim = new(axis, dim);
+            }
         }
         self
     }

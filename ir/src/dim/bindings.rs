@@ -52,18 +52,20 @@ impl Bindings {
 
     /// The value of an expression. The error names a symbol that has no size.
     pub fn evaluate(&self, dim: &Dim) -> Result<i64> {
-        polynomial::evaluate(dim, &|symbol| self.get(symbol)).ok_or_else(|| {
-            let mut unbound = None;
-            dim.visit_symbols(&mut |symbol| {
-                unbound = unbound
-                    .take()
-                    .or(self.get(symbol).is_none().then(|| symbol.clone()))
-            });
-            match unbound {
-                Some(symbol) => invalid!("the size of {symbol} is not known"),
-                None => invalid!("the size {dim} is undefined where {self}"),
+        polynomial::evaluate(dim, &|symbol| self.get(symbol)).ok_or_else(|| self.why_undefined(dim))
+    }
+
+    fn why_undefined(&self, dim: &Dim) -> Error {
+        let mut first_unbound = None;
+        dim.visit_symbols(&mut |symbol| {
+            if first_unbound.is_none() && self.get(symbol).is_none() {
+                first_unbound = Some(symbol.clone());
             }
-        })
+        });
+        match first_unbound {
+            Some(symbol) => invalid!("the size of {symbol} is not known"),
+            None => invalid!("the size {dim} is undefined where {self}"),
+        }
     }
 
     /// The value of an expression, as a size. Fails if it is negative, or as [`Self::evaluate`]

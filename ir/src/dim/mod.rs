@@ -3,6 +3,7 @@
 //! factors within it.
 
 mod bindings;
+mod interval;
 mod polynomial;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use std::{fmt, ops};
 
 pub use bindings::Bindings;
+use interval::Interval;
 use polynomial::{Factor, Polynomial};
 
 /// The largest size that a symbol may stand for. Simplification relies on it.
@@ -26,7 +28,9 @@ pub struct Symbol(Origin);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Origin {
+    /// The size of an input's axis, by name.
     Input(Arc<str>),
+    /// A size that depends on a tensor's elements, numbered within its graph.
     Data(u32),
 }
 
@@ -153,25 +157,29 @@ impl Dim {
     }
 
     /// The least and the greatest value that this can have.
-    fn bounds(&self) -> (i128, i128) {
+    fn bounds(&self) -> Interval {
         match &self.0 {
-            Repr::Fixed(value) => ((*value).into(), (*value).into()),
+            Repr::Fixed(value) => Interval::point(*value),
             Repr::Symbolic(polynomial) => polynomial.bounds(),
-            Repr::Unknown => (i64::MIN.into(), i64::MAX.into()),
+            Repr::Unknown => Interval::ANY,
         }
     }
 
     /// Whether `self <= other` whatever the symbols are. False means "not shown".
     pub fn is_at_most(&self, other: &Self) -> bool {
-        let is_bounded_by = |dim: &Self, limit: &Self| matches!(dim.as_factor(), Some(Factor::Min(a, b)) if a == limit || b == limit);
-        self.bounds().1 <= other.bounds().0
-            || (other - self).bounds().0 >= 0
-            || is_bounded_by(self, other)
+        self.bounds().high <= other.bounds().low
+            || (other - self).bounds().low >= 0
+            || self.is_minimum_with(other)
+    }
+
+    /// Whether this is the minimum of `limit` and something else.
+    fn is_minimum_with(&self, limit: &Self) -> bool {
+        matches!(self.as_factor(), Some(Factor::Min(a, b)) if a == limit || b == limit)
     }
 
     /// Whether `self < other` whatever the symbols are. False means "not shown".
     pub fn is_below(&self, other: &Self) -> bool {
-        self.bounds().1 < other.bounds().0 || (other - self).bounds().0 > 0
+        self.bounds().high < other.bounds().low || (other - self).bounds().low > 0
     }
 
     /// The smaller of two.
@@ -186,6 +194,7 @@ impl Dim {
         self.choose(other, |a, b| b.is_at_most(a), Factor::Max)
     }
 
+    /// Whichever of the two `wins` for all sizes, or else the `undecided` expression of both.
     fn choose(
         &self,
         other: &Self,
@@ -199,6 +208,7 @@ impl Dim {
         } else if wins(other, self) {
             other.clone()
         } else {
+            // The operands are sorted as expressions, so that their order makes no difference.
             undecided(self.min(other).clone(), self.max(other).clone()).into()
         }
     }
@@ -224,9 +234,6 @@ impl Dim {
     /// The size that two axes broadcast to, or `None` if they never do. Where that depends on
     /// symbols, the result holds whenever they do, and whoever runs the graph still has to check.
     pub fn broadcast(&self, other: &Self) -> Option<Self> {
-        // A slice `[..n]` of a table with more than one row broadcasts against `n` only where it is
-        // `n` long.
-        let is_clamp_of = |dim: &Self, size: &Self| matches!(dim.as_factor(), Some(Factor::Min(limit, inner)) if inner == size && limit.fixed() > Some(1));
         Some(match (self.fixed(), other.fixed()) {
             (Some(1), _) => other.clone(),
             (_, Some(1)) => self.clone(),
@@ -234,19 +241,32 @@ impl Dim {
             (Some(_), _) => self.clone(),
             (_, Some(_)) => other.clone(),
             _ if self.is_unknown() || other.is_unknown() => Self::UNKNOWN,
-            _ if self == other || is_clamp_of(other, self) => self.clone(),
-            _ if is_clamp_of(self, other) => other.clone(),
+            _ if self == other || other.is_clamp_of(self) => self.clone(),
+            _ if self.is_clamp_of(other) => other.clone(),
             _ => {
-                let members = |dim: &Self| match dim.as_factor() {
-                    Some(Factor::Broadcast(members)) => members.clone(),
-                    _ => vec![dim.clone()],
-                };
-                let mut all = [members(self), members(other)].concat();
-                all.sort();
-                all.dedup();
-                Factor::Broadcast(all).into()
+                let mut members = [self.broadcast_members(), other.broadcast_members()].concat();
+                members.sort();
+                members.dedup();
+                Factor::Broadcast(members).into()
             }
         })
+    }
+
+    /// Whether this is `min(limit, size)` for a fixed limit above 1, as the length of the slice
+    /// `[..size]` of a table is. That broadcasts against `size` only where the two are equal.
+    fn is_clamp_of(&self, size: &Self) -> bool {
+        let Some(Factor::Min(limit, inner)) = self.as_factor() else {
+            return false;
+        };
+        inner == size && limit.fixed() > Some(1)
+    }
+
+    /// The sizes of which this is the broadcast, or else this alone.
+    fn broadcast_members(&self) -> &[Self] {
+        match self.as_factor() {
+            Some(Factor::Broadcast(members)) => members,
+            _ => std::slice::from_ref(self),
+        }
     }
 }
 
@@ -307,23 +327,23 @@ macro_rules! arithmetic {
 
 arithmetic! {
     Add add checked_add polynomial::add;
-    Sub sub checked_sub |a, b| polynomial::add(a, &polynomial::multiply(b, &Dim::from(-1))?);
+    Sub sub checked_sub polynomial::subtract;
     Mul mul checked_mul polynomial::multiply;
 }
 
 impl<T: Into<Dim>> std::iter::Product<T> for Dim {
     fn product<I: Iterator<Item = T>>(factors: I) -> Self {
         // Numbers multiply without allocating, so they are gathered apart.
-        let (number, rest) = factors.map(T::into).fold(
-            (Self::from(1), Self::from(1)),
-            |(number, rest), factor: Self| {
-                if factor.fixed().is_some() {
-                    (number * factor, rest)
-                } else {
-                    (number, rest * factor)
-                }
-            },
-        );
+        let mut number = Self::from(1);
+        let mut rest = Self::from(1);
+        for factor in factors {
+            let factor: Self = factor.into();
+            if factor.fixed().is_some() {
+                number = number * factor;
+            } else {
+                rest = rest * factor;
+            }
+        }
         rest * number
     }
 }

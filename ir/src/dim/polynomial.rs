@@ -4,12 +4,14 @@
 use std::borrow::Cow;
 use std::{fmt, sync::Arc};
 
+use super::interval::Interval;
 use super::{Dim, LARGEST_SIZE, Repr, Symbol};
 
 /// The most factors in an expression, nested ones included. It bounds the time and the depth of all
 /// recursion here.
-const HEAVIEST: usize = 64;
+const MAX_WEIGHT: usize = 64;
 
+/// What the algebra cannot take apart: a symbol, or a function of other expressions.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Factor {
     Symbol(Symbol),
@@ -20,15 +22,39 @@ pub enum Factor {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-struct Term {
+struct Monomial {
     factors: Vec<Factor>,
     coefficient: i64,
 }
 
 #[derive(PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Polynomial {
-    terms: Vec<Term>,
+    terms: Vec<Monomial>,
+    /// The number of factors, nested ones included.
     weight: usize,
+}
+
+impl Monomial {
+    fn new(factors: Vec<Factor>, coefficient: i64) -> Self {
+        Self {
+            factors,
+            coefficient,
+        }
+    }
+
+    fn is_constant(&self) -> bool {
+        self.factors.is_empty()
+    }
+
+    /// This term divided by these factors, if it has them all.
+    fn without(&self, removed: &[Factor]) -> Option<Self> {
+        let mut factors = self.factors.clone();
+        for factor in removed {
+            let position = factors.iter().position(|own| own == factor)?;
+            factors.remove(position);
+        }
+        Some(Self::new(factors, self.coefficient))
+    }
 }
 
 pub fn div_floor(a: i64, b: i64) -> Option<i64> {
@@ -36,26 +62,20 @@ pub fn div_floor(a: i64, b: i64) -> Option<i64> {
     Some(quotient - i64::from(a % b != 0 && (a < 0) != (b < 0)))
 }
 
-fn terms(dim: &Dim) -> Option<Cow<'_, [Term]>> {
+fn terms(dim: &Dim) -> Option<Cow<'_, [Monomial]>> {
     match &dim.0 {
-        Repr::Fixed(value) => Some(
-            vec![Term {
-                factors: Vec::new(),
-                coefficient: *value,
-            }]
-            .into(),
-        ),
+        Repr::Fixed(value) => Some(vec![Monomial::new(Vec::new(), *value)].into()),
         Repr::Symbolic(polynomial) => Some(polynomial.terms.as_slice().into()),
         Repr::Unknown => None,
     }
 }
 
-fn canonical(mut unsorted: Vec<Term>) -> Option<Dim> {
+/// The sum of these terms; `None` if a coefficient overflows or the expression is too long.
+fn canonical(mut unsorted: Vec<Monomial>) -> Option<Dim> {
     // The constant term goes last, as people write it.
-    unsorted.sort_by(|a, b| {
-        (a.factors.is_empty(), &a.factors).cmp(&(b.factors.is_empty(), &b.factors))
-    });
-    let mut terms: Vec<Term> = Vec::with_capacity(unsorted.len());
+    unsorted.sort_by(|a, b| (a.is_constant(), &a.factors).cmp(&(b.is_constant(), &b.factors)));
+    // Like terms are now neighbours, and can be added up.
+    let mut terms: Vec<Monomial> = Vec::with_capacity(unsorted.len());
     for term in unsorted {
         match terms.last_mut() {
             Some(last) if last.factors == term.factors => {
@@ -65,21 +85,22 @@ fn canonical(mut unsorted: Vec<Term>) -> Option<Dim> {
         }
     }
     terms.retain(|term| term.coefficient != 0);
-    match terms
-        .iter()
-        .flat_map(|term| &term.factors)
-        .map(Factor::weight)
-        .sum()
-    {
-        0 => Some(terms.first().map_or(0, |term| term.coefficient).into()),
-        weight @ ..=HEAVIEST => Some(Dim(Repr::Symbolic(Arc::new(Polynomial { terms, weight })))),
-        _ => None,
+
+    let factors = terms.iter().flat_map(|term| &term.factors);
+    let weight: usize = factors.map(Factor::weight).sum();
+    if weight == 0 {
+        let constant = terms.first().map_or(0, |term| term.coefficient);
+        return Some(constant.into());
     }
+    if weight > MAX_WEIGHT {
+        return None;
+    }
+    Some(Dim(Repr::Symbolic(Arc::new(Polynomial { terms, weight }))))
 }
 
 /// The other operand, if one is the operation's identity. Most sums and products over a shape start
 /// that way.
-fn beside(identity: i64, a: &Dim, b: &Dim) -> Option<Dim> {
+fn other_than_identity(identity: i64, a: &Dim, b: &Dim) -> Option<Dim> {
     if a.is(identity) {
         Some(b.clone())
     } else {
@@ -88,23 +109,33 @@ fn beside(identity: i64, a: &Dim, b: &Dim) -> Option<Dim> {
 }
 
 pub fn add(a: &Dim, b: &Dim) -> Option<Dim> {
-    beside(0, a, b).or_else(|| canonical([terms(a)?, terms(b)?].concat()))
+    if let Some(other) = other_than_identity(0, a, b) {
+        return Some(other);
+    }
+    canonical([terms(a)?, terms(b)?].concat())
+}
+
+pub fn subtract(a: &Dim, b: &Dim) -> Option<Dim> {
+    add(a, &negate(b)?)
+}
+
+fn negate(dim: &Dim) -> Option<Dim> {
+    multiply(dim, &Dim::from(-1))
 }
 
 pub fn multiply(a: &Dim, b: &Dim) -> Option<Dim> {
-    if let Some(other) = beside(1, a, b) {
+    if let Some(other) = other_than_identity(1, a, b) {
         return Some(other);
     }
-    let (left, right) = (terms(a)?, terms(b)?);
+    let left = terms(a)?;
+    let right = terms(b)?;
     let mut products = Vec::with_capacity(left.len() * right.len());
     for x in left.iter() {
         for y in right.iter() {
             let mut factors = [x.factors.as_slice(), &y.factors].concat();
             factors.sort();
-            products.push(Term {
-                factors,
-                coefficient: x.coefficient.checked_mul(y.coefficient)?,
-            });
+            let coefficient = x.coefficient.checked_mul(y.coefficient)?;
+            products.push(Monomial::new(factors, coefficient));
         }
     }
     canonical(products)
@@ -114,43 +145,35 @@ pub fn multiply(a: &Dim, b: &Dim) -> Option<Dim> {
 pub fn divide(dividend: &Dim, divisor: &Dim) -> Option<Dim> {
     match divisor.fixed() {
         Some(fixed @ 1..) => divide_by_number(dividend, fixed),
-        Some(fixed) => divide_by_number(&multiply(dividend, &(-1).into())?, fixed.checked_neg()?),
+        Some(fixed) => divide_by_number(&negate(dividend)?, fixed.checked_neg()?),
         None => divide_by_expression(dividend, divisor),
     }
 }
 
+/// Writes the dividend as `whole * divisor + rest`, so that only `rest` stays under the division.
 fn divide_by_number(dividend: &Dim, divisor: i64) -> Option<Dim> {
-    let (mut whole, mut rest) = (Vec::new(), Vec::new());
-    for Term {
-        factors,
-        coefficient,
-    } in terms(dividend)?.into_owned()
-    {
-        if factors.is_empty() || coefficient % divisor == 0 {
-            whole.push(Term {
-                factors: factors.clone(),
-                coefficient: coefficient.div_euclid(divisor),
-            });
-            rest.push(Term {
-                factors,
-                coefficient: coefficient.rem_euclid(divisor),
-            });
-        } else {
-            rest.push(Term {
-                factors,
-                coefficient,
-            });
+    let mut whole = Vec::new();
+    let mut rest = Vec::new();
+    for mut term in terms(dividend)?.into_owned() {
+        if term.is_constant() || term.coefficient % divisor == 0 {
+            let quotient = term.coefficient.div_euclid(divisor);
+            whole.push(Monomial::new(term.factors.clone(), quotient));
+            term.coefficient = term.coefficient.rem_euclid(divisor);
         }
+        rest.push(term);
     }
-    let (whole, rest) = (canonical(whole)?, canonical(rest)?);
+    let whole = canonical(whole)?;
+    let rest = canonical(rest)?;
     if rest.fixed().is_some() {
+        // It is a remainder, so its quotient is 0.
         return Some(whole);
     }
+
     // (a / b + c) / d is (a + b * c) / (b * d), which keeps a chain of strided convolutions flat.
-    let offset = terms(&rest)?
-        .last()
-        .filter(|term| term.factors.is_empty())
-        .map_or(0, |term| term.coefficient);
+    let offset = match terms(&rest)?.last() {
+        Some(term) if term.is_constant() => term.coefficient,
+        _ => 0,
+    };
     let fraction = match (&rest - offset).as_factor() {
         Some(Factor::DivFloor(a, b)) if b.fixed().is_some() => {
             (a + b * offset).div_floor(&(b * divisor))
@@ -163,41 +186,27 @@ fn divide_by_number(dividend: &Dim, divisor: i64) -> Option<Dim> {
 /// Cancels what the divisor has in common with the dividend. A divisor of zero has no right answer
 /// to preserve.
 fn divide_by_expression(dividend: &Dim, divisor: &Dim) -> Option<Dim> {
-    let (above, below) = (terms(dividend)?, terms(divisor)?);
-    let without = |term: &Term, removed: &[Factor]| {
-        let mut factors = term.factors.clone();
-        for factor in removed {
-            factors.remove(factors.iter().position(|other| other == factor)?);
-        }
-        Some(Term {
-            factors,
-            coefficient: term.coefficient,
-        })
-    };
-    let leading = &below[0];
-    let cancelled: Vec<Term> = above
+    let dividend_terms = terms(dividend)?;
+    let divisor_terms = terms(divisor)?;
+
+    // Guess the quotient by dividing by the divisor's first term alone.
+    let leading = &divisor_terms[0];
+    let cancelled: Vec<Monomial> = dividend_terms
         .iter()
-        .filter_map(|term| without(term, &leading.factors))
+        .filter_map(|term| term.without(&leading.factors))
         .collect();
-    if below.len() == 1 && cancelled.len() == above.len() {
-        return Some(canonical(cancelled)?.div_floor(&leading.coefficient.into()));
-    }
+    let cancels_everywhere = divisor_terms.len() == 1 && cancelled.len() == dividend_terms.len();
     let guess = canonical(cancelled)?.div_floor(&leading.coefficient.into());
-    let is_exact = multiply(&guess, divisor).as_ref() == Some(dividend);
-    Some(if is_exact {
-        guess
-    } else {
-        Factor::DivFloor(dividend.clone(), divisor.clone()).into()
-    })
+
+    if cancels_everywhere || multiply(&guess, divisor).as_ref() == Some(dividend) {
+        return Some(guess);
+    }
+    Some(Factor::DivFloor(dividend.clone(), divisor.clone()).into())
 }
 
 impl From<Factor> for Dim {
     fn from(factor: Factor) -> Self {
-        canonical(vec![Term {
-            factors: vec![factor],
-            coefficient: 1,
-        }])
-        .unwrap_or(Self::UNKNOWN)
+        canonical(vec![Monomial::new(vec![factor], 1)]).unwrap_or(Self::UNKNOWN)
     }
 }
 
@@ -212,35 +221,31 @@ impl Factor {
     }
 
     fn weight(&self) -> usize {
-        let weight = |dim: &Dim| {
-            if let Repr::Symbolic(polynomial) = &dim.0 {
-                polynomial.weight
-            } else {
-                0
-            }
+        let weight = |dim: &Dim| match &dim.0 {
+            Repr::Symbolic(polynomial) => polynomial.weight,
+            _ => 0,
         };
         1 + self.operands().map(weight).sum::<usize>()
     }
 
-    fn bounds(&self) -> (i128, i128) {
+    fn bounds(&self) -> Interval {
         match self {
-            Self::Symbol(_) | Self::Broadcast(_) => (0, LARGEST_SIZE as i128),
-            Self::Min(a, b) => {
-                let (a, b) = (a.bounds(), b.bounds());
-                (a.0.min(b.0), a.1.min(b.1))
-            }
-            Self::Max(a, b) => {
-                let (a, b) = (a.bounds(), b.bounds());
-                (a.0.max(b.0), a.1.max(b.1))
-            }
-            Self::DivFloor(a, b) => match (a.bounds(), b.fixed()) {
-                ((low, high), Some(divisor)) => (
-                    low.div_euclid(divisor.into()),
-                    high.div_euclid(divisor.into()),
-                ),
-                ((0.., high), None) if b.bounds().0 >= 0 => (0, high),
-                _ => Dim::UNKNOWN.bounds(),
+            Self::Symbol(_) | Self::Broadcast(_) => Interval {
+                low: 0,
+                high: LARGEST_SIZE as i128,
             },
+            Self::Min(a, b) => a.bounds().min(b.bounds()),
+            Self::Max(a, b) => a.bounds().max(b.bounds()),
+            Self::DivFloor(dividend, divisor) => {
+                let dividend = dividend.bounds();
+                if let Some(divisor) = divisor.fixed() {
+                    dividend.div_floor(divisor)
+                } else if dividend.low >= 0 && divisor.bounds().low >= 0 {
+                    Interval { low: 0, ..dividend }
+                } else {
+                    Interval::ANY
+                }
+            }
         }
     }
 
@@ -266,59 +271,59 @@ impl Factor {
             Self::Min(a, b) => Some(value(a)?.min(value(b)?)),
             Self::Max(a, b) => Some(value(a)?.max(value(b)?)),
             Self::Broadcast(members) => {
-                members
-                    .iter()
-                    .try_fold(1, |size, member| match value(member)? {
-                        1 => Some(size),
-                        other => (size == 1 || size == other).then_some(other),
-                    })
+                let mut size = 1;
+                for member in members {
+                    let member = value(member)?;
+                    if size == 1 {
+                        size = member;
+                    } else if member != 1 && member != size {
+                        return None;
+                    }
+                }
+                Some(size)
             }
         }
     }
 }
 
+/// The value of an expression; `None` if a symbol has no size, or if the arithmetic fails.
 pub fn evaluate(dim: &Dim, size_of: &dyn Fn(&Symbol) -> Option<usize>) -> Option<i64> {
     let Repr::Symbolic(polynomial) = &dim.0 else {
         return dim.fixed();
     };
-    polynomial.terms.iter().try_fold(
-        0i64,
-        |sum,
-         Term {
-             factors,
-             coefficient,
-         }| {
-            let times =
-                |product: i64, factor: &Factor| product.checked_mul(factor.evaluate(size_of)?);
-            sum.checked_add(factors.iter().try_fold(*coefficient, times)?)
-        },
-    )
+    let mut sum = 0i64;
+    for term in &polynomial.terms {
+        let mut product = term.coefficient;
+        for factor in &term.factors {
+            product = product.checked_mul(factor.evaluate(size_of)?)?;
+        }
+        sum = sum.checked_add(product)?;
+    }
+    Some(sum)
 }
 
 impl Polynomial {
+    /// The factor, if the polynomial is nothing more.
     pub fn as_factor(&self) -> Option<&Factor> {
         match self.terms.as_slice() {
-            [
-                Term {
-                    factors,
-                    coefficient: 1,
-                },
-            ] if factors.len() == 1 => factors.first(),
+            [term] if term.coefficient == 1 && term.factors.len() == 1 => term.factors.first(),
             _ => None,
         }
     }
 
     pub fn visit_symbols(&self, visit: &mut dyn FnMut(&Symbol)) {
         for factor in self.terms.iter().flat_map(|term| &term.factors) {
-            match factor {
-                Factor::Symbol(symbol) => visit(symbol),
-                other => other.operands().for_each(|dim| dim.visit_symbols(visit)),
+            if let Factor::Symbol(symbol) = factor {
+                visit(symbol);
+            }
+            for operand in factor.operands() {
+                operand.visit_symbols(visit);
             }
         }
     }
 
     pub fn substitute(&self, replacement: &dyn Fn(&Symbol) -> Option<Dim>) -> Dim {
-        let product = |term: &Term| {
+        let product = |term: &Monomial| {
             term.factors
                 .iter()
                 .map(|factor| factor.substitute(replacement))
@@ -330,25 +335,16 @@ impl Polynomial {
             .sum()
     }
 
-    /// Interval arithmetic. A value beyond `i64` fails to evaluate, so each partial result may be
-    /// clamped to it.
-    pub fn bounds(&self) -> (i128, i128) {
-        let clamp = |value: i128| value.clamp(i64::MIN.into(), i64::MAX.into());
-        self.terms.iter().fold((0, 0), |sum, term| {
-            let start = (term.coefficient.into(), term.coefficient.into());
-            let (low, high) =
-                term.factors
-                    .iter()
-                    .map(Factor::bounds)
-                    .fold(start, |a: (i128, i128), b| {
-                        let corners = [a.0 * b.0, a.0 * b.1, a.1 * b.0, a.1 * b.1].map(clamp);
-                        (
-                            corners.into_iter().fold(i128::MAX, i128::min),
-                            corners.into_iter().fold(i128::MIN, i128::max),
-                        )
-                    });
-            (clamp(sum.0 + low), clamp(sum.1 + high))
-        })
+    pub fn bounds(&self) -> Interval {
+        let mut sum = Interval::point(0);
+        for term in &self.terms {
+            let mut product = Interval::point(term.coefficient);
+            for factor in &term.factors {
+                product = product * factor.bounds();
+            }
+            sum = sum + product;
+        }
+        sum
     }
 }
 
@@ -361,39 +357,26 @@ impl fmt::Display for Factor {
             Self::Max(..) => "max",
             Self::Broadcast(_) => "broadcast",
         };
-        write!(
-            f,
-            "{name}({})",
-            self.operands()
-                .map(Dim::to_string)
-                .collect::<Vec<_>>()
-                .join(", ")
-        )
+        let operands: Vec<String> = self.operands().map(Dim::to_string).collect();
+        write!(f, "{name}({})", operands.join(", "))
     }
 }
 
 impl fmt::Display for Polynomial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (
-            position,
-            Term {
-                factors,
-                coefficient,
-            },
-        ) in self.terms.iter().enumerate()
-        {
-            let sign = match (position, *coefficient < 0) {
+        for (position, term) in self.terms.iter().enumerate() {
+            let sign = match (position, term.coefficient < 0) {
                 (0, false) => "",
                 (0, true) => "-",
                 (_, false) => " + ",
                 (_, true) => " - ",
             };
-            let magnitude = coefficient.unsigned_abs();
-            let number = (magnitude != 1 || factors.is_empty()).then(|| magnitude.to_string());
-            let parts: Vec<String> = number
-                .into_iter()
-                .chain(factors.iter().map(Factor::to_string))
-                .collect();
+            let magnitude = term.coefficient.unsigned_abs();
+            let mut parts = Vec::new();
+            if magnitude != 1 || term.is_constant() {
+                parts.push(magnitude.to_string());
+            }
+            parts.extend(term.factors.iter().map(Factor::to_string));
             write!(f, "{sign}{}", parts.join("*"))?;
         }
         Ok(())

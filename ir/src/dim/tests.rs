@@ -48,7 +48,11 @@ fn expression() -> impl Strategy<Value = (Dim, Option<i64>)> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 4000, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 4000,
+        rng_seed: RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    })]
 
     #[test]
     fn simplifying_keeps_the_value((dim, expected) in expression()) {
@@ -58,7 +62,8 @@ proptest! {
         }
         if let Some(expected) = expected.filter(|_| !dim.is_unknown()) {
             prop_assert_eq!(sizes.evaluate(&dim), Ok(expected), "{}", dim);
-            prop_assert_eq!(dim.substitute(&|symbol| sizes.get(symbol).map(Dim::from)), Dim::from(expected));
+            let substituted = dim.substitute(&|symbol| sizes.get(symbol).map(Dim::from));
+            prop_assert_eq!(substituted, Dim::from(expected));
         }
     }
 }

@@ -18,6 +18,7 @@ pub struct Builder {
     graph: Graph,
     input_names: HashSet<Arc<str>>,
     output_names: HashSet<Arc<str>>,
+    /// How many symbols have been made for sizes that depend on data.
     data_symbols: u32,
 }
 
@@ -68,17 +69,18 @@ impl Builder {
             Type::Optional(inner) if inner.shape().is_some() => {
                 Type::Optional(Box::new(TensorType::unranked(inner.dtype()).into()))
             }
-            ty => ty.map_dims(|axis, dim| match dim.follows_from_inputs() {
-                true => dim.clone(),
-                false => Dim::symbol(&format!("{name}[{axis}]")),
+            ty => ty.map_dims(|axis, dim| {
+                if dim.follows_from_inputs() {
+                    dim.clone()
+                } else {
+                    Dim::symbol(&format!("{name}[{axis}]"))
+                }
             }),
         };
         check_shape(&ty).map_err(|error| error.at(format_args!("input {name:?}")))?;
         let name: Arc<str> = name.into();
-        ensure!(
-            self.input_names.insert(name.clone()),
-            "two inputs are named {name:?}"
-        );
+        let is_new_name = self.input_names.insert(name.clone());
+        ensure!(is_new_name, "two inputs are named {name:?}");
         let value = self.push_value(ty.clone().into(), None);
         self.graph.values[value.index()].name = Some(name.clone());
         self.graph.inputs.push(value);
@@ -96,16 +98,12 @@ impl Builder {
     pub fn output(&mut self, name: &str, value: ValueId) -> Result<()> {
         self.check_exists(value)?;
         let name: Arc<str> = name.into();
-        ensure!(
-            self.output_names.insert(name.clone()),
-            "two outputs are named {name:?}"
-        );
+        let is_new_name = self.output_names.insert(name.clone());
+        ensure!(is_new_name, "two outputs are named {name:?}");
         self.graph.values[value.index()].is_output = true;
         self.graph.outputs.push(value);
-        self.graph
-            .signature
-            .outputs
-            .push(Port::new(name, self.graph.fact(value).ty().clone()));
+        let port = Port::new(name, self.graph.fact(value).ty().clone());
+        self.graph.signature.outputs.push(port);
         Ok(())
     }
 
@@ -126,13 +124,16 @@ impl Builder {
 
     /// What is known of a node's results, if it can be added.
     fn infer(&self, op: &Op, operands: &[ValueId]) -> Result<Vec<Fact>> {
-        operands
-            .iter()
-            .try_for_each(|&operand| self.check_exists(operand))?;
+        for &operand in operands {
+            self.check_exists(operand)?;
+        }
         let known: smallvec::SmallVec<[&Fact; 6]> =
             operands.iter().map(|&operand| self.fact(operand)).collect();
         let facts = op.infer(&known)?;
-        facts.iter().try_for_each(|fact| check_shape(fact.ty()))?;
+        for fact in &facts {
+            check_shape(fact.ty())?;
+        }
+        // Ids have 32 bits.
         if self.graph.values.len() + facts.len() >= u32::MAX as usize
             || self.graph.nodes.len() >= u32::MAX as usize
         {
@@ -175,11 +176,8 @@ impl Builder {
             .node(original.op.clone(), operands)
             .map_err(|error| error.at(source.describe(node)))?;
         self.graph.nodes[copy.index()].name = original.name.clone();
-        for (new, old) in self.graph.nodes[copy.index()]
-            .results
-            .iter()
-            .zip(&original.results)
-        {
+        let results = &self.graph.nodes[copy.index()].results;
+        for (new, old) in results.iter().zip(&original.results) {
             self.graph.values[new.index()].name = source.values[old.index()].name.clone();
         }
         Ok(copy)
@@ -198,17 +196,17 @@ impl Builder {
     /// Gives a node that has no name that of another graph's node.
     pub(crate) fn inherit_node_name(&mut self, node: NodeId, source: &Graph, original: NodeId) {
         let name = &mut self.graph.nodes[node.index()].name;
-        *name = name
-            .take()
-            .or_else(|| source.nodes[original.index()].name.clone());
+        if name.is_none() {
+            name.clone_from(&source.nodes[original.index()].name);
+        }
     }
 
     /// Gives a value that has no name that of another graph's value.
     pub(crate) fn inherit_value_name(&mut self, value: ValueId, source: &Graph, original: ValueId) {
         let name = &mut self.graph.values[value.index()].name;
-        *name = name
-            .take()
-            .or_else(|| source.values[original.index()].name.clone());
+        if name.is_none() {
+            name.clone_from(&source.values[original.index()].name);
+        }
     }
 
     /// The graph, if each named symbol in it is the size of some input's axis.
@@ -222,6 +220,7 @@ impl Builder {
                 .filter_map(|port| port.ty().shape())
                 .flatten()
         };
+        // Only an axis whose size is a bare symbol gives that symbol a value.
         let given: BTreeSet<&Symbol> = input_dims().filter_map(Dim::as_symbol).collect();
         let listed = graph.nodes.iter().flat_map(|node| match &node.op {
             Op::Dims(dims) => dims.elements(),
@@ -251,6 +250,7 @@ impl Builder {
         Ok(())
     }
 
+    /// Adds a value. Each size that is unknown gets a new symbol.
     fn push_value(&mut self, fact: Fact, producer: Option<NodeId>) -> ValueId {
         let fact = fact.map_dims(|_, dim| {
             if !dim.is_unknown() {
@@ -278,11 +278,7 @@ fn check_shape(ty: &Type) -> Result<()> {
             shape.len()
         )));
     }
-    ensure!(
-        !shape
-            .iter()
-            .any(|dim| dim.fixed().is_some_and(i64::is_negative)),
-        "{ty} has a negative size"
-    );
+    let is_negative = |dim: &Dim| dim.fixed().is_some_and(i64::is_negative);
+    ensure!(!shape.iter().any(is_negative), "{ty} has a negative size");
     Ok(())
 }

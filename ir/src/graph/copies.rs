@@ -12,12 +12,11 @@ impl Copies {
 
     /// Starts a copy that has the inputs of `source`, with each of their sizes replaced.
     pub(crate) fn start(source: &Graph, size: impl Fn(&Dim) -> Dim) -> Result<(Self, Builder)> {
-        let (mut copies, mut builder) = (Self::new(source), Builder::new());
+        let mut copies = Self::new(source);
+        let mut builder = Builder::new();
         for (port, &input) in source.signature.inputs.iter().zip(&source.inputs) {
-            copies.set(
-                input,
-                builder.input(port.name(), port.ty().clone().map_dims(|_, dim| size(dim)))?,
-            );
+            let ty = port.ty().clone().map_dims(|_, dim| size(dim));
+            copies.set(input, builder.input(port.name(), ty)?);
         }
         Ok((copies, builder))
     }
@@ -36,13 +35,12 @@ impl Copies {
 
     /// Gives the copy the outputs of `source`.
     pub(crate) fn finish(&self, source: &Graph, mut builder: Builder) -> Result<Graph> {
-        source
-            .signature
-            .folded_inputs()
-            .for_each(|name| builder.folded_input(name));
-        source
-            .named_outputs()
-            .try_for_each(|(port, value)| builder.output(port.name(), self.get(value)))?;
+        for name in source.signature.folded_inputs() {
+            builder.folded_input(name);
+        }
+        for (port, value) in source.named_outputs() {
+            builder.output(port.name(), self.get(value))?;
+        }
         builder.finish()
     }
 }

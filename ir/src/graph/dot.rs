@@ -9,37 +9,29 @@ impl Graph {
                 Some(node) => format!("n{}", node.index()),
                 None => format!("i{}", value.index()),
             };
-            format!(
-                "  {from} -> {to} [label={}];",
-                quote(&[&self.fact(value).ty().to_string()])
-            )
+            let label = quote(&[&self.fact(value).ty().to_string()]);
+            format!("  {from} -> {to} [label={label}];")
         };
         for (port, input) in self.signature.inputs.iter().zip(&self.inputs) {
+            let label = quote(&[port.name()]);
             lines.push(format!(
-                "  i{} [shape=ellipse, label={}];",
-                input.index(),
-                quote(&[port.name()])
+                "  i{} [shape=ellipse, label={label}];",
+                input.index()
             ));
         }
         for node in self.nodes() {
             let title =
                 text::literal(self, node).unwrap_or_else(|| self.op(node).name().to_owned());
-            let label: Vec<&str> = [title.as_str()]
-                .into_iter()
-                .chain(self.label(node))
-                .collect();
+            let mut label = vec![title.as_str()];
+            label.extend(self.label(node));
             lines.push(format!("  n{} [label={}];", node.index(), quote(&label)));
-            lines.extend(
-                self.operands(node)
-                    .iter()
-                    .map(|&operand| edge(operand, format!("n{}", node.index()))),
-            );
+            for &operand in self.operands(node) {
+                lines.push(edge(operand, format!("n{}", node.index())));
+            }
         }
         for (position, (port, value)) in self.named_outputs().enumerate() {
-            lines.push(format!(
-                "  o{position} [shape=ellipse, label={}];",
-                quote(&[port.name()])
-            ));
+            let label = quote(&[port.name()]);
+            lines.push(format!("  o{position} [shape=ellipse, label={label}];"));
             lines.push(edge(value, format!("o{position}")));
         }
         lines.join("\n") + "\n}\n"
@@ -47,26 +39,14 @@ impl Graph {
 }
 
 /// A label of these lines. Graphviz reads escapes and HTML entities within quotes, so both are
-/// disarmed.
+/// escaped.
 fn quote(lines: &[&str]) -> String {
     let escape = |line: &&str| {
-        let visible: String = line
-            .chars()
-            .map(|c| {
-                if c.is_control() {
-                    char::REPLACEMENT_CHARACTER
-                } else {
-                    c
-                }
-            })
-            .collect();
-        visible
+        line.replace(char::is_control, "\u{fffd}")
             .replace('\\', "\\\\")
             .replace('"', "\\\"")
             .replace('&', "&amp;")
     };
-    format!(
-        "\"{}\"",
-        lines.iter().map(escape).collect::<Vec<_>>().join("\\n")
-    )
+    let escaped: Vec<String> = lines.iter().map(escape).collect();
+    format!("\"{}\"", escaped.join("\\n"))
 }

@@ -194,16 +194,18 @@ impl Graph {
 
     /// The bytes of its distinct constants, those of nested graphs included.
     pub fn constant_bytes(&self) -> usize {
-        let (mut pending, mut lengths) = (vec![self], HashMap::new());
+        let mut lengths = HashMap::new();
+        let mut pending = vec![self];
         while let Some(graph) = pending.pop() {
-            pending.extend(
-                graph
-                    .nodes()
-                    .flat_map(|node| graph.op(node).bodies())
-                    .map(|body| &**body),
-            );
-            let constants = graph.values().filter_map(|value| graph.constant(value));
-            lengths.extend(constants.map(|constant| (constant.identity(), constant.byte_length())));
+            for node in graph.nodes() {
+                let op = graph.op(node);
+                if let Op::Constant(constant) = op {
+                    lengths.insert(constant.identity(), constant.byte_length());
+                }
+                for body in op.bodies() {
+                    pending.push(body);
+                }
+            }
         }
         lengths.into_values().fold(0, usize::saturating_add)
     }
@@ -215,6 +217,6 @@ impl Graph {
         let Op::Constant(constant) = &mut self.nodes[node.index()].op else {
             return None;
         };
-        Some(std::mem::replace(constant, constant.hollow()))
+        Some(std::mem::replace(constant, constant.placeholder()))
     }
 }

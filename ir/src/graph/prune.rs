@@ -3,34 +3,34 @@ use super::{Graph, NodeId, ValueId};
 impl Graph {
     /// Removes the nodes that have no effect and lead to no output. Ids change.
     pub(crate) fn prune(&mut self) {
+        // Readers come after producers, so one backward pass finds all live nodes.
         let mut is_needed: Vec<bool> = self.values.iter().map(|value| value.is_output).collect();
         let mut is_live = vec![false; self.nodes.len()];
-        for (node, is_live) in self.nodes.iter().zip(&mut is_live).rev() {
-            *is_live =
-                node.results.iter().any(|result| is_needed[result.index()]) || node.op.has_effect();
-            if *is_live {
-                node.operands
-                    .iter()
-                    .for_each(|operand| is_needed[operand.index()] = true);
+        for (index, node) in self.nodes.iter().enumerate().rev() {
+            let has_needed_result = node.results.iter().any(|result| is_needed[result.index()]);
+            if has_needed_result || node.op.has_effect() {
+                is_live[index] = true;
+                for operand in &node.operands {
+                    is_needed[operand.index()] = true;
+                }
             }
         }
+
+        // Drop the others, with their results.
         let is_kept: Vec<bool> = self
             .values
             .iter()
             .map(|value| value.producer.is_none_or(|node| is_live[node.index()]))
             .collect();
-        let (node_ids, value_ids) = (
-            compact(&mut self.nodes, &is_live),
-            compact(&mut self.values, &is_kept),
-        );
+        let node_ids = compact(&mut self.nodes, &is_live);
+        let value_ids = compact(&mut self.values, &is_kept);
 
+        // Renumber every reference.
         for value in &mut self.values {
             value.readers.retain(|reader| is_live[reader.index()]);
-            value
-                .readers
-                .iter_mut()
-                .chain(&mut value.producer)
-                .for_each(|id| *id = NodeId(node_ids[id.index()]));
+            for id in value.readers.iter_mut().chain(&mut value.producer) {
+                *id = NodeId(node_ids[id.index()]);
+            }
         }
         let in_nodes = self
             .nodes
@@ -46,10 +46,11 @@ impl Graph {
 fn compact<T>(items: &mut Vec<T>, is_kept: &[bool]) -> Vec<u32> {
     let mut flags = is_kept.iter();
     items.retain(|_| flags.next() == Some(&true));
-    is_kept
-        .iter()
-        .scan(0, |next, &kept| {
-            Some(std::mem::replace(next, *next + u32::from(kept)))
-        })
-        .collect()
+    let mut positions = Vec::with_capacity(is_kept.len());
+    let mut next = 0;
+    for &kept in is_kept {
+        positions.push(next);
+        next += u32::from(kept);
+    }
+    positions
 }

@@ -25,16 +25,14 @@ impl fmt::Display for Graph {
 }
 
 fn write_graph(f: &mut fmt::Formatter<'_>, graph: &Graph, indent: &str) -> fmt::Result {
+    // How each value is written where it is read: as a name, a number or a literal.
     let mut spellings = vec![String::new(); graph.values.len()];
     for (port, input) in graph.signature.inputs.iter().zip(&graph.inputs) {
-        spellings[input.index()] = format!("%{}", Symbol::named(port.name()));
-        writeln!(
-            f,
-            "{indent}input {}: {}",
-            spellings[input.index()],
-            port.ty()
-        )?;
+        let spelling = format!("%{}", Symbol::named(port.name()));
+        writeln!(f, "{indent}input {spelling}: {}", port.ty())?;
+        spellings[input.index()] = spelling;
     }
+
     let mut numbers = 0..;
     for node in graph.nodes() {
         let results = graph.results(node);
@@ -46,10 +44,9 @@ fn write_graph(f: &mut fmt::Formatter<'_>, graph: &Graph, indent: &str) -> fmt::
             spellings[result.index()] = format!("%{number}");
         }
         let spell = |value: ValueId| spellings[value.index()].clone();
-        let (names, operands) = (
-            list("", results, spell),
-            list(" ", graph.operands(node), spell),
-        );
+        let names = list("", results, spell);
+        let operator = operator(graph.op(node));
+        let operands = list(" ", graph.operands(node), spell);
         let types = list(": ", results, |value| graph.fact(value).ty().to_string());
         let equals = if results.is_empty() { "" } else { " = " };
         let label = graph
@@ -58,8 +55,7 @@ fn write_graph(f: &mut fmt::Formatter<'_>, graph: &Graph, indent: &str) -> fmt::
             .unwrap_or_default();
         writeln!(
             f,
-            "{indent}{names}{equals}{}{operands}{types}{label}",
-            operator(graph.op(node))
+            "{indent}{names}{equals}{operator}{operands}{types}{label}"
         )?;
         for body in graph.op(node).bodies() {
             writeln!(f, "{indent}{{")?;
@@ -67,16 +63,21 @@ fn write_graph(f: &mut fmt::Formatter<'_>, graph: &Graph, indent: &str) -> fmt::
             writeln!(f, "{indent}}}")?;
         }
     }
-    graph.named_outputs().try_for_each(|(port, value)| {
-        writeln!(
-            f,
-            "{indent}output {} = {}",
-            Symbol::named(port.name()),
-            spellings[value.index()]
-        )
-    })
+    for (port, value) in graph.named_outputs() {
+        let name = Symbol::named(port.name());
+        writeln!(f, "{indent}output {name} = {}", spellings[value.index()])?;
+    }
+    Ok(())
 }
 
+/// The elements in the `Debug` form of a tensor, such as `f32[2] [1.0, 2.0]`, if it lists them.
+fn listed_elements(tensor: &impl fmt::Debug) -> Option<String> {
+    let described = format!("{tensor:?}");
+    let (_type, elements) = described.split_once("] ")?;
+    Some(elements.to_owned())
+}
+
+/// The values with commas between them and `lead` before them, or nothing if there are none.
 fn list(lead: &str, values: &[ValueId], spell: impl Fn(ValueId) -> String) -> String {
     let spelled: Vec<String> = values.iter().map(|&value| spell(value)).collect();
     if values.is_empty() {
@@ -95,13 +96,11 @@ pub(super) fn literal(graph: &Graph, node: NodeId) -> Option<String> {
             if tensor.len() > MOST_INLINE_ELEMENTS || tensor.shape().len() > 1 {
                 return None;
             }
-            (
-                format!("{tensor:?}").split_once("] ")?.1.to_owned(),
-                tensor.shape().len(),
-            )
+            (listed_elements(tensor)?, tensor.shape().len())
         }
         _ => return None,
     };
+    // A scalar goes without the brackets.
     Some(if rank == 0 {
         listed[1..listed.len() - 1].to_owned()
     } else {
@@ -118,16 +117,10 @@ pub(super) fn operator(op: &Op) -> String {
         Op::Transpose(permutation) => format!("Transpose{permutation:?}"),
         Op::Reshape { zero_copies: false } | Op::Cast(_) => op.name().to_owned(),
         Op::MatMul(matmul) if !matmul.transpose_b => op.name().to_owned(),
-        Op::Constant(constant) => {
-            let described = format!("{constant:?}");
-            format!(
-                "Constant{}",
-                described
-                    .split_once("] ")
-                    .map(|(_, list)| format!(" {list}"))
-                    .unwrap_or_default()
-            )
-        }
+        Op::Constant(constant) => match listed_elements(constant) {
+            Some(elements) => format!("Constant {elements}"),
+            None => "Constant".to_owned(),
+        },
         _ => {
             let described = format!("{op:?}");
             match described.find('{').zip(described.rfind('}')) {

@@ -8,6 +8,7 @@ impl Graph {
     /// Checks the order of the nodes, every type, the tables of producers and readers, and the
     /// signature, here and in nested graphs. A graph that fails shows a fault in this crate.
     pub fn verify(&self) -> Result<()> {
+        // Walk the nodes in order, and work out each value's definitions and readers anew.
         let mut readers = vec![Vec::new(); self.values.len()];
         let mut definitions = vec![0; self.values.len()];
         for input in &self.inputs {
@@ -28,14 +29,16 @@ impl Graph {
             }
             self.verify_node(node)
                 .map_err(|error| error.at(self.describe(node)))?;
-            self.results(node)
-                .iter()
-                .for_each(|result| definitions[result.index()] += 1);
+            for result in self.results(node) {
+                definitions[result.index()] += 1;
+            }
         }
         let mut is_output = vec![false; self.values.len()];
-        self.outputs
-            .iter()
-            .for_each(|output| is_output[output.index()] = true);
+        for output in &self.outputs {
+            is_output[output.index()] = true;
+        }
+
+        // Compare that with what the graph records.
         for (value, mut readers) in self.values().zip(readers) {
             readers.dedup();
             ensure!(
@@ -61,7 +64,8 @@ impl Graph {
             .iter()
             .map(|&operand| self.fact(operand))
             .collect();
-        let (inferred, results) = (self.op(node).infer(&operands)?, self.results(node));
+        let inferred = self.op(node).infer(&operands)?;
+        let results = self.results(node);
         ensure!(
             inferred.len() == results.len(),
             "has {} results, not {}",
@@ -80,10 +84,10 @@ impl Graph {
                 inferred.ty()
             );
         }
-        self.op(node)
-            .bodies()
-            .iter()
-            .try_for_each(|body| body.verify())
+        for body in self.op(node).bodies() {
+            body.verify()?;
+        }
+        Ok(())
     }
 
     fn verify_ports(&self, ports: &[Port], values: &[ValueId]) -> Result<()> {
@@ -96,7 +100,8 @@ impl Graph {
     }
 }
 
-/// The builder gives each unknown size a symbol.
+/// Whether two types are equal, apart from sizes that depend on data. The builder gives those
+/// symbols, whereas inference leaves them unknown.
 fn agrees(inferred: &Type, recorded: &Type) -> bool {
     let forget = |dim: &Dim| {
         if dim.follows_from_inputs() {

@@ -1,21 +1,25 @@
 //! Attention is recognised backwards from its second product: the softmax, then masks, then scales,
 //! then the first product. Its operands are then brought to `[batch, heads, rows, depth]`.
 
-use super::pattern::{as_attribute, either};
-use super::sweep::{Node, Sweep};
+use super::pattern::{as_attribute, either_order};
+use super::sweep::{NodeView, Sweep};
 use crate::op::{Attention, BinaryOp, UnaryOp, resolve_axis};
 use crate::{Dim, Graph, Op, Tensor, ValueId};
 
 /// How many nodes may lie between the first product and the softmax.
 const FARTHEST: usize = 8;
-/// A number below this is not changed by adding a finite score of any plausible size, so to choose
-/// it is to add it.
+/// Adding a score of any plausible size to a number below this leaves it unchanged. So a `Where`
+/// that chooses such a number is the same as adding it.
 const ABSORBING: f64 = -1e38;
 
 enum Mask {
+    /// A tensor that is added to the scores.
     Added(ValueId),
-    /// The operands of a `Where`, and which of them is the scores.
-    Chosen([ValueId; 3], usize),
+    /// A `Where` that chooses between the scores and an absorbing number.
+    Chosen {
+        operands: [ValueId; 3],
+        scores_at: usize,
+    },
 }
 
 /// What lies between the first product and the softmax.
@@ -31,44 +35,53 @@ struct Scores {
 }
 
 /// Recognises `softmax(scale * query @ key + mask) @ value`.
-pub fn spelled_out(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
+pub fn fuse_attention(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
     let (Op::MatMul(second), &[weights, value]) = (node.op, node.operands) else {
         return None;
     };
-    let grouped = sweep
-        .source(weights, Op::only_reshapes)
-        .filter(|_| sweep.reader_count(weights) <= 1);
-    let (logits, nan_to_zero) =
-        under_softmax(sweep, grouped.unwrap_or(weights)).filter(|_| !second.transpose_b)?;
-    let mut scores = scores(sweep, logits, FARTHEST)?;
-    if grouped.is_some() {
+    if second.transpose_b {
+        return None;
+    }
+
+    // Walk back to the first product. The softmax's result may be reshaped on its way here.
+    let before_reshape = match sweep.reader_count(weights) {
+        0 | 1 => sweep.first_operand_if(weights, Op::only_reshapes),
+        _ => None,
+    };
+    let (logits, nan_to_zero) = under_softmax(sweep, before_reshape.unwrap_or(weights))?;
+    let mut scores = match_scores(sweep, logits, FARTHEST)?;
+    if before_reshape.is_some() {
         scores = regrouped(sweep, scores, logits, weights)?;
     }
     let (&Op::MatMul(first), &[query, key]) = sweep.definition(scores.product)? else {
         return None;
     };
-
     let shape = sweep.shape_of(node.result)?;
     let rank = shape.len();
     let has_rank = |x| sweep.fact(x).rank() == Some(rank);
     if !(2..=4).contains(&rank) || ![query, key, value].into_iter().all(has_rank) {
         return None;
     }
+
+    // Collect the scale, which may be spread over the queries, the keys and the scores.
     let mut scale = scores.scale;
     let query = unscaled(sweep, query, &mut scale);
     let mut key = unscaled(sweep, key, &mut scale);
     if !first.transpose_b {
-        key = sweep.add(
-            Op::Transpose((0..rank - 2).chain([rank - 1, rank - 2]).collect()),
-            &[key],
-        )?;
+        // This cancels the model's own transpose, and may bring another factor into view.
+        let swap_last_two = (0..rank - 2).chain([rank - 1, rank - 2]).collect();
+        key = sweep.add(Op::Transpose(swap_last_two), &[key])?;
         key = unscaled(sweep, key, &mut scale);
     }
-    let scale = as_attribute(sweep.fact(query).dtype(), scale)
-        .filter(|scale| scale.is_normal() && *scale > 0.0)?;
+    let scale = as_attribute(sweep.fact(query).dtype(), scale)?;
+    if !scale.is_normal() || scale < 0.0 {
+        return None;
+    }
 
     let mut operands = four_axes(sweep, [query, key, value], &shape, &scores)?;
-    operands.extend(combined_mask(sweep, &scores.masks)?);
+    if !scores.masks.is_empty() {
+        operands.push(combined_mask(sweep, &scores.masks)?);
+    }
     let attended = sweep.add(Op::Attention(Attention { scale, nan_to_zero }), &operands)?;
     sweep.reshape(attended, &shape)
 }
@@ -76,13 +89,17 @@ pub fn spelled_out(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId
 /// The operand of a softmax along the last axis, and whether NaNs in its result are then replaced
 /// by 0.
 fn under_softmax(sweep: &Sweep<'_, '_>, weights: ValueId) -> Option<(ValueId, bool)> {
-    let (softmax, is_guarded) = match sweep.definition(weights)? {
+    let (softmax, nan_to_zero) = match sweep.definition(weights)? {
         (Op::Where, &[is_nan, zero, softmax]) => {
-            let is_guard =
-                sweep.as_unary(is_nan, UnaryOp::IsNan)? == softmax && sweep.uniform(zero)? == 0.0;
-            let is_private = sweep.reader_count(is_nan) <= 1 && sweep.reader_count(softmax) <= 2;
-            (is_guard && is_private && sweep.same_type(softmax, weights))
-                .then_some((softmax, true))?
+            let is_guard = sweep.as_unary(is_nan, UnaryOp::IsNan)? == softmax
+                && sweep.fill_value(zero)? == 0.0
+                && sweep.same_type(softmax, weights);
+            let has_other_readers =
+                sweep.reader_count(is_nan) > 1 || sweep.reader_count(softmax) > 2;
+            if !is_guard || has_other_readers {
+                return None;
+            }
+            (softmax, true)
         }
         _ => (weights, false),
     };
@@ -90,30 +107,45 @@ fn under_softmax(sweep: &Sweep<'_, '_>, weights: ValueId) -> Option<(ValueId, bo
         return None;
     };
     let rank = sweep.fact(logits).rank()?;
-    (resolve_axis(*axis, rank) == Ok(rank - 1) && sweep.reader_count(weights) <= 1)
-        .then_some((logits, is_guarded))
+    if resolve_axis(*axis, rank) != Ok(rank - 1) || sweep.reader_count(weights) > 1 {
+        return None;
+    }
+    Some((logits, nan_to_zero))
 }
 
-fn scores(sweep: &Sweep<'_, '_>, value: ValueId, reach: usize) -> Option<Scores> {
-    let reach = reach
-        .checked_sub(1)
-        .filter(|_| sweep.reader_count(value) <= 1)?;
+/// Follows `value` back to a matrix product, through at most `reach` scales, masks and reshapes
+/// that nothing else reads.
+fn match_scores(sweep: &Sweep<'_, '_>, value: ValueId, reach: usize) -> Option<Scores> {
+    if reach == 0 || sweep.reader_count(value) > 1 {
+        return None;
+    }
+    let match_inner = |inner: ValueId| match_scores(sweep, inner, reach - 1);
     let shape = sweep.fact(value).shape()?;
     let masked = |inner: ValueId, mask: Mask| {
-        let mut scores = scores(sweep, inner, reach)?;
-        let is_regrouped_between =
-            scores.is_regrouped && scores.masked_shape.as_deref().is_some_and(|at| at != shape);
-        let regroups_and_grows = scores.is_regrouped && !sweep.same_type(inner, value);
+        let mut scores = match_inner(inner)?;
+        // After a reshape, the masks must all apply to one shape, and must not broadcast it.
+        if scores.is_regrouped {
+            let differs_from_earlier = scores
+                .masked_shape
+                .as_deref()
+                .is_some_and(|earlier| earlier != shape);
+            if differs_from_earlier || !sweep.same_type(inner, value) {
+                return None;
+            }
+        }
         scores.masks.push(mask);
         scores.masked_shape = Some(shape.to_vec());
-        (!is_regrouped_between && !regroups_and_grows).then_some(scores)
+        Some(scores)
     };
+
     if let Some((inner, factor)) = sweep.as_scaled(value) {
-        let scores = scores(sweep, inner, reach).filter(|scores| scores.masks.is_empty())?;
-        return Some(Scores {
-            scale: scores.scale * factor,
-            ..scores
-        });
+        let mut scores = match_inner(inner)?;
+        // The operator scales the product, but not the mask.
+        if !scores.masks.is_empty() {
+            return None;
+        }
+        scores.scale *= factor;
+        return Some(scores);
     }
     match sweep.definition(value)? {
         (Op::MatMul(_), _) => Some(Scores {
@@ -124,177 +156,219 @@ fn scores(sweep: &Sweep<'_, '_>, value: ValueId, reach: usize) -> Option<Scores>
             is_regrouped: false,
         }),
         (Op::Binary(BinaryOp::Add), &[a, b]) => {
-            either([a, b], |inner, mask| masked(inner, Mask::Added(mask)))
+            either_order([a, b], |inner, mask| masked(inner, Mask::Added(mask)))
         }
-        (Op::Where, &[condition, a, b]) => either([a, b], |inner, fill| {
-            sweep.uniform(fill).filter(|&fill| fill <= ABSORBING)?;
+        (Op::Where, &[condition, a, b]) => either_order([a, b], |inner, fill| {
+            let is_absorbing = sweep.fill_value(fill)? <= ABSORBING;
+            if !is_absorbing {
+                return None;
+            }
+            let operands = [condition, a, b];
+            let scores_at = if inner == a { 1 } else { 2 };
             masked(
                 inner,
-                Mask::Chosen([condition, a, b], if inner == a { 1 } else { 2 }),
+                Mask::Chosen {
+                    operands,
+                    scores_at,
+                },
             )
         }),
-        (Op::Reshape { .. }, &[inner, _]) => {
-            regrouped(sweep, scores(sweep, inner, reach)?, inner, value)
-        }
+        (Op::Reshape { .. }, &[inner, _]) => regrouped(sweep, match_inner(inner)?, inner, value),
         _ => None,
     }
 }
 
 /// The scores after a reshape, if that leaves each matrix whole and no mask has enlarged them
 /// before.
-fn regrouped(graph: &Graph, scores: Scores, before: ValueId, after: ValueId) -> Option<Scores> {
+fn regrouped(graph: &Graph, mut scores: Scores, before: ValueId, after: ValueId) -> Option<Scores> {
     let matrix = |value| graph.fact(value).shape()?.last_chunk::<2>();
     let has_grown = !scores.is_regrouped && !graph.same_type(before, scores.product);
-    (matrix(before)? == matrix(after)? && !has_grown).then_some(Scores {
-        is_regrouped: true,
-        ..scores
-    })
+    if matrix(before)? != matrix(after)? || has_grown {
+        return None;
+    }
+    scores.is_regrouped = true;
+    Some(scores)
 }
 
+/// `x` without a constant factor, which goes into `scale`.
 fn unscaled(graph: &Graph, x: ValueId, scale: &mut f64) -> ValueId {
     let (inner, factor) = graph.as_scaled(x).unwrap_or((x, 1.0));
     *scale *= factor;
     inner
 }
 
-/// Query, key and value, broadcast as the products would have, with two leading axes under which
-/// the masks apply.
+/// Query, key and value as `[batch, heads, rows, depth]`, broadcast as the products would have
+/// broadcast them. All three have the rank of `result_shape`.
 fn four_axes(
     sweep: &mut Sweep<'_, '_>,
-    operands: [ValueId; 3],
-    result: &[Dim],
+    [query, key, value]: [ValueId; 3],
+    result_shape: &[Dim],
     scores: &Scores,
 ) -> Option<Vec<ValueId>> {
-    let [query, key, value] = operands.map(|operand| sweep.shape_of(operand));
-    let (query, key, value) = (query?, key?, value?);
-    let (leading, [queries, _]) = result.split_last_chunk()?;
-    let rows = leading.len();
+    let query_shape = sweep.shape_of(query)?;
+    let key_shape = sweep.shape_of(key)?;
+    let value_shape = sweep.shape_of(value)?;
+    let (leading, [query_count, _]) = result_shape.split_last_chunk()?;
+    let query_matrix @ [_, query_depth] = query_shape.last_chunk()?;
+    let [key_count, key_depth] = key_shape.last_chunk()?;
+    let [value_count, value_depth] = value_shape.last_chunk()?;
     // With equal counts no mask can add keys, or the second product would fail.
-    if key[rows] != value[rows] {
+    if key_count != value_count {
         return None;
     }
-    let frame = match (&scores.masked_shape, leading) {
-        _ if scores.is_regrouped && !sweep.fact(scores.product).shape()?.starts_with(leading) => {
-            return None;
-        }
-        (Some(masked), _) if scores.is_regrouped => {
-            let (own, _) = masked.split_last_chunk::<2>()?;
-            (own.iter().product::<Dim>() == leading.iter().product()).then(|| own.to_vec())?
+
+    let mut batch_and_heads = batch_axes(sweep, query, query_matrix, leading, scores)?;
+    if batch_and_heads.len() > 2 {
+        return None;
+    }
+    while batch_and_heads.len() < 2 {
+        batch_and_heads.insert(0, 1.into());
+    }
+    // The operator can share one head of keys and values itself, without a broadcast.
+    let shares_one_head = batch_and_heads == leading && key_shape[1].is(1) && value_shape[1].is(1);
+
+    let mut lift = |x: ValueId, matrix: [&Dim; 2], keeps_one_head: bool| {
+        let with_matrix = |outer: &[Dim]| {
+            let mut shape: Vec<Dim> = outer.iter().chain(matrix).cloned().collect();
+            if keeps_one_head {
+                shape[1] = 1.into();
+            }
+            shape
+        };
+        let broadcast = sweep.expand(x, &with_matrix(leading))?;
+        sweep.reshape(broadcast, &with_matrix(&batch_and_heads))
+    };
+    Some(vec![
+        lift(query, [query_count, query_depth], false)?,
+        lift(key, [key_count, key_depth], shares_one_head)?,
+        lift(value, [value_count, value_depth], shares_one_head)?,
+    ])
+}
+
+/// The axes before the matrices, grouped so that the masks broadcast against them. `leading` is how
+/// the second product groups them.
+fn batch_axes(
+    graph: &Graph,
+    query: ValueId,
+    query_matrix: &[Dim; 2],
+    leading: &[Dim],
+    scores: &Scores,
+) -> Option<Vec<Dim>> {
+    if scores.is_regrouped && !graph.fact(scores.product).shape()?.starts_with(leading) {
+        return None;
+    }
+    match (&scores.masked_shape, leading) {
+        (Some(masked_shape), _) if scores.is_regrouped => {
+            let (masked_leading, _) = masked_shape.split_last_chunk::<2>()?;
+            let matrix_count: Dim = masked_leading.iter().product();
+            (matrix_count == leading.iter().product()).then(|| masked_leading.to_vec())
         }
         // Heads that were merged into the batch are best taken apart again, so that both reshapes
         // go.
-        (None, [_]) => merged_heads(sweep, operands[0], &[leading, &query[rows..]].concat())
-            .unwrap_or(leading.to_vec()),
-        _ => leading.to_vec(),
-    };
-    let frame = [
-        &vec![Dim::from(1); 2usize.checked_sub(frame.len())?],
-        &frame[..],
-    ]
-    .concat();
-    let shares_one_head = frame == leading && key[1].is(1) && value[1].is(1);
-
-    let matrices = [
-        [queries, &query[rows + 1]],
-        [&key[rows], &key[rows + 1]],
-        [&value[rows], &value[rows + 1]],
-    ];
-    let lift = |(position, (x, matrix)): (usize, (ValueId, [&Dim; 2]))| {
-        let mut shapes =
-            [leading, &frame].map(|outer| outer.iter().chain(matrix).cloned().collect::<Vec<_>>());
-        if shares_one_head && position > 0 {
-            shapes.iter_mut().for_each(|shape| shape[1] = 1.into());
+        (None, [merged]) => {
+            let unmerged = merged_heads(graph, query, merged, query_matrix);
+            Some(unmerged.unwrap_or(leading.to_vec()))
         }
-        let broadcast = sweep.expand(x, &shapes[0])?;
-        sweep.reshape(broadcast, &shapes[1])
-    };
-    operands
-        .into_iter()
-        .zip(matrices)
-        .enumerate()
-        .map(lift)
-        .collect()
+        _ => Some(leading.to_vec()),
+    }
 }
 
-/// The batch and the heads, if `query` has this shape by merging them.
-fn merged_heads(graph: &Graph, query: ValueId, shape: &[Dim]) -> Option<Vec<Dim>> {
-    let before = graph.source(query, Op::only_reshapes)?;
+/// The batch and the heads, if `query` is a reshape that merges them into one axis of this size.
+fn merged_heads(
+    graph: &Graph,
+    query: ValueId,
+    merged: &Dim,
+    query_matrix: &[Dim; 2],
+) -> Option<Vec<Dim>> {
+    let before = graph.first_operand_if(query, Op::only_reshapes)?;
     let [batch, heads, matrix @ ..] = graph.fact(before).shape()? else {
         return None;
     };
-    (matrix == &shape[1..] && batch * heads == shape[0]).then(|| vec![batch.clone(), heads.clone()])
+    if matrix != query_matrix || batch * heads != *merged {
+        return None;
+    }
+    Some(vec![batch.clone(), heads.clone()])
 }
 
-/// One additive mask for all of them; the inner `None` is for no mask.
-fn combined_mask(sweep: &mut Sweep<'_, '_>, masks: &[Mask]) -> Option<Option<ValueId>> {
-    masks.iter().try_fold(None, |earlier, mask| {
-        let combined = match (mask, earlier) {
+/// One additive mask that does the work of several, of which there must be at least one.
+fn combined_mask(sweep: &mut Sweep<'_, '_>, masks: &[Mask]) -> Option<ValueId> {
+    let mut combined = None;
+    for mask in masks {
+        let next = match (mask, combined) {
             (&Mask::Added(mask), None) => mask,
             (&Mask::Added(mask), Some(earlier)) => sweep.binary(BinaryOp::Add, earlier, mask)?,
-            (&Mask::Chosen(mut operands, position), _) => {
-                let zero = Tensor::zeros(sweep.fact(operands[position]).dtype(), &[]).ok()?;
-                operands[position] = earlier.or_else(|| sweep.add_constant(zero))?;
+            // The same choice, with the earlier masks in the place of the scores.
+            (
+                &Mask::Chosen {
+                    mut operands,
+                    scores_at,
+                },
+                _,
+            ) => {
+                let zero = Tensor::zeros(sweep.fact(operands[scores_at]).dtype(), &[]).ok()?;
+                operands[scores_at] = combined.or_else(|| sweep.add_constant(zero))?;
                 sweep.add(Op::Where, &operands)?
             }
         };
-        Some(Some(combined))
-    })
+        combined = Some(next);
+    }
+    combined
 }
 
 /// Takes keys and values as they were before each head was repeated for its group.
-pub fn unrepeated_heads(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
-    let (Op::Attention(_), [_, key, value, ..]) = (node.op, node.operands) else {
+pub fn unrepeated_heads(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
+    let (Op::Attention(_), &[query, key, value, ref mask @ ..]) = (node.op, node.operands) else {
         return None;
     };
-    let (key, value) = (
-        before_repeating(sweep, *key)?,
-        before_repeating(sweep, *value)?,
-    );
-    if key.1[1] != value.1[1] {
+    let (key, key_shape) = before_repeating(sweep, key)?;
+    let (value, value_shape) = before_repeating(sweep, value)?;
+    let [_, key_heads, ..] = &key_shape;
+    let [_, value_heads, ..] = &value_shape;
+    if key_heads != value_heads {
         return None;
     }
-    let mut operands = node.operands.to_vec();
-    operands[1] = sweep.reshape(key.0, &key.1)?;
-    operands[2] = sweep.reshape(value.0, &value.1)?;
-    sweep.add(node.op.clone(), &operands)
+    let key = sweep.reshape(key, &key_shape)?;
+    let value = sweep.reshape(value, &value_shape)?;
+    sweep.add(node.op.clone(), &[&[query, key, value], mask].concat())
 }
 
-/// The heads that `x` repeats, and their shape on four axes.
+/// The heads that `x` repeats, and their shape on four axes. Exporters repeat them by an `Expand`
+/// of `[batch, kv_heads, 1, rows, depth]`, and may leave out the second axis if its size is 1.
 fn before_repeating(graph: &Graph, x: ValueId) -> Option<(ValueId, [Dim; 4])> {
     let [batch, heads, rows, depth] = graph.fact(x).shape()? else {
         return None;
     };
-    let repeated = graph.source(x, Op::only_reshapes).unwrap_or(x);
-    let single = graph.source(repeated, |op| *op == Op::Expand)?;
+    let repeated = graph.first_operand_if(x, Op::only_reshapes).unwrap_or(x);
+    let original = graph.first_operand_if(repeated, |op| *op == Op::Expand)?;
+    let before = graph.fact(original).shape()?;
+    let after = graph.fact(repeated).shape()?;
+
     let one = Dim::from(1);
-    let (before, after) = (graph.fact(single).shape()?, graph.fact(repeated).shape()?);
-    let own = if let [_, own, _, _, _] = before {
-        own
-    } else {
-        &one
+    let kv_heads = match before {
+        [_, kv_heads, _, _, _] => kv_heads,
+        _ => &one,
     };
-    let group = after.get(after.len().checked_sub(3)?)?;
-    let has_shape = |shape: &[Dim], group: &Dim| {
-        shape.iter().eq([batch, own, group, rows, depth])
-            || (own.is(1) && shape.iter().eq([batch, group, rows, depth]))
+    let [repeats, _, _] = after.last_chunk()?;
+    let has_shape = |shape: &[Dim], repeats: &Dim| {
+        shape.iter().eq([batch, kv_heads, repeats, rows, depth])
+            || (kv_heads.is(1) && shape.iter().eq([batch, repeats, rows, depth]))
     };
-    let is_repeat = has_shape(before, &one) && has_shape(after, group) && own * group == *heads;
-    (is_repeat && heads.fixed() > Some(0))
-        .then(|| (single, [batch, own, rows, depth].map(Dim::clone)))
+    let is_repeat =
+        has_shape(before, &one) && has_shape(after, repeats) && kv_heads * repeats == *heads;
+    if !is_repeat || heads.fixed().is_none_or(|heads| heads <= 0) {
+        return None;
+    }
+    Some((original, [batch, kv_heads, rows, depth].map(Dim::clone)))
 }
 
 /// Leaves broadcasting the mask to the operator, and drops a mask of zeros.
-pub fn smaller_mask(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
+pub fn smaller_mask(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
     let (Op::Attention(_), &[query, key, value, mask]) = (node.op, node.operands) else {
         return None;
     };
-    let operands = [query, key, value, sweep.unexpanded(mask)];
-    sweep.add(
-        node.op.clone(),
-        &operands[..if sweep.uniform(mask) == Some(0.0) {
-            3
-        } else {
-            4
-        }],
-    )
+    if sweep.fill_value(mask) == Some(0.0) {
+        return sweep.add(node.op.clone(), &[query, key, value]);
+    }
+    let mask = sweep.unexpanded(mask);
+    sweep.add(node.op.clone(), &[query, key, value, mask])
 }

@@ -1,18 +1,20 @@
+//! Delays broadcasts, so that less is computed.
+
 use super::pattern::is_elementwise;
-use super::sweep::{Node, Sweep};
+use super::sweep::{NodeView, Sweep};
 use crate::op::BinaryOp;
 use crate::{Op, ValueId};
 
 /// Computes element-wise operators on operands that are not yet broadcast, and broadcasts the
 /// result if need be.
-pub fn expand_last(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
+pub fn expand_last(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
     let is_expanded = |&operand: &ValueId| sweep.unexpanded(operand) != operand;
-    if !(is_elementwise(node.op) || *node.op == Op::Expand)
-        || !node.operands.iter().any(is_expanded)
-    {
+    let can_broadcast = is_elementwise(node.op) || *node.op == Op::Expand;
+    if !can_broadcast || !node.operands.iter().any(is_expanded) {
         return None;
     }
-    // A zero that is broadcast to nothing is never divided by.
+    // Integer division fails on a zero. If the zero is broadcast to an empty shape, the original
+    // graph never divides by it, and the rewritten one would.
     let can_fail = matches!(
         node.op,
         Op::Binary(BinaryOp::Div | BinaryOp::Mod | BinaryOp::Fmod | BinaryOp::Pow)

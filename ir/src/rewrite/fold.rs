@@ -1,37 +1,31 @@
 //! Computes at load what does not depend on a request, within a budget of bytes.
 
 use super::pattern::is_elementwise;
-use super::sweep::{Node, Sweep, Values};
-use super::{Evaluator, Stage};
+use super::sweep::{NodeView, Sweep, Values};
+use super::{Evaluator, Phase};
 use crate::op::{Cast, Dims};
-use crate::{Bindings, Constant, DType, Dim, Graph, Op, Tensor, Value, ValueId};
+use crate::{Bindings, Constant, DType, Dim, Fact, Graph, Op, Tensor, Value, ValueId};
 
 /// Up to this many bytes, any operator may read or make.
 const SMALL: usize = 64 << 10;
-/// The bytes that all folds together may read or make: so many, and so many for each byte of
-/// constants.
+/// All folds together may read or make `BASE_BUDGET` bytes, and `BUDGET_PER_BYTE` more for each
+/// byte of the graph's constants.
 const BASE_BUDGET: usize = 64 << 20;
 const BUDGET_PER_BYTE: usize = 4;
 
-pub struct Folder<'e> {
+pub struct ConstantFolder<'e> {
     evaluate: &'e Evaluator<'e>,
     budget: usize,
 }
 
-impl<'e> Folder<'e> {
+impl<'e> ConstantFolder<'e> {
     pub fn new(evaluate: &'e Evaluator<'e>, graph: &Graph) -> Self {
-        let bytes = total(
-            graph
-                .values()
-                .filter_map(|value| graph.constant(value))
-                .map(Constant::byte_length),
-        );
-        Self {
-            evaluate,
-            budget: bytes
-                .saturating_mul(BUDGET_PER_BYTE)
-                .saturating_add(BASE_BUDGET),
-        }
+        let constants = graph.values().filter_map(|value| graph.constant(value));
+        let bytes = total(constants.map(Constant::byte_length));
+        let budget = bytes
+            .saturating_mul(BUDGET_PER_BYTE)
+            .saturating_add(BASE_BUDGET);
+        Self { evaluate, budget }
     }
 
     fn spend(&mut self, bytes: usize) -> Option<()> {
@@ -62,37 +56,26 @@ pub fn fold(
     if matches!(op, Op::Dequantize(_)) && sweep.fact(operands[0]).rank() >= Some(2) {
         return None;
     }
-    let read = total(constants().flatten().map(Constant::byte_length));
-    let mut made = 0usize;
+    let bytes_read = total(constants().flatten().map(Constant::byte_length));
+    let mut bytes_made = 0usize;
     for &result in results {
-        // A size that depends on data is bounded by the evaluator, and looked at afterwards.
-        let bytes = sweep
-            .fact(result)
-            .ty()
-            .tensor()
-            .ok()?
-            .bytes(&Bindings::new());
-        let is_sized = sweep
-            .fact(result)
-            .shape()
-            .is_some_and(|shape| shape.iter().all(|dim| dim.fixed().is_some()));
-        made = made.saturating_add(if is_sized { bytes.ok()? } else { SMALL });
+        bytes_made = bytes_made.saturating_add(allowed_bytes(sweep.fact(result))?);
     }
-    if !is_worthwhile(op, read, made, sweep.stage) {
+    if !is_worthwhile(op, bytes_read, bytes_made, sweep.phase) {
         return None;
     }
-    sweep.folder.spend(read.max(made))?;
+    sweep.folder.spend(bytes_read.max(bytes_made))?;
 
-    let load = |&operand: &ValueId| sweep.constant(operand)?.load().ok().map(Value::from);
-    let values =
-        (sweep.folder.evaluate)(op, &operands.iter().map(load).collect::<Option<Vec<_>>>()?)?;
-    let tensors: Vec<Tensor> = values
-        .into_iter()
-        .map(|value| value.into_tensor().ok())
-        .collect::<Option<_>>()?;
-    if tensors.len() != results.len()
-        || total(tensors.iter().map(|tensor| tensor.bytes().len())) > made
-    {
+    let mut inputs = Vec::new();
+    for &operand in operands {
+        inputs.push(Value::from(sweep.constant(operand)?.load().ok()?));
+    }
+    let mut tensors = Vec::new();
+    for value in (sweep.folder.evaluate)(op, &inputs)? {
+        tensors.push(value.into_tensor().ok()?);
+    }
+    let actual_bytes = total(tensors.iter().map(|tensor| tensor.bytes().len()));
+    if tensors.len() != results.len() || actual_bytes > bytes_made {
         return None;
     }
     tensors
@@ -101,13 +84,26 @@ pub fn fold(
         .collect()
 }
 
-fn is_worthwhile(op: &Op, read: usize, made: usize, stage: Stage) -> bool {
+/// How many bytes a folded result may have; `None` if it is no tensor.
+fn allowed_bytes(result: &Fact) -> Option<usize> {
+    let ty = result.ty().tensor().ok()?;
+    let is_fixed = |shape: &[Dim]| shape.iter().all(|dim| dim.fixed().is_some());
+    if result.shape().is_some_and(is_fixed) {
+        ty.bytes(&Bindings::new()).ok()
+    } else {
+        // The size depends on data. The evaluator bounds it, and it is checked afterwards.
+        Some(SMALL)
+    }
+}
+
+/// Whether to fold an operator that reads and makes so many bytes.
+fn is_worthwhile(op: &Op, read: usize, made: usize, phase: Phase) -> bool {
     if read.max(made) <= SMALL {
         return true;
     }
     let is_useful = match op {
         // Its reader may yet absorb it.
-        Op::Transpose(_) => stage != Stage::Simplify,
+        Op::Transpose(_) => phase != Phase::Simplify,
         // A few rows are not worth reading a table for.
         Op::Gather { .. } => made >= read / 16,
         Op::Slice | Op::Concat { .. } | Op::Reduce(_) | Op::Quantize(_) => true,
@@ -118,12 +114,16 @@ fn is_worthwhile(op: &Op, read: usize, made: usize, stage: Stage) -> bool {
 }
 
 /// Replaces an integer tensor whose elements follow from the inputs' shapes, whatever computes it.
-pub fn known_integers(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
+pub fn known_integers(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
     let fact = sweep.fact(node.result);
-    let elements = fact
-        .elements()
-        .filter(|elements| elements.iter().all(Dim::follows_from_inputs))?;
-    let (dtype, shape) = (fact.dtype(), fact.ty().tensor().ok()?.fixed_shape()?);
+    let elements = fact.elements()?;
+    if !elements.iter().all(Dim::follows_from_inputs) {
+        return None;
+    }
+    let dtype = fact.dtype();
+    let shape = fact.ty().tensor().ok()?.fixed_shape()?;
+
+    // Numbers become a constant.
     if let Some(fixed) = fact.ints() {
         let tensor = match dtype {
             DType::Bool => Tensor::from_vec(&shape, fixed.iter().map(|&x| x != 0).collect()),
@@ -132,6 +132,7 @@ pub fn known_integers(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<Valu
         };
         return sweep.add_constant(tensor.ok()?);
     }
+    // Expressions in the inputs' sizes become a `Dims`, which gives a scalar or a vector of `i64`.
     let dims = if shape.is_empty() {
         Dims::scalar(elements[0].clone())
     } else {

@@ -1,12 +1,12 @@
 //! Nodes that do nothing, or that have a cheaper spelling.
 
-use super::pattern::either;
-use super::sweep::{Node, Sweep};
+use super::pattern::either_order;
+use super::sweep::{NodeView, Sweep};
 use crate::op::{BinaryOp, UnaryOp, resolve_axis, resolve_slices};
 use crate::{DType, Dim, Fact, Op, ValueId};
 
 /// Removes a conversion, reshape, broadcast or transpose that changes nothing.
-pub fn same_value(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
+pub fn same_value(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
     let &x = node.operands.first()?;
     let is_same = match node.op {
         Op::Identity => true,
@@ -24,16 +24,13 @@ pub fn same_value(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId>
 
 /// Removes `x + 0`, `x * 1`, a choice with a constant condition and their like, where the shape
 /// stays.
-pub fn neutral_operand(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
+pub fn neutral_operand(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
     let is_bool = sweep.fact(node.result).dtype() == DType::Bool;
     let keeps_type = |x: ValueId| sweep.same_type(x, node.result).then_some(x);
     let (function, a, b) = match (node.op, node.operands) {
         (Op::Where, &[condition, a, b]) => {
-            return keeps_type(if sweep.uniform(condition)? == 0.0 {
-                b
-            } else {
-                a
-            });
+            let holds = sweep.fill_value(condition)? != 0.0;
+            return keeps_type(if holds { a } else { b });
         }
         (Op::Binary(function), &[a, b]) => (*function, a, b),
         _ => return None,
@@ -44,16 +41,19 @@ pub fn neutral_operand(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<Val
         BinaryOp::And if is_bool => 1.0,
         _ => return None,
     };
-    let without = |x, other| keeps_type(x).filter(|_| sweep.uniform(other) == Some(neutral));
+    let without = |x, other| {
+        let x = keeps_type(x)?;
+        (sweep.fill_value(other)? == neutral).then_some(x)
+    };
     if function.is_commutative() {
-        either([a, b], without)
+        either_order([a, b], without)
     } else {
         without(a, b)
     }
 }
 
 /// Removes a slice that keeps everything in order.
-pub fn whole_slice(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
+pub fn whole_slice(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
     let (Op::Slice, [x, bounds @ ..]) = (node.op, node.operands) else {
         return None;
     };
@@ -69,7 +69,7 @@ pub fn whole_slice(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId
 }
 
 /// Leaves out of a concatenation the operands that add nothing to it.
-pub fn empty_parts(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
+pub fn empty_parts(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
     let Op::Concat { axis } = node.op else {
         return None;
     };
@@ -90,17 +90,20 @@ pub fn empty_parts(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId
 }
 
 /// Turns `x ^ 2` into `x * x`, and `1 / x` into the reciprocal.
-pub fn cheaper_arithmetic(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
+pub fn cheaper_arithmetic(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
     let (Op::Binary(function), &[a, b]) = (node.op, node.operands) else {
         return None;
     };
-    let is = |constant, number, x| {
-        sweep.fact(constant).scalar() == Some(number) && sweep.same_type(x, node.result)
-    };
+    if !sweep.fact(a).dtype().is_float() {
+        return None;
+    }
+    let is_number = |value, number| sweep.fact(value).scalar() == Some(number);
+    let keeps_type = |x| sweep.same_type(x, node.result);
     match function {
-        _ if !sweep.fact(a).dtype().is_float() => None,
-        BinaryOp::Pow if is(b, 2.0, a) => sweep.binary(BinaryOp::Mul, a, a),
-        BinaryOp::Div if is(a, 1.0, b) => sweep.add(Op::Unary(UnaryOp::Reciprocal), &[b]),
+        BinaryOp::Pow if is_number(b, 2.0) && keeps_type(a) => sweep.binary(BinaryOp::Mul, a, a),
+        BinaryOp::Div if is_number(a, 1.0) && keeps_type(b) => {
+            sweep.add(Op::Unary(UnaryOp::Reciprocal), &[b])
+        }
         _ => None,
     }
 }

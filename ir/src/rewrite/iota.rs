@@ -1,7 +1,7 @@
 //! Index tensors that count up by one, as positions do.
 
-use super::pattern::{LARGEST_SEARCHED, either};
-use super::sweep::{Node, Sweep};
+use super::pattern::{LARGEST_SEARCHED, either_order};
+use super::sweep::{NodeView, Sweep};
 use crate::op::{BinaryOp, resolve_axis, resolve_slices};
 use crate::{DType, Dim, Fact, Graph, Op, Tensor, ValueId};
 
@@ -9,13 +9,13 @@ use crate::{DType, Dim, Fact, Graph, Op, Tensor, ValueId};
 const FARTHEST: usize = 5;
 
 /// Turns a gather of consecutive indices into a slice.
-pub fn gather_as_slice(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
+pub fn gather_as_slice(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
     let (Op::Gather { axis }, &[x, indices]) = (node.op, node.operands) else {
         return None;
     };
     let shape = sweep.fact(x).shape()?;
     let axis = resolve_axis(*axis, shape.len()).ok()?;
-    let start = first(sweep, indices).filter(|start| Dim::from(0).is_at_most(start))?;
+    let start = non_negative_start(sweep, indices)?;
     let end = &start + sweep.fact(indices).shape()?.iter().product::<Dim>();
     // A slice stops at the end, where a gather fails. If sizes decide which, the reshape below
     // fails in its place.
@@ -27,24 +27,23 @@ pub fn gather_as_slice(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<Val
 }
 
 /// Answers `positions >= 0`, with which exporters spell a mask that hides nothing.
-pub fn never_negative(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
+pub fn never_negative(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
     let (Op::Binary(BinaryOp::GreaterOrEqual), &[positions, bound]) = (node.op, node.operands)
     else {
         return None;
     };
-    if sweep.fact(bound).scalar() != Some(0.0)
-        || !Dim::from(0).is_at_most(&first(sweep, positions)?)
-    {
+    if sweep.fact(bound).scalar() != Some(0.0) || non_negative_start(sweep, positions).is_none() {
         return None;
     }
     let truth = sweep.add_constant(Tensor::scalar(true))?;
     sweep.expand(truth, &sweep.shape_of(node.result)?)
 }
 
-/// The first element, if each of the others is one more than that before it.
-fn first(graph: &Graph, value: ValueId) -> Option<Dim> {
+/// The first element, if it is not negative and each of the others is one more than that before it.
+fn non_negative_start(graph: &Graph, value: ValueId) -> Option<Dim> {
     let Progression { start, step } = progression(graph, value, FARTHEST)?;
-    (step == 1 && start.follows_from_inputs()).then_some(start)
+    let is_suitable = step == 1 && start.follows_from_inputs() && Dim::from(0).is_at_most(&start);
+    is_suitable.then_some(start)
 }
 
 /// Element `i`, in row-major order, is `start + i * step`.
@@ -53,75 +52,94 @@ struct Progression {
     step: i64,
 }
 
+/// The progression that an integer tensor holds, if that shows within `reach` nodes.
 fn progression(graph: &Graph, value: ValueId, reach: usize) -> Option<Progression> {
-    let reach = reach
-        .checked_sub(1)
-        .filter(|_| matches!(graph.fact(value).dtype(), DType::I64 | DType::I32))?;
-    let of = |operand| progression(graph, operand, reach);
-    let single = |value| {
-        <[Dim; 1]>::try_from(graph.fact(value).elements()?)
-            .ok()
-            .map(|[element]| element)
-    };
+    if reach == 0 || !matches!(graph.fact(value).dtype(), DType::I64 | DType::I32) {
+        return None;
+    }
+    let reach = reach - 1;
     match graph.definition(value)? {
         (Op::Constant(constant), _) if constant.byte_length() <= LARGEST_SEARCHED => {
             let elements = constant.load().ok()?.to_ints().ok()?;
+            let start = Dim::from(*elements.first()?);
             let counts_up = elements
                 .windows(2)
                 .all(|pair| pair[0].checked_add(1) == Some(pair[1]));
-            Some(Progression {
-                start: Dim::from(*elements.first().filter(|_| counts_up)?),
-                step: 1,
-            })
+            counts_up.then_some(Progression { start, step: 1 })
         }
-        (Op::Range, &[start, _, step]) => Some(Progression {
-            start: single(start)?,
-            step: single(step)?.fixed()?,
+        (Op::Range, &[start, _limit, delta]) => Some(Progression {
+            start: graph.single_element(start)?,
+            step: graph.single_element(delta)?.fixed()?,
         }),
-        (Op::Binary(BinaryOp::Mul), &[a, b]) => either([a, b], |x, factor| {
-            let (factor, x) = (single(factor)?.fixed()?, of(x)?);
+        (Op::Binary(BinaryOp::Mul), &[a, b]) => either_order([a, b], |x, factor| {
+            let factor = graph.single_element(factor)?.fixed()?;
+            let x = progression(graph, x, reach)?;
             Some(Progression {
                 start: x.start * factor,
                 step: x.step.checked_mul(factor)?,
             })
         }),
-        (Op::Binary(BinaryOp::Add), &[a, b]) => either([a, b], |outer, inner| {
-            if let Some(shift) = single(inner) {
-                return of(outer).map(|outer| Progression {
-                    start: outer.start + shift,
-                    ..outer
-                });
-            }
-            // The starts of rows plus the offsets within one.
-            let row = graph.fact(inner).shape()?;
-            let row = &row[row.iter().position(|size| !size.is(1))?..];
-            graph
-                .fact(outer)
-                .shape()?
-                .iter()
-                .rev()
-                .take(row.len())
-                .all(|size| size.is(1))
-                .then_some(())?;
-            let (outer, inner) = (of(outer)?, of(inner)?);
-            let is_seamless = (row.iter().product::<Dim>() * inner.step).is(outer.step);
-            is_seamless.then(|| Progression {
-                start: outer.start + inner.start,
-                step: inner.step,
-            })
+        (Op::Binary(BinaryOp::Add), &[a, b]) => either_order([a, b], |outer, inner| {
+            progression_of_sum(graph, outer, inner, reach)
         }),
-        (Op::Slice, [x, bounds @ ..]) => {
-            let shape = graph.fact(*x).shape()?;
+        (Op::Slice, &[x, ref bounds @ ..]) => {
+            let shape = graph.fact(x).shape()?;
             let bounds: Vec<&Fact> = bounds.iter().map(|&bound| graph.fact(bound)).collect();
-            let slice = resolve_slices(shape, &bounds).ok()??.pop()?;
-            let is_row = shape.iter().rev().skip(1).all(|size| size.is(1)) && slice.step == Some(1);
-            let x = of(*x).filter(|_| is_row)?;
+            let last_axis = resolve_slices(shape, &bounds).ok()??.pop()?;
+            let is_one_row = shape.iter().rev().skip(1).all(|size| size.is(1));
+            if !is_one_row || last_axis.step != Some(1) {
+                return None;
+            }
+            let Progression { start, step } = progression(graph, x, reach)?;
             Some(Progression {
-                start: x.start + slice.start * x.step,
-                ..x
+                start: start + last_axis.start * step,
+                step,
             })
         }
-        (op, [x, ..]) if op.only_reshapes() => of(*x),
+        (op, &[x, ..]) if op.only_reshapes() => progression(graph, x, reach),
         _ => None,
     }
+}
+
+/// The progression in `outer + inner`, where `inner` is one number, or else holds the offsets
+/// within a row, and `outer` the start of each row.
+fn progression_of_sum(
+    graph: &Graph,
+    outer: ValueId,
+    inner: ValueId,
+    reach: usize,
+) -> Option<Progression> {
+    if let Some(shift) = graph.single_element(inner) {
+        let Progression { start, step } = progression(graph, outer, reach)?;
+        return Some(Progression {
+            start: start + shift,
+            step,
+        });
+    }
+
+    // The starts must not vary along the axes of a row.
+    let inner_shape = graph.fact(inner).shape()?;
+    let first_row_axis = inner_shape.iter().position(|size| !size.is(1))?;
+    let row_shape = &inner_shape[first_row_axis..];
+    let outer_shape = graph.fact(outer).shape()?;
+    if !outer_shape
+        .iter()
+        .rev()
+        .take(row_shape.len())
+        .all(|size| size.is(1))
+    {
+        return None;
+    }
+
+    // Each row must go on where the one before it ends.
+    let starts = progression(graph, outer, reach)?;
+    let offsets = progression(graph, inner, reach)?;
+    let row_span = row_shape.iter().product::<Dim>() * offsets.step;
+    if !row_span.is(starts.step) {
+        return None;
+    }
+    Some(Progression {
+        start: starts.start + offsets.start,
+        step: offsets.step,
+    })
 }

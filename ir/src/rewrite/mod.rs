@@ -20,8 +20,8 @@ mod quantized;
 mod sweep;
 mod views;
 
-use fold::Folder;
-use sweep::{Node, Sweep};
+use fold::ConstantFolder;
+use sweep::{NodeView, Sweep};
 
 use crate::{Graph, Op, Value, ValueId};
 
@@ -29,7 +29,7 @@ use crate::{Graph, Op, Value, ValueId};
 pub type Evaluator<'a> = dyn Fn(&Op, &[Value]) -> Option<Vec<Value>> + 'a;
 
 /// Gives a value that equals the node's only result, or `None` if the rule does not apply.
-type Rule = fn(&mut Sweep<'_, '_>, &Node<'_>) -> Option<ValueId>;
+type Rule = fn(&mut Sweep<'_, '_>, &NodeView<'_>) -> Option<ValueId>;
 
 /// Rules that go before folding, since they spare it work.
 const BEFORE_FOLDING: &[Rule] = &[
@@ -54,19 +54,20 @@ const AFTER_FOLDING: &[Rule] = &[
     quantized::round_trip,
     quantized::dequantize_last,
     iota::never_negative,
-    activations::gated,
-    norms::root_mean_square,
-    norms::centred,
+    activations::fuse_gated,
+    norms::fuse_rms_norm,
+    norms::fuse_layer_norm,
     attention::unrepeated_heads,
     attention::smaller_mask,
 ];
 
-/// Rules that would repeat work if another node read what they absorb. They wait for the second
-/// sweep, before which the readers that only wanted a shape have gone.
+/// Rules that merge several nodes into one, which would repeat work if anything else read those
+/// nodes. They wait for the second sweep, because the first removes the readers that only want a
+/// shape.
 const FUSIONS: &[Rule] = &[
     norms::scale_and_bias,
-    attention::spelled_out,
-    views::unflattened_product,
+    attention::fuse_attention,
+    views::unflatten_matmul,
     quantized::quantize_first,
 ];
 
@@ -90,18 +91,19 @@ const FUSIONS: &[Rule] = &[
 /// # Ok::<(), tindra_ir::Error>(())
 /// ```
 pub fn rewrite(graph: Graph, evaluate: &Evaluator<'_>) -> Graph {
-    let mut folder = Folder::new(evaluate, &graph);
+    let mut folder = ConstantFolder::new(evaluate, &graph);
     rewrite_with(graph, &mut folder)
 }
 
-fn rewrite_with(mut graph: Graph, folder: &mut Folder<'_>) -> Graph {
+fn rewrite_with(mut graph: Graph, folder: &mut ConstantFolder<'_>) -> Graph {
     graph.prune();
-    for stage in [Stage::Simplify, Stage::Fuse, Stage::Narrow] {
-        let swept = match stage {
-            Stage::Narrow => narrow::narrow(&graph, folder),
-            _ => Sweep::run(&graph, stage, folder, Sweep::copy),
+    for phase in [Phase::Simplify, Phase::Fuse, Phase::Narrow] {
+        let swept = match phase {
+            Phase::Narrow => narrow::narrow(&graph, folder),
+            _ => Sweep::run(&graph, phase, folder, Sweep::copy),
         };
-        // A sweep fails if what it learns shows that a node can never run.
+        // A sweep fails if it finds that some node can never run. The graph then stays as it is, so
+        // that the error comes when it runs.
         let Some(swept) = swept else { break };
         graph = swept;
         graph.prune();
@@ -110,9 +112,13 @@ fn rewrite_with(mut graph: Graph, folder: &mut Folder<'_>) -> Graph {
     graph
 }
 
+/// The sweeps, in their order.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum Phase {
+    /// Folds constants, and applies all rules but the fusions.
     Simplify,
+    /// Applies the fusions too.
     Fuse,
+    /// Moves slices towards the inputs; see [`narrow`].
     Narrow,
 }

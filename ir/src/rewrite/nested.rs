@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::sweep::{Sweep, Values};
-use super::{Stage, rewrite_with};
+use super::{Phase, rewrite_with};
 use crate::graph::Copies;
 use crate::{Dim, Graph, Op, Symbol, Type, ValueId};
 
@@ -11,7 +11,7 @@ use crate::{Dim, Graph, Op, Symbol, Type, ValueId};
 /// once, even if inlining fails at every level.
 pub fn copy(sweep: &mut Sweep<'_, '_>, op: &Op, operands: &[ValueId]) -> Option<Values> {
     let mut rewritten = op.clone();
-    if sweep.stage == Stage::Simplify {
+    if sweep.phase == Phase::Simplify {
         for body in rewritten.bodies_mut() {
             *body = rewrite_with(Graph::clone(body), sweep.folder).into();
         }
@@ -25,6 +25,7 @@ fn inline_or_add(sweep: &mut Sweep<'_, '_>, op: &Op, operands: &[ValueId]) -> Op
         .or_else(|| sweep.add_all(op, operands))
 }
 
+/// Inlines the branch that an `If` with a constant condition takes.
 fn taken_branch(sweep: &mut Sweep<'_, '_>, op: &Op, operands: &[ValueId]) -> Option<Values> {
     let (Op::If { then, otherwise }, [condition, arguments @ ..]) = (op, operands) else {
         return None;
@@ -34,8 +35,8 @@ fn taken_branch(sweep: &mut Sweep<'_, '_>, op: &Op, operands: &[ValueId]) -> Opt
     } else {
         then
     };
-    // One branch's optional makes the other's result optional too, and an effect could not be taken
-    // back on failure.
+    // If either branch gives an optional, so does the `If`, and inlining could change the type. And
+    // a node with an effect would stay in the graph if inlining failed halfway.
     let results = || {
         [then, otherwise]
             .into_iter()
@@ -45,18 +46,18 @@ fn taken_branch(sweep: &mut Sweep<'_, '_>, op: &Op, operands: &[ValueId]) -> Opt
         return None;
     }
 
+    // The branch has symbols of its own for its arguments' sizes. Map them to the sizes out here.
     let mut copies = Copies::new(branch);
     let mut sizes: HashMap<Symbol, Dim> = HashMap::new();
     for (&input, &argument) in branch.inputs().iter().zip(arguments) {
         copies.set(input, argument);
-        let [inner, outer] =
-            [branch.fact(input), sweep.fact(argument)].map(|fact| fact.shape().unwrap_or_default());
-        sizes.extend(
-            inner
-                .iter()
-                .zip(outer)
-                .filter_map(|(inner, outer)| Some((inner.as_symbol()?.clone(), outer.clone()))),
-        );
+        let inner_shape = branch.fact(input).shape().unwrap_or_default();
+        let outer_shape = sweep.fact(argument).shape().unwrap_or_default();
+        for (inner, outer) in inner_shape.iter().zip(outer_shape) {
+            if let Some(symbol) = inner.as_symbol() {
+                sizes.insert(symbol.clone(), outer.clone());
+            }
+        }
     }
     let translate = |dim: &Dim| {
         dim.substitute(&|symbol| Some(sizes.get(symbol).cloned().unwrap_or(Dim::UNKNOWN)))

@@ -1,26 +1,29 @@
-use super::sweep::{Node, Sweep};
+//! Removes `Pad` nodes, or merges them into convolutions.
+
+use super::sweep::{NodeView, Sweep};
 use crate::op::{PadMode, Padding, resolve_pads};
 use crate::{Graph, Op, ValueId};
 
 /// Removes a `Pad` that neither adds nor removes.
-pub fn nothing_added(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
-    pads(sweep, node.result)?
-        .iter()
-        .all(|&pair| pair == (0, 0))
-        .then(|| node.operands[0])
+pub fn nothing_added(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
+    let pads = pads(sweep, node.result)?;
+    let adds_nothing = pads.iter().all(|&pair| pair == (0, 0));
+    adds_nothing.then(|| node.operands[0])
 }
 
 /// Makes zeros around an image part of the convolution's own padding. That of a pool is not zeros.
-pub fn into_convolution(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<ValueId> {
+pub fn into_convolution(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
     let (Op::Conv(conv), [padded, weights @ ..]) = (node.op, node.operands) else {
         return None;
     };
     let (Op::Pad(PadMode::Constant), &[image, _, fill, ..]) = sweep.definition(*padded)? else {
         return None;
     };
-    let (Padding::Explicit(own), pads) = (&conv.window.padding, pads(sweep, *padded)?) else {
+    let Padding::Explicit(own) = &conv.window.padding else {
         return None;
     };
+    // The batch and the channels must not be padded.
+    let pads = pads(sweep, *padded)?;
     let [(0, 0), (0, 0), spatial @ ..] = pads.as_slice() else {
         return None;
     };
@@ -28,8 +31,11 @@ pub fn into_convolution(sweep: &mut Sweep<'_, '_>, node: &Node<'_>) -> Option<Va
         return None;
     }
     let sum = |(axis, &(before, after)): (usize, &(usize, usize))| {
-        let own = own.get(axis).copied().unwrap_or_default();
-        (before.saturating_add(own.0), after.saturating_add(own.1))
+        let (own_before, own_after) = own.get(axis).copied().unwrap_or_default();
+        (
+            before.saturating_add(own_before),
+            after.saturating_add(own_after),
+        )
     };
     let mut conv = conv.clone();
     conv.window.padding = Padding::Explicit(spatial.iter().enumerate().map(sum).collect());
@@ -41,13 +47,10 @@ fn pads(graph: &Graph, padded: ValueId) -> Option<Vec<(usize, usize)>> {
     let (Op::Pad(_), &[x, pads, _, ref axes @ ..]) = graph.definition(padded)? else {
         return None;
     };
-    let pads = resolve_pads(
-        graph.fact(x).rank()?,
-        graph.fact(pads),
-        axes.first().map(|&axes| graph.fact(axes)),
-    );
-    pads.ok()??
-        .iter()
+    let rank = graph.fact(x).rank()?;
+    let axes = axes.first().map(|&axes| graph.fact(axes));
+    let pads = resolve_pads(rank, graph.fact(pads), axes).ok()??;
+    pads.iter()
         .map(|(before, after)| before.size().zip(after.size()))
         .collect()
 }

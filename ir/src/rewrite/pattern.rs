@@ -18,30 +18,37 @@ impl Graph {
 
     /// The operand, if the value is this function of it.
     pub(super) fn as_unary(&self, value: ValueId, function: UnaryOp) -> Option<ValueId> {
-        self.definition(value)
-            .filter(|(op, _)| **op == Op::Unary(function))
-            .map(|(_, operands)| operands[0])
+        self.first_operand_if(value, |op| *op == Op::Unary(function))
     }
 
     /// The operands, if the value is this function of them.
     pub(super) fn as_binary(&self, value: ValueId, function: BinaryOp) -> Option<[ValueId; 2]> {
-        self.definition(value)
-            .filter(|(op, _)| **op == Op::Binary(function))?
-            .1
-            .try_into()
-            .ok()
+        match self.definition(value)? {
+            (&Op::Binary(op), &[a, b]) if op == function => Some([a, b]),
+            _ => None,
+        }
     }
 
     /// The first operand, if the value's operator passes the test.
-    pub(super) fn source(&self, value: ValueId, test: impl Fn(&Op) -> bool) -> Option<ValueId> {
-        self.definition(value)
-            .filter(|(op, _)| test(op))
-            .map(|(_, operands)| operands[0])
+    pub(super) fn first_operand_if(
+        &self,
+        value: ValueId,
+        test: impl Fn(&Op) -> bool,
+    ) -> Option<ValueId> {
+        let (op, operands) = self.definition(value)?;
+        test(op).then(|| operands[0])
+    }
+
+    /// The element of an integer tensor that has just one, if it is known.
+    pub(super) fn single_element(&self, value: ValueId) -> Option<Dim> {
+        let [element] = <[Dim; 1]>::try_from(self.fact(value).elements()?).ok()?;
+        Some(element)
     }
 
     /// What the value is a broadcast of, or else the value.
     pub(super) fn unexpanded(&self, value: ValueId) -> ValueId {
-        self.source(value, |op| *op == Op::Expand).unwrap_or(value)
+        self.first_operand_if(value, |op| *op == Op::Expand)
+            .unwrap_or(value)
     }
 
     /// `x` and `factor`, if the value is `x * factor` or `x / (1 / factor)` and has the shape of
@@ -49,7 +56,7 @@ impl Graph {
     pub(super) fn as_scaled(&self, value: ValueId) -> Option<(ValueId, f64)> {
         let (x, factor) = match self.definition(value)? {
             (Op::Binary(BinaryOp::Mul), &[a, b]) => {
-                either([a, b], |x, factor| Some((x, self.fact(factor).scalar()?)))?
+                either_order([a, b], |x, factor| Some((x, self.fact(factor).scalar()?)))?
             }
             (Op::Binary(BinaryOp::Div), &[x, divisor]) => (x, self.fact(divisor).scalar()?.recip()),
             _ => return None,
@@ -58,27 +65,23 @@ impl Graph {
     }
 
     /// The number that fills a constant, if one does.
-    pub(super) fn uniform(&self, value: ValueId) -> Option<f64> {
-        let tensor = self
-            .constant(value)?
-            .in_memory()
-            .filter(|tensor| tensor.bytes().len() <= LARGEST_SEARCHED)?;
+    pub(super) fn fill_value(&self, value: ValueId) -> Option<f64> {
+        let tensor = self.constant(value)?.in_memory()?;
+        if tensor.bytes().len() > LARGEST_SEARCHED {
+            return None;
+        }
         let width = tensor.dtype().bits().div_ceil(8);
         let (first, rest) = tensor.bytes().split_at_checked(width)?;
         if !rest.chunks(width).all(|element| element == first) {
             return None;
         }
-        Tensor::from_bytes(tensor.dtype(), &[], first)
-            .ok()?
-            .to_floats()
-            .ok()?
-            .first()
-            .copied()
+        let scalar = Tensor::from_bytes(tensor.dtype(), &[], first).ok()?;
+        scalar.to_floats().ok()?.first().copied()
     }
 }
 
 /// Tries a match on two operands in both orders.
-pub fn either<T>(
+pub fn either_order<T>(
     [a, b]: [ValueId; 2],
     mut test: impl FnMut(ValueId, ValueId) -> Option<T>,
 ) -> Option<T> {

@@ -7,38 +7,43 @@ use std::ops::Deref;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::fold::{self, Folder};
-use super::{AFTER_FOLDING, BEFORE_FOLDING, FUSIONS, Rule, Stage, nested};
+use super::fold::{self, ConstantFolder};
+use super::{AFTER_FOLDING, BEFORE_FOLDING, FUSIONS, Phase, Rule, nested};
 use crate::graph::Copies;
 use crate::op::{BinaryOp, Dims};
 use crate::{Builder, Constant, Dim, Graph, NodeId, Op, Tensor, ValueId};
 
 /// How deep rules may call one another.
-const DEEPEST: usize = 16;
+const MAX_RULE_DEPTH: usize = 16;
 /// How many nodes that differ only in their attributes are remembered.
-const MOST_ALIKE: usize = 16;
+const MAX_BUCKET_LENGTH: usize = 16;
 
 pub type Values = SmallVec<[ValueId; 2]>;
 
 /// A node with one result, as a rule sees it.
-pub struct Node<'a> {
+pub struct NodeView<'a> {
     pub op: &'a Op,
     pub operands: &'a [ValueId],
     pub result: ValueId,
 }
 
+/// What the sweep knows of a value of the new graph.
 #[derive(Clone, Copy, Default)]
-struct Notes {
+struct ValueState {
+    /// The value that a rule gave in its place.
     replacement: Option<ValueId>,
+    /// See [`Sweep::reader_count`].
     readers: usize,
 }
 
 pub struct Sweep<'a, 'e> {
-    pub stage: Stage,
-    pub folder: &'a mut Folder<'e>,
+    pub phase: Phase,
+    pub folder: &'a mut ConstantFolder<'e>,
     builder: Builder,
-    made: HashMap<u64, SmallVec<[NodeId; 2]>>,
-    notes: Vec<Notes>,
+    /// The nodes so far, for finding an equal one (common subexpression elimination).
+    nodes_by_hash: HashMap<u64, SmallVec<[NodeId; 2]>>,
+    states: Vec<ValueState>,
+    /// How many rules are running, each within the one before.
     depth: usize,
 }
 
@@ -55,19 +60,19 @@ impl<'a, 'e> Sweep<'a, 'e> {
     /// Copies `source`, each node by `copy`, which is given the copies of the node's operands.
     pub fn run(
         source: &Graph,
-        stage: Stage,
-        folder: &'a mut Folder<'e>,
+        phase: Phase,
+        folder: &'a mut ConstantFolder<'e>,
         copy: impl FnMut(&mut Self, &Graph, NodeId, &[ValueId]) -> Option<Values>,
     ) -> Option<Graph> {
         let (mut copies, builder) = Copies::start(source, Dim::clone).ok()?;
-        let made = HashMap::with_capacity(source.nodes().len());
-        let notes = vec![Notes::default(); source.inputs().len()];
+        let nodes_by_hash = HashMap::with_capacity(source.nodes().len());
+        let states = vec![ValueState::default(); source.inputs().len()];
         let mut sweep = Self {
-            stage,
+            phase,
             folder,
             builder,
-            made,
-            notes,
+            nodes_by_hash,
+            states,
             depth: 0,
         };
         sweep.copy_nodes(source, &mut copies, copy)?;
@@ -84,11 +89,13 @@ impl<'a, 'e> Sweep<'a, 'e> {
             let results = copy(self, source, node, &copies.of(source.operands(node)))?;
             for (&old, &new) in source.results(node).iter().zip(&results) {
                 copies.set(old, new);
-                self.notes[new.index()].readers +=
+                self.states[new.index()].readers +=
                     source.readers(old).len() + usize::from(source.is_output(old));
                 self.builder.inherit_value_name(new, source, old);
             }
-            if let Some(heir) = results.first().and_then(|&first| self.producer(first)) {
+            if let Some(&first) = results.first()
+                && let Some(heir) = self.producer(first)
+            {
                 self.builder.inherit_node_name(heir, source, node);
             }
         }
@@ -100,56 +107,59 @@ impl<'a, 'e> Sweep<'a, 'e> {
         match source.op(node) {
             // A small constant has been read already, and is then compared by its bits.
             Op::Constant(constant) if constant.in_memory().is_none() => {
-                let visible = source.fact(source.results(node)[0]).tensor();
-                self.add_all(
-                    &Op::Constant(visible.map_or(constant.clone(), |tensor| tensor.clone().into())),
-                    &[],
-                )
+                let result = source.results(node)[0];
+                let constant = match source.fact(result).tensor() {
+                    Some(tensor) => tensor.clone().into(),
+                    None => constant.clone(),
+                };
+                self.add_all(&Op::Constant(constant), &[])
             }
             op if op.bodies().is_empty() => self.add_all(op, operands),
             op => nested::copy(self, op, operands),
         }
     }
 
-    /// The values that stand for the results of such a node; `None` if the operands do not suit it.
+    /// Adds a node and offers it to the rules. Gives the values that stand for its results, or
+    /// `None` if the operands do not suit the operator.
     pub fn add_all(&mut self, op: &Op, operands: &[ValueId]) -> Option<Values> {
         if op.has_effect() {
             let node = self.push(op, operands)?;
             return Some(self.results(node).into());
         }
+
+        // If there is an equal node, reuse it, or what the rules made of it.
         let key = self.key(op, operands);
         let is_same = |&&node: &&NodeId| self.operands(node) == operands && self.op(node) == op;
-        if let Some(&node) = self
-            .made
-            .get(&key)
-            .and_then(|alike| alike.iter().find(is_same))
+        if let Some(bucket) = self.nodes_by_hash.get(&key)
+            && let Some(&node) = bucket.iter().find(is_same)
         {
-            let current = |&value: &ValueId| self.notes[value.index()].replacement.unwrap_or(value);
+            let current =
+                |&value: &ValueId| self.states[value.index()].replacement.unwrap_or(value);
             return Some(self.results(node).iter().map(current).collect());
         }
         let node = self.push(op, operands)?;
-        let alike = self.made.entry(key).or_default();
-        if alike.len() < MOST_ALIKE {
-            alike.push(node);
+        let bucket = self.nodes_by_hash.entry(key).or_default();
+        if bucket.len() < MAX_BUCKET_LENGTH {
+            bucket.push(node);
         }
 
-        let own: Values = self.results(node).into();
-        let is_leaf = matches!(op, Op::Constant(_));
-        let better = if is_leaf {
-            None
-        } else {
-            self.deeper(|sweep| sweep.improve(op, operands, &own))
-        };
-        for (own, &better) in own.iter().zip(better.iter().flatten()) {
-            self.notes[own.index()].replacement = Some(better);
+        let results: Values = self.results(node).into();
+        if matches!(op, Op::Constant(_)) {
+            return Some(results);
         }
-        Some(better.unwrap_or(own))
+        let Some(replacements) = self.deeper(|sweep| sweep.improve(op, operands, &results)) else {
+            return Some(results);
+        };
+        for (result, &replacement) in results.iter().zip(&replacements) {
+            self.states[result.index()].replacement = Some(replacement);
+        }
+        Some(replacements)
     }
 
     /// Does `work`, unless rules already nest too deep.
     pub fn deeper<T>(&mut self, work: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
         self.depth += 1;
-        let result = if self.depth <= DEEPEST {
+        let result = if self.depth <= MAX_RULE_DEPTH {
             work(self)
         } else {
             None
@@ -158,16 +168,17 @@ impl<'a, 'e> Sweep<'a, 'e> {
         result
     }
 
+    /// The values that the first rule to apply gives for the node's results.
     fn improve(&mut self, op: &Op, operands: &[ValueId], results: &[ValueId]) -> Option<Values> {
         let &[result] = results else {
             return fold::fold(self, op, operands, results);
         };
-        let node = Node {
+        let node = NodeView {
             op,
             operands,
             result,
         };
-        let fusions = if self.stage == Stage::Fuse {
+        let fusions = if self.phase == Phase::Fuse {
             FUSIONS
         } else {
             &[]
@@ -178,29 +189,33 @@ impl<'a, 'e> Sweep<'a, 'e> {
             .or_else(|| self.apply(fusions, &node))
     }
 
-    fn apply(&mut self, rules: &[Rule], node: &Node<'_>) -> Option<Values> {
-        rules
-            .iter()
-            .find_map(|rule| rule(self, node).filter(|&value| value != node.result))
-            .map(|value| smallvec![value])
+    fn apply(&mut self, rules: &[Rule], node: &NodeView<'_>) -> Option<Values> {
+        for rule in rules {
+            if let Some(value) = rule(self, node)
+                && value != node.result
+            {
+                return Some(smallvec![value]);
+            }
+        }
+        None
     }
 
     fn push(&mut self, op: &Op, operands: &[ValueId]) -> Option<NodeId> {
         let node = self.builder.node(op.clone(), operands).ok()?;
-        self.notes.resize(self.values().len(), Notes::default());
+        self.states
+            .resize(self.values().len(), ValueState::default());
         Some(node)
     }
 
     fn key(&self, op: &Op, operands: &[ValueId]) -> u64 {
         const LARGEST_HASHED: usize = 1024;
-        let mut hasher = self.made.hasher().build_hasher();
+        let mut hasher = self.nodes_by_hash.hasher().build_hasher();
         match op {
-            Op::Constant(constant) => match constant
-                .in_memory()
-                .filter(|_| constant.byte_length() <= LARGEST_HASHED)
-            {
-                Some(tensor) => (tensor.shape(), tensor.bytes()).hash(&mut hasher),
-                None => constant.identity().hash(&mut hasher),
+            Op::Constant(constant) => match constant.in_memory() {
+                Some(tensor) if constant.byte_length() <= LARGEST_HASHED => {
+                    (tensor.shape(), tensor.bytes()).hash(&mut hasher)
+                }
+                _ => constant.identity().hash(&mut hasher),
             },
             Op::Dims(dims) => dims.hash(&mut hasher),
             _ => (op.name(), operands).hash(&mut hasher),
@@ -210,21 +225,22 @@ impl<'a, 'e> Sweep<'a, 'e> {
 
     /// How many nodes and outputs of the old graph read the values that became this one.
     pub fn reader_count(&self, value: ValueId) -> usize {
-        self.notes[value.index()].readers
+        self.states[value.index()].readers
     }
 
+    /// As [`add_all`](Self::add_all), for an operator with one result.
     pub fn add(&mut self, op: Op, operands: &[ValueId]) -> Option<ValueId> {
         self.add_all(&op, operands)?.first().copied()
     }
 
     /// Adds a node like the one that gives `model`, under its name, on other operands.
-    pub fn redo(&mut self, model: ValueId, operands: &[ValueId]) -> Option<ValueId> {
+    pub fn add_like(&mut self, model: ValueId, operands: &[ValueId]) -> Option<ValueId> {
         let model = self.producer(model)?;
         let result = self.add(self.op(model).clone(), operands)?;
-        let unnamed = self
-            .producer(result)
-            .filter(|&node| self.node_name(node).is_none());
-        if let (Some(node), Some(name)) = (unnamed, self.label(model).map(str::to_owned)) {
+        if let Some(node) = self.producer(result)
+            && self.node_name(node).is_none()
+            && let Some(name) = self.label(model).map(str::to_owned)
+        {
             self.builder.name_node(node, &name);
         }
         Some(result)
@@ -268,10 +284,8 @@ impl<'a, 'e> Sweep<'a, 'e> {
         axis: usize,
         [start, end, step]: [Dim; 3],
     ) -> Option<ValueId> {
-        let bounds = [start, end, axis.into(), step].map(|bound| self.add_dims(&[bound]));
-        self.add(
-            Op::Slice,
-            &[x, bounds[0]?, bounds[1]?, bounds[2]?, bounds[3]?],
-        )
+        let [starts, ends, axes, steps] =
+            [start, end, axis.into(), step].map(|bound| self.add_dims(&[bound]));
+        self.add(Op::Slice, &[x, starts?, ends?, axes?, steps?])
     }
 }

@@ -16,9 +16,9 @@ pub trait ByteSource: Send + Sync {
 
 /// A shared handle to a tensor that is known at load time, in memory or still in its source.
 #[derive(Clone)]
-pub struct Constant(Arc<Place>);
+pub struct Constant(Arc<ConstantData>);
 
-enum Place {
+enum ConstantData {
     Memory(Tensor),
     Source {
         dtype: DType,
@@ -28,6 +28,7 @@ enum Place {
     },
 }
 
+/// The source of a [placeholder](Constant::placeholder).
 struct Taken;
 
 impl ByteSource for Taken {
@@ -52,7 +53,7 @@ impl Constant {
             offset.checked_add(length as u64).is_some(),
             "offset {offset} lies beyond any file"
         );
-        Ok(Self(Arc::new(Place::Source {
+        Ok(Self(Arc::new(ConstantData::Source {
             dtype,
             shape: shape.into(),
             source,
@@ -60,12 +61,11 @@ impl Constant {
         })))
     }
 
-    /// A constant of the same type that holds nothing.
-    pub(crate) fn hollow(&self) -> Self {
-        let (dtype, shape) = (self.dtype(), self.shape().into());
-        Self(Arc::new(Place::Source {
-            dtype,
-            shape,
+    /// A constant of the same type that cannot be read.
+    pub(crate) fn placeholder(&self) -> Self {
+        Self(Arc::new(ConstantData::Source {
+            dtype: self.dtype(),
+            shape: self.shape().into(),
             source: Arc::new(Taken),
             offset: 0,
         }))
@@ -74,16 +74,16 @@ impl Constant {
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
         match &*self.0 {
-            Place::Memory(tensor) => tensor.dtype(),
-            Place::Source { dtype, .. } => *dtype,
+            ConstantData::Memory(tensor) => tensor.dtype(),
+            ConstantData::Source { dtype, .. } => *dtype,
         }
     }
 
     /// The size of each axis.
     pub fn shape(&self) -> &[usize] {
         match &*self.0 {
-            Place::Memory(tensor) => tensor.shape(),
-            Place::Source { shape, .. } => shape,
+            ConstantData::Memory(tensor) => tensor.shape(),
+            ConstantData::Source { shape, .. } => shape,
         }
     }
 
@@ -97,8 +97,8 @@ impl Constant {
     /// The tensor, if it is in memory.
     pub fn in_memory(&self) -> Option<&Tensor> {
         match &*self.0 {
-            Place::Memory(tensor) => Some(tensor),
-            Place::Source { .. } => None,
+            ConstantData::Memory(tensor) => Some(tensor),
+            ConstantData::Source { .. } => None,
         }
     }
 
@@ -122,8 +122,8 @@ impl Constant {
             "bytes {start} to {end} lie outside {self:?}"
         );
         match &*self.0 {
-            Place::Memory(tensor) => into.copy_from_slice(&tensor.bytes()[start..end]),
-            Place::Source { source, offset, .. } => {
+            ConstantData::Memory(tensor) => into.copy_from_slice(&tensor.bytes()[start..end]),
+            ConstantData::Source { source, offset, .. } => {
                 source
                     .read_at(offset + start as u64, into)
                     .map_err(|error| Error::Read(error.to_string()))?;
@@ -135,8 +135,8 @@ impl Constant {
     /// The same elements under another shape, without reading them. Fails if their number differs.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         match &*self.0 {
-            Place::Memory(tensor) => tensor.clone().reshape(shape).map(Self::from),
-            Place::Source {
+            ConstantData::Memory(tensor) => tensor.clone().reshape(shape).map(Self::from),
+            ConstantData::Source {
                 dtype,
                 shape: old,
                 source,
@@ -158,7 +158,7 @@ impl Constant {
 
 impl From<Tensor> for Constant {
     fn from(tensor: Tensor) -> Self {
-        Self(Arc::new(Place::Memory(tensor)))
+        Self(Arc::new(ConstantData::Memory(tensor)))
     }
 }
 

@@ -26,14 +26,14 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => $bits,)* }
             }
 
-            const fn class(self) -> Class {
-                match self { $(Self::$variant => Class::$class,)* }
+            const fn class(self) -> NumberClass {
+                match self { $(Self::$variant => NumberClass::$class,)* }
             }
         }
     };
 }
 
-enum Class {
+enum NumberClass {
     Float,
     Signed,
     Unsigned,
@@ -92,17 +92,17 @@ dtypes! {
 impl DType {
     /// Whether this is a floating-point type of any width.
     pub const fn is_float(self) -> bool {
-        matches!(self.class(), Class::Float)
+        matches!(self.class(), NumberClass::Float)
     }
 
     /// Whether this is an integer type of any width. `Bool` is not.
     pub const fn is_integer(self) -> bool {
-        matches!(self.class(), Class::Signed | Class::Unsigned)
+        matches!(self.class(), NumberClass::Signed | NumberClass::Unsigned)
     }
 
     /// Whether this is a signed integer type.
     pub const fn is_signed_integer(self) -> bool {
-        matches!(self.class(), Class::Signed)
+        matches!(self.class(), NumberClass::Signed)
     }
 
     /// The bytes that a tensor of this shape takes, or `None` if that is more than can be
@@ -183,9 +183,18 @@ macro_rules! numbers {
 }
 
 numbers! {
-    f32: F32 in Words4, f64: F64 in Words8, f16: F16 in Words2, bf16: BF16 in Words2,
-    i64: I64 in Words8, i32: I32 in Words4, i16: I16 in Words2, i8: I8 in Words1,
-    u64: U64 in Words8, u32: U32 in Words4, u16: U16 in Words2, u8: U8 in Words1,
+    f32: F32 in Words4,
+    f64: F64 in Words8,
+    f16: F16 in Words2,
+    bf16: BF16 in Words2,
+    i64: I64 in Words8,
+    i32: I32 in Words4,
+    i16: I16 in Words2,
+    i8: I8 in Words1,
+    u64: U64 in Words8,
+    u32: U32 in Words4,
+    u16: U16 in Words2,
+    u8: U8 in Words1,
 }
 
 impl Element for bool {

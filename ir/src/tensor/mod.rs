@@ -35,7 +35,8 @@ pub(crate) fn byte_length(dtype: DType, shape: &[usize]) -> Result<usize> {
 
 impl Tensor {
     fn with_storage(dtype: DType, shape: &[usize], storage: Storage) -> Result<Self> {
-        let (needed, given) = (byte_length(dtype, shape)?, storage.bytes().len());
+        let needed = byte_length(dtype, shape)?;
+        let given = storage.bytes().len();
         let count = |bytes: usize| bytes * 8 / dtype.bits();
         ensure!(
             needed == given,
@@ -78,11 +79,12 @@ impl Tensor {
         tensor.with_clean_bools()
     }
 
+    /// Makes every `bool` 0 or 1, as Rust requires.
     fn with_clean_bools(mut self) -> Result<Self> {
         if self.dtype == DType::Bool {
-            self.bytes_mut()?
-                .iter_mut()
-                .for_each(|byte| *byte = u8::from(*byte != 0));
+            for byte in self.bytes_mut()? {
+                *byte = u8::from(*byte != 0);
+            }
         }
         Ok(self)
     }
@@ -153,6 +155,7 @@ impl Tensor {
             .bytes_mut())
     }
 
+    /// The buffer, if no other tensor and no caller shares it.
     fn sole_buffer(&mut self) -> Option<&mut Buffer> {
         match Arc::get_mut(&mut self.storage)? {
             Storage::Owned(buffer) => Some(buffer),
@@ -189,10 +192,10 @@ impl Tensor {
     pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>> {
         self.expect_dtype::<T>()?;
         match self.sole_buffer() {
-            Some(buffer) => Ok(T::from_buffer(std::mem::replace(
-                buffer,
-                Buffer::Words1(Vec::new()),
-            ))),
+            Some(buffer) => {
+                let taken = std::mem::replace(buffer, Buffer::Words1(Vec::new()));
+                Ok(T::from_buffer(taken))
+            }
             None => self.as_slice().map(<[T]>::to_vec),
         }
     }
@@ -217,9 +220,8 @@ impl Tensor {
     pub fn recycle(&mut self, dtype: DType, shape: &[usize]) -> Result<()> {
         let bytes = byte_length(dtype, shape)?;
         if self.dtype == dtype
-            && self
-                .sole_buffer()
-                .is_some_and(|buffer| buffer.try_resize(bytes))
+            && let Some(buffer) = self.sole_buffer()
+            && buffer.try_resize(bytes)
         {
             self.shape = shape.into();
         } else {
@@ -241,20 +243,28 @@ impl Tensor {
     /// The elements of a tensor of 16-bit or wider floats, or of integers of a byte or more, as
     /// `f64`. Any other type is an error.
     pub fn to_floats(&self) -> Result<Vec<f64>> {
-        macro_rules! widen {
-            ($($dtype:ident: $rust:ty => $convert:expr,)*) => {
-                match self.dtype {
-                    $(DType::$dtype => Ok(self.as_slice::<$rust>()?.iter().copied().map($convert).collect()),)*
-                    other => Err(invalid!("cannot read {other} elements as numbers without a cast")),
-                }
-            };
+        match self.dtype {
+            DType::F32 => self.map_elements::<f32>(f64::from),
+            DType::F64 => self.map_elements::<f64>(f64::from),
+            DType::F16 => self.map_elements::<half::f16>(f64::from),
+            DType::BF16 => self.map_elements::<half::bf16>(f64::from),
+            DType::I64 => self.map_elements::<i64>(|x| x as f64),
+            DType::I32 => self.map_elements::<i32>(f64::from),
+            DType::I16 => self.map_elements::<i16>(f64::from),
+            DType::I8 => self.map_elements::<i8>(f64::from),
+            DType::U64 => self.map_elements::<u64>(|x| x as f64),
+            DType::U32 => self.map_elements::<u32>(f64::from),
+            DType::U16 => self.map_elements::<u16>(f64::from),
+            DType::U8 => self.map_elements::<u8>(f64::from),
+            DType::Bool => self.map_elements::<bool>(f64::from),
+            other => Err(invalid!(
+                "cannot read {other} elements as numbers without a cast"
+            )),
         }
-        widen! {
-            F32: f32 => f64::from, F64: f64 => f64::from, F16: half::f16 => f64::from, BF16: half::bf16 => f64::from,
-            I64: i64 => |x| x as f64, I32: i32 => f64::from, I16: i16 => f64::from, I8: i8 => f64::from,
-            U64: u64 => |x| x as f64, U32: u32 => f64::from, U16: u16 => f64::from, U8: u8 => f64::from,
-            Bool: bool => f64::from,
-        }
+    }
+
+    fn map_elements<T: Element>(&self, convert: impl Fn(T) -> f64) -> Result<Vec<f64>> {
+        Ok(self.as_slice()?.iter().copied().map(convert).collect())
     }
 }
 

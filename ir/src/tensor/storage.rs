@@ -59,14 +59,17 @@ impl Buffer {
 fn resize<W: bytemuck::Pod>(words: &mut Vec<W>, bytes: usize) -> bool {
     const IDLE_WORDS_ALLOWED: usize = 1024;
     let length = bytes / size_of::<W>();
-    let fits = words.capacity() <= 4 * length + IDLE_WORDS_ALLOWED
-        && words
-            .try_reserve(length.saturating_sub(words.len()))
-            .is_ok();
-    if fits {
-        words.resize(length, W::zeroed());
+    if words.capacity() > 4 * length + IDLE_WORDS_ALLOWED {
+        return false;
     }
-    fits
+    if words
+        .try_reserve(length.saturating_sub(words.len()))
+        .is_err()
+    {
+        return false;
+    }
+    words.resize(length, W::zeroed());
+    true
 }
 
 pub enum Storage {
