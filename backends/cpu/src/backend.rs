@@ -5,8 +5,14 @@ use tindra_ir::{Graph, NodeId, Op};
 
 use crate::{InstructionSet, lower};
 
-/// The backend. It supports all that the interpreter does, and hands that the nodes for which it
-/// has no kernel.
+/// The time of a convolution by Winograd's algorithm, relative to a plain one.
+const WINOGRAD_COST: f64 = 0.42;
+
+/// The share of its memory traffic that an element-wise node still causes when it is fused.
+const FUSED_TRAFFIC: f64 = 0.1;
+
+/// The CPU backend. It supports every node that the interpreter does, because the interpreter runs
+/// those for which it has no kernel.
 #[derive(Clone, Debug)]
 pub struct Cpu {
     instructions: InstructionSet,
@@ -46,33 +52,38 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, graph: Graph, options: &CompileOptions<'_>) -> Result<Arc<dyn Program>> {
-        Ok(Arc::new(lower::compile(
-            graph,
-            self.instructions.0,
-            options,
-            false,
-        )?))
+        let only_counts = false;
+        let program = lower::compile(graph, self.instructions.0, options, only_counts)?;
+        Ok(Arc::new(program))
     }
 
     fn estimate_memory(&self, graph: &Graph, options: &CompileOptions<'_>) -> Result<Memory> {
-        lower::compile(graph.clone(), self.instructions.0, options, true)?.memory(options.sizes())
+        let only_counts = true;
+        let program = lower::compile(graph.clone(), self.instructions.0, options, only_counts)?;
+        program.memory(options.sizes())
     }
 
     fn cost_factors(&self, graph: &Graph, node: NodeId) -> (f64, f64) {
-        let follows_product = || {
-            let is_product = |op: &Op| matches!(op, Op::Conv(_) | Op::MatMul(_) | Op::Binary(_));
-            graph
-                .operands(node)
-                .iter()
-                .any(|&x| graph.definition(x).is_some_and(|(op, _)| is_product(op)))
-        };
         match graph.op(node) {
-            Op::Conv(_) if lower::suits_winograd(graph, node) => (0.42, 1.0),
-            Op::Unary(_) | Op::Binary(_) if follows_product() => (1.0, 0.1),
-            op if op.only_reshapes() || matches!(op, Op::Transpose(_) | Op::Slice | Op::Expand) => {
-                (0.0, 0.0)
-            }
+            Op::Conv(_) if lower::suits_winograd(graph, node) => (WINOGRAD_COST, 1.0),
+            Op::Unary(_) | Op::Binary(_) if is_likely_fused(graph, node) => (1.0, FUSED_TRAFFIC),
+            op if becomes_view(op) => (0.0, 0.0),
             _ => (1.0, 1.0),
         }
     }
+}
+
+/// Whether an element-wise node reads the result of a node that it can usually share a step with.
+fn is_likely_fused(graph: &Graph, node: NodeId) -> bool {
+    graph.operands(node).iter().any(|&operand| {
+        matches!(
+            graph.definition(operand),
+            Some((Op::Conv(_) | Op::MatMul(_) | Op::Binary(_), _))
+        )
+    })
+}
+
+/// Whether an operator usually changes only a view's shape and strides, and so costs nothing.
+fn becomes_view(op: &Op) -> bool {
+    op.only_reshapes() || matches!(op, Op::Transpose(_) | Op::Slice | Op::Expand)
 }

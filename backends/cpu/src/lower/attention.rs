@@ -1,12 +1,20 @@
-//! Attention reads its heads where the projections left them, and writes them where the next one
-//! wants them.
+//! Attention reads its heads where the projections left them, and writes them where the next
+//! projection wants them.
+//!
+//! The query, the key, the value and the result are all `[batch, heads, positions, features]`.
 
-use tindra_ir::{DType, ValueId, op};
+use tindra_backend::Result;
+use tindra_ir::{DType, Dim, ValueId, op};
 
 use super::segment::{Lowered, Lowering};
 use super::view::{View, row_major};
 use crate::kernels::attention::Attention;
 use crate::kernels::convert::is_float;
+
+const BATCH: usize = 0;
+const HEADS: usize = 1;
+const POSITIONS: usize = 2;
+const FEATURES: usize = 3;
 
 impl Lowering<'_, '_> {
     pub fn lower_attention(
@@ -15,63 +23,80 @@ impl Lowering<'_, '_> {
         operands: &[ValueId],
         result: ValueId,
     ) -> Lowered {
+        let &[query, key, value, ref mask @ ..] = operands else {
+            return Ok(false);
+        };
         if !is_float(self.graph.fact(result).dtype()) {
             return Ok(false);
         }
-        let [query, key, value] = [0, 1, 2].map(|k| self.shape(operands[k]));
         let shape = self.shape(result);
-        let whole_groups = query[1].div_floor(&key[1].greater(&1.into())) * &key[1];
-        let pairs = [&query[0], &key[0], &value[0]].map(|batch| (batch, &shape[0]));
-        for (a, b) in pairs.into_iter().chain([
-            (&key[1], &value[1]),
-            (&key[2], &value[2]),
-            (&query[3], &key[3]),
-            (&query[1], &whole_groups),
-        ]) {
-            self.expect_equal(a, b);
+        self.expect_attention_shapes([query, key, value], &shape[BATCH]);
+
+        let mut inputs = Vec::new();
+        for operand in [query, key, value] {
+            inputs.push(self.contiguous_along(operand, FEATURES)?);
         }
-        let mut inputs = operands[..3]
-            .iter()
-            .map(|&x| self.contiguous_along(x, 3))
-            .collect::<Result<Vec<_>, _>>()?;
-        if let Some(&mask) = operands.get(3) {
-            let mut mask = self.view(mask)?.with_rank(0, 4);
-            self.expect_broadcast(&mask.shape, &[&shape[..3], &key[2..3]].concat());
-            // What was expanded need not be copied out.
-            (0..3)
-                .filter(|&axis| mask.strides[axis].is(0))
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|axis| mask.shape[axis] = 1.into());
-            if mask.dtype != DType::F32 || mask.shape[3] != key[2] || !mask.is_contiguous_along(3) {
-                let rows = self.fresh(
-                    DType::F32,
-                    &[&mask.shape[..3], &key[2..3]].concat(),
-                    &row_major(4),
-                );
-                self.copy(&mask, &rows);
-                mask = rows;
-            }
-            inputs.push(mask);
+        if let Some(&mask) = mask.first() {
+            let keys = &self.shape(key)[POSITIONS];
+            inputs.push(self.attention_mask(mask, &shape[..FEATURES], keys)?);
         }
+
+        // With each position's heads side by side, the transpose that usually follows is free.
         let order = if self.escapes(result) {
-            [0, 1, 2, 3]
+            [BATCH, HEADS, POSITIONS, FEATURES]
         } else {
-            [0, 2, 1, 3]
+            [BATCH, POSITIONS, HEADS, FEATURES]
         };
-        let output = self.allocate(result, DType::F32, &order, &|view: &View| {
-            view.is_contiguous_along(3)
-        });
-        self.emit(
-            "Attention",
-            Attention {
-                isa: self.compiler.isa,
-                scale: attention.scale,
-                nan_to_zero: attention.nan_to_zero,
-            },
-            inputs,
-            output,
-        );
+        let suits = |view: &View| view.is_contiguous_along(FEATURES);
+        let output = self.allocate(result, DType::F32, &order, &suits);
+        let kernel = Attention {
+            isa: self.compiler.isa,
+            scale: attention.scale,
+            nan_to_zero: attention.nan_to_zero,
+        };
+        self.emit("Attention", kernel, inputs, output);
         Ok(true)
+    }
+
+    /// Has each request check that the query, the key and the value fit together.
+    fn expect_attention_shapes(&mut self, operands: [ValueId; 3], batch: &Dim) {
+        let [query, key, value] = operands.map(|operand| self.shape(operand));
+        for shape in [query, key, value] {
+            self.expect_equal(&shape[BATCH], batch);
+        }
+        self.expect_equal(&key[HEADS], &value[HEADS]);
+        self.expect_equal(&key[POSITIONS], &value[POSITIONS]);
+        self.expect_equal(&query[FEATURES], &key[FEATURES]);
+
+        // Each key head serves the same number of query heads.
+        let group_size = query[HEADS].div_floor(&key[HEADS].greater(&1.into()));
+        self.expect_equal(&query[HEADS], &(group_size * &key[HEADS]));
+    }
+
+    /// The mask as the kernel takes it: rows of contiguous floats, one for each of the `keys`. Its
+    /// other axes broadcast to `queries`, which is `[batch, heads, positions]`.
+    fn attention_mask(&mut self, mask: ValueId, queries: &[Dim], keys: &Dim) -> Result<View> {
+        let keys_axis = 3;
+        let with_keys = |outer: &[Dim]| [outer, std::slice::from_ref(keys)].concat();
+        let mut mask = self.view(mask)?.with_rank(0, 4);
+        self.expect_broadcast(&mask.shape, &with_keys(queries));
+
+        // The kernel broadcasts by itself, so what was expanded need not be copied out.
+        for axis in 0..keys_axis {
+            if mask.strides[axis].is(0) {
+                mask.shape[axis] = 1.into();
+            }
+        }
+        let has_whole_rows = mask.shape[keys_axis] == *keys && mask.is_contiguous_along(keys_axis);
+        if mask.dtype == DType::F32 && has_whole_rows {
+            return Ok(mask);
+        }
+        let copy = self.new_buffer(
+            DType::F32,
+            &with_keys(&mask.shape[..keys_axis]),
+            &row_major(4),
+        );
+        self.copy(&mask, &copy);
+        Ok(copy)
     }
 }

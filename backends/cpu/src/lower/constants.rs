@@ -1,5 +1,7 @@
-//! The graph's constants while it is compiled. Each is let go once its last reader has been
-//! lowered.
+//! The graph's constants while it is compiled.
+//!
+//! What kernels read is copied or packed into the program's *store*. The original is dropped once
+//! its last reader has been lowered, so that a model's weights are never in memory twice.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -17,40 +19,45 @@ use crate::simd::Isa;
 
 pub struct Constants<'a> {
     pub packer: Packer<'a>,
+    /// The constants that may still be read. Their data may be in a file.
     handles: HashMap<ValueId, Constant>,
     /// By value, the readers that have not been lowered yet.
     readers_left: Vec<usize>,
     /// By value, whether it is a constant or is made from constants while compiling.
     is_constant: Vec<bool>,
-    stored: Stored<ValueId>,
-    /// What all nested graphs have stored, by the handles' identities, so that branches share their
-    /// weights. Their operators keep those handles alive until compiling ends.
-    pub nested: Stored<usize>,
-    is_nested: bool,
+    /// What this graph has stored.
+    cache: ConstantCache<ValueId>,
+    /// What all nested graphs have stored, so that the branches of an `If` share their weights. The
+    /// keys are the handles' identities, and the operators keep those alive until compiling ends.
+    pub body_cache: ConstantCache<usize>,
+    /// Whether this graph is nested in an operator.
+    is_body: bool,
+    /// The constants that the program keeps as tensors, outside the store.
     tensors: HashMap<ValueId, Tensor>,
-    /// The bytes held outside the store.
-    pub loose_bytes: usize,
+    /// The bytes of those, and of the nested programs' constants.
+    pub bytes_outside_store: usize,
     largest_tensor: usize,
 }
 
-/// What is in the store already.
-pub struct Stored<K> {
+/// The constants that are in a store already, in each form that a kernel asked for.
+pub struct ConstantCache<K> {
     copies: HashMap<K, StoreBlock>,
     packed: HashMap<(K, WeightMatrix), Weights>,
-    /// By their zero points too.
-    bytes: HashMap<(K, WeightMatrix, Vec<i32>), Arc<Int8Weights>>,
+    /// These also depend on the zero points.
+    packed_int8: HashMap<(K, WeightMatrix, Vec<i32>), Arc<Int8Weights>>,
 }
 
-impl<K> Default for Stored<K> {
+impl<K> Default for ConstantCache<K> {
     fn default() -> Self {
         Self {
             copies: HashMap::new(),
             packed: HashMap::new(),
-            bytes: HashMap::new(),
+            packed_int8: HashMap::new(),
         }
     }
 }
 
+/// The map's value for `key`, which is made and inserted if there is none.
 fn cached<K: Eq + Hash, V: Clone>(
     map: &mut HashMap<K, V>,
     key: K,
@@ -62,6 +69,7 @@ fn cached<K: Eq + Hash, V: Clone>(
     })
 }
 
+/// Stands in for weights whose size matters, but not their elements.
 struct Zeros;
 
 impl ByteSource for Zeros {
@@ -72,6 +80,7 @@ impl ByteSource for Zeros {
 }
 
 impl<'a> Constants<'a> {
+    /// Moves the constants out of a graph, so that each can be dropped as soon as it is packed.
     pub fn take_from(
         graph: &mut Graph,
         stages: &Stages,
@@ -79,117 +88,131 @@ impl<'a> Constants<'a> {
         options: &CompileOptions<'a>,
         only_counts: bool,
     ) -> Self {
-        let handles: HashMap<ValueId, Constant> = graph
-            .values()
-            .filter_map(|value| Some((value, graph.take_constant(value)?)))
-            .collect();
-        let expected = handles.values().fold(0usize, |sum, constant| {
-            sum.saturating_add(constant.byte_length())
-        });
+        let mut handles = HashMap::new();
+        let mut expected_bytes = 0usize;
+        for value in graph.values() {
+            if let Some(constant) = graph.take_constant(value) {
+                expected_bytes = expected_bytes.saturating_add(constant.byte_length());
+                handles.insert(value, constant);
+            }
+        }
+        // An output counts as a reader that is never lowered.
+        let reader_count = |value| graph.readers(value).len() + usize::from(graph.is_output(value));
         Self {
-            packer: Packer::new(isa, Store::new(expected, only_counts), options.parallel()),
+            packer: Packer::new(
+                isa,
+                Store::new(expected_bytes, only_counts),
+                options.parallel(),
+            ),
             handles,
-            readers_left: graph
-                .values()
-                .map(|x| graph.readers(x).len() + usize::from(graph.is_output(x)))
-                .collect(),
+            readers_left: graph.values().map(reader_count).collect(),
             is_constant: graph
                 .values()
                 .map(|value| stages.is_constant(graph, value))
                 .collect(),
-            stored: Stored::default(),
-            nested: Stored::default(),
-            is_nested: false,
+            cache: ConstantCache::default(),
+            body_cache: ConstantCache::default(),
+            is_body: false,
             tensors: HashMap::new(),
-            loose_bytes: 0,
+            bytes_outside_store: 0,
             largest_tensor: options.largest_tensor(),
         }
     }
 
     /// Marks these as the constants of a nested graph, which shares what others have stored.
-    pub fn within(self, nested: Stored<usize>) -> Self {
+    pub fn of_body(self, body_cache: ConstantCache<usize>) -> Self {
         Self {
-            nested,
-            is_nested: true,
+            body_cache,
+            is_body: true,
             ..self
         }
     }
 
     /// The constant that `value` is, or that the nodes before it compute from constants.
     pub fn get(&mut self, graph: &Graph, value: ValueId) -> Result<Constant> {
+        // A depth-first search, with a stack of its own because the path may be very long.
         let mut wanted = vec![value];
         while let Some(&next) = wanted.last() {
-            let node = graph.producer(next).expect("a constant has a producer");
             if self.handles.contains_key(&next) {
                 wanted.pop();
-            } else if let Some(&missing) = graph
+                continue;
+            }
+            let node = graph.producer(next).expect("a constant has a producer");
+            let missing = graph
                 .operands(node)
                 .iter()
-                .find(|&x| !self.handles.contains_key(x))
-            {
+                .find(|&x| !self.handles.contains_key(x));
+            if let Some(&missing) = missing {
                 wanted.push(missing);
-            } else {
-                let derived = self
-                    .derive(graph, node)
-                    .map_err(|error| error.at(graph.describe(node)))?;
-                self.handles.insert(next, derived);
+                continue;
             }
+            let derived = self
+                .derive(graph, node)
+                .map_err(|error| error.at(graph.describe(node)))?;
+            self.handles.insert(next, derived);
         }
         Ok(self.handles[&value].clone())
     }
 
+    /// Computes the result of a node whose operands are all among the handles.
     fn derive(&self, graph: &Graph, node: NodeId) -> Result<Constant> {
-        let (op, operands, ty) = (
-            graph.op(node),
-            graph.operands(node),
-            graph.fact(graph.results(node)[0]).ty().tensor()?,
-        );
-        match ty.fixed_shape() {
-            Some(shape) if op.only_reshapes() => {
+        let op = graph.op(node);
+        let operands = graph.operands(node);
+        let ty = graph.fact(graph.results(node)[0]).ty().tensor()?;
+        if let Some(shape) = ty.fixed_shape() {
+            // A reshape need not load the data.
+            if op.only_reshapes() {
                 return Ok(self.handles[&operands[0]].reshape(&shape)?);
             }
-            Some(shape) if self.packer.store.only_counts() && shape.len() > 1 => {
+            // Nor need an estimate of memory. Vectors are computed even then, since scales and
+            // biases decide what is fused.
+            if self.packer.store.only_counts() && shape.len() > 1 {
                 return Ok(Constant::deferred(ty.dtype(), &shape, Arc::new(Zeros), 0)?);
             }
-            _ => {}
         }
-        let operands: Vec<Value> = operands
-            .iter()
-            .map(|x| self.handles[x].load().map(Value::from))
-            .collect::<Result<_, _>>()?;
+
+        let mut values = Vec::new();
+        for operand in operands {
+            values.push(Value::from(self.handles[operand].load()?));
+        }
+        let no_sizes = Bindings::new();
         let mut results = tindra_interpreter::evaluate(
             op,
-            &operands,
-            &Bindings::new(),
+            &values,
+            &no_sizes,
             self.largest_tensor,
             &Run::default(),
         )?;
         Ok(results.swap_remove(0).into_tensor()?.into())
     }
 
-    /// Notes that a node needs its operands no more. A derived constant keeps its own operands as
-    /// long as it lasts, since a kernel may take those instead.
+    /// Notes that a node needs its operands no more, and drops those that have no reader left.
+    ///
+    /// A derived constant releases its own operands only when it is dropped itself. Until then a
+    /// kernel may take those instead, such as the integers behind dequantized weights.
     pub fn release_operands(&mut self, graph: &Graph, node: NodeId) {
         let mut finished = vec![node];
         while let Some(node) = finished.pop() {
+            // A node counts as one reader, however often it has an operand.
             let mut operands = graph.operands(node).to_vec();
             operands.sort_unstable();
             operands.dedup();
             for operand in operands {
                 self.readers_left[operand.index()] -= 1;
-                if self.readers_left[operand.index()] == 0 {
-                    self.handles.remove(&operand);
-                    finished.extend(
-                        graph
-                            .producer(operand)
-                            .filter(|_| self.is_constant[operand.index()]),
-                    );
+                if self.readers_left[operand.index()] > 0 {
+                    continue;
+                }
+                self.handles.remove(&operand);
+                if self.is_constant[operand.index()]
+                    && let Some(producer) = graph.producer(operand)
+                {
+                    finished.push(producer);
                 }
             }
         }
     }
 
-    /// The elements of a float constant.
+    /// The elements of a constant, converted to `f32`.
     pub fn floats(&mut self, graph: &Graph, value: ValueId) -> Result<Vec<f32>> {
         let tensor = self.get(graph, value)?.load()?;
         match tensor.as_slice::<f32>() {
@@ -198,21 +221,27 @@ impl<'a> Constants<'a> {
         }
     }
 
+    /// Whether other nested graphs may have the same constant. One that is derived while compiling
+    /// is this graph's alone.
+    fn is_shared_by_bodies(&self, graph: &Graph, value: ValueId) -> bool {
+        self.is_body && graph.constant(value).is_some()
+    }
+
     /// The constant as it is, in the store.
     pub fn block(&mut self, graph: &Graph, value: ValueId) -> Result<StoreBlock> {
         let constant = self.get(graph, value)?;
-        let is_table = graph
-            .readers(value)
-            .iter()
-            .all(|&reader| matches!(graph.op(reader), Op::Gather { .. }));
-        let copy = || self.packer.copy(&constant, is_table);
-        match self.is_nested && graph.constant(value).is_some() {
-            true => cached(&mut self.nested.copies, constant.identity(), copy),
-            false => cached(&mut self.stored.copies, value, copy),
+        let is_shared = self.is_shared_by_bodies(graph, value);
+        let is_gather = |&reader: &NodeId| matches!(graph.op(reader), Op::Gather { .. });
+        let is_lookup_table = graph.readers(value).iter().all(is_gather);
+        let copy = || self.packer.copy(&constant, is_lookup_table);
+        if is_shared {
+            cached(&mut self.body_cache.copies, constant.identity(), copy)
+        } else {
+            cached(&mut self.cache.copies, value, copy)
         }
     }
 
-    /// The constant as panels, in the store.
+    /// The constant packed for the float GEMM kernels, in the store.
     pub fn weights(
         &mut self,
         graph: &Graph,
@@ -220,15 +249,21 @@ impl<'a> Constants<'a> {
         matrix: WeightMatrix,
     ) -> Result<Weights> {
         let constant = self.get(graph, value)?;
+        let is_shared = self.is_shared_by_bodies(graph, value);
         let pack = || self.packer.pack(&constant, matrix);
-        match self.is_nested && graph.constant(value).is_some() {
-            true => cached(&mut self.nested.packed, (constant.identity(), matrix), pack),
-            false => cached(&mut self.stored.packed, (value, matrix), pack),
+        if is_shared {
+            cached(
+                &mut self.body_cache.packed,
+                (constant.identity(), matrix),
+                pack,
+            )
+        } else {
+            cached(&mut self.cache.packed, (value, matrix), pack)
         }
     }
 
-    /// The constant as panels of bytes, in the store.
-    pub fn byte_weights(
+    /// The constant packed for the integer GEMM kernels, in the store.
+    pub fn int8_weights(
         &mut self,
         graph: &Graph,
         value: ValueId,
@@ -236,19 +271,15 @@ impl<'a> Constants<'a> {
         zero_points: Vec<i32>,
     ) -> Result<Arc<Int8Weights>> {
         let constant = self.get(graph, value)?;
+        let is_shared = self.is_shared_by_bodies(graph, value);
         let pack =
             || Int8Weights::pack(&mut self.packer, &constant, matrix, &zero_points).map(Arc::new);
-        match self.is_nested && graph.constant(value).is_some() {
-            true => cached(
-                &mut self.nested.bytes,
-                (constant.identity(), matrix, zero_points.clone()),
-                pack,
-            ),
-            false => cached(
-                &mut self.stored.bytes,
-                (value, matrix, zero_points.clone()),
-                pack,
-            ),
+        if is_shared {
+            let key = (constant.identity(), matrix, zero_points.clone());
+            cached(&mut self.body_cache.packed_int8, key, pack)
+        } else {
+            let key = (value, matrix, zero_points.clone());
+            cached(&mut self.cache.packed_int8, key, pack)
         }
     }
 
@@ -256,7 +287,8 @@ impl<'a> Constants<'a> {
     pub fn tensor(&mut self, graph: &Graph, value: ValueId) -> Result<Tensor> {
         if !self.tensors.contains_key(&value) {
             let constant = self.get(graph, value)?;
-            self.loose_bytes += constant.byte_length();
+            self.bytes_outside_store += constant.byte_length();
+            // A program that only reports its memory never runs, so any tensor will do.
             let tensor = if self.packer.store.only_counts() {
                 Tensor::scalar(false)
             } else {
@@ -267,14 +299,16 @@ impl<'a> Constants<'a> {
         Ok(self.tensors[&value].clone())
     }
 
+    /// The memory that the program's constants take.
     pub fn total_bytes(&self) -> usize {
-        self.packer.store.total() + self.loose_bytes
+        self.packer.store.total() + self.bytes_outside_store
     }
 }
 
-/// A constant operand of a known rank, which a kernel may pack.
+/// The shape of a value, if it is a constant and so can be packed.
 pub fn constant_shape(graph: &Graph, stages: &Stages, value: ValueId) -> Option<Vec<usize>> {
-    stages
-        .is_constant(graph, value)
-        .then(|| graph.fact(value).ty().tensor().ok()?.fixed_shape())?
+    if !stages.is_constant(graph, value) {
+        return None;
+    }
+    graph.fact(value).ty().tensor().ok()?.fixed_shape()
 }

@@ -1,33 +1,44 @@
-//! Convolutions and pools, whose images are channels-last.
+//! Convolutions.
+//!
+//! The kernels take every image as `[batch, depth, height, width, channels]`, with contiguous
+//! channels. An image with fewer spatial axes has sizes of 1 in front of them. A *tap* is one
+//! position in a convolution's window, and a *stencil* is the window with its size.
 
 use tindra_backend::Result;
-use tindra_ir::op::{self, Padding, PoolOp, Window};
+use tindra_ir::op::{self, Padding, Window};
 use tindra_ir::{DType, Dim, Graph, NodeId, Op, ValueId};
 
 use super::chain::Chain;
-use super::quantization::flip_of;
-use super::segment::{Lowered, Lowering};
+use super::segment::Lowering;
 use super::view::{View, row_major, with_innermost};
-use crate::kernels::conv::{Conv, Depthwise, Pool, Stencil};
-use crate::kernels::convert::is_float;
+use crate::kernels::conv::{Conv, Depthwise, Stencil};
 use crate::kernels::gemm::WeightMatrix;
-use crate::kernels::int8::QuantParams;
 
-/// With fewer channels than this, a tap is too short a run, and a row of the kernel becomes one
-/// tap.
+/// With fewer channels than this, a tap is too short a run of memory, and a whole row of the window
+/// becomes one tap.
 const FEW_CHANNELS: usize = 12;
 
+/// Two of the axes of an image as the kernels take it.
+const WIDTH: usize = 3;
+const CHANNELS: usize = 4;
+
+/// The width among a window's three axes.
+const WINDOW_WIDTH: usize = 2;
+
+/// The order that puts the channels of `[batch, channels, spatial axes…]` innermost.
 pub fn channels_last(rank: usize) -> Vec<usize> {
     with_innermost(&row_major(rank), &[1])
 }
 
+/// `[batch, channels, spatial axes…]` as `[batch, depth, height, width, channels]`.
 fn as_image(view: &View) -> View {
     view.permute(&channels_last(view.rank())).with_rank(1, 5)
 }
 
-/// The window with axes of size 1 before it, up to three.
+/// A window of this `kernel` size, with axes of size 1 in front so that it has three.
 pub fn stencil(window: &Window, kernel: &[usize]) -> Stencil {
-    fn extended<T: Copy>(list: &[T], filler: T) -> Vec<T> {
+    /// An empty list means the default along every axis, and stays empty.
+    fn to_three_axes<T: Copy>(list: &[T], filler: T) -> Vec<T> {
         if list.is_empty() {
             Vec::new()
         } else {
@@ -35,73 +46,94 @@ pub fn stencil(window: &Window, kernel: &[usize]) -> Stencil {
         }
     }
     let mut window = window.clone();
-    (window.strides, window.dilations) =
-        (extended(&window.strides, 1), extended(&window.dilations, 1));
+    window.strides = to_three_axes(&window.strides, 1);
+    window.dilations = to_three_axes(&window.dilations, 1);
     if let Padding::Explicit(pads) = &mut window.padding {
-        *pads = extended(pads, (0, 0));
+        *pads = to_three_axes(pads, (0, 0));
     }
-    Stencil {
-        kernel: extended(kernel, 1)
-            .try_into()
-            .expect("there are one to three axes"),
-        window,
-    }
+    let kernel = to_three_axes(kernel, 1)
+        .try_into()
+        .expect("there are one to three axes");
+    Stencil { kernel, window }
 }
 
-/// Whether a convolution may run by Winograd's algorithm.
+/// The padding before and after each spatial axis of an image. `None` if it depends on a size that
+/// only a request gives.
+fn explicit_pads(stencil: &Stencil, image: &View) -> Result<Option<Vec<(usize, usize)>>> {
+    let mut pads = Vec::new();
+    for axis in 0..3 {
+        if let Padding::Explicit(given) = &stencil.window.padding {
+            pads.push(given.get(axis).copied().unwrap_or_default());
+        } else if let Some(size) = image.shape[1 + axis].size() {
+            let along = stencil.window.along(axis, size, stencil.kernel[axis])?;
+            pads.push((along.before, along.after));
+        } else {
+            return Ok(None);
+        }
+    }
+    Ok(Some(pads))
+}
+
+/// Whether a node is a convolution that may run by Winograd's algorithm.
 pub fn suits_winograd(graph: &Graph, node: NodeId) -> bool {
-    let Op::Conv(conv) = graph.op(node) else {
+    let (Op::Conv(conv), &[_x, weights, ..]) = (graph.op(node), graph.operands(node)) else {
         return false;
     };
-    let weights = graph
-        .fact(graph.operands(node)[1])
-        .shape()
-        .unwrap_or_default();
-    weights.len() == 4
-        && weights.iter().all(|size| size.size().is_some())
-        && ConvShape::new(conv, weights).suits_winograd()
+    let weight_shape = graph.fact(weights).shape().unwrap_or_default();
+    weight_shape.len() == 4
+        && weight_shape.iter().all(|size| size.size().is_some())
+        && ConvShape::new(conv, weight_shape).suits_winograd()
 }
 
 /// What decides how a convolution is done.
 pub struct ConvShape {
     groups: usize,
+    /// In all groups together.
     filters: usize,
     /// The channels that each filter reads.
-    depth: usize,
+    group_channels: usize,
+    /// The window's size, as the model gives it.
     kernel: Vec<usize>,
     pub stencil: Stencil,
 }
 
 impl ConvShape {
-    pub fn new(conv: &op::Conv, weights: &[Dim]) -> Self {
-        let sizes: Vec<usize> = weights.iter().filter_map(Dim::size).collect();
-        let (kernel, stencil) = (sizes[2..].to_vec(), stencil(&conv.window, &sizes[2..]));
+    /// The weights have a fixed shape, `[filters, group channels, kernel…]`.
+    pub fn new(conv: &op::Conv, weight_shape: &[Dim]) -> Self {
+        let sizes: Vec<usize> = weight_shape.iter().filter_map(Dim::size).collect();
+        let kernel = &sizes[2..];
         Self {
             groups: conv.groups,
             filters: sizes[0],
-            depth: sizes[1],
-            kernel,
-            stencil,
+            group_channels: sizes[1],
+            kernel: kernel.to_vec(),
+            stencil: stencil(&conv.window, kernel),
         }
     }
 
+    /// Whether each of several channels has one filter to itself.
     pub fn is_depthwise(&self) -> bool {
-        self.depth == 1 && self.filters == self.groups && self.filters > 1
+        self.group_channels == 1 && self.filters == self.groups && self.filters > 1
     }
 
     pub fn suits_winograd(&self) -> bool {
-        Conv::suits_winograd(&self.stencil, self.groups, self.depth, self.filters)
+        Conv::suits_winograd(
+            &self.stencil,
+            self.groups,
+            self.group_channels,
+            self.filters,
+        )
     }
 
+    /// The weights as a GEMM's: for each group, a matrix with a column for each filter.
     pub fn matrix(&self) -> WeightMatrix {
-        let (taps, columns) = (self.kernel.iter().product(), self.filters / self.groups);
-        let is_for_winograd = self.suits_winograd();
+        let taps = self.kernel.iter().product();
         WeightMatrix {
             groups: self.groups,
-            k_len: self.depth * taps,
-            columns,
+            k_len: self.group_channels * taps,
+            columns: self.filters / self.groups,
             transposed_taps: Some(taps),
-            is_for_winograd,
+            is_for_winograd: self.suits_winograd(),
         }
     }
 
@@ -110,234 +142,139 @@ impl ConvShape {
         channels_last(self.kernel.len() + 2)
     }
 
+    /// Its name in a profile, such as `Conv3x3`.
     pub fn name(&self) -> String {
-        match self.is_depthwise() {
-            true => "DepthwiseConv".to_owned(),
-            false => format!(
-                "Conv{}",
-                self.kernel
-                    .iter()
-                    .map(usize::to_string)
-                    .collect::<Vec<_>>()
-                    .join("x")
-            ),
+        if self.is_depthwise() {
+            return "DepthwiseConv".to_owned();
         }
+        let sizes: Vec<String> = self.kernel.iter().map(usize::to_string).collect();
+        format!("Conv{}", sizes.join("x"))
     }
 }
 
 impl Lowering<'_, '_> {
-    /// `[batch, depth, height, width, channels]`.
+    /// A value as `[batch, depth, height, width, channels]`, with contiguous channels.
     pub fn image(&mut self, value: ValueId) -> Result<View> {
-        self.contiguous_along(value, 1).map(|view| as_image(&view))
+        let view = self.contiguous_along(value, 1)?;
+        Ok(as_image(&view))
     }
 
-    /// A convolution's image, whose `padding` is 0 unless given. The shape's stencil may change to
-    /// suit it.
+    /// The input of a convolution as an image. If it has few channels, the shape's stencil may
+    /// change with it: see [`Self::image_of_window_rows`].
     pub fn conv_image(
         &mut self,
         value: ValueId,
         shape: &mut ConvShape,
         padding: Option<View>,
     ) -> Result<View> {
-        let (input, channels) = (self.view(value)?, shape.depth * shape.groups);
+        let input = self.view(value)?;
+        let channels = shape.group_channels * shape.groups;
         self.expect_equal(&input.shape[1], &channels.into());
-        let merged = match shape.groups == 1 && channels < FEW_CHANNELS {
-            true => self.image_of_kernel_rows(&input, &mut shape.stencil, padding)?,
-            false => None,
-        };
-        merged.map_or_else(|| self.image(value), Ok)
+        if shape.groups == 1
+            && channels < FEW_CHANNELS
+            && let Some(image) = self.image_of_window_rows(&input, &mut shape.stencil, padding)?
+        {
+            return Ok(image);
+        }
+        self.image(value)
     }
 
-    pub fn lower_conv(
-        &mut self,
-        conv: &op::Conv,
-        operands: &[ValueId],
-        chain: &Chain,
-    ) -> Result<()> {
-        let (graph, mut shape) = (self.graph, ConvShape::new(conv, self.shape(operands[1])));
-        let (mut inputs, order) = (
-            vec![self.conv_image(operands[0], &mut shape, None)?],
-            shape.order(),
-        );
-        let (matrix, name) = (shape.matrix(), chain.name(graph, &shape.name()));
-        let pixel = matrix.k_len * shape.groups / shape.stencil.taps();
-        let zeros = self
-            .compiler
-            .constants
-            .packer
-            .store
-            .allocate(pixel * size_of::<f32>())?;
-        let epilogue = self.epilogue(chain, &order, &mut inputs)?;
-        let (output, count) = (
-            self.allocate_rows(chain.result, &order, order.len() - 1),
-            inputs.len(),
-        );
+    /// Emits the step of a chain whose head is a float convolution.
+    pub fn lower_conv(&mut self, conv: &op::Conv, chain: &Chain) -> Result<()> {
+        let graph = self.graph;
+        let &[x, weights, ..] = graph.operands(chain.head()) else {
+            unreachable!("a convolution has an input and weights");
+        };
+        let mut shape = ConvShape::new(conv, self.shape(weights));
+        let mut inputs = vec![self.conv_image(x, &mut shape, None)?];
 
-        let (constants, suits_winograd) = (&mut self.compiler.constants, shape.suits_winograd());
+        // Taps that fall outside the image read one pixel of zeros.
+        let matrix = shape.matrix();
+        let pixel_length = matrix.k_len * shape.groups / shape.stencil.taps();
+        let store = &mut self.compiler.constants.packer.store;
+        let zeros = store.allocate(pixel_length * size_of::<f32>())?;
+
+        let order = shape.order();
+        let epilogue = self.epilogue(chain, &order, &mut inputs)?;
+        let input_count = inputs.len();
+        let output = self.allocate_rows(chain.result, &order, order.len() - 1);
+
+        let name = chain.name(graph, &shape.name());
+        let suits_winograd = shape.suits_winograd();
+        let constants = &mut self.compiler.constants;
         if shape.is_depthwise() {
-            let arranged = Depthwise::arrange(
-                constants.packer.isa,
-                &constants.floats(graph, operands[1])?,
-                matrix.k_len,
-            );
+            let weights = constants.floats(graph, weights)?;
+            let arranged = Depthwise::arrange(constants.packer.isa, &weights, matrix.k_len);
             let weights = constants.packer.store.copy(&arranged)?;
-            self.emit(
-                &name,
-                Depthwise {
-                    stencil: shape.stencil,
-                    weights,
-                    zeros,
-                    epilogue,
-                },
-                inputs,
-                output,
-            );
+            let kernel = Depthwise {
+                stencil: shape.stencil,
+                weights,
+                zeros,
+                epilogue,
+            };
+            self.emit(&name, kernel, inputs, output);
         } else {
-            let weights = constants.weights(graph, operands[1], matrix)?;
-            self.emit(
-                &name,
-                Conv {
-                    stencil: shape.stencil,
-                    weights,
-                    zeros,
-                    epilogue,
-                    suits_winograd,
-                },
-                inputs,
-                output,
-            );
+            let weights = constants.weights(graph, weights, matrix)?;
+            let kernel = Conv {
+                stencil: shape.stencil,
+                weights,
+                zeros,
+                epilogue,
+                suits_winograd,
+            };
+            self.emit(&name, kernel, inputs, output);
         }
+
+        // A convolution whose Winograd sums are not all finite is done again the plain way, which
+        // needs the residual a second time.
         if !suits_winograd {
-            self.allow_overwriting_residual(&epilogue, count);
+            self.allow_overwriting_residual(&epilogue, input_count);
         }
         Ok(())
     }
 
-    /// An image whose pixels are the overlapping runs that a row of the kernel covers, and the
-    /// stencil to match.
-    fn image_of_kernel_rows(
+    /// Makes each row of the window a single tap, if that is possible, and changes `stencil` to
+    /// match.
+    ///
+    /// Neighbouring pixels lie side by side. So a 7×7 window on 3 channels is also a 7×1 window
+    /// on 21 channels, in an image whose pixels overlap. The padding at the ends of the rows must
+    /// then exist in memory. It is filled with `padding`, or with 0 if that is not given.
+    fn image_of_window_rows(
         &mut self,
         input: &View,
         stencil: &mut Stencil,
         padding: Option<View>,
     ) -> Result<Option<View>> {
-        let image = as_image(input);
-        let mut pads = Vec::new();
-        for axis in 0..3 {
-            pads.push(
-                match (&stencil.window.padding, image.shape[1 + axis].size()) {
-                    (Padding::Explicit(pads), _) => pads.get(axis).copied().unwrap_or_default(),
-                    (_, Some(size)) => stencil
-                        .window
-                        .along(axis, size, stencil.kernel[axis])
-                        .map(|along| (along.before, along.after))?,
-                    (_, None) => return Ok(None),
-                },
-            );
-        }
-        let width = stencil.kernel[2];
-        if width == 1 || stencil.window.dilation(2) != 1 {
+        let mut image = as_image(input);
+        let Some(mut pads) = explicit_pads(stencil, &image)? else {
+            return Ok(None);
+        };
+        let window_width = stencil.kernel[WINDOW_WIDTH];
+        if window_width == 1 || stencil.window.dilation(WINDOW_WIDTH) != 1 {
             return Ok(None);
         }
-        let (before, after) = std::mem::take(&mut pads[2]);
-        let is_ready = before + after == 0
-            && matches!(image.dtype, DType::F32 | DType::I8 | DType::U8)
-            && image.merge(&[1, 2, 3]).is_some();
-        let mut padded = image.clone();
-        if !is_ready {
+
+        // Copy the image, unless its rows are contiguous and need no padding or conversion.
+        let (left, right) = std::mem::take(&mut pads[WINDOW_WIDTH]);
+        let has_kernel_type = matches!(image.dtype, DType::F32 | DType::I8 | DType::U8);
+        let has_contiguous_rows = image.merge(&[1, 2, WIDTH]).is_some();
+        if left + right > 0 || !has_kernel_type || !has_contiguous_rows {
             let mut margins = vec![(Dim::from(0), Dim::from(0)); 5];
-            margins[3] = (before.into(), after.into());
-            let zero = padding.map_or_else(|| self.stored(&[0.0f32]), Ok)?;
-            padded = self.padded(&image, &margins, &zero, &row_major(5));
+            margins[WIDTH] = (left.into(), right.into());
+            let filler = match padding {
+                Some(padding) => padding,
+                None => self.new_constant(&[0.0f32])?,
+            };
+            image = self.padded(&image, &margins, &filler, &row_major(5));
         }
-        padded.strides[3..].clone_from_slice(&[padded.shape[4].clone(), 1.into()]);
-        padded.shape[3] = (&padded.shape[3] - (width - 1)).greater(&0.into());
-        padded.shape[4] = &padded.shape[4] * width;
-        (stencil.kernel[2], stencil.window.padding) = (1, Padding::Explicit(pads));
-        Ok(Some(padded))
-    }
 
-    pub fn lower_pool(&mut self, pool: &op::Pool, node: NodeId) -> Lowered {
-        let (input, result) = (self.graph.operands(node)[0], self.graph.results(node)[0]);
-        let dtype = self.graph.fact(input).dtype();
-        let (input, quant_params) = match (
-            pool.op,
-            flip_of(dtype),
-            self.compiler.dequantized(input, node),
-        ) {
-            _ if pool.kernel.len() > 3 || !Pool::supports(pool.op) => return Ok(false),
-            (PoolOp::Max, Some(flip), _) => (
-                input,
-                Some(QuantParams {
-                    flip,
-                    ..QuantParams::UNSIGNED
-                }),
-            ),
-            _ if !is_float(dtype) => return Ok(false),
-            (op, _, Some((bytes, quant_params))) if op != PoolOp::Max => {
-                (bytes, Some(quant_params))
-            }
-            _ => (input, None),
-        };
-        let (image, order) = (self.image(input)?, channels_last(pool.kernel.len() + 2));
-        let output = self.allocate_rows(result, &order, order.len() - 1);
-        let (op, stencil) = (pool.op, stencil(&pool.window, &pool.kernel));
-        self.emit(
-            &format!(
-                "{}{}",
-                if quant_params.is_some() { "Int8" } else { "" },
-                op.name()
-            ),
-            Pool {
-                op,
-                stencil,
-                quant_params,
-            },
-            vec![image],
-            output,
-        );
-        Ok(true)
-    }
-
-    /// The mean of each channel of a channels-last image of bytes, as a pool over all of it.
-    pub fn lower_byte_mean(&mut self, axes: &[usize], node: NodeId) -> Lowered {
-        // A plain sum of more would be slow, and then inexact.
-        const MAX_PIXELS: usize = 1 << 16;
-        let (input, result) = (self.graph.operands(node)[0], self.graph.results(node)[0]);
-        let (Some((bytes, quant_params)), shape) =
-            (self.compiler.dequantized(input, node), self.shape(input))
-        else {
-            return Ok(false);
-        };
-        let kernel: Vec<usize> = shape.iter().skip(2).filter_map(Dim::size).collect();
-        let is_spatial = (3..=5).contains(&shape.len())
-            && axes.len() + 2 == shape.len()
-            && axes.iter().all(|&axis| axis >= 2);
-        let pixels = kernel
-            .iter()
-            .fold(1usize, |pixels, &size| pixels.saturating_mul(size));
-        if !is_spatial
-            || kernel.len() != axes.len()
-            || !(1..=MAX_PIXELS).contains(&pixels)
-            || !self.view(bytes)?.is_contiguous_along(1)
-        {
-            return Ok(false);
-        }
-        let (image, output) = (
-            self.image(bytes)?,
-            self.fresh(DType::F32, &shape[..2], &[0, 1]),
-        );
-        let pool = Pool {
-            op: PoolOp::Average,
-            stencil: stencil(&Window::default(), &kernel),
-            quant_params: Some(quant_params),
-        };
-        self.emit("Int8AveragePool", pool, vec![image], output.clone());
-        self.define(
-            result,
-            output
-                .reshape(self.shape(result))
-                .expect("a dense buffer takes any shape"),
-        )
+        // A new pixel starts at each old one that has a whole row of the window after it.
+        image.strides[WIDTH] = image.shape[CHANNELS].clone();
+        image.strides[CHANNELS] = 1.into();
+        image.shape[WIDTH] = (&image.shape[WIDTH] - (window_width - 1)).greater(&0.into());
+        image.shape[CHANNELS] = &image.shape[CHANNELS] * window_width;
+        stencil.kernel[WINDOW_WIDTH] = 1;
+        stencil.window.padding = Padding::Explicit(pads);
+        Ok(Some(image))
     }
 }

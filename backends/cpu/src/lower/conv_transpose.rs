@@ -1,14 +1,19 @@
-//! A transposed convolution as a plain one with more filters: one set for each position within a
-//! stride, which are then interleaved. No product is wasted on the zeros between strides, and
-//! nothing is scattered.
+//! A transposed convolution as a plain one with more filters.
+//!
+//! An output's *phase* is its position within a stride. The outputs of one phase all use the same
+//! few elements of the kernel, so they are a plain convolution of the input. With stride 2 and the
+//! kernel `[a, b, c, d]`, the even outputs use the taps `[c, a]` and the odd ones `[d, b]`. One
+//! convolution computes all phases, which are then interleaved. No multiplication is wasted on the
+//! zeros between strides, and nothing is scattered.
 
+use tindra_backend::Result;
 use tindra_ir::op::{ConvTranspose, Padding, Window};
 use tindra_ir::{DType, Dim, Tensor, ValueId};
 
 use super::conv::{channels_last, stencil};
 use super::segment::{Lowered, Lowering};
-use super::view::row_major;
-use crate::kernels::conv::Conv;
+use super::view::{View, position_in, row_major};
+use crate::kernels::conv::{Conv, Stencil};
 use crate::kernels::convert::is_float;
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::gemm::WeightMatrix;
@@ -16,73 +21,204 @@ use crate::kernels::gemm::WeightMatrix;
 /// The most that strides and dilations may enlarge the weights by.
 const MAX_GROWTH: usize = 16;
 
-/// The plain convolution along one axis.
-struct Axis {
+/// Stands in for a dynamic size. It is so large that no padding crops all of the result.
+const LARGE_SIZE: usize = 1 << 26;
+
+/// The plain convolution along one spatial axis.
+struct PlainAxis {
+    /// The transposed convolution's stride, which is the number of phases.
     stride: usize,
+    /// The transposed convolution's dilation and kernel size.
     dilation: usize,
     kernel: usize,
+    /// The plain convolution's kernel size and padding.
     taps: usize,
     pads: (usize, usize),
-    /// Its outputs, and the interleaved elements before the first that is kept.
+    /// The plain convolution's outputs, for each phase.
     outputs: Dim,
+    /// The interleaved outputs that come before the result's first.
     skipped: usize,
 }
 
-impl Axis {
-    fn new(op: &ConvTranspose, axis: usize, size: &Dim, kernel: usize, kept: &Dim) -> Option<Self> {
-        let (stride, dilation) = (op.window.stride(axis), op.window.dilation(axis));
-        // Unless the result's size is given, the padding is the same for any size that leaves
-        // something.
-        let before = op
-            .along(
-                axis,
-                size.size()
-                    .or(op.output_shape.is_empty().then_some(1 << 26))?,
-                kernel,
-            )
-            .ok()?
-            .before;
-        let taps = ((kernel - 1) * dilation + 1).div_ceil(stride);
-        let dropped = (before / stride).min(taps - 1);
-        let (skipped, unpadded) = (before - dropped * stride, size - dropped);
-        let after = ((kept + skipped).div_ceil(&stride.into()) - &unpadded)
-            .fixed()?
-            .max(0) as usize;
+impl PlainAxis {
+    /// `None` if the padding would depend on a size that only a request gives.
+    fn new(
+        op: &ConvTranspose,
+        axis: usize,
+        input_size: &Dim,
+        kernel: usize,
+        result_size: &Dim,
+    ) -> Option<Self> {
+        let stride = op.window.stride(axis);
+        let dilation = op.window.dilation(axis);
+
+        // A transposed convolution's padding crops its outputs. That is by the same number for any
+        // size of input, unless the result's size is given.
+        let size = match input_size.size() {
+            Some(size) => size,
+            None if op.output_shape.is_empty() => LARGE_SIZE,
+            None => return None,
+        };
+        let cropped = op.along(axis, size, kernel).ok()?.before;
+        let dilated_kernel = (kernel - 1) * dilation + 1;
+        let taps = dilated_kernel.div_ceil(stride);
+
+        // Without cropping, the plain convolution would pad by `taps - 1` at the start. Each whole
+        // stride that is cropped takes one off that, and the rest is skipped after interleaving.
+        let dropped = (cropped / stride).min(taps - 1);
+        let pad_before = taps - 1 - dropped;
+        let skipped = cropped - dropped * stride;
+
+        // Pad the end until there are enough outputs.
+        let outputs_unpadded = input_size - dropped;
+        let outputs_needed = (result_size + skipped).div_ceil(&stride.into());
+        let pad_after = (outputs_needed - &outputs_unpadded).fixed()?.max(0) as usize;
         Some(Self {
             stride,
             dilation,
             kernel,
             taps,
-            pads: (taps - 1 - dropped, after),
-            outputs: unpadded + after,
+            pads: (pad_before, pad_after),
+            outputs: outputs_unpadded + pad_after,
             skipped,
         })
     }
+
+    /// The element of the original kernel that is this tap of this phase. There is none if the tap
+    /// falls beyond the kernel, or into a gap that dilation leaves.
+    fn kernel_index(&self, phase: usize, tap: usize) -> Option<usize> {
+        let dilated_index = (self.taps - 1 - tap) * self.stride + phase;
+        let index = dilated_index / self.dilation;
+        (dilated_index.is_multiple_of(self.dilation) && index < self.kernel).then_some(index)
+    }
 }
 
-/// The digits of `number` in mixed radices, the most significant first.
-fn digits(mut number: usize, radices: impl DoubleEndedIterator<Item = usize>) -> Vec<usize> {
-    let mut digits: Vec<usize> = radices
-        .rev()
-        .map(|radix| (number % radix, number /= radix).0)
-        .collect();
-    digits.reverse();
-    digits
+/// The plain convolution that does the work of a transposed one.
+struct PlainConv {
+    axes: Vec<PlainAxis>,
+    groups: usize,
+    /// The input's channels, in all groups together.
+    channels: usize,
+    /// The transposed convolution's filters in each group. The plain one has them for each phase.
+    group_filters: usize,
+    /// The products over all axes of their strides, their taps and their original kernel sizes.
+    phases: usize,
+    taps: usize,
+    kernel: usize,
 }
 
-/// For each position within the strides and each tap, the element of the original kernel that
-/// serves it.
-fn kernel_elements(axes: &[Axis], phases: usize, taps: usize) -> Vec<Option<usize>> {
-    let element = |index: usize| {
-        let phase = digits(index / taps, axes.iter().map(|axis| axis.stride));
-        let tap = digits(index % taps, axes.iter().map(|axis| axis.taps));
-        axes.iter().enumerate().try_fold(0, |element, (k, axis)| {
-            let reach = (axis.taps - 1 - tap[k]) * axis.stride + phase[k];
-            (reach % axis.dilation == 0 && reach / axis.dilation < axis.kernel)
-                .then(|| element * axis.kernel + reach / axis.dilation)
+impl PlainConv {
+    /// The weights are `[channels, filters / groups, kernel…]`. `None` if an axis has no plain
+    /// form, or if the weights would grow too much.
+    fn new(
+        op: &ConvTranspose,
+        input_shape: &[Dim],
+        weight_shape: &[usize],
+        result_shape: &[Dim],
+    ) -> Option<Self> {
+        let mut axes = Vec::new();
+        for k in 2..result_shape.len() {
+            axes.push(PlainAxis::new(
+                op,
+                k - 2,
+                &input_shape[k],
+                weight_shape[k],
+                &result_shape[k],
+            )?);
+        }
+        let product =
+            |of: fn(&PlainAxis) -> usize| axes.iter().map(of).fold(1, usize::saturating_mul);
+        let phases = product(|axis| axis.stride);
+        let taps = product(|axis| axis.taps);
+        let kernel = product(|axis| axis.kernel);
+        if phases.saturating_mul(taps) > MAX_GROWTH * kernel {
+            return None;
+        }
+        Some(Self {
+            axes,
+            groups: op.groups,
+            channels: weight_shape[0],
+            group_filters: weight_shape[1],
+            phases,
+            taps,
+            kernel,
         })
-    };
-    (0..phases * taps).map(element).collect()
+    }
+
+    /// [`PlainAxis::kernel_index`] for all axes at once. The phase, the tap and the index each
+    /// count through the axes in row-major order.
+    fn kernel_index(&self, mut phase: usize, mut tap: usize) -> Option<usize> {
+        let mut index = 0;
+        let mut index_stride = 1;
+        for axis in self.axes.iter().rev() {
+            index += index_stride * axis.kernel_index(phase % axis.stride, tap % axis.taps)?;
+            index_stride *= axis.kernel;
+            phase /= axis.stride;
+            tap /= axis.taps;
+        }
+        Some(index)
+    }
+
+    /// For each group, a matrix with a row for each tap and channel, and a column for each phase
+    /// and filter.
+    fn matrix(&self) -> WeightMatrix {
+        WeightMatrix {
+            groups: self.groups,
+            k_len: self.taps * (self.channels / self.groups),
+            columns: self.phases * self.group_filters,
+            transposed_taps: None,
+            is_for_winograd: false,
+        }
+    }
+
+    /// Rearranges the `original` weights, `[group, channel, filter, kernel]`, to those matrices:
+    /// `[group, tap, channel, phase, filter]`. A tap that the original kernel lacks has weight 0.
+    fn weights(&self, original: &[f32]) -> Vec<f32> {
+        let matrix = self.matrix();
+        let channel_length = self.group_filters * self.kernel;
+        let group_channels = self.channels / self.groups;
+        let mut weights = Vec::with_capacity(matrix.groups * matrix.k_len * matrix.columns);
+        for group in 0..self.groups {
+            for tap in 0..self.taps {
+                let index_by_phase: Vec<Option<usize>> = (0..self.phases)
+                    .map(|phase| self.kernel_index(phase, tap))
+                    .collect();
+                for channel in group * group_channels..(group + 1) * group_channels {
+                    let filters = &original[channel * channel_length..][..channel_length];
+                    for index in &index_by_phase {
+                        let weight = |filter: &[f32]| index.map_or(0.0, |index| filter[index]);
+                        weights.extend(filters.chunks(self.kernel).map(weight));
+                    }
+                }
+            }
+        }
+        weights
+    }
+
+    /// The `original` bias, with each group's part repeated for each phase.
+    fn bias(&self, original: &[f32]) -> Vec<f32> {
+        original
+            .chunks(self.group_filters)
+            .flat_map(|group| group.repeat(self.phases))
+            .collect()
+    }
+
+    fn stencil(&self) -> Stencil {
+        let mut window = Window::default();
+        window.padding = Padding::Explicit(self.axes.iter().map(|axis| axis.pads).collect());
+        let taps: Vec<usize> = self.axes.iter().map(|axis| axis.taps).collect();
+        stencil(&window, &taps)
+    }
+
+    /// What it writes: `[batch, outputs…, group, phases…, filter]`.
+    fn output_shape(&self, batch: &Dim) -> Vec<Dim> {
+        let mut shape = vec![batch.clone()];
+        shape.extend(self.axes.iter().map(|axis| axis.outputs.clone()));
+        shape.push(self.groups.into());
+        shape.extend(self.axes.iter().map(|axis| Dim::from(axis.stride)));
+        shape.push(self.group_filters.into());
+        shape
+    }
 }
 
 impl Lowering<'_, '_> {
@@ -92,156 +228,96 @@ impl Lowering<'_, '_> {
         operands: &[ValueId],
         result: ValueId,
     ) -> Lowered {
-        let (graph, own, shape, groups) = (
-            self.graph,
-            self.shape(operands[0]),
-            self.shape(result),
-            op.groups,
-        );
-        let sizes: Vec<usize> = self
-            .shape(operands[1])
-            .iter()
-            .filter_map(Dim::size)
-            .collect();
-        let is_packable = operands[1..]
-            .iter()
-            .all(|&operand| self.is_constant(operand))
-            && !sizes.contains(&0);
+        let graph = self.graph;
+        let &[x, weights, ref bias @ ..] = operands else {
+            return Ok(false);
+        };
+        let bias = bias.first().copied();
+        let input_shape = self.shape(x);
+        let weight_shape = self.fixed_shape(weights);
+        let result_shape = self.shape(result);
+
+        let is_packable = self.is_constant(weights)
+            && !weight_shape.contains(&0)
+            && bias.is_none_or(|bias| self.is_constant(bias));
+        // Interleaving takes two axes for each spatial one, and one more if there are groups. A
+        // kernel's operand has at most eight.
+        let highest_rank = if op.groups == 1 { 5 } else { 4 };
         if !is_packable
             || !is_float(graph.fact(result).dtype())
-            || shape.len() > 4 + usize::from(groups == 1)
+            || result_shape.len() > highest_rank
         {
             return Ok(false);
         }
-        let along = |k: usize| Axis::new(op, k - 2, &own[k], sizes[k], &shape[k]);
-        let Some(axes) = (2..shape.len()).map(along).collect::<Option<Vec<_>>>() else {
+        let Some(plain) = PlainConv::new(op, input_shape, &weight_shape, result_shape) else {
             return Ok(false);
         };
-        let product = |of: fn(&Axis) -> usize| axes.iter().map(of).fold(1, usize::saturating_mul);
-        let (phases, taps, kernel) = (
-            product(|axis| axis.stride),
-            product(|axis| axis.taps),
-            product(|axis| axis.kernel),
-        );
-        if phases.saturating_mul(taps) > MAX_GROWTH * kernel {
-            return Ok(false);
-        }
 
-        let (depth, filters, elements) = (
-            sizes[0] / groups,
-            sizes[1],
-            kernel_elements(&axes, phases, taps),
-        );
+        // Pack the plain convolution's weights. Taps outside the image read one pixel of zeros.
         let constants = &mut self.compiler.constants;
-        let (original, columns) = (constants.floats(graph, operands[1])?, phases * filters);
-        let mut lines = Vec::with_capacity(groups * taps * depth * columns);
-        for (group, tap, channel) in (0..groups * taps * depth)
-            .map(|line| (line / depth / taps, line / depth % taps, line % depth))
-        {
-            let of_channel =
-                &original[(group * depth + channel) * filters * kernel..][..filters * kernel];
-            for element in (0..phases).map(|phase| elements[phase * taps + tap]) {
-                lines.extend(
-                    of_channel
-                        .chunks(kernel)
-                        .map(|weights| element.map_or(0.0, |element| weights[element])),
-                );
-            }
-        }
-        let matrix = WeightMatrix {
-            groups,
-            k_len: taps * depth,
-            columns,
-            transposed_taps: None,
-            is_for_winograd: false,
-        };
-        let weights = constants
-            .packer
-            .pack(&Tensor::vector(lines).into(), matrix)?;
+        let weights = Tensor::vector(plain.weights(&constants.floats(graph, weights)?));
+        let weights = constants.packer.pack(&weights.into(), plain.matrix())?;
         let zeros = constants
             .packer
             .store
-            .allocate(sizes[0] * size_of::<f32>())?;
-        let bias = operands
-            .get(2)
-            .map(|&bias| constants.floats(graph, bias))
-            .transpose()?;
+            .allocate(plain.channels * size_of::<f32>())?;
 
-        self.expect_equal(&own[1], &sizes[0].into());
-        let mut inputs = vec![self.image(operands[0])?];
-        if let Some(bias) = &bias {
-            inputs.push(
-                self.stored(
-                    &bias
-                        .chunks(filters)
-                        .flat_map(|of_group| of_group.repeat(phases))
-                        .collect::<Vec<_>>(),
-                )?,
-            );
+        // Emit it.
+        self.expect_equal(&input_shape[1], &plain.channels.into());
+        let mut inputs = vec![self.image(x)?];
+        if let Some(bias) = bias {
+            let bias = self.compiler.constants.floats(graph, bias)?;
+            inputs.push(self.new_constant(&plain.bias(&bias))?);
         }
-        let mut window = Window::default();
-        window.padding = Padding::Explicit(axes.iter().map(|axis| axis.pads).collect());
-        let stencil = stencil(
-            &window,
-            &axes.iter().map(|axis| axis.taps).collect::<Vec<_>>(),
-        );
         let epilogue = Epilogue {
             has_bias: bias.is_some(),
             ..Epilogue::default()
         };
-
-        // The convolution writes [batch, outputs..., group, phases..., filter].
-        let (rank, mut written) = (axes.len(), vec![own[0].clone()]);
-        written.extend(
-            axes.iter()
-                .map(|axis| axis.outputs.clone())
-                .chain([groups.into()]),
-        );
-        written.extend(
-            axes.iter()
-                .map(|axis| axis.stride.into())
-                .chain([filters.into()]),
-        );
-        let output = self.fresh(DType::F32, &written, &row_major(written.len()));
-        let rows = output.merge(&[1 + rank]).expect("it is dense");
-        self.emit(
-            "ConvTranspose",
-            Conv {
-                stencil,
-                weights,
-                zeros,
-                epilogue,
-                suits_winograd: false,
-            },
-            inputs,
-            rows,
-        );
-
-        let spatial = (1..=rank).flat_map(|k| [k, k + rank + 1]);
-        let interleaved: Vec<usize> = [0]
-            .into_iter()
-            .chain(spatial)
-            .chain((groups > 1).then_some(rank + 1))
-            .chain([2 * rank + 2])
-            .collect();
-        let mut whole = vec![own[0].clone()];
-        whole.extend(
-            axes.iter()
-                .map(|axis| &axis.outputs * axis.stride)
-                .chain([(groups * filters).into()]),
-        );
-        let fit = |view: &super::view::View| {
-            view.reshape(&whole)
-                .filter(|view| view.is_contiguous_along(rank + 1))
+        let output_shape = plain.output_shape(&input_shape[0]);
+        let output = self.new_buffer(DType::F32, &output_shape, &row_major(output_shape.len()));
+        let pixels = output.merge(&[1 + plain.axes.len()]).expect("it is dense");
+        let kernel = Conv {
+            stencil: plain.stencil(),
+            weights,
+            zeros,
+            epilogue,
+            suits_winograd: false,
         };
-        let mut image = self.fitted(&output.permute(&interleaved), DType::F32, fit)?;
-        for (k, axis) in axes.iter().enumerate() {
-            image = image.slice(1 + k, &axis.skipped.into(), &shape[2 + k]);
+        self.emit("ConvTranspose", kernel, inputs, pixels);
+
+        // Interleave the phases, crop, and move the channels back to axis 1.
+        let mut image = self.interleave_phases(&plain, &output)?;
+        for (k, axis) in plain.axes.iter().enumerate() {
+            image = image.slice(1 + k, &axis.skipped.into(), &result_shape[2 + k]);
         }
-        let order = channels_last(shape.len());
-        let back: Vec<usize> = (0..order.len())
-            .filter_map(|axis| order.iter().position(|&other| other == axis))
+        let order = channels_last(result_shape.len());
+        let inverse: Vec<usize> = (0..order.len())
+            .map(|axis| position_in(&order, axis))
             .collect();
-        self.define_as(result, image.permute(&back))
+        self.define_checked(result, image.permute(&inverse))
+    }
+
+    /// Turns `[batch, outputs…, group, phases…, filter]` into `[batch, sizes…, channels]`,
+    /// by merging each axis of outputs with its phases, and the groups with the filters.
+    fn interleave_phases(&mut self, plain: &PlainConv, output: &View) -> Result<View> {
+        let group_axis = 1 + plain.axes.len();
+        let filter_axis = output.rank() - 1;
+        let mut order = vec![0];
+        let mut shape = vec![output.shape[0].clone()];
+        for (k, axis) in plain.axes.iter().enumerate() {
+            order.extend([1 + k, group_axis + 1 + k]);
+            shape.push(&axis.outputs * axis.stride);
+        }
+        if plain.groups > 1 {
+            order.push(group_axis);
+        }
+        order.push(filter_axis);
+        shape.push((plain.groups * plain.group_filters).into());
+
+        let as_image = |view: &View| {
+            let image = view.reshape(&shape)?;
+            image.is_contiguous_along(image.rank() - 1).then_some(image)
+        };
+        self.fit_or_copy(&output.permute(&order), DType::F32, as_image)
     }
 }

@@ -16,6 +16,7 @@ use crate::kernels::formula::{Formula, Slot};
 use crate::kernels::function::Function;
 use crate::kernels::integer::Integer;
 
+/// The kernels' name for an element-wise operator.
 fn function_of(op: &Op) -> Option<Function> {
     match op {
         Op::Unary(op) => Some(Function::Unary(*op)),
@@ -26,45 +27,54 @@ fn function_of(op: &Op) -> Option<Function> {
     }
 }
 
-/// What a node computes, if `f32` is exact enough for it.
+/// What a node computes, if it can be part of a formula. Formulas compute in `f32`, which must be
+/// exact enough for the node.
 pub fn float_function(graph: &Graph, node: NodeId) -> Option<Function> {
-    if let Some(function) = conversion(graph, node) {
-        return graph.operands(node)[1..]
-            .iter()
-            .all(|&parameter| is_number(graph, parameter))
-            .then_some(function);
+    let operands = graph.operands(node);
+    if let Some(function) = conversion(graph, node)
+        && let &[_x, scale, zero_point] = operands
+    {
+        let has_fixed_params = is_number(graph, scale) && is_number(graph, zero_point);
+        return has_fixed_params.then_some(function);
     }
-    let function = function_of(graph.op(node)).filter(|function| function.is_supported())?;
-    let dtype = |k: usize| graph.fact(graph.operands(node)[k]).dtype();
-    let (result, is_held) = (graph.fact(graph.results(node)[0]).dtype(), |dtype| {
-        is_float(dtype) || dtype == DType::Bool
-    });
-    let suits = match function {
-        Function::Copy if is_held(dtype(0)) => reads_as_float(result),
-        Function::Copy => reads_as_float(dtype(0)) && result == DType::F32,
-        Function::Select => is_held(result),
+
+    let function = function_of(graph.op(node))?;
+    if !function.is_supported() {
+        return None;
+    }
+    let from = graph.fact(operands[0]).dtype();
+    let to = graph.fact(graph.results(node)[0]).dtype();
+    let is_float_or_bool = |dtype| is_float(dtype) || dtype == DType::Bool;
+    let suits_f32 = match function {
+        Function::Copy if is_float_or_bool(from) => reads_as_float(to),
+        // An integer may round on its way through `f32`, unless that is where it is going.
+        Function::Copy => reads_as_float(from) && to == DType::F32,
+        Function::Select => is_float_or_bool(to),
         Function::Binary(BinaryOp::Pow) => {
-            is_float(result) && is_exponent(graph, graph.operands(node)[1])
+            let exponent = operands[1];
+            is_float(to) && is_float_exponent(graph, exponent)
         }
-        Function::Unary(UnaryOp::Not) => dtype(0) == DType::Bool,
-        _ => is_held(dtype(0)),
+        Function::Unary(UnaryOp::Not) => from == DType::Bool,
+        _ => is_float_or_bool(from),
     };
-    suits.then_some(function)
+    suits_f32.then_some(function)
 }
 
-/// Whether a value can be an exponent as `f32`. A large integer would round, and the sign of a
-/// power with it.
-fn is_exponent(graph: &Graph, value: ValueId) -> bool {
-    let fact = graph.fact(value);
+/// Whether an exponent can be read as `f32`. A large odd integer would round to an even one, and
+/// change the sign of a power.
+fn is_float_exponent(graph: &Graph, exponent: ValueId) -> bool {
+    let largest_exact = f64::from(1 << f32::MANTISSA_DIGITS);
+    let fact = graph.fact(exponent);
     match fact.dtype() {
         DType::I32 | DType::I64 => fact
             .scalar()
-            .is_some_and(|power| power.abs() <= f64::from(1 << f32::MANTISSA_DIGITS)),
+            .is_some_and(|power| power.abs() <= largest_exact),
         other => reads_as_float(other),
     }
 }
 
-/// Whether the node's result is right without being converted and stored.
+/// Whether the node's result is right as an `f32` within a formula. A cast to another type rounds
+/// only when it is stored.
 pub fn can_stay_in_register(graph: &Graph, node: NodeId) -> bool {
     !matches!(graph.op(node), Op::Cast(cast) if cast.to != DType::F32)
 }
@@ -75,90 +85,101 @@ pub fn is_number(graph: &Graph, value: ValueId) -> bool {
 }
 
 impl Lowering<'_, '_> {
+    /// Lowers one element-wise node: as a formula if it can be one, or else in integers.
     pub fn lower_elementwise(&mut self, node: NodeId) -> Lowered {
-        let (graph, result) = (self.graph, self.graph.results(node)[0]);
+        let graph = self.graph;
         if float_function(graph, node).is_some() {
-            return self.lower_formula(&[node]).map(|()| true);
+            self.lower_formula(&[node])?;
+            return Ok(true);
         }
-        let (operands, is_integer) = (graph.operands(node), |&x: &ValueId| {
-            is_integer(graph.fact(x).dtype())
-        });
-        let function = function_of(graph.op(node)).filter(|&function| Integer::supports(function));
-        let Some(function) = function.filter(|_| operands.iter().chain([&result]).all(is_integer))
-        else {
+
+        let Some(function) = function_of(graph.op(node)) else {
             return Ok(false);
         };
+        let operands = graph.operands(node);
+        let result = graph.results(node)[0];
+        let all_are_integers = operands
+            .iter()
+            .chain([&result])
+            .all(|&value| is_integer(graph.fact(value).dtype()));
+        if !Integer::supports(function) || !all_are_integers {
+            return Ok(false);
+        }
         let views = self.views_of(operands)?;
         let (inputs, output) = self.align(views, result, graph.fact(result).dtype())?;
-        let dtypes = inputs
-            .iter()
-            .chain([&output])
-            .map(|view| view.dtype)
-            .collect();
-        self.emit(
-            graph.op(node).name(),
-            Integer { function, dtypes },
-            inputs,
-            output,
-        );
+        let kernel = Integer {
+            function,
+            dtypes: dtypes_of(&inputs, &output),
+        };
+        self.emit(graph.op(node).name(), kernel, inputs, output);
         Ok(true)
     }
 
+    /// Lowers element-wise nodes of one shape to one step, which stores only the last one's result.
     pub fn lower_formula(&mut self, nodes: &[NodeId]) -> Result<()> {
-        let (graph, last) = (self.graph, nodes[nodes.len() - 1]);
-        let (mut formula, mut slots, mut operands) =
-            (Formula::default(), HashMap::new(), Vec::new());
+        let graph = self.graph;
+        let last = nodes[nodes.len() - 1];
+
+        // Translate each node to an instruction. A value's slot is where the formula finds it.
+        let mut formula = Formula::default();
+        let mut slots = HashMap::new();
+        let mut inputs = Vec::new();
         for &node in nodes {
             let mut arguments = Vec::new();
             for &operand in graph.operands(node) {
-                arguments.push(*slots.entry(operand).or_insert_with(|| {
-                    if let Some(number) = graph.fact(operand).scalar() {
-                        return formula.number(number as f32);
-                    }
-                    let (input, bytes) = (
-                        Slot::Input(operands.len()),
-                        self.compiler.dequantized(operand, node),
-                    );
-                    operands.push(bytes.map_or(operand, |(bytes, _)| bytes));
-                    let Some((_, quant_params)) = bytes else {
-                        return input;
-                    };
-                    let zero_point =
-                        f32::from(quant_params.zero_point) - f32::from(quant_params.flip);
-                    let parameters = [
-                        formula.number(quant_params.scale),
-                        formula.number(zero_point),
-                    ];
-                    formula.push(Function::Dequantize, &[input, parameters[0], parameters[1]])
-                }));
+                let slot = slots
+                    .entry(operand)
+                    .or_insert_with(|| self.add_input(&mut formula, &mut inputs, operand, node));
+                arguments.push(*slot);
             }
             let slot = match float_function(graph, node).expect("only such nodes are grouped") {
+                // Within a formula everything is `f32`, so a cast has nothing to do.
                 Function::Copy if node != last => arguments[0],
                 function => formula.push(function, &arguments),
             };
             slots.insert(graph.results(node)[0], slot);
         }
-        let result = graph.results(last)[0];
+
         // A cast must round, and what leaves the segment must have its own type in the end.
-        let is_stored_as_written = matches!(graph.op(last), Op::Cast(_)) || self.escapes(result);
-        let dtype = if is_stored_as_written {
+        let result = graph.results(last)[0];
+        let needs_own_type = matches!(graph.op(last), Op::Cast(_)) || self.escapes(result);
+        let dtype = if needs_own_type {
             graph.fact(result).dtype()
         } else {
             self.stored_dtype(result)
         };
-        let name = nodes
-            .iter()
-            .map(|&node| graph.op(node).name())
-            .collect::<Vec<_>>()
-            .join("+");
-        let views = self.views_of(&operands)?;
-        self.emit_formula(&name, formula, views, result, dtype)
+
+        let names: Vec<&str> = nodes.iter().map(|&node| graph.op(node).name()).collect();
+        let views = self.views_of(&inputs)?;
+        self.emit_formula(&names.join("+"), formula, views, result, dtype)
     }
 
-    pub fn views_of(&mut self, values: &[ValueId]) -> Result<Vec<View>> {
-        values.iter().map(|&value| self.view(value)).collect()
+    /// Gives a formula the slot for a value that `reader` takes from outside it. A tensor that the
+    /// step must read for that is appended to `inputs`.
+    fn add_input(
+        &self,
+        formula: &mut Formula,
+        inputs: &mut Vec<ValueId>,
+        value: ValueId,
+        reader: NodeId,
+    ) -> Slot {
+        if let Some(number) = self.graph.fact(value).scalar() {
+            return formula.number(number as f32);
+        }
+        let input = Slot::Input(inputs.len());
+        let Some((bytes, params)) = self.compiler.quantized_source(value, reader) else {
+            inputs.push(value);
+            return input;
+        };
+        // Read the bytes and dequantize them here, so that the floats need not be stored.
+        inputs.push(bytes);
+        let scale = formula.number(params.scale);
+        // `params` has the zero point of signed bytes as an unsigned one, which is `flip` more.
+        let zero_point = formula.number(f32::from(params.zero_point) - f32::from(params.flip));
+        formula.push(Function::Dequantize, &[input, scale, zero_point])
     }
 
+    /// Emits a step that computes `result` from `operands` by a formula, and stores it as `dtype`.
     pub fn emit_formula(
         &mut self,
         name: &str,
@@ -168,30 +189,24 @@ impl Lowering<'_, '_> {
         dtype: DType,
     ) -> Result<()> {
         let (inputs, output) = self.align(operands, result, dtype)?;
-        let (count, all) = (inputs.len(), || inputs.iter().chain([&output]));
-        let flatten = |view: &View| {
-            (view.dtype == DType::F32 && view.shape == output.shape).then(|| view.merge(&[]))?
-        };
-        match (formula.instructions.len() == 1)
-            .then(|| all().map(flatten).collect::<Option<Vec<_>>>())
-            .flatten()
+        let input_count = inputs.len();
+        // One instruction on plain vectors has a kernel with less overhead.
+        if formula.instructions.len() == 1
+            && let Some((inputs, output)) = as_flat_floats(&inputs, &output)
         {
-            Some(mut flat) => {
-                let output = flat.remove(count);
-                self.emit(name, Flat(formula), flat, output);
-            }
-            None => self.emit(
-                name,
-                Elementwise::new(formula, all().map(|view| view.dtype).collect()),
-                inputs,
-                output,
-            ),
+            self.emit(name, Flat(formula), inputs, output);
+        } else {
+            let kernel = Elementwise::new(formula, dtypes_of(&inputs, &output));
+            self.emit(name, kernel, inputs, output);
         }
-        (0..count).for_each(|input| self.draft.allow_overwriting(input));
+        for input in 0..input_count {
+            self.draft.allow_overwriting(input);
+        }
         Ok(())
     }
 
-    /// The operands and room for the result, with their axes in the order of the result's memory.
+    /// Allocates the result of an element-wise step. Returns the step's inputs and its output, all
+    /// of one rank, with their axes permuted to the order of the result's memory.
     fn align(
         &mut self,
         operands: Vec<View>,
@@ -199,45 +214,67 @@ impl Lowering<'_, '_> {
         dtype: DType,
     ) -> Result<(Vec<View>, View)> {
         let shape = self.shape(result);
-        operands
-            .iter()
-            .for_each(|view| self.expect_broadcast(&view.shape, shape));
-        let views: Vec<View> = operands
-            .into_iter()
-            .map(|view| view.with_rank(0, shape.len()))
-            .collect();
-        let weight = |view: &&View| {
-            (
-                (0..view.rank())
-                    .filter(|&axis| !view.is_broadcast_along(axis))
-                    .count(),
-                self.draft.is_in_arena(view),
-            )
+        let mut views = Vec::new();
+        for view in operands {
+            self.expect_broadcast(&view.shape, shape);
+            views.push(view.with_rank(0, shape.len()));
+        }
+
+        // The kernel's vectors run along the innermost axis that has more than one element.
+        let order = match self.main_operand(&views) {
+            Some(main) => self.order_of(main),
+            None => row_major(shape.len()),
         };
-        let order = views
-            .iter()
-            .rev()
-            .max_by_key(weight)
-            .map_or_else(|| row_major(shape.len()), |main| self.order_of(main));
         let inner = order.iter().copied().rfind(|&axis| !shape[axis].is(1));
-        let output = self.allocate(result, dtype, &order, &|view| {
-            inner.is_none_or(|axis| view.is_contiguous_along(axis))
-        });
+        let suits = |view: &View| inner.is_none_or(|axis| view.is_contiguous_along(axis));
+        let output = self.allocate(result, dtype, &order, &suits);
+
+        // Transposing an operand first is faster than reading it across its rows.
         let mut inputs = Vec::new();
-        for view in views {
-            let is_transposed = inner.is_some_and(|inner| {
-                let is_unit = |axis: usize| view.strides[axis].is(1) && !view.shape[axis].is(1);
-                !view.is_broadcast_along(inner) && !is_unit(inner) && (0..view.rank()).any(is_unit)
-            });
-            inputs.push(
-                if is_transposed {
-                    self.copy_of(&view, view.dtype, &order)?
-                } else {
-                    view
-                }
-                .permute(&order),
-            );
+        for mut view in views {
+            if inner.is_some_and(|inner| is_transposed(&view, inner)) {
+                view = self.copy_of(&view, view.dtype, &order)?;
+            }
+            inputs.push(view.permute(&order));
         }
         Ok((inputs, output.permute(&order)))
     }
+
+    /// The operand whose layout the result takes: the one that is broadcast along the fewest axes.
+    /// Among those, one in the arena is preferred, and then the first.
+    fn main_operand<'v>(&self, operands: &'v [View]) -> Option<&'v View> {
+        // Of equals, `max_by_key` returns the last.
+        operands.iter().rev().max_by_key(|view| {
+            let full_axes = (0..view.rank()).filter(|&axis| !view.is_broadcast_along(axis));
+            (full_axes.count(), self.draft.is_in_arena(view))
+        })
+    }
+}
+
+/// The element types of a step's inputs, and then of its output.
+fn dtypes_of(inputs: &[View], output: &View) -> Vec<DType> {
+    inputs
+        .iter()
+        .chain([output])
+        .map(|view| view.dtype)
+        .collect()
+}
+
+/// A step's inputs and output as vectors, if all are contiguous `f32` of one shape.
+fn as_flat_floats(inputs: &[View], output: &View) -> Option<(Vec<View>, View)> {
+    let flatten = |view: &View| {
+        if view.dtype != DType::F32 || view.shape != output.shape {
+            return None;
+        }
+        view.merge(&[])
+    };
+    let inputs = inputs.iter().map(flatten).collect::<Option<_>>()?;
+    Some((inputs, flatten(output)?))
+}
+
+/// Whether a view is strided along `inner`, and contiguous along some other axis instead.
+fn is_transposed(view: &View, inner: usize) -> bool {
+    let has_unit_stride = |axis: usize| view.strides[axis].is(1) && !view.shape[axis].is(1);
+    let is_strided = !view.is_broadcast_along(inner) && !has_unit_stride(inner);
+    is_strided && (0..view.rank()).any(has_unit_stride)
 }

@@ -1,5 +1,7 @@
-//! Group and instance norms, which the IR spells as a `LayerNorm` over all axes after the second,
-//! between reshapes.
+//! Group and instance norms, on channels-last images.
+//!
+//! The IR spells both as a `LayerNorm` over all axes after the second. For a group norm, a reshape
+//! before it makes the image `[batch, groups, …]`, and one after it restores the image's shape.
 
 use tindra_backend::Result;
 use tindra_ir::op::resolve_axis;
@@ -14,143 +16,170 @@ use crate::kernels::convert::is_float;
 use crate::kernels::group_norm::GroupNorm;
 
 /// How many nodes back a convolution is looked for.
-const FARTHEST: usize = 6;
-/// A chain holds numbers for each channel, and no weights need bear out how many an image claims to
-/// have.
+const SEARCH_DEPTH: usize = 6;
+
+/// A chain allocates numbers for each channel. A small model file can claim any number of channels,
+/// so there must be a limit.
 const MAX_CHANNELS: usize = 1 << 16;
 
-/// Whether a value is likely to lie channels-last. For others, a norm along rows copies less.
-fn is_image(graph: &Graph, value: ValueId, reach: usize) -> bool {
-    match graph.definition(value) {
-        Some((Op::Conv(_) | Op::ConvTranspose(_) | Op::Pool(_), _)) => true,
-        Some((
-            Op::Unary(_) | Op::Binary(_) | Op::Concat { .. } | Op::Resize(_) | Op::Pad(_),
-            operands,
-        )) => {
-            reach > 0
-                && operands
-                    .iter()
-                    .take(2)
-                    .any(|&operand| is_image(graph, operand, reach - 1))
+/// Whether a value comes from a convolution or a pool, through at most `depth` nodes that keep the
+/// layout. For other values, a norm along rows copies less.
+fn is_likely_channels_last(graph: &Graph, value: ValueId, depth: usize) -> bool {
+    let Some((op, operands)) = graph.definition(value) else {
+        return false;
+    };
+    match op {
+        Op::Conv(_) | Op::ConvTranspose(_) | Op::Pool(_) => true,
+        Op::Unary(_) | Op::Binary(_) | Op::Concat { .. } | Op::Resize(_) | Op::Pad(_) => {
+            // Following at most two operands bounds the search.
+            let mut followed = operands.iter().take(2);
+            depth > 0 && followed.any(|&x| is_likely_channels_last(graph, x, depth - 1))
         }
         _ => false,
     }
 }
 
-/// The image that a norm reads, and the reshape after it, if its groups are made by one.
-fn image_of(compiler: &Compiler<'_>, node: NodeId) -> (ValueId, Option<NodeId>) {
-    let (graph, stages) = (compiler.graph, compiler.stages);
-    let (input, is_reshape) = (graph.operands(node)[0], |&other: &NodeId| {
-        graph.op(other).only_reshapes() && stages.place(other) == stages.place(node)
-    });
-    let around = graph
-        .producer(input)
-        .filter(is_reshape)
-        .zip(graph.sole_reader(graph.results(node)[0]).filter(is_reshape));
-    match around.map(|(before, after)| (graph.operands(before)[0], after)) {
-        Some((image, after))
-            if graph.fact(image).shape() == graph.fact(graph.results(after)[0]).shape() =>
-        {
-            (image, Some(after))
-        }
-        _ => (input, None),
+/// If a norm stands between two reshapes, of which the second undoes the first: the image before
+/// the first, and the second reshape.
+fn reshapes_around(compiler: &Compiler<'_>, norm: NodeId) -> Option<(ValueId, NodeId)> {
+    let graph = compiler.graph;
+    let is_reshape_in_segment = |node: NodeId| {
+        graph.op(node).only_reshapes() && compiler.stages.of(node) == compiler.stages.of(norm)
+    };
+    let before = graph.producer(graph.operands(norm)[0])?;
+    let after = graph.sole_reader(graph.results(norm)[0])?;
+    if !is_reshape_in_segment(before) || !is_reshape_in_segment(after) {
+        return None;
+    }
+    let image = graph.operands(before)[0];
+    let restored = graph.results(after)[0];
+    (graph.fact(image).shape() == graph.fact(restored).shape()).then_some((image, after))
+}
+
+/// The image that a norm works on, before any reshape into groups.
+fn image_of(compiler: &Compiler<'_>, norm: NodeId) -> ValueId {
+    match reshapes_around(compiler, norm) {
+        Some((image, _)) => image,
+        None => compiler.graph.operands(norm)[0],
     }
 }
 
-/// The chain of such a norm, if its scale and bias are constants for each group or channel.
+/// The numbers of groups and of channels, if `grouped` splits the channels of `image` evenly.
+fn groups_and_channels(grouped: &[Dim], image: &[Dim]) -> Option<(usize, usize)> {
+    let ([grouped_batch, groups, _, ..], [batch, channels, _, ..]) = (grouped, image) else {
+        return None;
+    };
+    let groups = groups.size()?;
+    let channels = channels.size()?;
+    let splits_evenly = groups > 0 && channels % groups == 0;
+    let has_usable_channels = (1..=MAX_CHANNELS).contains(&channels);
+    (grouped_batch == batch && splits_evenly && has_usable_channels).then_some((groups, channels))
+}
+
+/// Whether a scale or a bias of this `shape`, broadcast against the `grouped` image, is the same
+/// for all pixels of a channel.
+fn is_per_channel(shape: &[Dim], grouped: &[Dim], group_channels: usize) -> bool {
+    let varying_axes: Vec<usize> = (0..shape.len())
+        .filter(|&axis| !shape[axis].is(1))
+        .map(|axis| axis + grouped.len() - shape.len())
+        .collect();
+    match varying_axes[..] {
+        // One number for all, or one for each group.
+        [] | [1] => true,
+        // One for each channel, if the image is `[batch, groups, channels of a group, …]`.
+        [1, 2] => grouped[2].size() == Some(group_channels),
+        _ => false,
+    }
+}
+
+/// The chain of a `LayerNorm`, if that is a group or instance norm of a channels-last image, and
+/// its scale and bias are constants for each group or channel.
 pub fn start_chain(compiler: &mut Compiler<'_>, node: NodeId) -> Result<Option<Chain>> {
-    let (graph, (image, reshape)) = (compiler.graph, image_of(compiler, node));
-    let (Op::LayerNorm(norm), operands) = (graph.op(node), graph.operands(node)) else {
-        return Ok(None);
-    };
-    let (Some(grouped @ [batch, groups, _, ..]), Some([same_batch, channels, _, ..])) =
-        (graph.fact(operands[0]).shape(), graph.fact(image).shape())
+    let graph = compiler.graph;
+    let (Op::LayerNorm(norm), &[x, ref parameters @ ..]) = (graph.op(node), graph.operands(node))
     else {
         return Ok(None);
     };
-    let (Some(groups @ 1..), Some(channels @ 1..=MAX_CHANNELS)) = (groups.size(), channels.size())
-    else {
+    let image = image_of(compiler, node);
+    let grouped = graph.fact(x).shape().unwrap_or_default();
+    let image_shape = graph.fact(image).shape().unwrap_or_default();
+    let Some((groups, channels)) = groups_and_channels(grouped, image_shape) else {
         return Ok(None);
     };
-    let is_usual =
-        resolve_axis(norm.axis, grouped.len()) == Ok(2) && is_float(graph.fact(image).dtype());
-    if !is_usual
-        || batch != same_batch
-        || channels % groups != 0
-        || !is_image(graph, image, FARTHEST)
+    let is_over_groups = resolve_axis(norm.axis, grouped.len()) == Ok(2);
+    if !is_over_groups
+        || !is_float(graph.fact(image).dtype())
+        || !is_likely_channels_last(graph, image, SEARCH_DEPTH)
     {
         return Ok(None);
     }
-    let mut parameters = [None, None];
-    for (parameter, &operand) in parameters.iter_mut().zip(&operands[1..]) {
-        let shape = graph.fact(operand).shape().unwrap_or_default();
-        let varying: Vec<usize> = (0..shape.len())
-            .filter(|&k| !shape[k].is(1))
-            .map(|k| k + grouped.len() - shape.len())
-            .collect();
-        let is_by_channel = varying == [1, 2] && grouped[2].size() == Some(channels / groups);
-        if !compiler.stages.is_constant(graph, operand)
-            || !(varying.is_empty() || varying == [1] || is_by_channel)
+
+    // The scale and the bias become the start of the epilogue, with a number for each channel.
+    let mut scale_and_bias = [None, None];
+    for (part, &parameter) in scale_and_bias.iter_mut().zip(parameters) {
+        let shape = graph.fact(parameter).shape().unwrap_or_default();
+        if !compiler.stages.is_constant(graph, parameter)
+            || !is_per_channel(shape, grouped, channels / groups)
         {
             return Ok(None);
         }
-        let numbers = compiler.constants.floats(graph, operand)?;
-        *parameter = Some(PerColumn::Fixed(
-            (0..channels)
-                .map(|channel| numbers[channel / (channels / numbers.len())])
-                .collect(),
-        ));
+        let numbers = compiler.constants.floats(graph, parameter)?;
+        let channels_per_number = channels / numbers.len();
+        let by_channel = (0..channels).map(|channel| numbers[channel / channels_per_number]);
+        *part = Some(PerColumn::Fixed(by_channel.collect()));
     }
-    Ok(Some(Chain::of(
-        [node].into_iter().chain(reshape).collect(),
+
+    let mut nodes = vec![node];
+    if let Some((_, reshape_back)) = reshapes_around(compiler, node) {
+        nodes.push(reshape_back);
+    }
+    let channel_axis = 1;
+    Ok(Some(Chain::new(
+        nodes,
         graph,
-        1,
+        channel_axis,
         channels,
-        parameters,
+        scale_and_bias,
     )))
 }
 
-impl Lowering<'_, '_> {
-    pub fn lower_group_norm(&mut self, epsilon: f32, chain: &Chain) -> Result<()> {
-        let (node, shape) = (chain.nodes[0], self.shape(chain.result));
-        let (image, grouped) = (
-            image_of(self.compiler, node).0,
-            self.shape(self.graph.operands(node)[0]),
-        );
-        self.expect_equal(&grouped.iter().product(), &shape.iter().product());
-        let (order, sizes) = (
-            channels_last(shape.len()),
-            [
-                shape[0].clone(),
-                shape[2..].iter().product::<Dim>(),
-                shape[1].clone(),
-            ],
-        );
-        let as_images = |rows: View| View {
-            shape: sizes.to_vec(),
-            strides: vec![
-                &rows.strides[0] * &sizes[1],
-                rows.strides[0].clone(),
-                1.into(),
-            ],
-            ..rows
-        };
+/// Splits the rows of `[batch * pixels, channels]` to make `[batch, pixels, channels]`, given the
+/// image's own shape, `[batch, channels, spatial axes…]`.
+fn split_batch(rows: View, image_shape: &[Dim]) -> View {
+    let pixels: Dim = image_shape[2..].iter().product();
+    let pixel_stride = rows.strides[0].clone();
+    View {
+        strides: vec![&pixel_stride * &pixels, pixel_stride, 1.into()],
+        shape: vec![image_shape[0].clone(), pixels, image_shape[1].clone()],
+        ..rows
+    }
+}
 
-        let input = self.view(image)?.permute(&order);
-        let mut inputs = vec![as_images(self.fitted(&input, DType::F32, View::as_rows)?)];
+impl Lowering<'_, '_> {
+    /// Emits the step of a chain that [`start_chain`] began.
+    pub fn lower_group_norm(&mut self, epsilon: f32, chain: &Chain) -> Result<()> {
+        let shape = self.shape(chain.result);
+        let grouped = self.shape(self.graph.operands(chain.head())[0]);
+        // The step reads the image from before the reshape, and so takes over the reshape's check.
+        self.expect_equal(&grouped.iter().product(), &shape.iter().product());
+
+        let order = channels_last(shape.len());
+        let image = self
+            .view(image_of(self.compiler, chain.head()))?
+            .permute(&order);
+        let input_rows = self.fit_or_copy(&image, DType::F32, View::as_rows)?;
+        let mut inputs = vec![split_batch(input_rows, shape)];
         let epilogue = self.epilogue(chain, &order, &mut inputs)?;
-        let output = as_images(self.allocate_rows(chain.result, &order, order.len() - 1));
-        let groups = grouped[1].size().expect("the chain checked it");
-        self.emit(
-            &chain.name(self.graph, "GroupNorm"),
-            GroupNorm {
-                groups,
-                epsilon,
-                epilogue,
-            },
-            inputs,
-            output,
-        );
+        let output_rows = self.allocate_rows(chain.result, &order, order.len() - 1);
+
+        let groups = grouped[1].size().expect("starting the chain checked it");
+        let name = chain.name(self.graph, "GroupNorm");
+        let kernel = GroupNorm {
+            groups,
+            epsilon,
+            epilogue,
+        };
+        self.emit(&name, kernel, inputs, split_batch(output_rows, shape));
         self.draft.allow_overwriting(0);
         Ok(())
     }

@@ -1,5 +1,16 @@
-//! From a graph to a program: cut it into stages, choose what to fuse, and give each node views and
-//! kernels.
+//! Lowering: from a graph to a program.
+//!
+//! 1. [`stages`] cuts the graph into *segments*, whose sizes are all known before they start, and
+//!    the *boundaries* between them. Most models are one segment.
+//! 2. [`fusion`] chooses the nodes that share a step.
+//! 3. [`segment`] goes through a segment's nodes. It gives each value a [`view`] of a buffer, and
+//!    emits a *step* (one call of a kernel) for each node or fused group that computes something.
+//!    The `lower_…` functions for the operators lie in the other modules.
+//! 4. [`draft`] collects those buffers and steps, orders them, and makes the tables that a request
+//!    runs from.
+//!
+//! An *order* is a list of a tensor's axes, from the outermost in memory to the innermost. So
+//! `[0, 1, 2, 3]` is row-major, and `[0, 2, 3, 1]` is an image with its channels last.
 
 mod attention;
 mod chain;
@@ -8,15 +19,18 @@ mod conv;
 mod conv_transpose;
 mod draft;
 mod elementwise;
-mod enlarging;
 mod fusion;
+mod gather;
+mod gemm;
 mod group_norm;
-mod integers;
+mod int8;
 mod layout;
 mod movement;
-mod product;
+mod pad;
+mod pool;
 mod quantization;
 mod recurrent;
+mod resize;
 mod rows;
 mod segment;
 mod stages;
@@ -25,26 +39,26 @@ mod view;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use constants::{Constants, Stored};
+use constants::{ConstantCache, Constants};
 pub use conv::suits_winograd;
 use fusion::Fusion;
 use segment::Lowering;
-use stages::{Place, Stages};
+use stages::{NodeStage, Stages};
 use tindra_backend::{CompileOptions, Result, Step};
 use tindra_ir::{Graph, NodeId, Op, Value, ValueId};
 
 use crate::program::{Boundary, CpuProgram, Source, Stage};
 use crate::simd::Isa;
 
-/// What the segments of one program share.
+/// What the segments of one program share while they are compiled.
 struct Compiler<'a> {
     graph: &'a Graph,
     stages: &'a Stages,
     options: &'a CompileOptions<'a>,
     constants: Constants<'a>,
     isa: Isa,
-    /// The slot of each value that exists as a tensor while the program runs. The inputs have the
-    /// first.
+    /// The *register* of each value that passes between stages as a tensor: its index in the list
+    /// of values that a running program keeps. The graph's inputs have the first registers.
     registers: HashMap<ValueId, usize>,
 }
 
@@ -56,28 +70,30 @@ pub fn compile(
     options: &CompileOptions<'_>,
     only_counts: bool,
 ) -> Result<CpuProgram> {
-    compile_within(graph, isa, options, only_counts, None).map(|(program, _)| program)
+    let (program, _) = compile_graph(graph, isa, options, only_counts, None)?;
+    Ok(program)
 }
 
-/// Compiles a graph that may be nested, and gives back what nested graphs have stored.
-fn compile_within(
+/// Compiles a model's graph, or the body of an operator such as `If`.
+///
+/// Bodies share their weights through one cache. A body is given that as `body_cache`, and returns
+/// it with its own weights added.
+fn compile_graph(
     mut graph: Graph,
     isa: Isa,
     options: &CompileOptions<'_>,
     only_counts: bool,
-    outer: Option<Stored<usize>>,
-) -> Result<(CpuProgram, Stored<usize>)> {
+    body_cache: Option<ConstantCache<usize>>,
+) -> Result<(CpuProgram, ConstantCache<usize>)> {
     let stages = Stages::new(&graph, options.sizes(), options.optimize());
     let mut constants = Constants::take_from(&mut graph, &stages, isa, options, only_counts);
-    if let Some(outer) = outer {
-        constants = constants.within(outer);
+    if let Some(body_cache) = body_cache {
+        constants = constants.of_body(body_cache);
     }
-    let registers = graph
-        .inputs()
-        .iter()
-        .enumerate()
-        .map(|(register, &input)| (input, register))
-        .collect();
+    let mut registers = HashMap::new();
+    for (register, &input) in graph.inputs().iter().enumerate() {
+        registers.insert(input, register);
+    }
     let mut compiler = Compiler {
         graph: &graph,
         stages: &stages,
@@ -92,100 +108,109 @@ fn compile_within(
         Fusion::default()
     };
 
+    // Each level runs its segment, and then its boundaries.
     let mut sequence = Vec::new();
-    for (level, (nodes, boundaries)) in stages.levels.iter().enumerate() {
-        if !nodes.is_empty() {
-            sequence.push(Stage::Segment(Box::new(
-                Lowering::new(&mut compiler, level).lower_all(nodes, &fusion)?,
-            )));
+    for (index, level) in stages.levels.iter().enumerate() {
+        if !level.segment.is_empty() {
+            let segment = Lowering::new(&mut compiler, index).lower_all(&level.segment, &fusion)?;
+            sequence.push(Stage::Segment(Box::new(segment)));
         }
-        for &node in boundaries {
-            sequence.push(Stage::Boundary(Box::new(compiler.boundary(node)?)));
+        for &node in &level.boundaries {
+            let boundary = compiler.boundary(node)?;
+            sequence.push(Stage::Boundary(Box::new(boundary)));
         }
     }
-    let outputs = graph
-        .outputs()
-        .iter()
-        .map(|&output| compiler.source(output))
-        .collect::<Result<_>>()?;
-    let (registers, constant_bytes) = (compiler.registers.len(), compiler.constants.total_bytes());
+
+    let outputs = compiler.sources(graph.outputs())?;
     let program = CpuProgram::new(
         graph.signature().clone(),
         sequence,
         outputs,
-        registers,
-        constant_bytes,
+        compiler.registers.len(),
+        compiler.constants.total_bytes(),
         isa,
         options,
     );
-    Ok((program, compiler.constants.nested))
+    Ok((program, compiler.constants.body_cache))
 }
 
 impl Compiler<'_> {
+    /// The register of a value, which gets the next free one if it has none yet.
     fn register(&mut self, value: ValueId) -> usize {
         let next = self.registers.len();
         *self.registers.entry(value).or_insert(next)
     }
 
-    /// Where a boundary or an output finds a value.
+    /// Where a boundary or an output finds a value while the program runs.
     fn source(&mut self, value: ValueId) -> Result<Source> {
-        Ok(
-            match self
-                .graph
-                .producer(value)
-                .map(|node| (self.graph.op(node), self.stages.place(node)))
-            {
-                Some((Op::Dims(dims), _)) => Source::Dims(dims.clone()),
-                Some((_, Place::Anywhere)) => {
-                    Source::Constant(Value::from(self.constants.tensor(self.graph, value)?))
-                }
-                _ => Source::Register(self.register(value)),
-            },
-        )
+        if let Some(producer) = self.graph.producer(value) {
+            if let Op::Dims(dims) = self.graph.op(producer) {
+                return Ok(Source::Dims(dims.clone()));
+            }
+            if self.stages.of(producer) == NodeStage::Anywhere {
+                let tensor = self.constants.tensor(self.graph, value)?;
+                return Ok(Source::Constant(Value::from(tensor)));
+            }
+        }
+        Ok(Source::Register(self.register(value)))
     }
 
+    fn sources(&mut self, values: &[ValueId]) -> Result<Vec<Source>> {
+        values.iter().map(|&value| self.source(value)).collect()
+    }
+
+    /// Compiles a node that runs alone, between segments.
     fn boundary(&mut self, node: NodeId) -> Result<Boundary> {
         let graph = self.graph;
-        let (mut op, mut bodies) = (graph.op(node).clone(), Vec::new());
+        let mut op = graph.op(node).clone();
+        let mut bodies = Vec::new();
         for body in op.bodies_mut() {
-            let (stored, only_counts) = (
-                std::mem::take(&mut self.constants.nested),
-                self.constants.packer.store.only_counts(),
-            );
-            let (program, stored) = compile_within(
-                Graph::clone(body),
-                self.isa,
-                self.options,
-                only_counts,
-                Some(stored),
-            )?;
-            (self.constants.nested, self.constants.loose_bytes) =
-                (stored, self.constants.loose_bytes + program.constant_bytes);
-            bodies.push(Arc::new(program));
+            bodies.push(Arc::new(self.compile_body(body)?));
             // The operator needs only the body's signature from now on.
-            let mut hollow = Graph::clone(body);
-            hollow
-                .values()
-                .for_each(|value| drop(hollow.take_constant(value)));
-            *body = hollow.into();
+            *body = without_constants(body).into();
         }
-        let step = Step::new(op.name(), graph.label(node).unwrap_or_default());
-        let boundary = Boundary {
-            step: step.with_fallback(bodies.is_empty()),
+
+        // Without bodies, all of the work is the interpreter's.
+        let label = graph.label(node).unwrap_or_default();
+        let step = Step::new(op.name(), label).with_fallback(bodies.is_empty());
+        let operands = self.sources(graph.operands(node))?;
+        let results = graph
+            .results(node)
+            .iter()
+            .map(|&result| (self.register(result), graph.fact(result).ty().clone()))
+            .collect();
+        self.constants.release_operands(graph, node);
+        Ok(Boundary {
+            step,
             op,
             bodies,
-            operands: graph
-                .operands(node)
-                .iter()
-                .map(|&operand| self.source(operand))
-                .collect::<Result<_>>()?,
-            results: graph
-                .results(node)
-                .iter()
-                .map(|&x| (self.register(x), graph.fact(x).ty().clone()))
-                .collect(),
-        };
-        self.constants.release_operands(graph, node);
-        Ok(boundary)
+            operands,
+            results,
+        })
     }
+
+    /// Compiles a nested graph to a program of its own, whose constants count toward this one's.
+    fn compile_body(&mut self, body: &Graph) -> Result<CpuProgram> {
+        let cache = std::mem::take(&mut self.constants.body_cache);
+        let only_counts = self.constants.packer.store.only_counts();
+        let (program, cache) = compile_graph(
+            body.clone(),
+            self.isa,
+            self.options,
+            only_counts,
+            Some(cache),
+        )?;
+        self.constants.body_cache = cache;
+        self.constants.bytes_outside_store += program.constant_bytes;
+        Ok(program)
+    }
+}
+
+/// A copy of a graph that does not keep its constants' data alive.
+fn without_constants(graph: &Graph) -> Graph {
+    let mut copy = graph.clone();
+    for value in copy.values() {
+        drop(copy.take_constant(value));
+    }
+    copy
 }

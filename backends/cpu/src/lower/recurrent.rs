@@ -1,184 +1,238 @@
-//! Recurrent layers: one product for all steps' inputs, then the steps.
+//! Recurrent layers. One GEMM multiplies the inputs of all time steps, and a second kernel then
+//! goes through time.
 
-use tindra_backend::Step;
+use tindra_backend::Result;
 use tindra_ir::op::{self, Cell, Direction};
-use tindra_ir::{DType, Dim, NodeId, Tensor};
+use tindra_ir::{DType, Dim, NodeId, Tensor, ValueId};
 
 use super::segment::{Lowered, Lowering};
 use super::view::{View, row_major};
 use crate::kernels::convert::{is_float, is_integer};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::function::Function;
-use crate::kernels::gemm::WeightMatrix;
+use crate::kernels::gemm::{Packer, WeightMatrix, Weights};
 use crate::kernels::matmul::Linear;
 use crate::kernels::recurrent::{Recurrent, RecurrentDirection};
 
+/// The fixed sizes of a recurrent layer.
+struct LayerSizes {
+    directions: usize,
+    /// The length of one time step's input.
+    features: usize,
+    /// The length of the state, and of each gate.
+    hidden: usize,
+    /// The length of all of one direction's gates together.
+    gates: usize,
+    /// The length of the first gates, which add the input's and the state's products as they are.
+    /// Those are all but a GRU's last, whose state product is multiplied by another gate first.
+    plain_gates: usize,
+}
+
+/// Whether the kernel has this cell, its activations and its clipping.
+fn has_kernel(layer: &op::Recurrent) -> bool {
+    matches!(
+        layer.cell,
+        Cell::Rnn | Cell::Gru { .. } | Cell::Lstm { coupled: false }
+    ) && layer
+        .activations
+        .iter()
+        .all(|&op| Function::Unary(op).is_supported())
+        && layer.clip.is_none_or(|bound| bound >= 0.0)
+}
+
+/// Weights that are stored as `[columns, k_len]`.
+fn transposed_matrix(k_len: usize, columns: usize) -> WeightMatrix {
+    WeightMatrix {
+        groups: 1,
+        k_len,
+        columns,
+        transposed_taps: Some(1),
+        is_for_winograd: false,
+    }
+}
+
+/// Packs some rows of the recurrence weights, each of which multiplies a state of length `hidden`.
+fn pack_rows(packer: &mut Packer<'_>, rows: &[f32], hidden: usize) -> Result<Weights> {
+    let matrix = transposed_matrix(hidden, rows.len() / hidden);
+    packer.pack(&Tensor::vector(rows.to_vec()).into(), matrix)
+}
+
+/// The bias for the inputs' GEMM, from the layer's `[directions, 2 * gates]`, which has one half
+/// for the input and one for the state. For the plain gates, the two can be added at once.
+fn input_bias(bias: &[f32], sizes: &LayerSizes) -> Vec<f32> {
+    let mut sums = Vec::new();
+    for of_direction in bias.chunks(2 * sizes.gates) {
+        let (of_input, of_state) = of_direction.split_at(sizes.gates);
+        for k in 0..sizes.gates {
+            let state_term = if k < sizes.plain_gates {
+                of_state[k]
+            } else {
+                0.0
+            };
+            sums.push(of_input[k] + state_term);
+        }
+    }
+    sums
+}
+
+/// Packs what each direction needs at every time step, from the layer's `recurrence` weights,
+/// `[directions, gates, hidden]`, and its `bias`, `[directions, 2 * gates]`.
+fn pack_directions(
+    packer: &mut Packer<'_>,
+    layer: &op::Recurrent,
+    sizes: &LayerSizes,
+    recurrence: &[f32],
+    bias: &[f32],
+) -> Result<Vec<RecurrentDirection>> {
+    let &LayerSizes {
+        directions,
+        hidden,
+        gates,
+        plain_gates,
+        ..
+    } = sizes;
+    let activations_each = layer.activations.len() / directions;
+    let mut packed = Vec::new();
+    for (direction, activations) in layer.activations.chunks(activations_each).enumerate() {
+        let rows = &recurrence[direction * gates * hidden..][..gates * hidden];
+        let (plain_rows, candidate_rows) = rows.split_at(plain_gates * hidden);
+        let weights = pack_rows(packer, plain_rows, hidden)?;
+
+        // A GRU's last gate has its own weights, and keeps the state's half of its bias.
+        let mut candidate = None;
+        if plain_gates < gates {
+            let state_bias = &bias[(2 * direction + 1) * gates..][..gates];
+            let weights = pack_rows(packer, candidate_rows, hidden)?;
+            candidate = Some((weights, packer.store.copy(&state_bias[plain_gates..])?));
+        }
+        packed.push(RecurrentDirection {
+            is_reversed: direction == 1 || layer.direction == Direction::Reverse,
+            weights,
+            candidate,
+            activations: activations.to_vec(),
+        });
+    }
+    Ok(packed)
+}
+
 impl Lowering<'_, '_> {
     pub fn lower_recurrent(&mut self, layer: &op::Recurrent, node: NodeId) -> Lowered {
-        let (graph, operands, results) = (
-            self.graph,
-            self.graph.operands(node),
-            self.graph.results(node),
-        );
-        let is_usual = matches!(
-            layer.cell,
-            Cell::Rnn | Cell::Gru { .. } | Cell::Lstm { coupled: false }
-        ) && operands.len() == 4 + results.len()
-            && layer
-                .activations
-                .iter()
-                .all(|&op| Function::Unary(op).is_supported())
-            && layer.clip.is_none_or(|bound| bound >= 0.0);
-        let lengths_dtype = graph.fact(operands[4]).dtype();
-        let is_packable = |k: usize| {
-            self.is_constant(operands[k]) && !self.shape(operands[k]).iter().any(|size| size.is(0))
+        let graph = self.graph;
+        let &[x, weights, recurrence, bias, lengths, ref states @ ..] = graph.operands(node) else {
+            return Ok(false);
         };
-        if !is_usual
-            || !is_float(graph.fact(operands[0]).dtype())
-            || !is_integer(lengths_dtype)
-            || !(1..4).all(is_packable)
-        {
+        // The results are the history and the last states. One operand more would be peepholes.
+        let results = graph.results(node);
+        let has_peepholes = states.len() + 1 != results.len();
+        let lengths_dtype = graph.fact(lengths).dtype();
+        let has_usual_types = is_float(graph.fact(x).dtype()) && is_integer(lengths_dtype);
+        let is_packable = |value| self.is_constant(value) && !self.fixed_shape(value).contains(&0);
+        let are_packable = [weights, recurrence, bias].into_iter().all(is_packable);
+        if !has_kernel(layer) || has_peepholes || !has_usual_types || !are_packable {
             return Ok(false);
         }
-        let size = |k: usize, axis: usize| {
-            self.shape(operands[k])[axis]
-                .size()
-                .expect("a constant has a fixed shape")
-        };
-        let (directions, width, features, hidden) =
-            (size(1, 0), size(1, 1), size(1, 2), size(2, 2));
-        let transposed = |k_len: usize, columns: usize| WeightMatrix {
-            groups: 1,
-            k_len,
-            columns,
-            transposed_taps: Some(1),
-            is_for_winograd: false,
-        };
-        // A GRU's last gate keeps its recurrent part apart.
-        let plain = if matches!(layer.cell, Cell::Gru { .. }) {
-            2 * hidden
-        } else {
-            width
-        };
 
+        // Pack the weights.
+        let sizes = self.layer_sizes(layer, weights, recurrence);
+        let all_gates = sizes.directions * sizes.gates;
         let constants = &mut self.compiler.constants;
-        let (recurrence, biases) = (
-            constants.floats(graph, operands[2])?,
-            constants.floats(graph, operands[3])?,
-        );
+        let recurrence = constants.floats(graph, recurrence)?;
+        let bias = constants.floats(graph, bias)?;
         let weights =
-            constants.weights(graph, operands[1], transposed(features, directions * width))?;
-        let (mut per_direction, mut bias) = (Vec::new(), Vec::new());
-        for (direction, activations) in layer
-            .activations
-            .chunks(layer.activations.len() / directions)
-            .enumerate()
-        {
-            let (of_input, of_state) = biases[direction * 2 * width..][..2 * width].split_at(width);
-            bias.extend(
-                (0..width).map(|k| of_input[k] + if k < plain { of_state[k] } else { 0.0 }),
-            );
-            let mut pack = |first: usize, count: usize| {
-                let rows = Tensor::vector(
-                    recurrence[(direction * width + first) * hidden..][..count * hidden].to_vec(),
-                );
-                constants
-                    .packer
-                    .pack(&rows.into(), transposed(hidden, count))
-            };
-            let (weights, last) = (
-                pack(0, plain)?,
-                (plain < width).then(|| pack(plain, hidden)).transpose()?,
-            );
-            let candidate = last
-                .map(|last| {
-                    constants
-                        .packer
-                        .store
-                        .copy(&of_state[plain..])
-                        .map(|bias| (last, bias))
-                })
-                .transpose()?;
-            let is_reversed = direction == 1 || layer.direction == Direction::Reverse;
-            per_direction.push(RecurrentDirection {
-                is_reversed,
-                weights,
-                candidate,
-                activations: activations.to_vec(),
-            });
-        }
+            constants.weights(graph, weights, transposed_matrix(sizes.features, all_gates))?;
+        let per_direction =
+            pack_directions(&mut constants.packer, layer, &sizes, &recurrence, &bias)?;
 
-        let (input, history) = (self.view(operands[0])?, self.shape(results[0]));
-        let state_shape: [Dim; 3] = [directions.into(), history[2].clone(), hidden.into()];
-        let mut expect_shape = |shape: &[Dim], wanted: &[Dim]| {
-            shape
-                .iter()
-                .zip(wanted)
-                .for_each(|(a, b)| self.expect_equal(a, b))
-        };
-        let shape_of = |value| graph.fact(value).shape().unwrap_or_default();
-        expect_shape(
-            &input.shape,
-            &[history[0].clone(), history[2].clone(), features.into()],
-        );
-        expect_shape(shape_of(operands[4]), &history[2..3]);
-        expect_shape(&history[1..], &state_shape);
-        operands[5..]
-            .iter()
-            .chain(&results[1..])
-            .for_each(|&state| expect_shape(shape_of(state), &state_shape));
+        let x = self.view(x)?;
+        self.expect_recurrent_shapes(&sizes, &x, lengths, states, results);
 
-        let inputs = vec![
-            self.fitted(&input, DType::F32, View::as_rows)?,
-            self.stored(&bias)?,
-        ];
-        let gates = self.fresh(
+        // The first step computes the inputs' share of all gates, for all time steps.
+        let rows = self.fit_or_copy(&x, DType::F32, View::as_rows)?;
+        let bias = self.new_constant(&input_bias(&bias, &sizes))?;
+        let gates = self.new_buffer(
             DType::F32,
-            &[inputs[0].shape[0].clone(), (directions * width).into()],
+            &[rows.shape[0].clone(), all_gates.into()],
             &[0, 1],
         );
         let epilogue = Epilogue {
             has_bias: true,
             ..Epilogue::default()
         };
-        self.emit(
-            "MatMul+Add",
-            Linear {
-                parts: vec![(weights, epilogue)],
-            },
-            inputs,
-            gates.clone(),
-        );
-        let mut inputs = vec![gates, self.as_written(operands[4])?];
-        for &state in &operands[5..] {
-            let view = self.view(state)?;
-            inputs.push(self.fitted(&view, DType::F32, |view| {
-                view.is_row_major().then(|| view.clone())
-            })?);
+        let gemm = Linear {
+            parts: vec![(weights, epilogue)],
+        };
+        self.emit("MatMul+Add", gemm, vec![rows, bias], gates.clone());
+
+        // The second goes through time.
+        let mut inputs = vec![gates, self.plain_view(lengths)?];
+        for &state in states {
+            inputs.push(self.row_major_view(state, DType::F32)?);
         }
-        let outputs = results
-            .iter()
-            .map(|&result| {
-                self.allocate(
-                    result,
-                    DType::F32,
-                    &row_major(shape_of(result).len()),
-                    &View::is_row_major,
-                )
-            })
-            .collect();
+        let mut outputs = Vec::new();
+        for &result in results {
+            let order = row_major(self.shape(result).len());
+            outputs.push(self.allocate(result, DType::F32, &order, &View::is_row_major));
+        }
         let kernel = Recurrent {
             cell: layer.cell,
             clip: layer.clip,
             lengths_dtype,
             per_direction,
         };
-        self.draft.push(
-            Step::new(layer.cell.name(), self.label()),
-            Box::new(kernel),
-            inputs,
-            outputs,
-        );
+        self.emit_with_outputs(layer.cell.name(), kernel, inputs, outputs);
         Ok(true)
+    }
+
+    /// Reads the sizes off the constant `weights`, `[directions, gates, features]`, and
+    /// `recurrence`, `[directions, gates, hidden]`.
+    fn layer_sizes(
+        &self,
+        layer: &op::Recurrent,
+        weights: ValueId,
+        recurrence: ValueId,
+    ) -> LayerSizes {
+        let [directions, gates, features] = self.fixed_shape(weights)[..] else {
+            unreachable!("the type rule gives the weights three axes");
+        };
+        let hidden = self.fixed_shape(recurrence)[2];
+        let plain_gates = if matches!(layer.cell, Cell::Gru { .. }) {
+            2 * hidden
+        } else {
+            gates
+        };
+        LayerSizes {
+            directions,
+            features,
+            hidden,
+            gates,
+            plain_gates,
+        }
+    }
+
+    /// Has each request check that a layer's operands and results agree with its first result, the
+    /// history, which is `[steps, directions, batch, hidden]`.
+    fn expect_recurrent_shapes(
+        &mut self,
+        sizes: &LayerSizes,
+        x: &View,
+        lengths: ValueId,
+        first_states: &[ValueId],
+        results: &[ValueId],
+    ) {
+        let history = self.shape(results[0]);
+        let last_states = &results[1..];
+        let steps = &history[0];
+        let batch = &history[2];
+        let state_shape: [Dim; 3] = [sizes.directions.into(), batch.clone(), sizes.hidden.into()];
+
+        self.expect_shape(
+            &x.shape,
+            &[steps.clone(), batch.clone(), sizes.features.into()],
+        );
+        self.expect_shape(self.shape(lengths), std::slice::from_ref(batch));
+        self.expect_shape(&history[1..], &state_shape);
+        for &state in first_states.iter().chain(last_states) {
+            self.expect_shape(self.shape(state), &state_shape);
+        }
     }
 }

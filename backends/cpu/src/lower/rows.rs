@@ -1,11 +1,12 @@
 //! Operators that work along some axes and treat the others alike: softmax, norms and reductions.
+//! Their kernels see a matrix, and work on each of its rows.
 
 use tindra_backend::Result;
 use tindra_ir::op::{self, BinaryOp, resolve_axis};
 use tindra_ir::{DType, Dim, NodeId, ValueId};
 
 use super::segment::{Lowered, Lowering};
-use super::view::{View, with_innermost};
+use super::view::{View, row_major, with_innermost};
 use crate::kernels::convert::is_float;
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::formula::{Formula, Slot};
@@ -16,73 +17,67 @@ use crate::kernels::search::Search;
 use crate::kernels::softmax::Softmax;
 
 impl Lowering<'_, '_> {
-    /// The input as a matrix whose columns are `axes`, and the order of all axes in it.
-    fn rows_of(&mut self, axes: &[usize], input: ValueId) -> Result<(View, Vec<usize>)> {
-        let view = self.view(input)?;
-        let (order, cut) = (
-            with_innermost(&self.order_of(&view), axes),
-            view.rank() - axes.len(),
-        );
+    /// `x` as a matrix of floats whose columns are `axes`, and the order of all axes in it.
+    fn rows_of(&mut self, axes: &[usize], x: ValueId) -> Result<(View, Vec<usize>)> {
+        let view = self.view(x)?;
+        let order = with_innermost(&self.order_of(&view), axes);
+        let cut = view.rank() - axes.len();
+        let rows =
+            self.fit_or_copy(&view.permute(&order), DType::F32, |view| view.merge(&[cut]))?;
+        Ok((rows, order))
+    }
+
+    /// `x` and room for a result of its shape, as matrices whose columns are `axes`.
+    fn input_and_output_rows(
+        &mut self,
+        axes: &[usize],
+        x: ValueId,
+        result: ValueId,
+    ) -> Result<(View, View)> {
+        let (rows, order) = self.rows_of(axes, x)?;
+        let cut = order.len() - axes.len();
+        let as_matrix = |view: &View| view.permute(&order).merge(&[cut]);
+        let output = self.allocate(result, DType::F32, &order, &|view| {
+            as_matrix(view).is_some()
+        });
         Ok((
-            self.fitted(&view.permute(&order), DType::F32, |view| view.merge(&[cut]))?,
-            order,
+            rows,
+            as_matrix(&output).expect("a dense buffer is a matrix"),
         ))
     }
 
-    /// The input and room for the result, as matrices whose columns are `axes`.
-    fn rows_along(
-        &mut self,
-        axes: &[usize],
-        input: ValueId,
-        result: ValueId,
-    ) -> Result<(View, View)> {
-        let (rows, order) = self.rows_of(axes, input)?;
-        let cut = order.len() - axes.len();
-        let suits = |view: &View| view.permute(&order).merge(&[cut]).is_some();
-        let output = self
-            .allocate(result, DType::F32, &order, &suits)
-            .permute(&order)
-            .merge(&[cut]);
-        Ok((rows, output.expect("a dense buffer is a matrix")))
-    }
-
-    pub fn lower_softmax(&mut self, axis: i64, input: ValueId, result: ValueId) -> Lowered {
-        if !is_float(self.graph.fact(input).dtype()) {
+    pub fn lower_softmax(&mut self, axis: i64, x: ValueId, result: ValueId) -> Lowered {
+        if !is_float(self.graph.fact(x).dtype()) {
             return Ok(false);
         }
-        let (rows, output) = self.rows_along(
-            &[resolve_axis(axis, self.shape(input).len())?],
-            input,
-            result,
-        )?;
+        let axis = resolve_axis(axis, self.shape(x).len())?;
+        let (rows, output) = self.input_and_output_rows(&[axis], x, result)?;
         self.emit("Softmax", Softmax, vec![rows], output);
         self.draft.allow_overwriting(0);
         Ok(true)
     }
 
-    pub fn lower_search(
+    /// Lowers ArgMax or ArgMin.
+    pub fn lower_arg_extreme(
         &mut self,
         axis: i64,
         search: Search,
-        input: ValueId,
+        x: ValueId,
         result: ValueId,
     ) -> Lowered {
-        let axis = resolve_axis(axis, self.shape(input).len())?;
-        if self.graph.fact(input).dtype() != DType::F32 {
+        let axis = resolve_axis(axis, self.shape(x).len())?;
+        if self.graph.fact(x).dtype() != DType::F32 {
             return Ok(false);
         }
-        let (rows, order) = self.rows_of(&[axis], input)?;
-        let output = self.fresh(DType::I64, self.shape(result), &order);
+        let (rows, order) = self.rows_of(&[axis], x)?;
+        let output = self.new_buffer(DType::I64, self.shape(result), &order);
+        let index_by_row = output.permute(&order).merge(&[]).expect("it is dense");
         let name = if search.greatest { "ArgMax" } else { "ArgMin" };
-        self.emit(
-            name,
-            search,
-            vec![rows],
-            output.permute(&order).merge(&[]).expect("it is dense"),
-        );
+        self.emit(name, search, vec![rows], index_by_row);
         self.define(result, output)
     }
 
+    /// Lowers a `LayerNorm` if it `is_centred`, and otherwise an `RmsNorm`.
     pub fn lower_norm(
         &mut self,
         norm: &op::Norm,
@@ -90,61 +85,50 @@ impl Lowering<'_, '_> {
         operands: &[ValueId],
         result: ValueId,
     ) -> Lowered {
-        let shape = self.shape(result);
-        let axes: Vec<usize> = (resolve_axis(norm.axis, shape.len())?..shape.len()).collect();
-        let is_per_column = |&x: &ValueId| {
-            self.shape(x)
-                .iter()
-                .rev()
-                .skip(axes.len())
-                .all(|size| size.is(1))
+        // The parameters are a scale and a bias, or just a scale, or nothing.
+        let &[x, ref parameters @ ..] = operands else {
+            return Ok(false);
         };
+        let shape = self.shape(result);
+        let first_axis = resolve_axis(norm.axis, shape.len())?;
+        let axes: Vec<usize> = (first_axis..shape.len()).collect();
         if !is_float(self.graph.fact(result).dtype()) {
             return Ok(false);
         }
-        // A scale for each row, as in an instance or group norm, is applied afterwards.
-        let (operands, later) = operands.split_at(if operands[1..].iter().all(is_per_column) {
-            operands.len()
+
+        // The kernel's epilogue applies parameters that are the same for every row. Others, as in
+        // an instance or group norm, take a second step.
+        let varies_by_row = |&parameter: &ValueId| {
+            let mut outer_sizes = self.shape(parameter).iter().rev().skip(axes.len());
+            outer_sizes.any(|size| !size.is(1))
+        };
+        let needs_second_step = parameters.iter().any(varies_by_row);
+        let in_epilogue = if needs_second_step { &[] } else { parameters };
+
+        let (rows, output) = if needs_second_step {
+            // Until that step, the result stands for the normalized values alone.
+            let (rows, order) = self.rows_of(&axes, x)?;
+            let normalized = self.new_buffer(DType::F32, shape, &order);
+            let matrix = normalized.permute(&order).merge(&[first_axis]);
+            self.views.insert(result, normalized);
+            (rows, matrix.expect("a dense buffer is a matrix"))
         } else {
-            1
-        });
-        let (rows, output) = match later {
-            [] => self.rows_along(&axes, operands[0], result)?,
-            _ => {
-                let (rows, order) = self.rows_of(&axes, operands[0])?;
-                let normal = self.fresh(DType::F32, shape, &order);
-                self.views.insert(result, normal.clone());
-                (
-                    rows,
-                    normal
-                        .permute(&order)
-                        .merge(&[axes[0]])
-                        .expect("a dense buffer is a matrix"),
-                )
-            }
+            self.input_and_output_rows(&axes, x, result)?
         };
         let mut inputs = vec![rows];
-        for &operand in &operands[1..] {
-            let view = self.view(operand)?.with_rank(0, shape.len()).permute(&axes);
-            self.expect_broadcast(&view.shape, shape);
-            let mut full = view.clone();
-            if view.shape != shape[axes[0]..] {
-                full = self.fresh(
-                    DType::F32,
-                    &shape[axes[0]..],
-                    &super::view::row_major(axes.len()),
-                );
-                self.copy(&view, &full);
-            }
-            inputs.push(self.vector_of(&full, &output.shape[1])?);
+        for &parameter in in_epilogue {
+            let row = self.broadcast_to_row(parameter, shape, &axes)?;
+            inputs.push(self.float_vector(&row, &output.shape[1])?);
         }
+
         let epilogue = Epilogue {
-            has_scale: operands.len() > 1,
-            has_bias: operands.len() > 2,
+            has_scale: !in_epilogue.is_empty(),
+            has_bias: in_epilogue.len() > 1,
             ..Epilogue::default()
         };
+        let name = if is_centred { "LayerNorm" } else { "RmsNorm" };
         self.emit(
-            if is_centred { "LayerNorm" } else { "RmsNorm" },
+            name,
             Norm {
                 is_centred,
                 epsilon: norm.epsilon,
@@ -154,68 +138,108 @@ impl Lowering<'_, '_> {
             output,
         );
         self.draft.allow_overwriting(0);
-        if !later.is_empty() {
-            let mut formula = Formula::default();
-            let scaled = formula.push(
-                Function::Binary(BinaryOp::Mul),
-                &[Slot::Input(0), Slot::Input(1)],
-            );
-            if later.len() > 1 {
-                formula.push(Function::Binary(BinaryOp::Add), &[scaled, Slot::Input(2)]);
-            }
-            let views = self.views_of(&[&[result], later].concat())?;
-            self.emit_formula("Mul+Add", formula, views, result, DType::F32)?;
+        if needs_second_step {
+            self.scale_and_shift(result, parameters)?;
         }
         Ok(true)
     }
 
+    /// A norm's parameter at the full size of the normalized `axes`, the last ones of `shape`.
+    fn broadcast_to_row(
+        &mut self,
+        parameter: ValueId,
+        shape: &[Dim],
+        axes: &[usize],
+    ) -> Result<View> {
+        let view = self
+            .view(parameter)?
+            .with_rank(0, shape.len())
+            .permute(axes);
+        self.expect_broadcast(&view.shape, shape);
+        let row_shape = &shape[axes[0]..];
+        if view.shape == row_shape {
+            return Ok(view);
+        }
+        let row = self.new_buffer(DType::F32, row_shape, &row_major(axes.len()));
+        self.copy(&view, &row);
+        Ok(row)
+    }
+
+    /// Replaces `value` by `value * scale + bias`. The bias may be missing from `parameters`.
+    fn scale_and_shift(&mut self, value: ValueId, parameters: &[ValueId]) -> Result<()> {
+        let [x, scale, bias] = [0, 1, 2].map(Slot::Input);
+        let mut formula = Formula::default();
+        let scaled = formula.push(Function::Binary(BinaryOp::Mul), &[x, scale]);
+        if parameters.len() > 1 {
+            formula.push(Function::Binary(BinaryOp::Add), &[scaled, bias]);
+        }
+        let views = self.views_of(&[&[value], parameters].concat())?;
+        self.emit_formula("Mul+Add", formula, views, value, DType::F32)
+    }
+
     pub fn lower_reduce(&mut self, reduce: &op::Reduce, node: NodeId) -> Lowered {
-        let (operands, result) = (self.graph.operands(node), self.graph.results(node)[0]);
-        let listed = operands.get(1).map(|&axes| self.graph.fact(axes).ints());
-        if !is_float(self.graph.fact(result).dtype())
-            || !Reduce::supports(reduce.op)
-            || listed == Some(None)
-        {
+        let graph = self.graph;
+        let &[x, ref axes @ ..] = graph.operands(node) else {
+            return Ok(false);
+        };
+        let result = graph.results(node)[0];
+        if !is_float(graph.fact(result).dtype()) || !Reduce::supports(reduce.op) {
             return Ok(false);
         }
-        let view = self.view(operands[0])?;
-        let axes = reduce.axes(listed.flatten().as_deref(), view.rank())?;
-        if reduce.op == op::ReduceOp::Mean && self.lower_byte_mean(&axes, node)? {
+        // If axes are listed, they must be known.
+        let mut listed = None;
+        if let Some(&axes) = axes.first() {
+            listed = graph.fact(axes).ints();
+            if listed.is_none() {
+                return Ok(false);
+            }
+        }
+        let view = self.view(x)?;
+        let axes = reduce.axes(listed.as_deref(), view.rank())?;
+        if reduce.op == op::ReduceOp::Mean && self.lower_int8_mean(&axes, node)? {
             return Ok(true);
         }
-        let is_reduced = |axis: &usize| axes.contains(axis);
-        // The reduced axes gather where the innermost of them lies, which moves nothing if they are
-        // neighbours.
-        let own = self.order_of(&view);
-        let end = own
-            .iter()
-            .rposition(|axis| is_reduced(axis) && !view.shape[*axis].is(1))
-            .map_or(own.len(), |last| last + 1);
-        let (reduced, mut order): (Vec<usize>, Vec<usize>) =
-            own.iter().partition(|axis| is_reduced(axis));
-        let cut = own[..end].iter().filter(|axis| !is_reduced(axis)).count();
-        order.splice(cut..cut, reduced);
 
-        let cuts = [cut, cut + axes.len()];
-        let input = self.fitted(&view.permute(&order), DType::F32, |view| view.merge(&cuts))?;
-        let kept: Vec<Dim> = (0..view.rank())
-            .map(|axis| {
-                if is_reduced(&axis) {
-                    1.into()
-                } else {
-                    view.shape[axis].clone()
-                }
-            })
-            .collect();
-        let output = self.fresh(DType::F32, &kept, &order);
+        // The kernel reduces `[outer, reduced, inner]` to `[outer, inner]`.
+        let (order, outer_rank) = self.reduction_order(&view, &axes);
+        let as_three_axes = |view: &View| view.merge(&[outer_rank, outer_rank + axes.len()]);
+        let input = self.fit_or_copy(&view.permute(&order), DType::F32, as_three_axes)?;
+        let mut output_shape = view.shape.clone();
+        for &axis in &axes {
+            output_shape[axis] = 1.into();
+        }
+        let output = self.new_buffer(DType::F32, &output_shape, &order);
         let matrix = output
             .permute(&order)
-            .merge(&[cut])
+            .merge(&[outer_rank])
             .expect("a dense buffer is a matrix");
         self.emit(reduce.op.name(), Reduce(reduce.op), vec![input], matrix);
-        let remaining: Vec<usize> = (0..view.rank())
-            .filter(|axis| reduce.keep_dims || !is_reduced(axis))
-            .collect();
+
+        let mut remaining = row_major(view.rank());
+        if !reduce.keep_dims {
+            remaining.retain(|axis| !axes.contains(axis));
+        }
         self.define(result, output.permute(&remaining))
+    }
+
+    /// An order in which the reduced `axes` are neighbours, and the number of axes before them.
+    ///
+    /// They gather where the innermost of them lies, so neighbours need not move.
+    fn reduction_order(&self, view: &View, axes: &[usize]) -> (Vec<usize>, usize) {
+        let current = self.order_of(view);
+        let is_reduced = |axis: &usize| axes.contains(axis);
+        // An axis of size 1 lies nowhere in particular.
+        let innermost = current
+            .iter()
+            .rposition(|axis| is_reduced(axis) && !view.shape[*axis].is(1));
+        let before_innermost = &current[..innermost.unwrap_or(current.len())];
+        let outer_rank = before_innermost
+            .iter()
+            .filter(|axis| !is_reduced(axis))
+            .count();
+
+        let (reduced, kept): (Vec<usize>, Vec<usize>) = current.into_iter().partition(is_reduced);
+        let (outer, inner) = kept.split_at(outer_rank);
+        ([outer, &reduced, inner].concat(), outer_rank)
     }
 }

@@ -1,8 +1,9 @@
 //! Cuts a graph where sizes become known only by running it.
 //!
 //! A node that decides a size, nests a graph, or touches something other than a plain tensor is a
-//! *boundary*, and runs alone on values in the heap. All that lies between two levels of boundaries
-//! is one segment, planned as a whole. Most models are a single segment.
+//! *boundary*, and runs alone on values in the heap. A node's *level* is the number of boundaries
+//! on the longest path to it. The other nodes of one level are a *segment*, which is planned as a
+//! whole. Most models are a single segment.
 
 use std::collections::HashSet;
 
@@ -14,22 +15,116 @@ use crate::kernels::MAX_RANK;
 /// given.
 const TYPICAL_SIZE: usize = 64;
 
+/// When a node runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Place {
+pub enum NodeStage {
     /// It is a constant, or is made from sizes or constants wherever it is read.
     Anywhere,
+    /// In the segment of this level.
     Segment(usize),
-    /// It runs after the segment of this level.
+    /// After the segment of this level.
     Boundary(usize),
 }
 
+/// The nodes of one level, in the graph's order.
+#[derive(Default)]
+pub struct Level {
+    pub segment: Vec<NodeId>,
+    pub boundaries: Vec<NodeId>,
+}
+
+/// A graph, cut into segments and boundaries.
 pub struct Stages {
-    /// By node.
-    places: Vec<Place>,
-    /// For each level, the nodes of its segment and its boundaries.
-    pub levels: Vec<(Vec<NodeId>, Vec<NodeId>)>,
-    /// A size for every symbol.
+    by_node: Vec<NodeStage>,
+    pub levels: Vec<Level>,
+    /// A size for every symbol, on which choices of layout and order are based.
     pub typical: Bindings,
+}
+
+impl Stages {
+    pub fn new(graph: &Graph, sizes: &Bindings, optimize: bool) -> Self {
+        let mut stages = Self {
+            by_node: Vec::new(),
+            levels: vec![Level::default()],
+            typical: Bindings::new(),
+        };
+        let mut symbols = HashSet::new();
+        add_symbols(&mut symbols, graph, graph.inputs());
+
+        for node in graph.nodes() {
+            // A symbol that first appears in a node's results is a size that the node decides.
+            let decides_size = add_symbols(&mut symbols, graph, graph.results(node));
+            let operands = graph.operands(node).iter();
+            let level = operands
+                .map(|&x| stages.first_level(graph, x))
+                .max()
+                .unwrap_or(0);
+            if level >= stages.levels.len() {
+                stages.levels.resize_with(level + 1, Level::default);
+            }
+
+            let is_literal = matches!(graph.op(node), Op::Constant(_) | Op::Dims(_));
+            let is_folded = optimize && !decides_size && stages.restates_constants(graph, node);
+            if is_literal || is_folded {
+                stages.by_node.push(NodeStage::Anywhere);
+            } else if decides_size || !fits_in_segment(graph, node) {
+                stages.by_node.push(NodeStage::Boundary(level));
+                stages.levels[level].boundaries.push(node);
+            } else {
+                stages.by_node.push(NodeStage::Segment(level));
+                stages.levels[level].segment.push(node);
+            }
+        }
+        stages.typical = typical_sizes(symbols, sizes);
+        stages
+    }
+
+    pub fn of(&self, node: NodeId) -> NodeStage {
+        self.by_node[node.index()]
+    }
+
+    /// Whether the value is a constant, or can be computed from constants while compiling.
+    pub fn is_constant(&self, graph: &Graph, value: ValueId) -> bool {
+        graph.producer(value).is_some_and(|node| {
+            self.of(node) == NodeStage::Anywhere && !matches!(graph.op(node), Op::Dims(_))
+        })
+    }
+
+    /// Whether the node only restates constants, as exporters do to store weights in fewer bits or
+    /// another order.
+    fn restates_constants(&self, graph: &Graph, node: NodeId) -> bool {
+        let op = graph.op(node);
+        let restates = op.only_reshapes()
+            || matches!(
+                op,
+                Op::Cast(_) | Op::Transpose(_) | Op::Slice | Op::Dequantize(_)
+            );
+        restates
+            && graph
+                .operands(node)
+                .iter()
+                .all(|&operand| self.is_constant(graph, operand))
+    }
+
+    /// The first level at which a value can be read.
+    fn first_level(&self, graph: &Graph, value: ValueId) -> usize {
+        match graph.producer(value).map(|node| self.of(node)) {
+            None | Some(NodeStage::Anywhere) => 0,
+            Some(NodeStage::Segment(level)) => level,
+            Some(NodeStage::Boundary(level)) => level + 1,
+        }
+    }
+
+    /// Whether a value of the segment at `level` must exist as a tensor outside it.
+    pub fn escapes(&self, graph: &Graph, value: ValueId, level: usize) -> bool {
+        let needs_tensor = |&reader: &NodeId| match self.of(reader) {
+            NodeStage::Segment(other) if other == level => false,
+            // Another segment makes its own copy of a value that follows from sizes.
+            NodeStage::Segment(_) => known_elements(graph.fact(value)).is_none(),
+            NodeStage::Boundary(_) | NodeStage::Anywhere => true,
+        };
+        graph.is_output(value) || graph.readers(value).iter().any(needs_tensor)
+    }
 }
 
 /// The elements of a small integer tensor, if sizes decide them all.
@@ -38,132 +133,43 @@ pub fn known_elements(fact: &Fact) -> Option<Vec<Dim>> {
         .filter(|elements| !elements.iter().any(Dim::is_unknown))
 }
 
-fn is_plain(fact: &Fact) -> bool {
-    let is_describable =
-        |shape: &[Dim]| shape.len() <= MAX_RANK && !shape.iter().product::<Dim>().is_unknown();
-    fact.dtype().bits() >= 8 && fact.shape().is_some_and(is_describable)
+/// Whether a node has no nested graph, and reads and writes only what views can describe.
+fn fits_in_segment(graph: &Graph, node: NodeId) -> bool {
+    let mut values = graph.operands(node).iter().chain(graph.results(node));
+    graph.op(node).bodies().is_empty() && values.all(|&value| is_plain_tensor(graph.fact(value)))
 }
 
-/// Whether the node only restates constants, as exporters do to store weights in fewer bits or
-/// another order.
-fn restates_weights(op: &Op) -> bool {
-    op.only_reshapes()
-        || matches!(
-            op,
-            Op::Cast(_) | Op::Transpose(_) | Op::Slice | Op::Dequantize(_)
-        )
+/// Whether a value is a tensor of whole bytes, with a known shape and not too many axes.
+fn is_plain_tensor(fact: &Fact) -> bool {
+    let Some(shape) = fact.shape() else {
+        return false;
+    };
+    fact.dtype().bits() >= 8
+        && shape.len() <= MAX_RANK
+        && !shape.iter().product::<Dim>().is_unknown()
 }
 
-impl Stages {
-    pub fn new(graph: &Graph, sizes: &Bindings, optimize: bool) -> Self {
-        let mut stages = Self {
-            places: Vec::new(),
-            levels: Vec::new(),
-            typical: Bindings::new(),
-        };
-        let (mut seen, mut symbols): (HashSet<Symbol>, Vec<Symbol>) = Default::default();
-        let mut introduces_symbols = |values: &[ValueId]| {
-            let before = symbols.len();
-            let sizes = values
-                .iter()
-                .filter_map(|&value| graph.fact(value).shape())
-                .flatten();
-            symbols.extend(
-                sizes
-                    .filter_map(Dim::as_symbol)
-                    .filter(|&symbol| seen.insert(symbol.clone()))
-                    .cloned(),
-            );
-            symbols.len() > before
-        };
-        introduces_symbols(graph.inputs());
-
-        for node in graph.nodes() {
-            let (op, operands, results) =
-                (graph.op(node), graph.operands(node), graph.results(node));
-            let decides_size = introduces_symbols(results);
-            let level = operands
-                .iter()
-                .map(|&operand| stages.first_level(graph, operand))
-                .max()
-                .unwrap_or(0);
-            let is_derived = || {
-                operands
-                    .iter()
-                    .all(|&operand| stages.is_constant(graph, operand))
-                    && restates_weights(op)
-            };
-            let place = if matches!(op, Op::Constant(_) | Op::Dims(_))
-                || (optimize && !decides_size && is_derived())
-            {
-                Place::Anywhere
-            } else if decides_size
-                || !op.bodies().is_empty()
-                || !operands
-                    .iter()
-                    .chain(results)
-                    .all(|&x| is_plain(graph.fact(x)))
-            {
-                Place::Boundary(level)
-            } else {
-                Place::Segment(level)
-            };
-            stages.places.push(place);
-            stages
-                .levels
-                .resize_with(stages.levels.len().max(level + 1), Default::default);
-            match place {
-                Place::Anywhere => {}
-                Place::Segment(_) => stages.levels[level].0.push(node),
-                Place::Boundary(_) => stages.levels[level].1.push(node),
-            }
-        }
-        stages
-            .levels
-            .resize_with(stages.levels.len().max(1), Default::default);
-        symbols.sort();
-        for symbol in symbols {
-            // At a size of 1, strides would tie.
-            let size = sizes.get(&symbol).unwrap_or(TYPICAL_SIZE).max(2);
-            stages
-                .typical
-                .set(&symbol, size)
-                .expect("the size was valid before");
-        }
-        stages
+/// Adds the symbols that are sizes of these values' axes. Returns whether any was new.
+fn add_symbols(symbols: &mut HashSet<Symbol>, graph: &Graph, values: &[ValueId]) -> bool {
+    let count_before = symbols.len();
+    for &value in values {
+        let shape = graph.fact(value).shape().unwrap_or_default();
+        symbols.extend(shape.iter().filter_map(Dim::as_symbol).cloned());
     }
+    symbols.len() > count_before
+}
 
-    pub fn place(&self, node: NodeId) -> Place {
-        self.places[node.index()]
+/// A size for each symbol: the `given` one, or else [`TYPICAL_SIZE`].
+fn typical_sizes(symbols: HashSet<Symbol>, given: &Bindings) -> Bindings {
+    let mut symbols: Vec<Symbol> = symbols.into_iter().collect();
+    symbols.sort();
+    let mut typical = Bindings::new();
+    for symbol in symbols {
+        // Axes are ordered by their strides, which would tie at a size of 1.
+        let size = given.get(&symbol).unwrap_or(TYPICAL_SIZE).max(2);
+        typical
+            .set(&symbol, size)
+            .expect("the size was valid before");
     }
-
-    /// Whether the value is a constant, or can be computed from constants while compiling.
-    pub fn is_constant(&self, graph: &Graph, value: ValueId) -> bool {
-        graph.producer(value).is_some_and(|node| {
-            self.place(node) == Place::Anywhere && !matches!(graph.op(node), Op::Dims(_))
-        })
-    }
-
-    /// The first level at which a value can be read.
-    fn first_level(&self, graph: &Graph, value: ValueId) -> usize {
-        match graph.producer(value).map(|node| self.place(node)) {
-            None | Some(Place::Anywhere) => 0,
-            Some(Place::Segment(level)) => level,
-            Some(Place::Boundary(level)) => level + 1,
-        }
-    }
-
-    /// Whether a value of the segment at `level` must exist as a tensor outside it.
-    pub fn escapes(&self, graph: &Graph, value: ValueId, level: usize) -> bool {
-        graph.is_output(value)
-            || graph
-                .readers(value)
-                .iter()
-                .any(|&reader| match self.place(reader) {
-                    Place::Segment(other) => {
-                        other != level && known_elements(graph.fact(value)).is_none()
-                    }
-                    _ => true,
-                })
-    }
+    typical
 }

@@ -6,7 +6,8 @@ use tindra_ir::{DType, Dim};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RegionId(pub usize);
 
-/// Offset and strides count elements. The stride of an axis of size 1 means nothing.
+/// Where a tensor's elements lie. Counted in elements, number `[i, j]` is at
+/// `offset + i * strides[0] + j * strides[1]`. The stride of an axis of size 1 means nothing.
 #[derive(Clone, Debug, PartialEq)]
 pub struct View {
     pub region: RegionId,
@@ -24,12 +25,22 @@ pub fn row_major(rank: usize) -> Vec<usize> {
 
 /// `order`, with `axes` moved to its inner end.
 pub fn with_innermost(order: &[usize], axes: &[usize]) -> Vec<usize> {
+    let others = order.iter().filter(|axis| !axes.contains(axis));
+    others.chain(axes).copied().collect()
+}
+
+/// Where `axis` stands in `order`.
+pub fn position_in(order: &[usize], axis: usize) -> usize {
     order
         .iter()
-        .filter(|axis| !axes.contains(axis))
-        .chain(axes)
-        .copied()
-        .collect()
+        .position(|&other| other == axis)
+        .expect("an order lists every axis")
+}
+
+/// Neighbouring axes that step through memory as one axis would.
+struct MergedAxis {
+    size: Dim,
+    stride: Dim,
 }
 
 impl View {
@@ -37,7 +48,9 @@ impl View {
     pub fn dense(region: RegionId, dtype: DType, shape: &[Dim], order: &[usize]) -> Self {
         let mut strides = vec![Dim::from(1); shape.len()];
         for pair in order.windows(2).rev() {
-            strides[pair[0]] = &strides[pair[1]] * &shape[pair[1]];
+            let outer = pair[0];
+            let inner = pair[1];
+            strides[outer] = &strides[inner] * &shape[inner];
         }
         Self {
             region,
@@ -52,16 +65,30 @@ impl View {
         self.shape.len()
     }
 
+    /// The number of elements.
     pub fn count(&self) -> Dim {
         self.shape.iter().product()
+    }
+
+    /// The offset, the sizes and the strides, in the order in which a kernel is handed them.
+    pub fn numbers(&self) -> impl Iterator<Item = &Dim> {
+        std::iter::once(&self.offset)
+            .chain(&self.shape)
+            .chain(&self.strides)
     }
 
     pub fn is_contiguous_along(&self, axis: usize) -> bool {
         self.strides[axis].is(1) || self.shape[axis].is(1)
     }
 
+    /// Whether every index along `axis` gives the same elements.
     pub fn is_broadcast_along(&self, axis: usize) -> bool {
         self.strides[axis].is(0) || self.shape[axis].is(1)
+    }
+
+    /// Whether it has these strides, along all axes where the stride matters.
+    pub fn has_strides(&self, strides: &[Dim]) -> bool {
+        (0..self.rank()).all(|axis| self.shape[axis].is(1) || self.strides[axis] == strides[axis])
     }
 
     /// Whether the elements follow each other in row-major order.
@@ -70,7 +97,7 @@ impl View {
             .is_some_and(|flat| flat.is_contiguous_along(0))
     }
 
-    /// Axis `i` of the result is axis `axes[i]`.
+    /// Axis `i` of the result is axis `axes[i]`. An axis that is not listed stays at index 0.
     pub fn permute(&self, axes: &[usize]) -> Self {
         let pick = |list: &[Dim]| axes.iter().map(|&axis| list[axis].clone()).collect();
         Self {
@@ -95,43 +122,35 @@ impl View {
         self
     }
 
+    /// The `count` indices from `start` on along one axis.
     pub fn slice(mut self, axis: usize, start: &Dim, count: &Dim) -> Self {
         self.offset = &self.offset + start * &self.strides[axis];
         self.shape[axis] = count.clone();
         self
     }
 
-    /// The same elements in row-major order under a shape with as many, if strides can express
-    /// that.
+    /// The same elements, in row-major order, under a shape that has as many. `None` if strides
+    /// cannot express that, because a new axis would span a gap between two old ones.
     pub fn reshape(&self, shape: &[Dim]) -> Option<Self> {
-        // Stretches of axes that step through memory as one, as `(size, stride)` from the innermost
-        // on.
-        let mut runs: Vec<(Dim, Dim)> = Vec::new();
-        for (size, stride) in self
-            .shape
-            .iter()
-            .zip(&self.strides)
-            .rev()
-            .filter(|(size, _)| !size.is(1))
-        {
-            match runs.last_mut() {
-                Some((length, step)) if &*length * &*step == *stride => *length = &*length * size,
-                _ => runs.push((size.clone(), stride.clone())),
-            }
-        }
-        if runs.is_empty() || self.shape.iter().any(|size| size.is(0)) {
-            runs = vec![(1.into(), 1.into())];
-        }
-        let (mut strides, mut run, mut covered) =
-            (vec![Dim::from(1); shape.len()], 0, Dim::from(1));
+        // From the innermost on, the new axes split each merged axis until they have covered it.
+        let merged = self.merged_axes();
+        let last = merged.len() - 1;
+        let mut current = 0;
+        let mut covered = Dim::from(1);
+        let mut strides = vec![Dim::from(1); shape.len()];
         for (size, stride) in shape.iter().zip(&mut strides).rev() {
-            *stride = &runs[run].1 * &covered;
+            *stride = &merged[current].stride * &covered;
             covered = covered * size;
-            if run + 1 < runs.len() && covered == runs[run].0 {
-                (run, covered) = (run + 1, 1.into());
+            if current < last && covered == merged[current].size {
+                current += 1;
+                covered = 1.into();
             }
         }
-        (run + 1 == runs.len()).then(|| Self {
+        // No new axis ended where this merged axis ends.
+        if current < last {
+            return None;
+        }
+        Some(Self {
             shape: shape.to_vec(),
             strides,
             offset: self.offset.clone(),
@@ -139,19 +158,50 @@ impl View {
         })
     }
 
-    /// One axis for each stretch of axes between the `cuts`, if strides can express that with the
-    /// last contiguous.
+    /// The view with as few axes as its strides allow, but at least one, from the innermost on.
+    fn merged_axes(&self) -> Vec<MergedAxis> {
+        let mut merged = Vec::<MergedAxis>::new();
+        for (size, stride) in self.shape.iter().zip(&self.strides).rev() {
+            if size.is(1) {
+                continue;
+            }
+            match merged.last_mut() {
+                Some(inner) if &inner.size * &inner.stride == *stride => {
+                    inner.size = &inner.size * size;
+                }
+                _ => merged.push(MergedAxis {
+                    size: size.clone(),
+                    stride: stride.clone(),
+                }),
+            }
+        }
+        // With one element or none, any strides will do.
+        if merged.is_empty() || self.shape.iter().any(|size| size.is(0)) {
+            return vec![MergedAxis {
+                size: 1.into(),
+                stride: 1.into(),
+            }];
+        }
+        merged
+    }
+
+    /// Merges the axes between each two `cuts` into one. So `[2]` makes `[a, b, c, d]` the matrix
+    /// `[a * b, c * d]`, and no cuts make a vector.
+    ///
+    /// `None` if strides cannot express that, or if the last axis would not be contiguous.
     pub fn merge(&self, cuts: &[usize]) -> Option<Self> {
         let bounds: Vec<usize> = [&[0], cuts, &[self.rank()]].concat();
         let shape: Vec<Dim> = bounds
             .windows(2)
             .map(|pair| self.shape[pair[0]..pair[1]].iter().product())
             .collect();
-        self.reshape(&shape)
-            .filter(|merged| merged.is_contiguous_along(cuts.len()))
+        let merged = self.reshape(&shape)?;
+        merged
+            .is_contiguous_along(merged.rank() - 1)
+            .then_some(merged)
     }
 
-    /// A matrix whose columns are the last axis.
+    /// A matrix with contiguous rows, whose columns are the last axis.
     pub fn as_rows(&self) -> Option<Self> {
         self.merge(&[self.rank().saturating_sub(1)])
     }

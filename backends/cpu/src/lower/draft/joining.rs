@@ -6,24 +6,27 @@ use std::collections::HashMap;
 use tindra_backend::Step;
 use tindra_ir::op::Padding;
 
-use super::{Draft, DraftStep, Home};
+use super::{Backing, Draft, DraftStep};
 use crate::kernels::Kernel;
 use crate::kernels::conv::{Conv, Depthwise, FusedDepthwise};
 use crate::kernels::matmul::Linear;
 use crate::lower::view::{View, row_major};
 
 impl DraftStep {
+    /// The step's kernel, if it is of type `K`.
     fn kernel<K: Kernel>(&self) -> Option<&K> {
         (&*self.kernel as &dyn Any).downcast_ref()
     }
+
+    /// The step's kernel, which must be of type `K`.
+    fn into_kernel<K: Kernel>(self) -> K {
+        *(self.kernel as Box<dyn Any>)
+            .downcast()
+            .expect("its type was checked")
+    }
 }
 
-fn unboxed<K: Kernel>(kernel: Box<dyn Kernel>) -> K {
-    *(kernel as Box<dyn Any>)
-        .downcast()
-        .expect("its type was looked at")
-}
-
+/// Whether a view is row-major, without gaps.
 fn is_dense(view: &View) -> bool {
     let dense = View::dense(
         view.region,
@@ -31,157 +34,168 @@ fn is_dense(view: &View) -> bool {
         &view.shape,
         &row_major(view.rank()),
     );
-    (0..view.rank()).all(|axis| view.shape[axis].is(1) || view.strides[axis] == dense.strides[axis])
+    view.has_strides(&dense.strides)
 }
 
-/// Whether each pixel of its output comes from the same pixel of its input.
+/// Whether each pixel of a convolution's output comes from the same pixel of its input.
 fn is_pointwise(conv: &Conv) -> bool {
     let window = &conv.stencil.window;
     let is_padded =
         matches!(&window.padding, Padding::Explicit(pads) if pads.iter().any(|&pad| pad != (0, 0)));
-    conv.stencil.taps() == 1 && !is_padded && (0..3).all(|axis| window.stride(axis) == 1)
+    let is_strided = (0..3).any(|axis| window.stride(axis) != 1);
+    conv.stencil.taps() == 1 && !is_padded && !is_strided
+}
+
+/// The step's kernel, if it is a convolution that can work on a band of rows at a time.
+fn bandable_conv(step: &Option<DraftStep>) -> Option<&Conv> {
+    let conv = step.as_ref()?.kernel::<Conv>()?;
+    (conv.weights.groups == 1 && !conv.suits_winograd).then_some(conv)
 }
 
 impl Draft {
-    /// Makes each depthwise convolution a [`FusedDepthwise`] one, with those of its neighbours that nothing
-    /// else needs.
+    /// Joins each depthwise convolution with the convolution before it, the pointwise one after it,
+    /// or both, into a [`FusedDepthwise`] step. The images between them then need never be whole.
     pub(super) fn join_around_depthwise(&mut self) {
         let users = self.users();
-        let mut steps: Vec<Option<DraftStep>> = std::mem::take(&mut self.steps)
-            .into_iter()
-            .map(Some)
-            .collect();
+        let mut steps = self.take_steps();
         for middle in 0..steps.len() {
-            let Some(step) = steps[middle]
-                .as_ref()
-                .filter(|step| step.kernel::<Depthwise>().is_some())
-            else {
+            let Some(step) = &steps[middle] else { continue };
+            if step.kernel::<Depthwise>().is_none() {
                 continue;
-            };
-            // The convolution that hands an image to this step or takes one from it, if no third
-            // operand is that image.
-            let neighbour = |view: &View| {
-                let &[writer, reader] = users[self.regions[view.region.0].buffer].as_slice() else {
-                    return None;
-                };
-                let (output, input) = (
-                    steps[writer].as_ref()?.outputs.first()?,
-                    steps[reader].as_ref()?.inputs.first()?,
-                );
-                let is_whole = |view: &View| self.is_whole_of_arena_buffer(view) && is_dense(view);
-                let is_handed_over =
-                    output.region == input.region && output.shape.last() == input.shape.last();
-                let other = if writer == middle { reader } else { writer };
-                let conv = steps[other].as_ref()?.kernel::<Conv>()?;
-                let suits = conv.weights.groups == 1
-                    && !conv.suits_winograd
-                    && (other == writer || is_pointwise(conv));
-                (is_handed_over && is_whole(output) && is_whole(input) && suits).then_some(other)
-            };
-            let parts = [
-                neighbour(&step.inputs[0]),
-                Some(middle),
-                neighbour(&step.outputs[0]),
-            ];
-            if parts != [None, Some(middle), None] {
-                let joined = self.banded(parts.map(|part| steps[part?].take()));
-                steps[parts[2].unwrap_or(middle)] = Some(joined);
             }
+            let neighbour = |image| self.neighbour_through(image, middle, &steps, &users);
+            let before = neighbour(&step.inputs[0])
+                .filter(|&writer| bandable_conv(&steps[writer]).is_some());
+            let after = neighbour(&step.outputs[0])
+                .filter(|&reader| bandable_conv(&steps[reader]).is_some_and(is_pointwise));
+            if before.is_none() && after.is_none() {
+                continue;
+            }
+
+            // The joined step stands where its last part stood, when all of its inputs exist.
+            let parts = [before, Some(middle), after].map(|part| steps[part?].take());
+            steps[after.unwrap_or(middle)] = Some(self.fused_depthwise_step(parts));
         }
         self.steps = steps.into_iter().flatten().collect();
+    }
+
+    /// The step that hands `image` to step number `own`, or takes it from that step.
+    ///
+    /// The image must be the first output of the one and the first input of the other. Both must
+    /// see all of its buffer in the same way, and no third operand may lie there.
+    fn neighbour_through(
+        &self,
+        image: &View,
+        own: usize,
+        steps: &[Option<DraftStep>],
+        users: &[Vec<usize>],
+    ) -> Option<usize> {
+        let &[writer, reader] = users[self.buffer_index(image)].as_slice() else {
+            return None;
+        };
+        let written = steps[writer].as_ref()?.outputs.first()?;
+        let read = steps[reader].as_ref()?.inputs.first()?;
+        let has_same_channels = written.shape.last() == read.shape.last();
+        let is_whole = |view: &View| self.is_whole_of_arena_buffer(view) && is_dense(view);
+        let is_handed_over = written.region == read.region
+            && has_same_channels
+            && is_whole(written)
+            && is_whole(read);
+        let other = if writer == own { reader } else { writer };
+        is_handed_over.then_some(other)
     }
 
     /// For each buffer, the step of each operand that lies in it, in order.
     fn users(&self) -> Vec<Vec<usize>> {
         let mut users = vec![Vec::new(); self.buffers.len()];
         for (index, step) in self.steps.iter().enumerate() {
-            for view in step.inputs.iter().chain(&step.outputs) {
-                users[self.regions[view.region.0].buffer].push(index);
+            for view in step.operands() {
+                users[self.buffer_index(view)].push(index);
             }
         }
         users
     }
 
-    fn banded(&mut self, parts: [Option<DraftStep>; 3]) -> DraftStep {
-        let present = || parts.iter().flatten();
-        let operators: Vec<&str> = present().map(|part| part.step.operator()).collect();
-        let label = present()
-            .next()
-            .expect("the middle one is there")
-            .step
-            .label();
-        let step = Step::new(&operators.join("+"), label);
+    /// One step for `[before, depthwise, after]`, of which the first or the last may be absent.
+    fn fused_depthwise_step(&mut self, parts: [Option<DraftStep>; 3]) -> DraftStep {
+        let present: Vec<&DraftStep> = parts.iter().flatten().collect();
+        let operators: Vec<&str> = present.iter().map(|part| part.step.operator()).collect();
+        let step = Step::new(&operators.join("+"), present[0].step.label());
 
-        let mut views = Vec::new();
-        let mut operands = [const { Vec::new() }; 3];
-        for (numbers, part) in operands.iter_mut().zip(&parts) {
-            let first = views.len();
-            views.extend(
-                part.iter()
-                    .flat_map(|part| part.inputs.iter().chain(&part.outputs))
-                    .cloned(),
-            );
-            numbers.extend(first..views.len());
+        // The images between the parts leave the arena.
+        for part in &present[1..] {
+            self.set_backing(&part.inputs[0], Backing::Kernel);
         }
-        present()
-            .skip(1)
-            .for_each(|part| self.rehome(&part.inputs[0], Home::Kernel));
-        let outputs = views.split_off(views.len() - 1);
 
-        let [before, depthwise, after] = parts.map(|part| part.map(|part| part.kernel));
-        let depthwise = unboxed(depthwise.expect("the middle one is there"));
+        // The step has the operands of all parts, and the kernel knows each part's by their
+        // indices. Only the very last is an output.
+        let mut inputs = Vec::new();
+        let mut operands = [const { Vec::new() }; 3];
+        for (indices, part) in operands.iter_mut().zip(&parts) {
+            let Some(part) = part else { continue };
+            let first = inputs.len();
+            inputs.extend(part.operands().cloned());
+            indices.extend(first..inputs.len());
+        }
+        let outputs = inputs.split_off(inputs.len() - 1);
+
+        let [before, depthwise, after] = parts;
         let kernel = FusedDepthwise {
-            before: before.map(unboxed),
-            depthwise,
-            after: after.map(unboxed),
+            before: before.map(DraftStep::into_kernel),
+            depthwise: depthwise.expect("the middle part is there").into_kernel(),
+            after: after.map(DraftStep::into_kernel),
             operands,
         };
         DraftStep {
             step,
             kernel: Box::new(kernel),
-            inputs: views,
+            inputs,
             outputs,
             overwritable: Vec::new(),
         }
     }
 
-    /// Makes products of the same rows one step, where all else that they read is constant.
+    /// Joins projections of the same input, such as attention's Q, K and V, into one step.
     pub(super) fn join_projections(&mut self) {
-        // For each region, the latest product that reads it.
-        let mut open = HashMap::<usize, usize>::new();
+        // For each region, the index of the latest projection that reads it.
+        let mut latest_reader = HashMap::<usize, usize>::new();
         for step in std::mem::take(&mut self.steps) {
-            let is_constant = |view: &View| matches!(self.buffer_of(view).home, Home::Constant(_));
-            if step.kernel::<Linear>().is_none() || !step.inputs[1..].iter().all(is_constant) {
+            if !self.is_projection(&step) {
                 self.steps.push(step);
                 continue;
             }
             let region = step.inputs[0].region.0;
-            match open.get(&region).map(|&index| &mut self.steps[index]) {
-                Some(first)
-                    if first.inputs[0] == step.inputs[0]
-                        && first.outputs.len() < Linear::MAX_PARTS =>
-                {
-                    add_projection(first, step);
-                }
-                _ => {
-                    open.insert(region, self.steps.len());
-                    self.steps.push(step);
+            if let Some(&index) = latest_reader.get(&region) {
+                let earlier = &mut self.steps[index];
+                let has_room = earlier.outputs.len() < Linear::MAX_PARTS;
+                if has_room && earlier.inputs[0] == step.inputs[0] {
+                    add_projection(earlier, step);
+                    continue;
                 }
             }
+            latest_reader.insert(region, self.steps.len());
+            self.steps.push(step);
         }
+    }
+
+    /// Whether a step is a GEMM that reads only constants besides its first input. It can run as
+    /// soon as that input exists.
+    fn is_projection(&self, step: &DraftStep) -> bool {
+        let is_constant =
+            |view: &View| matches!(self.buffer_of(view).backing, Backing::Constant(_));
+        step.kernel::<Linear>().is_some() && step.inputs[1..].iter().all(is_constant)
     }
 }
 
-fn add_projection(first: &mut DraftStep, next: DraftStep) {
-    let linear: &mut Linear = (&mut *first.kernel as &mut dyn Any)
-        .downcast_mut()
-        .expect("its type was looked at");
-    linear.parts.extend(unboxed::<Linear>(next.kernel).parts);
-    first.step = Step::new(
-        &format!("{}|{}", first.step.operator(), next.step.operator()),
-        first.step.label(),
-    );
-    first.inputs.extend(next.inputs.into_iter().skip(1));
-    first.outputs.extend(next.outputs);
-    first.overwritable.clear();
+/// Makes `joined` compute `next` too. Both are projections of the same first input.
+fn add_projection(joined: &mut DraftStep, mut next: DraftStep) {
+    let operators = format!("{}|{}", joined.step.operator(), next.step.operator());
+    joined.step = Step::new(&operators, joined.step.label());
+    joined.inputs.extend(next.inputs.drain(1..));
+    joined.outputs.append(&mut next.outputs);
+    joined.overwritable.clear();
+
+    let kernel: &mut dyn Any = &mut *joined.kernel;
+    let linear: &mut Linear = kernel.downcast_mut().expect("its type was checked");
+    linear.parts.extend(next.into_kernel::<Linear>().parts);
 }
