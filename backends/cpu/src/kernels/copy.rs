@@ -38,7 +38,8 @@ unsafe fn copy<T: std::marker::Copy>(call: &Call<'_>) -> Result<()> {
     // A transposed block must stay in the cache while it is read one way and written the other.
     let columns = walk.columns().min(if is_gathering { 64 } else { BLOCK });
     let tiling = walk.tiling(BLOCK / columns.next_multiple_of(SHORT_ROW), columns);
-    let (source, target) = (call.operand(0).start::<T>(), call.operand(1).start::<T>());
+    let source = call.operand(0).start::<T>();
+    let target = call.operand(1).start::<T>();
     call.for_ranges(tiling.count, tiling.rows * tiling.columns, |blocks, _| {
         walk.visit(tiling, blocks, |patch| {
             let from = (
@@ -51,18 +52,17 @@ unsafe fn copy<T: std::marker::Copy>(call: &Call<'_>) -> Result<()> {
                 walk.row_stride(1),
                 walk.column_stride(1),
             );
-            let (rows, columns) = (patch.rows, patch.columns);
+            let rows = patch.rows;
+            let columns = patch.columns;
             if size_of::<T>() == 4 && is_gathering && from.1 == 1 && to.2 == 1 {
-                let (from, to) = (
-                    Rows {
-                        start: from.0.cast(),
-                        stride: from.2,
-                    },
-                    Rows {
-                        start: to.0.cast(),
-                        stride: to.1,
-                    },
-                );
+                let from = Rows {
+                    start: from.0.cast(),
+                    stride: from.2,
+                };
+                let to = Rows {
+                    start: to.0.cast(),
+                    stride: to.1,
+                };
                 transpose(call.isa, from, to, rows, columns);
             } else {
                 copy_block(from, to, rows, columns);
@@ -82,7 +82,8 @@ unsafe fn copy_block<T: std::marker::Copy>(
         return copy_block((from.0, from.2, from.1), (to.0, to.2, to.1), columns, rows);
     }
     for row in 0..rows {
-        let (source, target) = (from.0.add(row * from.1), to.0.add(row * to.1));
+        let source = from.0.add(row * from.1);
+        let target = to.0.add(row * to.1);
         match (from.2, to.2) {
             (1, 1) => target.copy_from_nonoverlapping(source, columns),
             (0, 1) => std::slice::from_raw_parts_mut(target, columns).fill(*source),

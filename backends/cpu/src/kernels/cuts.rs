@@ -11,7 +11,8 @@ pub fn share(total: usize, parts: usize, part: usize) -> Range<usize> {
     if parts == 1 {
         return 0..total;
     }
-    let (each, extra) = (total / parts, total % parts);
+    let each = total / parts;
+    let extra = total % parts;
     let start = part * each + part.min(extra);
     start..start + each + usize::from(part < extra)
 }

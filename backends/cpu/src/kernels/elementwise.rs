@@ -1,4 +1,4 @@
-//! Runs a [`Formula`] block by block, so that its intermediates never leave the first cache.
+//! Runs a [`Formula`] block by block, so that its intermediates never leave L1.
 
 use tindra_backend::Result;
 use tindra_ir::DType;
@@ -40,7 +40,9 @@ impl Elementwise {
     /// Runs one block. There is a register for each input, then one for each instruction.
     #[inline(always)]
     unsafe fn run_block(&self, call: &Call<'_>, walk: &Walk, patch: &Patch, registers: Rows) {
-        let (rows, columns, inputs) = (patch.rows, patch.columns, self.dtypes.len() - 1);
+        let rows = patch.rows;
+        let columns = patch.columns;
+        let inputs = self.dtypes.len() - 1;
         let stride = padded(columns, call.isa);
         let register = |index: usize| Rows {
             start: registers.at(index, 0),
@@ -65,7 +67,9 @@ impl Elementwise {
             sources[k] = if is_direct(k) {
                 Source::rows(direct(k))
             } else {
-                let (dtype, from, to) = (self.dtypes[k], start(k), register(k));
+                let dtype = self.dtypes[k];
+                let from = start(k);
+                let to = register(k);
                 let strides = (walk.row_stride(k), walk.column_stride(k));
                 dispatch!(call.isa, stage(dtype, from, strides, to, rows, columns))
             };
@@ -86,7 +90,9 @@ impl Elementwise {
             );
         }
         if !is_direct(inputs) {
-            let (dtype, from, to) = (self.dtypes[inputs], register(inputs + last), start(inputs));
+            let dtype = self.dtypes[inputs];
+            let from = register(inputs + last);
+            let to = start(inputs);
             let strides = (walk.row_stride(inputs), walk.column_stride(inputs));
             let is_quantized = matches!(
                 self.formula.instructions[last].function,
@@ -191,10 +197,8 @@ unsafe fn stage<V: Vector>(
         (rows, to)
     };
     for row in 0..rows {
-        let (from, to) = (
-            from.add(row * row_stride * (dtype.bits() / 8)),
-            to.at(row, 0),
-        );
+        let from = from.add(row * row_stride * (dtype.bits() / 8));
+        let to = to.at(row, 0);
         let mut done = 0;
         while dtype == DType::F16 && column_stride == 1 && done + V::LANES <= columns {
             V::load_f16(from.cast::<u16>().add(done)).store(to.add(done));
@@ -233,10 +237,8 @@ unsafe fn unstage<V: Vector>(
     columns: usize,
 ) {
     for row in 0..rows {
-        let (from, to) = (
-            from.at(row, 0),
-            to.add(row * row_stride * (dtype.bits() / 8)),
-        );
+        let from = from.at(row, 0);
+        let to = to.add(row * row_stride * (dtype.bits() / 8));
         let mut done = 0;
         while dtype == DType::F16 && column_stride == 1 && done + V::LANES <= columns {
             V::load(from.add(done)).store_f16(to.cast::<u16>().add(done));

@@ -22,7 +22,7 @@ pub struct Epilogue {
 
 /// An epilogue at some row and column of the output. A part that is absent is null.
 #[derive(Clone, Copy)]
-pub struct Finish {
+pub struct BoundEpilogue {
     pub scale: *const f32,
     pub bias: *const f32,
     pub residual: Rows,
@@ -38,12 +38,12 @@ impl Epilogue {
         usize::from(self.has_scale) + usize::from(self.has_bias) + usize::from(self.has_residual)
     }
 
-    pub fn bind(&self, operands: Operands<'_>) -> Finish {
+    pub fn bind(&self, operands: Operands<'_>) -> BoundEpilogue {
         self.bind_before(operands, operands.len() - 1)
     }
 
     /// For a kernel with several epilogues, where this one's operands end before number `next`.
-    pub fn bind_before(&self, operands: Operands<'_>, mut next: usize) -> Finish {
+    pub fn bind_before(&self, operands: Operands<'_>, mut next: usize) -> BoundEpilogue {
         let mut take = |present: bool| {
             next -= usize::from(present);
             present.then(|| operands.get(next))
@@ -56,7 +56,7 @@ impl Epilogue {
             Some(UnaryOp::Clip { min, max }) => (Some((min, max)), None),
             other => (None, other),
         };
-        Finish {
+        BoundEpilogue {
             scale,
             bias,
             residual,
@@ -67,7 +67,7 @@ impl Epilogue {
     }
 }
 
-impl Finish {
+impl BoundEpilogue {
     pub const NONE: Self = Self {
         scale: std::ptr::null(),
         bias: std::ptr::null(),

@@ -220,7 +220,8 @@ pub unsafe fn rescale(isa: Isa, factor: f32, term: f32, target: Rows, rows: usiz
 
 #[inline(always)]
 unsafe fn unary<V: Vector>(op: UnaryOp, block: &FunctionBlock) {
-    let (zero, one) = (V::zero(), V::splat(1.0));
+    let zero = V::zero();
+    let one = V::splat(1.0);
     match op {
         UnaryOp::Abs => map!(block, |x| x.abs()),
         UnaryOp::Neg => map!(block, |x| x.negate()),
@@ -266,7 +267,8 @@ unsafe fn unary<V: Vector>(op: UnaryOp, block: &FunctionBlock) {
 
 #[inline(always)]
 unsafe fn combine<V: Vector>(function: Function, block: &FunctionBlock) {
-    let (zero, one) = (V::zero(), V::splat(1.0));
+    let zero = V::zero();
+    let one = V::splat(1.0);
     match function {
         Function::Copy => map!(block, |a| a),
         Function::Select => map!(block, |a, b, c| a.equal(zero).select(c, b)),

@@ -60,12 +60,16 @@ pub struct Gather;
 
 impl Kernel for Gather {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (data, indices, output) = (call.operand(0), Indices(call.operand(1)), call.operand(2));
-        let ([outer, count, inner], size, width) =
-            (output.sizes(), data.shape[1], data.element_bytes);
+        let data = call.operand(0);
+        let indices = Indices(call.operand(1));
+        let output = call.operand(2);
+        let [outer, count, inner] = output.sizes();
+        let size = data.shape[1];
+        let width = data.element_bytes;
         indices.check(&[size])?;
         call.for_ranges(outer * count, inner + 4, |slices, _| {
-            let (mut row, mut position) = (slices.start / count, slices.start % count);
+            let mut row = slices.start / count;
+            let mut position = slices.start % count;
             for _ in slices {
                 let from = row * data.strides[0] + indices.get(position, size) * data.strides[1];
                 let to = row * output.strides[0] + position * output.strides[1];
@@ -90,8 +94,11 @@ pub struct GatherNd;
 
 impl Kernel for GatherNd {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (data, indices, output) = (call.operand(0), Indices(call.operand(1)), call.operand(2));
-        let ([batch, count, inner], width) = (output.sizes(), data.element_bytes);
+        let data = call.operand(0);
+        let indices = Indices(call.operand(1));
+        let output = call.operand(2);
+        let [batch, count, inner] = output.sizes();
+        let width = data.element_bytes;
         let sizes = &data.shape[1..data.shape.len() - 1];
         indices.check(sizes)?;
         call.for_ranges(batch * count, inner + 4 * sizes.len(), |slices, _| {
@@ -117,7 +124,9 @@ pub struct GatherColumns(pub Weights);
 
 impl Kernel for GatherColumns {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (indices, output, size) = (Indices(call.operand(0)), call.operand(1), self.0.columns);
+        let indices = Indices(call.operand(0));
+        let output = call.operand(1);
+        let size = self.0.columns;
         indices.check(&[size])?;
         call.for_ranges(output.shape[0], 16 * self.0.k_len, |rows, _| {
             rows.for_each(|row| {

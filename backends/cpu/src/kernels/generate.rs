@@ -47,10 +47,8 @@ impl Kernel for Generate {
                 Ok(())
             }
             Elements::Padded { mode, size, before } => {
-                let (size, before) = (
-                    call.sizes.evaluate(size)?.max(1),
-                    call.sizes.evaluate(before)?,
-                );
+                let size = call.sizes.evaluate(size)?.max(1);
+                let before = call.sizes.evaluate(before)?;
                 let source = |index: i64| match mode {
                     _ if (0..size).contains(&index) => index,
                     PadMode::Wrap => index.rem_euclid(size),
@@ -64,7 +62,8 @@ impl Kernel for Generate {
                 })
             }
             Elements::Range { start, step } => {
-                let (start, step) = (call.sizes.evaluate(start)?, call.sizes.evaluate(step)?);
+                let start = call.sizes.evaluate(start)?;
+                let step = call.sizes.evaluate(step)?;
                 call.for_ranges(output.count(), 8, |part, _| {
                     part.for_each(|at| write(at, start.wrapping_add(step.wrapping_mul(at as i64))));
                 })

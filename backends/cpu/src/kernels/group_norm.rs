@@ -5,7 +5,7 @@
 
 use tindra_backend::Result;
 
-use super::epilogue::{Epilogue, Finish};
+use super::epilogue::{BoundEpilogue, Epilogue};
 use super::{Call, Kernel, Operands, Rows, Scratch};
 use crate::simd::{Vector, dispatch};
 
@@ -35,18 +35,17 @@ impl Kernel for GroupNorm {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let ([batch, pixels, channels], input) =
-            (call.operand(0).sizes(), call.operand(0).rows::<f32>());
-        let (runs, each) = (pixels.div_ceil(RUN), channels / self.groups);
+        let [batch, pixels, channels] = call.operand(0).sizes();
+        let input = call.operand(0).rows::<f32>();
+        let runs = pixels.div_ceil(RUN);
+        let each = channels / self.groups;
         // Two rows for each run, and after all of those, for each image, the means and the factors.
         let table = Rows {
             start: call.shared_scratch::<f32>(),
             stride: channels,
         };
-        let (of_run, of_image) = (
-            |run: usize| table.from(2 * run, 0),
-            |image: usize| table.from(2 * (batch * runs + image), 0),
-        );
+        let of_run = |run: usize| table.from(2 * run, 0);
+        let of_image = |image: usize| table.from(2 * (batch * runs + image), 0);
         let rows_of = |run: usize| {
             (
                 run / runs * pixels + run % runs * RUN,
@@ -56,14 +55,16 @@ impl Kernel for GroupNorm {
 
         call.for_ranges(batch * runs, RUN * channels, |part, _| {
             for run in part {
-                let ((first, count), to) = (rows_of(run), of_run(run));
+                let (first, count) = rows_of(run);
+                let to = of_run(run);
                 dispatch!(call.isa, measure(input.from(first, 0), count, channels, to));
             }
         })?;
         call.for_ranges(batch * self.groups, 8 * runs * each, |part, _| {
             for (image, first) in part.map(|item| (item / self.groups, item % self.groups * each)) {
                 let parts = (image * runs..(image + 1) * runs).flat_map(|run| {
-                    let (count, found) = (rows_of(run).1 as f64, of_run(run));
+                    let count = rows_of(run).1 as f64;
+                    let found = of_run(run);
                     (first..first + each).map(move |k| {
                         (
                             count,
@@ -88,23 +89,20 @@ impl Kernel for GroupNorm {
                 }
             }
         })?;
-        let (finish, output) = (
-            self.epilogue.bind(call.operands),
-            call.operands.last().rows(),
-        );
+        let epilogue = self.epilogue.bind(call.operands);
+        let output = call.operands.last().rows();
         call.for_ranges(batch * runs, 2 * RUN * channels, |part, _| {
             for run in part {
-                let ((first, count), moments) = (rows_of(run), of_image(run / runs));
-                let (from, finish, to) = (
-                    input.from(first, 0),
-                    &finish.from(first, 0),
-                    output.from(first, 0),
-                );
+                let (first, count) = rows_of(run);
+                let moments = of_image(run / runs);
+                let from = input.from(first, 0);
+                let epilogue = &epilogue.from(first, 0);
+                let to = output.from(first, 0);
                 dispatch!(
                     call.isa,
-                    normalize(from, moments, finish, to, count, channels)
+                    normalize(from, moments, epilogue, to, count, channels)
                 );
-                finish.activate(call.isa, to, count, channels);
+                epilogue.activate(call.isa, to, count, channels);
             }
         })
     }
@@ -116,7 +114,8 @@ unsafe fn measure<V: Vector>(from: Rows, rows: usize, columns: usize, to: Rows) 
     const STRIP: usize = 4;
     for first in (0..columns).step_by(STRIP * V::LANES) {
         let remaining = |j: usize| columns.saturating_sub(first + j * V::LANES);
-        let (mut means, mut squares) = ([V::zero(); STRIP], [V::zero(); STRIP]);
+        let mut means = [V::zero(); STRIP];
+        let mut squares = [V::zero(); STRIP];
         for row in 0..rows {
             for j in 0..STRIP {
                 means[j] =
@@ -144,19 +143,19 @@ unsafe fn measure<V: Vector>(from: Rows, rows: usize, columns: usize, to: Rows) 
 unsafe fn normalize<V: Vector>(
     from: Rows,
     moments: Rows,
-    finish: &Finish,
+    epilogue: &BoundEpilogue,
     to: Rows,
     rows: usize,
     columns: usize,
 ) {
-    let finish = *finish;
+    let epilogue = *epilogue;
     for row in 0..rows {
         for at in (0..columns).step_by(V::LANES) {
             let remaining = columns - at;
             let distance = V::load_up_to(from.at(row, at), remaining)
                 - V::load_up_to(moments.at(0, at), remaining);
             let mut normal = [[distance * V::load_up_to(moments.at(1, at), remaining)]];
-            finish.apply(&mut normal, (row, at), (1, remaining));
+            epilogue.apply(&mut normal, (row, at), (1, remaining));
             normal[0][0].store_up_to(to.at(row, at), remaining);
         }
     }

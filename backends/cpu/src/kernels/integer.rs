@@ -84,7 +84,8 @@ impl Kernel for Integer {
         let walk = Walk::new(call.operands);
         let columns = walk.columns().min(BLOCK);
         let tiling = walk.tiling(BLOCK / columns, columns);
-        let (inputs, divided_by_zero) = (self.dtypes.len() - 1, AtomicBool::new(false));
+        let inputs = self.dtypes.len() - 1;
+        let divided_by_zero = AtomicBool::new(false);
         call.for_ranges(
             tiling.count,
             4 * tiling.rows * tiling.columns,
@@ -112,7 +113,8 @@ impl Kernel for Integer {
                             );
                         }
                     }
-                    let ([a, b, c], count) = (&mut registers, patch.rows * patch.columns);
+                    let [a, b, c] = &mut registers;
+                    let count = patch.rows * patch.columns;
                     if apply(self.function, &mut a[..count], &b[..count], &c[..count]) != Some(true)
                     {
                         divided_by_zero.store(true, Ordering::Relaxed);

@@ -8,7 +8,7 @@ use tindra_backend::Result;
 
 use super::cuts::{by_owner, piece_count, row_blocks, share, share_tiles};
 use super::epilogue::Epilogue;
-use super::gemm::{GemmBlock, Left, Panels, Product, Projection, Weights, multiply};
+use super::gemm::{BoundGemm, Gemm, GemmBlock, Lhs, Panels, Weights, multiply};
 use super::{Call, Kernel, Operand, Operands, Rows, Scratch};
 use crate::simd::Isa;
 
@@ -32,7 +32,7 @@ impl Kernel for Linear {
         let needs = self
             .parts
             .iter()
-            .map(|(weights, _)| Product::new(weights, rows, 1).lane_bytes());
+            .map(|(weights, _)| Gemm::new(weights, rows, 1).lane_bytes());
         Scratch {
             shared: 0,
             per_lane: needs.max().unwrap_or(0),
@@ -51,18 +51,18 @@ impl Kernel for Linear {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let input = call.operand(0);
         let first_output = call.operands.len() - self.parts.len();
-        let mut projections = SmallVec::<[Projection<'_>; Self::MAX_PARTS]>::new();
+        let mut projections = SmallVec::<[BoundGemm<'_>; Self::MAX_PARTS]>::new();
         let mut epilogue_end = 1;
         for (index, (weights, epilogue)) in self.parts.iter().enumerate() {
             epilogue_end += epilogue.operands();
-            projections.push(Projection {
-                product: Product::new(weights, input.shape[0], 1),
-                finish: epilogue.bind_before(call.operands, epilogue_end),
+            projections.push(BoundGemm {
+                gemm: Gemm::new(weights, input.shape[0], 1),
+                epilogue: epilogue.bind_before(call.operands, epilogue_end),
                 target: call.operand(first_output + index).rows(),
             });
         }
-        let mut alike = projections.chunk_by(|a, b| a.product.is_like(&b.product));
-        alike.try_for_each(|parts| Product::run_all(call, &input.rows(), parts))
+        let mut alike = projections.chunk_by(|a, b| a.gemm.is_like(&b.product));
+        alike.try_for_each(|parts| Gemm::run_all(call, &input.rows(), parts))
     }
 }
 
@@ -75,7 +75,7 @@ pub struct MatMul {
 }
 
 /// The most tiles in one block of rows.
-const TALLEST: usize = 16;
+const MAX_BLOCK_TILES: usize = 16;
 /// About how many bytes each thread packs before they are used.
 const WAVE_BYTES: usize = 384 << 10;
 
@@ -91,7 +91,8 @@ struct Waves {
 
 impl Waves {
     fn new(isa: Isa, operands: Operands<'_>, threads: usize) -> Self {
-        let (a, output) = (operands.get(0), operands.get(2));
+        let a = operands.get(0);
+        let output = operands.get(2);
         let &[ref batch @ .., rows, columns] = output.shape else {
             unreachable!("lowering gives matrices")
         };
@@ -128,7 +129,7 @@ impl Waves {
 impl Kernel for MatMul {
     fn scratch(&self, operands: Operands<'_>, threads: usize) -> Scratch {
         let waves = Waves::new(self.isa, operands, threads);
-        let tallest = TALLEST * waves.packed.kernel.tiles.rows();
+        let tallest = MAX_BLOCK_TILES * waves.packed.kernel.tiles.rows();
         Scratch {
             shared: waves.panels_per_wave * waves.panel_bytes(),
             per_lane: tallest * size_of::<*const f32>(),
@@ -140,7 +141,9 @@ impl Kernel for MatMul {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (a, b, output) = (call.operand(0), call.operand(1), call.operand(2));
+        let a = call.operand(0);
+        let b = call.operand(1);
+        let output = call.operand(2);
         let waves = Waves::new(self.isa, call.operands, call.threads);
         let batch = &output.shape[..output.shape.len() - 2];
         let matrix_of = |operand: &Operand<'_>, matrix: usize| -> Rows {
@@ -160,7 +163,7 @@ impl Kernel for MatMul {
         let panels_each = waves.packed.count();
         let total = waves.matrices * panels_each;
         let tiles = waves.rows.div_ceil(kernel.tiles.rows());
-        let slabs = depth.div_ceil(self.isa.floats.deepest).max(1);
+        let slabs = depth.div_ceil(self.isa.floats.max_k).max(1);
 
         for start in (0..total).step_by(waves.panels_per_wave) {
             let count = waves.panels_per_wave.min(total - start);
@@ -170,10 +173,8 @@ impl Kernel for MatMul {
             // Pack the wave.
             call.for_ranges(count, 2 * depth * width, |part, _| {
                 for (matrix, panels) in runs(part) {
-                    let (from, packed) = (
-                        matrix_of(&b, matrix),
-                        waves.panels_of(matrix, start, call.shared_scratch()),
-                    );
+                    let from = matrix_of(&b, matrix);
+                    let packed = waves.panels_of(matrix, start, call.shared_scratch());
                     for panel in panels {
                         if self.is_transposed {
                             let from = Rows {
@@ -189,20 +190,31 @@ impl Kernel for MatMul {
             })?;
 
             // Multiply by it.
-            let blocks = row_blocks(tiles, tiles.div_ceil(TALLEST), count, 1, call.threads);
+            let blocks = row_blocks(
+                tiles,
+                tiles.div_ceil(MAX_BLOCK_TILES),
+                count,
+                1,
+                call.threads,
+            );
             let work = (waves.rows * depth.max(1)).saturating_mul(count * width);
-            let pieces = piece_count(blocks * count, work, self.isa.floats.piece, call.threads);
+            let pieces = piece_count(
+                blocks * count,
+                work,
+                self.isa.floats.piece_macs,
+                call.threads,
+            );
             call.for_each(pieces, |piece, lane| {
                 for (block, part) in by_owner(share(blocks * count, pieces, piece), count) {
                     let rows = share_tiles(waves.rows, kernel.tiles.rows(), blocks, block);
                     for (matrix, panels) in runs(part) {
-                        let left = matrix_of(&a, matrix).from(rows.start, 0);
-                        let left = Left::of_rows(left, rows.len(), depth, call.lane_scratch(lane));
+                        let lhs = matrix_of(&a, matrix).from(rows.start, 0);
+                        let lhs = Lhs::of_rows(lhs, rows.len(), depth, call.lane_scratch(lane));
                         let packed = waves.panels_of(matrix, start, call.shared_scratch());
                         let target = matrix_of(&output, matrix).from(rows.start, 0);
                         let whole = GemmBlock {
                             panels,
-                            ..GemmBlock::new(left, rows.len(), packed, target)
+                            ..GemmBlock::new(lhs, rows.len(), packed, target)
                         };
                         multiply_by_slabs(call.isa, whole, slabs);
                     }
@@ -214,12 +226,12 @@ impl Kernel for MatMul {
 }
 
 unsafe fn multiply_by_slabs(isa: Isa, mut block: GemmBlock, slabs: usize) {
-    let depth = block.left.depth;
+    let depth = block.lhs.depth;
     for slab in 0..slabs {
         let k_len = share(depth, slabs, slab);
-        block.left.offset = k_len.start;
-        block.left.depth = k_len.len();
-        block.first_line = k_len.start;
+        block.lhs.offset = k_len.start;
+        block.lhs.depth = k_len.len();
+        block.first_k = k_len.start;
         multiply(isa, &block);
         block.addend = block.target;
     }

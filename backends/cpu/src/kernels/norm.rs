@@ -2,7 +2,7 @@
 
 use tindra_backend::Result;
 
-use super::epilogue::{Epilogue, Finish};
+use super::epilogue::{BoundEpilogue, Epilogue};
 use super::reduce::sum_of;
 use super::{Call, Kernel, Operands, Rows};
 use crate::simd::{Vector, dispatch};
@@ -21,24 +21,20 @@ impl Kernel for Norm {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let ([rows, length], input, output) = (
-            call.operand(0).sizes(),
-            call.operand(0).rows(),
-            call.operands.last().rows(),
-        );
-        let finish = self.epilogue.bind(call.operands);
+        let [rows, length] = call.operand(0).sizes();
+        let input = call.operand(0).rows();
+        let output = call.operands.last().rows();
+        let epilogue = self.epilogue.bind(call.operands);
         call.for_ranges(rows, 2 * length, |rows, _| {
-            let (input, output, finish) = (
-                input.from(rows.start, 0),
-                output.from(rows.start, 0),
-                &finish.from(rows.start, 0),
-            );
+            let input = input.from(rows.start, 0);
+            let output = output.from(rows.start, 0);
+            let epilogue = &epilogue.from(rows.start, 0);
             let rows = rows.len();
             dispatch!(
                 call.isa,
-                normalize(self, input, finish, output, rows, length)
+                normalize(self, input, epilogue, output, rows, length)
             );
-            finish.activate(call.isa, output, rows, length);
+            epilogue.activate(call.isa, output, rows, length);
         })
     }
 }
@@ -47,14 +43,16 @@ impl Kernel for Norm {
 unsafe fn normalize<V: Vector>(
     norm: &Norm,
     input: Rows,
-    finish: &Finish,
+    epilogue: &BoundEpilogue,
     output: Rows,
     rows: usize,
     length: usize,
 ) {
-    let (finish, whole) = (*finish, length / V::LANES * V::LANES);
+    let epilogue = *epilogue;
+    let whole = length / V::LANES * V::LANES;
     for row in 0..rows {
-        let (from, to) = (input.at(row, 0), output.at(row, 0));
+        let from = input.at(row, 0);
+        let to = output.at(row, 0);
         // Centring before squaring keeps a large mean from swallowing the variance.
         let mean = if norm.is_centred {
             sum_of::<V, false>(from, length, 0.0) / length as f32
@@ -62,18 +60,16 @@ unsafe fn normalize<V: Vector>(
             0.0
         };
         let variance = sum_of::<V, true>(from, length, mean) / length as f32;
-        let (mean, factor) = (
-            V::splat(mean),
-            V::splat(1.0 / (variance + norm.epsilon).sqrt()),
-        );
+        let mean = V::splat(mean);
+        let factor = V::splat(1.0 / (variance + norm.epsilon).sqrt());
         for at in (0..whole).step_by(V::LANES) {
             let mut normal = [[(V::load(from.add(at)) - mean) * factor]];
-            finish.apply(&mut normal, (row, at), (1, V::LANES));
+            epilogue.apply(&mut normal, (row, at), (1, V::LANES));
             normal[0][0].store(to.add(at));
         }
         if whole < length {
             let mut normal = [[(V::load_first(from.add(whole), length - whole) - mean) * factor]];
-            finish.apply(&mut normal, (row, whole), (1, length - whole));
+            epilogue.apply(&mut normal, (row, whole), (1, length - whole));
             normal[0][0].store_first(to.add(whole), length - whole);
         }
     }

@@ -7,9 +7,9 @@ use tindra_backend::{Error, Result, Run};
 use tindra_ir::op::{Cell, UnaryOp};
 
 use super::convert::read_integers;
-use super::epilogue::Finish;
+use super::epilogue::BoundEpilogue;
 use super::function::activate;
-use super::gemm::{Product, Weights};
+use super::gemm::{Gemm, Weights};
 use super::{Call, Kernel, Operands, Rows, Scratch};
 use crate::memory::StoreBlock;
 
@@ -55,7 +55,8 @@ impl Recurrent {
     }
 
     unsafe fn length_of(&self, call: &Call<'_>, sequence: usize) -> i64 {
-        let (lengths, mut length) = (call.operand(1), 0);
+        let lengths = call.operand(1);
+        let mut length = 0;
         read_integers(
             self.lengths_dtype,
             lengths.start::<u8>().add(sequence * lengths.element_bytes),
@@ -73,15 +74,11 @@ impl Recurrent {
         direction: usize,
         stretch: Range<usize>,
     ) -> Result<()> {
-        let (pass, states, given) = (
-            &self.per_direction[direction],
-            self.states(),
-            call.operand(0).rows::<f32>(),
-        );
-        let ([steps, directions, batch, hidden], history) = (
-            call.operand(2 + states).sizes(),
-            call.operand(2 + states).start::<f32>(),
-        );
+        let pass = &self.per_direction[direction];
+        let states = self.states();
+        let given = call.operand(0).rows::<f32>();
+        let [steps, directions, batch, hidden] = call.operand(2 + states).sizes();
+        let history = call.operand(2 + states).start::<f32>();
         let width = self.cell.gates() * hidden;
         let sums = Rows {
             start: call
@@ -176,12 +173,12 @@ impl Recurrent {
         batch: usize,
     ) -> Result<()> {
         let hidden = pass.weights.k_len;
-        Product::new(&pass.weights, batch, 1).run(
+        Gemm::new(&pass.weights, batch, 1).run(
             call,
             &h,
-            &Finish {
+            &BoundEpilogue {
                 residual: given,
-                ..Finish::NONE
+                ..BoundEpilogue::NONE
             },
             sums,
         )?;
@@ -190,7 +187,9 @@ impl Recurrent {
         macro_rules! update {
             ($target:expr, $first:expr, $second:expr, $combine:expr) => {
                 for row in 0..batch {
-                    let (to, a, b) = ($target.at(row, 0), $first.at(row, 0), $second.at(row, 0));
+                    let to = $target.at(row, 0);
+                    let a = $first.at(row, 0);
+                    let b = $second.at(row, 0);
                     (0..hidden)
                         .for_each(|k| *to.add(k) = $combine(*to.add(k), *a.add(k), *b.add(k)));
                 }
@@ -204,15 +203,13 @@ impl Recurrent {
                 Some((weights, bias)),
             ) => {
                 self.activate(call, pass.activations[0], sums, batch, 2 * hidden);
-                let (product, finish) = (
-                    Product::new(weights, batch, 1),
-                    Finish {
-                        bias: bias.start(),
-                        ..Finish::NONE
-                    },
-                );
+                let gemm = Gemm::new(weights, batch, 1);
+                let epilogue = BoundEpilogue {
+                    bias: bias.start(),
+                    ..BoundEpilogue::NONE
+                };
                 if linear_before_reset {
-                    product.run(call, &h, &finish, gate(2))?;
+                    gemm.run(call, &h, &epilogue, gate(2))?;
                     update!(
                         gate(2),
                         gate(1),
@@ -221,12 +218,12 @@ impl Recurrent {
                     );
                 } else {
                     update!(gate(1), h, h, |reset, h, _| reset * h);
-                    product.run(
+                    gemm.run(
                         call,
                         &gate(1),
-                        &Finish {
+                        &BoundEpilogue {
                             residual: given.from(0, 2 * hidden),
-                            ..finish
+                            ..epilogue
                         },
                         gate(2),
                     )?;
@@ -268,7 +265,7 @@ impl Kernel for Recurrent {
         Scratch {
             shared: self.per_direction.len() * self.sums_length(batch, hidden) * size_of::<f32>(),
             per_lane: all_weights
-                .map(|weights| Product::new(weights, batch, 1).lane_bytes())
+                .map(|weights| Gemm::new(weights, batch, 1).lane_bytes())
                 .max()
                 .unwrap_or(0),
         }
@@ -301,7 +298,7 @@ impl Kernel for Recurrent {
         } else {
             directions
         };
-        let each = (call.isa.floats.piece / work.max(1)).max(1);
+        let each = (call.isa.floats.piece_macs / work.max(1)).max(1);
         for first in (0..directions).step_by(together) {
             for stretch in (0..steps.max(1))
                 .step_by(each)

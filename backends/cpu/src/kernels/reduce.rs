@@ -30,24 +30,25 @@ impl Kernel for Reduce {
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let strip = 4 * call.isa.lanes();
-        let (input, output, op) = (call.operand(0), call.operand(1).rows(), self.0);
+        let input = call.operand(0);
+        let output = call.operand(1).rows();
+        let op = self.0;
         let [outer, reduced, inner] = input.sizes();
         if inner == 1 && (input.strides[1] == 1 || reduced <= 1) {
             return call.for_ranges(outer, reduced + MAX_LANES, |rows, _| {
-                let (from, to) = (
-                    Rows {
-                        start: input.start(),
-                        stride: input.strides[0],
-                    },
-                    output,
-                );
+                let from = Rows {
+                    start: input.start(),
+                    stride: input.strides[0],
+                };
+                let to = output;
                 dispatch!(call.isa, along_rows(op, from, to, rows, reduced));
             });
         }
         let strips = inner.div_ceil(strip);
         call.for_ranges(outer * strips, reduced * strip, |items, _| {
             for item in items {
-                let (row, column) = (item / strips, item % strips * strip);
+                let row = item / strips;
+                let column = item % strips * strip;
                 let from = Rows {
                     start: input
                         .start::<f32>()
@@ -71,9 +72,12 @@ pub unsafe fn sum_of<V: Vector, const SQUARES: bool>(
     length: usize,
     centre: f32,
 ) -> f32 {
-    let (centre, mut total, mut at) = (V::splat(centre), 0.0f64, 0);
+    let centre = V::splat(centre);
+    let mut total = 0.0f64;
+    let mut at = 0;
     while at < length {
-        let (end, mut sums) = (length.min(at + RUN * V::LANES), [V::zero(); 4]);
+        let end = length.min(at + RUN * V::LANES);
+        let mut sums = [V::zero(); 4];
         while at + 4 * V::LANES <= end {
             for j in 0..4 {
                 let x = V::load(row.add(at + j * V::LANES)) - centre;

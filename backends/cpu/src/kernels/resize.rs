@@ -65,7 +65,8 @@ impl ResizeTable {
 
 impl Kernel for ResizeTable {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (indices, weights) = (call.operand(0), call.operand(1));
+        let indices = call.operand(0);
+        let weights = call.operand(1);
         let indices = std::slice::from_raw_parts_mut(indices.start(), indices.count());
         self.fill(
             call.sizes,
@@ -95,8 +96,10 @@ impl Kernel for ResizeAxis {
 #[inline(always)]
 unsafe fn blend<V: Vector>(call: &Call<'_>, slices: std::ops::Range<usize>) {
     let [data, indices, weights, output] = [0, 1, 2, 3].map(|k| call.operand(k));
-    let ([_, positions, inner], count) = (output.sizes(), indices.shape[1]);
-    let (mut row, mut position) = (slices.start / positions, slices.start % positions);
+    let [_, positions, inner] = output.sizes();
+    let count = indices.shape[1];
+    let mut row = slices.start / positions;
+    let mut position = slices.start % positions;
     for _ in slices {
         let from = data.start::<f32>().add(row * data.strides[0]);
         let to = output

@@ -19,11 +19,9 @@ impl Kernel for Search {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let ([rows, length], input, output) = (
-            call.operand(0).sizes(),
-            call.operand(0).rows(),
-            call.operand(1),
-        );
+        let [rows, length] = call.operand(0).sizes();
+        let input = call.operand(0).rows();
+        let output = call.operand(1);
         if length == 0 {
             return Err(Error::invalid("cannot search an axis of size 0"));
         }

@@ -15,17 +15,13 @@ impl Kernel for Softmax {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let ([rows, length], input, output) = (
-            call.operand(0).sizes(),
-            call.operand(0).rows(),
-            call.operand(1).rows(),
-        );
+        let [rows, length] = call.operand(0).sizes();
+        let input = call.operand(0).rows();
+        let output = call.operand(1).rows();
         call.for_ranges(rows, 3 * length, |rows, _| {
-            let (input, output, rows) = (
-                input.from(rows.start, 0),
-                output.from(rows.start, 0),
-                rows.len(),
-            );
+            let input = input.from(rows.start, 0);
+            let output = output.from(rows.start, 0);
+            let rows = rows.len();
             dispatch!(call.isa, softmax(input, output, rows, length));
         })
     }
@@ -34,7 +30,8 @@ impl Kernel for Softmax {
 #[inline(always)]
 unsafe fn softmax<V: Vector>(input: Rows, output: Rows, rows: usize, length: usize) {
     for row in 0..rows {
-        let (from, to) = (input.at(row, 0), output.at(row, 0));
+        let from = input.at(row, 0);
+        let to = output.at(row, 0);
         let sum = exponentiate::<V>(from, to, length, greatest::<V>(from, length));
         scale::<V>(to, to, length, 1.0 / sum);
     }
@@ -44,7 +41,8 @@ unsafe fn softmax<V: Vector>(input: Rows, output: Rows, rows: usize, length: usi
 #[inline(always)]
 pub unsafe fn greatest<V: Vector>(row: *const f32, length: usize) -> f32 {
     let lowest = V::splat(f32::NEG_INFINITY);
-    let (mut best, mut at) = ([lowest; 2], 0);
+    let mut best = [lowest; 2];
+    let mut at = 0;
     while at + 2 * V::LANES <= length {
         best = [
             best[0].at_least(V::load(row.add(at))),
@@ -61,24 +59,26 @@ pub unsafe fn greatest<V: Vector>(row: *const f32, length: usize) -> f32 {
     best[0].at_least(best[1]).greatest_lane()
 }
 
-/// Writes `exp(x - top)` for each element, and returns their sum.
+/// Writes `exp(x - max)` for each element, and returns their sum.
 #[inline(always)]
 pub unsafe fn exponentiate<V: Vector>(
     from: *const f32,
     to: *mut f32,
     length: usize,
-    top: f32,
+    max: f32,
 ) -> f32 {
-    let (top, mut sum, whole) = (V::splat(top), V::zero(), length / V::LANES * V::LANES);
+    let max = V::splat(max);
+    let mut sum = V::zero();
+    let whole = length / V::LANES * V::LANES;
     let interleaved = if V::INTERLEAVES {
         length / (4 * V::LANES) * (4 * V::LANES)
     } else {
         0
     };
     for at in (0..interleaved).step_by(4 * V::LANES) {
-        let mut x = Four([top; 4]);
+        let mut x = Four([max; 4]);
         for k in 0..4 {
-            x.0[k] = V::load(from.add(at + k * V::LANES)) - top;
+            x.0[k] = V::load(from.add(at + k * V::LANES)) - max;
         }
         let Four(weights) = math::exp_of_negative(x);
         for k in 0..4 {
@@ -87,12 +87,12 @@ pub unsafe fn exponentiate<V: Vector>(
         sum = sum + ((weights[0] + weights[1]) + (weights[2] + weights[3]));
     }
     for at in (interleaved..whole).step_by(V::LANES) {
-        let weights = math::exp_of_negative(V::load(from.add(at)) - top);
+        let weights = math::exp_of_negative(V::load(from.add(at)) - max);
         weights.store(to.add(at));
         sum = sum + weights;
     }
     if whole < length {
-        let weights = math::exp_of_negative(V::load_first(from.add(whole), length - whole) - top);
+        let weights = math::exp_of_negative(V::load_first(from.add(whole), length - whole) - max);
         weights.store_first(to.add(whole), length - whole);
         sum = sum + weights.and(V::first_lanes(length - whole));
     }

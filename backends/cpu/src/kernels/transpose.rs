@@ -11,7 +11,8 @@ pub unsafe fn transpose(isa: Isa, from: Rows, to: Rows, rows: usize, columns: us
         return dispatch!(isa, by_squares(from, to, rows, columns));
     }
     // The longer way is innermost.
-    let (outer, inner) = (rows.min(columns), rows.max(columns));
+    let outer = rows.min(columns);
+    let inner = rows.max(columns);
     let (read, write) = if rows < columns {
         ([1, from.stride], [to.stride, 1])
     } else {

@@ -28,7 +28,7 @@ pub struct Patch {
 
 /// How a walk is cut into blocks.
 #[derive(Clone, Copy)]
-pub struct Tiling {
+pub struct WalkTiling {
     pub rows: usize,
     pub columns: usize,
     across: usize,
@@ -96,11 +96,12 @@ impl Walk {
 
     /// Blocks of at most this size.
     #[inline]
-    pub fn tiling(&self, rows: usize, columns: usize) -> Tiling {
+    pub fn tiling(&self, rows: usize, columns: usize) -> WalkTiling {
         let cuts = |size: usize, most: usize| if size <= most { 1 } else { size.div_ceil(most) };
-        let (across, down) = (cuts(self.sizes[0], columns), cuts(self.sizes[1], rows));
+        let across = cuts(self.sizes[0], columns);
+        let down = cuts(self.sizes[1], rows);
         let count = across * down * self.sizes[2..self.rank].iter().product::<usize>();
-        Tiling {
+        WalkTiling {
             rows: rows.min(self.sizes[1]),
             columns: columns.min(self.sizes[0]),
             across,
@@ -111,7 +112,7 @@ impl Walk {
 
     /// Calls `visit` for the blocks with these numbers.
     #[inline(always)]
-    pub fn visit(&self, tiling: Tiling, blocks: Range<usize>, mut visit: impl FnMut(&Patch)) {
+    pub fn visit(&self, tiling: WalkTiling, blocks: Range<usize>, mut visit: impl FnMut(&Patch)) {
         let mut limits = self.sizes;
         (limits[0], limits[1]) = (tiling.across, tiling.down);
         let mut index = [0; MAX_RANK];
@@ -122,11 +123,10 @@ impl Walk {
             }
         }
         for _ in blocks {
-            let (column, row) = (index[0] * tiling.columns, index[1] * tiling.rows);
-            let (rows, columns) = (
-                tiling.rows.min(self.sizes[1] - row),
-                tiling.columns.min(self.sizes[0] - column),
-            );
+            let column = index[0] * tiling.columns;
+            let row = index[1] * tiling.rows;
+            let rows = tiling.rows.min(self.sizes[1] - row);
+            let columns = tiling.columns.min(self.sizes[0] - column);
             let mut patch = Patch {
                 rows,
                 columns,

@@ -116,10 +116,8 @@ pub fn log<V: Lanewise>(x: V) -> V {
         .and(x.all(f32::from_bits(0x007f_ffff)))
         .or(x.all(1.0));
     let is_high = x.all(SQRT_2).less(mantissa);
-    let (exponent, mantissa) = (
-        exponent + is_high.and(x.all(1.0)),
-        is_high.select(mantissa * x.all(0.5), mantissa),
-    );
+    let exponent = exponent + is_high.and(x.all(1.0));
+    let mantissa = is_high.select(mantissa * x.all(0.5), mantissa);
     // The series of 2 * atanh, which converges fast between 1 / sqrt 2 and sqrt 2.
     let ratio = (mantissa - x.all(1.0)) / (mantissa + x.all(1.0));
     let series = ratio

@@ -131,27 +131,28 @@ macro_rules! operators {
 
             #[inline(always)]
             fn $method(self, other: Self) -> Self {
-                let ($a, $b) = (self, other);
+                let $a = self;
+                let $b = other;
                 $body
             }
         }
     )*};
 }
 
-/// Lists a kernel's tiles. Each is `[rows, vectors, ...]`, the constants of a `$sweep` after its
+/// Lists a kernel's tiles. Each is `[rows, vectors, ...]`, the constants of a `$function` after its
 /// `$types`, and becomes a function of its own, with an `$attribute` that enables its instructions.
 macro_rules! tiles {
-    (#[$attribute:meta] $vector:ty, $sweep:ident $types:tt ($job:ty): $([$rows:literal, $wide:literal $(, $more:expr)*])+) => {
+    (#[$attribute:meta] $vector:ty, $function:ident $types:tt ($job:ty): $([$rows:literal, $wide:literal $(, $more:expr)*])+) => {
         $crate::kernels::gemm::Tiles(&[$({
             #[$attribute]
             unsafe fn run(job: &mut $job) {
-                $crate::simd::tiles!(@call $sweep $types [$rows, $wide $(, $more)*] job)
+                $crate::simd::tiles!(@call $function $types [$rows, $wide $(, $more)*] job)
             }
             $crate::kernels::gemm::Tile::new($rows, $wide * <$vector as $crate::simd::Vector>::LANES, run)
         }),+])
     };
-    (@call $sweep:ident [$($type:ty),*] [$($constant:expr),+] $job:ident) => {
-        $sweep::<$($type,)* $({ $constant }),+>($job)
+    (@call $function:ident [$($type:ty),*] [$($constant:expr),+] $job:ident) => {
+        $function::<$($type,)* $({ $constant }),+>($job)
     };
 }
 
@@ -169,7 +170,7 @@ macro_rules! float_kernel {
         $crate::kernels::gemm::FloatKernel {
             columns: $most * <$vector>::LANES,
             column_step: $fewest * <$vector>::LANES,
-            block_lines: 1,
+            block_k: 1,
             block_bytes: <$encoding as format::Encoding>::BYTES,
             pack,
             weight: format::weight::<$vector, $encoding>,

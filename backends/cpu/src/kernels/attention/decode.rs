@@ -2,7 +2,7 @@
 
 use tindra_backend::Result;
 
-use super::{Attention, Problem};
+use super::{Attention, AttentionProblem};
 use crate::kernels::softmax::{exponentiate, scale};
 use crate::kernels::{Call, Rows, Scratch};
 use crate::simd::{MAX_LANES, Vector, dispatch};
@@ -10,22 +10,24 @@ use crate::simd::{MAX_LANES, Vector, dispatch};
 /// The keys whose scores are summed together.
 const KEYS_AT_ONCE: usize = 8;
 
-pub fn scratch(problem: &Problem<'_>) -> Scratch {
+pub fn scratch(problem: &AttentionProblem<'_>) -> Scratch {
     Scratch {
         shared: 0,
         per_lane: problem.keys.next_multiple_of(MAX_LANES) * size_of::<f32>(),
     }
 }
 
-pub unsafe fn run(attention: &Attention, problem: &Problem<'_>, call: &Call<'_>) -> Result<()> {
+pub unsafe fn run(
+    attention: &Attention,
+    problem: &AttentionProblem<'_>,
+    call: &Call<'_>,
+) -> Result<()> {
     let cost = problem.keys * (problem.depth + problem.value_depth) / 3;
     call.for_ranges(problem.heads * problem.queries, cost, |rows, lane| {
         for row in rows {
-            let (head, query, scores) = (
-                row / problem.queries,
-                row % problem.queries,
-                call.lane_scratch(lane),
-            );
+            let head = row / problem.queries;
+            let query = row % problem.queries;
+            let scores = call.lane_scratch(lane);
             dispatch!(call.isa, attend(attention, problem, head, query, scores));
         }
     })
@@ -34,12 +36,12 @@ pub unsafe fn run(attention: &Attention, problem: &Problem<'_>, call: &Call<'_>)
 #[inline(always)]
 unsafe fn attend<V: Vector>(
     attention: &Attention,
-    problem: &Problem<'_>,
+    problem: &AttentionProblem<'_>,
     head: usize,
     query: usize,
     scores: *mut f32,
 ) {
-    let Problem {
+    let AttentionProblem {
         keys,
         depth,
         value_depth,
@@ -58,7 +60,7 @@ unsafe fn attend<V: Vector>(
             scores.add(first),
         );
     }
-    let top = scale_and_mask::<V>(
+    let max = scale_and_mask::<V>(
         scores,
         attention.scale,
         problem.mask_of(head).from(query, 0).start,
@@ -67,7 +69,7 @@ unsafe fn attend<V: Vector>(
     let sum = if keys == 0 {
         1.0
     } else {
-        exponentiate::<V>(scores, scores, keys.next_multiple_of(V::LANES), top)
+        exponentiate::<V>(scores, scores, keys.next_multiple_of(V::LANES), max)
     };
 
     let wide = if V::HAS_MASKS { 4 } else { 8 };

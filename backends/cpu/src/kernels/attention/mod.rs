@@ -20,7 +20,7 @@ pub struct Attention {
 /// Tiles have a query in each lane, and pay only if more queries than this read the same keys.
 const MAX_DECODED: usize = 4;
 
-struct Problem<'a> {
+struct AttentionProblem<'a> {
     query: Operand<'a>,
     key: Operand<'a>,
     value: Operand<'a>,
@@ -36,20 +36,16 @@ struct Problem<'a> {
     value_depth: usize,
 }
 
-impl<'a> Problem<'a> {
+impl<'a> AttentionProblem<'a> {
     fn new(operands: Operands<'a>) -> Self {
-        let (query, key, value, output) = (
-            operands.get(0),
-            operands.get(1),
-            operands.get(2),
-            operands.last(),
-        );
-        let ([batch, heads, queries, depth], [_, key_heads, keys, value_depth]) =
-            (query.sizes(), value.sizes());
-        let (mask, group) = (
-            (operands.len() == 5).then(|| operands.get(3)),
-            (heads / key_heads.max(1)).max(1),
-        );
+        let query = operands.get(0);
+        let key = operands.get(1);
+        let value = operands.get(2);
+        let output = operands.last();
+        let [batch, heads, queries, depth] = query.sizes();
+        let [_, key_heads, keys, value_depth] = value.sizes();
+        let mask = (operands.len() == 5).then(|| operands.get(3));
+        let group = (heads / key_heads.max(1)).max(1);
         Self {
             query,
             key,
@@ -103,7 +99,7 @@ impl<'a> Problem<'a> {
 
 impl Kernel for Attention {
     fn scratch(&self, operands: Operands<'_>, threads: usize) -> Scratch {
-        let problem = Problem::new(operands);
+        let problem = AttentionProblem::new(operands);
         if problem.is_decoding() {
             decode::scratch(&problem)
         } else {
@@ -112,19 +108,19 @@ impl Kernel for Attention {
     }
 
     fn operations(&self, operands: Operands<'_>) -> usize {
-        let Problem {
+        let AttentionProblem {
             heads,
             queries,
             keys,
             depth,
             value_depth,
             ..
-        } = Problem::new(operands);
+        } = AttentionProblem::new(operands);
         2 * heads * queries * keys * (depth + value_depth)
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let problem = Problem::new(call.operands);
+        let problem = AttentionProblem::new(call.operands);
         if problem.is_decoding() {
             decode::run(self, &problem, call)
         } else {

@@ -9,9 +9,9 @@ use std::ops::Range;
 
 use tindra_backend::Result;
 
-use super::{Attention, Problem};
+use super::{Attention, AttentionProblem};
 use crate::kernels::cuts::{by_owner, piece_count, share, share_tiles};
-use crate::kernels::gemm::{GemmBlock, Left, Panels, multiply};
+use crate::kernels::gemm::{GemmBlock, Lhs, Panels, multiply};
 use crate::kernels::transpose::transpose;
 use crate::kernels::{Call, Rows, Scratch};
 use crate::simd::{CACHE_LINE, Four, Isa, Vector, dispatch, l2_bytes, math};
@@ -29,7 +29,7 @@ const STRIPS_IN_FLIGHT: usize = 2;
 
 /// How the work is cut. The heads that share a key head lay their queries side by side, as
 /// *columns*.
-struct Plan {
+struct AttentionPlan {
     isa: Isa,
     columns: usize,
     strips_each: usize,
@@ -38,51 +38,54 @@ struct Plan {
     strip_work: usize,
     /// The pieces that one strip takes, one after another.
     phases: usize,
-    /// The bytes of a strip's [`Running`] panels.
+    /// The bytes of a strip's [`PanelState`] panels.
     running_bytes: usize,
 }
 
 /// The start of a thread's scratch. After it come the rows of `Vᵀ`, and a strip that takes only one
 /// piece.
 #[repr(C, align(64))]
-struct Workspace {
+struct AttentionWorkspace {
     scores: [f32; SCORES],
     mask: [f32; SCORES],
     key_rows: [*const f32; MAX_KEYS],
 }
 
 /// What one panel of a strip keeps from block to block. All of it has a column for each query.
-struct Running {
+struct PanelState {
     columns: Range<usize>,
     /// The columns with their padding.
     width: usize,
     queries: Rows,
     output: Rows,
-    tops: *mut f32,
+    maxima: *mut f32,
     sums: *mut f32,
 }
 
-impl Plan {
-    fn new(isa: Isa, problem: &Problem<'_>) -> Self {
+impl AttentionPlan {
+    fn new(isa: Isa, problem: &AttentionProblem<'_>) -> Self {
         let columns = problem.group * problem.queries;
         let key_blocks = problem
             .keys
             .div_ceil((SCORES / isa.floats.f32.columns).min(MAX_KEYS));
-        let lines = problem.depth + problem.value_depth;
+        let both_depths = problem.depth + problem.value_depth;
         // Each strip reads all keys and values, which is slow once they overflow L2.
-        let is_long = problem.keys * lines * size_of::<f32>() > l2_bytes() && columns >= 16 * STRIP;
+        let is_long =
+            problem.keys * both_depths * size_of::<f32>() > l2_bytes() && columns >= 16 * STRIP;
         let strip = if is_long { 3 * STRIP } else { STRIP };
         let strip_work = columns.min(strip).next_multiple_of(isa.lanes())
             * problem.keys
-            * (lines + SOFTMAX_COST);
+            * (both_depths + SOFTMAX_COST);
         Self {
             isa,
             columns,
             strips_each: columns.div_ceil(strip),
             key_blocks,
             strip_work,
-            phases: strip_work.div_ceil(2 * isa.floats.piece).min(key_blocks),
-            running_bytes: (lines + 2) * strip * size_of::<f32>(),
+            phases: strip_work
+                .div_ceil(2 * isa.floats.piece_macs)
+                .min(key_blocks),
+            running_bytes: (both_depths + 2) * strip * size_of::<f32>(),
         }
     }
 
@@ -94,13 +97,13 @@ impl Plan {
     }
 }
 
-fn value_table_bytes(problem: &Problem<'_>) -> usize {
+fn value_table_bytes(problem: &AttentionProblem<'_>) -> usize {
     (problem.value_depth * size_of::<*const f32>()).next_multiple_of(CACHE_LINE)
 }
 
-pub fn scratch(isa: Isa, problem: &Problem<'_>, threads: usize) -> Scratch {
-    let plan = Plan::new(isa, problem);
-    let fixed = size_of::<Workspace>() + value_table_bytes(problem);
+pub fn scratch(isa: Isa, problem: &AttentionProblem<'_>, threads: usize) -> Scratch {
+    let plan = AttentionPlan::new(isa, problem);
+    let fixed = size_of::<AttentionWorkspace>() + value_table_bytes(problem);
     match plan.phases {
         1 => Scratch {
             shared: 0,
@@ -113,8 +116,12 @@ pub fn scratch(isa: Isa, problem: &Problem<'_>, threads: usize) -> Scratch {
     }
 }
 
-pub unsafe fn run(attention: &Attention, problem: &Problem<'_>, call: &Call<'_>) -> Result<()> {
-    let plan = &Plan::new(call.isa, problem);
+pub unsafe fn run(
+    attention: &Attention,
+    problem: &AttentionProblem<'_>,
+    call: &Call<'_>,
+) -> Result<()> {
+    let plan = &AttentionPlan::new(call.isa, problem);
     let strips = problem.heads / problem.group * plan.strips_each;
     let strip = |index: usize, lane: usize, running: *mut u8| Strip {
         attention,
@@ -130,13 +137,13 @@ pub unsafe fn run(attention: &Attention, problem: &Problem<'_>, call: &Call<'_>)
         let pieces = piece_count(
             strips,
             strips.saturating_mul(plan.strip_work),
-            call.isa.floats.piece,
+            call.isa.floats.piece_macs,
             call.threads,
         );
         return call.for_each(pieces, |piece, lane| {
             let running = call
                 .lane_scratch::<u8>(lane)
-                .add(size_of::<Workspace>() + value_table_bytes(problem));
+                .add(size_of::<AttentionWorkspace>() + value_table_bytes(problem));
             share(strips, pieces, piece)
                 .for_each(|index| strip(index, lane, running).advance(0..plan.key_blocks));
         });
@@ -159,12 +166,12 @@ pub unsafe fn run(attention: &Attention, problem: &Problem<'_>, call: &Call<'_>)
 
 struct Strip<'a> {
     attention: &'a Attention,
-    problem: &'a Problem<'a>,
-    plan: &'a Plan,
+    problem: &'a AttentionProblem<'a>,
+    plan: &'a AttentionPlan,
     key_head: usize,
     columns: Range<usize>,
     running: *mut f32,
-    space: *mut Workspace,
+    space: *mut AttentionWorkspace,
 }
 
 impl Strip<'_> {
@@ -186,18 +193,18 @@ impl Strip<'_> {
             );
             let key_rows = (&raw mut (*self.space).key_rows).cast();
             let key_side =
-                Left::of_rows(key.from(keys.start, 0), keys.len(), problem.depth, key_rows);
+                Lhs::of_rows(key.from(keys.start, 0), keys.len(), problem.depth, key_rows);
             let value_columns = Rows {
                 start: value.at(keys.start, 0),
                 stride: 1,
             };
-            let value_side = Left::of_rows(
+            let value_side = Lhs::of_rows(
                 value_columns,
                 problem.value_depth,
                 keys.len(),
                 self.space.add(1).cast(),
             );
-            let value_side = Left {
+            let value_side = Lhs {
                 step: value.stride,
                 ..value_side
             };
@@ -206,12 +213,12 @@ impl Strip<'_> {
             }
         }
         if blocks.end == plan.key_blocks {
-            self.panels().for_each(|panel| self.conclude(&panel));
+            self.panels().for_each(|panel| self.write_output(&panel));
         }
     }
 
-    unsafe fn panels(&self) -> impl Iterator<Item = Running> {
-        let Problem {
+    unsafe fn panels(&self) -> impl Iterator<Item = PanelState> {
+        let AttentionProblem {
             depth, value_depth, ..
         } = *self.problem;
         let widest = self.plan.isa.floats.f32.columns;
@@ -226,13 +233,14 @@ impl Strip<'_> {
                 stride: width,
             };
             let output = queries.from(depth, 0);
-            let (tops, sums) = (output.at(value_depth, 0), output.at(value_depth + 1, 0));
-            Running {
+            let maxima = output.at(value_depth, 0);
+            let sums = output.at(value_depth + 1, 0);
+            PanelState {
                 columns,
                 width,
                 queries,
                 output,
-                tops,
+                maxima,
                 sums,
             }
         })
@@ -240,20 +248,21 @@ impl Strip<'_> {
 
     /// For each head with queries in this panel: the head, its queries, and the place of the first
     /// in the panel.
-    fn heads_in(&self, panel: &Running) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
-        let Problem {
+    fn heads_in(&self, panel: &PanelState) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
+        let AttentionProblem {
             queries: each,
             group,
             ..
         } = *self.problem;
-        let (first_head, first_column) = (self.key_head * group, panel.columns.start);
+        let first_head = self.key_head * group;
+        let first_column = panel.columns.start;
         by_owner(panel.columns.clone(), each).map(move |(head, queries)| {
-            let place = head * each + queries.start - first_column;
-            (first_head + head, queries, place)
+            let position = head * each + queries.start - first_column;
+            (first_head + head, queries, position)
         })
     }
 
-    unsafe fn begin(&self, panel: &Running) {
+    unsafe fn begin(&self, panel: &PanelState) {
         let problem = self.problem;
         if panel.columns.len() < panel.width {
             panel
@@ -261,29 +270,29 @@ impl Strip<'_> {
                 .start
                 .write_bytes(0, problem.depth * panel.width);
         }
-        for (head, queries, place) in self.heads_in(panel) {
+        for (head, queries, position) in self.heads_in(panel) {
             let from = problem.of_head(&problem.query, head).from(queries.start, 0);
             transpose(
                 self.plan.isa,
                 from,
-                panel.queries.from(0, place),
+                panel.queries.from(0, position),
                 problem.depth,
                 queries.len(),
             );
         }
-        // Starting from a finite top makes a block that is wholly masked weigh 0, not NaN.
-        std::slice::from_raw_parts_mut(panel.tops, panel.width).fill(f32::MIN);
+        // Starting from a finite top makes a block that is wholly masked softmax_block 0, not NaN.
+        std::slice::from_raw_parts_mut(panel.maxima, panel.width).fill(f32::MIN);
         panel.sums.write_bytes(0, panel.width);
     }
 
     unsafe fn take_block(
         &self,
-        panel: &Running,
+        panel: &PanelState,
         keys: &Range<usize>,
-        sides: [Left; 2],
+        sides: [Lhs; 2],
         [key, value]: [Rows; 2],
     ) {
-        let Problem {
+        let AttentionProblem {
             depth, value_depth, ..
         } = *self.problem;
         let isa = self.plan.isa;
@@ -305,7 +314,7 @@ impl Strip<'_> {
             },
         );
 
-        let weighing = &Weighing {
+        let block = &ScoreBlock {
             panel,
             scores,
             keys: keys.len(),
@@ -313,7 +322,7 @@ impl Strip<'_> {
             mask: self.mask(panel, keys),
             output_rows: if is_first { 0 } else { value_depth },
         };
-        dispatch!(isa, weigh(weighing));
+        dispatch!(isa, softmax_block(block));
 
         let weights = Panels::of_floats(isa, scores.start, keys.len(), panel.width);
         let summing = GemmBlock::new(sides[1], value_depth, weights, panel.output);
@@ -328,7 +337,7 @@ impl Strip<'_> {
         );
     }
 
-    unsafe fn mask(&self, panel: &Running, keys: &Range<usize>) -> Mask {
+    unsafe fn mask(&self, panel: &PanelState, keys: &Range<usize>) -> Mask {
         let problem = self.problem;
         let Some(mask) = &problem.mask else {
             return Mask::Absent;
@@ -348,12 +357,12 @@ impl Strip<'_> {
         if panel.columns.len() < panel.width {
             to.start.write_bytes(0, keys.len() * panel.width);
         }
-        for (head, queries, place) in self.heads_in(panel) {
+        for (head, queries, position) in self.heads_in(panel) {
             let from = problem.mask_of(head).from(queries.start, keys.start);
             transpose(
                 self.plan.isa,
                 from,
-                to.from(0, place),
+                to.from(0, position),
                 keys.len(),
                 queries.len(),
             );
@@ -361,19 +370,19 @@ impl Strip<'_> {
         Mask::ByScore(to)
     }
 
-    unsafe fn conclude(&self, panel: &Running) {
+    unsafe fn write_output(&self, panel: &PanelState) {
         let Self { problem, plan, .. } = *self;
         dispatch!(
             plan.isa,
             divide_by_sums(panel, problem.value_depth, self.attention.undefined())
         );
-        for (head, queries, place) in self.heads_in(panel) {
+        for (head, queries, position) in self.heads_in(panel) {
             let to = problem
                 .of_head(&problem.output, head)
                 .from(queries.start, 0);
             transpose(
                 plan.isa,
-                panel.output.from(0, place),
+                panel.output.from(0, position),
                 to,
                 queries.len(),
                 problem.value_depth,
@@ -390,8 +399,8 @@ enum Mask {
     ByScore(Rows),
 }
 
-struct Weighing<'a> {
-    panel: &'a Running,
+struct ScoreBlock<'a> {
+    panel: &'a PanelState,
     scores: Rows,
     keys: usize,
     scale: f32,
@@ -403,20 +412,20 @@ struct Weighing<'a> {
 /// Turns scores into weights relative to the greatest score so far, and brings what came before to
 /// the same scale.
 #[inline(always)]
-unsafe fn weigh<V: Vector>(job: &Weighing<'_>) {
-    let Weighing { panel, keys, .. } = *job;
+unsafe fn softmax_block<V: Vector>(job: &ScoreBlock<'_>) {
+    let ScoreBlock { panel, keys, .. } = *job;
     for column in (0..panel.width).step_by(V::LANES) {
         let scores = job.scores.from(0, column);
-        let old_top = V::load(panel.tops.add(column));
-        let top = scale_and_mask(job, column, old_top);
-        top.store(panel.tops.add(column));
+        let old_max = V::load(panel.maxima.add(column));
+        let max = scale_and_mask(job, column, old_max);
+        max.store(panel.maxima.add(column));
 
         let mut sum = V::zero();
         let mut rest = scores;
         for _ in 0..keys / 4 {
-            let mut four = Four([top; 4]);
+            let mut four = Four([max; 4]);
             for k in 0..4 {
-                four.0[k] = V::load(rest.at(k, 0)) - top;
+                four.0[k] = V::load(rest.at(k, 0)) - max;
             }
             let Four(weights) = math::exp_of_negative(four);
             for k in 0..4 {
@@ -426,16 +435,16 @@ unsafe fn weigh<V: Vector>(job: &Weighing<'_>) {
             rest.start = rest.at(4, 0);
         }
         for key in 0..keys % 4 {
-            let weight = math::exp_of_negative(V::load(rest.at(key, 0)) - top);
+            let weight = math::exp_of_negative(V::load(rest.at(key, 0)) - max);
             weight.store(rest.at(key, 0));
             sum = sum + weight;
         }
 
-        let shrink = math::exp_of_negative(old_top - top);
+        let shrink = math::exp_of_negative(old_max - max);
         V::load(panel.sums.add(column))
             .mul_add(shrink, sum)
             .store(panel.sums.add(column));
-        if (top - old_top).sum() != 0.0 {
+        if (max - old_max).sum() != 0.0 {
             for row in 0..job.output_rows {
                 let output = panel.output.at(row, column);
                 (V::load(output) * shrink).store(output);
@@ -444,19 +453,20 @@ unsafe fn weigh<V: Vector>(job: &Weighing<'_>) {
     }
 }
 
-/// Scales one vector's scores and adds their mask. Returns the greatest, or `top` if that is
+/// Scales one vector's scores and adds their mask. Returns the greatest, or `max` if that is
 /// greater.
 #[inline(always)]
-unsafe fn scale_and_mask<V: Vector>(job: &Weighing<'_>, column: usize, top: V) -> V {
-    let (scores, scale) = (job.scores.from(0, column), V::splat(job.scale));
+unsafe fn scale_and_mask<V: Vector>(job: &ScoreBlock<'_>, column: usize, max: V) -> V {
+    let scores = job.scores.from(0, column);
+    let scale = V::splat(job.scale);
     // Four maxima in turn hide each other's latency.
-    let mut tops = [top; 4];
+    let mut maxima = [max; 4];
     macro_rules! pass {
         (|$key:ident| $added:expr) => {
             for $key in 0..job.keys {
                 let score = V::load(scores.at($key, 0)).mul_add(scale, $added);
                 score.store(scores.at($key, 0));
-                tops = [tops[1], tops[2], tops[3], tops[0].at_least(score)];
+                maxima = [maxima[1], maxima[2], maxima[3], maxima[0].at_least(score)];
             }
         };
     }
@@ -465,13 +475,13 @@ unsafe fn scale_and_mask<V: Vector>(job: &Weighing<'_>, column: usize, top: V) -
         Mask::ByKey(mask) => pass!(|key| V::splat(*mask.add(key))),
         Mask::ByScore(mask) => pass!(|key| V::load(mask.at(key, column))),
     }
-    tops[0]
-        .at_least(tops[1])
-        .at_least(tops[2].at_least(tops[3]))
+    maxima[0]
+        .at_least(maxima[1])
+        .at_least(maxima[2].at_least(maxima[3]))
 }
 
 #[inline(always)]
-unsafe fn divide_by_sums<V: Vector>(panel: &Running, rows: usize, undefined: f32) {
+unsafe fn divide_by_sums<V: Vector>(panel: &PanelState, rows: usize, undefined: f32) {
     for column in (0..panel.width).step_by(V::LANES) {
         let sum = V::load(panel.sums.add(column));
         let is_defined = V::zero().less(sum);

@@ -8,8 +8,10 @@ use tindra_backend::Result;
 
 use super::{Geometry, Pixel, Stencil};
 use crate::kernels::cuts::by_owner;
-use crate::kernels::epilogue::{Epilogue, Finish};
-use crate::kernels::int8::{Decoder, Ending, Int8Epilogue, OutputRows, QuantParams, STRIP};
+use crate::kernels::epilogue::{BoundEpilogue, Epilogue};
+use crate::kernels::int8::{
+    BoundInt8Epilogue, Decoder, Int8Epilogue, OutputRows, QuantParams, STRIP,
+};
 use crate::kernels::{Call, Kernel, Operands, Rows, Scratch};
 use crate::memory::StoreBlock;
 use crate::simd::{CACHE_LINE, Isa, MAX_LANES, Vector, dispatch, l2_bytes, prefetch};
@@ -73,16 +75,16 @@ impl Depthwise {
         isa: Isa,
         geometry: &Geometry,
         lines: Range<usize>,
-        (finish, target): (Finish, Rows),
+        (epilogue, target): (BoundEpilogue, Rows),
         table: *mut u8,
     ) {
         let weights = self.weights.start();
-        let job = Job {
+        let job = DepthwiseJob {
             isa,
             geometry,
             weights,
             quant_params: QuantParams::UNSIGNED,
-            output: Output::Floats(finish, target),
+            output: SumTarget::Floats(epilogue, target),
         };
         job.convolve(
             lines.start * job.runs_each()..lines.end * job.runs_each(),
@@ -115,11 +117,11 @@ impl Kernel for Depthwise {
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let geometry =
             &Geometry::<f32>::for_output(&self.stencil, call.operands, self.zeros.start())?;
-        let output = Output::Floats(
+        let output = SumTarget::Floats(
             self.epilogue.bind(call.operands),
             call.operands.last().rows(),
         );
-        Job {
+        DepthwiseJob {
             isa: call.isa,
             geometry,
             weights: self.weights.start(),
@@ -149,12 +151,12 @@ impl Kernel for Int8Depthwise {
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let (geometry, quant_params) = &Geometry::of_bytes(&self.stencil, call, self.flip)?;
-        let output = Output::Ended {
-            ending: &self.epilogue.bind(call.operands, true),
+        let output = SumTarget::Int8 {
+            epilogue: &self.epilogue.bind(call.operands, true),
             sums_offset: table_bytes(&self.stencil),
             sum_stride: Self::sum_stride(call.operands),
         };
-        Job {
+        DepthwiseJob {
             isa: call.isa,
             geometry,
             weights: self.weights.start(),
@@ -165,26 +167,26 @@ impl Kernel for Int8Depthwise {
     }
 }
 
-struct Job<'a, T> {
+struct DepthwiseJob<'a, T> {
     isa: Isa,
     geometry: &'a Geometry<T>,
     weights: *const f32,
     quant_params: QuantParams,
-    output: Output<'a>,
+    output: SumTarget<'a>,
 }
 
 #[derive(Clone, Copy)]
-enum Output<'a> {
-    Floats(Finish, Rows),
+enum SumTarget<'a> {
+    Floats(BoundEpilogue, Rows),
     /// Each run's sums go through the thread's scratch.
-    Ended {
-        ending: &'a Ending,
+    Int8 {
+        epilogue: &'a BoundInt8Epilogue,
         sums_offset: usize,
         sum_stride: usize,
     },
 }
 
-impl<T: Pixel> Job<'_, T> {
+impl<T: Pixel> DepthwiseJob<'_, T> {
     /// The runs of windows in a line. They are numbered through all lines.
     fn runs_each(&self) -> usize {
         self.geometry.axes[2].output.div_ceil(WINDOWS)
@@ -197,25 +199,27 @@ impl<T: Pixel> Job<'_, T> {
         // foresee.
         let pixels = geometry.batch * geometry.axes[1].input * geometry.axes[2].input;
         let is_large = pixels * geometry.channels * size_of::<T>() > l2_bytes() * 3 / 4;
-        let prefetches = is_large && matches!(self.output, Output::Floats(..));
+        let prefetches = is_large && matches!(self.output, SumTarget::Floats(..));
         call.for_ranges(geometry.lines() * self.runs_each(), cost, |runs, lane| {
             self.convolve(runs, call.lane_scratch(lane), prefetches);
         })
     }
 
     unsafe fn convolve(&self, runs: Range<usize>, scratch: *mut u8, prefetches: bool) {
-        let wide = self.geometry.axes[2];
+        let x_axis = self.geometry.axes[2];
         for (line, runs) in by_owner(runs, self.runs_each()) {
             for first in runs.clone().step_by(LISTED_RUNS) {
-                let windows =
-                    first * WINDOWS..wide.output.min(runs.end.min(first + LISTED_RUNS) * WINDOWS);
+                let windows = first * WINDOWS
+                    ..x_axis
+                        .output
+                        .min(runs.end.min(first + LISTED_RUNS) * WINDOWS);
                 let part = &LinePart {
                     line,
                     windows,
                     scratch,
                     prefetches,
                 };
-                match (wide.kernel, wide.stride, wide.dilation) {
+                match (x_axis.kernel, x_axis.stride, x_axis.dilation) {
                     (3, 1, 1) => dispatch!(self.isa, convolve::<T, 3, 1>(self, part)),
                     (3, 2, 1) => dispatch!(self.isa, convolve::<T, 3, 2>(self, part)),
                     (5, 1, 1) => dispatch!(self.isa, convolve::<T, 5, 1>(self, part)),
@@ -232,22 +236,22 @@ impl<T: Pixel> Job<'_, T> {
     #[inline(never)]
     unsafe fn list(&self, part: &LinePart, taps: usize, stride: usize) -> usize {
         let geometry = self.geometry;
-        let [deep, tall, wide] = geometry.axes;
-        let place = geometry.locate(part.line);
+        let [z_axis, y_axis, x_axis] = geometry.axes;
+        let location = geometry.locate(part.line);
         let span = (part.windows.len().next_multiple_of(WINDOWS) - 1) * stride + taps;
         let (rows_each, step) = if taps == 1 {
-            (wide.kernel, wide.stride)
+            (x_axis.kernel, x_axis.stride)
         } else {
             (1, 1)
         };
         let mut next = part.scratch.cast::<*const T>();
-        for z in 0..deep.kernel {
-            for y in 0..tall.kernel {
-                let row = geometry.image_row(place, z, y);
+        for z in 0..z_axis.kernel {
+            for y in 0..y_axis.kernel {
+                let row = geometry.image_row(location, z, y);
                 for tap in 0..rows_each {
                     geometry.list_pixels(
                         row,
-                        part.windows.start * wide.stride + tap * wide.dilation,
+                        part.windows.start * x_axis.stride + tap * x_axis.dilation,
                         step,
                         span,
                         next,
@@ -271,7 +275,7 @@ struct LinePart {
 /// at a time.
 #[inline(always)]
 unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
-    job: &Job<'_, T>,
+    job: &DepthwiseJob<'_, T>,
     part: &LinePart,
 ) {
     let channels = job.geometry.channels;
@@ -281,15 +285,16 @@ unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
     let line_start = part.line * job.geometry.axes[2].output;
 
     for x in part.windows.clone().step_by(WINDOWS) {
-        let (pixel, count) = (line_start + x, WINDOWS.min(part.windows.end - x));
-        let (mut finish, target) = match job.output {
-            Output::Floats(finish, target) => (finish.from(pixel, 0), target.from(pixel, 0)),
-            Output::Ended {
+        let pixel = line_start + x;
+        let count = WINDOWS.min(part.windows.end - x);
+        let (mut epilogue, target) = match job.output {
+            SumTarget::Floats(epilogue, target) => (epilogue.from(pixel, 0), target.from(pixel, 0)),
+            SumTarget::Int8 {
                 sums_offset,
                 sum_stride,
                 ..
             } => (
-                Finish::NONE,
+                BoundEpilogue::NONE,
                 Rows {
                     start: part.scratch.add(sums_offset).cast(),
                     stride: sum_stride,
@@ -300,15 +305,15 @@ unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
             .scratch
             .cast::<*const T>()
             .add((x - part.windows.start) * STRIDE);
-        let start = finish.take_bias();
-        let run = Run {
+        let start = epilogue.take_bias();
+        let run = WindowRun {
             table,
             listed,
             kernel_rows,
             weights: job.weights,
             decoder,
             start,
-            finish,
+            epilogue,
             target,
             count,
         };
@@ -352,9 +357,9 @@ unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
             run.sum::<TAPS, STRIDE>(whole, channels - whole);
         }
         match job.output {
-            Output::Floats(..) => finish.activate(job.isa, target, count, channels),
-            Output::Ended { ending, .. } => {
-                ending.end(
+            SumTarget::Floats(..) => epilogue.activate(job.isa, target, count, channels),
+            SumTarget::Int8 { epilogue, .. } => {
+                epilogue.apply(
                     job.isa,
                     target,
                     &OutputRows::consecutive(pixel..pixel + count),
@@ -365,7 +370,7 @@ unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
     }
 }
 
-struct Run<V, T> {
+struct WindowRun<V, T> {
     table: *const *const T,
     /// The pixels from one row of the table to the next.
     listed: usize,
@@ -374,12 +379,12 @@ struct Run<V, T> {
     decoder: Decoder<V>,
     /// What each channel's sums start from; null for 0.
     start: *const f32,
-    finish: Finish,
+    epilogue: BoundEpilogue,
     target: Rows,
     count: usize,
 }
 
-impl<V: Vector, T: Pixel> Run<V, T> {
+impl<V: Vector, T: Pixel> WindowRun<V, T> {
     #[inline(always)]
     unsafe fn sum<const TAPS: usize, const STRIDE: usize>(&self, channel: usize, lanes: usize) {
         let span = (WINDOWS - 1) * STRIDE + TAPS;
@@ -390,7 +395,8 @@ impl<V: Vector, T: Pixel> Run<V, T> {
         };
         let mut sums = [[start; 1]; WINDOWS];
         for row in 0..self.kernel_rows {
-            let (pixels, mut weights) = (self.table.add(row * self.listed), [V::zero(); TAPS]);
+            let pixels = self.table.add(row * self.listed);
+            let mut weights = [V::zero(); TAPS];
             for tap in 0..TAPS {
                 weights[tap] = V::load(
                     self.weights
@@ -416,7 +422,7 @@ impl<V: Vector, T: Pixel> Run<V, T> {
             take_pixels!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16);
             const { assert!((WINDOWS - 1) * STRIDE + TAPS <= 17) };
         }
-        self.finish
+        self.epilogue
             .apply(&mut sums, (0, channel), (self.count, lanes));
         for window in 0..WINDOWS {
             if window < self.count {

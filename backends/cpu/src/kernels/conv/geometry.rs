@@ -60,10 +60,8 @@ impl<T> Geometry<T> {
 
     /// As [`Self::new`], and checks that the output has a row for each window.
     pub fn for_output(stencil: &Stencil, operands: Operands<'_>, zeros: *const T) -> Result<Self> {
-        let (geometry, rows) = (
-            Self::new(stencil, operands.get(0), zeros)?,
-            operands.last().shape[0],
-        );
+        let geometry = Self::new(stencil, operands.get(0), zeros)?;
+        let rows = operands.last().shape[0];
         match geometry.pixels() {
             pixels if pixels == rows => Ok(geometry),
             pixels => Err(Error::invalid(format!(
@@ -87,7 +85,8 @@ impl<T> Geometry<T> {
     /// A line's image in the batch, and its windows along the first two spatial axes.
     #[inline]
     pub fn locate(&self, line: usize) -> [usize; 3] {
-        let (plane, row) = (line / self.axes[1].output, line % self.axes[1].output);
+        let plane = line / self.axes[1].output;
+        let row = line % self.axes[1].output;
         [
             plane / self.axes[0].output,
             plane % self.axes[0].output,
@@ -101,13 +100,11 @@ impl<T> Geometry<T> {
     pub fn image_row(
         &self,
         [image, plane, row]: [usize; 3],
-        deep: usize,
-        down: usize,
+        tap_z: usize,
+        tap_y: usize,
     ) -> Option<*const T> {
-        let (z, y) = (
-            tap_index(&self.axes[0], plane, deep)?,
-            tap_index(&self.axes[1], row, down)?,
-        );
+        let z = tap_index(&self.axes[0], plane, tap_z)?;
+        let y = tap_index(&self.axes[1], row, tap_y)?;
         Some(
             self.image
                 .wrapping_add(image * self.strides[0] + z * self.strides[1] + y * self.strides[2]),
@@ -139,38 +136,35 @@ impl<T> Geometry<T> {
 
     /// Writes, for each of `taps` in turn, a pointer for each of the output's `pixels`.
     pub unsafe fn list_taps(&self, pixels: Range<usize>, taps: Range<usize>, table: *mut *const T) {
-        let [_, tall, wide] = &self.axes;
+        let [_, y_axis, x_axis] = &self.axes;
         let first_tap = [
-            taps.start / (tall.kernel * wide.kernel),
-            taps.start / wide.kernel % tall.kernel,
-            taps.start % wide.kernel,
+            taps.start / (y_axis.kernel * x_axis.kernel),
+            taps.start / x_axis.kernel % y_axis.kernel,
+            taps.start % x_axis.kernel,
         ];
-        let (mut line, mut x, mut done) =
-            (pixels.start / wide.output, pixels.start % wide.output, 0);
+        let mut line = pixels.start / x_axis.output;
+        let mut x = pixels.start % x_axis.output;
+        let mut done = 0;
         while done < pixels.len() {
-            let (place, count) = (
-                self.locate(line),
-                (wide.output - x).min(pixels.len() - done),
-            );
-            let [mut deep, mut down, mut across] = first_tap;
+            let location = self.locate(line);
+            let count = (x_axis.output - x).min(pixels.len() - done);
+            let [mut tap_z, mut tap_y, mut tap_x] = first_tap;
             for slot in 0..taps.len() {
-                let (row, first) = (
-                    self.image_row(place, deep, down),
-                    x * wide.stride + across * wide.dilation,
-                );
+                let row = self.image_row(location, tap_z, tap_y);
+                let first = x * x_axis.stride + tap_x * x_axis.dilation;
                 self.list_pixels(
                     row,
                     first,
-                    wide.stride,
+                    x_axis.stride,
                     count,
                     table.add(slot * pixels.len() + done),
                 );
-                across += 1;
-                if across == wide.kernel {
-                    (across, down) = (0, down + 1);
+                tap_x += 1;
+                if tap_x == x_axis.kernel {
+                    (tap_x, tap_y) = (0, tap_y + 1);
                 }
-                if down == tall.kernel {
-                    (down, deep) = (0, deep + 1);
+                if tap_y == y_axis.kernel {
+                    (tap_y, tap_z) = (0, tap_z + 1);
                 }
             }
             (line, x, done) = (line + 1, 0, done + count);
@@ -186,7 +180,8 @@ impl Geometry<u8> {
         call: &Call<'_>,
         flip: u8,
     ) -> Result<(Self, QuantParams)> {
-        let (padding, zero_byte) = (call.shared_scratch::<u8>(), *call.operand(1).start::<u8>());
+        let padding = call.shared_scratch::<u8>();
+        let zero_byte = *call.operand(1).start::<u8>();
         let geometry = Self::for_output(stencil, call.operands, padding)?;
         padding.write_bytes(zero_byte, geometry.channels);
         Ok((

@@ -4,26 +4,26 @@
 //! Each kernel takes `(image [batch, depth, height, width, channels], epilogue..., output [pixels,
 //! channels])`, whose channels are contiguous.
 
-mod banded;
 mod depthwise;
+mod fused;
 mod geometry;
 mod pixel;
 mod pool;
 mod tiling;
 mod winograd;
 
-pub use banded::FusedDepthwise;
 pub use depthwise::{Depthwise, Int8Depthwise};
+pub use fused::FusedDepthwise;
 pub use geometry::{Geometry, Stencil};
 use pixel::Pixel;
 pub use pool::Pool;
-pub use tiling::{Batching, OUT, POINTS, SIDE, Tiling};
+pub use tiling::{Batching, OUT, POINTS, SIDE, WinogradTiling};
 use tindra_backend::Result;
 use winograd::Winograd;
 pub use winograd::tiles as winograd_tiles;
 
 use super::epilogue::Epilogue;
-use super::gemm::{Product, Weights};
+use super::gemm::{Gemm, Weights};
 use super::{Call, Kernel, Operands, Scratch};
 use crate::memory::StoreBlock;
 
@@ -70,7 +70,7 @@ impl Kernel for Conv {
         let Ok(geometry) = Geometry::new(&self.stencil, operands.get(0), self.zeros.start()) else {
             return Scratch::default();
         };
-        let table = Product::new(&self.weights, geometry.pixels(), geometry.taps()).lane_bytes();
+        let table = Gemm::new(&self.weights, geometry.pixels(), geometry.taps()).lane_bytes();
         let fast = self
             .winograd(&geometry, threads)
             .map(|winograd| winograd.scratch())
@@ -91,18 +91,16 @@ impl Kernel for Conv {
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let geometry = Geometry::for_output(&self.stencil, call.operands, self.zeros.start())?;
-        let (finish, target) = (
-            self.epilogue.bind(call.operands),
-            call.operands.last().rows(),
-        );
+        let epilogue = self.epilogue.bind(call.operands);
+        let target = call.operands.last().rows();
         // The transforms would smear an infinity or a NaN over its neighbours, so then the plain
         // way decides.
         if let Some(winograd) = self.winograd(&geometry, call.threads)
-            && winograd.run(call, &finish, target)?
+            && winograd.run(call, &epilogue, target)?
         {
             return Ok(());
         }
-        Product::new(&self.weights, geometry.pixels(), geometry.taps())
-            .run(call, &geometry, &finish, target)
+        Gemm::new(&self.weights, geometry.pixels(), geometry.taps())
+            .run(call, &geometry, &epilogue, target)
     }
 }

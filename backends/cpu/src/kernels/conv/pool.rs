@@ -65,10 +65,8 @@ impl Kernel for Pool {
 impl Pool {
     unsafe fn run_as<C: Combination>(&self, call: &Call<'_>) -> Result<()> {
         let geometry = &Geometry::for_output(&self.stencil, call.operands, std::ptr::null())?;
-        let (target, cost) = (
-            call.operands.last().rows(),
-            self.operations(call.operands) / geometry.pixels() / 4 + MAX_LANES,
-        );
+        let target = call.operands.last().rows();
+        let cost = self.operations(call.operands) / geometry.pixels() / 4 + MAX_LANES;
         call.for_ranges(geometry.pixels(), cost, |pixels, lane| {
             let table = call.lane_scratch(lane);
             dispatch!(call.isa, pool::<C>(self, geometry, pixels, table, target));
@@ -100,15 +98,15 @@ unsafe fn pool<V: Vector, C: Combination>(
     table: *mut *const C::Input,
     target: Rows<C::Output>,
 ) {
-    let (op, quant_params) = (
-        kernel.op,
-        kernel.quant_params.unwrap_or(QuantParams::UNSIGNED),
-    );
-    let (axes, channels) = (&geometry.axes, geometry.channels);
-    let (mut line, mut x) = (pixels.start / axes[2].output, pixels.start % axes[2].output);
-    let mut place = geometry.locate(line);
+    let op = kernel.op;
+    let quant_params = kernel.quant_params.unwrap_or(QuantParams::UNSIGNED);
+    let axes = &geometry.axes;
+    let channels = geometry.channels;
+    let mut line = pixels.start / axes[2].output;
+    let mut x = pixels.start % axes[2].output;
+    let mut location = geometry.locate(line);
     for pixel in pixels {
-        let windows = [place[1], place[2], x];
+        let windows = [location[1], location[2], x];
         let inside = |k: usize| {
             taps_within(
                 &axes[k],
@@ -118,9 +116,9 @@ unsafe fn pool<V: Vector, C: Combination>(
             )
         };
         let mut count = 0;
-        for deep in inside(0) {
-            for row in inside(1).filter_map(|down| geometry.image_row(place, deep, down)) {
-                for index in inside(2).filter_map(|across| tap_index(&axes[2], x, across)) {
+        for tap_z in inside(0) {
+            for row in inside(1).filter_map(|tap_y| geometry.image_row(location, tap_z, tap_y)) {
+                for index in inside(2).filter_map(|tap_x| tap_index(&axes[2], x, tap_x)) {
                     *table.add(count) = row.add(index * geometry.strides[3]);
                     count += 1;
                 }
@@ -150,7 +148,7 @@ unsafe fn pool<V: Vector, C: Combination>(
         x += 1;
         if x == axes[2].output {
             (line, x) = (line + 1, 0);
-            place = geometry.locate(line);
+            location = geometry.locate(line);
         }
     }
 }
@@ -247,7 +245,8 @@ unsafe fn combine_floats<V: Vector, T: Pixel, const IS_MAX: bool>(
     to: *mut f32,
 ) {
     const STRIP: usize = 4;
-    let (decoder, mut channel) = (quant_params.decoder::<V>(), 0);
+    let decoder = quant_params.decoder::<V>();
+    let mut channel = 0;
     macro_rules! strip {
         ($wide:expr, $lanes:expr) => {{
             let mut results = [V::splat(if IS_MAX { f32::NEG_INFINITY } else { 0.0 }); $wide];

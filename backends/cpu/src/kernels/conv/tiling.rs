@@ -19,7 +19,7 @@ const TILES_PER_TRANSFORM: usize = 3;
 /// With fewer tiles than this in a batch, threads do better to share batches and take a panel each.
 const SHORTEST_PRIVATE: usize = 12;
 
-pub struct Tiling<'a, T> {
+pub struct WinogradTiling<'a, T> {
     pub geometry: &'a Geometry<T>,
     down: usize,
     across: usize,
@@ -43,16 +43,17 @@ pub struct Batching {
     pub panels: usize,
 }
 
-impl<'a, T> Tiling<'a, T> {
+impl<'a, T> WinogradTiling<'a, T> {
     pub fn new(geometry: &'a Geometry<T>, batching: &Batching, threads: usize) -> Self {
         let Batching {
             largest,
             largest_private,
             panels,
         } = *batching;
-        let [deep, tall, wide] = geometry.axes;
-        let (down, across) = (tall.output.div_ceil(OUT), wide.output.div_ceil(OUT));
-        let tiles = geometry.batch * deep.output * down * across;
+        let [z_axis, y_axis, x_axis] = geometry.axes;
+        let down = y_axis.output.div_ceil(OUT);
+        let across = x_axis.output.div_ceil(OUT);
+        let tiles = geometry.batch * z_axis.output * down * across;
 
         let fewest_private = tiles.div_ceil(largest.min(largest_private).max(1));
         let private_batches = row_blocks(tiles, fewest_private, 1, TILES_PER_TRANSFORM, threads);
@@ -134,7 +135,8 @@ impl<'a, T> Tiling<'a, T> {
     /// The line of the output in which a tile starts, its row within its image, and its column.
     #[inline(always)]
     fn locate(&self, tile: usize) -> (usize, usize, usize) {
-        let (strip, x) = (tile / self.across, tile % self.across * OUT);
+        let strip = tile / self.across;
+        let x = tile % self.across * OUT;
         let y = strip % self.down * OUT;
         (strip / self.down * self.geometry.axes[1].output + y, y, x)
     }
@@ -143,10 +145,11 @@ impl<'a, T> Tiling<'a, T> {
     #[inline(always)]
     pub unsafe fn pixels_of(&self, tile: usize) -> [[*const T; SIDE]; SIDE] {
         let (line, _, x) = self.locate(tile);
-        let (place, mut pixels) = (self.geometry.locate(line), [[std::ptr::null(); SIDE]; SIDE]);
+        let location = self.geometry.locate(line);
+        let mut pixels = [[std::ptr::null(); SIDE]; SIDE];
         for i in 0..SIDE {
             self.geometry.list_pixels(
-                self.geometry.image_row(place, 0, i),
+                self.geometry.image_row(location, 0, i),
                 x,
                 1,
                 SIDE,
@@ -159,11 +162,12 @@ impl<'a, T> Tiling<'a, T> {
     /// The first pixel that a tile writes, and the height and width of its part of the output.
     #[inline(always)]
     pub fn outputs_of(&self, tile: usize) -> (usize, usize, usize) {
-        let ([_, tall, wide], (line, y, x)) = (&self.geometry.axes, self.locate(tile));
+        let [_, y_axis, x_axis] = &self.geometry.axes;
+        let (line, y, x) = self.locate(tile);
         (
-            line * wide.output + x,
-            OUT.min(tall.output - y),
-            OUT.min(wide.output - x),
+            line * x_axis.output + x,
+            OUT.min(y_axis.output - y),
+            OUT.min(x_axis.output - x),
         )
     }
 }

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::tile::Sweep;
+use super::tile::TileRun;
 use super::{Panels, Tile, Tiles, heights};
 use crate::kernels::Rows;
-use crate::kernels::epilogue::Finish;
+use crate::kernels::epilogue::BoundEpilogue;
 use crate::simd::Isa;
 
 /// How far a single tile, which uses each weight once, prefetches ahead of itself.
@@ -14,7 +14,7 @@ const STREAM_AHEAD: usize = 2048;
 /// The left side of a product. Row `i` is, for each tap, `depth` floats from
 /// `table[tap * stride + i] + offset`.
 #[derive(Clone, Copy)]
-pub struct Left {
+pub struct Lhs {
     pub table: *const *const f32,
     pub stride: usize,
     pub taps: usize,
@@ -24,7 +24,7 @@ pub struct Left {
     pub step: usize,
 }
 
-impl Left {
+impl Lhs {
     /// Lists the rows of a matrix in `table`.
     pub unsafe fn of_rows(matrix: Rows, rows: usize, depth: usize, table: *mut *const f32) -> Self {
         (0..rows).for_each(|row| *table.add(row) = matrix.at(row, 0));
@@ -43,14 +43,14 @@ impl Left {
 /// column 0.
 #[derive(Clone)]
 pub struct GemmBlock {
-    pub left: Left,
+    pub lhs: Lhs,
     pub rows: usize,
     pub weights: Panels,
     pub panels: Range<usize>,
-    pub first_line: usize,
+    pub first_k: usize,
     /// May be absent, and may be the target.
     pub addend: Rows,
-    pub finish: Finish,
+    pub epilogue: BoundEpilogue,
     pub target: Rows,
     /// Whether each tile of rows crosses all panels, which suits few weights. Otherwise each panel
     /// meets all rows.
@@ -67,15 +67,15 @@ pub struct GemmBlock {
 
 impl GemmBlock {
     /// A plain product of operands that are in the cache.
-    pub fn new(left: Left, rows: usize, weights: Panels, target: Rows) -> Self {
+    pub fn new(lhs: Lhs, rows: usize, weights: Panels, target: Rows) -> Self {
         Self {
-            left,
+            lhs,
             rows,
             weights,
             panels: 0..weights.count(),
-            first_line: 0,
+            first_k: 0,
             addend: Rows::NONE,
-            finish: Finish::NONE,
+            epilogue: BoundEpilogue::NONE,
             target,
             goes_across: false,
             next: std::ptr::null(),
@@ -84,22 +84,22 @@ impl GemmBlock {
         }
     }
 
-    fn lines(&self) -> usize {
-        self.left.taps * self.left.depth
+    fn k_len(&self) -> usize {
+        self.lhs.taps * self.lhs.depth
     }
 }
 
 /// The tiles that a block can use.
 #[derive(Clone, Copy)]
-struct Choice<'a> {
-    general: &'a Tiles<Sweep>,
-    lean: &'a Tiles<Sweep>,
+struct TileChoice<'a> {
+    general: &'a Tiles<TileRun>,
+    lean: &'a Tiles<TileRun>,
 }
 
-impl Choice<'_> {
+impl TileChoice<'_> {
     /// For `columns` of a panel that is this wide.
     #[inline]
-    fn tile(&self, rows: usize, columns: usize, width: usize) -> &Tile<Sweep> {
+    fn tile(&self, rows: usize, columns: usize, width: usize) -> &Tile<TileRun> {
         let lean = self
             .lean
             .exactly(rows, columns)
@@ -109,51 +109,52 @@ impl Choice<'_> {
 }
 
 pub unsafe fn multiply(isa: Isa, block: &GemmBlock) {
-    let mut tiles = match block.left.step {
-        1 => Choice {
+    let mut tiles = match block.lhs.step {
+        1 => TileChoice {
             general: &block.weights.kernel.tiles,
             lean: &isa.floats.lean,
         },
-        _ => Choice {
+        _ => TileChoice {
             general: &isa.floats.strided,
             lean: &isa.floats.lean_strided,
         },
     };
     let widens = !block.widened.is_null() && block.rows > tiles.general.rows();
     let is_f32 = widens || std::ptr::eq(block.weights.kernel, isa.floats.f32);
-    if !block.finish.residual.start.is_null() || !is_f32 {
+    if !block.epilogue.residual.start.is_null() || !is_f32 {
         tiles.lean = &Tiles(&[]);
     }
-    let sweep = &mut first_sweep(isa, block, tiles.general.rows());
+    let job = &mut first_job(isa, block, tiles.general.rows());
     // A run of one or two lean tiles is shorter than calling it.
     let is_too_narrow = !tiles.lean.0.is_empty() && block.panels.len() <= 2;
     if (block.goes_across && !is_too_narrow) || block.rows <= tiles.general.rows() {
-        go_across(block, tiles, sweep);
+        go_across(block, tiles, job);
     } else {
-        go_down(block, tiles, sweep);
+        go_down(block, tiles, job);
     }
 }
 
-fn first_sweep(isa: Isa, block: &GemmBlock, tile_rows: usize) -> Sweep {
-    let mut finish = block.finish;
-    let start = finish.take_bias();
+fn first_job(isa: Isa, block: &GemmBlock, tile_rows: usize) -> TileRun {
+    let mut epilogue = block.epilogue;
+    let start = epilogue.take_bias();
 
     // A tile waits for what it adds, and only queues what it stores. A shallow tile is over before
     // its own lines could arrive, so each asks for those of the tile below it.
-    let read = [block.addend, finish.residual]
+    let read = [block.addend, epilogue.residual]
         .into_iter()
         .find(|rows| !rows.start.is_null());
-    let ahead = match block.ahead.start.is_null() {
-        true => read.unwrap_or(block.target).from(tile_rows, 0),
-        false => block.ahead,
+    let ahead = if block.ahead.start.is_null() {
+        read.unwrap_or(block.target).from(tile_rows, 0)
+    } else {
+        block.ahead
     };
 
-    Sweep {
+    TileRun {
         isa,
-        left: block.left,
+        lhs: block.lhs,
         start,
         addend: block.addend,
-        finish,
+        epilogue,
         target: block.target,
         panel: std::ptr::null(),
         panel_step: 0,
@@ -169,7 +170,7 @@ fn first_sweep(isa: Isa, block: &GemmBlock, tile_rows: usize) -> Sweep {
     }
 }
 
-unsafe fn go_across(block: &GemmBlock, tiles: Choice<'_>, sweep: &mut Sweep) {
+unsafe fn go_across(block: &GemmBlock, tiles: TileChoice<'_>, job: &mut TileRun) {
     let GemmBlock {
         weights,
         ref panels,
@@ -183,13 +184,13 @@ unsafe fn go_across(block: &GemmBlock, tiles: Choice<'_>, sweep: &mut Sweep) {
         last
     };
     let columns = weights.columns_of(panels.start).start..weights.columns_of(last).end;
-    sweep.panel_step = weights.kernel.bytes(weights.k_len, weights.width).max(1);
+    job.panel_step = weights.kernel.bytes(weights.k_len, weights.width).max(1);
 
     // Weights that come from memory are prefetched. If they are in the cache, the next rows are.
     let streams_weights = !block.next.is_null();
-    sweep.fetch_step = match streams_weights {
+    job.fetch_step = match streams_weights {
         true => weights.kernel.bytes(1, weights.width),
-        false if block.goes_across && block.left.taps == 1 => {
+        false if block.goes_across && block.lhs.taps == 1 => {
             (tiles.general.rows() * size_of::<f32>()).div_ceil(panels.len())
         }
         false => 0,
@@ -201,10 +202,10 @@ unsafe fn go_across(block: &GemmBlock, tiles: Choice<'_>, sweep: &mut Sweep) {
             weights.columns_of(last).len(),
             weights.width_of(last),
         );
-        sweep.rows = height;
+        job.rows = height;
         for _ in 0..count {
             if !streams_weights {
-                sweep.fetch = after_rows(&block.left, sweep.row + height).cast();
+                job.fetch = after_rows(&block.lhs, job.row + height).cast();
             }
             for (tile, run) in [
                 (whole_tile, panels.start..whole_end),
@@ -213,32 +214,32 @@ unsafe fn go_across(block: &GemmBlock, tiles: Choice<'_>, sweep: &mut Sweep) {
                 if run.is_empty() {
                     continue;
                 }
-                sweep.panel = weights.at(run.start, block.first_line);
-                sweep.column = run.start * weights.width;
-                sweep.columns = weights.columns_of(run.start).len();
-                sweep.tiles = run.len();
+                job.panel = weights.at(run.start, block.first_k);
+                job.column = run.start * weights.width;
+                job.columns = weights.columns_of(run.start).len();
+                job.tiles = run.len();
                 if streams_weights {
-                    sweep.fetch = sweep.panel.wrapping_add(STREAM_AHEAD);
+                    job.fetch = job.panel.wrapping_add(STREAM_AHEAD);
                 }
-                (tile.run)(sweep);
+                (tile.run)(job);
             }
-            block.finish.activate(
-                sweep.isa,
-                block.target.from(sweep.row, columns.start),
+            block.epilogue.activate(
+                job.isa,
+                block.target.from(job.row, columns.start),
                 height,
                 columns.len(),
             );
-            sweep.row += height;
+            job.row += height;
         }
     }
 }
 
 /// Where the row after the first `rows` starts, if the rows are dense.
-unsafe fn after_rows(left: &Left, rows: usize) -> *const f32 {
-    (*left.table.add(rows - 1)).wrapping_add(left.offset + left.depth)
+unsafe fn after_rows(lhs: &Lhs, rows: usize) -> *const f32 {
+    (*lhs.table.add(rows - 1)).wrapping_add(lhs.offset + lhs.depth)
 }
 
-unsafe fn go_down(block: &GemmBlock, tiles: Choice<'_>, sweep: &mut Sweep) {
+unsafe fn go_down(block: &GemmBlock, tiles: TileChoice<'_>, job: &mut TileRun) {
     let GemmBlock { weights, rows, .. } = *block;
     let widening = weights
         .kernel
@@ -246,41 +247,42 @@ unsafe fn go_down(block: &GemmBlock, tiles: Choice<'_>, sweep: &mut Sweep) {
         .as_ref()
         .filter(|_| !block.widened.is_null());
     for panel in block.panels.clone() {
-        let (columns, width) = (weights.columns_of(panel), weights.width_of(panel));
+        let columns = weights.columns_of(panel);
+        let width = weights.width_of(panel);
         // The next panel is prefetched evenly over all tiles of this one, so that its first tile
         // takes no misses.
-        if !block.next.is_null() && block.lines() > 0 {
-            sweep.fetch = if panel + 1 < block.panels.end {
-                weights.at(panel + 1, block.first_line)
+        if !block.next.is_null() && block.k_len() > 0 {
+            job.fetch = if panel + 1 < block.panels.end {
+                weights.at(panel + 1, block.first_k)
             } else {
                 block.next
             };
-            sweep.fetch_step = weights
+            job.fetch_step = weights
                 .kernel
                 .bytes(1, width)
                 .div_ceil(rows.div_ceil(tiles.general.rows()));
         }
-        sweep.panel = weights.at(panel, block.first_line);
-        sweep.row = 0;
-        sweep.column = columns.start;
-        sweep.columns = columns.len();
+        job.panel = weights.at(panel, block.first_k);
+        job.row = 0;
+        job.column = columns.start;
+        job.columns = columns.len();
 
         let mut tiles = tiles;
         for (height, count) in heights(rows, tiles.general.rows()) {
-            sweep.rows = height;
+            job.rows = height;
             let mut remaining = count;
-            if let (Some(widening), 0) = (widening, sweep.row) {
-                sweep.tiles = 1;
-                (widening.first_tile.covering(height, width).run)(sweep);
-                sweep.panel = block.widened.cast();
-                tiles.general = &sweep.isa.floats.f32.tiles;
+            if let (Some(widening), 0) = (widening, job.row) {
+                job.tiles = 1;
+                (widening.first_tile.covering(height, width).run)(job);
+                job.panel = block.widened.cast();
+                tiles.general = &job.isa.floats.f32.tiles;
                 remaining -= 1;
             }
-            sweep.tiles = remaining;
-            (tiles.tile(height, columns.len(), width).run)(sweep);
+            job.tiles = remaining;
+            (tiles.tile(height, columns.len(), width).run)(job);
         }
-        block.finish.activate(
-            sweep.isa,
+        block.epilogue.activate(
+            job.isa,
             block.target.from(0, columns.start),
             rows,
             columns.len(),

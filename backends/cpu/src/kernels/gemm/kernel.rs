@@ -2,7 +2,7 @@
 //! instruction set.
 
 use super::Format;
-use super::tile::Sweep;
+use super::tile::TileRun;
 use crate::kernels::Rows;
 use crate::kernels::conv::winograd_tiles::WinogradKernel;
 
@@ -12,31 +12,31 @@ pub struct FloatKernels {
     pub bf16: &'static FloatKernel,
     pub f16: &'static FloatKernel,
     /// The tiles of `f32` for a left side whose rows are not contiguous.
-    pub strided: Tiles<Sweep>,
+    pub strided: Tiles<TileRun>,
     /// Faster forms of some tiles of `f32` and of `strided`. See [`lean`](super::lean).
-    pub lean: Tiles<Sweep>,
-    pub lean_strided: Tiles<Sweep>,
+    pub lean: Tiles<TileRun>,
+    pub lean_strided: Tiles<TileRun>,
     pub winograd: &'static WinogradKernel,
     /// The multiply-adds in a piece of about 100 µs.
-    pub piece: usize,
+    pub piece_macs: usize,
     /// The most lines of a panel that are used at once.
-    pub deepest: usize,
+    pub max_k: usize,
 }
 
 /// Multiplies by weights in one format, on one instruction set.
 ///
 /// A panel has one *line* for each step of K, with a weight for each of its columns. A format
-/// stores `block_lines` of them together, so one that shares a scale between lines needs nothing
+/// stores `block_k` of them together, so one that shares a scale between lines needs nothing
 /// else from the drivers.
 pub struct FloatKernel {
     /// The columns of the widest panel.
     pub columns: usize,
     /// Every panel is padded to a multiple of this.
     pub column_step: usize,
-    pub block_lines: usize,
+    pub block_k: usize,
     /// For each column.
     pub block_bytes: usize,
-    pub tiles: Tiles<Sweep>,
+    pub tiles: Tiles<TileRun>,
     /// How a product of many rows avoids decoding each weight again in each tile.
     pub widening: Option<Widening>,
     /// Stores lines of one panel, and says whether that lost nothing.
@@ -45,9 +45,9 @@ pub struct FloatKernel {
     pub weight: unsafe fn(*const u8, usize, (usize, usize)) -> f32,
 }
 
-/// The first tile of a panel leaves it in [`Sweep::widened`] as `f32`, for the others.
+/// The first tile of a panel leaves it in [`TileRun::widened`] as `f32`, for the others.
 pub struct Widening {
-    pub first_tile: Tiles<Sweep>,
+    pub first_tile: Tiles<TileRun>,
     /// With fewer rows than this, it does not pay.
     pub fewest_rows: usize,
 }
@@ -122,7 +122,8 @@ impl<Job> Tiles<Job> {
 #[inline]
 pub fn heights(rows: usize, tallest: usize) -> impl Iterator<Item = (usize, usize)> + Clone {
     let tiles = rows.div_ceil(tallest).max(1);
-    let (height, taller) = (rows / tiles, rows % tiles);
+    let height = rows / tiles;
+    let taller = rows % tiles;
     [(height + 1, taller), (height, tiles - taller)]
         .into_iter()
         .filter(|&(height, count)| height * count > 0)
@@ -142,10 +143,10 @@ impl FloatKernel {
     #[inline(always)]
     pub fn bytes(&self, k_len: usize, width: usize) -> usize {
         // Dividing is slow, and this is asked for each panel.
-        let blocks = if self.block_lines == 1 {
+        let blocks = if self.block_k == 1 {
             k_len
         } else {
-            k_len.div_ceil(self.block_lines)
+            k_len.div_ceil(self.block_k)
         };
         blocks * self.block_bytes * width
     }

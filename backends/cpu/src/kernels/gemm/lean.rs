@@ -1,43 +1,44 @@
 //! A tile for `f32` weights, with no edges. A shallow product on narrow vectors
 //! spends as long on the general tile's bookkeeping as on its sums, and this one has next to none.
 
-use super::tile::{Sweep, mode};
+use super::tile::{TileRun, mode};
 use crate::kernels::Rows;
-use crate::kernels::epilogue::Finish;
+use crate::kernels::epilogue::BoundEpilogue;
 use crate::simd::{MAX_LANES, Vector, opaque, prefetch};
 
 /// Runs whole tiles whose finish has no residual, to the same bits as the general ones.
 #[inline(always)]
-pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE: u8>(
-    sweep: &mut Sweep,
+pub unsafe fn run_tiles<V: Vector, const ROWS: usize, const WIDE: usize, const MODE: u8>(
+    job: &mut TileRun,
 ) {
     static ZEROS: [f32; 2 * MAX_LANES] = [0.0; 2 * MAX_LANES];
-    let Sweep {
-        left,
+    let TileRun {
+        lhs,
         row,
         column,
         panel_step,
         tiles,
         ..
-    } = *sweep;
+    } = *job;
     let (row_step, column_step) = if panel_step == 0 {
         (ROWS, 0)
     } else {
         (0, WIDE * V::LANES)
     };
-    let (mut start, start_step) = match sweep.start.is_null() {
-        true => (ZEROS[..WIDE * V::LANES].as_ptr(), 0),
-        false => (sweep.start.add(column), column_step),
+    let (mut start, start_step) = if job.start.is_null() {
+        (ZEROS[..WIDE * V::LANES].as_ptr(), 0)
+    } else {
+        (job.start.add(column), column_step)
     };
-    let mut table = left.table.add(row);
-    let mut panel = sweep.panel;
-    let mut target = sweep.target.from(row, column);
-    let mut addend = sweep.addend.from(row, column);
-    let mut ahead = sweep.ahead.from(row, column);
-    let mut fetch = sweep.fetch;
-    let half_turn_bytes = 2 * sweep.fetch_step;
-    let clamp = sweep.finish.clamp;
-    let step = if MODE == mode::STRIDED { left.step } else { 1 };
+    let mut table = lhs.table.add(row);
+    let mut panel = job.panel;
+    let mut target = job.target.from(row, column);
+    let mut addend = job.addend.from(row, column);
+    let mut ahead = job.ahead.from(row, column);
+    let mut fetch = job.fetch;
+    let half_turn_bytes = 2 * job.fetch_step;
+    let clamp = job.epilogue.clamp;
+    let step = if MODE == mode::STRIDED { lhs.step } else { 1 };
 
     for tile in 0..tiles {
         let mut sums = [[V::zero(); WIDE]; ROWS];
@@ -55,15 +56,14 @@ pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE:
         }
 
         // Sum.
-        let mut line = panel.cast::<f32>();
-        for tap in 0..left.taps {
-            let inputs: [*const f32; ROWS] =
-                table.add(tap * left.stride).cast::<[_; ROWS]>().read();
-            macro_rules! multiply_line {
+        let mut weight_row = panel.cast::<f32>();
+        for tap in 0..lhs.taps {
+            let inputs: [*const f32; ROWS] = table.add(tap * lhs.stride).cast::<[_; ROWS]>().read();
+            macro_rules! multiply_step {
                 ($at:expr) => {{
                     let mut weights = [V::zero(); WIDE];
                     for j in 0..WIDE {
-                        weights[j] = V::load(line.add(j * V::LANES));
+                        weights[j] = V::load(weight_row.add(j * V::LANES));
                     }
                     for i in 0..ROWS {
                         let input = V::splat(*inputs[i].add($at));
@@ -71,26 +71,26 @@ pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE:
                             sums[i][j] = input.mul_add(weights[j], sums[i][j]);
                         }
                     }
-                    line = line.add(WIDE * V::LANES);
+                    weight_row = weight_row.add(WIDE * V::LANES);
                     V::keep_order(&mut sums);
                 }};
             }
-            let mut at = left.offset;
-            for _ in 0..left.depth % 4 {
-                multiply_line!(at);
+            let mut at = lhs.offset;
+            for _ in 0..lhs.depth % 4 {
+                multiply_step!(at);
                 at = opaque(at + step);
             }
-            for _ in 0..left.depth / 4 {
+            for _ in 0..lhs.depth / 4 {
                 for k in 0..4 {
                     if k % 2 == 0 && MODE != mode::STRIDED {
                         prefetch(fetch);
                         fetch = fetch.wrapping_add(half_turn_bytes);
                     }
                     if MODE == mode::STRIDED {
-                        multiply_line!(at);
+                        multiply_step!(at);
                         at = opaque(at + step);
                     } else {
-                        multiply_line!(at + k);
+                        multiply_step!(at + k);
                     }
                 }
                 if MODE != mode::STRIDED {
@@ -99,7 +99,7 @@ pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE:
             }
         }
 
-        // Finish.
+        // Apply the epilogue, and store.
         macro_rules! update {
             (|$i:ident, $j:ident| $new:expr) => {
                 for $i in 0..ROWS {
@@ -114,11 +114,11 @@ pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE:
             update!(|i, j| sums[i][j] + V::load(rows[i].add(j * V::LANES)));
             addend.start = addend.at(row_step, column_step);
         }
-        if !sweep.finish.scale.is_null() {
-            let scaling = Finish {
+        if !job.epilogue.scale.is_null() {
+            let scaling = BoundEpilogue {
                 residual: Rows::NONE,
                 clamp: None,
-                ..sweep.finish
+                ..job.epilogue
             };
             scaling.apply(
                 &mut sums,
@@ -144,8 +144,8 @@ pub unsafe fn sweep<V: Vector, const ROWS: usize, const WIDE: usize, const MODE:
         start = start.add(start_step);
         panel = panel.wrapping_add(panel_step);
     }
-    sweep.fetch = fetch;
-    sweep.row += tiles * row_step;
+    job.fetch = fetch;
+    job.row += tiles * row_step;
 }
 
 /// Where the first rows start. They are found anew for each tile, since there are no registers to

@@ -5,17 +5,17 @@
 //! The drivers here know no shape of a tile and no format of weights: they ask a [`FloatKernel`].
 
 mod block;
+mod driver;
 pub mod format;
 mod kernel;
 pub mod lean;
 mod panels;
-mod product;
 pub mod tile;
 mod weights;
 
-pub use block::{GemmBlock, Left, multiply};
+pub use block::{GemmBlock, Lhs, multiply};
+pub use driver::{BoundGemm, Gemm, RowSource};
 pub use format::Format;
 pub use kernel::{FloatKernel, FloatKernels, Packing, Tile, Tiles, Widening, heights};
 pub use panels::Panels;
-pub use product::{Product, Projection, RowSource};
 pub use weights::{Packer, WeightMatrix, Weights};

@@ -57,10 +57,10 @@ impl Panels {
     }
 
     #[inline(always)]
-    pub fn at(&self, panel: usize, line: usize) -> *mut u8 {
+    pub fn at(&self, panel: usize, k: usize) -> *mut u8 {
         let earlier_panels = panel * self.kernel.bytes(self.k_len, self.width);
         self.start
-            .wrapping_add(earlier_panels + self.kernel.bytes(line, self.width_of(panel)))
+            .wrapping_add(earlier_panels + self.kernel.bytes(k, self.width_of(panel)))
     }
 
     /// Packs these lines of a panel from rows that start at its first column. Says whether that

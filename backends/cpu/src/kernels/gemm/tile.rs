@@ -1,10 +1,10 @@
 //! The innermost loop: a few rows by one panel, summed in registers. Each instruction set picks its
 //! own shapes of it.
 
-use super::Left;
+use super::Lhs;
 use super::format::Encoding;
 use crate::kernels::Rows;
-use crate::kernels::epilogue::Finish;
+use crate::kernels::epilogue::BoundEpilogue;
 use crate::simd::{CACHE_LINE, Isa, MAX_LANES, Vector, dispatch, opaque, prefetch, prefetch_l2};
 
 /// The lines in one turn of the loop.
@@ -12,15 +12,15 @@ const UNROLL: usize = 4;
 
 /// A run of tiles, down one panel or across several. Running it leaves `row`, `column` and `fetch`
 /// at its end.
-pub struct Sweep {
+pub struct TileRun {
     pub isa: Isa,
-    pub left: Left,
+    pub lhs: Lhs,
     /// What each column's sums start from; null for 0.
     pub start: *const f32,
     /// Added to the sums before they are finished; may be absent.
     pub addend: Rows,
     /// It has a bias only if it has a scale.
-    pub finish: Finish,
+    pub epilogue: BoundEpilogue,
     pub target: Rows,
 
     pub panel: *const u8,
@@ -45,9 +45,9 @@ pub struct Sweep {
 /// What else a tile does with its operands.
 pub mod mode {
     pub const PLAIN: u8 = 0;
-    /// It writes [`Sweep::widened`](super::Sweep::widened).
+    /// It writes [`TileRun::widened`](super::TileRun::widened).
     pub const WIDENING: u8 = 1;
-    /// It heeds [`Left::step`](super::Left::step).
+    /// It heeds [`Lhs::step`](super::Lhs::step).
     pub const STRIDED: u8 = 2;
 }
 
@@ -58,7 +58,7 @@ pub mod mode {
 /// all tiles of one width that have three rows or more must agree in `SETS`; only products of fewer
 /// rows use the others.
 #[inline(always)]
-pub unsafe fn sweep<
+pub unsafe fn run_tiles<
     V: Vector,
     E: Encoding,
     const ROWS: usize,
@@ -66,32 +66,32 @@ pub unsafe fn sweep<
     const SETS: usize,
     const MODE: u8,
 >(
-    sweep: &mut Sweep,
+    job: &mut TileRun,
 ) {
-    for _ in 0..sweep.tiles {
-        let sums = accumulate::<V, E, ROWS, WIDE, SETS, MODE>(sweep);
+    for _ in 0..job.tiles {
+        let sums = accumulate::<V, E, ROWS, WIDE, SETS, MODE>(job);
         let fewest_columns = if V::HAS_MASKS {
             (WIDE - 1) * V::LANES + 1
         } else {
             WIDE * V::LANES
         };
-        if sweep.rows == ROWS && sweep.columns >= fewest_columns {
-            store(sweep, sums);
+        if job.rows == ROWS && job.columns >= fewest_columns {
+            store(job, sums);
         } else {
             let spilled = sums;
             store_edge(
-                sweep,
+                job,
                 Rows {
                     start: (&raw const spilled).cast_mut().cast(),
                     stride: WIDE * V::LANES,
                 },
             );
         }
-        if sweep.panel_step == 0 {
-            sweep.row += sweep.rows;
+        if job.panel_step == 0 {
+            job.row += job.rows;
         } else {
-            sweep.column += WIDE * V::LANES;
-            sweep.panel = sweep.panel.wrapping_add(sweep.panel_step);
+            job.column += WIDE * V::LANES;
+            job.panel = job.panel.wrapping_add(job.panel_step);
         }
     }
 }
@@ -105,53 +105,53 @@ unsafe fn accumulate<
     const SETS: usize,
     const MODE: u8,
 >(
-    sweep: &mut Sweep,
+    job: &mut TileRun,
 ) -> [[V; WIDE]; ROWS] {
-    let Left {
+    let Lhs {
         table,
         stride,
         taps,
         offset,
         depth,
         step,
-    } = sweep.left;
-    let line_bytes = WIDE * V::LANES * E::BYTES;
+    } = job.lhs;
+    let row_bytes = WIDE * V::LANES * E::BYTES;
     let is_wide = V::LANES == MAX_LANES;
-    let turn_bytes = UNROLL * sweep.fetch_step;
+    let turn_bytes = UNROLL * job.fetch_step;
 
-    let mut ahead = sweep.ahead.at(sweep.row, sweep.column);
-    let ahead_end = ahead.wrapping_add(ROWS * sweep.ahead.stride);
+    let mut ahead = job.ahead.at(job.row, job.column);
+    let ahead_end = ahead.wrapping_add(ROWS * job.ahead.stride);
     if !is_wide {
         for i in 0..ROWS {
-            prefetch(ahead.wrapping_add(i * sweep.ahead.stride));
+            prefetch(ahead.wrapping_add(i * job.ahead.stride));
         }
     }
 
     let mut sets = [[[V::zero(); WIDE]; ROWS]; SETS];
-    if !sweep.start.is_null() {
+    if !job.start.is_null() {
         for j in 0..WIDE {
-            let from = sweep.start.wrapping_add(sweep.column + j * V::LANES);
-            let start = V::load_up_to(from, sweep.columns.saturating_sub(j * V::LANES));
+            let from = job.start.wrapping_add(job.column + j * V::LANES);
+            let start = V::load_up_to(from, job.columns.saturating_sub(j * V::LANES));
             for i in 0..ROWS {
                 sets[0][i][j] = start;
             }
         }
     }
 
-    let mut line = sweep.panel;
-    let mut widened = sweep.widened;
-    let mut fetch = sweep.fetch;
+    let mut weight_row = job.panel;
+    let mut widened = job.widened;
+    let mut fetch = job.fetch;
     for tap in 0..taps {
         let mut inputs = [std::ptr::null(); ROWS];
         for i in 0..ROWS {
             // Rows that do not exist repeat the last.
-            inputs[i] = (*table.add(tap * stride + sweep.row + i.min(sweep.rows - 1))).add(offset);
+            inputs[i] = (*table.add(tap * stride + job.row + i.min(job.rows - 1))).add(offset);
         }
-        macro_rules! multiply_line {
+        macro_rules! multiply_step {
             ($set:expr, |$i:ident| $input:expr) => {{
                 let mut weights = [V::zero(); WIDE];
                 for j in 0..WIDE {
-                    weights[j] = E::load(line, j);
+                    weights[j] = E::load(weight_row, j);
                     if MODE == mode::WIDENING {
                         weights[j].store(widened);
                         widened = widened.add(V::LANES);
@@ -164,7 +164,7 @@ unsafe fn accumulate<
                             input.mul_add(weights[j], sets[$set % SETS][$i][j]);
                     }
                 }
-                line = line.add(line_bytes);
+                weight_row = weight_row.add(row_bytes);
                 V::keep_order(&mut sets[$set % SETS]);
             }};
         }
@@ -172,34 +172,34 @@ unsafe fn accumulate<
         let mut k = 0;
         let mut strided = 0;
         macro_rules! multiply_by_splats {
-            ($line_in_turn:literal) => {
+            ($step_in_turn:literal) => {
                 if MODE == mode::STRIDED {
-                    multiply_line!($line_in_turn, |i| V::splat(*inputs[i].add(strided)));
+                    multiply_step!($step_in_turn, |i| V::splat(*inputs[i].add(strided)));
                     strided = opaque(strided + step);
                 } else {
-                    multiply_line!($line_in_turn, |i| V::splat(
-                        *inputs[i].add(k + $line_in_turn)
+                    multiply_step!($step_in_turn, |i| V::splat(
+                        *inputs[i].add(k + $step_in_turn)
                     ));
                 }
             };
         }
 
         while k < depth / UNROLL * UNROLL {
-            fetch = fetch_turn::<V, ROWS>(fetch, turn_bytes, UNROLL * line_bytes);
+            fetch = fetch_turn::<V, ROWS>(fetch, turn_bytes, UNROLL * row_bytes);
             if is_wide && ROWS > 2 && ahead != ahead_end {
                 // All rows at once would fill the queue of misses, and stall the loads of weights.
                 (0..WIDE).for_each(|j| prefetch_l2(ahead.wrapping_add(j * V::LANES)));
-                ahead = ahead.wrapping_add(sweep.ahead.stride);
+                ahead = ahead.wrapping_add(job.ahead.stride);
             }
             if ROWS * WIDE <= V::MAX_SUMS_BY_LANE && MODE != mode::STRIDED {
                 let mut fours = [V::zero(); ROWS];
                 for i in 0..ROWS {
                     fours[i] = V::load_four(inputs[i].add(k));
                 }
-                multiply_line!(0, |i| fours[i].splat_lane::<0>());
-                multiply_line!(1, |i| fours[i].splat_lane::<1>());
-                multiply_line!(2, |i| fours[i].splat_lane::<2>());
-                multiply_line!(3, |i| fours[i].splat_lane::<3>());
+                multiply_step!(0, |i| fours[i].splat_lane::<0>());
+                multiply_step!(1, |i| fours[i].splat_lane::<1>());
+                multiply_step!(2, |i| fours[i].splat_lane::<2>());
+                multiply_step!(3, |i| fours[i].splat_lane::<3>());
             } else {
                 multiply_by_splats!(0);
                 multiply_by_splats!(1);
@@ -213,7 +213,7 @@ unsafe fn accumulate<
             k += 1;
         }
     }
-    sweep.fetch = fetch;
+    job.fetch = fetch;
 
     let mut sums = sets[0];
     for set in 1..SETS {
@@ -258,28 +258,27 @@ fn fetch_turn<V: Vector, const ROWS: usize>(
 /// Finishes a tile whose vectors are all whole, but for the last where the set has masks.
 #[inline(always)]
 unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(
-    sweep: &Sweep,
+    job: &TileRun,
     mut sums: [[V; WIDE]; ROWS],
 ) {
-    let Sweep {
+    let TileRun {
         row,
         column,
         addend,
         target,
         ..
-    } = *sweep;
+    } = *job;
     let last_lanes = if V::HAS_MASKS {
-        sweep.columns - (WIDE - 1) * V::LANES
+        job.columns - (WIDE - 1) * V::LANES
     } else {
         V::LANES
     };
-    let addend = Finish {
+    let addend = BoundEpilogue {
         residual: addend,
-        ..Finish::NONE
+        ..BoundEpilogue::NONE
     };
     addend.apply(&mut sums, (row, column), (ROWS, last_lanes));
-    sweep
-        .finish
+    job.epilogue
         .apply(&mut sums, (row, column), (ROWS, last_lanes));
     for i in 0..ROWS {
         for j in 0..WIDE - 1 {
@@ -294,23 +293,23 @@ unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(
 
 /// Finishes any tile to the same bits, from memory. Edges are rare enough to share one loop.
 #[inline(never)]
-unsafe fn store_edge(sweep: &Sweep, sums: Rows) {
+unsafe fn store_edge(job: &TileRun, sums: Rows) {
     #[inline(always)]
-    unsafe fn by_vectors<V: Vector>(sweep: &Sweep, sums: Rows) {
-        let addend = Finish {
-            residual: sweep.addend,
-            ..Finish::NONE
+    unsafe fn by_vectors<V: Vector>(job: &TileRun, sums: Rows) {
+        let addend = BoundEpilogue {
+            residual: job.addend,
+            ..BoundEpilogue::NONE
         };
-        for i in 0..sweep.rows {
-            for j in (0..sweep.columns).step_by(V::LANES) {
-                let place = (sweep.row + i, sweep.column + j);
-                let remaining = sweep.columns - j;
+        for i in 0..job.rows {
+            for j in (0..job.columns).step_by(V::LANES) {
+                let place = (job.row + i, job.column + j);
+                let remaining = job.columns - j;
                 let mut sum = [[V::load(sums.at(i, j))]];
                 addend.apply(&mut sum, place, (1, remaining));
-                sweep.finish.apply(&mut sum, place, (1, remaining));
-                sum[0][0].store_up_to(sweep.target.at(place.0, place.1), remaining);
+                job.epilogue.apply(&mut sum, place, (1, remaining));
+                sum[0][0].store_up_to(job.target.at(place.0, place.1), remaining);
             }
         }
     }
-    dispatch!(sweep.isa, by_vectors(sweep, sums));
+    dispatch!(job.isa, by_vectors(job, sums));
 }

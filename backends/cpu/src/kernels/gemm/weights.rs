@@ -17,9 +17,9 @@ use crate::memory::{Store, StoreBlock, prefault};
 use crate::simd::Isa;
 
 /// The elements that a thread reads at once.
-const PIECE: usize = 48 << 10;
+const PIECE_ELEMENTS: usize = 48 << 10;
 /// About how many lines of a panel are transposed at once.
-const TRANSPOSED_LINES: usize = 64;
+const TRANSPOSED_K: usize = 64;
 
 /// Packed weights: for each of `groups` matrices of `k_len` by `columns`, its panels.
 #[derive(Clone)]
@@ -76,14 +76,13 @@ impl Weights {
 
     /// Writes one column of the first group to `to`.
     pub unsafe fn unpack_column(&self, column: usize, to: *mut f32) {
-        let (panels, panel) = (self.group(0), column / self.width);
-        let (start, width, place) = (
-            panels.at(panel, 0),
-            panels.width_of(panel),
-            column % self.width,
-        );
-        for line in 0..self.k_len {
-            *to.add(line) = (self.kernel.weight)(start, width, (line, place));
+        let panels = self.group(0);
+        let panel = column / self.width;
+        let start = panels.at(panel, 0);
+        let width = panels.width_of(panel);
+        let place = column % self.width;
+        for k in 0..self.k_len {
+            *to.add(k) = (self.kernel.weight)(start, width, (k, place));
         }
     }
 }
@@ -107,12 +106,12 @@ pub struct Packer<'a> {
     pub isa: Isa,
     parallel: &'a dyn Parallel,
     /// For each thread.
-    buffers: Vec<Mutex<Buffers>>,
+    buffers: Vec<Mutex<PackingBuffers>>,
 }
 
 /// A piece of a constant on its way into panels.
 #[derive(Default)]
-struct Buffers {
+struct PackingBuffers {
     as_read: Vec<f32>,
     widened: Vec<f32>,
     transposed: Vec<f32>,
@@ -152,7 +151,8 @@ impl<'a> Packer<'a> {
     /// The constant's bytes as they are. Of a table, each run reads only a few rows.
     pub fn copy(&mut self, constant: &Constant, is_table: bool) -> Result<StoreBlock> {
         const PIECE_BYTES: usize = 256 << 10;
-        let (length, store) = (constant.byte_length(), &mut self.store);
+        let length = constant.byte_length();
+        let store = &mut self.store;
         let is_apart = is_table && length > PIECE_BYTES;
         let block = if is_apart {
             store.allocate_apart(length)?
@@ -161,10 +161,8 @@ impl<'a> Packer<'a> {
         };
         if !self.store.only_counts() {
             self.try_each(block.len().div_ceil(PIECE_BYTES), |piece, _| {
-                let (start, end) = (
-                    piece * PIECE_BYTES,
-                    block.len().min((piece + 1) * PIECE_BYTES),
-                );
+                let start = piece * PIECE_BYTES;
+                let end = block.len().min((piece + 1) * PIECE_BYTES);
                 // SAFETY: the block is new, and each piece has its own part of it.
                 let part = unsafe {
                     std::slice::from_raw_parts_mut(block.start::<u8>().add(start), end - start)
@@ -194,7 +192,8 @@ impl<'a> Packer<'a> {
             groups * k_len * columns,
             constant.shape().iter().product::<usize>()
         );
-        let (isa, floats) = (self.isa, self.isa.floats);
+        let isa = self.isa;
+        let floats = self.isa.floats;
         let narrow = if matrix.is_for_winograd {
             Vec::new()
         } else {
@@ -277,7 +276,7 @@ impl<'a> Packer<'a> {
         let mut buffers = self.buffers[lane]
             .lock()
             .unwrap_or_else(|poisoned| poisoned.into_inner());
-        let Buffers {
+        let PackingBuffers {
             as_read: raw,
             widened,
             transposed,
@@ -320,15 +319,19 @@ impl<'a> Packer<'a> {
             (k_len, columns)
         };
         let each = if transposed_taps.is_some() {
-            (PIECE / inner).max(1).next_multiple_of(weights.width)
+            (PIECE_ELEMENTS / inner)
+                .max(1)
+                .next_multiple_of(weights.width)
         } else {
-            (PIECE / inner)
+            (PIECE_ELEMENTS / inner)
                 .max(8)
-                .next_multiple_of(weights.kernel.block_lines)
+                .next_multiple_of(weights.kernel.block_k)
         };
-        let (per_group, is_exact) = (outer.div_ceil(each), AtomicBool::new(true));
+        let per_group = outer.div_ceil(each);
+        let is_exact = AtomicBool::new(true);
         self.try_each(groups * per_group, |piece, lane| {
-            let (group, first) = (piece / per_group, piece % per_group * each);
+            let group = piece / per_group;
+            let first = piece % per_group * each;
             let count = each.min(outer - first);
             if !is_exact.load(Ordering::Relaxed) {
                 return Ok(());
@@ -339,13 +342,11 @@ impl<'a> Packer<'a> {
                 count * inner,
                 lane,
                 |floats, spare| {
-                    let (from, panels) = (
-                        Rows {
-                            start: floats.as_mut_ptr(),
-                            stride: inner,
-                        },
-                        weights.group(group),
-                    );
+                    let from = Rows {
+                        start: floats.as_mut_ptr(),
+                        stride: inner,
+                    };
+                    let panels = weights.group(group);
                     // SAFETY: `floats` has `count` rows, the block has room for all panels, and no
                     // two pieces share a line.
                     let exact = unsafe {
@@ -358,7 +359,7 @@ impl<'a> Packer<'a> {
                                 &panels,
                                 spare,
                             ),
-                            None => pack_lines(from, first..first + count, &panels),
+                            None => pack_rows(from, first..first + count, &panels),
                         }
                     };
                     is_exact.fetch_and(exact, Ordering::Relaxed);
@@ -370,7 +371,7 @@ impl<'a> Packer<'a> {
 }
 
 /// Packs these lines of every panel from a row for each. Says whether that lost nothing.
-unsafe fn pack_lines(from: Rows, k_len: Range<usize>, panels: &Panels) -> bool {
+unsafe fn pack_rows(from: Rows, k_len: Range<usize>, panels: &Panels) -> bool {
     (0..panels.count()).all(|panel| {
         panels.pack(
             panel,
@@ -394,9 +395,9 @@ unsafe fn pack_columns(
     spare: &mut Vec<f32>,
 ) -> bool {
     let channels = panels.k_len / taps;
-    let at_once = TRANSPOSED_LINES
+    let at_once = TRANSPOSED_K
         .div_ceil(taps)
-        .next_multiple_of(panels.kernel.block_lines);
+        .next_multiple_of(panels.kernel.block_k);
     spare.resize(spare.len().max(at_once * taps * panels.width), 0.0);
     let transposed = Rows {
         start: spare.as_mut_ptr(),
@@ -420,8 +421,8 @@ unsafe fn pack_columns(
                     start: transposed.at(tap, 0),
                     stride: taps * transposed.stride,
                 };
-                let first_line = tap * channels + channel;
-                is_exact &= panels.pack(panel, first_line..first_line + count, of_tap, true);
+                let first_k = tap * channels + channel;
+                is_exact &= panels.pack(panel, first_k..first_k + count, of_tap, true);
             }
         }
     }

@@ -12,7 +12,7 @@ const NO_QUADS: Quads = Quads([[0; QUAD]; PANEL]);
 /// What the main part of a panel lacks: single steps, each with its first line.
 #[derive(Default)]
 pub struct Leftovers {
-    pub lines: Vec<usize>,
+    pub k_offsets: Vec<usize>,
     pub quads: Vec<Quads>,
 }
 
@@ -24,11 +24,13 @@ fn budget(narrows: bool) -> i16 {
 /// What the positive and the negative weights of each 16-bit sum over these steps add up to.
 #[inline]
 pub fn loads(steps: &[Quads]) -> [[i16; 2 * PANEL]; 2] {
-    let (mut positive, mut negative) = ([0; 2 * PANEL], [0; 2 * PANEL]);
+    let mut positive = [0; 2 * PANEL];
+    let mut negative = [0; 2 * PANEL];
     for quads in steps {
         let pairs: [i16; 2 * PANEL] = bytemuck::cast(quads.0);
         for k in 0..2 * PANEL {
-            let (first, second) = (pairs[k] << 8 >> 8, pairs[k] >> 8);
+            let first = pairs[k] << 8 >> 8;
+            let second = pairs[k] >> 8;
             positive[k] += first.max(0) + second.max(0);
             negative[k] -= first.min(0) + second.min(0);
         }
@@ -52,15 +54,17 @@ fn keep_within_budget(steps: &mut [Quads], budget: i16, excess: &mut [Quads; 2])
     *excess = [NO_QUADS; 2];
     let [positive, negative] = loads(steps);
     for sum in (0..2 * PANEL).filter(|&sum| positive[sum].max(negative[sum]) > budget) {
-        let (column, first_line) = (sum / 2, sum % 2 * 2);
-        let (mut highest, mut lowest) = (budget, -budget);
+        let column = sum / 2;
+        let first_k = sum % 2 * 2;
+        let mut highest = budget;
+        let mut lowest = -budget;
         for (quads, excess) in steps.iter_mut().zip(excess.iter_mut()) {
-            for line in first_line..first_line + 2 {
-                let weight = &mut quads.0[column][line];
+            for k in first_k..first_k + 2 {
+                let weight = &mut quads.0[column][k];
                 let kept = i16::from(*weight).clamp(lowest, highest);
                 highest -= kept.max(0);
                 lowest -= kept.min(0);
-                excess.0[column][line] = *weight - kept as i8;
+                excess.0[column][k] = *weight - kept as i8;
                 *weight = kept as i8;
             }
         }
@@ -81,7 +85,7 @@ pub fn take_leftovers(panel: &mut [Quads], joined: usize, narrows: bool) -> Left
         for (step, mut rest) in excess.into_iter().enumerate() {
             while rest != NO_QUADS {
                 keep_within_budget(std::slice::from_mut(&mut rest), budget(false), &mut excess);
-                leftovers.lines.push((index * joined + step) * QUAD);
+                leftovers.k_offsets.push((index * joined + step) * QUAD);
                 leftovers.quads.push(rest);
                 rest = excess[0];
             }

@@ -1,7 +1,7 @@
 //! The innermost loop of a product of bytes as they are. Each instruction set picks its own shapes
 //! of it.
 
-use super::weights::{PanelFacts, Quads};
+use super::weights::{PanelInfo, Quads};
 use super::{PANEL, QUAD, splat_quad};
 use crate::kernels::Rows;
 use crate::simd::{CACHE_LINE, Lanewise, Vector, prefetch, prefetch_l2};
@@ -14,7 +14,7 @@ const fn fetches(panels: usize) -> usize {
 }
 
 /// A run of tiles down some panels. Running it leaves `table`, `sums` and `fetch` at its end.
-pub struct ByteSweep {
+pub struct ByteTileRun {
     /// A pointer to each row, which can be read for all steps.
     pub table: *const *const u8,
     /// Those of each tile that exist.
@@ -22,7 +22,7 @@ pub struct ByteSweep {
     pub tiles: usize,
     /// The first panel, which the others follow.
     pub weights: *const Quads,
-    pub facts: *const PanelFacts,
+    pub info: *const PanelInfo,
     /// An even number.
     pub steps: usize,
     /// Of the inputs, as the tile reads them.
@@ -62,11 +62,11 @@ pub trait Dot {
     }
 }
 
-impl ByteSweep {
+impl ByteTileRun {
     /// What the sums of a vector of columns start from.
     #[inline(always)]
     pub unsafe fn start<V: Vector>(&self, column: usize) -> V {
-        let column_sums = (*self.facts.add(column / PANEL))
+        let column_sums = (*self.info.add(column / PANEL))
             .column_sums
             .as_ptr()
             .add(column % PANEL);
@@ -102,33 +102,34 @@ impl ByteSweep {
 
 /// Runs tiles of `ROWS` rows and `WIDE` vectors, which make whole panels.
 #[inline(always)]
-pub unsafe fn sweep<D: Dot, const ROWS: usize, const WIDE: usize>(sweep: &mut ByteSweep) {
-    let (lanes, steps) = (D::V::LANES, sweep.steps);
+pub unsafe fn run_tiles<D: Dot, const ROWS: usize, const WIDE: usize>(job: &mut ByteTileRun) {
+    let lanes = D::V::LANES;
+    let steps = job.steps;
     let panels = WIDE * lanes / PANEL;
-    let fetch_spacing = (sweep.fetch_step * panels / fetches(panels)).min(CACHE_LINE);
+    let fetch_spacing = (job.fetch_step * panels / fetches(panels)).min(CACHE_LINE);
     let mut start = [D::V::zero(); WIDE];
     let mut columns = [std::ptr::null::<u8>(); WIDE];
     for j in 0..WIDE {
-        start[j] = sweep.start(j * lanes);
+        start[j] = job.start(j * lanes);
         if D::IS_BUDGETED {
-            let main_sums = (*sweep.facts.add(j * lanes / PANEL))
+            let main_sums = (*job.info.add(j * lanes / PANEL))
                 .main_sums
                 .as_ptr()
                 .add(j * lanes % PANEL);
-            start[j] = start[j]
-                .add_i32(D::V::load(main_sums.cast()).mul_i32(D::V::splat_bits(sweep.base)));
+            start[j] =
+                start[j].add_i32(D::V::load(main_sums.cast()).mul_i32(D::V::splat_bits(job.base)));
         }
-        columns[j] = sweep
+        columns[j] = job
             .weights
             .add(j * lanes / PANEL * steps)
             .cast::<u8>()
             .add(j * lanes % PANEL * QUAD);
     }
 
-    for _ in 0..sweep.tiles {
-        let inputs = sweep.inputs::<ROWS>();
+    for _ in 0..job.tiles {
+        let inputs = job.inputs::<ROWS>();
         let mut sums = [start; ROWS];
-        let mut fetch = sweep.fetch;
+        let mut fetch = job.fetch;
         let mut at = 0;
         while at < steps * QUAD {
             let mut weights = [[D::V::zero(); 2]; WIDE];
@@ -171,21 +172,21 @@ pub unsafe fn sweep<D: Dot, const ROWS: usize, const WIDE: usize>(sweep: &mut By
             }
             at += 2 * QUAD;
         }
-        sweep.fetch = fetch;
+        job.fetch = fetch;
         if D::IS_BUDGETED {
-            add_leftovers::<D, ROWS, WIDE, 0>(sweep, inputs, &mut sums);
-            add_leftovers::<D, ROWS, WIDE, 1>(sweep, inputs, &mut sums);
-            add_leftovers::<D, ROWS, WIDE, 2>(sweep, inputs, &mut sums);
-            add_leftovers::<D, ROWS, WIDE, 3>(sweep, inputs, &mut sums);
+            add_leftovers::<D, ROWS, WIDE, 0>(job, inputs, &mut sums);
+            add_leftovers::<D, ROWS, WIDE, 1>(job, inputs, &mut sums);
+            add_leftovers::<D, ROWS, WIDE, 2>(job, inputs, &mut sums);
+            add_leftovers::<D, ROWS, WIDE, 3>(job, inputs, &mut sums);
         }
-        sweep.store(sums);
+        job.store(sums);
     }
 }
 
 /// For the tile's panel number `P`, if it has so many.
 #[inline(always)]
 unsafe fn add_leftovers<D: Dot, const ROWS: usize, const WIDE: usize, const P: usize>(
-    sweep: &ByteSweep,
+    job: &ByteTileRun,
     inputs: [*const u8; ROWS],
     sums: &mut [[D::V; WIDE]; ROWS],
 ) {
@@ -193,10 +194,10 @@ unsafe fn add_leftovers<D: Dot, const ROWS: usize, const WIDE: usize, const P: u
         return;
     }
     let vectors = PANEL / D::V::LANES;
-    let leftovers = &(*sweep.facts.add(P)).leftovers;
-    for (&line, quads) in leftovers.lines.iter().zip(&leftovers.quads) {
+    let leftovers = &(*job.info.add(P)).leftovers;
+    for (&k, quads) in leftovers.k_offsets.iter().zip(&leftovers.quads) {
         for i in 0..ROWS {
-            let input = splat_quad(inputs[i].add(sweep.whole_offset + line));
+            let input = splat_quad(inputs[i].add(job.whole_offset + k));
             for j in 0..vectors {
                 let weights = D::V::load(quads.0.as_ptr().add(j * D::V::LANES).cast());
                 sums[i][P * vectors + j] = D::dot4(sums[i][P * vectors + j], input, weights);

@@ -1,7 +1,7 @@
 //! The interface between the driver of integer products and the tiles of an instruction set.
 
-use super::byte_tile::ByteSweep;
-use super::word_tile::WordSweep;
+use super::byte_tile::ByteTileRun;
+use super::word_tile::WordTileRun;
 use crate::kernels::gemm::Tiles;
 
 /// One way to multiply bytes, on one instruction set.
@@ -10,19 +10,19 @@ pub struct Int8Kernel {
     /// The time for one step, in any unit that the kernels of a set share.
     pub step_cost: usize,
     /// The multiply-adds in a piece of about 100 µs.
-    pub piece: usize,
+    pub piece_macs: usize,
 }
 
 pub enum Method {
     /// The bytes are multiplied as they are.
     Bytes {
-        tiles: Tiles<ByteSweep>,
+        tiles: Tiles<ByteTileRun>,
         /// What turns an unsigned input into what the tiles take, by an exclusive or.
         flip: u8,
         layout: Layout,
     },
     /// They are widened to 16 bits first, which suits any weights and allows Winograd's algorithm.
-    Words { tiles: Tiles<WordSweep> },
+    Words { tiles: Tiles<WordTileRun> },
 }
 
 /// What packing does to the [`Quads`](super::weights::Quads) of a panel.

@@ -1,16 +1,16 @@
 //! Exact 8-bit products and convolutions.
 //!
 //! A product brings a block of its rows together, sums tiles of it in `i32` with a [`Int8Kernel`],
-//! and hands the sums, still in the first cache, to an [`Ending`] that makes floats or bytes of
+//! and hands the sums, still in L1, to an [`BoundInt8Epilogue`] that makes floats or bytes of
 //! them. Weights are made signed, and inputs what the kernel takes, by flipping their top bit where
 //! need be.
 
 mod budget;
 pub mod byte_tile;
-mod ending;
+mod conv;
+mod epilogue;
 mod kernel;
 mod outliers;
-mod product;
 mod quant_params;
 mod quantize;
 mod rows;
@@ -18,9 +18,9 @@ mod weights;
 mod winograd;
 pub mod word_tile;
 
-pub use ending::{Ending, EpilogueQuantization, Int8Epilogue, OutputRows};
+pub use conv::Int8Conv;
+pub use epilogue::{BoundInt8Epilogue, EpilogueQuantization, Int8Epilogue, OutputRows};
 pub use kernel::{Int8Kernel, Layout, Method};
-pub use product::Int8Conv;
 pub use quant_params::{Decoder, QuantParams, load_strip};
 pub use quantize::DynamicQuantize;
 pub use weights::Int8Weights;

@@ -53,7 +53,7 @@ pub fn base_for(zero_point: u8) -> u8 {
 pub unsafe fn narrow<V: WordVector>(
     block: &Narrowed,
     rows: usize,
-    lines: usize,
+    k_len: usize,
     outliers: *mut Outlier,
 ) -> usize {
     let base = V::splat_byte(block.base);
@@ -61,21 +61,19 @@ pub unsafe fn narrow<V: WordVector>(
     let inverted_top = V::splat_byte(!(block.base + GREATEST_NARROWED));
     let mut count = 0;
     for row in 0..rows {
-        for line in (0..lines).step_by(V::BYTES) {
-            let inputs = V::load(block.whole.at(row, line).cast());
+        for k in (0..k_len).step_by(V::BYTES) {
+            let inputs = V::load(block.whole.at(row, k).cast());
             // The lesser of two bytes is the inverse of the greater of their inverses.
             let clamped = inputs
                 .maximum_u8(base)
                 .xor(ones)
                 .maximum_u8(inverted_top)
                 .xor(ones);
-            clamped
-                .sub_i32(base)
-                .store(block.narrow.at(row, line).cast());
+            clamped.sub_i32(base).store(block.narrow.at(row, k).cast());
 
             let mut changed = clamped.lanes_unlike(inputs);
             while changed != 0 {
-                let step = line / QUAD + changed.trailing_zeros() as usize;
+                let step = k / QUAD + changed.trailing_zeros() as usize;
                 outliers
                     .add(count)
                     .write(Outlier((row * MAX_STEPS + step) as u32));
@@ -99,7 +97,8 @@ pub unsafe fn add_remainders<V: WordVector>(
 ) {
     let base = V::splat_bits(i32::from(block.base) * 0x1_0001);
     for outlier in outliers {
-        let (row, step) = (outlier.row(), outlier.step());
+        let row = outlier.row();
+        let step = outlier.step();
         let whole = split_unsigned(splat_quad::<V>(block.whole.at(row, step * QUAD)), base);
         let narrow = split_unsigned(
             splat_quad::<V>(block.narrow.at(row, step * QUAD)),

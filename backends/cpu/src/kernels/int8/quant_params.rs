@@ -77,7 +77,8 @@ impl QuantParams {
     /// An encoder that first clamps to these reals.
     #[inline(always)]
     pub unsafe fn encoder<V: Vector>(self, (low, high): (f32, f32)) -> Encoder<V> {
-        let (inverse, zero) = (self.scale.recip(), f32::from(self.zero_point));
+        let inverse = self.scale.recip();
+        let zero = f32::from(self.zero_point);
         let bound = |real: f32| (real * inverse).max(-zero).min(255.0 - zero);
         // If the bounds cross, the upper one wins.
         let low_byte = bound(low).min(bound(high)) + ROUNDER - ROUNDER + zero;

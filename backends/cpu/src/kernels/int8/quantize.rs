@@ -17,15 +17,14 @@ impl Kernel for DynamicQuantize {
     }
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (input, output, count) = (
-            call.operand(0).start::<f32>(),
-            call.operand(1).start::<u8>(),
-            call.operand(0).count(),
-        );
+        let input = call.operand(0).start::<f32>();
+        let output = call.operand(1).start::<u8>();
+        let count = call.operand(0).count();
         // Floats that are not negative are ordered as their bits are.
         let reach = [AtomicU32::new(0), AtomicU32::new(0)];
         call.for_ranges(count, 1, |part, _| {
-            let (from, length) = (input.add(part.start), part.len());
+            let from = input.add(part.start);
+            let length = part.len();
             for (most, found) in reach
                 .iter()
                 .zip(dispatch!(call.isa, reach_of(from, length)))
@@ -45,7 +44,9 @@ impl Kernel for DynamicQuantize {
             *call.operand(3).start::<u8>(),
         ) = (scale, zero_point as u8);
         call.for_ranges(count, 1, |part, _| {
-            let (from, to, length) = (input.add(part.start), output.add(part.start), part.len());
+            let from = input.add(part.start);
+            let to = output.add(part.start);
+            let length = part.len();
             dispatch!(call.isa, quantize(from, to, length, scale, zero_point));
         })
     }
@@ -54,11 +55,13 @@ impl Kernel for DynamicQuantize {
 /// How far the elements reach below and above 0. NaN is passed over.
 #[inline(always)]
 unsafe fn reach_of<V: Vector>(from: *const f32, length: usize) -> [f32; 2] {
-    let (mut low, mut high) = ([V::zero(); 4], [V::zero(); 4]);
+    let mut low = [V::zero(); 4];
+    let mut high = [V::zero(); 4];
     for at in (0..length).step_by(V::BYTES) {
-        let floats = match length - at >= V::BYTES {
-            true => load_strip::<V>(from.add(at), V::BYTES),
-            false => load_strip::<V>(from.add(at), length - at),
+        let floats = if length - at >= V::BYTES {
+            load_strip::<V>(from.add(at), V::BYTES)
+        } else {
+            load_strip::<V>(from.add(at), length - at)
         };
         for j in 0..4 {
             let x = floats[j].and(floats[j].equal(floats[j]));

@@ -12,8 +12,8 @@ pub const MAX_BYTES: usize = 4 * MAX_LANES;
 
 /// The bytes from one staged row to the next, and to its second half, or 0 if it has none. That
 /// half holds the odd lines of words, or the whole inputs behind narrowed ones.
-pub fn layout(lines: usize, has_halves: bool) -> (usize, usize) {
-    let padded = lines.next_multiple_of(MAX_BYTES);
+pub fn layout(k_len: usize, has_halves: bool) -> (usize, usize) {
+    let padded = k_len.next_multiple_of(MAX_BYTES);
     let second_half = if has_halves { padded } else { 0 };
     // An odd number of cache lines spreads the rows over the cache's sets.
     (
@@ -41,21 +41,18 @@ pub unsafe fn gather<V: Vector>(
     to: Rows<u8>,
     table: *mut *const u8,
 ) {
-    let (geometry, image_end) = (windows.geometry, windows.image_end);
-    let (rows, first_channel, depth) = (
-        windows.pixels.len(),
-        windows.channels.start,
-        windows.channels.len(),
-    );
+    let geometry = windows.geometry;
+    let image_end = windows.image_end;
+    let rows = windows.pixels.len();
+    let first_channel = windows.channels.start;
+    let depth = windows.channels.len();
     let flip = V::splat_byte(flip);
     let last = (depth - 1) / V::BYTES * V::BYTES;
     for tap in 0..geometry.taps() {
         geometry.list_taps(windows.pixels.clone(), tap..tap + 1, table);
         for row in 0..rows {
-            let (from, to) = (
-                (*table.add(row)).add(first_channel),
-                to.at(row, tap * depth),
-            );
+            let from = (*table.add(row)).add(first_channel);
+            let to = to.at(row, tap * depth);
             let mut at = 0;
             while at < last {
                 V::load(from.add(at).cast())
@@ -82,15 +79,15 @@ pub unsafe fn gather<V: Vector>(
 #[inline(always)]
 pub unsafe fn total<V: Vector>(
     rows: Rows<u8>,
-    (count, lines): (usize, usize),
+    (count, k_len): (usize, usize),
     flip: u8,
     zero_point: u8,
     to: *mut i32,
 ) {
-    let zero_points = (lines.next_multiple_of(V::BYTES) as i32).wrapping_mul(zero_point.into());
+    let zero_points = (k_len.next_multiple_of(V::BYTES) as i32).wrapping_mul(zero_point.into());
     for row in 0..count {
         let mut sums = V::zero();
-        for at in (0..lines).step_by(V::BYTES) {
+        for at in (0..k_len).step_by(V::BYTES) {
             sums = sums.add_i32(
                 V::load(rows.at(row, at).cast())
                     .xor(V::splat_byte(flip))
@@ -106,7 +103,7 @@ pub unsafe fn total<V: Vector>(
 #[inline(always)]
 pub unsafe fn split<V: WordVector>(
     rows: Rows<u8>,
-    (count, lines): (usize, usize),
+    (count, k_len): (usize, usize),
     odd_offset: usize,
     zero_point: u8,
     terms: *mut i32,
@@ -114,7 +111,7 @@ pub unsafe fn split<V: WordVector>(
     let zero_point = V::splat_bits(i32::from(zero_point) * 0x1_0001);
     for row in 0..count {
         let mut term = V::zero();
-        for at in (0..lines).step_by(V::BYTES) {
+        for at in (0..k_len).step_by(V::BYTES) {
             let [even, odd] =
                 split_unsigned(V::load(rows.at(row, odd_offset + at).cast()), zero_point);
             even.store(rows.at(row, at).cast());

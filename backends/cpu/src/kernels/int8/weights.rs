@@ -27,7 +27,7 @@ pub struct Quads(pub [[i8; QUAD]; PANEL]);
 
 /// What packing found out about one panel.
 #[derive(Default)]
-pub struct PanelFacts {
+pub struct PanelInfo {
     pub leftovers: Leftovers,
     pub column_sums: [i32; PANEL],
     /// Without the leftovers. Only kernels that narrow their inputs have them.
@@ -39,7 +39,7 @@ pub struct PanelFacts {
 /// groups.
 pub struct Int8Weights {
     block: StoreBlock,
-    pub panels: Vec<PanelFacts>,
+    pub panels: Vec<PanelInfo>,
     pub groups: usize,
     pub k_len: usize,
     pub columns: usize,
@@ -83,7 +83,8 @@ impl Int8Weights {
         }
         weights.fill(packer, constant, matrix, flip)?;
         weights.kernel = weights.cheapest_kernel(packer.isa, matrix);
-        let (isa, layout) = (packer.isa, weights.kernel.layout());
+        let isa = packer.isa;
+        let layout = weights.kernel.layout();
         let mut panels = weights.map_panels(packer, &|panel| arrange(isa, layout, panel))?;
         for (index, panel) in panels.iter_mut().enumerate() {
             let range = weights.columns_of(index);
@@ -152,10 +153,8 @@ impl Int8Weights {
 
     /// A panel's columns of the result.
     pub fn columns_of(&self, panel: usize) -> Range<usize> {
-        let (base, first) = (
-            panel / self.panel_count() * self.columns,
-            panel % self.panel_count() * PANEL,
-        );
+        let base = panel / self.panel_count() * self.columns;
+        let first = panel % self.panel_count() * PANEL;
         base + first..base + self.columns.min(first + PANEL)
     }
 
@@ -193,7 +192,9 @@ impl Int8Weights {
         matrix: WeightMatrix,
         flip: u8,
     ) -> Result<()> {
-        let (k_len, columns, count) = (self.k_len, self.columns, self.panels_in_all());
+        let k_len = self.k_len;
+        let columns = self.columns;
+        let count = self.panels_in_all();
         let read = |start: usize, length: usize| -> Result<Vec<u8>> {
             let mut bytes = vec![0; length];
             constant.read(start, &mut bytes)?;
@@ -203,7 +204,8 @@ impl Int8Weights {
         let Some(taps) = matrix.transposed_taps else {
             let each = (PIECE / columns).max(1).next_multiple_of(QUAD);
             return packer.try_each(k_len.div_ceil(each), |piece, _| {
-                let (first, height) = (piece * each, each.min(k_len - piece * each));
+                let first = piece * each;
+                let height = each.min(k_len - piece * each);
                 let mut bytes = read(first * columns, height * columns)?;
                 bytes.resize(height.next_multiple_of(QUAD) * columns, 0);
                 for panel in 0..count {
@@ -226,14 +228,10 @@ impl Int8Weights {
         let pieces = (count * k_len * PANEL).div_ceil(PIECE).min(count);
         packer.try_each(pieces, |piece, _| {
             let panels = share(count, pieces, piece);
-            let (first, end) = (
-                self.columns_of(panels.start).start,
-                self.columns_of(panels.end - 1).end,
-            );
-            let (bytes, mut by_tap) = (
-                read(first * k_len, (end - first) * k_len)?,
-                vec![0; self.steps() * QUAD],
-            );
+            let first = self.columns_of(panels.start).start;
+            let end = self.columns_of(panels.end - 1).end;
+            let bytes = read(first * k_len, (end - first) * k_len)?;
+            let mut by_tap = vec![0; self.steps() * QUAD];
             for panel in panels {
                 // SAFETY: the block is new and aligned, and each piece has its own panels of it.
                 let steps =
@@ -257,8 +255,8 @@ impl Int8Weights {
     fn map_panels(
         &self,
         packer: &Packer<'_>,
-        visit: &(dyn Fn(&mut [Quads]) -> PanelFacts + Sync),
-    ) -> Result<Vec<PanelFacts>> {
+        visit: &(dyn Fn(&mut [Quads]) -> PanelInfo + Sync),
+    ) -> Result<Vec<PanelInfo>> {
         let count = self.panels_in_all();
         let pieces = self.bytes().div_ceil(PIECE).min(count);
         let found: Vec<_> = (0..count).map(|_| std::sync::OnceLock::new()).collect();
@@ -297,24 +295,26 @@ fn order_by_tap(filter: &[u8], taps: usize, to: &mut [u8]) {
 }
 
 /// Brings a plain panel into a kernel's layout.
-fn arrange(isa: Isa, layout: Layout, panel: &mut [Quads]) -> PanelFacts {
-    let mut facts = PanelFacts::default();
-    let (steps, sums) = (&*panel, &mut facts.column_sums);
+fn arrange(isa: Isa, layout: Layout, panel: &mut [Quads]) -> PanelInfo {
+    let mut info = PanelInfo::default();
+    let steps = &*panel;
+    let sums = &mut info.column_sums;
     // SAFETY: the set is available.
     unsafe { dispatch!(isa, sum_columns(steps, sums)) };
     match layout {
         Layout::Plain => {}
         Layout::Budgeted { steps, narrows, .. } => {
-            facts.leftovers = take_leftovers(panel, steps, narrows);
+            info.leftovers = take_leftovers(panel, steps, narrows);
             if narrows {
-                let (steps, sums) = (&*panel, &mut facts.main_sums);
+                let steps = &*panel;
+                let sums = &mut info.main_sums;
                 // SAFETY: as above.
                 unsafe { dispatch!(isa, sum_columns(steps, sums)) };
             }
         }
         Layout::Octets => panel.as_chunks_mut().0.iter_mut().for_each(zip_steps),
     }
-    facts
+    info
 }
 
 #[inline(always)]

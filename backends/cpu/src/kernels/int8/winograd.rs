@@ -10,9 +10,9 @@ use std::ops::Range;
 use tindra_backend::Result;
 
 use super::weights::Quads;
-use super::word_tile::{WordSweep, Words, split_signed, split_unsigned};
-use super::{Ending, Int8Weights, Method, OutputRows, PANEL, QUAD, QuantParams};
-use crate::kernels::conv::{Batching, Geometry, OUT, POINTS, SIDE, Tiling};
+use super::word_tile::{WordTileRun, Words, split_signed, split_unsigned};
+use super::{BoundInt8Epilogue, Int8Weights, Method, OutputRows, PANEL, QUAD, QuantParams};
+use crate::kernels::conv::{Batching, Geometry, OUT, POINTS, SIDE, WinogradTiling};
 use crate::kernels::cuts::share;
 use crate::kernels::{Call, Rows, Scratch};
 use crate::simd::{Isa, WordVector, dispatch_native};
@@ -23,11 +23,11 @@ const STEPS: usize = SLAB / QUAD;
 /// The most tiles that share one transform of the weights.
 const BATCH: usize = 52;
 /// The tiles whose outputs are ended together.
-const ENDED_AT_ONCE: usize = 8;
+const EPILOGUE_TILES: usize = 8;
 const INVERSE_OF_NINE: i32 = 0x38e3_8e39;
 
-pub struct Winograd<'a> {
-    tiling: Tiling<'a, u8>,
+pub struct Int8Winograd<'a> {
+    tiling: WinogradTiling<'a, u8>,
     weights: &'a Int8Weights,
     /// The bytes between the points of transformed inputs, and the floats between those of sums.
     input_stride: usize,
@@ -36,23 +36,23 @@ pub struct Winograd<'a> {
 
 /// The start of a thread's scratch. The sums follow it, in the order `[point, tile, column]`.
 #[repr(C)]
-struct Workspace {
+struct WinogradWorkspace {
     transformed: [[Words; STEPS]; SIDE],
     column_terms: [[i32; PANEL]; SIDE],
-    outputs: [[f32; PANEL]; ENDED_AT_ONCE * OUT * OUT],
-    pixels: [usize; ENDED_AT_ONCE * OUT * OUT],
+    outputs: [[f32; PANEL]; EPILOGUE_TILES * OUT * OUT],
+    pixels: [usize; EPILOGUE_TILES * OUT * OUT],
 }
 
 /// One batch's transformed inputs.
 #[derive(Clone, Copy)]
-struct Inputs {
+struct TransformedInputs {
     /// In the order `[slab, point, tile, even or odd, channel / 2]`.
     words: *mut u8,
     /// In the order `[point, tile]`.
     terms: *mut i32,
 }
 
-impl<'a> Winograd<'a> {
+impl<'a> Int8Winograd<'a> {
     pub fn is_exact(weights: &Int8Weights) -> bool {
         let has_whole_steps = weights.k_len.is_multiple_of(9 * QUAD);
         weights.kernel.widens()
@@ -67,13 +67,13 @@ impl<'a> Winograd<'a> {
         threads: usize,
     ) -> Option<Self> {
         let largest_private =
-            4 * weights.kernel.piece / (POINTS * geometry.channels * weights.columns).max(1);
+            4 * weights.kernel.piece_macs / (POINTS * geometry.channels * weights.columns).max(1);
         let batching = Batching {
             largest: BATCH,
             largest_private,
             panels: weights.panel_count(),
         };
-        let tiling = Tiling::new(geometry, &batching, threads);
+        let tiling = WinogradTiling::new(geometry, &batching, threads);
         // In units of one row's product with a panel, for each channel.
         let transforms = tiling.tiles.div_ceil(BATCH) * 110
             + tiling.tiles * (20 / weights.panel_count() + 500 / geometry.channels);
@@ -96,7 +96,7 @@ impl<'a> Winograd<'a> {
     pub fn scratch(&self) -> Scratch {
         Scratch {
             shared: self.tiling.slots * self.batch_bytes(),
-            per_lane: size_of::<Workspace>() + POINTS * self.sum_stride * size_of::<f32>(),
+            per_lane: size_of::<WinogradWorkspace>() + POINTS * self.sum_stride * size_of::<f32>(),
         }
     }
 
@@ -105,12 +105,12 @@ impl<'a> Winograd<'a> {
         call: &Call<'_>,
         shared: *mut u8,
         quant_params: QuantParams,
-        ending: &Ending,
+        epilogue: &BoundInt8Epilogue,
     ) -> Result<()> {
         let isa = call.isa;
         let inputs = |slot: usize| {
             let words = shared.add(slot * self.batch_bytes());
-            Inputs {
+            TransformedInputs {
                 words,
                 terms: words.add(self.word_bytes()).cast(),
             }
@@ -125,21 +125,17 @@ impl<'a> Winograd<'a> {
                 );
             },
             &|slot, tiles, panel, lane| {
-                let space = call.lane_scratch::<Workspace>(lane);
+                let space = call.lane_scratch::<WinogradWorkspace>(lane);
                 let sums = Rows {
                     start: space.add(1).cast(),
                     stride: self.sum_stride,
                 };
                 self.multiply(isa, inputs(slot), tiles.len(), panel, space, sums);
-                let (columns, parts) = (
-                    self.weights.columns_of(panel),
-                    tiles.len().div_ceil(ENDED_AT_ONCE),
-                );
+                let columns = self.weights.columns_of(panel);
+                let parts = tiles.len().div_ceil(EPILOGUE_TILES);
                 for part in (0..parts).map(|part| share(tiles.len(), parts, part)) {
-                    let (sums, tiles) = (
-                        sums.from(0, part.start * PANEL),
-                        tiles.start + part.start..tiles.start + part.end,
-                    );
+                    let sums = sums.from(0, part.start * PANEL);
+                    let tiles = tiles.start + part.start..tiles.start + part.end;
                     let count = dispatch_native!(isa, transform_outputs(self, sums, tiles, space));
                     let outputs = Rows {
                         start: (&raw mut (*space).outputs).cast(),
@@ -149,7 +145,7 @@ impl<'a> Winograd<'a> {
                         (&raw const (*space).pixels).cast::<usize>(),
                         count,
                     );
-                    ending.end(isa, outputs, &OutputRows::listed(pixels), columns.clone());
+                    epilogue.apply(isa, outputs, &OutputRows::listed(pixels), columns.clone());
                 }
             },
         )
@@ -158,10 +154,10 @@ impl<'a> Winograd<'a> {
     unsafe fn multiply(
         &self,
         isa: Isa,
-        inputs: Inputs,
+        inputs: TransformedInputs,
         tiles: usize,
         panel: usize,
-        space: *mut Workspace,
+        space: *mut WinogradWorkspace,
         sums: Rows,
     ) {
         let Method::Words { tiles: word_tiles } = &self.weights.kernel.method else {
@@ -170,18 +166,14 @@ impl<'a> Winograd<'a> {
         let steps = self.tiling.geometry.channels / QUAD;
         // The next panel is fetched evenly over all tiles of this one.
         let runs = tiles.div_ceil(word_tiles.rows());
-        let (mut fetch, fetches) = (
-            self.weights.panel(panel + 1).cast_const(),
-            (9 * steps).div_ceil(steps.div_ceil(STEPS) * POINTS * runs),
-        );
+        let mut fetch = self.weights.panel(panel + 1).cast_const();
+        let fetches = (9 * steps).div_ceil(steps.div_ceil(STEPS) * POINTS * runs);
         for first in (0..steps).step_by(STEPS) {
-            let (taps, count) = (
-                Rows {
-                    start: self.weights.panel(panel).add(first),
-                    stride: steps,
-                },
-                STEPS.min(steps - first),
-            );
+            let taps = Rows {
+                start: self.weights.panel(panel).add(first),
+                stride: steps,
+            };
+            let count = STEPS.min(steps - first);
             for i in 0..SIDE {
                 match i {
                     0 => dispatch_native!(isa, transform_weights::<0>(taps, count, space)),
@@ -196,7 +188,7 @@ impl<'a> Winograd<'a> {
                     let start = inputs
                         .words
                         .add((first / STEPS * POINTS + point) * self.input_stride);
-                    let mut sweep = WordSweep {
+                    let mut job = WordTileRun {
                         inputs: Rows {
                             start,
                             stride: 2 * SLAB,
@@ -220,8 +212,8 @@ impl<'a> Winograd<'a> {
                         rows: 0,
                         tiles: 0,
                     };
-                    sweep.cover(word_tiles, tiles, PANEL);
-                    fetch = sweep.fetch;
+                    job.cover(word_tiles, tiles, PANEL);
+                    fetch = job.fetch;
                 }
             }
         }
@@ -230,12 +222,10 @@ impl<'a> Winograd<'a> {
 
 /// Evaluates three taps at each point.
 #[inline(always)]
-fn evaluate<V: WordVector>([a, b, c]: [V; 3]) -> [V; SIDE] {
-    let (near, far, twice) = (
-        a.add_i16(c),
-        a.add_i16(c.shift_left_i16::<2>()),
-        b.add_i16(b),
-    );
+fn weight_transform<V: WordVector>([a, b, c]: [V; 3]) -> [V; SIDE] {
+    let near = a.add_i16(c);
+    let far = a.add_i16(c.shift_left_i16::<2>());
+    let twice = b.add_i16(b);
     [
         a,
         near.add_i16(b),
@@ -252,7 +242,7 @@ fn evaluate<V: WordVector>([a, b, c]: [V; 3]) -> [V; SIDE] {
 unsafe fn transform_weights<V: WordVector, const I: usize>(
     taps: Rows<Quads>,
     steps: usize,
-    space: *mut Workspace,
+    space: *mut WinogradWorkspace,
 ) {
     for half in (0..PANEL).step_by(V::LANES) {
         let mut terms = [V::zero(); SIDE];
@@ -265,10 +255,10 @@ unsafe fn transform_weights<V: WordVector, const I: usize>(
                         split_signed(V::load(taps.at(3 * y + x, step).cast::<f32>().add(half)));
                 }
                 for k in 0..2 {
-                    row[k][x] = evaluate([column[0][k], column[1][k], column[2][k]])[I];
+                    row[k][x] = weight_transform([column[0][k], column[1][k], column[2][k]])[I];
                 }
             }
-            let [even, odd] = [evaluate(row[0]), evaluate(row[1])];
+            let [even, odd] = [weight_transform(row[0]), weight_transform(row[1])];
             for j in 0..SIDE {
                 let words = (&raw mut (*space).transformed[j]).cast::<Words>().add(step);
                 even[j].store((&raw mut (*words).even).cast::<f32>().add(half));
@@ -283,12 +273,11 @@ unsafe fn transform_weights<V: WordVector, const I: usize>(
 }
 
 #[inline(always)]
-fn spread<V: WordVector>(d: [V; SIDE]) -> [V; SIDE] {
-    let (near_even, near_odd) = (
-        d[4].sub_i16(d[2].shift_left_i16::<2>()),
-        d[3].sub_i16(d[1].shift_left_i16::<2>()),
-    );
-    let (far_even, odd) = (d[4].sub_i16(d[2]), d[3].sub_i16(d[1]));
+fn input_transform<V: WordVector>(d: [V; SIDE]) -> [V; SIDE] {
+    let near_even = d[4].sub_i16(d[2].shift_left_i16::<2>());
+    let near_odd = d[3].sub_i16(d[1].shift_left_i16::<2>());
+    let far_even = d[4].sub_i16(d[2]);
+    let odd = d[3].sub_i16(d[1]);
     let far_odd = odd.add_i16(odd);
     [
         d[0].sub_i16(d[2]).shift_left_i16::<2>().add_i16(far_even),
@@ -303,39 +292,35 @@ fn spread<V: WordVector>(d: [V; SIDE]) -> [V; SIDE] {
 /// Transforms one tile, which is number `index` in its batch.
 #[inline(always)]
 unsafe fn transform_input<V: WordVector>(
-    winograd: &Winograd<'_>,
+    winograd: &Int8Winograd<'_>,
     quant_params: QuantParams,
     tile: usize,
-    to: Inputs,
+    to: TransformedInputs,
     index: usize,
 ) {
-    let (pixels, channels) = (
-        winograd.tiling.pixels_of(tile),
-        winograd.tiling.geometry.channels,
-    );
-    let (flip, zero_byte) = (
-        V::splat_byte(quant_params.flip),
-        V::splat_byte(quant_params.zero_byte()),
-    );
-    let (zero_point, mut terms) = (
-        V::splat_bits(i32::from(quant_params.zero_point) * 0x1_0001),
-        [V::zero(); POINTS],
-    );
+    let pixels = winograd.tiling.pixels_of(tile);
+    let channels = winograd.tiling.geometry.channels;
+    let flip = V::splat_byte(quant_params.flip);
+    let zero_byte = V::splat_byte(quant_params.zero_byte());
+    let zero_point = V::splat_bits(i32::from(quant_params.zero_point) * 0x1_0001);
+    let mut terms = [V::zero(); POINTS];
     for channel in (0..channels).step_by(V::BYTES) {
-        let (lanes, mut rows) = ((channels - channel) / QUAD, [[[V::zero(); SIDE]; SIDE]; 2]);
+        let lanes = (channels - channel) / QUAD;
+        let mut rows = [[[V::zero(); SIDE]; SIDE]; 2];
         // Lanes beyond the channels must come out as 0, to leave the terms alone.
         let is_channel = V::first_lanes(lanes);
         for i in 0..SIDE {
             let mut row = [[V::zero(); SIDE]; 2];
             for j in 0..SIDE {
                 let from = pixels[i][j].add(channel);
-                let bytes = match lanes >= V::LANES {
-                    true => V::load(from.cast()),
-                    false => is_channel.select(V::load_first(from.cast(), lanes), zero_byte),
+                let bytes = if lanes >= V::LANES {
+                    V::load(from.cast())
+                } else {
+                    is_channel.select(V::load_first(from.cast(), lanes), zero_byte)
                 };
                 [row[0][j], row[1][j]] = split_unsigned(bytes.xor(flip), zero_point);
             }
-            (rows[0][i], rows[1][i]) = (spread(row[0]), spread(row[1]));
+            (rows[0][i], rows[1][i]) = (input_transform(row[0]), input_transform(row[1]));
         }
         let words = to.words.add(
             channel / SLAB * POINTS * winograd.input_stride + index * 2 * SLAB + channel % SLAB,
@@ -344,7 +329,7 @@ unsafe fn transform_input<V: WordVector>(
             let mut columns = [[V::zero(); SIDE]; 2];
             for k in 0..2 {
                 let rows = &rows[k];
-                columns[k] = spread([
+                columns[k] = input_transform([
                     rows[0][j], rows[1][j], rows[2][j], rows[3][j], rows[4][j], rows[5][j],
                 ]);
             }
@@ -363,13 +348,13 @@ unsafe fn transform_input<V: WordVector>(
 
 /// Interpolates, and gives 24 times the values. Lagrange's divisors are 4, -6, -6, 24, 24 and 1.
 #[inline(always)]
-fn gather<V: WordVector>(m: [V; SIDE]) -> [V; OUT] {
-    let (near_even, near_odd) = (
-        m[1].add_i32(m[2]).shift_left::<2>(),
-        m[1].sub_i32(m[2]).shift_left::<2>(),
-    );
-    let (far_even, far_odd) = (m[3].add_i32(m[4]), m[3].sub_i32(m[4]));
-    let (first, last) = (m[0].add_i32(m[0]), m[5].add_i32(m[5]).add_i32(m[5]));
+fn output_transform<V: WordVector>(m: [V; SIDE]) -> [V; OUT] {
+    let near_even = m[1].add_i32(m[2]).shift_left::<2>();
+    let near_odd = m[1].sub_i32(m[2]).shift_left::<2>();
+    let far_even = m[3].add_i32(m[4]);
+    let far_odd = m[3].sub_i32(m[4]);
+    let first = m[0].add_i32(m[0]);
+    let last = m[5].add_i32(m[5]).add_i32(m[5]);
     [
         first
             .add_i32(first)
@@ -386,16 +371,15 @@ fn gather<V: WordVector>(m: [V; SIDE]) -> [V; OUT] {
 /// are.
 #[inline(always)]
 unsafe fn transform_outputs<V: WordVector>(
-    winograd: &Winograd<'_>,
+    winograd: &Int8Winograd<'_>,
     sums: Rows,
     tiles: Range<usize>,
-    space: *mut Workspace,
+    space: *mut WinogradWorkspace,
 ) -> usize {
-    let (outputs, pixels) = (
-        (&raw mut (*space).outputs).cast::<f32>(),
-        (&raw mut (*space).pixels).cast::<usize>(),
-    );
-    let (line_length, mut count) = (winograd.tiling.geometry.axes[2].output, 0);
+    let outputs = (&raw mut (*space).outputs).cast::<f32>();
+    let pixels = (&raw mut (*space).pixels).cast::<usize>();
+    let line_length = winograd.tiling.geometry.axes[2].output;
+    let mut count = 0;
     for (index, tile) in tiles.enumerate() {
         let (pixel, height, width) = winograd.tiling.outputs_of(tile);
         for half in (0..PANEL).step_by(V::LANES) {
@@ -405,10 +389,10 @@ unsafe fn transform_outputs<V: WordVector>(
                 for i in 0..SIDE {
                     points[i] = V::load(sums.at(i * SIDE + j, index * PANEL + half));
                 }
-                columns[j] = gather(points);
+                columns[j] = output_transform(points);
             }
             for i in 0..height {
-                let row = gather([
+                let row = output_transform([
                     columns[0][i],
                     columns[1][i],
                     columns[2][i],

@@ -23,7 +23,7 @@ pub struct Words {
 }
 
 /// A run of tiles down some panels.
-pub struct WordSweep {
+pub struct WordTileRun {
     /// The even lines of each row. Its odd ones are `odd_offset` bytes on.
     pub inputs: Rows<u8>,
     pub odd_offset: usize,
@@ -46,7 +46,7 @@ pub struct WordSweep {
     pub tiles: usize,
 }
 
-impl WordSweep {
+impl WordTileRun {
     /// Covers `rows` with the widest tiles of this many `columns`.
     pub unsafe fn cover(&mut self, tiles: &Tiles<Self>, rows: usize, columns: usize) {
         let tallest = tiles
@@ -67,10 +67,15 @@ impl WordSweep {
 /// reads the weights for itself, as operands of its sums, which suits processors where a load costs
 /// as much as arithmetic.
 #[inline(always)]
-pub unsafe fn sweep<V: WordVector, const ROWS: usize, const WIDE: usize, const REREADS: bool>(
-    job: &mut WordSweep,
+pub unsafe fn run_tiles<
+    V: WordVector,
+    const ROWS: usize,
+    const WIDE: usize,
+    const REREADS: bool,
+>(
+    job: &mut WordTileRun,
 ) {
-    let WordSweep {
+    let WordTileRun {
         odd_offset,
         steps,
         column_terms,
@@ -87,7 +92,8 @@ pub unsafe fn sweep<V: WordVector, const ROWS: usize, const WIDE: usize, const R
     } else {
         [job.weights; ROWS]
     };
-    let (mut first, mut fetch) = (job.row, job.fetch);
+    let mut first = job.row;
+    let mut fetch = job.fetch;
     for _ in 0..job.tiles {
         for _ in 0..fetches {
             prefetch(fetch);
@@ -101,9 +107,10 @@ pub unsafe fn sweep<V: WordVector, const ROWS: usize, const WIDE: usize, const R
         for i in 0..ROWS {
             inputs[i] = job.inputs.at(row(i), 0);
             for j in 0..WIDE {
-                let start = match row_terms.is_null() {
-                    true => V::load(all_sums.at(row(i), j * V::LANES)),
-                    false => V::zero().sub_i32(splat_quad(row_terms.add(row(i)).cast())),
+                let start = if row_terms.is_null() {
+                    V::load(all_sums.at(row(i), j * V::LANES))
+                } else {
+                    V::zero().sub_i32(splat_quad(row_terms.add(row(i)).cast()))
                 };
                 sums[i][j] = start.sub_i32(V::load(column_terms.add(j * V::LANES).cast()));
             }
@@ -111,8 +118,8 @@ pub unsafe fn sweep<V: WordVector, const ROWS: usize, const WIDE: usize, const R
         for step in 0..steps {
             for i in 0..ROWS {
                 let from = inputs[i].add(step * QUAD);
-                let (even_input, odd_input) =
-                    (splat_quad::<V>(from), splat_quad::<V>(from.add(odd_offset)));
+                let even_input = splat_quad::<V>(from);
+                let odd_input = splat_quad::<V>(from.add(odd_offset));
                 for j in 0..WIDE {
                     let words = weights[i].add(step * panels + j * V::LANES / PANEL);
                     let even = V::load(

@@ -3,9 +3,9 @@
 use super::{Avx2, enabled};
 use crate::kernels::conv::winograd_tiles::{Points, WinogradKernel, multiply_points};
 use crate::kernels::gemm::format::F32;
-use crate::kernels::gemm::lean::sweep as lean_sweep;
+use crate::kernels::gemm::lean::run_tiles as run_lean_tiles;
 use crate::kernels::gemm::tile::mode::{PLAIN, STRIDED};
-use crate::kernels::gemm::tile::{Sweep, sweep};
+use crate::kernels::gemm::tile::{TileRun, run_tiles};
 use crate::kernels::gemm::{FloatKernel, Tiles};
 use crate::simd::Vector;
 
@@ -13,23 +13,23 @@ pub static KERNEL: FloatKernel = enabled!(float_kernel!(
     F32,
     vectors: 1..=2,
     widening: None,
-    tiles: enabled!(tiles!(sweep[Avx2, F32](Sweep):
+    tiles: enabled!(tiles!(run_tiles[Avx2, F32](TileRun):
         [1, 1, 4, PLAIN] [1, 2, 4, PLAIN] [2, 2, 2, PLAIN]
         [3, 2, 1, PLAIN] [4, 2, 1, PLAIN] [5, 2, 1, PLAIN]
         [6, 1, 1, PLAIN] [6, 2, 1, PLAIN]
     )),
 ));
 
-pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Avx2, F32](Sweep):
+pub const STRIDED_TILES: Tiles<TileRun> = enabled!(tiles!(run_tiles[Avx2, F32](TileRun):
     [6, 1, 1, STRIDED] [6, 2, 1, STRIDED]
 ));
 
-pub const LEAN_TILES: Tiles<Sweep> = enabled!(tiles!(lean_sweep[Avx2](Sweep):
+pub const LEAN_TILES: Tiles<TileRun> = enabled!(tiles!(run_lean_tiles[Avx2](TileRun):
     [4, 2, PLAIN] [5, 1, PLAIN] [5, 2, PLAIN] [6, 1, PLAIN] [6, 2, PLAIN]
 ));
 
-pub const LEAN_STRIDED_TILES: Tiles<Sweep> =
-    enabled!(tiles!(lean_sweep[Avx2](Sweep): [5, 2, STRIDED] [6, 2, STRIDED]));
+pub const LEAN_STRIDED_TILES: Tiles<TileRun> =
+    enabled!(tiles!(run_lean_tiles[Avx2](TileRun): [5, 2, STRIDED] [6, 2, STRIDED]));
 
 pub static WINOGRAD: WinogradKernel = WinogradKernel {
     fused: None,

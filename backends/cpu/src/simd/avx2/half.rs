@@ -3,7 +3,7 @@
 use super::{Avx2, enabled};
 use crate::kernels::gemm::format::{Bf16, F16};
 use crate::kernels::gemm::tile::mode::{PLAIN, WIDENING};
-use crate::kernels::gemm::tile::{Sweep, sweep};
+use crate::kernels::gemm::tile::{TileRun, run_tiles};
 use crate::kernels::gemm::{FloatKernel, Widening};
 
 macro_rules! kernel {
@@ -11,12 +11,12 @@ macro_rules! kernel {
         enabled!(float_kernel!(
             $encoding,
             vectors: 2..=2,
-            tiles: enabled!(tiles!(sweep[Avx2, $encoding](Sweep):
+            tiles: enabled!(tiles!(run_tiles[Avx2, $encoding](TileRun):
                 [1, 2, 4, PLAIN] [2, 2, 2, PLAIN] [3, 2, 1, PLAIN]
                 [4, 2, 1, PLAIN] [5, 2, 1, PLAIN] [6, 2, 1, PLAIN]
             )),
             widening: Some(Widening {
-                first_tile: enabled!(tiles!(sweep[Avx2, $encoding](Sweep): [6, 2, 1, WIDENING])),
+                first_tile: enabled!(tiles!(run_tiles[Avx2, $encoding](TileRun): [6, 2, 1, WIDENING])),
                 fewest_rows: 30,
             }),
         ))

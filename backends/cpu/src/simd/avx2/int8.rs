@@ -5,8 +5,8 @@ use std::arch::x86_64::*;
 
 use super::{Avx2, enabled};
 use crate::kernels::gemm::Tiles;
-use crate::kernels::int8::byte_tile::{ByteSweep, Dot, sweep};
-use crate::kernels::int8::word_tile::{WordSweep, sweep as sweep_words};
+use crate::kernels::int8::byte_tile::{ByteTileRun, Dot, run_tiles};
+use crate::kernels::int8::word_tile::{WordTileRun, run_tiles as run_word_tiles};
 use crate::kernels::int8::{Int8Kernel, Layout, Method};
 use crate::simd::{Lanewise, Vector, WordVector, tiles};
 
@@ -14,12 +14,12 @@ macro_rules! vnni {
     (#[$attribute:meta] $dot:ty) => {
         Int8Kernel {
             method: Method::Bytes {
-                tiles: tiles!(#[$attribute] Avx2, sweep[$dot](ByteSweep): [1, 2] [2, 2] [4, 2] [5, 2] [6, 2]),
+                tiles: tiles!(#[$attribute] Avx2, run_tiles[$dot](ByteTileRun): [1, 2] [2, 2] [4, 2] [5, 2] [6, 2]),
                 flip: 0,
                 layout: Layout::Plain,
             },
             step_cost: 10,
-            piece: 12 << 20,
+            piece_macs: 12 << 20,
         }
     };
 }
@@ -29,8 +29,8 @@ pub static VNNI: Int8Kernel = vnni!(
     Vnni
 );
 
-const JOINED_TILES: Tiles<ByteSweep> =
-    enabled!(tiles!(sweep[Pairs<true>](ByteSweep): [1, 2] [2, 2] [3, 2] [4, 2]));
+const JOINED_TILES: Tiles<ByteTileRun> =
+    enabled!(tiles!(run_tiles[Pairs<true>](ByteTileRun): [1, 2] [2, 2] [3, 2] [4, 2]));
 
 const fn joined_steps(heavy_cost: usize, narrows: bool) -> Int8Kernel {
     let layout = Layout::Budgeted {
@@ -46,7 +46,7 @@ const fn joined_steps(heavy_cost: usize, narrows: bool) -> Int8Kernel {
     Int8Kernel {
         method,
         step_cost: if narrows { 29 } else { 26 },
-        piece: 8 << 20,
+        piece_macs: 8 << 20,
     }
 }
 
@@ -56,7 +56,7 @@ pub static NARROWED: Int8Kernel = joined_steps(70, true);
 
 pub static SINGLE_STEPS: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
-        tiles: enabled!(tiles!(sweep[Pairs<false>](ByteSweep): [1, 2] [2, 2] [3, 2] [4, 2])),
+        tiles: enabled!(tiles!(run_tiles[Pairs<false>](ByteTileRun): [1, 2] [2, 2] [3, 2] [4, 2])),
         flip: 0,
         layout: Layout::Budgeted {
             steps: 1,
@@ -65,27 +65,27 @@ pub static SINGLE_STEPS: Int8Kernel = Int8Kernel {
         },
     },
     step_cost: 31,
-    piece: 7 << 20,
+    piece_macs: 7 << 20,
 };
 
 pub static WORDS: Int8Kernel = Int8Kernel {
     method: Method::Words {
         tiles: enabled!(
-            tiles!(sweep_words[Avx2](WordSweep): [1, 2, false] [2, 2, false] [3, 2, false] [4, 2, false])
+            tiles!(run_word_tiles[Avx2](WordTileRun): [1, 2, false] [2, 2, false] [3, 2, false] [4, 2, false])
         ),
     },
     step_cost: 42,
-    piece: 6 << 20,
+    piece_macs: 6 << 20,
 };
 
 pub static REREAD_WORDS: Int8Kernel = Int8Kernel {
     method: Method::Words {
-        tiles: enabled!(tiles!(sweep_words[Avx2](WordSweep):
+        tiles: enabled!(tiles!(run_word_tiles[Avx2](WordTileRun):
             [1, 2, true] [1, 4, true] [2, 2, true] [2, 4, true] [3, 2, true] [4, 2, true]
         )),
     },
     step_cost: 42,
-    piece: 6 << 20,
+    piece_macs: 6 << 20,
 };
 
 struct Vnni;
@@ -152,7 +152,8 @@ impl Dot for ModelledVnni {
     unsafe fn dot4(sums: Avx2, inputs: Avx2, weights: Avx2) -> Avx2 {
         use crate::kernels::int8::word_tile::{split_signed, split_unsigned};
 
-        let (inputs, weights) = (split_unsigned(inputs, Avx2::zero()), split_signed(weights));
+        let inputs = split_unsigned(inputs, Avx2::zero());
+        let weights = split_signed(weights);
         sums.add_i32(inputs[0].dot2(weights[0]))
             .add_i32(inputs[1].dot2(weights[1]))
     }

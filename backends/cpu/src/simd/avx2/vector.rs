@@ -202,7 +202,8 @@ impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn store_first(self, to: *mut f32, count: usize) {
         // The masked store takes some twenty cycles on AMD's processors.
-        let (mut to, mut lanes) = (to, _mm256_castps256_ps128(self.0));
+        let mut to = to;
+        let mut lanes = _mm256_castps256_ps128(self.0);
         if count & 4 != 0 {
             _mm_storeu_ps(to, lanes);
             (to, lanes) = (to.add(4), _mm256_extractf128_ps::<1>(self.0));

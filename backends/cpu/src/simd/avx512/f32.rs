@@ -7,7 +7,7 @@ use crate::kernels::conv::winograd_tiles::{
 };
 use crate::kernels::gemm::format::F32;
 use crate::kernels::gemm::tile::mode::{PLAIN, STRIDED};
-use crate::kernels::gemm::tile::{Sweep, sweep};
+use crate::kernels::gemm::tile::{TileRun, run_tiles};
 use crate::kernels::gemm::{FloatKernel, Tiles};
 use crate::simd::Vector;
 
@@ -15,7 +15,7 @@ pub static KERNEL: FloatKernel = enabled!(float_kernel!(
     F32,
     vectors: 1..=4,
     widening: None,
-    tiles: enabled!(tiles!(sweep[Avx512, F32](Sweep):
+    tiles: enabled!(tiles!(run_tiles[Avx512, F32](TileRun):
         [1, 1, 2, PLAIN] [1, 2, 2, PLAIN] [1, 3, 2, PLAIN] [1, 4, 2, PLAIN]
         [2, 4, 1, PLAIN] [4, 4, 1, PLAIN]
         [5, 2, 1, PLAIN] [5, 3, 1, PLAIN] [5, 4, 1, PLAIN]
@@ -23,7 +23,7 @@ pub static KERNEL: FloatKernel = enabled!(float_kernel!(
     )),
 ));
 
-pub const STRIDED_TILES: Tiles<Sweep> = enabled!(tiles!(sweep[Avx512, F32](Sweep):
+pub const STRIDED_TILES: Tiles<TileRun> = enabled!(tiles!(run_tiles[Avx512, F32](TileRun):
     [6, 1, 2, STRIDED] [6, 2, 1, STRIDED] [6, 3, 1, STRIDED] [6, 4, 1, STRIDED]
 ));
 

@@ -5,25 +5,25 @@ use std::arch::x86_64::*;
 
 use super::{Avx512, enabled};
 use crate::kernels::gemm::Tiles;
-use crate::kernels::int8::byte_tile::{ByteSweep, Dot, sweep};
-use crate::kernels::int8::word_tile::{WordSweep, sweep as sweep_words};
+use crate::kernels::int8::byte_tile::{ByteTileRun, Dot, run_tiles};
+use crate::kernels::int8::word_tile::{WordTileRun, run_tiles as run_word_tiles};
 use crate::kernels::int8::{Int8Kernel, Layout, Method};
 use crate::simd::{Lanewise, Vector, WordVector, tiles};
 
 pub static VNNI: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
         tiles: tiles!(#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2,avx512vnni")]
-            Avx512, sweep[Vnni](ByteSweep): [1, 4] [2, 4] [4, 4] [5, 4] [6, 1] [6, 2] [6, 3] [6, 4]
+            Avx512, run_tiles[Vnni](ByteTileRun): [1, 4] [2, 4] [4, 4] [5, 4] [6, 1] [6, 2] [6, 3] [6, 4]
         ),
         flip: 0,
         layout: Layout::Plain,
     },
     step_cost: 10,
-    piece: 24 << 20,
+    piece_macs: 24 << 20,
 };
 
-const JOINED_TILES: Tiles<ByteSweep> =
-    enabled!(tiles!(sweep[Pairs<true>](ByteSweep): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4]));
+const JOINED_TILES: Tiles<ByteTileRun> =
+    enabled!(tiles!(run_tiles[Pairs<true>](ByteTileRun): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4]));
 
 const fn joined_steps(narrows: bool) -> Int8Kernel {
     let layout = Layout::Budgeted {
@@ -39,7 +39,7 @@ const fn joined_steps(narrows: bool) -> Int8Kernel {
     Int8Kernel {
         method,
         step_cost: if narrows { 28 } else { 25 },
-        piece: 12 << 20,
+        piece_macs: 12 << 20,
     }
 }
 
@@ -48,7 +48,9 @@ pub static NARROWED: Int8Kernel = joined_steps(true);
 
 pub static SINGLE_STEPS: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
-        tiles: enabled!(tiles!(sweep[Pairs<false>](ByteSweep): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4])),
+        tiles: enabled!(
+            tiles!(run_tiles[Pairs<false>](ByteTileRun): [1, 4] [4, 1] [4, 2] [4, 3] [4, 4])
+        ),
         flip: 0,
         layout: Layout::Budgeted {
             steps: 1,
@@ -57,17 +59,17 @@ pub static SINGLE_STEPS: Int8Kernel = Int8Kernel {
         },
     },
     step_cost: 30,
-    piece: 10 << 20,
+    piece_macs: 10 << 20,
 };
 
 pub static WORDS: Int8Kernel = Int8Kernel {
     method: Method::Words {
         tiles: enabled!(
-            tiles!(sweep_words[Avx512](WordSweep): [1, 1, false] [4, 1, false] [8, 1, false])
+            tiles!(run_word_tiles[Avx512](WordTileRun): [1, 1, false] [4, 1, false] [8, 1, false])
         ),
     },
     step_cost: 43,
-    piece: 8 << 20,
+    piece_macs: 8 << 20,
 };
 
 struct Vnni;

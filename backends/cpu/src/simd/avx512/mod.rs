@@ -19,8 +19,8 @@ static FLOATS: FloatKernels = FloatKernels {
     lean: Tiles(&[]),
     lean_strided: Tiles(&[]),
     winograd: &f32::WINOGRAD,
-    piece: 8 << 20,
-    deepest: 1024,
+    piece_macs: 8 << 20,
+    max_k: 1024,
 };
 
 static WITH_VNNI: Kernels = Kernels {

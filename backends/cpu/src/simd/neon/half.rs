@@ -3,7 +3,7 @@
 use super::{Neon, enabled};
 use crate::kernels::gemm::format::{Bf16, F16};
 use crate::kernels::gemm::tile::mode::{PLAIN, WIDENING};
-use crate::kernels::gemm::tile::{Sweep, sweep};
+use crate::kernels::gemm::tile::{TileRun, run_tiles};
 use crate::kernels::gemm::{FloatKernel, Widening};
 
 macro_rules! kernel {
@@ -11,11 +11,11 @@ macro_rules! kernel {
         enabled!(float_kernel!(
             $encoding,
             vectors: 2..=2,
-            tiles: enabled!(tiles!(sweep[Neon, $encoding](Sweep):
+            tiles: enabled!(tiles!(run_tiles[Neon, $encoding](TileRun):
                 [1, 2, 2, PLAIN] [2, 2, 2, PLAIN] [4, 2, 1, PLAIN] [6, 2, 1, PLAIN]
             )),
             widening: Some(Widening {
-                first_tile: enabled!(tiles!(sweep[Neon, $encoding](Sweep): [6, 2, 1, WIDENING])),
+                first_tile: enabled!(tiles!(run_tiles[Neon, $encoding](TileRun): [6, 2, 1, WIDENING])),
                 fewest_rows: 18,
             }),
         ))

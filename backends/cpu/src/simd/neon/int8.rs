@@ -7,8 +7,8 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::{Neon, enabled};
-use crate::kernels::int8::byte_tile::ByteSweep;
-use crate::kernels::int8::word_tile::{WordSweep, sweep as sweep_words};
+use crate::kernels::int8::byte_tile::ByteTileRun;
+use crate::kernels::int8::word_tile::{WordTileRun, run_tiles as run_word_tiles};
 use crate::kernels::int8::{Int8Kernel, Layout, Method, PANEL, QUAD};
 use crate::simd::{CACHE_LINE, Vector, prefetch, tiles};
 
@@ -19,33 +19,33 @@ const STREAM_AHEAD: usize = 1024;
 
 pub static MATRICES: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
-        tiles: tiles!(#[target_feature(enable = "neon,i8mm")] Neon, by_matrices[](ByteSweep): [2, 2] [4, 2] [6, 2]),
+        tiles: tiles!(#[target_feature(enable = "neon,i8mm")] Neon, by_matrices[](ByteTileRun): [2, 2] [4, 2] [6, 2]),
         flip: 0,
         layout: Layout::Octets,
     },
     step_cost: 1,
-    piece: 12 << 20,
+    piece_macs: 12 << 20,
 };
 
 pub static DOT_PRODUCTS: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
         tiles: tiles!(#[target_feature(enable = "neon,dotprod")]
-            Neon, by_dot_products[](ByteSweep): [1, 2] [2, 2] [4, 2] [5, 2] [6, 2]
+            Neon, by_dot_products[](ByteTileRun): [1, 2] [2, 2] [4, 2] [5, 2] [6, 2]
         ),
         // `sdot` takes signed bytes on both sides.
         flip: 0x80,
         layout: Layout::Plain,
     },
     step_cost: 1,
-    piece: 6 << 20,
+    piece_macs: 6 << 20,
 };
 
 pub static WORDS: Int8Kernel = Int8Kernel {
     method: Method::Words {
-        tiles: enabled!(tiles!(sweep_words[Neon](WordSweep): [1, 2, false] [2, 2, false])),
+        tiles: enabled!(tiles!(run_word_tiles[Neon](WordTileRun): [1, 2, false] [2, 2, false])),
     },
     step_cost: 1,
-    piece: 1 << 20,
+    piece_macs: 1 << 20,
 };
 
 /// Adds to each lane the dot product of its four weights and the inputs in lane number `STEP`.
@@ -89,18 +89,20 @@ fn fetch_ahead<const ROWS: usize>(weights: *const u8, fetch: &mut *const u8, fet
 }
 
 #[inline(always)]
-unsafe fn by_dot_products<const ROWS: usize, const WIDE: usize>(sweep: &mut ByteSweep) {
-    let (lines, fetch_step) = (sweep.steps * QUAD, sweep.fetch_step.min(CACHE_LINE));
-    for _ in 0..sweep.tiles {
-        let rows = sweep.inputs::<ROWS>();
-        let mut sums = [[sweep.start::<Neon>(0), sweep.start(Neon::LANES)]; ROWS];
-        let (mut from, mut fetch) = (sweep.weights.cast::<u8>(), sweep.fetch);
-        let mut line = 0;
-        while line < lines {
+unsafe fn by_dot_products<const ROWS: usize, const WIDE: usize>(job: &mut ByteTileRun) {
+    let k_len = job.steps * QUAD;
+    let fetch_step = job.fetch_step.min(CACHE_LINE);
+    for _ in 0..job.tiles {
+        let rows = job.inputs::<ROWS>();
+        let mut sums = [[job.start::<Neon>(0), job.start(Neon::LANES)]; ROWS];
+        let mut from = job.weights.cast::<u8>();
+        let mut fetch = job.fetch;
+        let mut k = 0;
+        while k < k_len {
             fetch_ahead::<ROWS>(from, &mut fetch, fetch_step);
             let mut inputs = [vdup_n_u8(0); ROWS];
             for i in 0..ROWS {
-                inputs[i] = vld1_u8(rows[i].add(line));
+                inputs[i] = vld1_u8(rows[i].add(k));
             }
             macro_rules! take_step {
                 ($step:literal) => {
@@ -118,31 +120,31 @@ unsafe fn by_dot_products<const ROWS: usize, const WIDE: usize>(sweep: &mut Byte
             take_step!(0);
             take_step!(1);
             from = from.add(2 * QUAD * PANEL);
-            line += 2 * QUAD;
+            k += 2 * QUAD;
         }
-        sweep.fetch = fetch;
-        sweep.store(sums);
+        job.fetch = fetch;
+        job.store(sums);
     }
 }
 
 #[inline(always)]
-unsafe fn by_matrices<const ROWS: usize, const WIDE: usize>(sweep: &mut ByteSweep) {
+unsafe fn by_matrices<const ROWS: usize, const WIDE: usize>(job: &mut ByteTileRun) {
     const COLUMN_PAIRS: usize = PANEL / 2;
-    let (lines, fetch_step) = (sweep.steps * QUAD, sweep.fetch_step.min(CACHE_LINE));
-    for _ in 0..sweep.tiles {
-        let rows = sweep.inputs::<ROWS>();
+    let k_len = job.steps * QUAD;
+    let fetch_step = job.fetch_step.min(CACHE_LINE);
+    for _ in 0..job.tiles {
+        let rows = job.inputs::<ROWS>();
         // Only the first half of these is used: one for each pair of rows.
         let mut blocks = [[vdupq_n_u64(0); COLUMN_PAIRS]; ROWS];
-        let (mut from, mut fetch) = (sweep.weights.cast::<u8>(), sweep.fetch);
-        let mut line = 0;
-        while line < lines {
+        let mut from = job.weights.cast::<u8>();
+        let mut fetch = job.fetch;
+        let mut k = 0;
+        while k < k_len {
             fetch_ahead::<ROWS>(from, &mut fetch, fetch_step);
             let mut inputs = [vdupq_n_u8(0); ROWS];
             for i in 0..ROWS / 2 {
-                inputs[i] = vcombine_u8(
-                    vld1_u8(rows[2 * i].add(line)),
-                    vld1_u8(rows[2 * i + 1].add(line)),
-                );
+                inputs[i] =
+                    vcombine_u8(vld1_u8(rows[2 * i].add(k)), vld1_u8(rows[2 * i + 1].add(k)));
             }
             for j in 0..COLUMN_PAIRS {
                 let weights = vld1q_u8(from.add(j * size_of::<uint8x16_t>()));
@@ -151,15 +153,16 @@ unsafe fn by_matrices<const ROWS: usize, const WIDE: usize>(sweep: &mut ByteSwee
                 }
             }
             from = from.add(2 * QUAD * PANEL);
-            line += 2 * QUAD;
+            k += 2 * QUAD;
         }
-        sweep.fetch = fetch;
+        job.fetch = fetch;
 
         // Two neighbouring blocks make four columns of both their rows.
-        let mut sums = [[sweep.start::<Neon>(0), sweep.start(Neon::LANES)]; ROWS];
+        let mut sums = [[job.start::<Neon>(0), job.start(Neon::LANES)]; ROWS];
         for i in 0..ROWS {
             for register in 0..REGISTERS {
-                let (left, right) = (blocks[i / 2][2 * register], blocks[i / 2][2 * register + 1]);
+                let left = blocks[i / 2][2 * register];
+                let right = blocks[i / 2][2 * register + 1];
                 let own = if i % 2 == 0 {
                     vzip1q_u64(left, right)
                 } else {
@@ -172,6 +175,6 @@ unsafe fn by_matrices<const ROWS: usize, const WIDE: usize>(sweep: &mut ByteSwee
                 ));
             }
         }
-        sweep.store(sums);
+        job.store(sums);
     }
 }

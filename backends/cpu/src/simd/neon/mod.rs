@@ -20,8 +20,8 @@ static FLOATS: FloatKernels = FloatKernels {
     lean: f32::LEAN_TILES,
     lean_strided: f32::LEAN_STRIDED_TILES,
     winograd: &f32::WINOGRAD,
-    piece: 2 << 20,
-    deepest: 384,
+    piece_macs: 2 << 20,
+    max_k: 384,
 };
 
 static WITH_I8MM: Kernels = Kernels {

@@ -33,8 +33,10 @@ unsafe fn words(lanes: float32x4_t) -> int16x8_t {
 
 #[inline(always)]
 unsafe fn transpose_quad([a, b, c, d]: [float32x4_t; 4]) -> [float32x4_t; 4] {
-    let (ac, bd) = (vzipq_f32(a, c), vzipq_f32(b, d));
-    let (low, high) = (vzipq_f32(ac.0, bd.0), vzipq_f32(ac.1, bd.1));
+    let ac = vzipq_f32(a, c);
+    let bd = vzipq_f32(b, d);
+    let low = vzipq_f32(ac.0, bd.0);
+    let high = vzipq_f32(ac.1, bd.1);
     [low.0, low.1, high.0, high.1]
 }
 
@@ -330,7 +332,8 @@ impl WordVector for Neon {
     #[inline(always)]
     fn dot2(self, other: Self) -> Self {
         halves!(a = self, b = other => {
-            let (a, b) = (words(a), words(b));
+            let a = words(a);
+            let b = words(b);
             vreinterpretq_f32_s32(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
         })
     }

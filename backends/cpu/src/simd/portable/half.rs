@@ -3,7 +3,7 @@
 use super::{Portable, enabled};
 use crate::kernels::gemm::format::{Bf16, F16};
 use crate::kernels::gemm::tile::mode::{PLAIN, WIDENING};
-use crate::kernels::gemm::tile::{Sweep, sweep};
+use crate::kernels::gemm::tile::{TileRun, run_tiles};
 use crate::kernels::gemm::{FloatKernel, Widening};
 
 macro_rules! kernel {
@@ -11,11 +11,11 @@ macro_rules! kernel {
         enabled!(float_kernel!(
             $encoding,
             vectors: 2..=2,
-            tiles: enabled!(tiles!(sweep[Portable, $encoding](Sweep):
+            tiles: enabled!(tiles!(run_tiles[Portable, $encoding](TileRun):
                 [1, 2, 1, PLAIN] [4, 2, 1, PLAIN]
             )),
             widening: Some(Widening {
-                first_tile: enabled!(tiles!(sweep[Portable, $encoding](Sweep): [4, 2, 1, WIDENING])),
+                first_tile: enabled!(tiles!(run_tiles[Portable, $encoding](TileRun): [4, 2, 1, WIDENING])),
                 fewest_rows: 8,
             }),
         ))

@@ -3,18 +3,18 @@
 use bytemuck::cast;
 
 use super::{Portable, enabled};
-use crate::kernels::int8::byte_tile::{ByteSweep, Dot, sweep};
+use crate::kernels::int8::byte_tile::{ByteTileRun, Dot, run_tiles};
 use crate::kernels::int8::{Int8Kernel, Layout, Method};
 use crate::simd::Vector;
 
 pub static BYTES: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
-        tiles: enabled!(tiles!(sweep[Portable](ByteSweep): [1, 4] [2, 4])),
+        tiles: enabled!(tiles!(run_tiles[Portable](ByteTileRun): [1, 4] [2, 4])),
         flip: 0,
         layout: Layout::Plain,
     },
     step_cost: 1,
-    piece: 1 << 20,
+    piece_macs: 1 << 20,
 };
 
 impl Dot for Portable {

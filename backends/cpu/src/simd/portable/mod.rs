@@ -18,8 +18,8 @@ static FLOATS: FloatKernels = FloatKernels {
     lean: Tiles(&[]),
     lean_strided: Tiles(&[]),
     winograd: &f32::WINOGRAD,
-    piece: 1 << 20,
-    deepest: 384,
+    piece_macs: 1 << 20,
+    max_k: 384,
 };
 
 pub static PORTABLE: Kernels = Kernels {

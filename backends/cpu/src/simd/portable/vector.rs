@@ -213,7 +213,8 @@ impl Vector for Portable {
     #[inline(never)]
     unsafe fn transpose_8x8(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
         for index in 0..64 {
-            let (row, column) = (index / 8, index % 8);
+            let row = index / 8;
+            let column = index % 8;
             *to.add(column * to_stride + row) = *from.add(row * from_stride + column);
         }
     }

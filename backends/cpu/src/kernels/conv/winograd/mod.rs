@@ -14,8 +14,8 @@ use tiles::{FusedPoints, Points};
 use tindra_backend::Result;
 use transforms::{transform_input, transform_outputs, transform_weights};
 
-use super::{Batching, Geometry, POINTS, SIDE, Tiling};
-use crate::kernels::epilogue::Finish;
+use super::{Batching, Geometry, POINTS, SIDE, WinogradTiling};
+use crate::kernels::epilogue::BoundEpilogue;
 use crate::kernels::gemm::{Weights, heights};
 use crate::kernels::{Call, Rows, Scratch};
 use crate::simd::{CACHE_LINE, Isa, dispatch, l2_bytes};
@@ -30,7 +30,7 @@ const FUSED_STRIDE: usize = FUSED_TILES * SLAB + LINE_FLOATS;
 const LINE_FLOATS: usize = CACHE_LINE / size_of::<f32>();
 
 pub struct Winograd<'a> {
-    tiling: Tiling<'a, f32>,
+    tiling: WinogradTiling<'a, f32>,
     weights: &'a Weights,
     /// The floats between the points of transformed inputs and of sums. Padding spreads them over
     /// the cache's sets.
@@ -40,16 +40,17 @@ pub struct Winograd<'a> {
 
 impl<'a> Winograd<'a> {
     pub fn if_faster(geometry: &'a Geometry, weights: &'a Weights, threads: usize) -> Option<Self> {
-        let (channels, panels) = (geometry.channels, weights.panel_count());
+        let channels = geometry.channels;
+        let panels = weights.panel_count();
         let tile_bytes = POINTS * (channels + weights.width) * size_of::<f32>();
         let batching = Batching {
             largest: (l2_bytes() * 5 / 8 / tile_bytes)
                 .clamp(weights.isa.floats.winograd.smallest_batch, LARGEST_BATCH),
-            largest_private: 2 * weights.isa.floats.piece
+            largest_private: 2 * weights.isa.floats.piece_macs
                 / (POINTS * channels * panels * weights.width),
             panels,
         };
-        let tiling = Tiling::new(geometry, &batching, threads);
+        let tiling = WinogradTiling::new(geometry, &batching, threads);
 
         // In cycles for each channel and panel. The choice changes the rounding, so it must not
         // heed the threads.
@@ -83,8 +84,14 @@ impl<'a> Winograd<'a> {
     }
 
     /// Whether every sum was finite. If not, the output holds nothing of use.
-    pub unsafe fn run(&self, call: &Call<'_>, finish: &Finish, target: Rows) -> Result<bool> {
-        let (isa, is_finite) = (call.isa, AtomicBool::new(true));
+    pub unsafe fn run(
+        &self,
+        call: &Call<'_>,
+        epilogue: &BoundEpilogue,
+        target: Rows,
+    ) -> Result<bool> {
+        let isa = call.isa;
+        let is_finite = AtomicBool::new(true);
         let inputs = |slot: usize| call.shared_scratch::<f32>().add(slot * self.batch_length());
         self.tiling.run(
             call,
@@ -99,7 +106,7 @@ impl<'a> Winograd<'a> {
                 let first_column = panel * self.weights.width;
                 if !dispatch!(
                     isa,
-                    transform_outputs(self, isa, sums, tiles, first_column, finish, target)
+                    transform_outputs(self, isa, sums, tiles, first_column, epilogue, target)
                 ) {
                     is_finite.store(false, Ordering::Relaxed);
                 }
@@ -118,11 +125,9 @@ impl<'a> Winograd<'a> {
         transformed: *mut f32,
         sums: *mut f32,
     ) {
-        let (kernel, channels, panels) = (
-            isa.floats.winograd,
-            self.tiling.geometry.channels,
-            self.weights.group(0),
-        );
+        let kernel = isa.floats.winograd;
+        let channels = self.tiling.geometry.channels;
+        let panels = self.weights.group(0);
         let taps_from = |panel: usize, channel: usize| Rows {
             start: panels.at(panel, channel).cast(),
             stride: channels * panels.width_of(panel),
@@ -141,7 +146,8 @@ impl<'a> Winograd<'a> {
         }
 
         for first in (0..channels).step_by(SLAB) {
-            let (depth, taps) = (SLAB.min(channels - first), taps_from(panel, first));
+            let depth = SLAB.min(channels - first);
+            let taps = taps_from(panel, first);
             let next = if first + SLAB < channels {
                 taps_from(panel, first + SLAB)
             } else {

@@ -48,13 +48,12 @@ pub unsafe fn multiply_points<V: Vector, const ROWS: usize, const WIDE: usize>(j
     } = *job;
     let width = 2 * V::LANES;
     for point in 0..SIDE {
-        let (lines, quarter) = (weights.add(point * SLAB * width), first_fetch + point);
+        let point_weights = weights.add(point * SLAB * width);
+        let quarter = first_fetch + point;
         let fetch = fetch.at(quarter / 4, quarter % 4 * (SLAB / 4) * width);
         for run in 0..count {
-            let (from, to) = (
-                inputs.at(point, run * ROWS * SLAB),
-                sums.at(point, run * ROWS * width),
-            );
+            let from = inputs.at(point, run * ROWS * SLAB);
+            let to = sums.at(point, run * ROWS * width);
             let mut tile = [[V::zero(); 2]; ROWS];
             if resumes {
                 for i in 0..ROWS {
@@ -66,15 +65,15 @@ pub unsafe fn multiply_points<V: Vector, const ROWS: usize, const WIDE: usize>(j
             }
             macro_rules! step {
                 ($k:expr, |$i:ident| $input:expr) => {{
-                    let line = [
-                        V::load(lines.add($k * width)),
-                        V::load(lines.add($k * width + V::LANES)),
+                    let weight_row = [
+                        V::load(point_weights.add($k * width)),
+                        V::load(point_weights.add($k * width + V::LANES)),
                     ];
                     for $i in 0..ROWS {
                         let input: V = $input;
                         tile[$i] = [
-                            input.mul_add(line[0], tile[$i][0]),
-                            input.mul_add(line[1], tile[$i][1]),
+                            input.mul_add(weight_row[0], tile[$i][0]),
+                            input.mul_add(weight_row[1], tile[$i][1]),
                         ];
                     }
                     if V::MAX_SUMS_BY_LANE > 0 {

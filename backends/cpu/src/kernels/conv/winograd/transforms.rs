@@ -6,13 +6,14 @@ use std::ops::Range;
 use super::{LINE_FLOATS, SLAB, Winograd};
 use crate::kernels::Rows;
 use crate::kernels::conv::{OUT, POINTS, SIDE};
-use crate::kernels::epilogue::Finish;
+use crate::kernels::epilogue::BoundEpilogue;
 use crate::simd::{Isa, Vector, prefetch};
 
 /// Evaluates a row of three taps at each point.
 #[inline(always)]
-fn evaluate<V: Vector>([a, b, c]: [V; 3]) -> [V; SIDE] {
-    let (near, far) = (c.mul_add(a.all(0.5), a), c.mul_add(a.all(2.0), a));
+fn weight_transform<V: Vector>([a, b, c]: [V; 3]) -> [V; SIDE] {
+    let near = c.mul_add(a.all(0.5), a);
+    let far = c.mul_add(a.all(2.0), a);
     [
         a,
         b.mul_add(a.all(NEAR), near),
@@ -71,7 +72,7 @@ impl<V: Vector> RowTransform<V> {
         for y in 0..3 {
             self.taps[y].start = self.taps[y].at(0, step);
         }
-        evaluate(row)
+        weight_transform(row)
     }
 }
 
@@ -96,16 +97,12 @@ pub unsafe fn transform_weights<V: Vector>(
 }
 
 #[inline(always)]
-fn spread<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
+fn input_transform<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
     let times = |factor: f32| d[0].all(factor);
-    let (near_even, near_odd) = (
-        d[2].mul_add(times(-2.0), d[4]),
-        d[1].mul_add(times(-2.0), d[3]),
-    );
-    let (far_even, far_odd) = (
-        d[2].mul_add(times(-0.5), d[4]),
-        d[1].mul_add(times(-0.5), d[3]),
-    );
+    let near_even = d[2].mul_add(times(-2.0), d[4]);
+    let near_odd = d[1].mul_add(times(-2.0), d[3]);
+    let far_even = d[2].mul_add(times(-0.5), d[4]);
+    let far_odd = d[1].mul_add(times(-0.5), d[3]);
     [
         d[2].mul_add(times(-2.5), d[0] + d[4]),
         near_odd.mul_add(times(NEAR), near_even),
@@ -118,26 +115,22 @@ fn spread<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
 
 #[inline(always)]
 pub unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, tile: usize, to: *mut f32) {
-    let (geometry, stride, pixels) = (
-        winograd.tiling.geometry,
-        winograd.input_stride,
-        winograd.tiling.pixels_of(tile),
-    );
+    let geometry = winograd.tiling.geometry;
+    let stride = winograd.input_stride;
+    let pixels = winograd.tiling.pixels_of(tile);
     for channel in (0..geometry.channels).step_by(V::LANES) {
-        let (lanes, to) = (
-            geometry.channels - channel,
-            to.add(channel / SLAB * POINTS * stride + channel % SLAB),
-        );
+        let lanes = geometry.channels - channel;
+        let to = to.add(channel / SLAB * POINTS * stride + channel % SLAB);
         let mut rows = [[V::zero(); SIDE]; SIDE];
         for i in 0..SIDE {
             let mut row = [V::zero(); SIDE];
             for j in 0..SIDE {
                 row[j] = V::load_up_to(pixels[i][j].add(channel), lanes);
             }
-            rows[i] = spread(row);
+            rows[i] = input_transform(row);
         }
         for j in 0..SIDE {
-            let column = spread([
+            let column = input_transform([
                 rows[0][j], rows[1][j], rows[2][j], rows[3][j], rows[4][j], rows[5][j],
             ]);
             for i in 0..SIDE {
@@ -150,10 +143,12 @@ pub unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, tile: usize, t
 /// Interpolates. The divisors of Lagrange's formula, -3/2 for the near points and 6 for the far,
 /// are applied here.
 #[inline(always)]
-fn gather<V: Vector>(m: [V; SIDE]) -> [V; OUT] {
+fn output_transform<V: Vector>(m: [V; SIDE]) -> [V; OUT] {
     let times = |factor: f32| m[0].all(factor);
-    let (near_even, near_odd, far_even, far_odd) =
-        (m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]);
+    let near_even = m[1] + m[2];
+    let near_odd = m[1] - m[2];
+    let far_even = m[3] + m[4];
+    let far_odd = m[3] - m[4];
     [
         near_even.mul_add(times(-2.0 / 3.0), far_even.mul_add(times(1.0 / 6.0), m[0])),
         near_odd.mul_add(times(-NEAR * 2.0 / 3.0), far_odd * times(FAR / 6.0)),
@@ -170,59 +165,58 @@ pub unsafe fn transform_outputs<V: Vector>(
     sums: *const f32,
     tiles: Range<usize>,
     first_column: usize,
-    finish: &Finish,
+    epilogue: &BoundEpilogue,
     target: Rows,
 ) -> bool {
-    let (wide, stride) = (winograd.tiling.geometry.axes[2], winograd.sum_stride);
-    let (columns, mut witness) = (
-        (2 * V::LANES).min(winograd.weights.columns - first_column),
-        V::zero(),
-    );
+    let x_axis = winograd.tiling.geometry.axes[2];
+    let stride = winograd.sum_stride;
+    let columns = (2 * V::LANES).min(winograd.weights.columns - first_column);
+    let mut witness = V::zero();
     for (index, tile) in tiles.enumerate() {
         let (pixel, height, width) = winograd.tiling.outputs_of(tile);
-        let (finish, target) = (
-            finish.from(pixel, first_column),
-            target.from(pixel, first_column),
-        );
+        let epilogue = epilogue.from(pixel, first_column);
+        let target = target.from(pixel, first_column);
         for i in 0..height {
             for j in 0..width {
                 for column in (0..2 * V::LANES).step_by(LINE_FLOATS) {
-                    prefetch(target.at(i * wide.output + j + 2 * OUT, column));
-                    if !finish.residual.start.is_null() {
-                        prefetch(finish.residual.at(i * wide.output + j + 2 * OUT, column));
+                    prefetch(target.at(i * x_axis.output + j + 2 * OUT, column));
+                    if !epilogue.residual.start.is_null() {
+                        prefetch(
+                            epilogue
+                                .residual
+                                .at(i * x_axis.output + j + 2 * OUT, column),
+                        );
                     }
                 }
             }
         }
         for column in (0..columns).step_by(V::LANES) {
-            let (from, lanes, mut half) = (
-                sums.add(index * 2 * V::LANES + column),
-                columns - column,
-                [[V::zero(); OUT]; SIDE],
-            );
+            let from = sums.add(index * 2 * V::LANES + column);
+            let lanes = columns - column;
+            let mut half = [[V::zero(); OUT]; SIDE];
             for j in 0..SIDE {
                 let mut points = [V::zero(); SIDE];
                 for i in 0..SIDE {
                     points[i] = V::load(from.add((i * SIDE + j) * stride));
                 }
-                half[j] = gather(points);
+                half[j] = output_transform(points);
             }
             for i in 0..height {
-                let [a, b, c, d] = gather([
+                let [a, b, c, d] = output_transform([
                     half[0][i], half[1][i], half[2][i], half[3][i], half[4][i], half[5][i],
                 ]);
                 witness = ((a + b) + (c + d)).mul_add(V::zero(), witness);
                 let mut row = [[a], [b], [c], [d]];
-                finish.apply(&mut row, (i * wide.output, column), (width, lanes));
+                epilogue.apply(&mut row, (i * x_axis.output, column), (width, lanes));
                 for j in 0..OUT {
                     if j < width {
-                        row[j][0].store_up_to(target.at(i * wide.output + j, column), lanes);
+                        row[j][0].store_up_to(target.at(i * x_axis.output + j, column), lanes);
                     }
                 }
             }
         }
         for i in 0..height {
-            finish.activate(isa, target.from(i * wide.output, 0), width, columns);
+            epilogue.activate(isa, target.from(i * x_axis.output, 0), width, columns);
         }
     }
     witness.sum() == 0.0

@@ -9,14 +9,14 @@ use std::ops::Range;
 use smallvec::SmallVec;
 use tindra_backend::Result;
 
-use super::{GemmBlock, Left, Weights, multiply};
+use super::{GemmBlock, Lhs, Weights, multiply};
 use crate::kernels::cuts::{by_owner, piece_count, row_blocks, share, share_tiles};
-use crate::kernels::epilogue::Finish;
+use crate::kernels::epilogue::BoundEpilogue;
 use crate::kernels::{Call, Rows};
 use crate::simd::{MAX_LANES, l2_bytes};
 
 /// The most tiles in a block that weights stream past.
-const TALLEST: usize = 34;
+const MAX_BLOCK_TILES: usize = 34;
 /// The tiles whose pointers are listed at once, when rows stream.
 const STREAMED_TILES: usize = 8;
 /// Reading a weight from memory takes as long as multiplying it with this many tiles of rows.
@@ -30,7 +30,7 @@ pub trait RowSource {
 
 impl RowSource for Rows {
     unsafe fn list(&self, rows: Range<usize>, _: Range<usize>, table: *mut *const f32) {
-        Left::of_rows(self.from(rows.start, 0), rows.len(), 0, table);
+        Lhs::of_rows(self.from(rows.start, 0), rows.len(), 0, table);
     }
 }
 
@@ -39,7 +39,7 @@ impl RowSource for Rows {
 ///
 /// Nothing here depends on the threads, since the slabs decide the order of each sum.
 #[derive(Clone, Copy)]
-pub struct Product<'a> {
+pub struct Gemm<'a> {
     weights: &'a Weights,
     rows: usize,
     taps: usize,
@@ -56,14 +56,14 @@ pub struct Product<'a> {
 
 /// A product with its epilogue and its output.
 #[derive(Clone, Copy)]
-pub struct Projection<'a> {
-    pub product: Product<'a>,
-    pub finish: Finish,
+pub struct BoundGemm<'a> {
+    pub gemm: Gemm<'a>,
+    pub epilogue: BoundEpilogue,
     pub target: Rows,
 }
 
 /// What one thread works with during a piece.
-struct Lane<'a> {
+struct ThreadState<'a> {
     source: &'a dyn RowSource,
     /// The table of rows, and after it room for a widened slab.
     scratch: *mut u8,
@@ -71,9 +71,10 @@ struct Lane<'a> {
     listed: (Range<usize>, Range<usize>),
 }
 
-impl<'a> Product<'a> {
+impl<'a> Gemm<'a> {
     pub fn new(weights: &'a Weights, rows: usize, taps: usize) -> Self {
-        let (kernel, deepest) = (weights.kernel, weights.isa.floats.deepest);
+        let kernel = weights.kernel;
+        let max_k = weights.isa.floats.max_k;
         let tile_rows = kernel.tiles.rows();
         let depth = weights.k_len / taps;
         let widens = kernel
@@ -86,8 +87,8 @@ impl<'a> Product<'a> {
             (1, 1)
         } else {
             (
-                taps.div_ceil((deepest / depth.max(1)).max(1)),
-                depth.div_ceil(deepest).max(1),
+                taps.div_ceil((max_k / depth.max(1)).max(1)),
+                depth.div_ceil(max_k).max(1),
             )
         };
         Self {
@@ -127,24 +128,24 @@ impl<'a> Product<'a> {
 
     /// The bytes of scratch that each thread needs.
     pub fn lane_bytes(&self) -> usize {
-        let widened_lines = if self.widens {
-            self.weights.k_len.min(self.weights.isa.floats.deepest)
+        let widened_k = if self.widens {
+            self.weights.k_len.min(self.weights.isa.floats.max_k)
         } else {
             0
         };
-        self.table_bytes() + widened_lines * self.weights.width * size_of::<f32>()
+        self.table_bytes() + widened_k * self.weights.width * size_of::<f32>()
     }
 
     fn tallest(&self) -> usize {
         if self.streams_rows {
             STREAMED_TILES
         } else {
-            TALLEST
+            MAX_BLOCK_TILES
         }
     }
 
     fn table_bytes(&self) -> usize {
-        let rows = self.rows.min(TALLEST * self.tile_rows);
+        let rows = self.rows.min(MAX_BLOCK_TILES * self.tile_rows);
         (rows * self.taps.div_ceil(self.tap_cuts) * size_of::<*const f32>()).next_multiple_of(64)
     }
 
@@ -198,15 +199,15 @@ impl<'a> Product<'a> {
         &self,
         call: &Call<'_>,
         source: &dyn RowSource,
-        finish: &Finish,
+        epilogue: &BoundEpilogue,
         target: Rows,
     ) -> Result<()> {
         Self::run_all(
             call,
             source,
-            &[Projection {
-                product: *self,
-                finish: *finish,
+            &[BoundGemm {
+                gemm: *self,
+                epilogue: *epilogue,
                 target,
             }],
         )
@@ -216,26 +217,26 @@ impl<'a> Product<'a> {
     pub unsafe fn run_all(
         call: &Call<'_>,
         source: &dyn RowSource,
-        parts: &[Projection<'a>],
+        parts: &[BoundGemm<'a>],
     ) -> Result<()> {
-        let shared = |part: &Projection<'a>| Projection {
-            product: part.product.shared_by(call.threads),
+        let shared = |part: &BoundGemm<'a>| BoundGemm {
+            gemm: part.gemm.shared_by(call.threads),
             ..*part
         };
-        let parts: SmallVec<[Projection<'a>; 4]> = parts.iter().map(shared).collect();
-        let first = &parts[0].product;
+        let parts: SmallVec<[BoundGemm<'a>; 4]> = parts.iter().map(shared).collect();
+        let first = &parts[0].gemm;
         let Self {
             rows, tile_rows, ..
         } = *first;
         let tiles = rows.div_ceil(tile_rows);
         let k_len = first.weights.k_len;
-        let items_each: usize = parts.iter().map(|part| part.product.items()).sum();
+        let items_each: usize = parts.iter().map(|part| part.gemm.items()).sum();
         let columns: usize = parts
             .iter()
-            .map(|part| part.product.weights.padded_columns())
+            .map(|part| part.gemm.weights.padded_columns())
             .sum();
         let work = (tiles.max(TILES_PER_FETCH) * tile_rows * k_len.max(1)).saturating_mul(columns);
-        let per_piece = call.isa.floats.piece;
+        let per_piece = call.isa.floats.piece_macs;
 
         // Cut the rows into blocks: as few as the cache allows, unless that leaves threads idle.
         let fewest = tiles.div_ceil(first.tallest());
@@ -268,7 +269,7 @@ impl<'a> Product<'a> {
         let pieces = piece_count(items, work / phases, per_piece, call.threads);
         for phase in 0..phases {
             call.for_each(pieces, |piece, lane| {
-                let lane = &mut Lane {
+                let lane = &mut ThreadState {
                     source,
                     scratch: call.lane_scratch(lane),
                     listed: (0..0, 0..0),
@@ -280,7 +281,7 @@ impl<'a> Product<'a> {
                         let own =
                             items.start.saturating_sub(earlier)..items.end.saturating_sub(earlier);
                         part.run_items(lane, &rows, own, &share(slabs, phases, phase));
-                        earlier += part.product.items();
+                        earlier += part.gemm.items();
                     }
                 }
             })?;
@@ -289,33 +290,33 @@ impl<'a> Product<'a> {
     }
 }
 
-impl Projection<'_> {
-    /// Computes some rows of a [resident](Product::resident) product, on this thread.
+impl BoundGemm<'_> {
+    /// Computes some rows of a [resident](Gemm::resident) product, on this thread.
     pub unsafe fn run_rows(&self, source: &dyn RowSource, rows: Range<usize>, scratch: *mut u8) {
-        let lane = &mut Lane {
+        let lane = &mut ThreadState {
             source,
             scratch,
             listed: (0..0, 0..0),
         };
-        let tile_rows = self.product.tile_rows;
+        let tile_rows = self.gemm.tile_rows;
         let blocks = rows.len().div_ceil(STREAMED_TILES * tile_rows);
         for block in (0..blocks).map(|block| share_tiles(rows.len(), tile_rows, blocks, block)) {
             let block = rows.start + block.start..rows.start + block.end;
-            self.run_items(lane, &block, 0..self.product.items(), &(0..1));
+            self.run_items(lane, &block, 0..self.gemm.items(), &(0..1));
         }
     }
 
     /// Runs those of the `items` that it has.
     unsafe fn run_items(
         &self,
-        lane: &mut Lane<'_>,
+        lane: &mut ThreadState<'_>,
         rows: &Range<usize>,
         items: Range<usize>,
         slabs: &Range<usize>,
     ) {
-        let items = items.start..items.end.min(self.product.items());
-        let panels = self.product.weights.panel_count();
-        if self.product.streams_rows {
+        let items = items.start..items.end.min(self.gemm.items());
+        let panels = self.gemm.weights.panel_count();
+        if self.gemm.streams_rows {
             items.for_each(|group| self.run_block(lane, rows, group, 0..panels, slabs));
         } else if !items.is_empty() {
             by_owner(items, panels)
@@ -325,41 +326,41 @@ impl Projection<'_> {
 
     unsafe fn run_block(
         &self,
-        lane: &mut Lane<'_>,
+        lane: &mut ThreadState<'_>,
         rows: &Range<usize>,
         group: usize,
         panels: Range<usize>,
         slabs: &Range<usize>,
     ) {
-        let product = &self.product;
-        let weights = product.weights.group(group);
+        let gemm = &self.gemm;
+        let weights = gemm.weights.group(group);
         let table = lane.scratch.cast();
-        let widened = if product.widens {
-            lane.scratch.add(product.table_bytes()).cast()
+        let widened = if gemm.widens {
+            lane.scratch.add(gemm.table_bytes()).cast()
         } else {
             std::ptr::null_mut()
         };
         let target = self.target.from(rows.start, group * weights.columns);
-        let mut finish = self.finish.from(rows.start, group * weights.columns);
+        let mut epilogue = self.epilogue.from(rows.start, group * weights.columns);
         // Taking the residual first lets the result lie over it.
-        let first_addend = if finish.scale.is_null() {
-            std::mem::replace(&mut finish.residual, Rows::NONE)
+        let first_addend = if epilogue.scale.is_null() {
+            std::mem::replace(&mut epilogue.residual, Rows::NONE)
         } else {
             Rows::NONE
         };
-        let first_line = |slab: usize| {
-            let (taps, part) = product.slab(slab);
-            taps.start * product.depth + part.start
+        let first_k = |slab: usize| {
+            let (taps, part) = gemm.slab(slab);
+            taps.start * gemm.depth + part.start
         };
 
         for slab in slabs.clone() {
-            let (taps, part) = product.slab(slab);
+            let (taps, part) = gemm.slab(slab);
             if lane.listed != (rows.clone(), taps.clone()) {
                 lane.source.list(rows.clone(), taps.clone(), table);
                 lane.listed = (rows.clone(), taps.clone());
             }
-            let offset = group * product.depth + part.start;
-            let left = Left {
+            let offset = group * gemm.depth + part.start;
+            let lhs = Lhs {
                 table,
                 stride: rows.len(),
                 taps: taps.len(),
@@ -367,37 +368,34 @@ impl Projection<'_> {
                 depth: part.len(),
                 step: 1,
             };
-            let next = if product.streams_rows {
+            let next = if gemm.streams_rows {
                 std::ptr::null_mut()
             } else if slab + 1 < slabs.end {
-                weights.at(panels.start, first_line(slab + 1))
+                weights.at(panels.start, first_k(slab + 1))
             } else {
                 // After the last panel come the next block's, or the next weights in memory.
-                let is_last = panels.end == weights.count() && rows.end < product.rows;
-                weights.at(
-                    if is_last { 0 } else { panels.end },
-                    first_line(slabs.start),
-                )
+                let is_last = panels.end == weights.count() && rows.end < gemm.rows;
+                weights.at(if is_last { 0 } else { panels.end }, first_k(slabs.start))
             };
             let block = GemmBlock {
-                left,
+                lhs,
                 rows: rows.len(),
                 weights,
                 panels: panels.clone(),
-                first_line: first_line(slab),
+                first_k: first_k(slab),
                 addend: if slab == 0 { first_addend } else { target },
-                finish: if slab + 1 == product.slabs() {
-                    finish
+                epilogue: if slab + 1 == gemm.slabs() {
+                    epilogue
                 } else {
-                    Finish::NONE
+                    BoundEpilogue::NONE
                 },
                 target,
-                goes_across: product.streams_rows,
+                goes_across: gemm.streams_rows,
                 next,
                 ahead: Rows::NONE,
                 widened,
             };
-            multiply(product.weights.isa, &block);
+            multiply(gemm.weights.isa, &block);
         }
     }
 }

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use tindra_backend::Result;
 
-use super::byte_tile::ByteSweep;
+use super::byte_tile::ByteTileRun;
 use super::outliers::{Narrowed, Outlier, add_remainders, base_for, narrow};
 use super::rows::{MAX_BYTES, Windows, gather, layout, split, total};
-use super::weights::{PanelFacts, Quads};
-use super::winograd::Winograd;
-use super::word_tile::{WordSweep, Words, widen};
+use super::weights::{PanelInfo, Quads};
+use super::winograd::Int8Winograd;
+use super::word_tile::{WordTileRun, Words, widen};
 use super::{
-    Ending, Int8Epilogue, Int8Weights, Method, OutputRows, PANEL, QUAD, QuantParams, STRIP,
+    BoundInt8Epilogue, Int8Epilogue, Int8Weights, Method, OutputRows, PANEL, QUAD, QuantParams,
+    STRIP,
 };
 use crate::kernels::conv::{Geometry, Stencil};
 use crate::kernels::cuts::{by_owner, piece_count, row_blocks, share, share_tiles};
@@ -21,16 +22,16 @@ use crate::kernels::{Call, Kernel, Operands, Rows, Scratch};
 use crate::simd::{CACHE_LINE, Isa, Vector, dispatch, dispatch_native, l2_bytes};
 
 /// The most rows in a block, and the fewest that pay for fetching the weights again.
-const TALLEST: usize = 216;
-const SHORTEST: usize = 54;
+const MAX_BLOCK_ROWS: usize = 216;
+const MIN_BLOCK_ROWS: usize = 54;
 /// The most rows of bytes that are summed before they are ended.
-const CHUNK: usize = 36;
+const CHUNK_ROWS: usize = 36;
 /// The columns of words that are summed before they are ended.
 const WORD_STRIP: usize = 2 * PANEL;
-/// The most steps that are widened at once, over all panels. They stay in the first cache.
-const DEEPEST: usize = 128;
-/// Ending a sum takes as long as this many of its multiply-adds.
-const ENDING_COST: usize = 32;
+/// The most steps that are widened at once, over all panels. They stay in L1.
+const MAX_WIDENED_STEPS: usize = 128;
+/// BoundInt8Epilogue a sum takes as long as this many of its multiply-adds.
+const EPILOGUE_COST: usize = 32;
 /// Reading a weight from memory takes as long as multiplying it with this many rows.
 const ROWS_PER_FETCH: usize = 8;
 
@@ -60,13 +61,13 @@ struct Blocking {
 
 /// The start of a thread's scratch. The staged rows follow it, and then any outliers.
 #[repr(C)]
-struct Workspace {
-    widened: [Words; DEEPEST],
-    sums: [[f32; WORD_STRIP]; TALLEST],
+struct Int8Workspace {
+    widened: [Words; MAX_WIDENED_STEPS],
+    sums: [[f32; WORD_STRIP]; MAX_BLOCK_ROWS],
     column_terms: [[i32; PANEL]; 2],
-    row_terms: [i32; TALLEST],
-    totals: [i32; TALLEST],
-    table: [*const u8; TALLEST],
+    row_terms: [i32; MAX_BLOCK_ROWS],
+    totals: [i32; MAX_BLOCK_ROWS],
+    table: [*const u8; MAX_BLOCK_ROWS],
     outlier_count: usize,
     /// The block and group that are staged, since successive pieces often share them.
     staged: usize,
@@ -80,13 +81,17 @@ impl Blocking {
         let tiles = rows.div_ceil(tile_rows).max(1);
         let panels = weights.groups * weights.panel_count();
         let work = (panels * PANEL)
-            .saturating_mul(rows.max(ROWS_PER_FETCH) * (weights.k_len + ENDING_COST));
-        let threads = if work < kernel.piece / 12 { 1 } else { threads };
+            .saturating_mul(rows.max(ROWS_PER_FETCH) * (weights.k_len + EPILOGUE_COST));
+        let threads = if work < kernel.piece_macs / 12 {
+            1
+        } else {
+            threads
+        };
 
         let strip_panels = if kernel.widens() { WORD_STRIP } else { STRIP } / PANEL;
         let strips = weights.panel_count().div_ceil(strip_panels);
         let items_each = weights.groups * strips;
-        let resident_rows = (l2_bytes() / 2 / row_bytes).clamp(SHORTEST, TALLEST);
+        let resident_rows = (l2_bytes() / 2 / row_bytes).clamp(MIN_BLOCK_ROWS, MAX_BLOCK_ROWS);
         let fewest = tiles.div_ceil(resident_rows / tile_rows);
         let blocks = row_blocks(
             tiles,
@@ -96,7 +101,7 @@ impl Blocking {
             threads,
         );
         let tallest = (tiles.div_ceil(blocks) * tile_rows).min(rows);
-        let pieces = piece_count(blocks * items_each, work, kernel.piece, threads);
+        let pieces = piece_count(blocks * items_each, work, kernel.piece_macs, threads);
         Self {
             rows,
             blocks,
@@ -113,12 +118,16 @@ impl Blocking {
 impl Int8Conv {
     /// Whether Winograd's algorithm may be used, given that the convolution's shape suits it.
     pub fn allows_winograd(weights: &Int8Weights) -> bool {
-        Winograd::is_exact(weights)
+        Int8Winograd::is_exact(weights)
     }
 
-    fn winograd<'a>(&'a self, geometry: &'a Geometry<u8>, threads: usize) -> Option<Winograd<'a>> {
+    fn winograd<'a>(
+        &'a self,
+        geometry: &'a Geometry<u8>,
+        threads: usize,
+    ) -> Option<Int8Winograd<'a>> {
         self.suits_winograd
-            .then(|| Winograd::if_faster(geometry, &self.weights, threads))
+            .then(|| Int8Winograd::if_faster(geometry, &self.weights, threads))
             .flatten()
     }
 }
@@ -147,7 +156,7 @@ impl Kernel for Int8Conv {
                 };
                 Scratch {
                     shared: 0,
-                    per_lane: size_of::<Workspace>() + tallest * (row_bytes + outliers),
+                    per_lane: size_of::<Int8Workspace>() + tallest * (row_bytes + outliers),
                 }
             });
         Scratch {
@@ -166,14 +175,15 @@ impl Kernel for Int8Conv {
 
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let (geometry, quant_params) = &Geometry::of_bytes(&self.stencil, call, self.flip)?;
-        let (weights, ending) = (&*self.weights, &self.epilogue.bind(call.operands, false));
+        let weights = &*self.weights;
+        let epilogue = &self.epilogue.bind(call.operands, false);
         if let Some(winograd) = self.winograd(geometry, call.threads) {
             return winograd.run(
                 call,
                 call.shared_scratch::<u8>()
                     .add(padding_bytes(call.operands)),
                 *quant_params,
-                ending,
+                epilogue,
             );
         }
 
@@ -186,17 +196,17 @@ impl Kernel for Int8Conv {
             pieces,
             ..
         } = blocking;
-        let job = Job {
+        let job = Int8Job {
             isa: call.isa,
             geometry,
             image_end,
             quant_params: *quant_params,
             weights,
-            ending,
+            epilogue,
             blocking,
         };
         let lanes = if pieces == 1 { 1 } else { call.threads };
-        (0..lanes).for_each(|lane| (*call.lane_scratch::<Workspace>(lane)).staged = usize::MAX);
+        (0..lanes).for_each(|lane| (*call.lane_scratch::<Int8Workspace>(lane)).staged = usize::MAX);
         call.for_each(pieces, |piece, lane| {
             for (owner, own_strips) in by_owner(
                 share(blocks * weights.groups * strips, pieces, piece),
@@ -208,21 +218,23 @@ impl Kernel for Int8Conv {
     }
 }
 
-struct Job<'a> {
+struct Int8Job<'a> {
     isa: Isa,
     geometry: &'a Geometry<u8>,
     image_end: *const u8,
     quant_params: QuantParams,
     weights: &'a Int8Weights,
-    ending: &'a Ending,
+    epilogue: &'a BoundInt8Epilogue,
     blocking: Blocking,
 }
 
-impl Job<'_> {
+impl Int8Job<'_> {
     /// Runs some strips of the block and group with the number `owner`.
-    unsafe fn run(&self, owner: usize, strips: Range<usize>, space: *mut Workspace) {
-        let (weights, blocking) = (self.weights, &self.blocking);
-        let (block, group) = (owner / weights.groups, owner % weights.groups);
+    unsafe fn run(&self, owner: usize, strips: Range<usize>, space: *mut Int8Workspace) {
+        let weights = self.weights;
+        let blocking = &self.blocking;
+        let block = owner / weights.groups;
+        let group = owner % weights.groups;
         let rows = share_tiles(
             blocking.rows,
             weights.kernel.tile_rows(),
@@ -246,14 +258,14 @@ impl Job<'_> {
         }
     }
 
-    fn staged_rows(&self, space: *mut Workspace) -> Rows<u8> {
+    fn staged_rows(&self, space: *mut Int8Workspace) -> Rows<u8> {
         Rows {
             start: space.wrapping_add(1).cast(),
             stride: self.blocking.row_bytes,
         }
     }
 
-    fn narrowed(&self, space: *mut Workspace) -> Narrowed {
+    fn narrowed(&self, space: *mut Int8Workspace) -> Narrowed {
         let narrow = self.staged_rows(space);
         Narrowed {
             whole: narrow.from(0, self.blocking.second_half),
@@ -262,13 +274,13 @@ impl Job<'_> {
         }
     }
 
-    fn outliers(&self, space: *mut Workspace) -> *mut Outlier {
+    fn outliers(&self, space: *mut Int8Workspace) -> *mut Outlier {
         self.staged_rows(space).at(self.blocking.tallest, 0).cast()
     }
 
     /// Makes some rows ready for the kernel, and lists them in the workspace's table.
-    unsafe fn stage(&self, pixels: Range<usize>, group: usize, space: *mut Workspace) {
-        let Job {
+    unsafe fn stage(&self, pixels: Range<usize>, group: usize, space: *mut Int8Workspace) {
+        let Int8Job {
             isa,
             geometry,
             image_end,
@@ -276,7 +288,8 @@ impl Job<'_> {
             weights,
             ..
         } = *self;
-        let (depth, count) = (geometry.channels / weights.groups, pixels.len());
+        let depth = geometry.channels / weights.groups;
+        let count = pixels.len();
         let table = (&raw mut (*space).table).cast::<*const u8>();
         let kernel_flip = if let Method::Bytes { flip, .. } = weights.kernel.method {
             flip
@@ -293,8 +306,10 @@ impl Job<'_> {
                 .for_each(|row| *table.add(row) = (*table.add(row)).add(group * depth));
         }
 
-        let (staged, second_half) = (self.staged_rows(space), self.blocking.second_half);
-        let (bytes, size) = (staged.from(0, second_half), (count, weights.k_len));
+        let staged = self.staged_rows(space);
+        let second_half = self.blocking.second_half;
+        let bytes = staged.from(0, second_half);
+        let size = (count, weights.k_len);
         let windows = &Windows {
             geometry,
             image_end,
@@ -333,7 +348,8 @@ impl Job<'_> {
                 split(staged, size, second_half, quant_params.zero_point, terms)
             );
         } else if weights.kernel.narrows() {
-            let (block, outliers) = (&self.narrowed(space), self.outliers(space));
+            let block = &self.narrowed(space);
+            let outliers = self.outliers(space);
             (*space).outlier_count =
                 dispatch_native!(isa, narrow(block, count, weights.k_len, outliers));
         }
@@ -341,11 +357,11 @@ impl Job<'_> {
 
     unsafe fn multiply_bytes(
         &self,
-        tiles: &Tiles<ByteSweep>,
+        tiles: &Tiles<ByteTileRun>,
         flip: u8,
         panels: Range<usize>,
         rows: Range<usize>,
-        space: *mut Workspace,
+        space: *mut Int8Workspace,
     ) {
         let weights = self.weights;
         let sums = Rows {
@@ -356,12 +372,12 @@ impl Job<'_> {
         // The next strip is fetched evenly over all tiles of this one. After the last comes the
         // next block's first.
         let comes_back = panels.end == weights.panels.len() && rows.end < self.blocking.rows;
-        let mut sweep = ByteSweep {
+        let mut job = ByteTileRun {
             table,
             rows: 0,
             tiles: 0,
             weights: std::ptr::null(),
-            facts: std::ptr::null(),
+            info: std::ptr::null(),
             steps: weights.steps(),
             zero_point: i32::from(self.quant_params.zero_point) - i32::from(flip),
             base: if weights.kernel.narrows() {
@@ -377,18 +393,18 @@ impl Job<'_> {
             fetch_step: (2 * size_of::<Quads>()).div_ceil(rows.len().div_ceil(tiles.rows())),
         };
         let tile_panels = tiles.columns() / PANEL;
-        let chunks = rows.len().div_ceil(CHUNK);
+        let chunks = rows.len().div_ceil(CHUNK_ROWS);
         for chunk in (0..chunks).map(|chunk| share_tiles(rows.len(), tiles.rows(), chunks, chunk)) {
             for panel in panels.clone().step_by(tile_panels) {
-                sweep.table = table.add(chunk.start);
-                sweep.sums = sums.from(0, (panel - panels.start) * PANEL);
-                sweep.weights = weights.panel(panel);
-                sweep.facts = weights.panels.as_ptr().add(panel);
+                job.table = table.add(chunk.start);
+                job.sums = sums.from(0, (panel - panels.start) * PANEL);
+                job.weights = weights.panel(panel);
+                job.info = weights.panels.as_ptr().add(panel);
                 for (height, count) in heights(chunk.len(), tiles.rows()) {
-                    (sweep.rows, sweep.tiles) = (height, count);
+                    (job.rows, job.tiles) = (height, count);
                     (tiles
                         .covering(height, tile_panels.min(panels.end - panel) * PANEL)
-                        .run)(&mut sweep);
+                        .run)(&mut job);
                 }
             }
             if weights.kernel.narrows() {
@@ -404,7 +420,7 @@ impl Job<'_> {
         sums: Rows,
         rows: &Range<usize>,
         panels: &Range<usize>,
-        space: *mut Workspace,
+        space: *mut Int8Workspace,
     ) {
         let all = std::slice::from_raw_parts(self.outliers(space), (*space).outlier_count);
         let before = |row: usize| all.partition_point(|outlier| outlier.row() < row);
@@ -426,10 +442,10 @@ impl Job<'_> {
 
     unsafe fn multiply_words(
         &self,
-        tiles: &Tiles<WordSweep>,
+        tiles: &Tiles<WordTileRun>,
         panels: Range<usize>,
         rows: Range<usize>,
-        space: *mut Workspace,
+        space: *mut Int8Workspace,
     ) {
         let sums = Rows {
             start: (&raw mut (*space).sums).cast(),
@@ -452,22 +468,24 @@ impl Job<'_> {
     /// For as many panels as one tile has.
     unsafe fn sum_words(
         &self,
-        tiles: &Tiles<WordSweep>,
+        tiles: &Tiles<WordTileRun>,
         panels: Range<usize>,
         rows: usize,
         sums: Rows,
-        space: *mut Workspace,
+        space: *mut Int8Workspace,
     ) {
-        let (steps, count) = (self.weights.k_len.div_ceil(QUAD), panels.len());
+        let steps = self.weights.k_len.div_ceil(QUAD);
+        let count = panels.len();
         let widened = Rows {
             start: (&raw mut (*space).widened).cast(),
             stride: count,
         };
         let column_terms = (&raw mut (*space).column_terms).cast::<i32>();
-        let slabs = steps.div_ceil(DEEPEST / count).max(1);
+        let slabs = steps.div_ceil(MAX_WIDENED_STEPS / count).max(1);
         for slab in (0..slabs).map(|slab| share(steps, slabs, slab)) {
             for (p, panel) in panels.clone().enumerate() {
-                let (from, length) = (self.weights.panel(panel).add(slab.start), slab.len());
+                let from = self.weights.panel(panel).add(slab.start);
+                let length = slab.len();
                 dispatch_native!(
                     self.isa,
                     widen(
@@ -478,7 +496,7 @@ impl Job<'_> {
                     )
                 );
             }
-            let mut sweep = WordSweep {
+            let mut job = WordTileRun {
                 inputs: self.staged_rows(space).from(0, slab.start * QUAD),
                 odd_offset: self.blocking.second_half,
                 weights: widened.start,
@@ -506,7 +524,7 @@ impl Job<'_> {
                 rows: 0,
                 tiles: 0,
             };
-            sweep.cover(tiles, rows, count * PANEL);
+            job.cover(tiles, rows, count * PANEL);
         }
     }
 
@@ -517,7 +535,7 @@ impl Job<'_> {
         first: usize,
         rows: Range<usize>,
         panels: Range<usize>,
-        space: *mut Workspace,
+        space: *mut Int8Workspace,
     ) {
         let weights = self.weights;
         if weights.has_zero_points {
@@ -525,12 +543,12 @@ impl Job<'_> {
                 (&raw const (*space).totals).cast::<i32>().add(rows.start),
                 rows.len(),
             );
-            let facts = &weights.panels[panels.clone()];
-            dispatch!(self.isa, subtract_products(sums, totals, facts));
+            let info = &weights.panels[panels.clone()];
+            dispatch!(self.isa, subtract_products(sums, totals, info));
         }
         let columns =
             weights.columns_of(panels.start).start..weights.columns_of(panels.end - 1).end;
-        self.ending.end(
+        self.epilogue.apply(
             self.isa,
             sums,
             &OutputRows::consecutive(first + rows.start..first + rows.end),
@@ -541,7 +559,7 @@ impl Job<'_> {
 
 /// Takes from each sum its row's total times its column's zero point.
 #[inline(always)]
-unsafe fn subtract_products<V: Vector>(sums: Rows, totals: &[i32], panels: &[PanelFacts]) {
+unsafe fn subtract_products<V: Vector>(sums: Rows, totals: &[i32], panels: &[PanelInfo]) {
     for column in (0..panels.len() * PANEL).step_by(V::LANES) {
         let zero_points = V::load(
             panels[column / PANEL]

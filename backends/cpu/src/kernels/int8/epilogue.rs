@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::quant_params::{QuantParams, load_floats};
-use crate::kernels::epilogue::{Epilogue, Finish};
+use crate::kernels::epilogue::{BoundEpilogue, Epilogue};
 use crate::kernels::{Operands, Rows};
 use crate::simd::{CACHE_LINE, Isa, Vector, dispatch, prefetch};
 
@@ -31,9 +31,9 @@ pub struct EpilogueQuantization {
 
 /// An epilogue with its operands.
 #[derive(Clone, Copy)]
-pub struct Ending {
+pub struct BoundInt8Epilogue {
     parts: Int8Epilogue,
-    finish: Finish,
+    floats: BoundEpilogue,
     /// Of floats, or of bytes if there is a grid for them.
     target: Rows,
     sums_are_floats: bool,
@@ -42,13 +42,13 @@ pub struct Ending {
 }
 
 impl Int8Epilogue {
-    pub fn bind(&self, operands: Operands<'_>, sums_are_floats: bool) -> Ending {
-        let finish = self
+    pub fn bind(&self, operands: Operands<'_>, sums_are_floats: bool) -> BoundInt8Epilogue {
+        let floats = self
             .floats
-            .map_or(Finish::NONE, |floats| floats.bind(operands));
-        Ending {
+            .map_or(BoundEpilogue::NONE, |floats| floats.bind(operands));
+        BoundInt8Epilogue {
             parts: *self,
-            finish,
+            floats,
             target: operands.last().rows(),
             sums_are_floats,
             stays: false,
@@ -91,7 +91,7 @@ impl<'a> OutputRows<'a> {
     }
 }
 
-impl Ending {
+impl BoundInt8Epilogue {
     /// Ends some `columns` of the output. `sums` starts at the first of them, and is spoilt.
     #[inline]
     pub unsafe fn end(&self, isa: Isa, sums: Rows, rows: &OutputRows<'_>, columns: Range<usize>) {
@@ -100,7 +100,7 @@ impl Ending {
                 let to = self.target.at(rows.get(index), columns.start);
                 to.copy_from_nonoverlapping(sums.at(index, 0), columns.len());
             }
-        } else if self.finish.activation.is_none() {
+        } else if self.floats.activation.is_none() {
             self.pass(isa, sums, rows, columns);
         } else {
             Self {
@@ -108,7 +108,7 @@ impl Ending {
                 ..*self
             }
             .pass(isa, sums, rows, columns.clone());
-            self.finish.activate(isa, sums, rows.len(), columns.len());
+            self.floats.activate(isa, sums, rows.len(), columns.len());
             let parts = Int8Epilogue {
                 quantization: EpilogueQuantization {
                     rounding: None,
@@ -118,7 +118,7 @@ impl Ending {
             };
             Self {
                 parts,
-                finish: Finish::NONE,
+                floats: BoundEpilogue::NONE,
                 sums_are_floats: true,
                 ..*self
             }
@@ -134,21 +134,22 @@ impl Ending {
 
 #[inline(always)]
 unsafe fn end_strips<V: Vector>(
-    ending: &Ending,
+    epilogue: &BoundInt8Epilogue,
     sums: Rows,
     rows: &OutputRows<'_>,
     columns: Range<usize>,
 ) {
     let mut column = columns.start;
     while column < columns.end {
-        let (sums, remaining) = (sums.from(0, column - columns.start), columns.end - column);
+        let sums = sums.from(0, column - columns.start);
+        let remaining = columns.end - column;
         // Without masks, a width that is not a constant is slow.
         column += if remaining >= 4 * V::LANES {
-            end_strip::<V, 4>(ending, sums, rows, column, 4 * V::LANES)
+            end_strip::<V, 4>(epilogue, sums, rows, column, 4 * V::LANES)
         } else if const { !V::HAS_MASKS } && remaining >= 2 * V::LANES {
-            end_strip::<V, 2>(ending, sums, rows, column, 2 * V::LANES)
+            end_strip::<V, 2>(epilogue, sums, rows, column, 2 * V::LANES)
         } else {
-            end_strip::<V, 2>(ending, sums, rows, column, remaining.min(2 * V::LANES))
+            end_strip::<V, 2>(epilogue, sums, rows, column, remaining.min(2 * V::LANES))
         };
     }
 }
@@ -156,28 +157,28 @@ unsafe fn end_strips<V: Vector>(
 /// Ends `width` columns, which `WIDE` vectors hold, and returns that width.
 #[inline(always)]
 unsafe fn end_strip<V: Vector, const WIDE: usize>(
-    ending: &Ending,
+    epilogue: &BoundInt8Epilogue,
     sums: Rows,
     rows: &OutputRows<'_>,
     column: usize,
     width: usize,
 ) -> usize {
-    let Ending {
+    let BoundInt8Epilogue {
         parts: Int8Epilogue { quantization, .. },
-        finish,
+        floats,
         target,
         sums_are_floats,
         stays,
-    } = *ending;
-    let has_scale = !finish.scale.is_null();
-    let has_bias = !finish.bias.is_null();
+    } = *epilogue;
+    let has_scale = !floats.scale.is_null();
+    let has_bias = !floats.bias.is_null();
     let scale = if has_scale {
-        load_floats(finish.scale.add(column), width)
+        load_floats(floats.scale.add(column), width)
     } else {
         [V::splat(1.0); WIDE]
     };
     let bias = if has_bias {
-        load_floats(finish.bias.add(column), width)
+        load_floats(floats.bias.add(column), width)
     } else {
         [V::splat(-0.0); WIDE]
     };
@@ -187,12 +188,10 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
         quantization.output,
     ]
     .map(|quant_params| quant_params.unwrap_or(QuantParams::UNSIGNED));
-    let clamp = finish.clamp.unwrap_or(UNBOUNDED);
-    let (rounder, decoder, encoder) = (
-        rounding.rounder::<V>(),
-        residual.decoder::<V>(),
-        output.encoder::<V>(clamp),
-    );
+    let clamp = floats.clamp.unwrap_or(UNBOUNDED);
+    let rounder = rounding.rounder::<V>();
+    let decoder = residual.decoder::<V>();
+    let encoder = output.encoder::<V>(clamp);
 
     let as_bytes = |matrix: Rows| Rows {
         start: matrix.start.cast::<u8>(),
@@ -229,17 +228,17 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
         if quantization.rounding.is_some() {
             update!(|j| rounder.steps(x[j]) * V::splat(rounding.scale));
         }
-        if !finish.residual.start.is_null() {
+        if !floats.residual.start.is_null() {
             if quantization.residual.is_some() {
-                let from = as_bytes(finish.residual).at(row, column);
-                prefetch(as_bytes(finish.residual).at(row + count, column));
+                let from = as_bytes(floats.residual).at(row, column);
+                prefetch(as_bytes(floats.residual).at(row + count, column));
                 update!(|j| {
                     let bytes = V::widen_bytes_up_to(from.wrapping_add(j * V::LANES), lanes_of(j));
                     decoder.steps(bytes).mul_add(V::splat(residual.scale), x[j])
                 });
             } else {
-                prefetch_floats(finish.residual, row);
-                let floats = load_floats::<V, WIDE>(finish.residual.at(row, column), width);
+                prefetch_floats(floats.residual, row);
+                let floats = load_floats::<V, WIDE>(floats.residual.at(row, column), width);
                 update!(|j| x[j] + floats[j]);
             }
         }
@@ -250,7 +249,7 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
                 .store_bytes_up_to(as_bytes(target).at(row, column), width);
             continue;
         }
-        if finish.clamp.is_some() {
+        if floats.clamp.is_some() {
             update!(|j| x[j].at_least(V::splat(clamp.0)).at_most(V::splat(clamp.1)));
         }
         if !stays {

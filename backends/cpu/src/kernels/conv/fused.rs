@@ -14,13 +14,13 @@ use tindra_backend::Result;
 use super::depthwise::table_bytes;
 use super::{Conv, Depthwise, Geometry};
 use crate::kernels::cuts::share;
-use crate::kernels::epilogue::Finish;
-use crate::kernels::gemm::{Product, Projection, RowSource};
+use crate::kernels::epilogue::BoundEpilogue;
+use crate::kernels::gemm::{BoundGemm, Gemm, RowSource};
 use crate::kernels::{Call, Extent, Kernel, Operands, Rows, Scratch};
 use crate::simd::{CACHE_LINE, l2_bytes};
 
 /// A tile of fewer rows rounds differently, and threads decide how many a band has.
-const NARROWEST: usize = 3;
+const MIN_WIDTH: usize = 3;
 /// The rows that two threads' bands share are computed twice, so a thread needs this many for each
 /// of those.
 const ROWS_PER_SHARED_ROW: usize = 3;
@@ -57,7 +57,7 @@ struct Bands {
 
 /// The start of a thread's scratch: which rows of which image its band holds, for the next band to
 /// keep.
-struct Held {
+struct HeldRows {
     image: usize,
     rows: Range<usize>,
 }
@@ -119,45 +119,46 @@ impl FusedDepthwise {
         let image = operands.get(self.operands[1][0]);
         let geometry =
             Geometry::<f32>::new(&self.depthwise.stencil, image, std::ptr::null()).ok()?;
-        let [deep, tall, wide] = geometry.axes;
+        let [z_axis, y_axis, x_axis] = geometry.axes;
         let pixel_bytes = geometry.channels * size_of::<f32>();
         let input_row = if self.before.is_some() {
-            wide.input * pixel_bytes
+            x_axis.input * pixel_bytes
         } else {
             0
         };
         let output_row = if self.after.is_some() {
-            wide.output * pixel_bytes
+            x_axis.output * pixel_bytes
         } else {
             0
         };
         let input_rows =
-            |lines: usize| (lines - 1) * tall.stride + (tall.kernel - 1) * tall.dilation + 1;
+            |lines: usize| (lines - 1) * y_axis.stride + (y_axis.kernel - 1) * y_axis.dilation + 1;
 
         // A deeper product would sum in another order in bands, and the threads decide whether
         // there are any.
-        let is_shallow = |conv: &Conv| conv.weights.k_len <= conv.weights.isa.floats.deepest;
+        let is_shallow = |conv: &Conv| conv.weights.k_len <= conv.weights.isa.floats.max_k;
         let threads_each = threads.div_ceil(geometry.batch.max(1));
         let shared_rows = if self.before.is_some() {
-            input_rows(1).saturating_sub(tall.stride)
+            input_rows(1).saturating_sub(y_axis.stride)
         } else {
             0
         };
         let fills_threads =
-            tall.input >= threads_each * (ROWS_PER_SHARED_ROW * shared_rows).max(tall.stride);
+            y_axis.input >= threads_each * (ROWS_PER_SHARED_ROW * shared_rows).max(y_axis.stride);
         if !fills_threads || !self.before.iter().chain(&self.after).all(is_shallow) {
             return None;
         }
 
-        let is_flat = deep.input == 1 && deep.output == 1 && deep.kernel == 1 && deep.before == 0;
+        let is_flat =
+            z_axis.input == 1 && z_axis.output == 1 && z_axis.kernel == 1 && z_axis.before == 0;
         let is_large = self.bytes_between(operands).iter().sum::<usize>() > l2_bytes() / 2;
         let fits =
             self.weight_bytes() + input_rows(1) * input_row + output_row <= l2_bytes() * 3 / 4;
         if !is_flat
             || !is_large
             || !fits
-            || wide.input.min(wide.output) < NARROWEST
-            || tall.output == 0
+            || x_axis.input.min(x_axis.output) < MIN_WIDTH
+            || y_axis.output == 0
         {
             return None;
         }
@@ -174,21 +175,21 @@ impl FusedDepthwise {
             .weights
             .isa
             .floats
-            .piece;
-        let most_lines = (1 + room / (tall.stride * input_row + output_row))
+            .piece_macs;
+        let most_lines = (1 + room / (y_axis.stride * input_row + output_row))
             .min(piece / line_work.max(1))
             .max(1);
-        let count = tall
+        let count = y_axis
             .output
             .div_ceil(most_lines)
             .next_multiple_of(threads_each)
-            .min(tall.output);
-        let lines = tall.output.div_ceil(count);
+            .min(y_axis.output);
+        let lines = y_axis.output.div_ceil(count);
 
-        let product_table = |conv: &Conv| {
-            Product::resident(&conv.weights, usize::MAX, conv.stencil.taps()).lane_bytes()
+        let gemm_table = |conv: &Conv| {
+            Gemm::resident(&conv.weights, usize::MAX, conv.stencil.taps()).lane_bytes()
         };
-        let tables = self.before.iter().chain(&self.after).map(product_table);
+        let tables = self.before.iter().chain(&self.after).map(gemm_table);
         let input_offset =
             CACHE_LINE + tables.fold(table_bytes(&self.depthwise.stencil), usize::max);
         let output_offset =
@@ -232,8 +233,8 @@ impl FusedDepthwise {
             [0, 1, 2].map(|part| self.operands_of(part, call.operands, [std::ptr::null_mut(); 2]));
         let [before, own, after] = owned.each_ref().map(|own| own.within(call.operands));
         let source = |conv: &Conv| Geometry::for_output(&conv.stencil, before, conv.zeros.start());
-        let job = Job {
-            banded: self,
+        let job = BandJob {
+            fused: self,
             call,
             bands,
             source: self.before.as_ref().map(source).transpose()?,
@@ -242,14 +243,14 @@ impl FusedDepthwise {
                 own,
                 self.depthwise.zeros.start(),
             )?,
-            finishes: [
+            epilogues: [
                 self.before
                     .as_ref()
-                    .map_or(Finish::NONE, |conv| conv.epilogue.bind(before)),
+                    .map_or(BoundEpilogue::NONE, |conv| conv.epilogue.bind(before)),
                 self.depthwise.epilogue.bind(own),
                 self.after
                     .as_ref()
-                    .map_or(Finish::NONE, |conv| conv.epilogue.bind(after)),
+                    .map_or(BoundEpilogue::NONE, |conv| conv.epilogue.bind(after)),
             ],
             target: if self.after.is_some() {
                 after.last().rows()
@@ -258,7 +259,7 @@ impl FusedDepthwise {
             },
         };
         for lane in 0..call.threads {
-            call.lane_scratch::<Held>(lane).write(Held {
+            call.lane_scratch::<HeldRows>(lane).write(HeldRows {
                 image: 0,
                 rows: 0..0,
             });
@@ -326,46 +327,46 @@ impl Kernel for FusedDepthwise {
     }
 }
 
-struct Job<'a> {
-    banded: &'a FusedDepthwise,
+struct BandJob<'a> {
+    fused: &'a FusedDepthwise,
     call: &'a Call<'a>,
     bands: &'a Bands,
     /// Of the convolution before.
     source: Option<Geometry>,
     /// Of the depthwise one.
     geometry: Geometry,
-    finishes: [Finish; 3],
+    epilogues: [BoundEpilogue; 3],
     target: Rows,
 }
 
-impl Job<'_> {
+impl BandJob<'_> {
     unsafe fn run_band(&self, image: usize, lines: Range<usize>, scratch: *mut u8) {
-        let [_, tall, wide] = self.geometry.axes;
+        let [_, y_axis, x_axis] = self.geometry.axes;
         let table = scratch.add(CACHE_LINE);
         let mut geometry = Geometry { ..self.geometry };
-        if let (Some(conv), Some(source)) = (&self.banded.before, &self.source) {
+        if let (Some(conv), Some(source)) = (&self.fused.before, &self.source) {
             geometry.image = self.fill_input(conv, source, image, &lines, scratch);
         }
 
-        let lines = image * tall.output + lines.start..image * tall.output + lines.end;
-        let pixels = lines.start * wide.output..lines.end * wide.output;
-        let filtered = match self.banded.after {
+        let lines = image * y_axis.output + lines.start..image * y_axis.output + lines.end;
+        let pixels = lines.start * x_axis.output..lines.end * x_axis.output;
+        let filtered = match self.fused.after {
             Some(_) => self.band_at(scratch.add(self.bands.output_offset), pixels.start),
             None => self.target,
         };
-        self.banded.depthwise.run_lines(
+        self.fused.depthwise.run_lines(
             self.call.isa,
             &geometry,
             lines,
-            (self.finishes[1], filtered),
+            (self.epilogues[1], filtered),
             table,
         );
-        if let Some(conv) = &self.banded.after {
+        if let Some(conv) = &self.fused.after {
             multiply(
                 conv,
                 &filtered,
                 pixels,
-                (self.finishes[2], self.target),
+                (self.epilogues[2], self.target),
                 table,
             );
         }
@@ -389,20 +390,20 @@ impl Job<'_> {
         lines: &Range<usize>,
         scratch: *mut u8,
     ) -> *const f32 {
-        let [_, tall, wide] = self.geometry.axes;
-        let inside = |padded_row: usize| padded_row.saturating_sub(tall.before).min(tall.input);
-        let last_read = (lines.end - 1) * tall.stride + (tall.kernel - 1) * tall.dilation;
-        let rows = inside(lines.start * tall.stride)..inside(last_read + 1);
-        let first_pixel = |row: usize| (image * tall.input + row) * wide.input;
+        let [_, y_axis, x_axis] = self.geometry.axes;
+        let inside = |padded_row: usize| padded_row.saturating_sub(y_axis.before).min(y_axis.input);
+        let last_read = (lines.end - 1) * y_axis.stride + (y_axis.kernel - 1) * y_axis.dilation;
+        let rows = inside(lines.start * y_axis.stride)..inside(last_read + 1);
+        let first_pixel = |row: usize| (image * y_axis.input + row) * x_axis.input;
         let start = scratch.add(self.bands.input_offset);
 
-        let held = scratch.cast::<Held>().replace(Held {
+        let held = scratch.cast::<HeldRows>().replace(HeldRows {
             image,
             rows: rows.clone(),
         });
         let mut computed = rows.clone();
         if held.image == image && held.rows.contains(&rows.start) {
-            let row_bytes = wide.input * self.geometry.channels * size_of::<f32>();
+            let row_bytes = x_axis.input * self.geometry.channels * size_of::<f32>();
             computed.start = held.rows.end.min(rows.end);
             start.copy_from(
                 start.add((rows.start - held.rows.start) * row_bytes),
@@ -415,7 +416,7 @@ impl Job<'_> {
             conv,
             source,
             pixels,
-            (self.finishes[0], band),
+            (self.epilogues[0], band),
             scratch.add(CACHE_LINE),
         );
         band.start
@@ -426,13 +427,13 @@ unsafe fn multiply(
     conv: &Conv,
     source: &dyn RowSource,
     pixels: Range<usize>,
-    (finish, target): (Finish, Rows),
+    (epilogue, target): (BoundEpilogue, Rows),
     table: *mut u8,
 ) {
-    let product = Product::resident(&conv.weights, usize::MAX, conv.stencil.taps());
-    Projection {
-        product,
-        finish,
+    let gemm = Gemm::resident(&conv.weights, usize::MAX, conv.stencil.taps());
+    BoundGemm {
+        gemm,
+        epilogue,
         target,
     }
     .run_rows(source, pixels, table);
