@@ -22,6 +22,7 @@ pub fn is_integer(dtype: DType) -> bool {
     )
 }
 
+/// Converts `count` elements that are `read` apart, and stores them `write` apart.
 #[inline(always)]
 unsafe fn map<A: Copy, B>(
     from: *const A,
@@ -40,7 +41,10 @@ unsafe fn map<A: Copy, B>(
 
 /// Runs `map` with the conversion that is listed for `dtype`.
 macro_rules! convert {
-    ($dtype:expr, $from:expr, $read:expr, $to:expr, $write:expr, $count:expr; $($case:pat => $function:expr,)*) => {
+    (
+        $dtype:expr, $from:expr, $read:expr, $to:expr, $write:expr, $count:expr;
+        $($case:pat => $function:expr,)*
+    ) => {
         match $dtype {
             $($case => map($from.cast(), $read, $to.cast(), $write, $count, $function),)*
             other => unreachable!("lowering leaves {other} to the interpreter"),
@@ -48,6 +52,11 @@ macro_rules! convert {
     };
 }
 
+/// Converts elements of `dtype` to `f32`.
+///
+/// # Safety
+/// `from` must be aligned for `dtype` and readable for `count` elements, `stride` elements apart.
+/// `to` must be writable for `count` floats.
 #[inline(always)]
 pub unsafe fn read_floats(
     dtype: DType,
@@ -70,6 +79,11 @@ pub unsafe fn read_floats(
     }
 }
 
+/// Converts floats to `dtype`, as a cast does.
+///
+/// # Safety
+/// `from` must be readable for `count` floats. `to` must be aligned for `dtype` and writable for
+/// `count` elements, `stride` elements apart.
 #[inline(always)]
 pub unsafe fn write_floats(
     dtype: DType,
@@ -93,6 +107,11 @@ pub unsafe fn write_floats(
     }
 }
 
+/// Converts elements of `dtype` to `i64`.
+///
+/// # Safety
+/// `from` must be aligned for `dtype` and readable for `count` elements, `stride` elements apart.
+/// `to` must be writable for `count` integers.
 pub unsafe fn read_integers(
     dtype: DType,
     from: *const u8,
@@ -110,7 +129,11 @@ pub unsafe fn read_integers(
     }
 }
 
-/// Integers that are too large wrap.
+/// Converts integers to `dtype`. Those that are too large wrap.
+///
+/// # Safety
+/// `from` must be readable for `count` integers. `to` must be aligned for `dtype` and writable for
+/// `count` elements, `stride` elements apart.
 pub unsafe fn write_integers(
     dtype: DType,
     from: *const i64,

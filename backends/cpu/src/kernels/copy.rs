@@ -14,10 +14,28 @@ pub struct Copy;
 /// A row of fewer elements than this is not worth a call.
 const SHORT_ROW: usize = 8;
 
-/// A block's start, and its strides by row and by column.
-type Plane<T> = (*mut T, usize, usize);
+/// Where a block lies. Strides count elements.
+struct Plane<T> {
+    start: *mut T,
+    row_stride: usize,
+    column_stride: usize,
+}
+
+impl<T> Plane<T> {
+    #[inline(always)]
+    fn transposed(self) -> Self {
+        Self {
+            start: self.start,
+            row_stride: self.column_stride,
+            column_stride: self.row_stride,
+        }
+    }
+}
 
 impl Kernel for Copy {
+    /// # Safety
+    /// Both operands have elements of the same size: 1, 2, 4 or 8 bytes. Each axis of the source
+    /// has the target's size or 1. No element of the target is also one of the source.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         match call.operand(0).element_bytes {
             1 => copy::<u8>(call),
@@ -42,53 +60,57 @@ unsafe fn copy<T: std::marker::Copy>(call: &Call<'_>) -> Result<()> {
     let target = call.operand(1).start::<T>();
     call.for_ranges(tiling.count, tiling.rows * tiling.columns, |blocks, _| {
         walk.visit(tiling, blocks, |patch| {
-            let from = (
-                source.add(patch.offsets[0]),
-                walk.row_stride(0),
-                walk.column_stride(0),
-            );
-            let to = (
-                target.add(patch.offsets[1]),
-                walk.row_stride(1),
-                walk.column_stride(1),
-            );
-            let rows = patch.rows;
-            let columns = patch.columns;
-            if size_of::<T>() == 4 && is_gathering && from.1 == 1 && to.2 == 1 {
+            let from = Plane {
+                start: source.add(patch.offsets[0]),
+                row_stride: walk.row_stride(0),
+                column_stride: walk.column_stride(0),
+            };
+            let to = Plane {
+                start: target.add(patch.offsets[1]),
+                row_stride: walk.row_stride(1),
+                column_stride: walk.column_stride(1),
+            };
+            let is_transpose = is_gathering && from.row_stride == 1 && to.column_stride == 1;
+            if size_of::<T>() == 4 && is_transpose {
                 let from = Rows {
-                    start: from.0.cast(),
-                    stride: from.2,
+                    start: from.start.cast(),
+                    stride: from.column_stride,
                 };
                 let to = Rows {
-                    start: to.0.cast(),
-                    stride: to.1,
+                    start: to.start.cast(),
+                    stride: to.row_stride,
                 };
-                transpose(call.isa, from, to, rows, columns);
+                transpose(call.isa, from, to, patch.rows, patch.columns);
             } else {
-                copy_block(from, to, rows, columns);
+                copy_block(from, to, patch.rows, patch.columns);
             }
         });
     })
 }
 
+/// # Safety
+/// Both planes must be valid for `rows` by `columns` elements, and share none.
 unsafe fn copy_block<T: std::marker::Copy>(
     from: Plane<T>,
     to: Plane<T>,
     rows: usize,
     columns: usize,
 ) {
-    // A call for each short row costs more than it copies, so then the long way round is innermost.
+    // A call for each short row costs more than it copies, so then the longer axis goes innermost.
     if columns < SHORT_ROW && rows > columns {
-        return copy_block((from.0, from.2, from.1), (to.0, to.2, to.1), columns, rows);
+        return copy_block(from.transposed(), to.transposed(), columns, rows);
     }
     for row in 0..rows {
-        let source = from.0.add(row * from.1);
-        let target = to.0.add(row * to.1);
-        match (from.2, to.2) {
+        let source = from.start.add(row * from.row_stride);
+        let target = to.start.add(row * to.row_stride);
+        match (from.column_stride, to.column_stride) {
             (1, 1) => target.copy_from_nonoverlapping(source, columns),
             (0, 1) => std::slice::from_raw_parts_mut(target, columns).fill(*source),
-            (read, write) => (0..columns)
-                .for_each(|column| *target.add(column * write) = *source.add(column * read)),
+            (read, write) => {
+                for column in 0..columns {
+                    *target.add(column * write) = *source.add(column * read);
+                }
+            }
         }
     }
 }

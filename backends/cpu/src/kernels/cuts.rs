@@ -17,8 +17,8 @@ pub fn share(total: usize, parts: usize, part: usize) -> Range<usize> {
     start..start + each + usize::from(part < extra)
 }
 
-/// As [`share`], for rows that are cut only between tiles. The tiles are of even height, so none is
-/// left very short.
+/// As [`share`], for rows that are cut only between tiles. The tiles differ in height by at most
+/// one row, so none is left very short.
 #[inline]
 pub fn share_tiles(rows: usize, tile_rows: usize, parts: usize, part: usize) -> Range<usize> {
     if parts == 1 {
@@ -29,11 +29,12 @@ pub fn share_tiles(rows: usize, tile_rows: usize, parts: usize, part: usize) -> 
     share(rows, tiles, own.start).start..share(rows, tiles, own.end - 1).end
 }
 
-/// Into how many pieces to cut `items` that together cost `work`, where a piece should cost
-/// `per_piece`. Work that is worth a hand-off is cut finer, and into a multiple of the threads, so
-/// that they all finish together.
+/// How many pieces to cut `items` into, if they cost `work` together and a piece should cost
+/// `per_piece`. Work that is worth handing to other threads is cut into a multiple of the threads,
+/// so that they all finish together.
 #[inline]
 pub fn piece_count(items: usize, work: usize, per_piece: usize, threads: usize) -> usize {
+    // So little work is done before another thread could start.
     if work < per_piece / 12 {
         return 1;
     }
@@ -44,12 +45,13 @@ pub fn piece_count(items: usize, work: usize, per_piece: usize, threads: usize) 
     } else {
         even
     };
-    wanted.min(work / (per_piece / 24)).min(items).max(1)
+    let smallest_piece = per_piece / 24;
+    wanted.min(work / smallest_piece).min(items).max(1)
 }
 
-/// Into how many blocks, `fewest` at least, to cut `tiles` of rows, if each block gives
-/// `items_each` equal items of work. More blocks fill more threads, but each costs an item as much
-/// as `overhead` further tiles would.
+/// How many blocks to cut `tiles` of rows into, `fewest` at least. Each block gives `items_each`
+/// equal items of work. More blocks keep more threads busy, but every item costs as much as
+/// `overhead` further tiles would.
 pub fn row_blocks(
     tiles: usize,
     fewest: usize,
@@ -57,22 +59,23 @@ pub fn row_blocks(
     overhead: usize,
     threads: usize,
 ) -> usize {
-    let busiest = |&blocks: &usize| {
-        (blocks * items_each).div_ceil(threads) * (tiles.div_ceil(blocks) + overhead)
+    let busiest_thread_cost = |&blocks: &usize| {
+        let items_per_thread = (blocks * items_each).div_ceil(threads);
+        let item_cost = tiles.div_ceil(blocks) + overhead;
+        items_per_thread * item_cost
     };
-    (fewest..=tiles.min(fewest + threads - 1))
-        .min_by_key(busiest)
-        .unwrap_or(fewest)
+    let candidates = fewest..=tiles.min(fewest + threads - 1);
+    candidates.min_by_key(busiest_thread_cost).unwrap_or(fewest)
 }
 
-/// Splits a range of items, of which each owner has `each` in turn, into
-/// `(owner, its own numbers for them)`.
+/// Splits a range of items among owners that have `each` consecutive items apiece. Gives each owner
+/// with its part, counted from its own first item: `3..9` by 4 is `(0, 3..4)`, `(1, 0..4)` and
+/// `(2, 0..1)`.
 pub fn by_owner(items: Range<usize>, each: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
     (items.start / each..items.end.div_ceil(each)).map(move |owner| {
         let first = owner * each;
-        (
-            owner,
-            items.start.saturating_sub(first)..each.min(items.end - first),
-        )
+        let start = items.start.saturating_sub(first);
+        let end = each.min(items.end - first);
+        (owner, start..end)
     })
 }

@@ -1,4 +1,5 @@
-//! Runs a [`Formula`] block by block, so that its intermediates never leave L1.
+//! Runs a [`Formula`] block by block, so that its intermediates never leave L1. Each intermediate
+//! has a *register*: room for one block in the thread's scratch.
 
 use tindra_backend::Result;
 use tindra_ir::DType;
@@ -43,6 +44,7 @@ impl Elementwise {
         let rows = patch.rows;
         let columns = patch.columns;
         let inputs = self.dtypes.len() - 1;
+        let output = inputs;
         let stride = padded(columns, call.isa);
         let register = |index: usize| Rows {
             start: registers.at(index, 0),
@@ -54,6 +56,7 @@ impl Elementwise {
                 .start::<u8>()
                 .add(patch.offsets[k] * operand.element_bytes)
         };
+        // Contiguous rows of `f32` are used where they lie.
         let is_direct = |k: usize| {
             self.dtypes[k] == DType::F32 && (walk.column_stride(k) == 1 || walk.columns() == 1)
         };
@@ -62,6 +65,7 @@ impl Elementwise {
             stride: walk.row_stride(k),
         };
 
+        // Bring the other inputs into registers.
         let mut sources = [Source::rows(Rows::NONE); MAX_OPERANDS];
         for k in 0..inputs {
             sources[k] = if is_direct(k) {
@@ -74,10 +78,12 @@ impl Elementwise {
                 dispatch!(call.isa, stage(dtype, from, strides, to, rows, columns))
             };
         }
+
+        // Run the instructions.
         let last = self.formula.instructions.len() - 1;
         for index in 0..=last {
-            let target = if index == last && is_direct(inputs) {
-                direct(inputs)
+            let target = if index == last && is_direct(output) {
+                direct(output)
             } else {
                 register(inputs + index)
             };
@@ -89,11 +95,13 @@ impl Elementwise {
                 |k| register(inputs + k),
             );
         }
-        if !is_direct(inputs) {
-            let dtype = self.dtypes[inputs];
+
+        // Convert the result, unless it has gone straight to the output.
+        if !is_direct(output) {
+            let dtype = self.dtypes[output];
             let from = register(inputs + last);
-            let to = start(inputs);
-            let strides = (walk.row_stride(inputs), walk.column_stride(inputs));
+            let to = start(output);
+            let strides = (walk.row_stride(output), walk.column_stride(output));
             let is_quantized = matches!(
                 self.formula.instructions[last].function,
                 Function::Quantize(..)
@@ -115,26 +123,21 @@ impl Kernel for Flat {
         operands.last().count()
     }
 
+    /// # Safety
+    /// Each input is contiguous `f32` with the output's length, and the formula is one supported
+    /// instruction. The output may lie exactly over an input.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let output = call.operands.last();
-        call.for_ranges(
-            output.shape[0],
-            self.0.instructions[0].function.cost(),
-            |part, _| {
-                let from_start = |start: *mut f32| Rows {
-                    start: start.add(part.start),
-                    stride: 0,
-                };
-                let input = |k: usize| Source::rows(from_start(call.operand(k).start()));
-                self.0.apply(
-                    call.isa,
-                    0,
-                    (from_start(output.start()), 1, part.len()),
-                    input,
-                    |_| Rows::NONE,
-                );
-            },
-        )
+        let cost = self.0.instructions[0].function.cost();
+        call.for_ranges(output.shape[0], cost, |part, _| {
+            let part_of = |start: *mut f32| Rows {
+                start: start.add(part.start),
+                stride: 0,
+            };
+            let input = |index: usize| Source::rows(part_of(call.operand(index).start()));
+            let block = (part_of(output.start()), 1, part.len());
+            self.0.apply(call.isa, 0, block, input, |_| Rows::NONE);
+        })
     }
 }
 
@@ -151,27 +154,26 @@ impl Kernel for Elementwise {
         operands.last().count() * self.formula.instructions.len()
     }
 
+    /// # Safety
+    /// The operands have the types in `dtypes`, and each input axis has the output's size or 1. The
+    /// formula has only supported instructions, and names no input beyond those. The output may lie
+    /// exactly over an input of its type.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let walk = Walk::new(call.operands);
         let columns = walk.columns().min(BLOCK);
-        let tiling = walk.tiling(
-            (BLOCK as u32 / padded(columns, call.isa) as u32) as usize,
-            columns,
-        );
+        let rows = (BLOCK as u32 / padded(columns, call.isa) as u32) as usize;
+        let tiling = walk.tiling(rows, columns);
         let stride = Self::register_length(call.operands);
-        call.for_ranges(
-            tiling.count,
-            tiling.rows * tiling.columns * self.cost,
-            |blocks, lane| {
-                let registers = Rows {
-                    start: call.lane_scratch(lane),
-                    stride,
-                };
-                walk.visit(tiling, blocks, |patch| {
-                    self.run_block(call, &walk, patch, registers)
-                });
-            },
-        )
+        let block_cost = tiling.rows * tiling.columns * self.cost;
+        call.for_ranges(tiling.count, block_cost, |blocks, lane| {
+            let registers = Rows {
+                start: call.lane_scratch(lane),
+                stride,
+            };
+            walk.visit(tiling, blocks, |patch| {
+                self.run_block(call, &walk, patch, registers)
+            });
+        })
     }
 }
 
@@ -182,6 +184,10 @@ fn padded(columns: usize, isa: Isa) -> usize {
 }
 
 /// Brings a block that is strided, broadcast or not `f32` into a register.
+///
+/// # Safety
+/// `from` must be readable for the block at these strides. `to` must be writable for its rows, each
+/// padded to whole vectors.
 #[inline(always)]
 unsafe fn stage<V: Vector>(
     dtype: DType,
@@ -191,6 +197,7 @@ unsafe fn stage<V: Vector>(
     rows: usize,
     columns: usize,
 ) -> Source {
+    // A row that is broadcast is staged once.
     let (rows, to) = if row_stride == 0 {
         (1, Rows { stride: 0, ..to })
     } else {
@@ -199,6 +206,7 @@ unsafe fn stage<V: Vector>(
     for row in 0..rows {
         let from = from.add(row * row_stride * (dtype.bits() / 8));
         let to = to.at(row, 0);
+        // Only contiguous `f16` has a vector loop, so `done` counts two bytes each.
         let mut done = 0;
         while dtype == DType::F16 && column_stride == 1 && done + V::LANES <= columns {
             V::load_f16(from.cast::<u16>().add(done)).store(to.add(done));
@@ -227,6 +235,10 @@ unsafe fn stage<V: Vector>(
     }
 }
 
+/// Writes a block from a register to an output that is strided or not `f32`.
+///
+/// # Safety
+/// `from` must be readable for the block, and `to` writable for it at these strides.
 #[inline(always)]
 unsafe fn unstage<V: Vector>(
     (dtype, is_quantized): (DType, bool),

@@ -1,4 +1,4 @@
-//! What is done to a product's sums before they are stored:
+//! What is done to a kernel's sums before they are stored:
 //! `activation(sum * scale + bias + residual)`.
 
 use tindra_ir::op::UnaryOp;
@@ -16,18 +16,20 @@ pub struct Epilogue {
     pub has_bias: bool,
     pub has_residual: bool,
     pub activation: Option<UnaryOp>,
-    /// One factor and one term for all that the activation gives. Integer products have none.
+    /// A constant factor and term, applied after the activation. Integer kernels have none.
     pub rescaling: Option<(f32, f32)>,
 }
 
-/// An epilogue at some row and column of the output. A part that is absent is null.
+/// An epilogue with pointers to its operands, at some row and column of the output. A part that is
+/// absent is null.
 #[derive(Clone, Copy)]
 pub struct BoundEpilogue {
     pub scale: *const f32,
     pub bias: *const f32,
     pub residual: Rows,
+    /// The bounds of a Relu or a Clip, which is applied in registers.
     pub clamp: Option<(f32, f32)>,
-    /// What is too long to apply in registers, and is applied to the stored block.
+    /// Any other activation. It is applied to a block after that has been stored.
     pub activation: Option<UnaryOp>,
     pub rescaling: Option<(f32, f32)>,
 }
@@ -38,32 +40,36 @@ impl Epilogue {
         usize::from(self.has_scale) + usize::from(self.has_bias) + usize::from(self.has_residual)
     }
 
+    /// Finds its operands, which end just before the last of `operands`.
     pub fn bind(&self, operands: Operands<'_>) -> BoundEpilogue {
         self.bind_before(operands, operands.len() - 1)
     }
 
     /// For a kernel with several epilogues, where this one's operands end before number `next`.
     pub fn bind_before(&self, operands: Operands<'_>, mut next: usize) -> BoundEpilogue {
-        let mut take = |present: bool| {
-            next -= usize::from(present);
-            present.then(|| operands.get(next))
+        // Take the operands from the last to the first.
+        let mut take = || {
+            next -= 1;
+            operands.get(next)
         };
-        let residual = take(self.has_residual).map_or(Rows::NONE, |residual| residual.rows());
-        let [bias, scale] = [self.has_bias, self.has_scale]
-            .map(|has| take(has).map_or(std::ptr::null_mut(), |x| x.start()));
-        let (clamp, activation) = match self.activation {
-            Some(UnaryOp::Relu) => (Some((0.0, f32::INFINITY)), None),
-            Some(UnaryOp::Clip { min, max }) => (Some((min, max)), None),
-            other => (None, other),
-        };
-        BoundEpilogue {
-            scale,
-            bias,
-            residual,
-            clamp,
-            activation,
-            rescaling: self.rescaling,
+        let mut bound = BoundEpilogue::NONE;
+        if self.has_residual {
+            bound.residual = take().rows();
         }
+        if self.has_bias {
+            bound.bias = take().start();
+        }
+        if self.has_scale {
+            bound.scale = take().start();
+        }
+
+        match self.activation {
+            Some(UnaryOp::Relu) => bound.clamp = Some((0.0, f32::INFINITY)),
+            Some(UnaryOp::Clip { min, max }) => bound.clamp = Some((min, max)),
+            other => bound.activation = other,
+        }
+        bound.rescaling = self.rescaling;
+        bound
     }
 }
 
@@ -95,8 +101,8 @@ impl BoundEpilogue {
         }
     }
 
-    /// Without a scale before it, the bias costs nothing as the sums' start. Returns that start, or
-    /// null for 0.
+    /// Removes the bias and returns it, for the sums to start from, which costs nothing. Returns
+    /// null if there is no bias, or if a scale must come before it.
     #[inline(always)]
     pub fn take_bias(&mut self) -> *const f32 {
         if self.scale.is_null() {
@@ -106,9 +112,13 @@ impl BoundEpilogue {
         }
     }
 
-    /// Finishes `sums` in registers, all but the activation. A row's vectors are whole, but for the
-    /// last, from which `remaining` columns remain. Only the first `rows` rows of the residual are
-    /// read.
+    /// Applies the scale, bias, residual and clamp to `sums`, which lie at `(row, column)` of the
+    /// output. Each row has `WIDE - 1` whole vectors, and a last one of at most `remaining`
+    /// columns.
+    ///
+    /// # Safety
+    /// The scale and the bias must be readable for those columns, and the residual for those
+    /// columns of the first `rows` rows. Nothing but `sums` is written.
     #[inline(always)]
     pub unsafe fn apply<V: Vector, const ROWS: usize, const WIDE: usize>(
         &self,
@@ -143,6 +153,7 @@ impl BoundEpilogue {
                 } else {
                     load!(self.scale, j)
                 };
+                // Adding -0 changes nothing, not even the sign of a zero.
                 let bias = if self.bias.is_null() {
                     V::splat(-0.0)
                 } else {
@@ -169,6 +180,9 @@ impl BoundEpilogue {
     }
 
     /// Applies the activation and the rescaling to a block that has been stored.
+    ///
+    /// # Safety
+    /// `block` must be readable and writable for `rows` by `columns` floats.
     #[inline]
     pub unsafe fn activate(&self, isa: Isa, block: Rows, rows: usize, columns: usize) {
         if let Some(op) = self.activation {

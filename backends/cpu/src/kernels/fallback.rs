@@ -18,7 +18,11 @@ pub enum Argument {
 }
 
 impl Kernel for Fallback {
+    /// # Safety
+    /// Every operand is contiguous. There is an input of its type for each [`Argument::Operand`].
+    /// The outputs' shapes and sizes are checked here.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
+        // Copy the inputs into tensors.
         let mut operands = (0..call.operands.len()).map(|index| call.operand(index));
         let mut arguments = Vec::with_capacity(self.arguments.len());
         for argument in &self.arguments {
@@ -36,6 +40,8 @@ impl Kernel for Fallback {
                 }
             }));
         }
+
+        // Evaluate the node, without reporting it to the observer as a further step.
         let quiet = call.run.with_observer(None);
         let results = tindra_interpreter::evaluate(
             &self.op,
@@ -44,10 +50,12 @@ impl Kernel for Fallback {
             self.largest_tensor,
             &quiet,
         )?;
+
+        // Copy the results into the remaining operands.
         for (result, output) in results.iter().zip(operands) {
-            let (shape, bytes) = result
-                .tensor()
-                .map(|tensor| (tensor.shape(), tensor.bytes()))?;
+            let tensor = result.tensor()?;
+            let shape = tensor.shape();
+            let bytes = tensor.bytes();
             if shape != output.shape || bytes.len() != output.count() * output.element_bytes {
                 return Err(Error::invalid(format!(
                     "the result has shape {shape:?}, not {:?}",

@@ -40,7 +40,12 @@ impl Formula {
         Slot::Number(self.numbers.len() - 1)
     }
 
-    /// Runs an instruction on a block, given where its inputs and the earlier results lie.
+    /// Runs instruction number `index` on a block of `rows` by `columns`. `input` and `result` say
+    /// where an input and an earlier result lie.
+    ///
+    /// # Safety
+    /// `target`, and all that `input` and `result` give for the instruction's slots, must be as
+    /// [`Function::apply`] requires.
     #[inline(always)]
     pub unsafe fn apply(
         &self,

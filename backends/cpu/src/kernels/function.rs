@@ -27,6 +27,7 @@ pub struct Source {
 }
 
 impl Source {
+    /// An operand with an element for each row and column.
     pub fn rows(rows: Rows) -> Self {
         Self {
             rows,
@@ -34,6 +35,7 @@ impl Source {
         }
     }
 
+    /// An operand with one vector of equal lanes for each row.
     pub fn splats(rows: Rows) -> Self {
         Self {
             rows,
@@ -61,34 +63,17 @@ impl Function {
         match self {
             Self::Copy | Self::Select | Self::Quantize(..) | Self::Dequantize => true,
             Self::Unary(U::Clip { min, max }) => !min.is_nan() && !max.is_nan(),
-            Self::Unary(op) => {
-                matches!(
-                    op,
-                    U::Abs
-                        | U::Neg
-                        | U::Sign
-                        | U::Relu
-                        | U::Reciprocal
-                        | U::Sqrt
-                        | U::Exp
-                        | U::Log
-                        | U::Erf
-                ) || matches!(
-                    op,
-                    U::Sin | U::Cos | U::Tanh | U::Sigmoid | U::Silu | U::Gelu | U::GeluTanh
-                ) || matches!(
-                    op,
-                    U::HardSwish | U::HardSigmoid { .. } | U::LeakyRelu { .. }
-                ) || matches!(op, U::Floor | U::Ceil | U::Round | U::IsNan | U::Not)
-                    || matches!(op, U::Expm1 | U::Log1p | U::Softplus | U::Elu { .. })
-            }
-            Self::Binary(op) => {
-                matches!(
-                    op,
-                    B::Add | B::Sub | B::Mul | B::Div | B::Pow | B::Min | B::Max | B::PRelu
-                ) || matches!(op, B::And | B::Or | B::Xor)
-                    || op.is_comparison()
-            }
+            Self::Unary(U::Abs | U::Neg | U::Sign | U::Reciprocal | U::Sqrt) => true,
+            Self::Unary(U::Floor | U::Ceil | U::Round | U::IsNan | U::Not) => true,
+            Self::Unary(U::Exp | U::Expm1 | U::Log | U::Log1p) => true,
+            Self::Unary(U::Erf | U::Sin | U::Cos | U::Tanh) => true,
+            Self::Unary(U::Relu | U::LeakyRelu { .. } | U::Elu { .. } | U::Softplus) => true,
+            Self::Unary(U::Sigmoid | U::HardSigmoid { .. } | U::Silu | U::HardSwish) => true,
+            Self::Unary(U::Gelu | U::GeluTanh) => true,
+            Self::Unary(_) => false,
+            Self::Binary(B::Add | B::Sub | B::Mul | B::Div | B::Pow) => true,
+            Self::Binary(B::Min | B::Max | B::PRelu | B::And | B::Or | B::Xor) => true,
+            Self::Binary(op) => op.is_comparison(),
         }
     }
 
@@ -104,6 +89,12 @@ impl Function {
         }
     }
 
+    /// Computes the function for a block. Panics unless it [is supported](Self::is_supported).
+    ///
+    /// # Safety
+    /// The target must be writable for `rows` by `columns` floats. Each source that the function
+    /// reads must be readable for as many, or for one vector in each row if it is
+    /// [splats](Source::splats). A source may be exactly the target.
     #[inline]
     pub unsafe fn apply(self, isa: Isa, block: &FunctionBlock) {
         // Not a `match`: clippy crashes when it compares arms that declare functions, as these do.
@@ -116,16 +107,17 @@ impl Function {
 }
 
 /// Replaces each element of a block by a function of it.
+///
+/// # Safety
+/// `target` must be readable and writable for `rows` by `columns` floats.
 pub unsafe fn activate(isa: Isa, op: UnaryOp, target: Rows, rows: usize, columns: usize) {
-    Function::Unary(op).apply(
-        isa,
-        &FunctionBlock {
-            sources: [Source::rows(target); 3],
-            target,
-            rows,
-            columns,
-        },
-    );
+    let block = FunctionBlock {
+        sources: [Source::rows(target); 3],
+        target,
+        rows,
+        columns,
+    };
+    Function::Unary(op).apply(isa, &block);
 }
 
 /// Stores an expression of the first sources' vectors.
@@ -169,7 +161,8 @@ macro_rules! map_long {
         };
         let mut first = (0, 0);
         while first.0 < rows && whole > 0 {
-            // An odd run is done twice, which reads before it writes.
+            // A last run without a partner is paired with itself. That is right even in place,
+            // since both are loaded before either is stored.
             let second = if after(first).0 < rows {
                 after(first)
             } else {
@@ -204,6 +197,9 @@ macro_rules! map_long {
 }
 
 /// Replaces each element `x` of a block by `x * factor + term`.
+///
+/// # Safety
+/// `target` must be readable and writable for `rows` by `columns` floats.
 pub unsafe fn rescale(isa: Isa, factor: f32, term: f32, target: Rows, rows: usize, columns: usize) {
     #[inline(always)]
     unsafe fn by_vectors<V: Vector>(factor: f32, term: f32, block: &FunctionBlock) {
@@ -265,6 +261,7 @@ unsafe fn unary<V: Vector>(op: UnaryOp, block: &FunctionBlock) {
     }
 }
 
+/// Computes any function that is not a unary operator.
 #[inline(always)]
 unsafe fn combine<V: Vector>(function: Function, block: &FunctionBlock) {
     let zero = V::zero();
@@ -313,10 +310,9 @@ fn hard_sigmoid<V: Vector>(x: V, alpha: f32, beta: f32) -> V {
 
 #[inline(never)]
 fn powers(mut bases: [f32; MAX_LANES], exponents: &[f32]) -> [f32; MAX_LANES] {
-    bases
-        .iter_mut()
-        .zip(exponents)
-        .for_each(|(base, &exponent)| *base = base.powf(exponent));
+    for (base, &exponent) in bases.iter_mut().zip(exponents) {
+        *base = base.powf(exponent);
+    }
     bases
 }
 

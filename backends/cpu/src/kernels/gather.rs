@@ -5,13 +5,15 @@ use tindra_backend::{Error, Result};
 use super::gemm::Weights;
 use super::{Call, Kernel, Operand};
 
-/// Contiguous `i32` or `i64` indices.
+/// Contiguous `i32` or `i64` indices. Each method requires that they are readable, and that a
+/// position is less than their count.
 #[derive(Clone, Copy)]
 struct Indices<'a>(Operand<'a>);
 
 impl Indices<'_> {
+    /// An index as it is stored, which may count from the end.
     #[inline(always)]
-    unsafe fn written(&self, position: usize) -> i64 {
+    unsafe fn raw(&self, position: usize) -> i64 {
         if self.0.element_bytes == 8 {
             *self.0.start::<i64>().add(position)
         } else {
@@ -22,7 +24,7 @@ impl Indices<'_> {
     /// Checks each index against its axis, where the indices take `sizes` in turn.
     unsafe fn check(&self, sizes: &[usize]) -> Result<()> {
         for (position, &size) in (0..self.0.count()).zip(sizes.iter().cycle()) {
-            let index = self.written(position);
+            let index = self.raw(position);
             if index < -(size as i64) || index >= size as i64 {
                 return Err(Error::invalid(format!(
                     "index {index} is out of range for an axis of size {size}"
@@ -32,9 +34,10 @@ impl Indices<'_> {
         Ok(())
     }
 
+    /// A checked index, counted from the start of an axis of this size.
     #[inline(always)]
     unsafe fn get(&self, position: usize, size: usize) -> usize {
-        let index = self.written(position);
+        let index = self.raw(position);
         (if index < 0 {
             index + size as i64
         } else {
@@ -59,13 +62,16 @@ unsafe fn copy_bytes(from: *const u8, to: *mut u8, bytes: usize) {
 pub struct Gather;
 
 impl Kernel for Gather {
+    /// # Safety
+    /// The data and the output have elements of one size, agree in `outer` and `inner`, and do not
+    /// overlap. The indices are `i32` or `i64`, and may have any values.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let data = call.operand(0);
         let indices = Indices(call.operand(1));
         let output = call.operand(2);
         let [outer, count, inner] = output.sizes();
         let size = data.shape[1];
-        let width = data.element_bytes;
+        let element_bytes = data.element_bytes;
         indices.check(&[size])?;
         call.for_ranges(outer * count, inner + 4, |slices, _| {
             let mut row = slices.start / count;
@@ -74,15 +80,15 @@ impl Kernel for Gather {
                 let from = row * data.strides[0] + indices.get(position, size) * data.strides[1];
                 let to = row * output.strides[0] + position * output.strides[1];
                 copy_bytes(
-                    data.start::<u8>().add(from * width),
-                    output.start::<u8>().add(to * width),
-                    inner * width,
+                    data.start::<u8>().add(from * element_bytes),
+                    output.start::<u8>().add(to * element_bytes),
+                    inner * element_bytes,
                 );
-                (row, position) = if position + 1 == count {
-                    (row + 1, 0)
-                } else {
-                    (row, position + 1)
-                };
+                position += 1;
+                if position == count {
+                    row += 1;
+                    position = 0;
+                }
             }
         })
     }
@@ -93,46 +99,52 @@ impl Kernel for Gather {
 pub struct GatherNd;
 
 impl Kernel for GatherNd {
+    /// # Safety
+    /// The data and the output have elements of one size, agree in `batch` and `inner`, and do not
+    /// overlap. The indices are `i32` or `i64`, and may have any values.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let data = call.operand(0);
         let indices = Indices(call.operand(1));
         let output = call.operand(2);
         let [batch, count, inner] = output.sizes();
-        let width = data.element_bytes;
+        let element_bytes = data.element_bytes;
         let sizes = &data.shape[1..data.shape.len() - 1];
         indices.check(sizes)?;
         call.for_ranges(batch * count, inner + 4 * sizes.len(), |slices, _| {
             for slice in slices {
-                let along = |(k, &size): (usize, &usize)| {
-                    indices.get(slice * sizes.len() + k, size) * data.strides[1 + k]
-                };
-                let from = slice / count * data.strides[0]
-                    + sizes.iter().enumerate().map(along).sum::<usize>();
+                let mut from = slice / count * data.strides[0];
+                for (axis, &size) in sizes.iter().enumerate() {
+                    let index = indices.get(slice * sizes.len() + axis, size);
+                    from += index * data.strides[1 + axis];
+                }
                 copy_bytes(
-                    data.start::<u8>().add(from * width),
-                    output.start::<u8>().add(slice * inner * width),
-                    inner * width,
+                    data.start::<u8>().add(from * element_bytes),
+                    output.start::<u8>().add(slice * inner * element_bytes),
+                    inner * element_bytes,
                 );
             }
         })
     }
 }
 
-/// `(indices [count], output [count, lines])`, contiguous: looks embeddings up in the weights of a
-/// product that they are tied to, so that the table exists once.
+/// `(indices [count], output [count, k_len])`, contiguous. Looks embeddings up in the packed
+/// weights of the GEMM that they are tied to, so that the table exists once.
 pub struct GatherColumns(pub Weights);
 
 impl Kernel for GatherColumns {
+    /// # Safety
+    /// The output is `f32`, with a row of the weights' `k_len` for each index. The indices are
+    /// `i32` or `i64`, and may have any values.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let indices = Indices(call.operand(0));
         let output = call.operand(1);
         let size = self.0.columns;
         indices.check(&[size])?;
         call.for_ranges(output.shape[0], 16 * self.0.k_len, |rows, _| {
-            rows.for_each(|row| {
-                self.0
-                    .unpack_column(indices.get(row, size), output.rows().at(row, 0))
-            });
+            for row in rows {
+                let column = indices.get(row, size);
+                self.0.unpack_column(column, output.rows().at(row, 0));
+            }
         })
     }
 }

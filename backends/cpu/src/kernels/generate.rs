@@ -28,16 +28,14 @@ pub enum Elements {
 }
 
 impl Kernel for Generate {
+    /// # Safety
+    /// The output is contiguous and of `dtype`. If the elements are listed, it has room for them
+    /// all.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let output = call.operand(0);
         let write = |at: usize, value: i64| {
-            write_integers(
-                self.dtype,
-                &value,
-                output.start::<u8>().add(at * output.element_bytes),
-                1,
-                1,
-            );
+            let to = output.start::<u8>().add(at * output.element_bytes);
+            write_integers(self.dtype, &value, to, 1, 1);
         };
         match &self.elements {
             Elements::Listed(dims) => {
@@ -53,19 +51,25 @@ impl Kernel for Generate {
                     _ if (0..size).contains(&index) => index,
                     PadMode::Wrap => index.rem_euclid(size),
                     PadMode::Reflect if size > 1 => {
-                        size - 1 - (index.rem_euclid(2 * size - 2) - (size - 1)).abs()
+                        // The indices rise to the last and fall back to 0, over and over.
+                        let last = size - 1;
+                        last - (index.rem_euclid(2 * last) - last).abs()
                     }
                     _ => index.clamp(0, size - 1),
                 };
                 call.for_ranges(output.count(), 8, |part, _| {
-                    part.for_each(|at| write(at, source(at as i64 - before)))
+                    for at in part {
+                        write(at, source(at as i64 - before));
+                    }
                 })
             }
             Elements::Range { start, step } => {
                 let start = call.sizes.evaluate(start)?;
                 let step = call.sizes.evaluate(step)?;
                 call.for_ranges(output.count(), 8, |part, _| {
-                    part.for_each(|at| write(at, start.wrapping_add(step.wrapping_mul(at as i64))));
+                    for at in part {
+                        write(at, start.wrapping_add(step.wrapping_mul(at as i64)));
+                    }
                 })
             }
         }

@@ -34,73 +34,82 @@ impl Kernel for GroupNorm {
         6 * operands.last().count()
     }
 
+    /// # Safety
+    /// All operands are `f32`, and `groups` divides the channels. The input and the output have one
+    /// shape, and each is one matrix with a row for each pixel of the batch. The output may lie
+    /// exactly over the input.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let [batch, pixels, channels] = call.operand(0).sizes();
         let input = call.operand(0).rows::<f32>();
         let runs = pixels.div_ceil(RUN);
-        let each = channels / self.groups;
-        // Two rows for each run, and after all of those, for each image, the means and the factors.
+        let group_channels = channels / self.groups;
+
+        // The scratch has a column for each channel. Each run has two rows: its means, and its sums
+        // of squares. After those, each image has two: its means, and its normalizing factors.
         let table = Rows {
             start: call.shared_scratch::<f32>(),
             stride: channels,
         };
-        let of_run = |run: usize| table.from(2 * run, 0);
-        let of_image = |image: usize| table.from(2 * (batch * runs + image), 0);
-        let rows_of = |run: usize| {
-            (
-                run / runs * pixels + run % runs * RUN,
-                RUN.min(pixels - run % runs * RUN),
-            )
+        let run_statistics = |run: usize| table.from(2 * run, 0);
+        let image_statistics = |image: usize| table.from(2 * (batch * runs + image), 0);
+        // A run's first pixel in the batch, and how many it has.
+        let pixels_of = |run: usize| {
+            let image = run / runs;
+            let first = run % runs * RUN;
+            (image * pixels + first, RUN.min(pixels - first))
         };
 
+        // Measure each run.
         call.for_ranges(batch * runs, RUN * channels, |part, _| {
             for run in part {
-                let (first, count) = rows_of(run);
-                let to = of_run(run);
+                let (first, count) = pixels_of(run);
+                let to = run_statistics(run);
                 dispatch!(call.isa, measure(input.from(first, 0), count, channels, to));
             }
         })?;
-        call.for_ranges(batch * self.groups, 8 * runs * each, |part, _| {
-            for (image, first) in part.map(|item| (item / self.groups, item % self.groups * each)) {
+
+        // Merge the runs and channels of each group.
+        call.for_ranges(batch * self.groups, 8 * runs * group_channels, |part, _| {
+            for item in part {
+                let image = item / self.groups;
+                let first = item % self.groups * group_channels;
                 let parts = (image * runs..(image + 1) * runs).flat_map(|run| {
-                    let count = rows_of(run).1 as f64;
-                    let found = of_run(run);
-                    (first..first + each).map(move |k| {
-                        (
-                            count,
-                            f64::from(*found.at(0, k)),
-                            f64::from(*found.at(1, k)),
-                        )
+                    let count = pixels_of(run).1 as f64;
+                    let statistics = run_statistics(run);
+                    (first..first + group_channels).map(move |channel| {
+                        let mean = f64::from(*statistics.at(0, channel));
+                        let squares = f64::from(*statistics.at(1, channel));
+                        (count, mean, squares)
                     })
                 });
-                let total = (pixels * each) as f64;
-                let mean = parts
-                    .clone()
-                    .map(|(count, mean, _)| count * mean)
-                    .sum::<f64>()
-                    / total;
+                let total = (pixels * group_channels) as f64;
+                let sum: f64 = parts.clone().map(|(count, mean, _)| count * mean).sum();
+                let mean = sum / total;
                 let squares: f64 = parts
                     .map(|(count, own, squares)| squares + count * (own - mean) * (own - mean))
                     .sum();
                 let factor = 1.0 / (squares / total + f64::from(self.epsilon)).sqrt();
-                for k in first..first + each {
-                    (*of_image(image).at(0, k), *of_image(image).at(1, k)) =
-                        (mean as f32, factor as f32);
+                let statistics = image_statistics(image);
+                for channel in first..first + group_channels {
+                    *statistics.at(0, channel) = mean as f32;
+                    *statistics.at(1, channel) = factor as f32;
                 }
             }
         })?;
+
+        // Normalize each run.
         let epilogue = self.epilogue.bind(call.operands);
         let output = call.operands.last().rows();
         call.for_ranges(batch * runs, 2 * RUN * channels, |part, _| {
             for run in part {
-                let (first, count) = rows_of(run);
-                let moments = of_image(run / runs);
+                let (first, count) = pixels_of(run);
+                let statistics = image_statistics(run / runs);
                 let from = input.from(first, 0);
                 let epilogue = &epilogue.from(first, 0);
                 let to = output.from(first, 0);
                 dispatch!(
                     call.isa,
-                    normalize(from, moments, epilogue, to, count, channels)
+                    normalize(from, statistics, epilogue, to, count, channels)
                 );
                 epilogue.activate(call.isa, to, count, channels);
             }
@@ -139,10 +148,11 @@ unsafe fn measure<V: Vector>(from: Rows, rows: usize, columns: usize, to: Rows) 
     }
 }
 
+/// Writes `epilogue((x - mean) * factor)`. `statistics` has a row of means and a row of factors.
 #[inline(always)]
 unsafe fn normalize<V: Vector>(
     from: Rows,
-    moments: Rows,
+    statistics: Rows,
     epilogue: &BoundEpilogue,
     to: Rows,
     rows: usize,
@@ -153,8 +163,8 @@ unsafe fn normalize<V: Vector>(
         for at in (0..columns).step_by(V::LANES) {
             let remaining = columns - at;
             let distance = V::load_up_to(from.at(row, at), remaining)
-                - V::load_up_to(moments.at(0, at), remaining);
-            let mut normal = [[distance * V::load_up_to(moments.at(1, at), remaining)]];
+                - V::load_up_to(statistics.at(0, at), remaining);
+            let mut normal = [[distance * V::load_up_to(statistics.at(1, at), remaining)]];
             epilogue.apply(&mut normal, (row, at), (1, remaining));
             normal[0][0].store_up_to(to.at(row, at), remaining);
         }

@@ -9,9 +9,10 @@ use tindra_ir::op::{BinaryOp, UnaryOp};
 
 use super::convert::{read_integers, write_integers};
 use super::function::Function;
-use super::walk::Walk;
+use super::walk::{Patch, Walk};
 use super::{Call, Kernel, Operands};
 
+/// The elements that are converted and computed at once.
 const BLOCK: usize = 128;
 
 /// `(inputs..., output)`, of one rank. Inputs broadcast; the output's axes go from outer to inner.
@@ -25,6 +26,45 @@ impl Integer {
     pub fn supports(function: Function) -> bool {
         apply(function, &mut [], &[], &[]).is_some()
     }
+
+    /// Computes one block, and says whether all its results were defined.
+    #[inline(always)]
+    unsafe fn run_block(
+        &self,
+        call: &Call<'_>,
+        walk: &Walk,
+        patch: &Patch,
+        registers: &mut [[i64; BLOCK]; 3],
+    ) -> bool {
+        let inputs = self.dtypes.len() - 1;
+        let output = inputs;
+        let count = patch.rows * patch.columns;
+        let row_start = |index: usize, row: usize| {
+            let operand = call.operand(index);
+            let offset = patch.offsets[index] + row * walk.row_stride(index);
+            operand.start::<u8>().add(offset * operand.element_bytes)
+        };
+
+        // Widen each input into its register.
+        for (input, register) in registers.iter_mut().enumerate().take(inputs) {
+            let stride = walk.column_stride(input);
+            for (row, to) in register[..count].chunks_mut(patch.columns).enumerate() {
+                let from = row_start(input, row);
+                read_integers(self.dtypes[input], from, stride, to.as_mut_ptr(), to.len());
+            }
+        }
+
+        let [a, b, c] = registers;
+        let outcome = apply(self.function, &mut a[..count], &b[..count], &c[..count]);
+
+        // Narrow the results into the output.
+        let stride = walk.column_stride(output);
+        for (row, from) in a[..count].chunks(patch.columns).enumerate() {
+            let to = row_start(output, row);
+            write_integers(self.dtypes[output], from.as_ptr(), to, stride, from.len());
+        }
+        outcome == Some(true)
+    }
 }
 
 /// Replaces `a` by the results, and says whether all were defined. `None` if the function is not
@@ -32,10 +72,10 @@ impl Integer {
 fn apply(function: Function, a: &mut [i64], b: &[i64], c: &[i64]) -> Option<bool> {
     macro_rules! map {
         (|$x:ident, $y:pat_param| $result:expr) => {
-            a.iter_mut().zip(b).for_each(|(slot, &$y)| {
+            for (slot, &$y) in a.iter_mut().zip(b) {
                 let $x = *slot;
                 *slot = i64::from($result);
-            })
+            }
         };
     }
     match function {
@@ -43,10 +83,11 @@ fn apply(function: Function, a: &mut [i64], b: &[i64], c: &[i64]) -> Option<bool
             return Some(false);
         }
         Function::Copy => {}
-        Function::Select => a
-            .iter_mut()
-            .zip(b.iter().zip(c))
-            .for_each(|(a, (&b, &c))| *a = if *a != 0 { b } else { c }),
+        Function::Select => {
+            for (a, (&b, &c)) in a.iter_mut().zip(b.iter().zip(c)) {
+                *a = if *a != 0 { b } else { c };
+            }
+        }
         Function::Unary(UnaryOp::Neg) => map!(|x, _| x.wrapping_neg()),
         Function::Unary(UnaryOp::Abs) => map!(|x, _| x.wrapping_abs()),
         Function::Unary(UnaryOp::Sign) => map!(|x, _| x.signum()),
@@ -80,58 +121,23 @@ impl Kernel for Integer {
         operands.last().count()
     }
 
+    /// # Safety
+    /// There are at most three inputs. The operands have the integer types in `dtypes`, and each
+    /// input axis has the output's size or 1.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let walk = Walk::new(call.operands);
         let columns = walk.columns().min(BLOCK);
         let tiling = walk.tiling(BLOCK / columns, columns);
-        let inputs = self.dtypes.len() - 1;
         let divided_by_zero = AtomicBool::new(false);
-        call.for_ranges(
-            tiling.count,
-            4 * tiling.rows * tiling.columns,
-            |blocks, _| {
-                let mut registers = [[0i64; BLOCK]; 3];
-                walk.visit(tiling, blocks, |patch| {
-                    let start = |k: usize, row: usize| {
-                        let operand = call.operand(k);
-                        operand.start::<u8>().add(
-                            (patch.offsets[k] + row * walk.row_stride(k)) * operand.element_bytes,
-                        )
-                    };
-                    for (k, register) in registers.iter_mut().enumerate().take(inputs) {
-                        for (row, to) in register
-                            .chunks_mut(patch.columns)
-                            .enumerate()
-                            .take(patch.rows)
-                        {
-                            read_integers(
-                                self.dtypes[k],
-                                start(k, row),
-                                walk.column_stride(k),
-                                to.as_mut_ptr(),
-                                to.len(),
-                            );
-                        }
-                    }
-                    let [a, b, c] = &mut registers;
-                    let count = patch.rows * patch.columns;
-                    if apply(self.function, &mut a[..count], &b[..count], &c[..count]) != Some(true)
-                    {
-                        divided_by_zero.store(true, Ordering::Relaxed);
-                    }
-                    for (row, from) in a[..count].chunks(patch.columns).enumerate() {
-                        let stride = walk.column_stride(inputs);
-                        write_integers(
-                            self.dtypes[inputs],
-                            from.as_ptr(),
-                            start(inputs, row),
-                            stride,
-                            from.len(),
-                        );
-                    }
-                });
-            },
-        )?;
+        let block_cost = 4 * tiling.rows * tiling.columns;
+        call.for_ranges(tiling.count, block_cost, |blocks, _| {
+            let mut registers = [[0i64; BLOCK]; 3];
+            walk.visit(tiling, blocks, |patch| {
+                if !self.run_block(call, &walk, patch, &mut registers) {
+                    divided_by_zero.store(true, Ordering::Relaxed);
+                }
+            });
+        })?;
         if divided_by_zero.into_inner() {
             Err(Error::invalid("integer division by zero"))
         } else {

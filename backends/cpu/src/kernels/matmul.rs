@@ -1,4 +1,4 @@
-//! Matrix products of floats: with weights that were packed at load, or with a right side that is
+//! Matrix multiplication of floats: with weights that were packed at load, or with a right side that is
 //! packed as it comes.
 
 use std::ops::Range;
@@ -12,7 +12,7 @@ use super::gemm::{BoundGemm, Gemm, GemmBlock, Lhs, Panels, Weights, multiply};
 use super::{Call, Kernel, Operand, Operands, Rows, Scratch};
 use crate::simd::Isa;
 
-/// Products of one input, such as attention's three projections, which run as one.
+/// GEMMs of one input, such as attention's three gemms, which run as one.
 ///
 /// `(input [rows, depth], each one's epilogue..., each one's output [rows, columns]...)`, all with
 /// contiguous rows.
@@ -48,21 +48,26 @@ impl Kernel for Linear {
         self.parts.iter().map(|(weights, _)| weights.bytes()).sum()
     }
 
+    /// # Safety
+    /// All operands are `f32`. For each part, the input has `weights.k_len` columns and the output
+    /// `weights.columns`. An output may lie exactly over its own residual if it has no scale.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let input = call.operand(0);
         let first_output = call.operands.len() - self.parts.len();
-        let mut projections = SmallVec::<[BoundGemm<'_>; Self::MAX_PARTS]>::new();
+        let mut gemms = SmallVec::<[BoundGemm<'_>; Self::MAX_PARTS]>::new();
         let mut epilogue_end = 1;
         for (index, (weights, epilogue)) in self.parts.iter().enumerate() {
             epilogue_end += epilogue.operands();
-            projections.push(BoundGemm {
+            gemms.push(BoundGemm {
                 gemm: Gemm::new(weights, input.shape[0], 1),
                 epilogue: epilogue.bind_before(call.operands, epilogue_end),
                 target: call.operand(first_output + index).rows(),
             });
         }
-        let mut alike = projections.chunk_by(|a, b| a.gemm.is_like(&b.product));
-        alike.try_for_each(|parts| Gemm::run_all(call, &input.rows(), parts))
+        for alike in gemms.chunk_by(|a, b| a.gemm.is_like(&b.gemm)) {
+            Gemm::run_all(call, &input.rows(), alike)?;
+        }
+        Ok(())
     }
 }
 
@@ -79,8 +84,8 @@ const MAX_BLOCK_TILES: usize = 16;
 /// About how many bytes each thread packs before they are used.
 const WAVE_BYTES: usize = 384 << 10;
 
-/// The panels of all right sides, numbered through, are packed and used in waves that fit the
-/// cache.
+/// The panels of all right sides are numbered consecutively. They are packed and used a *wave* at a
+/// time: as many as fit the cache.
 struct Waves {
     matrices: usize,
     rows: usize,
@@ -140,6 +145,9 @@ impl Kernel for MatMul {
         2 * operands.get(2).count() * Waves::new(self.isa, operands, 1).packed.k_len
     }
 
+    /// # Safety
+    /// All three operands are `f32`, and agree in their rows, depth and columns. The output
+    /// overlaps neither input.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let a = call.operand(0);
         let b = call.operand(1);
@@ -167,12 +175,12 @@ impl Kernel for MatMul {
 
         for start in (0..total).step_by(waves.panels_per_wave) {
             let count = waves.panels_per_wave.min(total - start);
-            let runs =
+            let by_matrix =
                 |part: Range<usize>| by_owner(start + part.start..start + part.end, panels_each);
 
             // Pack the wave.
             call.for_ranges(count, 2 * depth * width, |part, _| {
-                for (matrix, panels) in runs(part) {
+                for (matrix, panels) in by_matrix(part) {
                     let from = matrix_of(&b, matrix);
                     let packed = waves.panels_of(matrix, start, call.shared_scratch());
                     for panel in panels {
@@ -207,7 +215,7 @@ impl Kernel for MatMul {
             call.for_each(pieces, |piece, lane| {
                 for (block, part) in by_owner(share(blocks * count, pieces, piece), count) {
                     let rows = share_tiles(waves.rows, kernel.tiles.rows(), blocks, block);
-                    for (matrix, panels) in runs(part) {
+                    for (matrix, panels) in by_matrix(part) {
                         let lhs = matrix_of(&a, matrix).from(rows.start, 0);
                         let lhs = Lhs::of_rows(lhs, rows.len(), depth, call.lane_scratch(lane));
                         let packed = waves.panels_of(matrix, start, call.shared_scratch());
@@ -225,13 +233,14 @@ impl Kernel for MatMul {
     }
 }
 
+/// As [`multiply`], with the same requirements, but takes K in this many slabs.
 unsafe fn multiply_by_slabs(isa: Isa, mut block: GemmBlock, slabs: usize) {
     let depth = block.lhs.depth;
     for slab in 0..slabs {
-        let k_len = share(depth, slabs, slab);
-        block.lhs.offset = k_len.start;
-        block.lhs.depth = k_len.len();
-        block.first_k = k_len.start;
+        let k_range = share(depth, slabs, slab);
+        block.lhs.offset = k_range.start;
+        block.lhs.depth = k_range.len();
+        block.first_k = k_range.start;
         multiply(isa, &block);
         block.addend = block.target;
     }

@@ -1,13 +1,27 @@
 //! The code that computes. A [`Kernel`] holds what was decided at compile time; sizes come with
 //! each call, so one kernel serves every shape, and running it allocates nothing.
 //!
-//! Each kernel states the operands that it takes, inputs before outputs. Lowering establishes their
-//! types, layouts and the relations between their sizes, and binding checks that each lies within
-//! its buffer. The unsafe functions here rely on that and, unless they say more, need only pointers
-//! that are valid for the sizes beside them.
-//!
 //! The number of threads may decide who computes an element, but never in which order its terms are
 //! added.
+//!
+//! # Terms
+//! - A *piece* is the work that a thread takes at once. A call's *lane* is a thread's number.
+//! - A *tile* is a part of the output that is summed in vector registers.
+//! - A *panel* is a few columns of packed weights, through all of K, the axis that is summed over.
+//! - A *tap* is one position in a convolution's kernel.
+//! - An *epilogue* is the scale, bias, residual and activation that are fused into a kernel.
+//!
+//! # Safety
+//! Each kernel states the operands that it takes, inputs before outputs. Lowering establishes their
+//! types, their layouts and the relations between their sizes. Binding checks that each lies within
+//! its buffer. Every unsafe function here also requires that:
+//! - pointers are aligned for their type, and what is written overlaps nothing else that the
+//!   function uses, unless it says so;
+//! - if it is generic over a [`Vector`](crate::simd::Vector), the processor has that vector's
+//!   instructions. `dispatch!` sees to that, since an [`Isa`](crate::simd::Isa) exists only for
+//!   sets that the processor has.
+//!
+//! An address that is only prefetched need not be valid.
 #![allow(unsafe_code, unsafe_op_in_unsafe_fn)]
 // Accumulators stay in registers only if they are indexed by plain counted loops.
 #![allow(clippy::needless_range_loop)]
@@ -43,7 +57,8 @@ pub use call::{Call, Extent, LaneLock, Operand, Operands, Rows, Scratch};
 use tindra_backend::Result;
 pub use walk::{MAX_OPERANDS, MAX_RANK};
 
-/// Lowering looks at a kernel's type to join it with its neighbours.
+/// One step of a compiled program. It is `Any` because lowering looks at a kernel's type to fuse it
+/// with its neighbours.
 pub trait Kernel: std::any::Any + Send + Sync {
     /// The working memory that a call needs. Only the operands' shapes may be read.
     fn scratch(&self, _operands: Operands<'_>, _threads: usize) -> Scratch {
@@ -60,8 +75,15 @@ pub trait Kernel: std::any::Any + Send + Sync {
         0
     }
 
+    /// Computes the outputs.
+    ///
     /// # Safety
-    /// The operands must be as the kernel states, with some output not empty, and the scratch as it
-    /// asked for.
+    /// - The operands have the number, types, shapes and layouts that the kernel's type states, and
+    ///   some output is not empty.
+    /// - Inputs can be read and outputs written at every index within their shapes. An output
+    ///   overlaps no other operand, unless the implementation allows it.
+    /// - The scratch is as large as [`Self::scratch`] asked for these operands and threads, and
+    ///   each part of it starts on a cache line.
+    /// - `call.isa` is the instruction set that the kernel was made for.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()>;
 }

@@ -10,6 +10,7 @@ use crate::simd::{Vector, dispatch};
 /// `(input [rows, length], epilogue..., output [rows, length])`, with contiguous rows. The output
 /// may lie over the input.
 pub struct Norm {
+    /// Whether the mean is subtracted, as LayerNorm does and RMSNorm does not.
     pub is_centred: bool,
     pub epsilon: f32,
     pub epilogue: Epilogue,
@@ -20,6 +21,9 @@ impl Kernel for Norm {
         6 * operands.last().count()
     }
 
+    /// # Safety
+    /// All operands are `f32`. The input and the output have one shape and contiguous rows, and the
+    /// epilogue's operands are as [`Epilogue`] states. The output may lie exactly over the input.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let [rows, length] = call.operand(0).sizes();
         let input = call.operand(0).rows();

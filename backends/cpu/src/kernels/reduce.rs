@@ -28,22 +28,29 @@ impl Kernel for Reduce {
         operands.get(0).count()
     }
 
+    /// # Safety
+    /// Both operands are `f32` and do not overlap, and the operator is one that it
+    /// [supports](Self::supports).
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let strip = 4 * call.isa.lanes();
         let input = call.operand(0);
         let output = call.operand(1).rows();
         let op = self.0;
         let [outer, reduced, inner] = input.sizes();
+
+        // If the reduced axis is contiguous, each row gives one element.
         if inner == 1 && (input.strides[1] == 1 || reduced <= 1) {
             return call.for_ranges(outer, reduced + MAX_LANES, |rows, _| {
                 let from = Rows {
                     start: input.start(),
                     stride: input.strides[0],
                 };
-                let to = output;
-                dispatch!(call.isa, along_rows(op, from, to, rows, reduced));
+
+                dispatch!(call.isa, along_rows(op, from, output, rows, reduced));
             });
         }
+
+        // Otherwise an item of work is a strip of columns, four vectors wide.
+        let strip = 4 * call.isa.lanes();
         let strips = inner.div_ceil(strip);
         call.for_ranges(outer * strips, reduced * strip, |items, _| {
             for item in items {
@@ -66,6 +73,9 @@ impl Kernel for Reduce {
 }
 
 /// The sum of `x - centre` over a row, or of its square.
+///
+/// # Safety
+/// `row` must be readable for `length` floats.
 #[inline(always)]
 pub unsafe fn sum_of<V: Vector, const SQUARES: bool>(
     row: *const f32,
@@ -103,6 +113,7 @@ pub unsafe fn sum_of<V: Vector, const SQUARES: bool>(
     total as f32
 }
 
+/// What a reduction starts from.
 fn neutral(op: ReduceOp) -> f32 {
     match op {
         ReduceOp::Max => f32::NEG_INFINITY,
@@ -120,6 +131,8 @@ fn combine<V: Vector>(op: ReduceOp, a: V, b: V) -> V {
     }
 }
 
+/// Reduces each of these `rows` of `from`, which have `length` floats, to the first float of that
+/// row of `to`.
 #[inline(always)]
 unsafe fn along_rows<V: Vector>(
     op: ReduceOp,

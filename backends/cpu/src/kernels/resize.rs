@@ -26,6 +26,7 @@ pub struct ResizeTable {
 }
 
 impl ResizeTable {
+    /// Writes the taps of each position along the axis, at these sizes.
     pub fn fill(&self, sizes: &Bindings, indices: &mut [i64], weights: &mut [f32]) -> Result<()> {
         let shape = self
             .shape
@@ -36,27 +37,32 @@ impl ResizeTable {
             ScalesOrSizes::Fixed(target) => self.resize.resolve(&shape, target, None),
             ScalesOrSizes::Sizes(dims) => self.resize.resolve(&shape, &dims.evaluate(sizes)?, None),
         }?;
+
+        // An axis that the resize leaves alone has no entry.
         let along = changed.iter().find(|along| along.axis == self.axis);
-        if along.map_or(shape[self.axis], |along| along.output) * self.taps != indices.len() {
+        let positions = along.map_or(shape[self.axis], |along| along.output);
+        if positions * self.taps != indices.len() {
             return Err(Error::invalid(
                 "the result's size is not the one that was planned",
             ));
         }
-        for (position, (indices, weights)) in indices
+
+        let rows = indices
             .chunks_mut(self.taps)
-            .zip(weights.chunks_mut(self.taps))
-            .enumerate()
-        {
-            let taps = along.map_or(Some(vec![(position, 1.0)]), |along| {
-                self.resize.taps(along, position)
-            });
-            let taps = taps
-                .filter(|taps| taps.len() <= self.taps)
-                .ok_or_else(|| Error::invalid("cannot resize an empty axis"))?;
-            for (k, (index, weight)) in indices.iter_mut().zip(weights).enumerate() {
-                (*index, *weight) = taps
-                    .get(k)
-                    .map_or((0, 0.0), |&(index, weight)| (index as i64, weight as f32));
+            .zip(weights.chunks_mut(self.taps));
+        for (position, (indices, weights)) in rows.enumerate() {
+            let taps = match along {
+                Some(along) => self.resize.taps(along, position),
+                None => Some(vec![(position, 1.0)]),
+            };
+            let taps = match taps {
+                Some(taps) if taps.len() <= self.taps => taps,
+                _ => return Err(Error::invalid("cannot resize an empty axis")),
+            };
+            for (tap, (index, weight)) in indices.iter_mut().zip(weights).enumerate() {
+                let (source, share) = taps.get(tap).copied().unwrap_or((0, 0.0));
+                *index = source as i64;
+                *weight = share as f32;
             }
         }
         Ok(())
@@ -64,20 +70,20 @@ impl ResizeTable {
 }
 
 impl Kernel for ResizeTable {
+    /// # Safety
+    /// Both operands are outputs, contiguous and apart, of `i64` and of `f32`. Their size is
+    /// checked here.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let indices = call.operand(0);
         let weights = call.operand(1);
         let indices = std::slice::from_raw_parts_mut(indices.start(), indices.count());
-        self.fill(
-            call.sizes,
-            indices,
-            std::slice::from_raw_parts_mut(weights.start(), weights.count()),
-        )
+        let weights = std::slice::from_raw_parts_mut(weights.start(), weights.count());
+        self.fill(call.sizes, indices, weights)
     }
 }
 
-/// `(data [outer, size, inner], indices, weights, output [outer, positions,
-/// inner])`, contiguous in their last axes, with a [`ResizeTable`] for `size`.
+/// Resizes one axis. `(data [outer, size, inner], indices, weights, output [outer, positions,
+/// inner])`, contiguous in their last axes. The indices and weights come from a [`ResizeTable`].
 pub struct ResizeAxis;
 
 impl Kernel for ResizeAxis {
@@ -85,6 +91,9 @@ impl Kernel for ResizeAxis {
         2 * operands.last().count() * operands.get(1).shape[1]
     }
 
+    /// # Safety
+    /// The data and the output are `f32`, and do not overlap. The table has a row for each
+    /// position. Its indices are not checked here, and must be less than `size`.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let [outer, positions, inner] = call.operand(3).sizes();
         call.for_ranges(outer * positions, inner + MAX_LANES, |slices, _| {
@@ -93,6 +102,8 @@ impl Kernel for ResizeAxis {
     }
 }
 
+/// Writes some of the output's `outer * positions` slices, each a weighted sum of slices of the
+/// data.
 #[inline(always)]
 unsafe fn blend<V: Vector>(call: &Call<'_>, slices: std::ops::Range<usize>) {
     let [data, indices, weights, output] = [0, 1, 2, 3].map(|k| call.operand(k));

@@ -18,6 +18,9 @@ impl Kernel for Search {
         operands.get(0).count()
     }
 
+    /// # Safety
+    /// The input is `f32` with contiguous rows. The output has a contiguous `i64` for each row, and
+    /// does not overlap it.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let [rows, length] = call.operand(0).sizes();
         let input = call.operand(0).rows();
@@ -28,6 +31,7 @@ impl Kernel for Search {
         call.for_ranges(rows, 2 * length + MAX_LANES, |rows, _| {
             for row in rows {
                 let elements = std::slice::from_raw_parts(input.at(row, 0), length);
+                // The least element is the greatest of the negated ones.
                 let sign = if self.greatest { 1.0 } else { -1.0 };
                 let best = sign * dispatch!(call.isa, greatest_or_nan(elements, sign));
                 let is_best = |x: &f32| *x == best || x.is_nan();
@@ -42,6 +46,7 @@ impl Kernel for Search {
     }
 }
 
+/// The greatest of the elements times `sign`, or NaN if there is one.
 #[inline(always)]
 unsafe fn greatest_or_nan<V: Vector>(elements: &[f32], sign: f32) -> f32 {
     let vectors = elements.chunks_exact(V::LANES);

@@ -14,6 +14,9 @@ impl Kernel for Softmax {
         5 * operands.last().count()
     }
 
+    /// # Safety
+    /// Both operands are `f32`, of one shape, with contiguous rows. The output lies exactly over
+    /// the input, or apart from it.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let [rows, length] = call.operand(0).sizes();
         let input = call.operand(0).rows();
@@ -32,12 +35,16 @@ unsafe fn softmax<V: Vector>(input: Rows, output: Rows, rows: usize, length: usi
     for row in 0..rows {
         let from = input.at(row, 0);
         let to = output.at(row, 0);
-        let sum = exponentiate::<V>(from, to, length, greatest::<V>(from, length));
+        let max = greatest::<V>(from, length);
+        let sum = exponentiate::<V>(from, to, length, max);
         scale::<V>(to, to, length, 1.0 / sum);
     }
 }
 
 /// The greatest element of a row. Where there is a NaN, any element.
+///
+/// # Safety
+/// `row` must be readable for `length` floats.
 #[inline(always)]
 pub unsafe fn greatest<V: Vector>(row: *const f32, length: usize) -> f32 {
     let lowest = V::splat(f32::NEG_INFINITY);
@@ -60,6 +67,9 @@ pub unsafe fn greatest<V: Vector>(row: *const f32, length: usize) -> f32 {
 }
 
 /// Writes `exp(x - max)` for each element, and returns their sum.
+///
+/// # Safety
+/// `from` must be readable and `to` writable for `length` floats. They may be equal.
 #[inline(always)]
 pub unsafe fn exponentiate<V: Vector>(
     from: *const f32,
@@ -70,6 +80,8 @@ pub unsafe fn exponentiate<V: Vector>(
     let max = V::splat(max);
     let mut sum = V::zero();
     let whole = length / V::LANES * V::LANES;
+
+    // Take four vectors at a time, then single ones, then a partial one.
     let interleaved = if V::INTERLEAVES {
         length / (4 * V::LANES) * (4 * V::LANES)
     } else {
@@ -99,6 +111,10 @@ pub unsafe fn exponentiate<V: Vector>(
     sum.sum()
 }
 
+/// Writes each element times `factor`.
+///
+/// # Safety
+/// `from` must be readable and `to` writable for `length` floats. They may be equal.
 #[inline(always)]
 pub unsafe fn scale<V: Vector>(from: *const f32, to: *mut f32, length: usize, factor: f32) {
     for at in (0..length).step_by(V::LANES) {

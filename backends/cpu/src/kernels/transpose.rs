@@ -5,12 +5,16 @@ use crate::simd::{Isa, Vector, dispatch};
 
 const SIDE: usize = 8;
 
-/// Writes `rows` by `columns` elements to `to`, from their transpose. The two must not overlap.
+/// Writes `rows` by `columns` elements to `to`, from their transpose.
+///
+/// # Safety
+/// `from` must be readable for `columns` rows of `rows` floats, and `to` writable for `rows` rows
+/// of `columns`. They must not overlap.
 pub unsafe fn transpose(isa: Isa, from: Rows, to: Rows, rows: usize, columns: usize) {
     if rows >= SIDE && columns >= SIDE {
         return dispatch!(isa, by_squares(from, to, rows, columns));
     }
-    // The longer way is innermost.
+    // A thin block is copied element by element, with its longer side innermost.
     let outer = rows.min(columns);
     let inner = rows.max(columns);
     let (read, write) = if rows < columns {
@@ -25,7 +29,8 @@ pub unsafe fn transpose(isa: Isa, from: Rows, to: Rows, rows: usize, columns: us
     }
 }
 
-/// The last square of each direction overlaps the one before it.
+/// Both sides must be at least [`SIDE`]. The last square of each direction overlaps the one before
+/// it.
 #[inline(always)]
 unsafe fn by_squares<V: Vector>(from: Rows, to: Rows, rows: usize, columns: usize) {
     for row in (0..rows).step_by(SIDE) {

@@ -10,6 +10,8 @@ pub const MAX_RANK: usize = 8;
 /// The most operands of a walk, its output included.
 pub const MAX_OPERANDS: usize = 8;
 
+/// The merged axes of some operands. The innermost makes the columns of a block, and the next its
+/// rows.
 pub struct Walk {
     /// The innermost axis comes first. There are at least two.
     sizes: [usize; MAX_RANK],
@@ -31,6 +33,7 @@ pub struct Patch {
 pub struct WalkTiling {
     pub rows: usize,
     pub columns: usize,
+    /// The blocks along the columns, along the rows, and in all.
     across: usize,
     down: usize,
     pub count: usize,
@@ -49,6 +52,7 @@ impl Walk {
         };
         let shape = operands.last().shape;
         for axis in (0..shape.len()).rev().filter(|&axis| shape[axis] != 1) {
+            // The axis merges with the one inside it if it continues that one in every operand.
             let mut merges = walk.rank > 0;
             for k in 0..count {
                 let operand = operands.get(k);
@@ -113,13 +117,16 @@ impl Walk {
     /// Calls `visit` for the blocks with these numbers.
     #[inline(always)]
     pub fn visit(&self, tiling: WalkTiling, blocks: Range<usize>, mut visit: impl FnMut(&Patch)) {
+        // Find the first block's index along each axis.
         let mut limits = self.sizes;
-        (limits[0], limits[1]) = (tiling.across, tiling.down);
+        limits[0] = tiling.across;
+        limits[1] = tiling.down;
         let mut index = [0; MAX_RANK];
         let mut rest = blocks.start;
         for axis in 0..self.rank {
             if rest > 0 {
-                (index[axis], rest) = (rest % limits[axis], rest / limits[axis]);
+                index[axis] = rest % limits[axis];
+                rest /= limits[axis];
             }
         }
         for _ in blocks {
@@ -139,6 +146,8 @@ impl Walk {
                 }
             }
             visit(&patch);
+
+            // Count on to the next block.
             for axis in 0..self.rank {
                 index[axis] += 1;
                 if index[axis] < limits[axis] {

@@ -1,4 +1,4 @@
-//! Covers a block of a product with tiles, on one thread.
+//! Covers a block of a GEMM with tiles, on one thread.
 
 use std::ops::Range;
 
@@ -8,11 +8,11 @@ use crate::kernels::Rows;
 use crate::kernels::epilogue::BoundEpilogue;
 use crate::simd::Isa;
 
-/// How far a single tile, which uses each weight once, prefetches ahead of itself.
+/// How many bytes of weights a single row of tiles, which uses each weight once, prefetches ahead.
 const STREAM_AHEAD: usize = 2048;
 
-/// The left side of a product. Row `i` is, for each tap, `depth` floats from
-/// `table[tap * stride + i] + offset`.
+/// The left side of a GEMM. Row `i` is, for each tap in turn, `depth` floats from
+/// `table[tap * stride + i] + offset`. So K is `taps * depth`.
 #[derive(Clone, Copy)]
 pub struct Lhs {
     pub table: *const *const f32,
@@ -20,14 +20,19 @@ pub struct Lhs {
     pub taps: usize,
     pub offset: usize,
     pub depth: usize,
-    /// From one float of a row to the next. Only `f32` panels allow another than 1.
+    /// The distance from one float of a row to the next. It must be 1 unless the panels are `f32`.
     pub step: usize,
 }
 
 impl Lhs {
     /// Lists the rows of a matrix in `table`.
+    ///
+    /// # Safety
+    /// `table` must be writable for `rows` pointers. The matrix is not read here.
     pub unsafe fn of_rows(matrix: Rows, rows: usize, depth: usize, table: *mut *const f32) -> Self {
-        (0..rows).for_each(|row| *table.add(row) = matrix.at(row, 0));
+        for row in 0..rows {
+            *table.add(row) = matrix.at(row, 0);
+        }
         Self {
             table,
             stride: rows,
@@ -39,7 +44,7 @@ impl Lhs {
     }
 }
 
-/// `target = finish(left * weights + addend)`, in the columns of some panels. All matrices start at
+/// `target = epilogue(lhs * weights + addend)`, in the columns of some panels. All matrices start at
 /// column 0.
 #[derive(Clone)]
 pub struct GemmBlock {
@@ -47,6 +52,7 @@ pub struct GemmBlock {
     pub rows: usize,
     pub weights: Panels,
     pub panels: Range<usize>,
+    /// The row of the weights that meets the first float of `lhs`.
     pub first_k: usize,
     /// May be absent, and may be the target.
     pub addend: Rows,
@@ -66,7 +72,7 @@ pub struct GemmBlock {
 }
 
 impl GemmBlock {
-    /// A plain product of operands that are in the cache.
+    /// A block without an epilogue, whose operands are in the cache.
     pub fn new(lhs: Lhs, rows: usize, weights: Panels, target: Rows) -> Self {
         Self {
             lhs,
@@ -93,21 +99,33 @@ impl GemmBlock {
 #[derive(Clone, Copy)]
 struct TileChoice<'a> {
     general: &'a Tiles<TileRun>,
+    /// Faster than the general tiles, but only for whole tiles of `f32`. May be empty.
     lean: &'a Tiles<TileRun>,
 }
 
 impl TileChoice<'_> {
-    /// For `columns` of a panel that is this wide.
+    /// The best tile for `rows` by `columns`, in a panel that is `width` wide with its padding.
     #[inline]
     fn tile(&self, rows: usize, columns: usize, width: usize) -> &Tile<TileRun> {
-        let lean = self
-            .lean
-            .exactly(rows, columns)
-            .filter(|_| columns == width);
-        lean.unwrap_or_else(|| self.general.covering(rows, width))
+        if columns == width
+            && let Some(lean) = self.lean.exactly(rows, columns)
+        {
+            return lean;
+        }
+        self.general.covering(rows, width)
     }
 }
 
+/// Computes a block, on this thread.
+///
+/// # Safety
+/// - `lhs.table` holds `rows` pointers for each tap. From `lhs.offset` on, each is readable for
+///   `lhs.depth` floats, `lhs.step` apart.
+/// - The weights were packed for `isa`, and have at least `first_k + lhs.taps * lhs.depth` rows.
+///   `panels` is not empty, and they all exist.
+/// - `target` is writable, and the addend and the epilogue's operands are readable, for `rows` rows
+///   and the columns of those panels. The addend or the residual may be exactly the target.
+/// - `widened` is null, or writable for `lhs.taps * lhs.depth * weights.width` floats.
 pub unsafe fn multiply(isa: Isa, block: &GemmBlock) {
     let mut tiles = match block.lhs.step {
         1 => TileChoice {
@@ -119,13 +137,16 @@ pub unsafe fn multiply(isa: Isa, block: &GemmBlock) {
             lean: &isa.floats.lean_strided,
         },
     };
+
+    // Lean tiles read only `f32` weights, and add no residual.
     let widens = !block.widened.is_null() && block.rows > tiles.general.rows();
     let is_f32 = widens || std::ptr::eq(block.weights.kernel, isa.floats.f32);
     if !block.epilogue.residual.start.is_null() || !is_f32 {
         tiles.lean = &Tiles(&[]);
     }
+
     let job = &mut first_job(isa, block, tiles.general.rows());
-    // A run of one or two lean tiles is shorter than calling it.
+    // A run of one or two lean tiles takes less time than the call that starts it.
     let is_too_narrow = !tiles.lean.0.is_empty() && block.panels.len() <= 2;
     if (block.goes_across && !is_too_narrow) || block.rows <= tiles.general.rows() {
         go_across(block, tiles, job);
@@ -134,19 +155,22 @@ pub unsafe fn multiply(isa: Isa, block: &GemmBlock) {
     }
 }
 
+/// The parts of a [`TileRun`] that are the same for the whole block.
 fn first_job(isa: Isa, block: &GemmBlock, tile_rows: usize) -> TileRun {
     let mut epilogue = block.epilogue;
     let start = epilogue.take_bias();
 
-    // A tile waits for what it adds, and only queues what it stores. A shallow tile is over before
-    // its own lines could arrive, so each asks for those of the tile below it.
-    let read = [block.addend, epilogue.residual]
-        .into_iter()
-        .find(|rows| !rows.start.is_null());
-    let ahead = if block.ahead.start.is_null() {
-        read.unwrap_or(block.target).from(tile_rows, 0)
-    } else {
+    // A tile stalls on what it reads, but not on what it stores, so it prefetches the former if
+    // there is any. With a small K it ends before its own cache lines could arrive, so each tile
+    // prefetches for the one below it.
+    let ahead = if !block.ahead.start.is_null() {
         block.ahead
+    } else if !block.addend.start.is_null() {
+        block.addend.from(tile_rows, 0)
+    } else if !epilogue.residual.start.is_null() {
+        epilogue.residual.from(tile_rows, 0)
+    } else {
+        block.target.from(tile_rows, 0)
     };
 
     TileRun {
@@ -170,6 +194,7 @@ fn first_job(isa: Isa, block: &GemmBlock, tile_rows: usize) -> TileRun {
     }
 }
 
+/// Takes one tile of rows at a time across all panels. It requires what [`multiply`] does.
 unsafe fn go_across(block: &GemmBlock, tiles: TileChoice<'_>, job: &mut TileRun) {
     let GemmBlock {
         weights,
@@ -188,13 +213,14 @@ unsafe fn go_across(block: &GemmBlock, tiles: TileChoice<'_>, job: &mut TileRun)
 
     // Weights that come from memory are prefetched. If they are in the cache, the next rows are.
     let streams_weights = !block.next.is_null();
-    job.fetch_step = match streams_weights {
-        true => weights.kernel.bytes(1, weights.width),
-        false if block.goes_across && block.lhs.taps == 1 => {
-            (tiles.general.rows() * size_of::<f32>()).div_ceil(panels.len())
-        }
-        false => 0,
+    job.fetch_step = if streams_weights {
+        weights.kernel.bytes(1, weights.width)
+    } else if block.goes_across && block.lhs.taps == 1 {
+        (tiles.general.rows() * size_of::<f32>()).div_ceil(panels.len())
+    } else {
+        0
     };
+
     for (height, count) in heights(block.rows, tiles.general.rows()) {
         let whole_tile = tiles.tile(height, weights.width, weights.width);
         let last_tile = tiles.tile(
@@ -234,18 +260,20 @@ unsafe fn go_across(block: &GemmBlock, tiles: TileChoice<'_>, job: &mut TileRun)
     }
 }
 
-/// Where the row after the first `rows` starts, if the rows are dense.
+/// Where the row after the first `rows` starts, if the rows are dense. The table must have those
+/// rows, and at least one.
 unsafe fn after_rows(lhs: &Lhs, rows: usize) -> *const f32 {
     (*lhs.table.add(rows - 1)).wrapping_add(lhs.offset + lhs.depth)
 }
 
+/// Takes one panel at a time down all rows. It requires what [`multiply`] does.
 unsafe fn go_down(block: &GemmBlock, tiles: TileChoice<'_>, job: &mut TileRun) {
     let GemmBlock { weights, rows, .. } = *block;
-    let widening = weights
-        .kernel
-        .widening
-        .as_ref()
-        .filter(|_| !block.widened.is_null());
+    let widening = if block.widened.is_null() {
+        None
+    } else {
+        weights.kernel.widening.as_ref()
+    };
     for panel in block.panels.clone() {
         let columns = weights.columns_of(panel);
         let width = weights.width_of(panel);
@@ -257,10 +285,8 @@ unsafe fn go_down(block: &GemmBlock, tiles: TileChoice<'_>, job: &mut TileRun) {
             } else {
                 block.next
             };
-            job.fetch_step = weights
-                .kernel
-                .bytes(1, width)
-                .div_ceil(rows.div_ceil(tiles.general.rows()));
+            let tile_count = rows.div_ceil(tiles.general.rows());
+            job.fetch_step = weights.kernel.bytes(1, width).div_ceil(tile_count);
         }
         job.panel = weights.at(panel, block.first_k);
         job.row = 0;
@@ -271,7 +297,10 @@ unsafe fn go_down(block: &GemmBlock, tiles: TileChoice<'_>, job: &mut TileRun) {
         for (height, count) in heights(rows, tiles.general.rows()) {
             job.rows = height;
             let mut remaining = count;
-            if let (Some(widening), 0) = (widening, job.row) {
+            // The first tile widens the panel to `f32`, and the others read that copy.
+            if let Some(widening) = widening
+                && job.row == 0
+            {
                 job.tiles = 1;
                 (widening.first_tile.covering(height, width).run)(job);
                 job.panel = block.widened.cast();

@@ -1,8 +1,8 @@
-//! Cuts a product with packed weights into pieces for the threads, and into blocks for the caches.
+//! Cuts a GEMM with packed weights into pieces for the threads, and into blocks for the caches.
 //!
-//! Few weights stay in L2 while rows stream past them. Many weights stream, once, past a block of
-//! rows that stays there, and K is cut into slabs so that the part of a panel that is in use stays
-//! near too.
+//! Small weights stay in L2 while the rows stream past them. Large weights stream, once, past a
+//! block of rows that stays in L2. K is then cut into *slabs*, so that the part of a panel that is
+//! in use stays in the cache too.
 
 use std::ops::Range;
 
@@ -25,6 +25,10 @@ const TILES_PER_FETCH: usize = 2;
 /// Says where the rows of the left side lie.
 pub trait RowSource {
     /// Writes, for each of `taps` in turn, a pointer for each of `rows`.
+    ///
+    /// # Safety
+    /// `table` must be writable for `rows.len() * taps.len()` pointers, and the rows and taps must
+    /// exist.
     unsafe fn list(&self, rows: Range<usize>, taps: Range<usize>, table: *mut *const f32);
 }
 
@@ -34,10 +38,11 @@ impl RowSource for Rows {
     }
 }
 
-/// `rows` rows, each of `taps` runs of floats, times the weights. Each group of the weights takes
-/// the next part of each run, and gives the next columns of the result.
+/// The plan for multiplying `rows` rows by the weights. A row is one run of floats for each of
+/// `taps`. Each group of the weights takes the next `depth` floats of each run, and gives the next
+/// columns of the result.
 ///
-/// Nothing here depends on the threads, since the slabs decide the order of each sum.
+/// The slabs decide the order of each sum, so they must not depend on the threads.
 #[derive(Clone, Copy)]
 pub struct Gemm<'a> {
     weights: &'a Weights,
@@ -46,15 +51,17 @@ pub struct Gemm<'a> {
     /// The floats that one group reads in one tap.
     depth: usize,
     tile_rows: usize,
+    /// Whether the weights stay in L2 while the rows stream past them.
     streams_rows: bool,
+    /// Whether each slab of a 16-bit panel is widened to `f32` once for a block of rows.
     widens: bool,
-    /// K is cut into `tap_cuts * depth_cuts` slabs; one of the two is 1, or else `tap_cuts` is
-    /// `taps`.
+    /// K is cut into `tap_cuts * depth_cuts` slabs. A slab is some whole taps, or a part of one
+    /// tap.
     tap_cuts: usize,
     depth_cuts: usize,
 }
 
-/// A product with its epilogue and its output.
+/// A GEMM with its epilogue and its output.
 #[derive(Clone, Copy)]
 pub struct BoundGemm<'a> {
     pub gemm: Gemm<'a>,
@@ -83,13 +90,13 @@ impl<'a> Gemm<'a> {
             .is_some_and(|widening| rows >= widening.fewest_rows);
         let is_resident = weights.bytes() / weights.groups <= l2_bytes().min(1 << 20) * 5 / 16;
         let streams_rows = is_resident && rows > STREAMED_TILES * tile_rows && !widens;
+
+        // Slabs pay only if several tiles of rows use each while it is in the cache.
         let (tap_cuts, depth_cuts) = if streams_rows || rows <= tile_rows {
             (1, 1)
         } else {
-            (
-                taps.div_ceil((max_k / depth.max(1)).max(1)),
-                depth.div_ceil(max_k).max(1),
-            )
+            let taps_per_slab = (max_k / depth.max(1)).max(1);
+            (taps.div_ceil(taps_per_slab), depth.div_ceil(max_k).max(1))
         };
         Self {
             weights,
@@ -116,8 +123,8 @@ impl<'a> Gemm<'a> {
         }
     }
 
-    /// Each thread that streams rows fetches all the weights, which pays only if it has enough
-    /// rows. The slabs stay.
+    /// The plan for this many threads, with the same slabs. Each thread that streams rows fetches
+    /// all the weights, which pays only if it has enough rows.
     fn shared_by(self, threads: usize) -> Self {
         let has_enough = self.rows >= threads * STREAMED_TILES * self.tile_rows;
         Self {
@@ -136,7 +143,7 @@ impl<'a> Gemm<'a> {
         self.table_bytes() + widened_k * self.weights.width * size_of::<f32>()
     }
 
-    fn tallest(&self) -> usize {
+    fn max_block_tiles(&self) -> usize {
         if self.streams_rows {
             STREAMED_TILES
         } else {
@@ -158,26 +165,24 @@ impl<'a> Gemm<'a> {
         if self.slabs() == 1 {
             return (0..self.taps, 0..self.depth);
         }
-        let part = share(
+        // A tap is cut only between vectors of the widest kind.
+        let taps = share(self.taps, self.tap_cuts, slab / self.depth_cuts);
+        let vectors = share(
             self.depth.div_ceil(MAX_LANES),
             self.depth_cuts,
             slab % self.depth_cuts,
         );
-        let taps = share(self.taps, self.tap_cuts, slab / self.depth_cuts);
-        (
-            taps,
-            part.start * MAX_LANES..self.depth.min(part.end * MAX_LANES),
-        )
+        let floats = vectors.start * MAX_LANES..self.depth.min(vectors.end * MAX_LANES);
+        (taps, floats)
     }
 
     /// The items of work in one block of rows: whole groups if rows stream, and otherwise panels.
     fn items(&self) -> usize {
-        self.weights.groups
-            * if self.streams_rows {
-                1
-            } else {
-                self.weights.panel_count()
-            }
+        if self.streams_rows {
+            self.weights.groups
+        } else {
+            self.weights.groups * self.weights.panel_count()
+        }
     }
 
     /// Whether the two can [run together](Self::run_all).
@@ -195,6 +200,14 @@ impl<'a> Gemm<'a> {
         shape(self) == shape(other)
     }
 
+    /// Computes `target = epilogue(source * weights)` on the threads of `call`.
+    ///
+    /// # Safety
+    /// - `source` lists `rows` rows of `taps` taps, and each pointer is readable for the floats of
+    ///   all groups.
+    /// - `target` is writable, and the epilogue's operands are readable, for `rows` rows and the
+    ///   columns of all groups. If there is no scale, the residual may be exactly the target.
+    /// - Each lane's scratch has [`Self::lane_bytes`] bytes that nothing else uses.
     pub unsafe fn run(
         &self,
         call: &Call<'_>,
@@ -202,18 +215,19 @@ impl<'a> Gemm<'a> {
         epilogue: &BoundEpilogue,
         target: Rows,
     ) -> Result<()> {
-        Self::run_all(
-            call,
-            source,
-            &[BoundGemm {
-                gemm: *self,
-                epilogue: *epilogue,
-                target,
-            }],
-        )
+        let part = BoundGemm {
+            gemm: *self,
+            epilogue: *epilogue,
+            target,
+        };
+        Self::run_all(call, source, &[part])
     }
 
-    /// Runs products of the same rows as one. They must be [alike](Self::is_like).
+    /// Runs several GEMMs of the same rows as one.
+    ///
+    /// # Safety
+    /// There must be at least one part. They must all be [alike](Self::is_like), and each meet the
+    /// requirements of [`Self::run`]. Their targets must not overlap.
     pub unsafe fn run_all(
         call: &Call<'_>,
         source: &dyn RowSource,
@@ -224,13 +238,15 @@ impl<'a> Gemm<'a> {
             ..*part
         };
         let parts: SmallVec<[BoundGemm<'a>; 4]> = parts.iter().map(shared).collect();
+
+        // Estimate the work, in multiply-adds.
         let first = &parts[0].gemm;
         let Self {
             rows, tile_rows, ..
         } = *first;
         let tiles = rows.div_ceil(tile_rows);
         let k_len = first.weights.k_len;
-        let items_each: usize = parts.iter().map(|part| part.gemm.items()).sum();
+        let items_per_block: usize = parts.iter().map(|part| part.gemm.items()).sum();
         let columns: usize = parts
             .iter()
             .map(|part| part.gemm.weights.padded_columns())
@@ -239,27 +255,22 @@ impl<'a> Gemm<'a> {
         let per_piece = call.isa.floats.piece_macs;
 
         // Cut the rows into blocks: as few as the cache allows, unless that leaves threads idle.
-        let fewest = tiles.div_ceil(first.tallest());
+        let fewest = tiles.div_ceil(first.max_block_tiles());
         let threads = if work < per_piece / 12 {
             1
         } else {
             call.threads
         };
-        let blocks = row_blocks(
-            tiles,
-            fewest,
-            items_each,
-            usize::from(!first.streams_rows),
-            threads,
-        );
-        let items = blocks * items_each;
+        let overhead_tiles = usize::from(!first.streams_rows);
+        let blocks = row_blocks(tiles, fewest, items_per_block, overhead_tiles, threads);
+        let items = blocks * items_per_block;
 
-        // Successive pieces share their rows, so K is taken in phases whose part of them stays in
-        // L2.
+        // Successive pieces read the same rows. So K is taken in phases, each so short that its
+        // part of those rows stays in L2.
         let slabs = first.slabs();
         let slab_bytes = (rows.div_ceil(blocks) * k_len.div_ceil(slabs) * size_of::<f32>()).max(1);
         let resident_slabs = (l2_bytes() * 5 / 8 / slab_bytes).max(1);
-        let shares_rows = first.taps == 1 && items_each > threads && work / blocks > per_piece;
+        let shares_rows = first.taps == 1 && items_per_block > threads && work / blocks > per_piece;
         let phases = if shares_rows {
             slabs.div_ceil(resident_slabs)
         } else {
@@ -274,8 +285,9 @@ impl<'a> Gemm<'a> {
                     scratch: call.lane_scratch(lane),
                     listed: (0..0, 0..0),
                 };
-                for (block, items) in by_owner(share(items, pieces, piece), items_each) {
+                for (block, items) in by_owner(share(items, pieces, piece), items_per_block) {
                     let rows = share_tiles(rows, tile_rows, blocks, block);
+                    // A block's items are numbered through all parts.
                     let mut earlier = 0;
                     for part in &parts {
                         let own =
@@ -291,7 +303,11 @@ impl<'a> Gemm<'a> {
 }
 
 impl BoundGemm<'_> {
-    /// Computes some rows of a [resident](Gemm::resident) product, on this thread.
+    /// Computes some rows of a [resident](Gemm::resident) GEMM, on this thread.
+    ///
+    /// # Safety
+    /// As for [`Gemm::run`], but `source` and the target need only these `rows`, and `scratch`
+    /// takes the place of a lane's.
     pub unsafe fn run_rows(&self, source: &dyn RowSource, rows: Range<usize>, scratch: *mut u8) {
         let lane = &mut ThreadState {
             source,
@@ -300,13 +316,14 @@ impl BoundGemm<'_> {
         };
         let tile_rows = self.gemm.tile_rows;
         let blocks = rows.len().div_ceil(STREAMED_TILES * tile_rows);
-        for block in (0..blocks).map(|block| share_tiles(rows.len(), tile_rows, blocks, block)) {
-            let block = rows.start + block.start..rows.start + block.end;
+        for index in 0..blocks {
+            let part = share_tiles(rows.len(), tile_rows, blocks, index);
+            let block = rows.start + part.start..rows.start + part.end;
             self.run_items(lane, &block, 0..self.gemm.items(), &(0..1));
         }
     }
 
-    /// Runs those of the `items` that it has.
+    /// Runs some [items](Gemm::items) of a block of rows. Any beyond its last are ignored.
     unsafe fn run_items(
         &self,
         lane: &mut ThreadState<'_>,
@@ -317,13 +334,18 @@ impl BoundGemm<'_> {
         let items = items.start..items.end.min(self.gemm.items());
         let panels = self.gemm.weights.panel_count();
         if self.gemm.streams_rows {
-            items.for_each(|group| self.run_block(lane, rows, group, 0..panels, slabs));
+            for group in items {
+                self.run_block(lane, rows, group, 0..panels, slabs);
+            }
         } else if !items.is_empty() {
-            by_owner(items, panels)
-                .for_each(|(group, panels)| self.run_block(lane, rows, group, panels, slabs));
+            for (group, panels) in by_owner(items, panels) {
+                self.run_block(lane, rows, group, panels, slabs);
+            }
         }
     }
 
+    /// Multiplies a block of rows by some panels of one group, over some slabs of K. The target
+    /// holds the sums between slabs.
     unsafe fn run_block(
         &self,
         lane: &mut ThreadState<'_>,
@@ -342,7 +364,7 @@ impl BoundGemm<'_> {
         };
         let target = self.target.from(rows.start, group * weights.columns);
         let mut epilogue = self.epilogue.from(rows.start, group * weights.columns);
-        // Taking the residual first lets the result lie over it.
+        // Adding the residual with the first slab lets the target lie over it.
         let first_addend = if epilogue.scale.is_null() {
             std::mem::replace(&mut epilogue.residual, Rows::NONE)
         } else {
@@ -368,6 +390,8 @@ impl BoundGemm<'_> {
                 depth: part.len(),
                 step: 1,
             };
+
+            // Say which weights to prefetch after these.
             let next = if gemm.streams_rows {
                 std::ptr::null_mut()
             } else if slab + 1 < slabs.end {
@@ -375,8 +399,11 @@ impl BoundGemm<'_> {
             } else {
                 // After the last panel come the next block's, or the next weights in memory.
                 let is_last = panels.end == weights.count() && rows.end < gemm.rows;
-                weights.at(if is_last { 0 } else { panels.end }, first_k(slabs.start))
+                let next_panel = if is_last { 0 } else { panels.end };
+                weights.at(next_panel, first_k(slabs.start))
             };
+
+            let is_last_slab = slab + 1 == gemm.slabs();
             let block = GemmBlock {
                 lhs,
                 rows: rows.len(),
@@ -384,7 +411,7 @@ impl BoundGemm<'_> {
                 panels: panels.clone(),
                 first_k: first_k(slab),
                 addend: if slab == 0 { first_addend } else { target },
-                epilogue: if slab + 1 == gemm.slabs() {
+                epilogue: if is_last_slab {
                     epilogue
                 } else {
                     BoundEpilogue::NONE

@@ -1,4 +1,4 @@
-//! The interface between the drivers, which cut products into blocks, and the tiles of an
+//! The interface between the drivers, which cut a GEMM into blocks, and the tiles of an
 //! instruction set.
 
 use super::Format;
@@ -6,7 +6,7 @@ use super::tile::TileRun;
 use crate::kernels::Rows;
 use crate::kernels::conv::winograd_tiles::WinogradKernel;
 
-/// An instruction set's kernels for products of floats.
+/// An instruction set's GEMM kernels for floats.
 pub struct FloatKernels {
     pub f32: &'static FloatKernel,
     pub bf16: &'static FloatKernel,
@@ -19,29 +19,31 @@ pub struct FloatKernels {
     pub winograd: &'static WinogradKernel,
     /// The multiply-adds in a piece of about 100 µs.
     pub piece_macs: usize,
-    /// The most lines of a panel that are used at once.
+    /// The longest slab of K: the most rows of a panel that are used at once.
     pub max_k: usize,
 }
 
 /// Multiplies by weights in one format, on one instruction set.
 ///
-/// A panel has one *line* for each step of K, with a weight for each of its columns. A format
-/// stores `block_k` of them together, so one that shares a scale between lines needs nothing
-/// else from the drivers.
+/// A panel has one row for each step of K, with a weight for each of its columns. A format stores
+/// `block_k` rows together, so one that shares a scale along K needs nothing else from the drivers.
 pub struct FloatKernel {
     /// The columns of the widest panel.
     pub columns: usize,
     /// Every panel is padded to a multiple of this.
     pub column_step: usize,
+    /// The steps of K that are stored together.
     pub block_k: usize,
-    /// For each column.
+    /// The bytes that one column takes in those steps.
     pub block_bytes: usize,
     pub tiles: Tiles<TileRun>,
-    /// How a product of many rows avoids decoding each weight again in each tile.
+    /// How a GEMM of many rows avoids decoding each weight again in each tile.
     pub widening: Option<Widening>,
-    /// Stores lines of one panel, and says whether that lost nothing.
+    /// Stores rows of one panel, and says whether that lost nothing. It requires what
+    /// [`format::pack`](super::format::pack) does.
     pub pack: unsafe fn(&Packing) -> bool,
-    /// Reads back the weight at `(line, column)` of a panel that is this wide.
+    /// Reads back the weight at `(k, column)` of a panel that is this wide. It requires what
+    /// [`format::weight`](super::format::weight) does.
     pub weight: unsafe fn(*const u8, usize, (usize, usize)) -> f32,
 }
 
@@ -52,11 +54,11 @@ pub struct Widening {
     pub fewest_rows: usize,
 }
 
-/// Lines to pack into one panel.
+/// Rows to pack into one panel.
 pub struct Packing {
     pub from: Rows,
     pub k_len: usize,
-    /// Those that exist. The rest of the panel's `width` becomes zeros.
+    /// The columns of `from`. The rest of the panel's `width` becomes zeros.
     pub columns: usize,
     pub width: usize,
     pub to: *mut u8,
@@ -69,6 +71,7 @@ pub struct Packing {
 pub struct Tile<Job> {
     pub rows: usize,
     pub columns: usize,
+    /// Requires the instructions of the set that lists it, and a job that is as its type states.
     pub run: unsafe fn(&mut Job),
 }
 
@@ -107,12 +110,9 @@ impl<Job> Tiles<Job> {
     /// The shortest tile of this width that has these rows.
     #[inline]
     pub fn covering(&self, rows: usize, columns: usize) -> &Tile<Job> {
-        let mut fitting = self
-            .0
+        self.0
             .iter()
-            .filter(|tile| tile.columns == columns && tile.rows >= rows);
-        fitting
-            .next()
+            .find(|tile| tile.columns == columns && tile.rows >= rows)
             .expect("every width comes in the greatest height")
     }
 }
@@ -139,7 +139,7 @@ impl FloatKernels {
 }
 
 impl FloatKernel {
-    /// The bytes that `k_len` take, in a panel of this width.
+    /// The bytes that `k_len` rows take, in a panel of this width.
     #[inline(always)]
     pub fn bytes(&self, k_len: usize, width: usize) -> usize {
         // Dividing is slow, and this is asked for each panel.
@@ -151,8 +151,8 @@ impl FloatKernel {
         blocks * self.block_bytes * width
     }
 
-    /// The width that cuts `columns` into the fewest panels most evenly: 80 are 48 + 32, since 64 +
-    /// 16 is slower.
+    /// The width that cuts `columns` into the fewest panels most evenly. For 80 it is 48, since 48
+    /// + 32 is faster than 64 + 16.
     pub fn panel_width(&self, columns: usize) -> usize {
         let panels = columns.div_ceil(self.columns).max(1);
         columns

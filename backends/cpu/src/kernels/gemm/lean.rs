@@ -1,12 +1,16 @@
-//! A tile for `f32` weights, with no edges. A shallow product on narrow vectors
-//! spends as long on the general tile's bookkeeping as on its sums, and this one has next to none.
+//! A tile for `f32` weights, with no edges. With a small K on narrow vectors, the general tile
+//! spends as long on bookkeeping as on its sums. This one has next to no bookkeeping.
 
 use super::tile::{TileRun, mode};
 use crate::kernels::Rows;
 use crate::kernels::epilogue::BoundEpilogue;
 use crate::simd::{MAX_LANES, Vector, opaque, prefetch};
 
-/// Runs whole tiles whose finish has no residual, to the same bits as the general ones.
+/// Runs whole tiles, to the same bits as the general ones.
+///
+/// # Safety
+/// `job` must be as [`TileRun`] states, with `f32` panels. Each tile must have exactly `ROWS` rows
+/// and `WIDE` whole vectors, and the epilogue no residual.
 #[inline(always)]
 pub unsafe fn run_tiles<V: Vector, const ROWS: usize, const WIDE: usize, const MODE: u8>(
     job: &mut TileRun,
@@ -41,6 +45,7 @@ pub unsafe fn run_tiles<V: Vector, const ROWS: usize, const WIDE: usize, const M
     let step = if MODE == mode::STRIDED { lhs.step } else { 1 };
 
     for tile in 0..tiles {
+        // Start the sums from the bias, or from 0.
         let mut sums = [[V::zero(); WIDE]; ROWS];
         for j in 0..WIDE {
             let first = V::load(start.add(j * V::LANES));
@@ -55,7 +60,7 @@ pub unsafe fn run_tiles<V: Vector, const ROWS: usize, const WIDE: usize, const M
             ahead.start = ahead.at(row_step, column_step);
         }
 
-        // Sum.
+        // Sum over K, four steps at a time after the odd ones.
         let mut weight_row = panel.cast::<f32>();
         for tap in 0..lhs.taps {
             let inputs: [*const f32; ROWS] = table.add(tap * lhs.stride).cast::<[_; ROWS]>().read();
@@ -139,6 +144,7 @@ pub unsafe fn run_tiles<V: Vector, const ROWS: usize, const WIDE: usize, const M
             }
         }
 
+        // Move on to the next tile.
         target.start = target.at(row_step, column_step);
         table = table.add(row_step);
         start = start.add(start_step);

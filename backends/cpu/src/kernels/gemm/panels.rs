@@ -56,6 +56,7 @@ impl Panels {
         self.width.min((remaining + step - 1) & !(step - 1))
     }
 
+    /// Where row `k` of a panel starts.
     #[inline(always)]
     pub fn at(&self, panel: usize, k: usize) -> *mut u8 {
         let earlier_panels = panel * self.kernel.bytes(self.k_len, self.width);
@@ -63,32 +64,41 @@ impl Panels {
             .wrapping_add(earlier_panels + self.kernel.bytes(k, self.width_of(panel)))
     }
 
-    /// Packs these lines of a panel from rows that start at its first column. Says whether that
-    /// lost nothing.
+    /// Packs the rows `k_range` of a panel from `from`, which starts at the first of them and at
+    /// the panel's first column. Says whether that lost nothing.
+    ///
+    /// # Safety
+    /// The panel and the rows must exist, and be writable. `from` must be readable for
+    /// `k_range.len()` rows of the panel's columns.
     pub unsafe fn pack(
         &self,
         panel: usize,
-        k_len: Range<usize>,
+        k_range: Range<usize>,
         from: Rows,
         flushes: bool,
     ) -> bool {
         (self.kernel.pack)(&Packing {
             from,
-            k_len: k_len.len(),
+            k_len: k_range.len(),
             columns: self.columns_of(panel).len(),
             width: self.width_of(panel),
-            to: self.at(panel, k_len.start),
+            to: self.at(panel, k_range.start),
             flushes,
         })
     }
 
     /// Packs a whole panel of `f32` from a matrix that has a row for each of its columns.
+    ///
+    /// # Safety
+    /// The panel must exist, be writable, and be of `f32`. `from` must be readable for a row of
+    /// `k_len` floats for each of the panel's columns.
     pub unsafe fn pack_transposed(&self, isa: Isa, panel: usize, from: Rows) {
         let to = Rows {
             start: self.at(panel, 0).cast::<f32>(),
             stride: self.width_of(panel),
         };
         let columns = self.columns_of(panel).len();
+        // The padding must be zeros.
         if columns < to.stride {
             to.start.write_bytes(0, self.k_len * to.stride);
         }

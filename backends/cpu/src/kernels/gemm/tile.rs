@@ -1,4 +1,4 @@
-//! The innermost loop: a few rows by one panel, summed in registers. Each instruction set picks its
+//! The micro-kernel: a few rows by one panel, summed in registers. Each instruction set picks its
 //! own shapes of it.
 
 use super::Lhs;
@@ -7,11 +7,22 @@ use crate::kernels::Rows;
 use crate::kernels::epilogue::BoundEpilogue;
 use crate::simd::{CACHE_LINE, Isa, MAX_LANES, Vector, dispatch, opaque, prefetch, prefetch_l2};
 
-/// The lines in one turn of the loop.
+/// The steps of K in one turn of the loop.
 const UNROLL: usize = 4;
 
 /// A run of tiles, down one panel or across several. Running it leaves `row`, `column` and `fetch`
 /// at its end.
+///
+/// # Safety
+/// For each of the run's tiles:
+/// - `lhs` has its `rows` rows, at least one, as [`multiply`](super::multiply) requires;
+/// - its panel is readable for `lhs.taps * lhs.depth` rows of the tile's whole width, in the tile's
+///   format;
+/// - `target` is writable, and `start`, `addend` and the epilogue's operands are readable, for its
+///   `rows` and `columns`. The addend or the residual may be exactly the target;
+/// - if the tile widens, `widened` is writable for that panel as `f32`.
+///
+/// `fetch` and `ahead` are only prefetched.
 pub struct TileRun {
     pub isa: Isa,
     pub lhs: Lhs,
@@ -28,12 +39,12 @@ pub struct TileRun {
     pub panel_step: usize,
     pub row: usize,
     pub column: usize,
-    /// Those of each tile that exist.
+    /// The rows and columns of each tile that lie within the output.
     pub rows: usize,
     pub columns: usize,
     pub tiles: usize,
 
-    /// What will be read next, and how many bytes of it are prefetched with each line.
+    /// What will be read next, and how many bytes of it are prefetched with each step of K.
     pub fetch: *const u8,
     pub fetch_step: usize,
     /// A matrix of which each tile prefetches the part that lies where the tile does.
@@ -55,8 +66,12 @@ pub mod mode {
 ///
 /// A small tile has too few sums to hide the latency of a multiply-add, so it keeps `SETS` sets of
 /// them, which take turns. That changes the rounding, and threads decide which tile a row gets. So
-/// all tiles of one width that have three rows or more must agree in `SETS`; only products of fewer
-/// rows use the others.
+/// all tiles of one width that have three rows or more must agree in `SETS`; only a GEMM of fewer
+/// rows uses the others.
+///
+/// # Safety
+/// `job` must be as [`TileRun`] states, with panels of `WIDE` vectors in the encoding `E`, and at
+/// most `ROWS` rows.
 #[inline(always)]
 pub unsafe fn run_tiles<
     V: Vector,
@@ -96,6 +111,7 @@ pub unsafe fn run_tiles<
     }
 }
 
+/// Sums one tile over all of K. It requires what [`run_tiles`] does.
 #[inline(always)]
 unsafe fn accumulate<
     V: Vector,
@@ -116,17 +132,19 @@ unsafe fn accumulate<
         step,
     } = job.lhs;
     let row_bytes = WIDE * V::LANES * E::BYTES;
-    let is_wide = V::LANES == MAX_LANES;
+    let is_avx512 = V::LANES == MAX_LANES;
     let turn_bytes = UNROLL * job.fetch_step;
 
+    // Narrow vectors prefetch the rows of `ahead` at once. AVX-512 spreads them over the loop.
     let mut ahead = job.ahead.at(job.row, job.column);
     let ahead_end = ahead.wrapping_add(ROWS * job.ahead.stride);
-    if !is_wide {
+    if !is_avx512 {
         for i in 0..ROWS {
             prefetch(ahead.wrapping_add(i * job.ahead.stride));
         }
     }
 
+    // Start the sums from the bias, or from 0.
     let mut sets = [[[V::zero(); WIDE]; ROWS]; SETS];
     if !job.start.is_null() {
         for j in 0..WIDE {
@@ -147,6 +165,8 @@ unsafe fn accumulate<
             // Rows that do not exist repeat the last.
             inputs[i] = (*table.add(tap * stride + job.row + i.min(job.rows - 1))).add(offset);
         }
+
+        // One step of K: a row of the panel times one input of each row.
         macro_rules! multiply_step {
             ($set:expr, |$i:ident| $input:expr) => {{
                 let mut weights = [V::zero(); WIDE];
@@ -186,12 +206,13 @@ unsafe fn accumulate<
 
         while k < depth / UNROLL * UNROLL {
             fetch = fetch_turn::<V, ROWS>(fetch, turn_bytes, UNROLL * row_bytes);
-            if is_wide && ROWS > 2 && ahead != ahead_end {
+            if is_avx512 && ROWS > 2 && ahead != ahead_end {
                 // All rows at once would fill the queue of misses, and stall the loads of weights.
                 (0..WIDE).for_each(|j| prefetch_l2(ahead.wrapping_add(j * V::LANES)));
                 ahead = ahead.wrapping_add(job.ahead.stride);
             }
             if ROWS * WIDE <= V::MAX_SUMS_BY_LANE && MODE != mode::STRIDED {
+                // One load serves four steps of a row.
                 let mut fours = [V::zero(); ROWS];
                 for i in 0..ROWS {
                     fours[i] = V::load_four(inputs[i].add(k));
@@ -215,6 +236,7 @@ unsafe fn accumulate<
     }
     job.fetch = fetch;
 
+    // Add the sets up.
     let mut sums = sets[0];
     for set in 1..SETS {
         for i in 0..ROWS {
@@ -244,8 +266,8 @@ fn fetch_turn<V: Vector, const ROWS: usize>(
             }
         }
     }
-    // A flat tile waits for memory, and asks for all that it will need. A tall one has time for two
-    // prefetches.
+    // A tile of few rows waits for memory, and asks for all that it will need. A tall one has time
+    // for two prefetches.
     let count = if ROWS <= 2 {
         used.div_ceil(CACHE_LINE)
     } else {
@@ -255,7 +277,8 @@ fn fetch_turn<V: Vector, const ROWS: usize>(
     end
 }
 
-/// Finishes a tile whose vectors are all whole, but for the last where the set has masks.
+/// Applies the epilogue to a tile and stores it. All its rows exist and all its vectors are whole,
+/// except that the last may be partial if the set has masks.
 #[inline(always)]
 unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(
     job: &TileRun,
@@ -273,6 +296,7 @@ unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(
     } else {
         V::LANES
     };
+    // The addend is added as a residual would be.
     let addend = BoundEpilogue {
         residual: addend,
         ..BoundEpilogue::NONE
@@ -291,7 +315,8 @@ unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(
     }
 }
 
-/// Finishes any tile to the same bits, from memory. Edges are rare enough to share one loop.
+/// As [`store`], to the same bits, for any tile whose sums lie in memory. Edges are rare enough to
+/// share one loop.
 #[inline(never)]
 unsafe fn store_edge(job: &TileRun, sums: Rows) {
     #[inline(always)]
