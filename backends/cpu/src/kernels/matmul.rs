@@ -1,5 +1,5 @@
-//! Matrix multiplication of floats: with weights that were packed at load, or with a right side that is
-//! packed as it comes.
+//! Matrix multiplication of floats: with weights that were packed at load, or with a right side
+//! that is packed as it comes.
 
 use std::ops::Range;
 

@@ -94,7 +94,8 @@ impl Recurrent {
             stride: width,
         };
 
-        // The outputs for the last states hold the current ones. Without a `c`, both of these are `h`.
+        // The outputs for the last states hold the current ones. Without a `c`, both of these are
+        // `h`.
         let state_at = |operand: usize| {
             let all_directions = call.operand(operand).start::<f32>();
             Rows {

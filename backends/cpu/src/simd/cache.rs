@@ -24,7 +24,11 @@ fn reported_l2() -> Option<usize> {
     let has_leaf = |&leaf: &u32| __cpuid(leaf & 0x8000_0000).eax >= leaf;
     let leaves = [INTEL_CACHES, AMD_CACHES].into_iter().filter(has_leaf);
     let mut caches = leaves.flat_map(|leaf| (0..4).map(move |index| __cpuid_count(leaf, index)));
-    let l2 = caches.find(|cache| cache.eax & 0x1f != 0 && cache.eax >> 5 & 7 == 2)?;
+    let l2 = caches.find(|cache| {
+        let exists = cache.eax & 0x1f != 0;
+        let level = cache.eax >> 5 & 7;
+        exists && level == 2
+    })?;
     let ways = (l2.ebx >> 22) as usize + 1;
     let line = (l2.ebx & 0xfff) as usize + 1;
     let sets = l2.ecx as usize + 1;
@@ -49,7 +53,11 @@ macro_rules! prefetches {
             #[cfg(target_arch = "aarch64")]
             // SAFETY: a prefetch never faults, and has no effect that a program can see.
             unsafe {
-                std::arch::asm!($arm_instruction, in(reg) address.addr(), options(nostack, nomem, preserves_flags));
+                std::arch::asm!(
+                    $arm_instruction,
+                    in(reg) address.addr(),
+                    options(nostack, nomem, preserves_flags),
+                );
             }
             let _ = address;
         }

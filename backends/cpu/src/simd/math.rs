@@ -54,10 +54,8 @@ fn exp2_of_normal<V: Lanewise>(x: V) -> V {
 #[inline(always)]
 fn reduce<V: Lanewise>(x: V) -> (V, V) {
     let n = x.mul_add(x.all(LOG2_E), x.all(ROUNDER)) - x.all(ROUNDER);
-    (
-        n,
-        n.mul_add(x.all(-LN_2_LOW), n.mul_add(x.all(-LN_2_HIGH), x)),
-    )
+    let rough_rest = n.mul_add(x.all(-LN_2_HIGH), x);
+    (n, n.mul_add(x.all(-LN_2_LOW), rough_rest))
 }
 
 /// Splits `e^x` into an integer `n` and a factor near 1, whose product with `2^n` it is.
@@ -77,6 +75,7 @@ fn power_of_two<V: Lanewise>(n: V) -> V {
 #[inline(always)]
 pub fn exp<V: Lanewise>(x: V) -> V {
     let (n, factor) = split_exp(x.at_least(x.all(-105.0)).at_most(x.all(89.5)));
+    // `2^n` may be out of range where the result is not, so it is applied in two halves.
     let half = (n * n.all(0.5)).floor();
     factor * power_of_two(half) * power_of_two(n - half)
 }
@@ -108,6 +107,8 @@ pub fn exp_of_negative<V: Lanewise>(x: V) -> V {
 /// The natural logarithm.
 #[inline(always)]
 pub fn log<V: Lanewise>(x: V) -> V {
+    const ATANH: [f32; 5] = [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0];
+    // Split `x` into a power of two and a mantissa near 1. A subnormal is scaled by 2²⁴ first.
     let is_subnormal = x.less(x.all(f32::MIN_POSITIVE));
     let normal = is_subnormal.select(x * x.all(16_777_216.0), x);
     let exponent =
@@ -118,40 +119,37 @@ pub fn log<V: Lanewise>(x: V) -> V {
     let is_high = x.all(SQRT_2).less(mantissa);
     let exponent = exponent + is_high.and(x.all(1.0));
     let mantissa = is_high.select(mantissa * x.all(0.5), mantissa);
+
     // The series of 2 * atanh, which converges fast between 1 / sqrt 2 and sqrt 2.
     let ratio = (mantissa - x.all(1.0)) / (mantissa + x.all(1.0));
-    let series = ratio
-        * polynomial(
-            ratio * ratio,
-            [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0],
-        );
-    let finite = x
-        .less(x.all(f32::INFINITY))
-        .select(exponent.mul_add(x.all(LN_2), series), x);
-    x.all(0.0).less(x).select(
-        finite,
-        x.equal(x.all(0.0))
-            .select(x.all(f32::NEG_INFINITY), x.all(f32::NAN)),
+    let series = ratio * polynomial(ratio * ratio, ATANH);
+
+    // Infinity stays, 0 gives minus infinity, and anything below that NaN.
+    let is_finite = x.less(x.all(f32::INFINITY));
+    let of_positive = is_finite.select(exponent.mul_add(x.all(LN_2), series), x);
+    let is_positive = x.all(0.0).less(x);
+    let is_zero = x.equal(x.all(0.0));
+    is_positive.select(
+        of_positive,
+        is_zero.select(x.all(f32::NEG_INFINITY), x.all(f32::NAN)),
     )
 }
 
 /// `e^x - 1`, exact near 0.
 #[inline(always)]
 pub fn expm1<V: Lanewise>(x: V) -> V {
+    const TAYLOR: [f32; 7] = [
+        1.0,
+        1.0 / 2.0,
+        1.0 / 6.0,
+        1.0 / 24.0,
+        1.0 / 120.0,
+        1.0 / 720.0,
+        1.0 / 5040.0,
+    ];
     let (n, rest) = reduce(x.at_least(x.all(-80.0)).at_most(x.all(88.8)));
-    let excess = rest
-        * polynomial(
-            rest,
-            [
-                1.0,
-                1.0 / 2.0,
-                1.0 / 6.0,
-                1.0 / 24.0,
-                1.0 / 120.0,
-                1.0 / 720.0,
-                1.0 / 5040.0,
-            ],
-        );
+    let excess = rest * polynomial(rest, TAYLOR);
+    // The result is `2^n * excess + 2^n - 1`. Computing half of it keeps `2^n` in range.
     let half = power_of_two(n - x.all(1.0));
     excess.mul_add(half, half - x.all(0.5)) * x.all(2.0)
 }
@@ -160,6 +158,7 @@ pub fn expm1<V: Lanewise>(x: V) -> V {
 #[inline(always)]
 pub fn log1p<V: Lanewise>(x: V) -> V {
     let sum = x + x.all(1.0);
+    // Rounding the sum loses low bits of `x`, which this gives back.
     let correction = (x - (sum - x.all(1.0))) / sum;
     log(sum) + correction.and(correction.abs().less(x.all(1.0)))
 }
@@ -170,6 +169,13 @@ pub const LARGEST_ANGLE: f32 = 8192.0;
 /// `sin(x - turns * pi)`, negated where `flips` is odd.
 #[inline(always)]
 fn reduced_sine<V: Lanewise>(x: V, turns: V, flips: V) -> V {
+    const SINE: [f32; 5] = [
+        1.0,
+        -0.166_666_6,
+        0.008_333_066_5,
+        -0.000_198_096_01,
+        2.605_776_2e-6,
+    ];
     // Pi in four parts, the first three so short that their products with `turns` are exact.
     const PARTS: [f64; 3] = [201.0 / 64.0, 507.0 / 524_288.0, 673.0 / 1_073_741_824.0];
     let last = std::f64::consts::PI - PARTS[0] - PARTS[1] - PARTS[2];
@@ -177,16 +183,7 @@ fn reduced_sine<V: Lanewise>(x: V, turns: V, flips: V) -> V {
     for part in [PARTS[0], PARTS[1], PARTS[2], last] {
         angle = turns.mul_add(x.all(-part as f32), angle);
     }
-    let series = polynomial(
-        angle * angle,
-        [
-            1.0,
-            -0.166_666_6,
-            0.008_333_066_5,
-            -0.000_198_096_01,
-            2.605_776_2e-6,
-        ],
-    );
+    let series = polynomial(angle * angle, SINE);
     (angle * series).xor((flips + x.all(ROUNDER)).shift_left::<31>())
 }
 
@@ -225,17 +222,15 @@ fn with_sign_of<V: Lanewise>(magnitude: V, x: V) -> V {
 
 #[inline(always)]
 pub fn tanh<V: Lanewise>(x: V) -> V {
+    const ODD_TERMS: [f32; 5] = [
+        1.0,
+        -0.333_325_98,
+        0.133_131_15,
+        -0.052_211_706,
+        0.015_612_467,
+    ];
     let size = x.abs();
-    let near = x * polynomial(
-        x * x,
-        [
-            1.0,
-            -0.333_325_98,
-            0.133_131_15,
-            -0.052_211_706,
-            0.015_612_467,
-        ],
-    );
+    let near = x * polynomial(x * x, ODD_TERMS);
     let growth = exp2_of_normal(size.at_most(x.all(10.0)) * x.all(2.0 * LOG2_E));
     let far = x.all(1.0) - x.all(2.0) / (growth + x.all(1.0));
     x.all(NEAR_ZERO)
@@ -262,17 +257,15 @@ const FARTHEST_TAIL: f32 = 9.0;
 
 #[inline(always)]
 pub fn erf<V: Lanewise>(x: V) -> V {
+    const ODD_TERMS: [f32; 5] = [
+        std::f32::consts::FRAC_2_SQRT_PI,
+        -0.376_125_13,
+        0.112_809_91,
+        -0.026_646_972,
+        0.004_512_334,
+    ];
     let size = x.abs();
-    let near = x * polynomial(
-        x * x,
-        [
-            std::f32::consts::FRAC_2_SQRT_PI,
-            -0.376_125_13,
-            0.112_809_91,
-            -0.026_646_972,
-            0.004_512_334,
-        ],
-    );
+    let near = x * polynomial(x * x, ODD_TERMS);
     let far = normal_tail((size * x.all(SQRT_2)).at_most(x.all(FARTHEST_TAIL)))
         .mul_add(x.all(-2.0), x.all(1.0));
     x.all(NEAR_ZERO)

@@ -27,7 +27,7 @@ pub use lanewise::{Four, Lanewise};
 pub use set::{InstructionSet, Isa, Kernels, Registers};
 pub use vector::{MAX_LANES, Vector, WordVector};
 
-/// Hides how an offset was computed. The compiler would otherwise keep one for each row and line of
+/// Hides how an offset was computed. The compiler would otherwise keep one for each row and step of
 /// an unrolled loop, which is more than there are registers. Unlike `black_box`, this leaves the
 /// number in its register.
 #[inline(always)]
@@ -35,13 +35,17 @@ pub fn opaque(#[allow(unused_mut)] mut offset: usize) -> usize {
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     // SAFETY: it is only a comment.
     unsafe {
-        std::arch::asm!("/* {} */", inout(reg) offset, options(pure, nomem, nostack, preserves_flags));
+        std::arch::asm!(
+            "/* {} */",
+            inout(reg) offset,
+            options(pure, nomem, nostack, preserves_flags),
+        );
     }
     offset
 }
 
 /// Calls a function whose first generic parameter is a [`Vector`], with the vector of `isa`. It is
-/// unsafe to use.
+/// unsafe to use, and requires what the function does, apart from the instructions.
 ///
 /// Each use declares entry points of its own, so that each kernel's code is compiled with its
 /// module, in parallel.
@@ -55,10 +59,15 @@ macro_rules! dispatch {
         match $isa.registers {
             $crate::simd::Registers::Portable => plainly(
                 #[inline(always)]
-                move || $function::<$crate::simd::portable::Portable $($(, $constant)+)?>($($argument),*),
+                move || $function::<$crate::simd::portable::Portable $($(, $constant)+)?>(
+                    $($argument),*
+                ),
             ),
             #[allow(unreachable_patterns)]
-            _ => $crate::simd::dispatch_native!($isa, $function $(::<$($constant),+>)? ($($argument),*)),
+            _ => $crate::simd::dispatch_native!(
+                $isa,
+                $function $(::<$($constant),+>)? ($($argument),*)
+            ),
         }
     }};
 }
@@ -83,13 +92,19 @@ macro_rules! dispatch_native {
         match $isa.registers {
             $crate::simd::Registers::Avx512 => with_avx512(
                 #[inline(always)]
-                move || $function::<$crate::simd::avx512::Avx512 $($(, $constant)+)?>($($argument),*),
+                move || $function::<$crate::simd::avx512::Avx512 $($(, $constant)+)?>(
+                    $($argument),*
+                ),
             ),
             $crate::simd::Registers::Avx2 => with_avx2(
                 #[inline(always)]
-                move || $function::<$crate::simd::avx2::Avx2 $($(, $constant)+)?>($($argument),*),
+                move || $function::<$crate::simd::avx2::Avx2 $($(, $constant)+)?>(
+                    $($argument),*
+                ),
             ),
-            $crate::simd::Registers::Portable => unreachable!("the portable set has no such kernel"),
+            $crate::simd::Registers::Portable => {
+                unreachable!("the portable set has no such kernel")
+            }
         }
     }};
 }
@@ -105,7 +120,10 @@ macro_rules! dispatch_native {
             kernel()
         }
 
-        assert!($isa.registers == $crate::simd::Registers::Neon, "the portable set has no such kernel");
+        assert!(
+            $isa.registers == $crate::simd::Registers::Neon,
+            "the portable set has no such kernel"
+        );
         with_neon(
             #[inline(always)]
             move || $function::<$crate::simd::neon::Neon $($(, $constant)+)?>($($argument),*),
@@ -142,13 +160,17 @@ macro_rules! operators {
 /// Lists a kernel's tiles. Each is `[rows, vectors, ...]`, the constants of a `$function` after its
 /// `$types`, and becomes a function of its own, with an `$attribute` that enables its instructions.
 macro_rules! tiles {
-    (#[$attribute:meta] $vector:ty, $function:ident $types:tt ($job:ty): $([$rows:literal, $wide:literal $(, $more:expr)*])+) => {
+    (
+        #[$attribute:meta] $vector:ty, $function:ident $types:tt ($job:ty):
+        $([$rows:literal, $wide:literal $(, $more:expr)*])+
+    ) => {
         $crate::kernels::gemm::Tiles(&[$({
             #[$attribute]
             unsafe fn run(job: &mut $job) {
                 $crate::simd::tiles!(@call $function $types [$rows, $wide $(, $more)*] job)
             }
-            $crate::kernels::gemm::Tile::new($rows, $wide * <$vector as $crate::simd::Vector>::LANES, run)
+            let columns = $wide * <$vector as $crate::simd::Vector>::LANES;
+            $crate::kernels::gemm::Tile::new($rows, columns, run)
         }),+])
     };
     (@call $function:ident [$($type:ty),*] [$($constant:expr),+] $job:ident) => {
@@ -159,7 +181,11 @@ macro_rules! tiles {
 /// A [`FloatKernel`](crate::kernels::gemm::FloatKernel) for weights that each stand alone in an
 /// `$encoding`.
 macro_rules! float_kernel {
-    (#[$attribute:meta] $vector:ty, $encoding:ty, vectors: $fewest:literal..=$most:literal, $($fields:tt)*) => {{
+    (
+        #[$attribute:meta] $vector:ty, $encoding:ty,
+        vectors: $fewest:literal..=$most:literal,
+        $($fields:tt)*
+    ) => {{
         use $crate::kernels::gemm::{Packing, format};
         use $crate::simd::Vector;
 

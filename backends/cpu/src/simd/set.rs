@@ -10,7 +10,8 @@ use crate::kernels::int8::Int8Kernel;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InstructionSet(pub(crate) Isa);
 
-/// The kernels of a set that this processor has.
+/// The kernels of an instruction set. One exists only for a set that this processor has, which the
+/// unsafe code that takes it relies on.
 #[derive(Clone, Copy)]
 pub struct Isa(&'static Kernels);
 

@@ -8,9 +8,10 @@ pub const MAX_LANES: usize = 16;
 /// [`Self::LANES`] lanes of 32 bits.
 ///
 /// # Safety of the unsafe methods
-/// Making a vector asserts that the processor has its instructions; all others are then safe.
-/// Pointers need no alignment beyond their type's, and must be valid for the lanes that are
-/// touched.
+/// A method that makes a vector, or takes none, requires that the processor has the vector's
+/// instructions. A vector that exists thus shows that it does, which is why arithmetic is safe.
+/// Pointers need no alignment beyond their type's. A partial load or store touches no memory beyond
+/// the elements that it names.
 pub trait Vector: Lanewise {
     const LANES: usize;
     const BYTES: usize = 4 * Self::LANES;
@@ -27,29 +28,59 @@ pub trait Vector: Lanewise {
     #[inline(always)]
     fn keep_order<const ROWS: usize, const WIDE: usize>(_sums: &mut [[Self; WIDE]; ROWS]) {}
 
+    /// The same value in each lane.
+    ///
+    /// # Safety
+    /// The processor must have the instructions.
     unsafe fn splat(value: f32) -> Self;
+    /// Loads all lanes.
+    ///
+    /// # Safety
+    /// `from` must be readable for `LANES` floats.
     unsafe fn load(from: *const f32) -> Self;
+    /// Stores all lanes.
+    ///
+    /// # Safety
+    /// `to` must be writable for `LANES` floats.
     unsafe fn store(self, to: *mut f32);
     /// Widens half-precision floats.
+    ///
+    /// # Safety
+    /// `from` must be readable for `LANES` elements.
     unsafe fn load_f16(from: *const u16) -> Self;
     /// Rounds to half-precision floats.
+    ///
+    /// # Safety
+    /// `to` must be writable for `LANES` elements.
     unsafe fn store_f16(self, to: *mut u16);
     /// Loads one byte into the low end of each lane.
+    ///
+    /// # Safety
+    /// `from` must be readable for `LANES` bytes.
     unsafe fn widen_bytes(from: *const u8) -> Self;
 
     /// Loads the first `count` lanes, at most all, and zeroes the rest.
+    ///
+    /// # Safety
+    /// `count` must be at most `LANES`, and `from` readable for that many floats.
     #[inline(always)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
         Self::load_bytes_up_to(from.cast(), 4 * count)
     }
 
     /// Stores the first `count` lanes, fewer than all.
+    ///
+    /// # Safety
+    /// `count` must be less than `LANES`, and `to` writable for that many floats.
     #[inline(always)]
     unsafe fn store_first(self, to: *mut f32, count: usize) {
         self.store_bytes_up_to(to.cast(), 4 * count);
     }
 
     /// Loads all lanes, or `remaining` if that is fewer.
+    ///
+    /// # Safety
+    /// `from` must be readable for `remaining.min(LANES)` floats.
     #[inline(always)]
     unsafe fn load_up_to(from: *const f32, remaining: usize) -> Self {
         if remaining >= Self::LANES {
@@ -60,6 +91,9 @@ pub trait Vector: Lanewise {
     }
 
     /// Stores all lanes, or `remaining` if that is fewer.
+    ///
+    /// # Safety
+    /// `to` must be writable for `remaining.min(LANES)` floats.
     #[inline(always)]
     unsafe fn store_up_to(self, to: *mut f32, remaining: usize) {
         if remaining >= Self::LANES {
@@ -70,6 +104,9 @@ pub trait Vector: Lanewise {
     }
 
     /// Fills the vector with bytes, or with the `remaining` ones and zeros.
+    ///
+    /// # Safety
+    /// `from` must be readable for `remaining.min(BYTES)` bytes.
     #[inline(always)]
     unsafe fn load_bytes_up_to(from: *const u8, remaining: usize) -> Self {
         if remaining >= Self::BYTES {
@@ -81,6 +118,9 @@ pub trait Vector: Lanewise {
     }
 
     /// Stores all of the vector's bytes, or `remaining` if that is fewer.
+    ///
+    /// # Safety
+    /// `to` must be writable for `remaining.min(BYTES)` bytes.
     #[inline(always)]
     unsafe fn store_bytes_up_to(self, to: *mut u8, remaining: usize) {
         if remaining >= Self::BYTES {
@@ -93,6 +133,9 @@ pub trait Vector: Lanewise {
     }
 
     /// As [`Self::widen_bytes`], with zeros beyond the `remaining` bytes.
+    ///
+    /// # Safety
+    /// `from` must be readable for `remaining.min(LANES)` bytes.
     #[inline(always)]
     unsafe fn widen_bytes_up_to(from: *const u8, remaining: usize) -> Self {
         if remaining >= Self::LANES {
@@ -103,23 +146,35 @@ pub trait Vector: Lanewise {
         Self::widen_bytes(few.as_ptr())
     }
 
+    /// # Safety
+    /// The processor must have the instructions.
     #[inline(always)]
     unsafe fn zero() -> Self {
         Self::splat(0.0)
     }
 
+    /// The same bits in each lane.
+    ///
+    /// # Safety
+    /// The processor must have the instructions.
     #[inline(always)]
     unsafe fn splat_bits(bits: i32) -> Self {
         Self::splat(f32::from_bits(bits as u32))
     }
 
     /// The same byte throughout.
+    ///
+    /// # Safety
+    /// The processor must have the instructions.
     #[inline(always)]
     unsafe fn splat_byte(byte: u8) -> Self {
         Self::splat_bits(i32::from_ne_bytes([byte; 4]))
     }
 
     /// A mask of the first `count` lanes.
+    ///
+    /// # Safety
+    /// The processor must have the instructions.
     #[inline(always)]
     unsafe fn first_lanes(count: usize) -> Self {
         static INDICES: [f32; MAX_LANES] = [
@@ -138,6 +193,9 @@ pub trait Vector: Lanewise {
     }
 
     /// Four floats, from which [`Self::splat_lane`] takes one at a time.
+    ///
+    /// # Safety
+    /// `from` must be readable for four floats.
     #[inline(always)]
     unsafe fn load_four(from: *const f32) -> Self {
         Self::load_up_to(from, 4)
@@ -156,8 +214,15 @@ pub trait Vector: Lanewise {
     /// The greatest lane. Where there is a NaN, any lane.
     fn greatest_lane(self) -> f32;
     /// Writes the sum of each vector's lanes.
+    ///
+    /// # Safety
+    /// `to` must be writable for eight floats.
     unsafe fn store_sums(vectors: [Self; 8], to: *mut f32);
     /// Transposes eight rows of eight floats. Strides count floats.
+    ///
+    /// # Safety
+    /// `from` must be readable and `to` writable for eight rows of eight floats, and they must not
+    /// overlap.
     unsafe fn transpose_8x8(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize);
 
     /// Subtracts `i32` lanes, wrapping.
@@ -187,17 +252,17 @@ pub trait Vector: Lanewise {
     /// The greater, or NaN if either is.
     #[inline(always)]
     fn maximum(self, other: Self) -> Self {
-        self.equal(self)
-            .and(other.less_or_equal(self).xor(self.equal(self)))
-            .select(other, self)
+        let is_number = self.equal(self);
+        let takes_other = is_number.and(other.less_or_equal(self).xor(is_number));
+        takes_other.select(other, self)
     }
 
     /// The lesser, or NaN if either is.
     #[inline(always)]
     fn minimum(self, other: Self) -> Self {
-        self.equal(self)
-            .and(self.less_or_equal(other).xor(self.equal(self)))
-            .select(other, self)
+        let is_number = self.equal(self);
+        let takes_other = is_number.and(self.less_or_equal(other).xor(is_number));
+        takes_other.select(other, self)
     }
 }
 
@@ -233,7 +298,8 @@ pub unsafe fn copy_short(from: *const u8, to: *mut u8, count: usize) {
         ($($width:literal)*) => {$(
             if count >= $width {
                 for at in [0, count - $width] {
-                    to.add(at).cast::<[u8; $width]>().write(from.add(at).cast::<[u8; $width]>().read());
+                    let bytes = from.add(at).cast::<[u8; $width]>().read();
+                    to.add(at).cast::<[u8; $width]>().write(bytes);
                 }
                 return;
             }

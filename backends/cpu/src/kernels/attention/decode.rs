@@ -17,6 +17,10 @@ pub fn scratch(problem: &AttentionProblem<'_>) -> Scratch {
     }
 }
 
+/// Computes one query of one head at a time.
+///
+/// # Safety
+/// The problem's operands must be as [`Attention`] requires, and the call must have [`scratch`].
 pub unsafe fn run(
     attention: &Attention,
     problem: &AttentionProblem<'_>,
@@ -51,6 +55,8 @@ unsafe fn attend<V: Vector>(
         .map(|operand| problem.of_key_head(operand, head / problem.group));
     let [input, output] = [&problem.query, &problem.output]
         .map(|operand| problem.of_head(operand, head).at(query, 0));
+
+    // Score each key.
     for first in (0..keys).step_by(KEYS_AT_ONCE) {
         dot_products::<V>(
             input,
@@ -60,6 +66,8 @@ unsafe fn attend<V: Vector>(
             scores.add(first),
         );
     }
+
+    // Turn the scores into weights, which are not yet divided by their sum.
     let max = scale_and_mask::<V>(
         scores,
         attention.scale,
@@ -72,6 +80,7 @@ unsafe fn attend<V: Vector>(
         exponentiate::<V>(scores, scores, keys.next_multiple_of(V::LANES), max)
     };
 
+    // Sum the values by those weights, in wide strips of columns and then in single vectors.
     let wide = if V::HAS_MASKS { 4 } else { 8 };
     let mut column = 0;
     while column + wide * V::LANES <= value_depth {
@@ -103,6 +112,8 @@ unsafe fn attend<V: Vector>(
         );
         column += V::LANES;
     }
+
+    // Divide by the sum.
     if sum > 0.0 {
         scale::<V>(output, output, value_depth, 1.0 / sum);
     } else {
@@ -110,7 +121,7 @@ unsafe fn attend<V: Vector>(
     }
 }
 
-/// Writes the products of `query` with eight keys, or with the `remaining` ones.
+/// Writes the products of `query` with eight keys. If fewer remain, the last is repeated.
 #[inline(always)]
 unsafe fn dot_products<V: Vector>(
     query: *const f32,

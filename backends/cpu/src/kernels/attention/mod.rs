@@ -2,6 +2,8 @@
 //! and the few of a decoding step read the cache where it lies.
 
 mod decode;
+mod online_softmax;
+mod strip;
 mod tiled;
 
 use tindra_backend::Result;
@@ -14,12 +16,14 @@ use crate::simd::Isa;
 pub struct Attention {
     pub isa: Isa,
     pub scale: f32,
+    /// Whether a query whose weights are NaN, as when all its keys are masked, gives zeros.
     pub nan_to_zero: bool,
 }
 
 /// Tiles have a query in each lane, and pay only if more queries than this read the same keys.
 const MAX_DECODED: usize = 4;
 
+/// One call's operands and sizes.
 struct AttentionProblem<'a> {
     query: Operand<'a>,
     key: Operand<'a>,
@@ -44,7 +48,11 @@ impl<'a> AttentionProblem<'a> {
         let output = operands.last();
         let [batch, heads, queries, depth] = query.sizes();
         let [_, key_heads, keys, value_depth] = value.sizes();
-        let mask = (operands.len() == 5).then(|| operands.get(3));
+        let mask = if operands.len() == 5 {
+            Some(operands.get(3))
+        } else {
+            None
+        };
         let group = (heads / key_heads.max(1)).max(1);
         Self {
             query,
@@ -80,6 +88,7 @@ impl<'a> AttentionProblem<'a> {
         }
     }
 
+    /// The rows that the keys or the values have for one key head.
     fn of_key_head(&self, operand: &Operand<'_>, key_head: usize) -> Rows {
         let start = operand
             .start::<f32>()
@@ -90,6 +99,7 @@ impl<'a> AttentionProblem<'a> {
         }
     }
 
+    /// One head's mask, or absent rows if there is none.
     fn mask_of(&self, head: usize) -> Rows {
         self.mask
             .as_ref()
@@ -119,6 +129,10 @@ impl Kernel for Attention {
         2 * heads * queries * keys * (depth + value_depth)
     }
 
+    /// # Safety
+    /// All operands are `f32` of rank 4, with contiguous last axes. The keys have the queries'
+    /// depth, and the values the keys' heads and length. The key heads divide the query heads. A
+    /// mask has an element for each key. The output overlaps no input.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let problem = AttentionProblem::new(call.operands);
         if problem.is_decoding() {

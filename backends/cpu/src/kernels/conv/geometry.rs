@@ -9,7 +9,7 @@ use crate::kernels::gemm::RowSource;
 use crate::kernels::int8::QuantParams;
 use crate::kernels::{Call, Operand, Operands};
 
-/// A window over three spatial axes.
+/// A convolution's or pool's kernel size, strides, dilations and padding, over three spatial axes.
 #[derive(Clone)]
 pub struct Stencil {
     pub kernel: [usize; 3],
@@ -22,8 +22,8 @@ impl Stencil {
     }
 }
 
-/// A stencil on an image of known size. A *line* is the outputs that differ only in the last
-/// spatial axis.
+/// A stencil on an image of known size. A *window* is the inputs of one output pixel. A *line* is
+/// the output pixels that differ only in the last spatial axis.
 pub struct Geometry<T = f32> {
     pub batch: usize,
     pub channels: usize,
@@ -38,8 +38,13 @@ pub struct Geometry<T = f32> {
 /// The index in the image of a tap of a window, if it is not in the padding.
 #[inline(always)]
 pub fn tap_index(axis: &AxisWindow, window: usize, tap: usize) -> Option<usize> {
-    Some((window * axis.stride + tap * axis.dilation).wrapping_sub(axis.before))
-        .filter(|&index| index < axis.input)
+    // An index in the padding before the image wraps around, and so is too large as well.
+    let index = (window * axis.stride + tap * axis.dilation).wrapping_sub(axis.before);
+    if index < axis.input {
+        Some(index)
+    } else {
+        None
+    }
 }
 
 impl<T> Geometry<T> {
@@ -62,18 +67,21 @@ impl<T> Geometry<T> {
     pub fn for_output(stencil: &Stencil, operands: Operands<'_>, zeros: *const T) -> Result<Self> {
         let geometry = Self::new(stencil, operands.get(0), zeros)?;
         let rows = operands.last().shape[0];
-        match geometry.pixels() {
-            pixels if pixels == rows => Ok(geometry),
-            pixels => Err(Error::invalid(format!(
+        let pixels = geometry.pixels();
+        if pixels != rows {
+            return Err(Error::invalid(format!(
                 "the image has {pixels} windows, but the result has room for {rows}"
-            ))),
+            )));
         }
+        Ok(geometry)
     }
 
+    /// The lines of the output, over the whole batch.
     pub fn lines(&self) -> usize {
         self.batch * self.axes[0].output * self.axes[1].output
     }
 
+    /// The pixels of the output, over the whole batch.
     pub fn pixels(&self) -> usize {
         self.lines() * self.axes[2].output
     }
@@ -105,14 +113,15 @@ impl<T> Geometry<T> {
     ) -> Option<*const T> {
         let z = tap_index(&self.axes[0], plane, tap_z)?;
         let y = tap_index(&self.axes[1], row, tap_y)?;
-        Some(
-            self.image
-                .wrapping_add(image * self.strides[0] + z * self.strides[1] + y * self.strides[2]),
-        )
+        let offset = image * self.strides[0] + z * self.strides[1] + y * self.strides[2];
+        Some(self.image.wrapping_add(offset))
     }
 
     /// Writes `count` pointers to pixels of a row, `step` apart from `first`, which counts from the
-    /// padding's start.
+    /// padding's start. Pixels in the padding, and all if there is no row, point to `zeros`.
+    ///
+    /// # Safety
+    /// `to` must be writable for `count` pointers. The image is not read here.
     #[inline(always)]
     pub unsafe fn list_pixels(
         &self,
@@ -127,14 +136,16 @@ impl<T> Geometry<T> {
         let mut pixel = start.wrapping_add(x.wrapping_mul(self.strides[3]));
         for i in 0..count {
             *to.add(i) = if x < width { pixel } else { self.zeros };
-            (x, pixel) = (
-                x.wrapping_add(step),
-                pixel.wrapping_add(step * self.strides[3]),
-            );
+            x = x.wrapping_add(step);
+            pixel = pixel.wrapping_add(step * self.strides[3]);
         }
     }
 
     /// Writes, for each of `taps` in turn, a pointer for each of the output's `pixels`.
+    ///
+    /// # Safety
+    /// `table` must be writable for `pixels.len() * taps.len()` pointers, and those pixels and taps
+    /// must exist. The image is not read here.
     pub unsafe fn list_taps(&self, pixels: Range<usize>, taps: Range<usize>, table: *mut *const T) {
         let [_, y_axis, x_axis] = &self.axes;
         let first_tap = [
@@ -145,6 +156,8 @@ impl<T> Geometry<T> {
         let mut line = pixels.start / x_axis.output;
         let mut x = pixels.start % x_axis.output;
         let mut done = 0;
+
+        // Take the pixels a line at a time.
         while done < pixels.len() {
             let location = self.locate(line);
             let count = (x_axis.output - x).min(pixels.len() - done);
@@ -159,22 +172,32 @@ impl<T> Geometry<T> {
                     count,
                     table.add(slot * pixels.len() + done),
                 );
+
+                // Count on to the next tap.
                 tap_x += 1;
                 if tap_x == x_axis.kernel {
-                    (tap_x, tap_y) = (0, tap_y + 1);
+                    tap_x = 0;
+                    tap_y += 1;
                 }
                 if tap_y == y_axis.kernel {
-                    (tap_y, tap_z) = (0, tap_z + 1);
+                    tap_y = 0;
+                    tap_z += 1;
                 }
             }
-            (line, x, done) = (line + 1, 0, done + count);
+            line += 1;
+            x = 0;
+            done += count;
         }
     }
 }
 
 impl Geometry<u8> {
-    /// For a kernel whose second operand is the image's zero point. The shared scratch starts with
-    /// a pixel of it.
+    /// As [`Self::for_output`], for a kernel whose second operand is the image's zero point. Fills
+    /// the start of the shared scratch with a pixel of that, which stands for the padding.
+    ///
+    /// # Safety
+    /// The second operand must be one readable byte, and the shared scratch must have a byte for
+    /// each channel.
     pub unsafe fn of_bytes(
         stencil: &Stencil,
         call: &Call<'_>,
@@ -184,14 +207,12 @@ impl Geometry<u8> {
         let zero_byte = *call.operand(1).start::<u8>();
         let geometry = Self::for_output(stencil, call.operands, padding)?;
         padding.write_bytes(zero_byte, geometry.channels);
-        Ok((
-            geometry,
-            QuantParams {
-                scale: 1.0,
-                zero_point: zero_byte ^ flip,
-                flip,
-            },
-        ))
+        let quant_params = QuantParams {
+            scale: 1.0,
+            zero_point: zero_byte ^ flip,
+            flip,
+        };
+        Ok((geometry, quant_params))
     }
 }
 

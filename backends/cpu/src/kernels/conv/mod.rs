@@ -27,10 +27,10 @@ use super::gemm::{Gemm, Weights};
 use super::{Call, Kernel, Operands, Scratch};
 use crate::memory::StoreBlock;
 
-/// A convolution as a matrix product whose rows are read, tap by tap, where they lie in the image.
+/// A convolution as a GEMM whose rows are read, tap by tap, where they lie in the image.
 pub struct Conv {
     pub stencil: Stencil,
-    /// Tap-major.
+    /// K is in the order `[tap, channel]`.
     pub weights: Weights,
     /// A pixel of zeros, which taps in the padding point to.
     pub zeros: StoreBlock,
@@ -58,10 +58,12 @@ impl Conv {
             && filters >= 16
     }
 
+    /// The plan for Winograd's algorithm, if that is allowed and faster on this image.
     fn winograd<'a>(&'a self, geometry: &'a Geometry, threads: usize) -> Option<Winograd<'a>> {
-        self.suits_winograd
-            .then(|| Winograd::if_faster(geometry, &self.weights, threads))
-            .flatten()
+        if !self.suits_winograd {
+            return None;
+        }
+        Winograd::if_faster(geometry, &self.weights, threads)
     }
 }
 
@@ -70,14 +72,15 @@ impl Kernel for Conv {
         let Ok(geometry) = Geometry::new(&self.stencil, operands.get(0), self.zeros.start()) else {
             return Scratch::default();
         };
-        let table = Gemm::new(&self.weights, geometry.pixels(), geometry.taps()).lane_bytes();
-        let fast = self
-            .winograd(&geometry, threads)
-            .map(|winograd| winograd.scratch())
-            .unwrap_or_default();
+        // Even a call that starts with Winograd's algorithm may fall back to the GEMM.
+        let gemm_bytes = Gemm::new(&self.weights, geometry.pixels(), geometry.taps()).lane_bytes();
+        let winograd = match self.winograd(&geometry, threads) {
+            Some(winograd) => winograd.scratch(),
+            None => Scratch::default(),
+        };
         Scratch {
-            shared: fast.shared,
-            per_lane: fast.per_lane.max(table),
+            shared: winograd.shared,
+            per_lane: winograd.per_lane.max(gemm_bytes),
         }
     }
 
@@ -89,6 +92,11 @@ impl Kernel for Conv {
         self.weights.bytes()
     }
 
+    /// # Safety
+    /// The image is `f32` with contiguous channels, as many as the weights' groups read, and
+    /// `zeros` has that many too. The output has the columns of all groups; its rows are checked
+    /// here. It may lie exactly over the residual if there is no scale and `suits_winograd` is
+    /// false.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let geometry = Geometry::for_output(&self.stencil, call.operands, self.zeros.start())?;
         let epilogue = self.epilogue.bind(call.operands);

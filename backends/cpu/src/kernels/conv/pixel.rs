@@ -6,6 +6,9 @@ use crate::simd::Vector;
 pub trait Pixel {
     /// A vector of channels as floats, or `remaining` if that is fewer. Bytes become their distance
     /// from the zero point.
+    ///
+    /// # Safety
+    /// `from` must be readable for `remaining.min(V::LANES)` elements.
     unsafe fn load<V: Vector>(from: *const Self, remaining: usize, decoder: Decoder<V>) -> V;
 }
 

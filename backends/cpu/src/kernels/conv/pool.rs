@@ -12,7 +12,7 @@ use crate::kernels::int8::QuantParams;
 use crate::kernels::{Call, Kernel, Operands, Rows, Scratch};
 use crate::simd::{MAX_LANES, Vector, dispatch};
 
-/// It has no epilogue.
+/// A pool has no epilogue, and never reads its padding.
 pub struct Pool {
     pub op: PoolOp,
     pub stencil: Stencil,
@@ -31,6 +31,7 @@ impl Pool {
 
 impl Kernel for Pool {
     fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
+        // The scratch holds a pointer for each tap of a window that is inside the image.
         let inside = self
             .stencil
             .kernel
@@ -52,10 +53,14 @@ impl Kernel for Pool {
             })
     }
 
+    /// # Safety
+    /// The image has contiguous channels, of bytes if there are `quant_params` and otherwise of
+    /// `f32`. The output has as many channels, of the type that `quant_params` describes, and does
+    /// not overlap it. Its rows are checked here.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         match (self.op, self.quant_params) {
-            (PoolOp::Max, None) => self.run_as::<Greatest>(call),
-            (PoolOp::Max, Some(_)) => self.run_as::<GreatestByte>(call),
+            (PoolOp::Max, None) => self.run_as::<MaxOfFloats>(call),
+            (PoolOp::Max, Some(_)) => self.run_as::<MaxOfBytes>(call),
             (_, None) => self.run_as::<Average<f32>>(call),
             (_, Some(_)) => self.run_as::<Average<u8>>(call),
         }
@@ -90,6 +95,7 @@ fn taps_within(axis: &AxisWindow, window: usize, start: usize, end: usize) -> Ra
     reaching(start)..reaching(end)
 }
 
+/// Computes some `pixels` of the output. `table` is room for the pointers of one window.
 #[inline(always)]
 unsafe fn pool<V: Vector, C: Combination>(
     kernel: &Pool,
@@ -107,6 +113,8 @@ unsafe fn pool<V: Vector, C: Combination>(
     let mut location = geometry.locate(line);
     for pixel in pixels {
         let windows = [location[1], location[2], x];
+
+        // List the pixels of the window that are inside the image.
         let inside = |k: usize| {
             taps_within(
                 &axes[k],
@@ -124,6 +132,8 @@ unsafe fn pool<V: Vector, C: Combination>(
                 }
             }
         }
+
+        // Combine them. An average may count the padding too.
         let padded = |k: usize| {
             taps_within(
                 &axes[k],
@@ -147,7 +157,8 @@ unsafe fn pool<V: Vector, C: Combination>(
         );
         x += 1;
         if x == axes[2].output {
-            (line, x) = (line + 1, 0);
+            line += 1;
+            x = 0;
             location = geometry.locate(line);
         }
     }
@@ -158,6 +169,8 @@ trait Combination {
     type Input;
     type Output;
 
+    /// # Safety
+    /// Each of `taps` must be readable, and `to` writable, for `channels` elements.
     unsafe fn combine<V: Vector>(
         taps: &[*const Self::Input],
         channels: usize,
@@ -167,11 +180,11 @@ trait Combination {
     );
 }
 
-struct Greatest;
-struct GreatestByte;
+struct MaxOfFloats;
+struct MaxOfBytes;
 struct Average<T>(PhantomData<T>);
 
-impl Combination for Greatest {
+impl Combination for MaxOfFloats {
     type Input = f32;
     type Output = f32;
 
@@ -209,7 +222,7 @@ impl<T: Pixel> Combination for Average<T> {
     }
 }
 
-impl Combination for GreatestByte {
+impl Combination for MaxOfBytes {
     type Input = u8;
     type Output = u8;
 

@@ -9,9 +9,11 @@ use super::Geometry;
 use crate::kernels::Call;
 use crate::kernels::cuts::{row_blocks, share};
 
-/// The sides of a tile's input and output.
+/// The side of a tile's input.
 pub const SIDE: usize = 6;
+/// The side of a tile's output.
 pub const OUT: usize = 4;
+/// The elements of a transformed tile. Each is a small GEMM of its own over the channels.
 pub const POINTS: usize = SIDE * SIDE;
 
 /// Transforming the weights for a batch takes as long as multiplying them with this many tiles.
@@ -21,6 +23,7 @@ const SHORTEST_PRIVATE: usize = 12;
 
 pub struct WinogradTiling<'a, T> {
     pub geometry: &'a Geometry<T>,
+    /// The tiles along the height and the width of an image, and in the whole output.
     down: usize,
     across: usize,
     pub tiles: usize,
@@ -55,6 +58,7 @@ impl<'a, T> WinogradTiling<'a, T> {
         let across = x_axis.output.div_ceil(OUT);
         let tiles = geometry.batch * z_axis.output * down * across;
 
+        // Give each batch to one thread, if there are enough batches of a good size.
         let fewest_private = tiles.div_ceil(largest.min(largest_private).max(1));
         let private_batches = row_blocks(tiles, fewest_private, 1, TILES_PER_TRANSFORM, threads);
         let fills_threads =
@@ -89,12 +93,17 @@ impl<'a, T> WinogradTiling<'a, T> {
     }
 
     /// The most tiles in a batch.
-    pub fn tallest(&self) -> usize {
+    pub fn largest_batch(&self) -> usize {
         self.tiles.div_ceil(self.batches.max(1))
     }
 
     /// For the batches in each slot, calls `transform(slot, index in the batch, tile)` for each
     /// tile, and then `multiply(slot, tiles, panel, lane)` for each panel.
+    ///
+    /// # Safety
+    /// The calls run on several threads. Those of `transform` must write only their own tile's part
+    /// of the slot, and those of `multiply` only their lane's scratch and their tiles' part of that
+    /// panel's output.
     pub unsafe fn run(
         &self,
         call: &Call<'_>,
@@ -105,28 +114,33 @@ impl<'a, T> WinogradTiling<'a, T> {
         if self.is_private {
             return call.for_each(self.batches, |batch, lane| {
                 let tiles = share(self.tiles, self.batches, batch);
-                tiles
-                    .clone()
-                    .enumerate()
-                    .for_each(|(index, tile)| transform(lane, index, tile));
-                (0..panels).for_each(|panel| multiply(lane, tiles.clone(), panel, lane));
+                for (index, tile) in tiles.clone().enumerate() {
+                    transform(lane, index, tile);
+                }
+                for panel in 0..panels {
+                    multiply(lane, tiles.clone(), panel, lane);
+                }
             });
         }
-        let tallest = self.tallest();
+
+        // Otherwise all threads first transform a few batches, and then share their panels.
+        let largest_batch = self.largest_batch();
         let cost = POINTS * self.geometry.channels * size_of::<T>().max(2) / 4;
         for first in (0..self.batches).step_by(self.slots) {
             let count = self.slots.min(self.batches - first);
             let tiles = |slot: usize| share(self.tiles, self.batches, first + slot);
-            call.for_ranges(count * tallest, cost, |items, _| {
-                for (slot, index) in items.map(|item| (item / tallest, item % tallest)) {
-                    tiles(slot)
-                        .nth(index)
-                        .into_iter()
-                        .for_each(|tile| transform(slot, index, tile));
+            call.for_ranges(count * largest_batch, cost, |items, _| {
+                for item in items {
+                    let slot = item / largest_batch;
+                    let index = item % largest_batch;
+                    if let Some(tile) = tiles(slot).nth(index) {
+                        transform(slot, index, tile);
+                    }
                 }
             })?;
             call.for_each(count * panels, |piece, lane| {
-                multiply(piece / panels, tiles(piece / panels), piece % panels, lane)
+                let slot = piece / panels;
+                multiply(slot, tiles(slot), piece % panels, lane)
             })?;
         }
         Ok(())
@@ -141,7 +155,10 @@ impl<'a, T> WinogradTiling<'a, T> {
         (strip / self.down * self.geometry.axes[1].output + y, y, x)
     }
 
-    /// The pixels that a tile reads.
+    /// The pixels that a tile reads. Those outside the image point to the pixel of padding.
+    ///
+    /// # Safety
+    /// `tile` must be less than `self.tiles`. The image is not read here.
     #[inline(always)]
     pub unsafe fn pixels_of(&self, tile: usize) -> [[*const T; SIDE]; SIDE] {
         let (line, _, x) = self.locate(tile);

@@ -44,8 +44,8 @@ impl Lhs {
     }
 }
 
-/// `target = epilogue(lhs * weights + addend)`, in the columns of some panels. All matrices start at
-/// column 0.
+/// `target = epilogue(lhs * weights + addend)`, in the columns of some panels. All matrices start
+/// at column 0.
 #[derive(Clone)]
 pub struct GemmBlock {
     pub lhs: Lhs,

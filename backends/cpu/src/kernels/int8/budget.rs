@@ -9,7 +9,7 @@ use super::{PANEL, QUAD};
 
 const NO_QUADS: Quads = Quads([[0; QUAD]; PANEL]);
 
-/// What the main part of a panel lacks: single steps, each with its first line.
+/// What the main part of a panel lacks: single steps, each with its offset along K.
 #[derive(Default)]
 pub struct Leftovers {
     pub k_offsets: Vec<usize>,
@@ -29,6 +29,7 @@ pub fn loads(steps: &[Quads]) -> [[i16; 2 * PANEL]; 2] {
     for quads in steps {
         let pairs: [i16; 2 * PANEL] = bytemuck::cast(quads.0);
         for k in 0..2 * PANEL {
+            // The low and the high byte, with their signs.
             let first = pairs[k] << 8 >> 8;
             let second = pairs[k] >> 8;
             positive[k] += first.max(0) + second.max(0);
@@ -76,12 +77,13 @@ fn keep_within_budget(steps: &mut [Quads], budget: i16, excess: &mut [Quads; 2])
 pub fn take_leftovers(panel: &mut [Quads], joined: usize, narrows: bool) -> Leftovers {
     let mut leftovers = Leftovers::default();
     let mut excess = [NO_QUADS; 2];
-    for (index, steps) in panel
-        .chunks_exact_mut(joined)
-        .enumerate()
-        .filter(|(_, steps)| is_heavy(steps, narrows))
-    {
+    for (index, steps) in panel.chunks_exact_mut(joined).enumerate() {
+        if !is_heavy(steps, narrows) {
+            continue;
+        }
         keep_within_budget(steps, budget(narrows), &mut excess);
+
+        // What is left over may itself exceed the budget, and then becomes several steps.
         for (step, mut rest) in excess.into_iter().enumerate() {
             while rest != NO_QUADS {
                 keep_within_budget(std::slice::from_mut(&mut rest), budget(false), &mut excess);

@@ -1,12 +1,12 @@
-//! The innermost loop of a product of bytes as they are. Each instruction set picks its own shapes
-//! of it.
+//! The micro-kernel for bytes that are multiplied as they are. Each instruction set picks its own
+//! shapes of it.
 
 use super::weights::{PanelInfo, Quads};
 use super::{PANEL, QUAD, splat_quad};
 use crate::kernels::Rows;
 use crate::simd::{CACHE_LINE, Lanewise, Vector, prefetch, prefetch_l2};
 
-/// How far a flat tile, which uses each weight once, prefetches ahead of itself.
+/// How far a tile of few rows, which uses each weight once, prefetches ahead of itself.
 const STREAM_AHEAD: usize = 16;
 /// The prefetches in each two steps of a tile, for each of its panels.
 const fn fetches(panels: usize) -> usize {
@@ -14,10 +14,19 @@ const fn fetches(panels: usize) -> usize {
 }
 
 /// A run of tiles down some panels. Running it leaves `table`, `sums` and `fetch` at its end.
+///
+/// # Safety
+/// - `table` holds `tiles * rows` pointers, where `rows` is at least 1. Each is readable for
+///   `steps * QUAD` bytes, at its start and at `whole_offset`.
+/// - `weights` and `info` are readable for as many panels as the tile is wide, in the kernel's
+///   layout.
+/// - `sums` is writable for every row of each tile's full height and width, even beyond `rows`.
+///
+/// `fetch` is only prefetched.
 pub struct ByteTileRun {
     /// A pointer to each row, which can be read for all steps.
     pub table: *const *const u8,
-    /// Those of each tile that exist.
+    /// The rows of each tile that lie within the block.
     pub rows: usize,
     pub tiles: usize,
     /// The first panel, which the others follow.
@@ -50,8 +59,15 @@ pub trait Dot {
 
     /// Adds to each `i32` lane the dot product of its four unsigned inputs and its four signed
     /// weights.
+    ///
+    /// # Safety
+    /// The processor must have the instruction that the implementation uses.
     unsafe fn dot4(sums: Self::V, inputs: Self::V, weights: Self::V) -> Self::V;
 
+    /// As [`Self::dot4`], for two steps.
+    ///
+    /// # Safety
+    /// As for [`Self::dot4`].
     #[inline(always)]
     unsafe fn dot8(sums: Self::V, inputs: [Self::V; 2], weights: [Self::V; 2]) -> Self::V {
         Self::dot4(
@@ -63,7 +79,10 @@ pub trait Dot {
 }
 
 impl ByteTileRun {
-    /// What the sums of a vector of columns start from.
+    /// What the sums of a vector of columns start from: the term for the inputs' zero point.
+    ///
+    /// # Safety
+    /// `info` must be readable for the panel of `column`, which must be a multiple of the lanes.
     #[inline(always)]
     pub unsafe fn start<V: Vector>(&self, column: usize) -> V {
         let column_sums = (*self.info.add(column / PANEL))
@@ -74,6 +93,9 @@ impl ByteTileRun {
     }
 
     /// The rows of the next tile. Those that do not exist repeat the last.
+    ///
+    /// # Safety
+    /// `table` must hold `rows` more pointers, and `rows` be at least 1.
     #[inline(always)]
     pub unsafe fn inputs<const ROWS: usize>(&self) -> [*const u8; ROWS] {
         let mut inputs = [std::ptr::null(); ROWS];
@@ -84,6 +106,10 @@ impl ByteTileRun {
     }
 
     /// Stores a tile, and moves on to the next.
+    ///
+    /// # Safety
+    /// `sums` must be writable for `ROWS` rows of `WIDE` vectors, and `table` hold `rows` more
+    /// pointers.
     #[inline(always)]
     pub unsafe fn store<V: Vector, const ROWS: usize, const WIDE: usize>(
         &mut self,
@@ -101,12 +127,18 @@ impl ByteTileRun {
 }
 
 /// Runs tiles of `ROWS` rows and `WIDE` vectors, which make whole panels.
+///
+/// # Safety
+/// `job` must be as [`ByteTileRun`] states, with at most `ROWS` rows. The processor must have the
+/// instructions of `D`.
 #[inline(always)]
 pub unsafe fn run_tiles<D: Dot, const ROWS: usize, const WIDE: usize>(job: &mut ByteTileRun) {
     let lanes = D::V::LANES;
     let steps = job.steps;
     let panels = WIDE * lanes / PANEL;
     let fetch_spacing = (job.fetch_step * panels / fetches(panels)).min(CACHE_LINE);
+
+    // For each vector of columns, find what its sums start from and where its weights lie.
     let mut start = [D::V::zero(); WIDE];
     let mut columns = [std::ptr::null::<u8>(); WIDE];
     for j in 0..WIDE {
@@ -130,6 +162,7 @@ pub unsafe fn run_tiles<D: Dot, const ROWS: usize, const WIDE: usize>(job: &mut 
         let inputs = job.inputs::<ROWS>();
         let mut sums = [start; ROWS];
         let mut fetch = job.fetch;
+        // Sum two steps in each turn.
         let mut at = 0;
         while at < steps * QUAD {
             let mut weights = [[D::V::zero(); 2]; WIDE];
@@ -149,6 +182,8 @@ pub unsafe fn run_tiles<D: Dot, const ROWS: usize, const WIDE: usize>(job: &mut 
                     fetch = fetch.wrapping_add(fetch_spacing);
                 }
             }
+
+            // Of the two loops over the rows, `JOINS_STEPS` leaves one empty.
             for step in 0..2 {
                 for j in 0..WIDE {
                     weights[j][step] =
@@ -183,7 +218,7 @@ pub unsafe fn run_tiles<D: Dot, const ROWS: usize, const WIDE: usize>(job: &mut 
     }
 }
 
-/// For the tile's panel number `P`, if it has so many.
+/// Adds the products with the leftovers of the tile's panel number `P`, if it has so many panels.
 #[inline(always)]
 unsafe fn add_leftovers<D: Dot, const ROWS: usize, const WIDE: usize, const P: usize>(
     job: &ByteTileRun,

@@ -1,4 +1,4 @@
-//! What becomes of an integer product's sums: scale and bias, a rounding, a residual, an
+//! What becomes of an integer GEMM's sums: scale and bias, a rounding, a residual, an
 //! activation, and bytes again.
 
 use std::ops::Range;
@@ -10,6 +10,7 @@ use crate::simd::{CACHE_LINE, Isa, Vector, dispatch, prefetch};
 
 const UNBOUNDED: (f32, f32) = (f32::NEG_INFINITY, f32::INFINITY);
 
+/// The output has `i32` sums, floats or bytes, and the residual floats or bytes, as the fields say.
 /// The output may lie exactly over a residual of its type.
 #[derive(Clone, Copy, Debug)]
 pub struct Int8Epilogue {
@@ -18,7 +19,7 @@ pub struct Int8Epilogue {
     pub quantization: EpilogueQuantization,
 }
 
-/// Where an epilogue deals in bytes.
+/// The quantization parameters of those parts of an epilogue that deal in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EpilogueQuantization {
     /// What the sums are rounded to before the residual is added.
@@ -34,11 +35,11 @@ pub struct EpilogueQuantization {
 pub struct BoundInt8Epilogue {
     parts: Int8Epilogue,
     floats: BoundEpilogue,
-    /// Of floats, or of bytes if there is a grid for them.
+    /// Of floats, or of bytes if the output is quantized. The stride counts elements either way.
     target: Rows,
     sums_are_floats: bool,
     /// Whether the results go back where the sums were.
-    stays: bool,
+    in_place: bool,
 }
 
 impl Int8Epilogue {
@@ -51,7 +52,7 @@ impl Int8Epilogue {
             floats,
             target: operands.last().rows(),
             sums_are_floats,
-            stays: false,
+            in_place: false,
         }
     }
 }
@@ -59,7 +60,7 @@ impl Int8Epilogue {
 /// The rows of the output that some rows of sums belong to.
 pub struct OutputRows<'a> {
     consecutive: Range<usize>,
-    /// If there are any, they count instead.
+    /// Unless this is empty, it lists the rows, and `consecutive` gives only their number.
     listed: &'a [usize],
 }
 
@@ -92,9 +93,15 @@ impl<'a> OutputRows<'a> {
 }
 
 impl BoundInt8Epilogue {
-    /// Ends some `columns` of the output. `sums` starts at the first of them, and is spoilt.
+    /// Turns sums into some `rows` and `columns` of the output. `sums` starts at the first of those
+    /// columns, and may be overwritten.
+    ///
+    /// # Safety
+    /// `sums` must be readable and writable for `rows.len()` by `columns.len()` elements. The
+    /// output and the epilogue's operands must have those rows and columns, and no other thread may
+    /// write them.
     #[inline]
-    pub unsafe fn end(&self, isa: Isa, sums: Rows, rows: &OutputRows<'_>, columns: Range<usize>) {
+    pub unsafe fn apply(&self, isa: Isa, sums: Rows, rows: &OutputRows<'_>, columns: Range<usize>) {
         if self.parts.floats.is_none() {
             for index in 0..rows.len() {
                 let to = self.target.at(rows.get(index), columns.start);
@@ -103,37 +110,32 @@ impl BoundInt8Epilogue {
         } else if self.floats.activation.is_none() {
             self.pass(isa, sums, rows, columns);
         } else {
-            Self {
-                stays: true,
+            // The activation needs floats in memory, so it comes between two passes. The first
+            // leaves them in `sums`, and the second only stores or quantizes them.
+            let first = Self {
+                in_place: true,
                 ..*self
-            }
-            .pass(isa, sums, rows, columns.clone());
-            self.floats.activate(isa, sums, rows.len(), columns.len());
-            let parts = Int8Epilogue {
-                quantization: EpilogueQuantization {
-                    rounding: None,
-                    ..self.parts.quantization
-                },
-                ..self.parts
             };
-            Self {
-                parts,
-                floats: BoundEpilogue::NONE,
-                sums_are_floats: true,
-                ..*self
-            }
-            .pass(isa, sums, rows, columns);
+            first.pass(isa, sums, rows, columns.clone());
+            self.floats.activate(isa, sums, rows.len(), columns.len());
+
+            let mut second = *self;
+            second.parts.quantization.rounding = None;
+            second.floats = BoundEpilogue::NONE;
+            second.sums_are_floats = true;
+            second.pass(isa, sums, rows, columns);
         }
     }
 
+    /// Applies all but the activation. It requires what [`Self::apply`] does.
     #[inline(never)]
     unsafe fn pass(&self, isa: Isa, sums: Rows, rows: &OutputRows<'_>, columns: Range<usize>) {
-        dispatch!(isa, end_strips(self, sums, rows, columns));
+        dispatch!(isa, apply_by_strips(self, sums, rows, columns));
     }
 }
 
 #[inline(always)]
-unsafe fn end_strips<V: Vector>(
+unsafe fn apply_by_strips<V: Vector>(
     epilogue: &BoundInt8Epilogue,
     sums: Rows,
     rows: &OutputRows<'_>,
@@ -145,18 +147,19 @@ unsafe fn end_strips<V: Vector>(
         let remaining = columns.end - column;
         // Without masks, a width that is not a constant is slow.
         column += if remaining >= 4 * V::LANES {
-            end_strip::<V, 4>(epilogue, sums, rows, column, 4 * V::LANES)
+            apply_to_strip::<V, 4>(epilogue, sums, rows, column, 4 * V::LANES)
         } else if const { !V::HAS_MASKS } && remaining >= 2 * V::LANES {
-            end_strip::<V, 2>(epilogue, sums, rows, column, 2 * V::LANES)
+            apply_to_strip::<V, 2>(epilogue, sums, rows, column, 2 * V::LANES)
         } else {
-            end_strip::<V, 2>(epilogue, sums, rows, column, remaining.min(2 * V::LANES))
+            apply_to_strip::<V, 2>(epilogue, sums, rows, column, remaining.min(2 * V::LANES))
         };
     }
 }
 
-/// Ends `width` columns, which `WIDE` vectors hold, and returns that width.
+/// Applies all but the activation to `width` columns, which `WIDE` vectors hold. Returns that
+/// width.
 #[inline(always)]
-unsafe fn end_strip<V: Vector, const WIDE: usize>(
+unsafe fn apply_to_strip<V: Vector, const WIDE: usize>(
     epilogue: &BoundInt8Epilogue,
     sums: Rows,
     rows: &OutputRows<'_>,
@@ -168,8 +171,10 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
         floats,
         target,
         sums_are_floats,
-        stays,
+        in_place,
     } = *epilogue;
+
+    // Load what all rows share.
     let has_scale = !floats.scale.is_null();
     let has_bias = !floats.bias.is_null();
     let scale = if has_scale {
@@ -198,7 +203,7 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
         stride: matrix.stride,
     };
     let lanes_of = |vector: usize| width.saturating_sub(vector * V::LANES);
-    // As many rows again usually follow these, and their lines are asked for now.
+    // As many rows again usually follow these, and are prefetched now.
     let count = rows.len();
     let prefetch_floats = |matrix: Rows, row: usize| {
         for line in 0..(WIDE * V::BYTES).div_ceil(CACHE_LINE) {
@@ -221,6 +226,8 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
                 }
             };
         }
+
+        // Scale the sums and add the bias. Round them, if the model quantizes them here.
         if !sums_are_floats {
             update!(|j| x[j].i32_to_float());
         }
@@ -228,6 +235,8 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
         if quantization.rounding.is_some() {
             update!(|j| rounder.steps(x[j]) * V::splat(rounding.scale));
         }
+
+        // Add the residual.
         if !floats.residual.start.is_null() {
             if quantization.residual.is_some() {
                 let from = as_bytes(floats.residual).at(row, column);
@@ -238,11 +247,13 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
                 });
             } else {
                 prefetch_floats(floats.residual, row);
-                let floats = load_floats::<V, WIDE>(floats.residual.at(row, column), width);
-                update!(|j| x[j] + floats[j]);
+                let added = load_floats::<V, WIDE>(floats.residual.at(row, column), width);
+                update!(|j| x[j] + added[j]);
             }
         }
-        if quantization.output.is_some() && !stays {
+
+        // Clamp and store, as bytes or as floats.
+        if quantization.output.is_some() && !in_place {
             prefetch(as_bytes(target).at(row + count, column));
             encoder
                 .bytes(x)
@@ -252,10 +263,10 @@ unsafe fn end_strip<V: Vector, const WIDE: usize>(
         if floats.clamp.is_some() {
             update!(|j| x[j].at_least(V::splat(clamp.0)).at_most(V::splat(clamp.1)));
         }
-        if !stays {
+        if !in_place {
             prefetch_floats(target, row);
         }
-        let to = if stays {
+        let to = if in_place {
             sums.at(index, 0)
         } else {
             target.at(row, column)

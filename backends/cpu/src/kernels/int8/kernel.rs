@@ -1,4 +1,4 @@
-//! The interface between the driver of integer products and the tiles of an instruction set.
+//! The interface between the driver of integer GEMMs and the tiles of an instruction set.
 
 use super::byte_tile::ByteTileRun;
 use super::word_tile::WordTileRun;

@@ -46,9 +46,12 @@ pub fn base_for(zero_point: u8) -> u8 {
         .min(u8::MAX - GREATEST_NARROWED)
 }
 
-/// Fills the narrow rows, lists the outliers row by row, and returns their number. Each whole row
-/// must be followed by zero points to the end of its last vector, and `outliers` must have room for
-/// every step of every row.
+/// Fills the narrow rows, lists the outliers row by row, and returns their number.
+///
+/// # Safety
+/// Both forms must be valid for `rows` rows of `k_len` bytes, rounded up to whole vectors, and the
+/// whole rows padded to that with zero points. `outliers` must be writable for every step of every
+/// row.
 #[inline(always)]
 pub unsafe fn narrow<V: WordVector>(
     block: &Narrowed,
@@ -85,8 +88,11 @@ pub unsafe fn narrow<V: WordVector>(
     count
 }
 
-/// Adds the products of what the outliers lost. `weights` has a row for each of `panels`, and
-/// `sums` one for each row of the block.
+/// Adds the products of what clamping took from the outliers.
+///
+/// # Safety
+/// Each outlier must be a row and a step of the block. `weights` must have a row of steps for each
+/// of `panels`. `sums` must be valid for `panels * PANEL` columns of each outlier's row.
 #[inline(always)]
 pub unsafe fn add_remainders<V: WordVector>(
     block: &Narrowed,

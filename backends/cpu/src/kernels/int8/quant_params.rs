@@ -23,11 +23,12 @@ pub struct Decoder<V> {
     offset: V,
 }
 
-/// Rounds reals to the nearest point of a grid, ties to even, and keeps them as floats.
+/// Rounds reals to the nearest one that a byte can stand for, ties to even, and keeps them as
+/// floats.
 #[derive(Clone, Copy)]
 pub struct Rounder<V> {
     inverse: V,
-    /// The first and the last point, each plus [`ROUNDER`].
+    /// The least and the greatest distance from the zero point, each plus [`ROUNDER`].
     low: V,
     high: V,
 }
@@ -50,11 +51,13 @@ impl QuantParams {
         flip: 0,
     };
 
-    /// The zero point as the bytes spell it.
+    /// The zero point as it is stored: signed, if the bytes are.
     pub fn zero_byte(self) -> u8 {
         self.zero_point ^ self.flip
     }
 
+    /// # Safety
+    /// The processor must have the instructions of `V`.
     #[inline(always)]
     pub unsafe fn decoder<V: Vector>(self) -> Decoder<V> {
         let bits = V::splat_bits((TWO_TO_23.to_bits() | u32::from(self.flip)) as i32);
@@ -64,6 +67,8 @@ impl QuantParams {
         }
     }
 
+    /// # Safety
+    /// The processor must have the instructions of `V`.
     #[inline(always)]
     pub unsafe fn rounder<V: Vector>(self) -> Rounder<V> {
         let low = ROUNDER - f32::from(self.zero_point);
@@ -75,6 +80,9 @@ impl QuantParams {
     }
 
     /// An encoder that first clamps to these reals.
+    ///
+    /// # Safety
+    /// The processor must have the instructions of `V`.
     #[inline(always)]
     pub unsafe fn encoder<V: Vector>(self, (low, high): (f32, f32)) -> Encoder<V> {
         let inverse = self.scale.recip();
@@ -93,6 +101,7 @@ impl QuantParams {
 }
 
 impl<V: Vector> Decoder<V> {
+    /// The distance from the zero point of the byte at the low end of each lane, as a float.
     #[inline(always)]
     pub fn steps(self, bytes: V) -> V {
         bytes.xor(self.bits) - self.offset
@@ -126,12 +135,18 @@ impl<V: Vector> Encoder<V> {
 }
 
 /// Four vectors of floats, or the `remaining` ones and zeros.
+///
+/// # Safety
+/// `from` must be readable for `remaining.min(4 * V::LANES)` floats.
 #[inline(always)]
 pub unsafe fn load_strip<V: Vector>(from: *const f32, remaining: usize) -> [V; 4] {
     load_floats(from, remaining)
 }
 
 /// As [`load_strip`], for any number of vectors.
+///
+/// # Safety
+/// `from` must be readable for `remaining.min(WIDE * V::LANES)` floats.
 #[inline(always)]
 pub unsafe fn load_floats<V: Vector, const WIDE: usize>(
     from: *const f32,

@@ -16,22 +16,29 @@ impl Kernel for DynamicQuantize {
         4 * operands.get(0).count()
     }
 
+    /// # Safety
+    /// The input and the output are contiguous, have the same number of elements, and do not
+    /// overlap. The scale and the zero point are outputs of one element each.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let input = call.operand(0).start::<f32>();
         let output = call.operand(1).start::<u8>();
+        let scale_output = call.operand(2).start::<f32>();
+        let zero_point_output = call.operand(3).start::<u8>();
         let count = call.operand(0).count();
-        // Floats that are not negative are ordered as their bits are.
+
+        // Find how far the input reaches below and above 0. Floats that are not negative are
+        // ordered as their bits are, so an atomic integer can keep their maximum.
         let reach = [AtomicU32::new(0), AtomicU32::new(0)];
         call.for_ranges(count, 1, |part, _| {
             let from = input.add(part.start);
             let length = part.len();
-            for (most, found) in reach
-                .iter()
-                .zip(dispatch!(call.isa, reach_of(from, length)))
-            {
+            let found = dispatch!(call.isa, reach_of(from, length));
+            for (most, found) in reach.iter().zip(found) {
                 most.fetch_max(found.abs().to_bits(), Ordering::Relaxed);
             }
         })?;
+
+        // Choose the parameters that cover that range.
         let [below, above] = reach.map(|bits| f32::from_bits(bits.into_inner()));
         let scale = if below + above == 0.0 {
             1.0
@@ -39,10 +46,9 @@ impl Kernel for DynamicQuantize {
             (below + above) / 255.0
         };
         let zero_point = (below / scale).clamp(0.0, 255.0).round_ties_even();
-        (
-            *call.operand(2).start::<f32>(),
-            *call.operand(3).start::<u8>(),
-        ) = (scale, zero_point as u8);
+        *scale_output = scale;
+        *zero_point_output = zero_point as u8;
+
         call.for_ranges(count, 1, |part, _| {
             let from = input.add(part.start);
             let to = output.add(part.start);
@@ -75,6 +81,7 @@ unsafe fn reach_of<V: Vector>(from: *const f32, length: usize) -> [f32; 2] {
     [lowest.negate().greatest_lane(), highest.greatest_lane()]
 }
 
+/// Quantizes `length` floats. NaN becomes 0.
 #[inline(always)]
 unsafe fn quantize<V: Vector>(
     from: *const f32,

@@ -10,16 +10,14 @@ use crate::simd::{CACHE_LINE, MAX_LANES, Vector, WordVector};
 /// The bytes in the widest vector.
 pub const MAX_BYTES: usize = 4 * MAX_LANES;
 
-/// The bytes from one staged row to the next, and to its second half, or 0 if it has none. That
-/// half holds the odd lines of words, or the whole inputs behind narrowed ones.
+/// The bytes from one staged row to the next, and the bytes to its second half, or 0 if it has
+/// none. That half holds the odd words, or the whole inputs behind narrowed ones.
 pub fn layout(k_len: usize, has_halves: bool) -> (usize, usize) {
     let padded = k_len.next_multiple_of(MAX_BYTES);
     let second_half = if has_halves { padded } else { 0 };
     // An odd number of cache lines spreads the rows over the cache's sets.
-    (
-        ((second_half + padded + MAX_BYTES).div_ceil(CACHE_LINE) | 1) * CACHE_LINE,
-        second_half,
-    )
+    let cache_lines = (second_half + padded + MAX_BYTES).div_ceil(CACHE_LINE) | 1;
+    (cache_lines * CACHE_LINE, second_half)
 }
 
 /// Some windows of an image, and some channels of each of their taps.
@@ -32,7 +30,12 @@ pub struct Windows<'a> {
 }
 
 /// Copies the windows into rows, with an exclusive or of `flip`, and follows each with a vector of
-/// `filler`. The `table` is room for a pointer for each row.
+/// `filler`.
+///
+/// # Safety
+/// `channels` must not be empty. The image must be readable up to `image_end`, and the pixel of
+/// padding for a vector beyond its channels. For each window, `to` must have a row of all taps'
+/// channels and one vector more, and `table` room for a pointer.
 #[inline(always)]
 pub unsafe fn gather<V: Vector>(
     windows: &Windows<'_>,
@@ -76,6 +79,10 @@ pub unsafe fn gather<V: Vector>(
 }
 
 /// Writes the sum of each gathered row's inputs, less their zero point. `flip` makes them unsigned.
+///
+/// # Safety
+/// `rows` must be `count` rows as [`gather`] leaves them, with the zero point as their filler. `to`
+/// must be writable for `count` integers.
 #[inline(always)]
 pub unsafe fn total<V: Vector>(
     rows: Rows<u8>,
@@ -98,8 +105,13 @@ pub unsafe fn total<V: Vector>(
     }
 }
 
-/// Widens rows of unsigned bytes, which lie where their odd lines will, and takes the zero point
-/// from them. Writes for each row the sum of each even line times the next.
+/// Widens rows of unsigned bytes to their even and their odd words, less the zero point. The bytes
+/// lie where the odd words will. Writes for each row the sum of each even word times the next.
+///
+/// # Safety
+/// Each of `count` rows must be valid for `k_len` bytes, rounded up to whole vectors, both at its
+/// start and at `odd_offset`. The bytes must be padded with the zero point. `terms` must be
+/// writable for `count` integers.
 #[inline(always)]
 pub unsafe fn split<V: WordVector>(
     rows: Rows<u8>,

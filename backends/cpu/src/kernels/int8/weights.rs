@@ -20,7 +20,7 @@ const PICTURE_CHANNELS: usize = 4;
 /// The bytes that a thread reads at once.
 const PIECE: usize = 128 << 10;
 
-/// Four lines of a panel: for each column, its four weights.
+/// One step of a panel: for each column, its four weights.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(C, align(64))]
 pub struct Quads(pub [[i8; QUAD]; PANEL]);
@@ -81,7 +81,12 @@ impl Int8Weights {
         if packer.store.only_counts() {
             return Ok(weights);
         }
-        weights.fill(packer, constant, matrix, flip)?;
+
+        // Pack the weights plainly, choose a kernel for them, and rearrange them for it.
+        match matrix.transposed_taps {
+            Some(taps) => weights.fill_from_columns(packer, constant, taps, flip)?,
+            None => weights.fill_from_rows(packer, constant, flip)?,
+        }
         weights.kernel = weights.cheapest_kernel(packer.isa, matrix);
         let isa = packer.isa;
         let layout = weights.kernel.layout();
@@ -95,13 +100,14 @@ impl Int8Weights {
         Ok(Self { panels, ..weights })
     }
 
+    /// The kernel that is estimated to multiply these weights fastest.
     fn cheapest_kernel(&self, isa: Isa, matrix: WeightMatrix) -> &'static Int8Kernel {
         // Unlike a layer's outputs, a picture fills its whole range.
         let is_picture =
             self.k_len / matrix.transposed_taps.unwrap_or(1).max(1) <= PICTURE_CHANNELS;
         let cost = |kernel: &&Int8Kernel| match kernel.layout() {
-            // Winograd's algorithm saves more than any kernel of bytes does that stands beside one
-            // of words.
+            // Only words allow Winograd's algorithm, which saves more than any other kernel of the
+            // same set could.
             _ if matrix.is_for_winograd && kernel.widens() => 0,
             _ if kernel.narrows() && (is_picture || self.steps() > MAX_STEPS) => usize::MAX,
             Layout::Budgeted {
@@ -140,7 +146,7 @@ impl Int8Weights {
         self.columns.div_ceil(PANEL)
     }
 
-    /// The steps in a panel. They are an even number, with zeros beyond the lines.
+    /// The steps in a panel. They are an even number, with zeros beyond K.
     pub fn steps(&self) -> usize {
         self.k_len.next_multiple_of(2 * QUAD) / QUAD
     }
@@ -167,16 +173,14 @@ impl Int8Weights {
             // The loads of so many steps still fit 16 bits.
             for steps in panel.chunks(64) {
                 for (totals, loads) in totals.iter_mut().zip(loads(steps)) {
-                    loads
-                        .iter()
-                        .enumerate()
-                        .for_each(|(sum, &load)| totals[sum / 2] += i64::from(load));
+                    for (sum, &load) in loads.iter().enumerate() {
+                        totals[sum / 2] += i64::from(load);
+                    }
                 }
             }
-            heaviest = totals
-                .as_flattened()
-                .iter()
-                .fold(heaviest, |most, &total| total.max(most));
+            for &total in totals.as_flattened() {
+                heaviest = heaviest.max(total);
+            }
         }
         255 * heaviest
     }
@@ -185,65 +189,60 @@ impl Int8Weights {
         self.block.len()
     }
 
-    fn fill(
+    /// Packs a constant that is stored row by row.
+    fn fill_from_rows(&self, packer: &Packer<'_>, constant: &Constant, flip: u8) -> Result<()> {
+        let columns = self.columns;
+        let rows_per_piece = (PIECE / columns).max(1).next_multiple_of(QUAD);
+        packer.try_each(self.k_len.div_ceil(rows_per_piece), |piece, _| {
+            let first = piece * rows_per_piece;
+            let height = rows_per_piece.min(self.k_len - first);
+            let mut bytes = read_signed(constant, first * columns, height * columns, flip)?;
+            bytes.resize(height.next_multiple_of(QUAD) * columns, 0);
+
+            // Interleave each four rows.
+            for panel in 0..self.panels_in_all() {
+                for (step, four) in bytes.chunks_exact(QUAD * columns).enumerate() {
+                    // SAFETY: the block is new and aligned, and each piece has its own steps of
+                    // each panel.
+                    let quads = unsafe { &mut *self.panel(panel).add(first / QUAD + step) };
+                    let [a, b, c, d] =
+                        [0, 1, 2, 3].map(|k| &four[k * columns..][self.columns_of(panel)]);
+                    let by_column = a.iter().zip(b).zip(c).zip(d);
+                    for (quad, (((&a, &b), &c), &d)) in quads.0.iter_mut().zip(by_column) {
+                        *quad = [a as i8, b as i8, c as i8, d as i8];
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Packs a constant that is stored column by column, with `taps` for each channel.
+    fn fill_from_columns(
         &self,
         packer: &Packer<'_>,
         constant: &Constant,
-        matrix: WeightMatrix,
+        taps: usize,
         flip: u8,
     ) -> Result<()> {
         let k_len = self.k_len;
-        let columns = self.columns;
         let count = self.panels_in_all();
-        let read = |start: usize, length: usize| -> Result<Vec<u8>> {
-            let mut bytes = vec![0; length];
-            constant.read(start, &mut bytes)?;
-            bytes.iter_mut().for_each(|byte| *byte ^= flip);
-            Ok(bytes)
-        };
-        let Some(taps) = matrix.transposed_taps else {
-            let each = (PIECE / columns).max(1).next_multiple_of(QUAD);
-            return packer.try_each(k_len.div_ceil(each), |piece, _| {
-                let first = piece * each;
-                let height = each.min(k_len - piece * each);
-                let mut bytes = read(first * columns, height * columns)?;
-                bytes.resize(height.next_multiple_of(QUAD) * columns, 0);
-                for panel in 0..count {
-                    for (step, four) in bytes.chunks_exact(QUAD * columns).enumerate() {
-                        // SAFETY: the block is new and aligned, and each piece has its own steps of
-                        // each panel.
-                        let quads = unsafe { &mut *self.panel(panel).add(first / QUAD + step) };
-                        let [a, b, c, d] =
-                            [0, 1, 2, 3].map(|k| &four[k * columns..][self.columns_of(panel)]);
-                        for (quad, (((&a, &b), &c), &d)) in
-                            quads.0.iter_mut().zip(a.iter().zip(b).zip(c).zip(d))
-                        {
-                            *quad = [a as i8, b as i8, c as i8, d as i8];
-                        }
-                    }
-                }
-                Ok(())
-            });
-        };
         let pieces = (count * k_len * PANEL).div_ceil(PIECE).min(count);
         packer.try_each(pieces, |piece, _| {
             let panels = share(count, pieces, piece);
             let first = self.columns_of(panels.start).start;
             let end = self.columns_of(panels.end - 1).end;
-            let bytes = read(first * k_len, (end - first) * k_len)?;
+            let bytes = read_signed(constant, first * k_len, (end - first) * k_len, flip)?;
             let mut by_tap = vec![0; self.steps() * QUAD];
             for panel in panels {
                 // SAFETY: the block is new and aligned, and each piece has its own panels of it.
                 let steps =
                     unsafe { std::slice::from_raw_parts_mut(self.panel(panel), self.steps()) };
-                for (place, column) in self.columns_of(panel).enumerate() {
-                    order_by_tap(
-                        &bytes[(column - first) * k_len..][..k_len],
-                        taps,
-                        &mut by_tap,
-                    );
+                for (position, column) in self.columns_of(panel).enumerate() {
+                    let filter = &bytes[(column - first) * k_len..][..k_len];
+                    order_by_tap(filter, taps, &mut by_tap);
                     for (quads, quad) in steps.iter_mut().zip(by_tap.as_chunks::<QUAD>().0) {
-                        quads.0[place] = quad.map(|byte| byte as i8);
+                        quads.0[position] = quad.map(|byte| byte as i8);
                     }
                 }
             }
@@ -278,19 +277,27 @@ impl Int8Weights {
     }
 }
 
+/// Reads some of a constant's bytes, and makes them signed by an exclusive or with `flip`.
+fn read_signed(constant: &Constant, start: usize, length: usize, flip: u8) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; length];
+    constant.read(start, &mut bytes)?;
+    for byte in &mut bytes {
+        *byte ^= flip;
+    }
+    Ok(bytes)
+}
+
 /// Brings one filter from `[channel, tap]` to `[tap, channel]`.
 fn order_by_tap(filter: &[u8], taps: usize, to: &mut [u8]) {
     if taps == 1 {
-        return to[..filter.len()].copy_from_slice(filter);
+        to[..filter.len()].copy_from_slice(filter);
+        return;
     }
-    for (tap, run) in to
-        .chunks_exact_mut(filter.len() / taps)
-        .take(taps)
-        .enumerate()
-    {
-        run.iter_mut()
-            .zip(filter.chunks_exact(taps))
-            .for_each(|(byte, kernel)| *byte = kernel[tap]);
+    let channels = filter.len() / taps;
+    for (tap, run) in to.chunks_exact_mut(channels).take(taps).enumerate() {
+        for (byte, kernel) in run.iter_mut().zip(filter.chunks_exact(taps)) {
+            *byte = kernel[tap];
+        }
     }
 }
 
@@ -312,7 +319,11 @@ fn arrange(isa: Isa, layout: Layout, panel: &mut [Quads]) -> PanelInfo {
                 unsafe { dispatch!(isa, sum_columns(steps, sums)) };
             }
         }
-        Layout::Octets => panel.as_chunks_mut().0.iter_mut().for_each(zip_steps),
+        Layout::Octets => {
+            for pair in panel.as_chunks_mut().0 {
+                zip_steps(pair);
+            }
+        }
     }
     info
 }
@@ -334,6 +345,7 @@ unsafe fn sum_columns<V: Vector>(steps: &[Quads], sums: &mut [i32; PANEL]) {
     }
 }
 
+/// Interleaves two steps, for [`Layout::Octets`].
 fn zip_steps(pair: &mut [Quads; 2]) {
     let [first, second] = *pair;
     let zipped: [[[i8; QUAD]; 2]; PANEL] =

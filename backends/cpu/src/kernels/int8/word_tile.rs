@@ -1,13 +1,12 @@
-//! The innermost loop of a product of 16-bit numbers. Each instruction set picks its own shapes of
-//! it.
+//! The micro-kernel for 16-bit numbers. Each instruction set picks its own shapes of it.
 //!
 //! It uses Winograd's inner product, `x₀w₀ + x₁w₁ = (x₀ + w₁)(x₁ + w₀) - x₀x₁ - w₀w₁`, whose last
 //! terms belong to a row or a column alone. That takes as many instructions as the plain way, but
 //! half the multiplications, and processors have more adders than multipliers. All of it is exact
 //! modulo 2³², if each `x + w` fits 16 bits.
 //!
-//! Both sides are kept as their even and their odd lines, since shifts and masks part the bytes of
-//! a lane that way.
+//! Both sides are kept as the even and the odd elements of K, since shifts and masks part the bytes
+//! of a lane that way.
 
 use super::weights::Quads;
 use super::{PANEL, QUAD, splat_quad};
@@ -23,8 +22,17 @@ pub struct Words {
 }
 
 /// A run of tiles down some panels.
+///
+/// # Safety
+/// - For each row that the tiles cover, `inputs` is readable for `steps * QUAD` bytes, at its start
+///   and at `odd_offset`, and `row_terms` is null or has an integer.
+/// - `weights` is readable for `steps` steps of as many panels as the tile is wide, and
+///   `column_terms` for their columns.
+/// - `sums` is readable and writable for those rows and columns.
+///
+/// `fetch` is only prefetched.
 pub struct WordTileRun {
-    /// The even lines of each row. Its odd ones are `odd_offset` bytes on.
+    /// The even words of each row. Its odd ones are `odd_offset` bytes on.
     pub inputs: Rows<u8>,
     pub odd_offset: usize,
     /// For each step, each panel's.
@@ -35,7 +43,7 @@ pub struct WordTileRun {
     /// The `x₀x₁` of each row in all steps. Null, if `sums` holds those of earlier steps.
     pub row_terms: *const i32,
     pub sums: Rows,
-    /// Weights that will be wanted later, and how many lines of the cache each tile fetches of
+    /// Weights that will be wanted later, and how many cache lines each tile fetches of
     /// them.
     pub fetch: *const Quads,
     pub fetches: usize,
@@ -47,7 +55,11 @@ pub struct WordTileRun {
 }
 
 impl WordTileRun {
-    /// Covers `rows` with the widest tiles of this many `columns`.
+    /// Covers `rows` with the tallest tiles of this many `columns`.
+    ///
+    /// # Safety
+    /// The run must be as its type states for `rows` rows from `row` on. `tiles` must be those of
+    /// an available instruction set.
     pub unsafe fn cover(&mut self, tiles: &Tiles<Self>, rows: usize, columns: usize) {
         let tallest = tiles
             .0
@@ -66,6 +78,10 @@ impl WordTileRun {
 /// Runs tiles of `ROWS` rows and `WIDE` vectors, which make whole panels. With `REREADS`, each row
 /// reads the weights for itself, as operands of its sums, which suits processors where a load costs
 /// as much as arithmetic.
+///
+/// # Safety
+/// `job` must be as [`WordTileRun`] states. It must have exactly `ROWS` rows, or from 1 to `ROWS`
+/// if the set has masks.
 #[inline(always)]
 pub unsafe fn run_tiles<
     V: WordVector,
@@ -102,6 +118,8 @@ pub unsafe fn run_tiles<
         // Only sets with many registers lack some heights. There, rows that do not exist repeat the
         // last.
         let row = |i: usize| first + if V::HAS_MASKS { i.min(rows - 1) } else { i };
+
+        // Start from the earlier sums or the row terms, less the column terms.
         let mut sums = [[V::zero(); WIDE]; ROWS];
         let mut inputs = [std::ptr::null::<u8>(); ROWS];
         for i in 0..ROWS {
@@ -158,6 +176,9 @@ pub fn split_signed<V: WordVector>(bytes: V) -> [V; 2] {
 
 /// The even and the odd bytes, if they are unsigned, each less `zero_point`, which is in every half
 /// of a lane.
+///
+/// # Safety
+/// The processor must have the instructions of `V`.
 #[inline(always)]
 pub unsafe fn split_unsigned<V: WordVector>(bytes: V, zero_point: V) -> [V; 2] {
     let low = V::splat_bits(0x00ff_00ff);
@@ -168,6 +189,10 @@ pub unsafe fn split_unsigned<V: WordVector>(bytes: V, zero_point: V) -> [V; 2] {
 }
 
 /// Widens some steps of a panel, and writes their terms for the columns.
+///
+/// # Safety
+/// `from` must be readable for `steps` steps, and `to` writable for as many rows of one [`Words`].
+/// `column_terms` must be writable for [`PANEL`] integers.
 #[inline(always)]
 pub unsafe fn widen<V: WordVector>(
     from: *const Quads,

@@ -16,7 +16,9 @@ macro_rules! kernel {
                 [4, 2, 1, PLAIN] [5, 2, 1, PLAIN] [6, 2, 1, PLAIN]
             )),
             widening: Some(Widening {
-                first_tile: enabled!(tiles!(run_tiles[Avx2, $encoding](TileRun): [6, 2, 1, WIDENING])),
+                first_tile: enabled!(tiles!(run_tiles[Avx2, $encoding](TileRun):
+                    [6, 2, 1, WIDENING]
+                )),
                 fewest_rows: 30,
             }),
         ))

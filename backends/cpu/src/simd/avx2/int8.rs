@@ -14,7 +14,9 @@ macro_rules! vnni {
     (#[$attribute:meta] $dot:ty) => {
         Int8Kernel {
             method: Method::Bytes {
-                tiles: tiles!(#[$attribute] Avx2, run_tiles[$dot](ByteTileRun): [1, 2] [2, 2] [4, 2] [5, 2] [6, 2]),
+                tiles: tiles!(#[$attribute] Avx2, run_tiles[$dot](ByteTileRun):
+                    [1, 2] [2, 2] [4, 2] [5, 2] [6, 2]
+                ),
                 flip: 0,
                 layout: Layout::Plain,
             },
@@ -70,9 +72,9 @@ pub static SINGLE_STEPS: Int8Kernel = Int8Kernel {
 
 pub static WORDS: Int8Kernel = Int8Kernel {
     method: Method::Words {
-        tiles: enabled!(
-            tiles!(run_word_tiles[Avx2](WordTileRun): [1, 2, false] [2, 2, false] [3, 2, false] [4, 2, false])
-        ),
+        tiles: enabled!(tiles!(run_word_tiles[Avx2](WordTileRun):
+            [1, 2, false] [2, 2, false] [3, 2, false] [4, 2, false]
+        )),
     },
     step_cost: 42,
     piece_macs: 6 << 20,

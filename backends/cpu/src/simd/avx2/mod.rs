@@ -60,6 +60,7 @@ static FOR_FIRST_ZEN: Kernels = Kernels {
     ..PLAIN
 };
 
+/// The sets of this folder that the processor has, the fastest first.
 pub fn available() -> Vec<&'static Kernels> {
     let has_all = is_x86_feature_detected!("avx2")
         && is_x86_feature_detected!("fma")
@@ -71,6 +72,7 @@ pub fn available() -> Vec<&'static Kernels> {
     }
 }
 
+/// The `avx2` set whose integer kernels suit this processor.
 fn tuned() -> &'static Kernels {
     // Asking traps to the hypervisor, if there is one.
     static TUNED: LazyLock<&Kernels> = LazyLock::new(|| {
@@ -96,16 +98,25 @@ pub fn modelled() -> Vec<&'static Kernels> {
         ..WITH_VNNI
     };
 
+    if available().is_empty() {
+        return Vec::new();
+    }
     let mut sets = vec![&PLAIN, &FOR_ZEN, &FOR_FIRST_ZEN];
-    sets.extend((!is_x86_feature_detected!("avxvnni")).then_some(&MODELLED_VNNI));
-    sets.retain(|&set| !available().is_empty() && !std::ptr::eq(set, tuned()));
+    if !is_x86_feature_detected!("avxvnni") {
+        sets.push(&MODELLED_VNNI);
+    }
+    sets.retain(|&set| !std::ptr::eq(set, tuned()));
     sets
 }
 
 /// Gives one of the macros that declare kernels this set's vector, and the features that it needs.
 macro_rules! enabled {
     ($declare:ident!($($arguments:tt)*)) => {
-        $crate::simd::$declare!(#[target_feature(enable = "avx2,fma,f16c")] $crate::simd::avx2::Avx2, $($arguments)*)
+        $crate::simd::$declare!(
+            #[target_feature(enable = "avx2,fma,f16c")]
+            $crate::simd::avx2::Avx2,
+            $($arguments)*
+        )
     };
 }
 

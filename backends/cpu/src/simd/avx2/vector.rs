@@ -23,11 +23,19 @@ macro_rules! integers {
 }
 
 impl Avx2 {
+    /// The same bits, as integers.
+    ///
+    /// # Safety
+    /// It requires nothing more: the vector shows that the processor has the instructions.
     #[inline(always)]
     pub(super) unsafe fn ints(self) -> __m256i {
         _mm256_castps_si256(self.0)
     }
 
+    /// The same bits, as a vector.
+    ///
+    /// # Safety
+    /// The processor must have all of this set's instructions.
     #[inline(always)]
     pub(super) unsafe fn from_ints(ints: __m256i) -> Self {
         Self(_mm256_castsi256_ps(ints))
@@ -206,11 +214,13 @@ impl Vector for Avx2 {
         let mut lanes = _mm256_castps256_ps128(self.0);
         if count & 4 != 0 {
             _mm_storeu_ps(to, lanes);
-            (to, lanes) = (to.add(4), _mm256_extractf128_ps::<1>(self.0));
+            to = to.add(4);
+            lanes = _mm256_extractf128_ps::<1>(self.0);
         }
         if count & 2 != 0 {
             _mm_storel_epi64(to.cast(), _mm_castps_si128(lanes));
-            (to, lanes) = (to.add(2), _mm_movehl_ps(lanes, lanes));
+            to = to.add(2);
+            lanes = _mm_movehl_ps(lanes, lanes);
         }
         if count & 1 != 0 {
             _mm_store_ss(to, lanes);

@@ -33,7 +33,7 @@ pub static WINOGRAD: WinogradKernel = WinogradKernel {
     )),
     smallest_batch: 28,
     columns: 2 * Avx512::LANES,
-    tiles: enabled!(
-        tiles!(multiply_points[Avx512](Points): [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2] [7, 2] [8, 2])
-    ),
+    tiles: enabled!(tiles!(multiply_points[Avx512](Points):
+        [1, 2] [2, 2] [3, 2] [4, 2] [5, 2] [6, 2] [7, 2] [8, 2]
+    )),
 };

@@ -15,7 +15,9 @@ macro_rules! kernel {
                 [1, 4, 2, PLAIN] [2, 4, 1, PLAIN] [4, 4, 1, PLAIN] [6, 4, 1, PLAIN]
             )),
             widening: Some(Widening {
-                first_tile: enabled!(tiles!(run_tiles[Avx512, $encoding](TileRun): [6, 4, 1, WIDENING])),
+                first_tile: enabled!(tiles!(run_tiles[Avx512, $encoding](TileRun):
+                    [6, 4, 1, WIDENING]
+                )),
                 fewest_rows: 24,
             }),
         ))

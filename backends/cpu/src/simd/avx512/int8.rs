@@ -12,8 +12,10 @@ use crate::simd::{Lanewise, Vector, WordVector, tiles};
 
 pub static VNNI: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
-        tiles: tiles!(#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2,avx512vnni")]
-            Avx512, run_tiles[Vnni](ByteTileRun): [1, 4] [2, 4] [4, 4] [5, 4] [6, 1] [6, 2] [6, 3] [6, 4]
+        tiles: tiles!(
+            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2,avx512vnni")]
+            Avx512, run_tiles[Vnni](ByteTileRun):
+            [1, 4] [2, 4] [4, 4] [5, 4] [6, 1] [6, 2] [6, 3] [6, 4]
         ),
         flip: 0,
         layout: Layout::Plain,

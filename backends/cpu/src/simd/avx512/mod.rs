@@ -41,6 +41,7 @@ static PLAIN: Kernels = Kernels {
     ..WITH_VNNI
 };
 
+/// The sets of this folder that the processor has, the fastest first.
 pub fn available() -> Vec<&'static Kernels> {
     let has_all = !super::avx2::available().is_empty()
         && is_x86_feature_detected!("avx512f")
@@ -58,7 +59,11 @@ pub fn available() -> Vec<&'static Kernels> {
 /// Gives one of the macros that declare kernels this set's vector, and the features that it needs.
 macro_rules! enabled {
     ($declare:ident!($($arguments:tt)*)) => {
-        $crate::simd::$declare!(#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2")] $crate::simd::avx512::Avx512, $($arguments)*)
+        $crate::simd::$declare!(
+            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2")]
+            $crate::simd::avx512::Avx512,
+            $($arguments)*
+        )
     };
 }
 

@@ -33,11 +33,19 @@ macro_rules! compare {
 }
 
 impl Avx512 {
+    /// The same bits, as integers.
+    ///
+    /// # Safety
+    /// It requires nothing more: the vector shows that the processor has the instructions.
     #[inline(always)]
     pub(super) unsafe fn ints(self) -> __m512i {
         _mm512_castps_si512(self.0)
     }
 
+    /// The same bits, as a vector.
+    ///
+    /// # Safety
+    /// The processor must have all of this set's instructions.
     #[inline(always)]
     pub(super) unsafe fn from_ints(ints: __m512i) -> Self {
         Self(_mm512_castsi512_ps(ints))

@@ -15,7 +15,9 @@ macro_rules! kernel {
                 [1, 2, 2, PLAIN] [2, 2, 2, PLAIN] [4, 2, 1, PLAIN] [6, 2, 1, PLAIN]
             )),
             widening: Some(Widening {
-                first_tile: enabled!(tiles!(run_tiles[Neon, $encoding](TileRun): [6, 2, 1, WIDENING])),
+                first_tile: enabled!(tiles!(run_tiles[Neon, $encoding](TileRun):
+                    [6, 2, 1, WIDENING]
+                )),
                 fewest_rows: 18,
             }),
         ))

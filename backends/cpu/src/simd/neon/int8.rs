@@ -1,5 +1,5 @@
 //! Weights of 8 bits. Both tiles of bytes keep six rows of a panel in 24 registers, and take eight
-//! lines at a time.
+//! elements of K at a time.
 //!
 //! The intrinsics for their instructions are not stable, so those are written as assembly.
 
@@ -14,12 +14,14 @@ use crate::simd::{CACHE_LINE, Vector, prefetch, tiles};
 
 /// The registers that one step of a panel fills.
 const REGISTERS: usize = 4;
-/// How far a flat tile, which uses each weight once, prefetches ahead of itself.
+/// How far a tile of few rows, which uses each weight once, prefetches ahead of itself.
 const STREAM_AHEAD: usize = 1024;
 
 pub static MATRICES: Int8Kernel = Int8Kernel {
     method: Method::Bytes {
-        tiles: tiles!(#[target_feature(enable = "neon,i8mm")] Neon, by_matrices[](ByteTileRun): [2, 2] [4, 2] [6, 2]),
+        tiles: tiles!(#[target_feature(enable = "neon,i8mm")]
+            Neon, by_matrices[](ByteTileRun): [2, 2] [4, 2] [6, 2]
+        ),
         flip: 0,
         layout: Layout::Octets,
     },
@@ -88,6 +90,11 @@ fn fetch_ahead<const ROWS: usize>(weights: *const u8, fetch: &mut *const u8, fet
     }
 }
 
+/// Runs tiles of one panel with `sdot`.
+///
+/// # Safety
+/// `job` must be as [`ByteTileRun`] states, with signed inputs. The processor must have the
+/// dot-product extension.
 #[inline(always)]
 unsafe fn by_dot_products<const ROWS: usize, const WIDE: usize>(job: &mut ByteTileRun) {
     let k_len = job.steps * QUAD;
@@ -127,6 +134,11 @@ unsafe fn by_dot_products<const ROWS: usize, const WIDE: usize>(job: &mut ByteTi
     }
 }
 
+/// Runs tiles of one panel and an even number of `ROWS` with `usmmla`.
+///
+/// # Safety
+/// `job` must be as [`ByteTileRun`] states, with weights in [`Layout::Octets`]. The processor must
+/// have the int8 matrix extension.
 #[inline(always)]
 unsafe fn by_matrices<const ROWS: usize, const WIDE: usize>(job: &mut ByteTileRun) {
     const COLUMN_PAIRS: usize = PANEL / 2;

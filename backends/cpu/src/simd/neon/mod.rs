@@ -41,22 +41,29 @@ static BASELINE: Kernels = Kernels {
     ..WITH_I8MM
 };
 
+/// The sets of this folder that the processor has, the fastest first.
 pub fn available() -> Vec<&'static Kernels> {
-    let sets = [
-        (&WITH_I8MM, is_aarch64_feature_detected!("i8mm")),
-        (&WITH_DOT_PRODUCT, is_aarch64_feature_detected!("dotprod")),
-        (&BASELINE, is_aarch64_feature_detected!("neon")),
-    ];
-    sets.into_iter()
-        .filter(|&(_, is_there)| is_there)
-        .map(|(set, _)| set)
-        .collect()
+    let mut sets = Vec::new();
+    if is_aarch64_feature_detected!("i8mm") {
+        sets.push(&WITH_I8MM);
+    }
+    if is_aarch64_feature_detected!("dotprod") {
+        sets.push(&WITH_DOT_PRODUCT);
+    }
+    if is_aarch64_feature_detected!("neon") {
+        sets.push(&BASELINE);
+    }
+    sets
 }
 
 /// Gives one of the macros that declare kernels this set's vector, and the features that it needs.
 macro_rules! enabled {
     ($declare:ident!($($arguments:tt)*)) => {
-        $crate::simd::$declare!(#[target_feature(enable = "neon")] $crate::simd::neon::Neon, $($arguments)*)
+        $crate::simd::$declare!(
+            #[target_feature(enable = "neon")]
+            $crate::simd::neon::Neon,
+            $($arguments)*
+        )
     };
 }
 

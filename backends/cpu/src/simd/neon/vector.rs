@@ -12,7 +12,12 @@ pub struct Neon(pub(super) [float32x4_t; 2]);
 macro_rules! halves {
     ($($name:ident = $vector:expr),+ => $lanes:expr) => {
         // SAFETY: a vector exists, so the processor has the instructions.
-        unsafe { Neon([{ $(let $name = $vector.0[0];)+ $lanes }, { $(let $name = $vector.0[1];)+ $lanes }]) }
+        unsafe {
+            Neon([
+                { $(let $name = $vector.0[0];)+ $lanes },
+                { $(let $name = $vector.0[1];)+ $lanes },
+            ])
+        }
     };
 }
 
@@ -155,7 +160,8 @@ impl Vector for Neon {
         let (low, high);
         asm!(
             "fcvtl {0:v}.4s, {2:v}.4h", "fcvtl2 {1:v}.4s, {2:v}.8h",
-            out(vreg) low, lateout(vreg) high, in(vreg) vld1q_u16(from), options(pure, nomem, nostack),
+            out(vreg) low, lateout(vreg) high, in(vreg) vld1q_u16(from),
+            options(pure, nomem, nostack),
         );
         Self([low, high])
     }
@@ -281,7 +287,9 @@ impl Vector for Neon {
 
     #[inline(always)]
     fn maximum_u8(self, other: Self) -> Self {
-        halves!(a = self, b = other => vreinterpretq_f32_u8(vmaxq_u8(vreinterpretq_u8_f32(a), vreinterpretq_u8_f32(b))))
+        halves!(a = self, b = other => {
+            vreinterpretq_f32_u8(vmaxq_u8(vreinterpretq_u8_f32(a), vreinterpretq_u8_f32(b)))
+        })
     }
 
     #[inline(always)]
@@ -334,7 +342,9 @@ impl WordVector for Neon {
         halves!(a = self, b = other => {
             let a = words(a);
             let b = words(b);
-            vreinterpretq_f32_s32(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)))
+            let low = vmull_s16(vget_low_s16(a), vget_low_s16(b));
+            let high = vmull_high_s16(a, b);
+            vreinterpretq_f32_s32(vpaddq_s32(low, high))
         })
     }
 }

@@ -15,7 +15,9 @@ macro_rules! kernel {
                 [1, 2, 1, PLAIN] [4, 2, 1, PLAIN]
             )),
             widening: Some(Widening {
-                first_tile: enabled!(tiles!(run_tiles[Portable, $encoding](TileRun): [4, 2, 1, WIDENING])),
+                first_tile: enabled!(tiles!(run_tiles[Portable, $encoding](TileRun):
+                    [4, 2, 1, WIDENING]
+                )),
                 fewest_rows: 8,
             }),
         ))

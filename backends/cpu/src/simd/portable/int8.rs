@@ -23,7 +23,8 @@ impl Dot for Portable {
     #[inline(always)]
     unsafe fn dot4(sums: Self, inputs: Self, weights: Self) -> Self {
         let mut sums: [i32; 4] = cast(sums.0);
-        let (inputs, weights): ([u8; 16], [i8; 16]) = (cast(inputs.0), cast(weights.0));
+        let inputs: [u8; 16] = cast(inputs.0);
+        let weights: [i8; 16] = cast(weights.0);
         for byte in 0..Self::BYTES {
             sums[byte / 4] = sums[byte / 4]
                 .wrapping_add((i16::from(inputs[byte]) * i16::from(weights[byte])).into());

@@ -39,6 +39,7 @@ pub struct Winograd<'a> {
 }
 
 impl<'a> Winograd<'a> {
+    /// The plan for this image, or `None` if a plain GEMM would be faster.
     pub fn if_faster(geometry: &'a Geometry, weights: &'a Weights, threads: usize) -> Option<Self> {
         let channels = geometry.channels;
         let panels = weights.panel_count();
@@ -52,16 +53,16 @@ impl<'a> Winograd<'a> {
         };
         let tiling = WinogradTiling::new(geometry, &batching, threads);
 
-        // In cycles for each channel and panel. The choice changes the rounding, so it must not
-        // heed the threads.
+        // Compare the costs, in cycles for each channel and panel. The choice changes the rounding,
+        // so it must not depend on the threads.
         let transforms = tiling.tiles.div_ceil(LARGEST_BATCH) * 100
             + tiling.tiles * (20 / panels + 300 / channels);
         let is_faster = tiling.tiles * POINTS * 11 / 10 + transforms < geometry.pixels() * 9;
-        let odd_lines = |floats: usize| (floats.div_ceil(LINE_FLOATS) | 1) * LINE_FLOATS;
+        let pad_to_odd_lines = |floats: usize| (floats.div_ceil(LINE_FLOATS) | 1) * LINE_FLOATS;
         is_faster.then(|| Self {
             weights,
-            input_stride: odd_lines(tiling.tallest() * SLAB).max(FUSED_STRIDE),
-            sum_stride: odd_lines(tiling.tallest().max(FUSED_TILES) * weights.width),
+            input_stride: pad_to_odd_lines(tiling.largest_batch() * SLAB).max(FUSED_STRIDE),
+            sum_stride: pad_to_odd_lines(tiling.largest_batch().max(FUSED_TILES) * weights.width),
             tiling,
         })
     }
@@ -83,7 +84,14 @@ impl<'a> Winograd<'a> {
         }
     }
 
-    /// Whether every sum was finite. If not, the output holds nothing of use.
+    /// Computes the convolution, and says whether every sum was finite. If not, the output holds
+    /// nothing of use.
+    ///
+    /// # Safety
+    /// The geometry is that of a dense 3×3 convolution, and the weights are `f32` panels that were
+    /// packed for Winograd's algorithm. The call has the threads that this was planned for, and
+    /// [`Self::scratch`]. `target` and the epilogue's operands have a row for each output pixel and
+    /// the weights' columns. The target must not overlap the residual.
     pub unsafe fn run(
         &self,
         call: &Call<'_>,
@@ -104,10 +112,11 @@ impl<'a> Winograd<'a> {
                 let sums = transformed.add(self.transformed_length());
                 self.multiply(isa, inputs(slot), tiles.len(), panel, transformed, sums);
                 let first_column = panel * self.weights.width;
-                if !dispatch!(
+                let all_finite = dispatch!(
                     isa,
                     transform_outputs(self, isa, sums, tiles, first_column, epilogue, target)
-                ) {
+                );
+                if !all_finite {
                     is_finite.store(false, Ordering::Relaxed);
                 }
             },
@@ -153,34 +162,36 @@ impl<'a> Winograd<'a> {
             } else {
                 taps_from(panel + 1, 0)
             };
-            if let Some(fused) = kernel
-                .fused
-                .as_ref()
-                .filter(|_| self.input_stride == FUSED_STRIDE)
+
+            // A few tiles use the transformed weights straight from their registers.
+            if let Some(fused) = &kernel.fused
+                && self.input_stride == FUSED_STRIDE
             {
-                for (column, i) in (0..width)
-                    .step_by(isa.lanes())
-                    .flat_map(|column| (0..SIDE).map(move |i| (column, i)))
-                {
-                    // The longer rows prefetch a tap each, and the very first row the ninth.
-                    let fetched_tap = if (1..SIDE - 1).contains(&i) {
-                        column / isa.lanes() * 4 + i
-                    } else {
-                        0
-                    };
-                    (fused.covering(tiles, isa.lanes()).run)(&mut FusedPoints {
-                        inputs: inputs.at(first / SLAB * POINTS + i * SIDE, 0),
-                        taps: taps.from(0, column),
-                        width,
-                        i,
-                        sums: sums.from(i * SIDE, column),
-                        depth,
-                        resumes: first > 0,
-                        fetch: next.at(fetched_tap, 0),
-                    });
+                for column in (0..width).step_by(isa.lanes()) {
+                    for i in 0..SIDE {
+                        // The longer rows prefetch a tap each, and the very first row the ninth.
+                        let fetched_tap = if (1..SIDE - 1).contains(&i) {
+                            column / isa.lanes() * 4 + i
+                        } else {
+                            0
+                        };
+                        (fused.covering(tiles, isa.lanes()).run)(&mut FusedPoints {
+                            inputs: inputs.at(first / SLAB * POINTS + i * SIDE, 0),
+                            taps: taps.from(0, column),
+                            width,
+                            i,
+                            sums: sums.from(i * SIDE, column),
+                            depth,
+                            resumes: first > 0,
+                            fetch: next.at(fetched_tap, 0),
+                        });
+                    }
                 }
                 continue;
             }
+
+            // Otherwise transform the weights for one row of points, and multiply all tiles by
+            // them.
             for i in 0..SIDE {
                 dispatch!(isa, transform_weights(taps, depth, width, i, transformed));
                 let mut row = 0;

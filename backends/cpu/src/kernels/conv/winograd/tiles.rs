@@ -24,8 +24,10 @@ pub struct Points {
     pub(super) inputs: Rows,
     pub(super) weights: *const f32,
     pub(super) sums: Rows,
+    /// The channels in this slab.
     pub(super) depth: usize,
     pub(super) count: usize,
+    /// Whether `sums` holds those of earlier slabs.
     pub(super) resumes: bool,
     /// The next slab's taps. Each of the 36 products prefetches a quarter of one.
     pub(super) fetch: Rows,
@@ -33,6 +35,11 @@ pub struct Points {
 }
 
 /// For [`WinogradKernel::tiles`].
+///
+/// # Safety
+/// For each of the [`SIDE`] points of the row, `inputs` must be readable for `count * ROWS` tiles
+/// of `depth` floats, [`SLAB`] apart. `weights` must be readable for `SLAB` rows of two vectors,
+/// and `sums` valid for `count * ROWS` rows of two vectors.
 #[inline(always)]
 pub unsafe fn multiply_points<V: Vector, const ROWS: usize, const WIDE: usize>(job: &Points) {
     const { assert!(WIDE == 2) };
@@ -131,7 +138,9 @@ pub struct FusedPoints {
     pub(super) width: usize,
     pub(super) i: usize,
     pub(super) sums: Rows,
+    /// The channels in this slab.
     pub(super) depth: usize,
+    /// Whether `sums` holds those of earlier slabs.
     pub(super) resumes: bool,
     /// One tap of the next slab.
     pub(super) fetch: *const f32,
@@ -139,6 +148,12 @@ pub struct FusedPoints {
 
 /// For [`WinogradKernel::fused`]. Storing transformed weights does not pay for so few tiles, so
 /// they are used from their registers. The sums have the same bits as from [`multiply_points`].
+///
+/// # Safety
+/// `inputs` must be readable for [`SIDE`] points, `FUSED_STRIDE` floats apart, each with `ROWS`
+/// tiles of `depth` floats, [`SLAB`] apart. `taps` must be readable for nine rows of `depth`
+/// vectors, `width` floats apart. `sums` must be valid for `SIDE` rows of `ROWS` vectors, two
+/// vectors apart.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub unsafe fn transform_and_multiply<V: Vector, const ROWS: usize, const WIDE: usize>(

@@ -9,7 +9,7 @@ use crate::kernels::conv::{OUT, POINTS, SIDE};
 use crate::kernels::epilogue::BoundEpilogue;
 use crate::simd::{Isa, Vector, prefetch};
 
-/// Evaluates a row of three taps at each point.
+/// Evaluates a row of three taps at each point: `G g`, in the usual notation.
 #[inline(always)]
 fn weight_transform<V: Vector>([a, b, c]: [V; 3]) -> [V; SIDE] {
     let near = c.mul_add(a.all(0.5), a);
@@ -35,7 +35,10 @@ pub struct RowTransform<V> {
 }
 
 impl<V: Vector> RowTransform<V> {
-    /// `taps` has a row for each tap.
+    /// For row `i` of the points. `taps` has a row for each of the nine taps.
+    ///
+    /// # Safety
+    /// It reads nothing yet, so it requires only the vector's instructions.
     #[inline(always)]
     pub unsafe fn new(taps: Rows, i: usize) -> Self {
         static POINTS: [(f32, f32); SIDE] = [
@@ -59,6 +62,9 @@ impl<V: Vector> RowTransform<V> {
     }
 
     /// The transforms of the next kernels. The ones after them are `step` floats on.
+    ///
+    /// # Safety
+    /// Each of the nine taps must be readable for a vector at the current position.
     #[inline(always)]
     pub unsafe fn next(&mut self, is_edge: bool, step: usize) -> [V; SIDE] {
         let mut row = [V::zero(); 3];
@@ -77,6 +83,10 @@ impl<V: Vector> RowTransform<V> {
 }
 
 /// Writes row `i` of the transformed kernels, in the order `[point, channel, column]`.
+///
+/// # Safety
+/// `width` must be one vector or two, and `taps` readable for nine rows of `depth * width` floats.
+/// `depth` must be at most [`SLAB`], and `to` writable for `SIDE * SLAB` rows of two vectors.
 #[inline(always)]
 pub unsafe fn transform_weights<V: Vector>(
     taps: Rows,
@@ -96,6 +106,7 @@ pub unsafe fn transform_weights<V: Vector>(
     }
 }
 
+/// Transforms a row or a column of a tile: `Bᵀ d`.
 #[inline(always)]
 fn input_transform<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
     let times = |factor: f32| d[0].all(factor);
@@ -113,6 +124,11 @@ fn input_transform<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
     ]
 }
 
+/// Transforms all channels of one tile of the image.
+///
+/// # Safety
+/// The tile must exist, and the image and its pixel of zeros be readable. `to` must be the tile's
+/// place in the first point of a batch's inputs, which has `batch_length` floats.
 #[inline(always)]
 pub unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, tile: usize, to: *mut f32) {
     let geometry = winograd.tiling.geometry;
@@ -121,6 +137,8 @@ pub unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, tile: usize, t
     for channel in (0..geometry.channels).step_by(V::LANES) {
         let lanes = geometry.channels - channel;
         let to = to.add(channel / SLAB * POINTS * stride + channel % SLAB);
+
+        // Transform the rows, and then the columns.
         let mut rows = [[V::zero(); SIDE]; SIDE];
         for i in 0..SIDE {
             let mut row = [V::zero(); SIDE];
@@ -140,8 +158,8 @@ pub unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, tile: usize, t
     }
 }
 
-/// Interpolates. The divisors of Lagrange's formula, -3/2 for the near points and 6 for the far,
-/// are applied here.
+/// Interpolates a row or a column of outputs: `Aᵀ m`. The divisors of Lagrange's formula, -3/2 for
+/// the near points and 6 for the far, are applied here.
 #[inline(always)]
 fn output_transform<V: Vector>(m: [V; SIDE]) -> [V; OUT] {
     let times = |factor: f32| m[0].all(factor);
@@ -157,7 +175,12 @@ fn output_transform<V: Vector>(m: [V; SIDE]) -> [V; OUT] {
     ]
 }
 
-/// Finishes one panel's columns of these tiles, and says whether all their sums were finite.
+/// Transforms one panel's sums for these tiles, applies the epilogue and stores them. Says whether
+/// all sums were finite.
+///
+/// # Safety
+/// `sums` must hold, for each point, two vectors for each of `tiles`. The target and the epilogue
+/// must be as for [`Winograd::run`], and no other thread may write these tiles' columns.
 #[inline(always)]
 pub unsafe fn transform_outputs<V: Vector>(
     winograd: &Winograd<'_>,
@@ -171,11 +194,14 @@ pub unsafe fn transform_outputs<V: Vector>(
     let x_axis = winograd.tiling.geometry.axes[2];
     let stride = winograd.sum_stride;
     let columns = (2 * V::LANES).min(winograd.weights.columns - first_column);
+    // Zero times each sum is added to this, so it becomes NaN if any sum is not finite.
     let mut witness = V::zero();
     for (index, tile) in tiles.enumerate() {
         let (pixel, height, width) = winograd.tiling.outputs_of(tile);
         let epilogue = epilogue.from(pixel, first_column);
         let target = target.from(pixel, first_column);
+
+        // Prefetch for the tile after the next.
         for i in 0..height {
             for j in 0..width {
                 for column in (0..2 * V::LANES).step_by(LINE_FLOATS) {
@@ -190,6 +216,8 @@ pub unsafe fn transform_outputs<V: Vector>(
                 }
             }
         }
+
+        // Transform the columns, and then the rows.
         for column in (0..columns).step_by(V::LANES) {
             let from = sums.add(index * 2 * V::LANES + column);
             let lanes = columns - column;

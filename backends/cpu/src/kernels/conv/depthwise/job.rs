@@ -1,184 +1,42 @@
-//! Convolution of each channel with its own kernel. Several neighbouring windows are summed
-//! together, with a row of the kernel in registers, so that each pixel that is loaded serves every
-//! window that covers it.
+//! The loops of a depthwise convolution. A *run* of neighbouring windows is summed together, with a
+//! row of the kernel in registers, so that each pixel that is loaded serves every window that
+//! covers it.
 
 use std::ops::Range;
 
 use tindra_backend::Result;
 
-use super::{Geometry, Pixel, Stencil};
+use crate::kernels::conv::{Geometry, Pixel};
 use crate::kernels::cuts::by_owner;
-use crate::kernels::epilogue::{BoundEpilogue, Epilogue};
-use crate::kernels::int8::{
-    BoundInt8Epilogue, Decoder, Int8Epilogue, OutputRows, QuantParams, STRIP,
-};
-use crate::kernels::{Call, Kernel, Operands, Rows, Scratch};
-use crate::memory::StoreBlock;
-use crate::simd::{CACHE_LINE, Isa, MAX_LANES, Vector, dispatch, l2_bytes, prefetch};
+use crate::kernels::epilogue::BoundEpilogue;
+use crate::kernels::int8::{BoundInt8Epilogue, Decoder, OutputRows, QuantParams};
+use crate::kernels::{Call, Rows};
+use crate::simd::{CACHE_LINE, Isa, Vector, dispatch, l2_bytes, prefetch};
 
-/// The windows that are summed together. The sides of most networks' images are multiples of seven.
-const WINDOWS: usize = 7;
-/// The runs of windows whose pixels are listed at once.
-const LISTED_RUNS: usize = 8;
+/// The windows in a run. The sides of most networks' images are multiples of seven.
+pub const WINDOWS: usize = 7;
+/// The runs whose pixels are listed at once.
+pub const LISTED_RUNS: usize = 8;
 
-pub struct Depthwise {
-    pub stencil: Stencil,
-    /// See [`Self::arrange`].
-    pub weights: StoreBlock,
-    pub zeros: StoreBlock,
-    pub epilogue: Epilogue,
+/// One call's operands.
+///
+/// # Safety
+/// The image and its pixel of padding are readable for all channels. The weights are
+/// [arranged](super::Depthwise::arrange) for `isa`. The output and the epilogue's operands are
+/// valid for all channels of the pixels that are computed.
+pub struct DepthwiseJob<'a, T> {
+    pub isa: Isa,
+    pub geometry: &'a Geometry<T>,
+    pub weights: *const f32,
+    pub quant_params: QuantParams,
+    pub output: SumTarget<'a>,
 }
 
-/// Takes the operands of a [`Int8Conv`](crate::kernels::int8::Int8Conv). Its integers are
-/// summed as floats, which is exact up to [`Self::MAX_TAPS`], and needs no more instructions.
-pub struct Int8Depthwise {
-    pub stencil: Stencil,
-    /// What makes the image's bytes unsigned.
-    pub flip: u8,
-    /// Less their zero points; see [`Depthwise::arrange`].
-    pub weights: StoreBlock,
-    pub epilogue: Int8Epilogue,
-}
-
-impl Int8Depthwise {
-    pub const MAX_TAPS: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
-
-    /// The floats between the sums of two windows.
-    fn sum_stride(operands: Operands<'_>) -> usize {
-        operands.get(0).shape[4].next_multiple_of(STRIP) + MAX_LANES
-    }
-}
-
-impl Depthwise {
-    /// Brings `[channels, taps]` weights into the order `[channels / lanes, taps, lanes]`, without
-    /// subnormal numbers.
-    pub fn arrange(isa: Isa, weights: &[f32], taps: usize) -> Vec<f32> {
-        let lanes = isa.lanes();
-        let mut arranged = vec![0.0; (weights.len() / taps).next_multiple_of(lanes) * taps];
-        for (channel, kernel) in weights.chunks_exact(taps).enumerate() {
-            let first = channel / lanes * taps * lanes + channel % lanes;
-            for (tap, &weight) in kernel
-                .iter()
-                .enumerate()
-                .filter(|(_, weight)| !weight.is_subnormal())
-            {
-                arranged[first + tap * lanes] = weight;
-            }
-        }
-        arranged
-    }
-
-    /// Computes whole lines from an image that is in the cache, on this thread. `table` is scratch
-    /// as for a call.
-    pub(super) unsafe fn run_lines(
-        &self,
-        isa: Isa,
-        geometry: &Geometry,
-        lines: Range<usize>,
-        (epilogue, target): (BoundEpilogue, Rows),
-        table: *mut u8,
-    ) {
-        let weights = self.weights.start();
-        let job = DepthwiseJob {
-            isa,
-            geometry,
-            weights,
-            quant_params: QuantParams::UNSIGNED,
-            output: SumTarget::Floats(epilogue, target),
-        };
-        job.convolve(
-            lines.start * job.runs_each()..lines.end * job.runs_each(),
-            table,
-            false,
-        );
-    }
-}
-
-pub(super) fn table_bytes(stencil: &Stencil) -> usize {
-    (stencil.taps() * LISTED_RUNS * WINDOWS * size_of::<*const f32>()).next_multiple_of(CACHE_LINE)
-}
-
-impl Kernel for Depthwise {
-    fn scratch(&self, _: Operands<'_>, _: usize) -> Scratch {
-        Scratch {
-            shared: 0,
-            per_lane: table_bytes(&self.stencil),
-        }
-    }
-
-    fn operations(&self, operands: Operands<'_>) -> usize {
-        2 * operands.last().count() * self.stencil.taps()
-    }
-
-    fn weight_bytes(&self) -> usize {
-        self.weights.len()
-    }
-
-    unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let geometry =
-            &Geometry::<f32>::for_output(&self.stencil, call.operands, self.zeros.start())?;
-        let output = SumTarget::Floats(
-            self.epilogue.bind(call.operands),
-            call.operands.last().rows(),
-        );
-        DepthwiseJob {
-            isa: call.isa,
-            geometry,
-            weights: self.weights.start(),
-            quant_params: QuantParams::UNSIGNED,
-            output,
-        }
-        .run(call)
-    }
-}
-
-impl Kernel for Int8Depthwise {
-    fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
-        let sums = WINDOWS * Self::sum_stride(operands) * size_of::<f32>();
-        Scratch {
-            shared: operands.get(0).shape[4],
-            per_lane: table_bytes(&self.stencil) + sums,
-        }
-    }
-
-    fn operations(&self, operands: Operands<'_>) -> usize {
-        2 * operands.last().count() * self.stencil.taps()
-    }
-
-    fn weight_bytes(&self) -> usize {
-        self.weights.len()
-    }
-
-    unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let (geometry, quant_params) = &Geometry::of_bytes(&self.stencil, call, self.flip)?;
-        let output = SumTarget::Int8 {
-            epilogue: &self.epilogue.bind(call.operands, true),
-            sums_offset: table_bytes(&self.stencil),
-            sum_stride: Self::sum_stride(call.operands),
-        };
-        DepthwiseJob {
-            isa: call.isa,
-            geometry,
-            weights: self.weights.start(),
-            quant_params: *quant_params,
-            output,
-        }
-        .run(call)
-    }
-}
-
-struct DepthwiseJob<'a, T> {
-    isa: Isa,
-    geometry: &'a Geometry<T>,
-    weights: *const f32,
-    quant_params: QuantParams,
-    output: SumTarget<'a>,
-}
-
+/// Where the sums go.
 #[derive(Clone, Copy)]
-enum SumTarget<'a> {
+pub enum SumTarget<'a> {
     Floats(BoundEpilogue, Rows),
-    /// Each run's sums go through the thread's scratch.
+    /// Each run's sums go to the epilogue through the thread's scratch, from `sums_offset` on.
     Int8 {
         epilogue: &'a BoundInt8Epilogue,
         sums_offset: usize,
@@ -188,15 +46,19 @@ enum SumTarget<'a> {
 
 impl<T: Pixel> DepthwiseJob<'_, T> {
     /// The runs of windows in a line. They are numbered through all lines.
-    fn runs_each(&self) -> usize {
+    pub fn runs_each(&self) -> usize {
         self.geometry.axes[2].output.div_ceil(WINDOWS)
     }
 
-    unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
+    /// Computes the whole output, on the threads of `call`.
+    ///
+    /// # Safety
+    /// The job must be as its type states, and each lane's scratch as [`Self::convolve`] requires.
+    pub unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let geometry = self.geometry;
         let cost = WINDOWS * geometry.channels * geometry.taps().div_ceil(8);
-        // A large image does not stay in L2, and is read in an order that processors do not
-        // foresee.
+        // A large image does not stay in L2, and hardware prefetchers do not foresee the order in
+        // which it is read.
         let pixels = geometry.batch * geometry.axes[1].input * geometry.axes[2].input;
         let is_large = pixels * geometry.channels * size_of::<T>() > l2_bytes() * 3 / 4;
         let prefetches = is_large && matches!(self.output, SumTarget::Floats(..));
@@ -205,14 +67,18 @@ impl<T: Pixel> DepthwiseJob<'_, T> {
         })
     }
 
-    unsafe fn convolve(&self, runs: Range<usize>, scratch: *mut u8, prefetches: bool) {
+    /// Computes some runs, on this thread.
+    ///
+    /// # Safety
+    /// The job must be as its type states. `scratch` must be writable for
+    /// [`table_bytes`](super::table_bytes), and for bytes also for [`WINDOWS`] rows of sums at
+    /// `sums_offset`.
+    pub unsafe fn convolve(&self, runs: Range<usize>, scratch: *mut u8, prefetches: bool) {
         let x_axis = self.geometry.axes[2];
         for (line, runs) in by_owner(runs, self.runs_each()) {
             for first in runs.clone().step_by(LISTED_RUNS) {
-                let windows = first * WINDOWS
-                    ..x_axis
-                        .output
-                        .min(runs.end.min(first + LISTED_RUNS) * WINDOWS);
+                let end = runs.end.min(first + LISTED_RUNS);
+                let windows = first * WINDOWS..x_axis.output.min(end * WINDOWS);
                 let part = &LinePart {
                     line,
                     windows,
@@ -231,8 +97,9 @@ impl<T: Pixel> DepthwiseJob<'_, T> {
         }
     }
 
-    /// Lists the pixels under some windows, for each row of the kernel, or with `taps` of 1 for
-    /// each tap. Returns how many each has.
+    /// Writes to the scratch a row of pointers for each row of the kernel, to the pixels under the
+    /// part's windows. If `taps` is 1, there is a row for each tap instead. Returns the length of a
+    /// row.
     #[inline(never)]
     unsafe fn list(&self, part: &LinePart, taps: usize, stride: usize) -> usize {
         let geometry = self.geometry;
@@ -264,6 +131,7 @@ impl<T: Pixel> DepthwiseJob<'_, T> {
     }
 }
 
+/// The windows of one line whose pixels are listed at once.
 struct LinePart {
     line: usize,
     windows: Range<usize>,
@@ -271,8 +139,8 @@ struct LinePart {
     prefetches: bool,
 }
 
-/// `TAPS` and `STRIDE` are those of the last axis. With `TAPS` of 1, any geometry is taken one tap
-/// at a time.
+/// Computes a part of a line. `TAPS` and `STRIDE` are those of the last axis. With `TAPS` of 1, any
+/// geometry is taken one tap at a time.
 #[inline(always)]
 unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
     job: &DepthwiseJob<'_, T>,
@@ -318,14 +186,16 @@ unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
             count,
         };
 
-        // The image's rows that this line is the first to read, and the output, from where the next
-        // run begins.
+        // Three streams are prefetched, each from where the next run begins: the image's rows that
+        // this line is the first to read, of which there may be two, and the output.
         let after = |down: usize| {
             let last_pixel =
                 *table.add(kernel_rows.saturating_sub(down) * listed + (WINDOWS - 1) * STRIDE);
             last_pixel.wrapping_add(TAPS * channels).cast::<u8>()
         };
         let mut fetch = [after(1), after(STRIDE), target.at(WINDOWS, 0).cast()];
+
+        // Sum a vector of channels at a time.
         let whole = if V::HAS_MASKS {
             channels
         } else {
@@ -370,6 +240,7 @@ unsafe fn convolve<V: Vector, T: Pixel, const TAPS: usize, const STRIDE: usize>(
     }
 }
 
+/// One run of `count` windows.
 struct WindowRun<V, T> {
     table: *const *const T,
     /// The pixels from one row of the table to the next.
@@ -385,6 +256,7 @@ struct WindowRun<V, T> {
 }
 
 impl<V: Vector, T: Pixel> WindowRun<V, T> {
+    /// Sums and stores the vector of channels from `channel` on, of which at most `lanes` exist.
     #[inline(always)]
     unsafe fn sum<const TAPS: usize, const STRIDE: usize>(&self, channel: usize, lanes: usize) {
         let span = (WINDOWS - 1) * STRIDE + TAPS;
