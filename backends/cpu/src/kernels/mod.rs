@@ -21,7 +21,8 @@
 //!   instructions. `dispatch!` sees to that, since an [`Isa`](crate::simd::Isa) exists only for
 //!   sets that the processor has.
 //!
-//! An address that is only prefetched need not be valid.
+//! A private function that states nothing requires what its callers in the same file do, for the
+//! part of the operands that they give it. An address that is only prefetched need not be valid.
 #![allow(unsafe_code, unsafe_op_in_unsafe_fn)]
 // Accumulators stay in registers only if they are indexed by plain counted loops.
 #![allow(clippy::needless_range_loop)]
@@ -81,7 +82,7 @@ pub trait Kernel: std::any::Any + Send + Sync {
     /// - The operands have the number, types, shapes and layouts that the kernel's type states, and
     ///   some output is not empty.
     /// - Inputs can be read and outputs written at every index within their shapes. An output
-    ///   overlaps no other operand, unless the implementation allows it.
+    ///   overlaps no other operand, unless the kernel or its epilogue allows it.
     /// - The scratch is as large as [`Self::scratch`] asked for these operands and threads, and
     ///   each part of it starts on a cache line.
     /// - `call.isa` is the instruction set that the kernel was made for.

@@ -140,10 +140,10 @@ unsafe fn blend<V: Vector>(call: &Call<'_>, slices: std::ops::Range<usize>) {
                 }
             }
         }
-        (row, position) = if position + 1 == positions {
-            (row + 1, 0)
-        } else {
-            (row, position + 1)
-        };
+        position += 1;
+        if position == positions {
+            row += 1;
+            position = 0;
+        }
     }
 }

@@ -9,7 +9,8 @@ use std::ops::Range;
 use smallvec::SmallVec;
 use tindra_backend::Result;
 
-use super::{GemmBlock, Lhs, Weights, multiply};
+use super::bound::ThreadState;
+use super::{BoundGemm, Lhs, Weights};
 use crate::kernels::cuts::{by_owner, piece_count, row_blocks, share, share_tiles};
 use crate::kernels::epilogue::BoundEpilogue;
 use crate::kernels::{Call, Rows};
@@ -18,7 +19,7 @@ use crate::simd::{MAX_LANES, l2_bytes};
 /// The most tiles in a block that weights stream past.
 const MAX_BLOCK_TILES: usize = 34;
 /// The tiles whose pointers are listed at once, when rows stream.
-const STREAMED_TILES: usize = 8;
+pub const STREAMED_TILES: usize = 8;
 /// Reading a weight from memory takes as long as multiplying it with this many tiles of rows.
 const TILES_PER_FETCH: usize = 2;
 
@@ -45,37 +46,20 @@ impl RowSource for Rows {
 /// The slabs decide the order of each sum, so they must not depend on the threads.
 #[derive(Clone, Copy)]
 pub struct Gemm<'a> {
-    weights: &'a Weights,
-    rows: usize,
+    pub(super) weights: &'a Weights,
+    pub(super) rows: usize,
     taps: usize,
     /// The floats that one group reads in one tap.
-    depth: usize,
-    tile_rows: usize,
+    pub(super) depth: usize,
+    pub(super) tile_rows: usize,
     /// Whether the weights stay in L2 while the rows stream past them.
-    streams_rows: bool,
+    pub(super) streams_rows: bool,
     /// Whether each slab of a 16-bit panel is widened to `f32` once for a block of rows.
-    widens: bool,
+    pub(super) widens: bool,
     /// K is cut into `tap_cuts * depth_cuts` slabs. A slab is some whole taps, or a part of one
     /// tap.
     tap_cuts: usize,
     depth_cuts: usize,
-}
-
-/// A GEMM with its epilogue and its output.
-#[derive(Clone, Copy)]
-pub struct BoundGemm<'a> {
-    pub gemm: Gemm<'a>,
-    pub epilogue: BoundEpilogue,
-    pub target: Rows,
-}
-
-/// What one thread works with during a piece.
-struct ThreadState<'a> {
-    source: &'a dyn RowSource,
-    /// The table of rows, and after it room for a widened slab.
-    scratch: *mut u8,
-    /// The rows and taps in the table, which the groups of a convolution share.
-    listed: (Range<usize>, Range<usize>),
 }
 
 impl<'a> Gemm<'a> {
@@ -151,17 +135,17 @@ impl<'a> Gemm<'a> {
         }
     }
 
-    fn table_bytes(&self) -> usize {
+    pub(super) fn table_bytes(&self) -> usize {
         let rows = self.rows.min(MAX_BLOCK_TILES * self.tile_rows);
         (rows * self.taps.div_ceil(self.tap_cuts) * size_of::<*const f32>()).next_multiple_of(64)
     }
 
-    fn slabs(&self) -> usize {
+    pub(super) fn slabs(&self) -> usize {
         self.tap_cuts * self.depth_cuts
     }
 
     /// The taps of a slab, and its part of each.
-    fn slab(&self, slab: usize) -> (Range<usize>, Range<usize>) {
+    pub(super) fn slab(&self, slab: usize) -> (Range<usize>, Range<usize>) {
         if self.slabs() == 1 {
             return (0..self.taps, 0..self.depth);
         }
@@ -177,7 +161,7 @@ impl<'a> Gemm<'a> {
     }
 
     /// The items of work in one block of rows: whole groups if rows stream, and otherwise panels.
-    fn items(&self) -> usize {
+    pub(super) fn items(&self) -> usize {
         if self.streams_rows {
             self.weights.groups
         } else {
@@ -280,11 +264,7 @@ impl<'a> Gemm<'a> {
         let pieces = piece_count(items, work / phases, per_piece, call.threads);
         for phase in 0..phases {
             call.for_each(pieces, |piece, lane| {
-                let lane = &mut ThreadState {
-                    source,
-                    scratch: call.lane_scratch(lane),
-                    listed: (0..0, 0..0),
-                };
+                let thread = &mut ThreadState::new(source, call.lane_scratch(lane));
                 for (block, items) in by_owner(share(items, pieces, piece), items_per_block) {
                     let rows = share_tiles(rows, tile_rows, blocks, block);
                     // A block's items are numbered through all parts.
@@ -292,137 +272,12 @@ impl<'a> Gemm<'a> {
                     for part in &parts {
                         let own =
                             items.start.saturating_sub(earlier)..items.end.saturating_sub(earlier);
-                        part.run_items(lane, &rows, own, &share(slabs, phases, phase));
+                        part.run_items(thread, &rows, own, &share(slabs, phases, phase));
                         earlier += part.gemm.items();
                     }
                 }
             })?;
         }
         Ok(())
-    }
-}
-
-impl BoundGemm<'_> {
-    /// Computes some rows of a [resident](Gemm::resident) GEMM, on this thread.
-    ///
-    /// # Safety
-    /// As for [`Gemm::run`], but `source` and the target need only these `rows`, and `scratch`
-    /// takes the place of a lane's.
-    pub unsafe fn run_rows(&self, source: &dyn RowSource, rows: Range<usize>, scratch: *mut u8) {
-        let lane = &mut ThreadState {
-            source,
-            scratch,
-            listed: (0..0, 0..0),
-        };
-        let tile_rows = self.gemm.tile_rows;
-        let blocks = rows.len().div_ceil(STREAMED_TILES * tile_rows);
-        for index in 0..blocks {
-            let part = share_tiles(rows.len(), tile_rows, blocks, index);
-            let block = rows.start + part.start..rows.start + part.end;
-            self.run_items(lane, &block, 0..self.gemm.items(), &(0..1));
-        }
-    }
-
-    /// Runs some [items](Gemm::items) of a block of rows. Any beyond its last are ignored.
-    unsafe fn run_items(
-        &self,
-        lane: &mut ThreadState<'_>,
-        rows: &Range<usize>,
-        items: Range<usize>,
-        slabs: &Range<usize>,
-    ) {
-        let items = items.start..items.end.min(self.gemm.items());
-        let panels = self.gemm.weights.panel_count();
-        if self.gemm.streams_rows {
-            for group in items {
-                self.run_block(lane, rows, group, 0..panels, slabs);
-            }
-        } else if !items.is_empty() {
-            for (group, panels) in by_owner(items, panels) {
-                self.run_block(lane, rows, group, panels, slabs);
-            }
-        }
-    }
-
-    /// Multiplies a block of rows by some panels of one group, over some slabs of K. The target
-    /// holds the sums between slabs.
-    unsafe fn run_block(
-        &self,
-        lane: &mut ThreadState<'_>,
-        rows: &Range<usize>,
-        group: usize,
-        panels: Range<usize>,
-        slabs: &Range<usize>,
-    ) {
-        let gemm = &self.gemm;
-        let weights = gemm.weights.group(group);
-        let table = lane.scratch.cast();
-        let widened = if gemm.widens {
-            lane.scratch.add(gemm.table_bytes()).cast()
-        } else {
-            std::ptr::null_mut()
-        };
-        let target = self.target.from(rows.start, group * weights.columns);
-        let mut epilogue = self.epilogue.from(rows.start, group * weights.columns);
-        // Adding the residual with the first slab lets the target lie over it.
-        let first_addend = if epilogue.scale.is_null() {
-            std::mem::replace(&mut epilogue.residual, Rows::NONE)
-        } else {
-            Rows::NONE
-        };
-        let first_k = |slab: usize| {
-            let (taps, part) = gemm.slab(slab);
-            taps.start * gemm.depth + part.start
-        };
-
-        for slab in slabs.clone() {
-            let (taps, part) = gemm.slab(slab);
-            if lane.listed != (rows.clone(), taps.clone()) {
-                lane.source.list(rows.clone(), taps.clone(), table);
-                lane.listed = (rows.clone(), taps.clone());
-            }
-            let offset = group * gemm.depth + part.start;
-            let lhs = Lhs {
-                table,
-                stride: rows.len(),
-                taps: taps.len(),
-                offset,
-                depth: part.len(),
-                step: 1,
-            };
-
-            // Say which weights to prefetch after these.
-            let next = if gemm.streams_rows {
-                std::ptr::null_mut()
-            } else if slab + 1 < slabs.end {
-                weights.at(panels.start, first_k(slab + 1))
-            } else {
-                // After the last panel come the next block's, or the next weights in memory.
-                let is_last = panels.end == weights.count() && rows.end < gemm.rows;
-                let next_panel = if is_last { 0 } else { panels.end };
-                weights.at(next_panel, first_k(slabs.start))
-            };
-
-            let is_last_slab = slab + 1 == gemm.slabs();
-            let block = GemmBlock {
-                lhs,
-                rows: rows.len(),
-                weights,
-                panels: panels.clone(),
-                first_k: first_k(slab),
-                addend: if slab == 0 { first_addend } else { target },
-                epilogue: if is_last_slab {
-                    epilogue
-                } else {
-                    BoundEpilogue::NONE
-                },
-                target,
-                goes_across: gemm.streams_rows,
-                next,
-                ahead: Rows::NONE,
-                widened,
-            };
-            multiply(gemm.weights.isa, &block);
-        }
     }
 }

@@ -7,6 +7,7 @@
 //! format of weights: they ask a [`FloatKernel`].
 
 mod block;
+mod bound;
 mod driver;
 pub mod format;
 mod kernel;
@@ -17,7 +18,8 @@ pub mod tile;
 mod weights;
 
 pub use block::{GemmBlock, Lhs, multiply};
-pub use driver::{BoundGemm, Gemm, RowSource};
+pub use bound::BoundGemm;
+pub use driver::{Gemm, RowSource};
 pub use format::Format;
 pub use kernel::{FloatKernel, FloatKernels, Packing, Tile, Tiles, Widening, heights};
 pub use packer::Packer;

@@ -28,7 +28,7 @@ pub struct TileRun {
     pub lhs: Lhs,
     /// What each column's sums start from; null for 0.
     pub start: *const f32,
-    /// Added to the sums before they are finished; may be absent.
+    /// Added to the sums before the epilogue; may be absent.
     pub addend: Rows,
     /// It has a bias only if it has a scale.
     pub epilogue: BoundEpilogue,

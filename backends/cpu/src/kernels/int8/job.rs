@@ -1,12 +1,11 @@
-//! One thread's part of an [`Int8Conv`](super::Int8Conv). It *stages* a block of rows, which brings
-//! them into the form that the kernel takes, and then multiplies them by strips of columns.
+//! One thread's part of an [`Int8Conv`](super::Int8Conv). It [stages](super::stage) a block of
+//! rows, and then multiplies them by strips of columns.
 
 use std::ops::Range;
 
 use super::byte_tile::ByteTileRun;
 use super::conv::{Blocking, MAX_BLOCK_ROWS, ROWS_PER_FETCH};
-use super::outliers::{Narrowed, Outlier, add_remainders, base_for, narrow};
-use super::rows::{Windows, gather, split, total};
+use super::outliers::{add_remainders, base_for};
 use super::weights::{PanelInfo, Quads};
 use super::word_tile::{WordTileRun, Words, widen};
 use super::{BoundInt8Epilogue, Int8Weights, Method, OutputRows, PANEL, QUAD, QuantParams, STRIP};
@@ -29,11 +28,11 @@ pub struct Int8Workspace {
     widened: [Words; MAX_WIDENED_STEPS],
     sums: [[f32; WORD_STRIP]; MAX_BLOCK_ROWS],
     column_terms: [[i32; PANEL]; 2],
-    row_terms: [i32; MAX_BLOCK_ROWS],
+    pub row_terms: [i32; MAX_BLOCK_ROWS],
     /// The sum of each row's inputs, if the weights have zero points.
-    totals: [i32; MAX_BLOCK_ROWS],
-    table: [*const u8; MAX_BLOCK_ROWS],
-    outlier_count: usize,
+    pub totals: [i32; MAX_BLOCK_ROWS],
+    pub table: [*const u8; MAX_BLOCK_ROWS],
+    pub outlier_count: usize,
     /// The block and group that are staged, since successive pieces often share them.
     pub staged: usize,
 }
@@ -84,113 +83,6 @@ impl Int8Job<'_> {
                     self.multiply_words(tiles, panels, rows.clone(), workspace)
                 }
             }
-        }
-    }
-
-    fn staged_rows(&self, workspace: *mut Int8Workspace) -> Rows<u8> {
-        Rows {
-            start: workspace.wrapping_add(1).cast(),
-            stride: self.blocking.row_bytes,
-        }
-    }
-
-    fn narrowed(&self, workspace: *mut Int8Workspace) -> Narrowed {
-        let narrow = self.staged_rows(workspace);
-        Narrowed {
-            whole: narrow.from(0, self.blocking.second_half),
-            narrow,
-            base: base_for(self.quant_params.zero_point),
-        }
-    }
-
-    fn outliers(&self, workspace: *mut Int8Workspace) -> *mut Outlier {
-        self.staged_rows(workspace)
-            .at(self.blocking.tallest, 0)
-            .cast()
-    }
-
-    /// Makes some rows ready for the kernel, and lists them in the workspace's table.
-    unsafe fn stage(&self, pixels: Range<usize>, group: usize, workspace: *mut Int8Workspace) {
-        let Int8Job {
-            isa,
-            geometry,
-            image_end,
-            quant_params,
-            weights,
-            ..
-        } = *self;
-        let depth = geometry.channels / weights.groups;
-        let count = pixels.len();
-        let table = (&raw mut (*workspace).table).cast::<*const u8>();
-        let kernel_flip = if let Method::Bytes { flip, .. } = weights.kernel.method {
-            flip
-        } else {
-            0
-        };
-
-        // Pixels that already are what the kernel takes are read where they lie.
-        let is_plain = self.blocking.second_half == 0
-            && quant_params.flip == kernel_flip
-            && !weights.has_zero_points;
-        if is_plain && geometry.taps() == 1 && depth.is_multiple_of(2 * QUAD) {
-            geometry.list_taps(pixels, 0..1, table);
-            for row in 0..count {
-                *table.add(row) = (*table.add(row)).add(group * depth);
-            }
-            return;
-        }
-
-        // Otherwise gather the taps of each window into a row.
-        let staged = self.staged_rows(workspace);
-        let second_half = self.blocking.second_half;
-        let bytes = staged.from(0, second_half);
-        let size = (count, weights.k_len);
-        let windows = &Windows {
-            geometry,
-            image_end,
-            pixels,
-            channels: group * depth..(group + 1) * depth,
-        };
-        if depth > 0 {
-            dispatch!(
-                isa,
-                gather(
-                    windows,
-                    quant_params.flip ^ kernel_flip,
-                    quant_params.zero_point ^ kernel_flip,
-                    bytes,
-                    table
-                )
-            );
-        }
-        for row in 0..count {
-            *table.add(row) = staged.at(row, 0);
-        }
-
-        // Sum each row if the weights' zero points need that, and widen or narrow the rows.
-        if weights.has_zero_points {
-            dispatch!(
-                isa,
-                total(
-                    bytes,
-                    size,
-                    kernel_flip,
-                    quant_params.zero_point,
-                    (&raw mut (*workspace).totals).cast()
-                )
-            );
-        }
-        if weights.kernel.widens() {
-            let terms = (&raw mut (*workspace).row_terms).cast();
-            dispatch_native!(
-                isa,
-                split(staged, size, second_half, quant_params.zero_point, terms)
-            );
-        } else if weights.kernel.narrows() {
-            let block = &self.narrowed(workspace);
-            let outliers = self.outliers(workspace);
-            (*workspace).outlier_count =
-                dispatch_native!(isa, narrow(block, count, weights.k_len, outliers));
         }
     }
 

@@ -16,6 +16,7 @@ mod outliers;
 mod quant_params;
 mod quantize;
 mod rows;
+mod stage;
 mod weights;
 mod winograd;
 pub mod word_tile;

@@ -71,7 +71,8 @@ unsafe fn reach_of<V: Vector>(from: *const f32, length: usize) -> [f32; 2] {
         };
         for j in 0..4 {
             let x = floats[j].and(floats[j].equal(floats[j]));
-            (low[j], high[j]) = (x.at_most(low[j]), x.at_least(high[j]));
+            low[j] = x.at_most(low[j]);
+            high[j] = x.at_least(high[j]);
         }
     }
     let lowest = low[0].at_most(low[1]).at_most(low[2].at_most(low[3]));

@@ -68,7 +68,8 @@ impl WordTileRun {
             .map_or(1, |tile| tile.rows);
         for (height, count) in [(tallest, rows / tallest), (rows % tallest, 1)] {
             if height * count > 0 {
-                (self.rows, self.tiles) = (height, count);
+                self.rows = height;
+                self.tiles = count;
                 (tiles.covering(height, columns).run)(self);
             }
         }
@@ -162,7 +163,8 @@ pub unsafe fn run_tiles<
         }
         first += rows;
     }
-    (job.row, job.fetch) = (first, fetch);
+    job.row = first;
+    job.fetch = fetch;
 }
 
 /// The even and the odd bytes, if they are signed.

@@ -1,5 +1,5 @@
-//! Weights of `f32`. Six rows of 16 columns take 24 of the 32 registers, and a line and its inputs
-//! the rest.
+//! Weights of `f32`. Six rows of 16 columns take 24 of the 32 registers, and one step's weights and
+//! inputs the rest.
 
 use super::{Neon, enabled};
 use crate::kernels::conv::winograd_tiles::{Points, WinogradKernel, multiply_points};

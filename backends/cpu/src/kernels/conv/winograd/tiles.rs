@@ -191,7 +191,8 @@ pub unsafe fn transform_and_multiply<V: Vector, const ROWS: usize, const WIDE: u
                         tiles[point][tile] = input.mul_add(weights[point], tiles[point][tile]);
                     }
                 }
-                (inputs, fetch) = (inputs.add(1), fetch.wrapping_add(2 * V::LANES));
+                inputs = inputs.add(1);
+                fetch = fetch.wrapping_add(2 * V::LANES);
             }
         };
     }

@@ -128,7 +128,8 @@ pub(super) unsafe fn transform_input<V: WordVector>(
                 };
                 [row[0][j], row[1][j]] = split_unsigned(bytes.xor(flip), zero_point);
             }
-            (rows[0][i], rows[1][i]) = (input_transform(row[0]), input_transform(row[1]));
+            rows[0][i] = input_transform(row[0]);
+            rows[1][i] = input_transform(row[1]);
         }
         let words = to.words.add(
             channel / SLAB * POINTS * winograd.input_stride + index * 2 * SLAB + channel % SLAB,
