@@ -261,12 +261,14 @@ impl Int8Weights {
         let found: Vec<_> = (0..count).map(|_| std::sync::OnceLock::new()).collect();
         packer.try_each(pieces, |piece, _| {
             for panel in share(count, pieces, piece) {
-                // SAFETY: the weights are still being packed, and each piece has its own panels.
-                found[panel].get_or_init(|| {
-                    visit(unsafe {
-                        std::slice::from_raw_parts_mut(self.panel(panel), self.steps())
-                    })
-                });
+                let visit_panel = || {
+                    // SAFETY: the weights are still being packed, and each piece has its own
+                    // panels.
+                    let steps =
+                        unsafe { std::slice::from_raw_parts_mut(self.panel(panel), self.steps()) };
+                    visit(steps)
+                };
+                found[panel].get_or_init(visit_panel);
             }
             Ok(())
         })?;
