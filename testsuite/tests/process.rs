@@ -223,7 +223,7 @@ fn main() -> ExitCode {
         ($($check:ident),*) => { vec![$(Trial::test(stringify!($check), $check)),*] };
     }
     let on_linux = trials![
-        h1_no_thread_is_left,
+        no_thread_is_left,
         idle_threads_do_not_wake,
         a_hundred_models_have_the_threads_of_one,
         memory_levels_off_and_its_peak_can_be_released

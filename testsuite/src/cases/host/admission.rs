@@ -10,10 +10,10 @@ use crate::fixtures::{SQUARES, X, assert_y, context, powers, square};
 use crate::rig::{Rig, eventually, expect_all, submit, submit_many, two_threads};
 
 cases! { "host":
-    h3_each_submission_is_run_or_refused,
-    h9_a_full_host_refuses_at_once,
-    h10_urgent_waiter_starts_first,
-    h19_urgent_requests_have_places_reserved,
+    each_submission_is_run_or_refused,
+    a_full_host_refuses_at_once,
+    urgent_waiter_starts_first,
+    urgent_requests_have_places_reserved,
     waiters_for_a_slot_start_by_priority,
     a_network_can_have_limits_of_its_own,
     callers_can_wait_for_room,

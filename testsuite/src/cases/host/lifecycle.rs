@@ -15,14 +15,14 @@ use crate::rig::{eventually, expect, expect_all, on_threads, submit, submit_many
 const CUBES: [f32; 3] = [1.0, 8.0, 27.0];
 
 cases! { "host":
-    h1_a_dropped_host_leaves_no_thread,
-    h2_a_module_of_six_graphs_runs,
-    h5_threads_add_and_remove_their_own_names,
-    h6_threads_add_and_remove_one_name,
-    h13_the_registry_shows_where_networks_are,
-    h15_removal_lets_accepted_requests_finish,
-    h16_removal_waits_for_a_pending_add,
-    h20_replacement_refuses_no_request,
+    a_dropped_host_leaves_no_thread,
+    a_module_of_six_graphs_runs,
+    threads_add_and_remove_their_own_names,
+    threads_add_and_remove_one_name,
+    the_registry_shows_where_networks_are,
+    removal_lets_accepted_requests_finish,
+    removal_waits_for_a_pending_add,
+    replacement_refuses_no_request,
     a_module_is_added_whole_or_not_at_all,
     a_device_that_does_not_start_is_an_error,
     an_add_holds_up_no_request,

@@ -15,11 +15,11 @@ use crate::fixtures::{SQUARES, X, assert_y, context, powers, square};
 use crate::rig::{Rig, expect, expect_all, on_threads, submit, submit_many, two_threads};
 
 cases! { "host":
-    h4_a_context_is_reused,
-    h7_fifty_requests_at_once,
-    h8_a_saturated_network_uses_both_devices,
-    h12_replicas_take_turns,
-    h18_invalid_inputs_are_named,
+    a_context_is_reused,
+    fifty_requests_at_once,
+    a_saturated_network_uses_both_devices,
+    replicas_take_turns,
+    invalid_inputs_are_named,
     eight_threads_share_one_network,
     sizes_beyond_those_loaded_for_are_refused,
     a_request_can_be_awaited,

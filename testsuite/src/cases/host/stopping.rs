@@ -12,8 +12,8 @@ use crate::fixtures::{SQUARES, X, context, powers, square};
 use crate::rig::{Rig, eventually, expect, expect_all, submit, two_threads};
 
 cases! { "host":
-    h14_a_deadline_stops_a_run,
-    h17_a_deadline_drops_a_waiter,
+    a_deadline_stops_a_run,
+    a_deadline_drops_a_waiter,
     a_device_that_cannot_stop_keeps_its_slot_but_not_the_caller,
     cancelling_answers_waiters_and_runs,
     a_blocked_completion_delays_no_other_deadline,

@@ -12,7 +12,7 @@ use crate::devices::Fault;
 use crate::rig::eventually;
 
 cases! { "parallel":
-    d4_a_device_that_is_lost_midway_is_named,
+    a_device_that_is_lost_midway_is_named,
     a_failed_update_shows_until_the_variable_is_assigned,
     a_failed_copy_names_its_device,
     calls_can_time_out_or_be_cancelled,

@@ -12,9 +12,9 @@ use crate::fixtures::{SQUARES, X, square};
 use crate::rig::{Rig, eventually, on_threads, two_threads};
 
 cases! { "parallel":
-    d1_a_variable_has_a_value_on_each_device,
-    d2_a_result_can_be_read_at_once,
-    d3_pack_takes_one_plain_tensor_for_each_device,
+    a_variable_has_a_value_on_each_device,
+    a_result_can_be_read_at_once,
+    pack_takes_one_plain_tensor_for_each_device,
     components_may_differ_in_shape,
     a_graph_is_compiled_once_and_runs_everywhere,
     every_component_gets_the_sum,

@@ -12,12 +12,12 @@ use crate::random::Random;
 use crate::rig::{Rig, expect, two_threads};
 
 cases! { "partitions":
-    m1_a_graph_is_cut_only_when_it_does_not_fit,
-    m2_too_little_memory_is_an_error,
-    m3_saturation_copies_the_whole_cut,
-    m4_balancing_cuts_a_graph_that_fits,
-    m5_nodes_go_to_the_first_backend_that_takes_them,
-    m6_a_wrong_configuration_is_named,
+    a_graph_is_cut_only_when_it_does_not_fit,
+    too_little_memory_is_an_error,
+    saturation_copies_the_whole_cut,
+    balancing_cuts_a_graph_that_fits,
+    nodes_go_to_the_first_backend_that_takes_them,
+    a_wrong_configuration_is_named,
     limited_memory_needs_every_size,
     networks_share_limited_memory,
     a_partition_is_told_sizes_that_its_inputs_lack,

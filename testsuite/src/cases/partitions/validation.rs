@@ -10,14 +10,14 @@ use crate::fixtures::{FOURTH_POWERS, SQUARES, Sketch, cut, diamond, powers, squa
 use crate::rig::{Rig, expect, two_threads};
 
 cases! { "partitions":
-    v1_logical_devices_need_physical_ones,
-    v2_a_footprint_may_fill_its_device,
-    v3_partitions_on_one_device_add_up,
-    v4_peer_inputs_are_limited,
-    v5_a_diamond_is_valid,
-    v6_a_cycle_is_reported_with_its_members,
-    v7_a_cycle_beside_a_valid_plan_and_an_empty_plan,
-    v8_an_isolated_partition_is_reported,
+    logical_devices_need_physical_ones,
+    a_footprint_may_fill_its_device,
+    partitions_on_one_device_add_up,
+    peer_inputs_are_limited,
+    a_diamond_is_valid,
+    a_cycle_is_reported_with_its_members,
+    a_cycle_beside_a_valid_plan_and_an_empty_plan,
+    an_isolated_partition_is_reported,
 }
 
 /// Why a graph is refused, once it is certain that nothing was loaded.
