@@ -19,7 +19,8 @@ fn main() -> ExitCode {
         .map_or(Ok(DEFAULT_EFFORT), |effort| effort.parse());
     let ([path] | [path, _], Ok(effort)) = (arguments.as_slice(), effort) else {
         eprintln!(
-            "usage: pack FILE.csv [EFFORT]    (EFFORT is a whole number, {DEFAULT_EFFORT} by default)"
+            "usage: pack FILE.csv [EFFORT]    (EFFORT is a whole number, {DEFAULT_EFFORT} by \
+             default)"
         );
         return ExitCode::from(2);
     };

@@ -1,6 +1,6 @@
 //! Prints how much memory the memory-aware order saves on randomly wired networks.
 //!
-//! Each network has three stages of halving tensor size. A stage is a Watts–Strogatz graph (a ring
+//! Each network has three stages of halving tensor size. A stage is a Watts-Strogatz graph (a ring
 //! in which each node joins its four nearest, with three edges in four rewired at random), directed
 //! from low index to high.
 //!

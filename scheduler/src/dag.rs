@@ -5,12 +5,12 @@
 //! writers gets a *join* node, so that w writers and r readers cost w + r edges, not w × r. Nodes
 //! below `steps` are steps; the rest are joins.
 
-use crate::dataflow::Kind;
+use crate::dataflow::Storage;
 use crate::lists::Lists;
 use crate::{DataId, Dataflow, Error, StepId};
 
-/// A step's offer to write `result` over `operand`, whose root is `target`, that only timing can
-/// still rule out.
+/// A step's offer to write `result` in place over `operand`, whose root is `target`. It is granted
+/// if the order makes that step the last user of `target`.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Offer {
     pub result: usize,
@@ -19,6 +19,7 @@ pub(crate) struct Offer {
 }
 
 pub(crate) struct Dag {
+    /// How many of the nodes are steps.
     pub steps: usize,
     /// By node, left to right, without repeats.
     pub predecessors: Lists<usize>,
@@ -27,7 +28,7 @@ pub(crate) struct Dag {
     pub touches: Lists<usize>,
     /// By root: the nodes that touch it.
     pub users: Lists<usize>,
-    /// By node.
+    /// By node: the results that it could write in place.
     pub offers: Lists<Offer>,
     /// By node: the nominal bytes of its results, and of its scratch.
     pub result_bytes: Vec<usize>,
@@ -36,8 +37,9 @@ pub(crate) struct Dag {
     pub resultless: Vec<bool>,
     /// By data; `None` outside the arena.
     pub root: Vec<Option<usize>>,
-    /// By root.
+    /// By root: its nominal size.
     pub bytes: Vec<usize>,
+    /// By root: whether it must outlive the last step.
     pub kept: Vec<bool>,
 }
 
@@ -46,58 +48,62 @@ impl Dag {
         if !flow.owns_all_ids() {
             return Err(Error::ForeignId);
         }
-        let (steps, data) = (flow.reads.len(), flow.kinds.len());
-        let bytes: Vec<usize> = (0..data).map(|id| flow.nominal_bytes(DataId(id))).collect();
+        let data_count = flow.storage.len();
+        let bytes: Vec<usize> = (0..data_count)
+            .map(|id| flow.nominal_bytes(DataId(id)))
+            .collect();
         crate::pack::check_total(bytes.iter().copied())?;
-        let mut root: Vec<Option<usize>> = Vec::with_capacity(data);
-        for (id, kind) in flow.kinds.iter().enumerate() {
-            root.push(match *kind {
-                Kind::Owned { .. } => Some(id),
-                Kind::External => None,
-                Kind::View(base) | Kind::Slice(base) | Kind::Part(base) => root[base],
-            });
-        }
-        let writers = Lists::group(data, flow.writes.pairs().map(|(step, &id)| (id, step)));
-        let predecessors = predecessors(flow, &writers, &root)?;
-        let nodes = predecessors.len();
+        let root = roots(flow);
 
-        let uses = flow
-            .reads
-            .pairs()
-            .chain(flow.writes.pairs())
-            .map(|(step, &id)| (step, id));
-        let uses = uses
+        // Who waits for whom.
+        let writers = Lists::group(
+            data_count,
+            flow.writes.pairs().map(|(step, &id)| (id, step)),
+        );
+        let predecessors = predecessors(flow, &writers, &root)?;
+        let node_count = predecessors.len();
+        let reversed = predecessors.pairs().map(|(node, &before)| (before, node));
+        let successors = Lists::group(node_count, reversed);
+
+        // Who touches which root.
+        let accesses = flow.reads.pairs().chain(flow.writes.pairs());
+        let uses = accesses
+            .map(|(step, &id)| (step, id))
             .chain(flow.scratch.iter().copied())
             .filter_map(|(step, id)| Some((step, root[id]?)));
-        let touches = without_repeats(&Lists::group(nodes, uses), data);
+        let touches = without_repeats(&Lists::group(node_count, uses), data_count);
+        let users = Lists::group(
+            data_count,
+            touches.pairs().map(|(node, &root)| (root, node)),
+        );
+        let mut kept = vec![false; data_count];
+        for root in flow.kept.iter().filter_map(|&id| root[id]) {
+            kept[root] = true;
+        }
 
-        let mut kept = vec![false; data];
-        flow.kept
-            .iter()
-            .filter_map(|&id| root[id])
-            .for_each(|root| kept[root] = true);
-        let (mut result_bytes, mut scratch_bytes) = (vec![0usize; nodes], vec![0; nodes]);
-        let mut resultless = vec![true; nodes];
+        // How much each node writes.
+        let mut result_bytes = vec![0usize; node_count];
+        let mut scratch_bytes = vec![0; node_count];
+        let mut resultless = vec![true; node_count];
         for (step, &id) in flow.writes.pairs() {
-            result_bytes[step] =
-                result_bytes[step].saturating_add(root[id].map_or(0, |root| bytes[root]));
+            if let Some(root) = root[id] {
+                result_bytes[step] = result_bytes[step].saturating_add(bytes[root]);
+            }
             resultless[step] = false;
         }
         for &(step, id) in &flow.scratch {
             scratch_bytes[step] += bytes[id];
             resultless[step] = false;
         }
-        let offers = offers(flow, &writers, &root, &kept);
+
+        let offers = sound_offers(flow, &writers, &root, &kept);
         Ok(Self {
-            steps,
-            successors: Lists::group(
-                nodes,
-                predecessors.pairs().map(|(node, &before)| (before, node)),
-            ),
-            users: Lists::group(data, touches.pairs().map(|(node, &root)| (root, node))),
-            offers: Lists::group(nodes, offers.iter().copied()),
+            steps: flow.reads.len(),
             predecessors,
+            successors,
             touches,
+            users,
+            offers: Lists::group(node_count, offers.iter().copied()),
             result_bytes,
             scratch_bytes,
             resultless,
@@ -107,6 +113,13 @@ impl Dag {
         })
     }
 
+    /// By node: how many nodes it waits for directly.
+    pub fn in_degrees(&self) -> Vec<usize> {
+        (0..self.nodes())
+            .map(|node| self.predecessors[node].len())
+            .collect()
+    }
+
     pub fn nodes(&self) -> usize {
         self.predecessors.len()
     }
@@ -114,39 +127,40 @@ impl Dag {
     /// Checks an order of steps, and puts each join into it as early as possible.
     pub fn with_joins(&self, order: &[StepId]) -> Result<Vec<usize>, Error> {
         const LISTED: usize = usize::MAX;
-        let mut waiting: Vec<usize> = (0..self.nodes())
-            .map(|node| self.predecessors[node].len())
-            .collect();
+        // By node: how many of its predecessors are not listed yet, or else `LISTED`.
+        let mut waiting = self.in_degrees();
         let mut nodes = Vec::with_capacity(self.nodes());
         for &step in order {
             if step.0 >= self.steps {
                 return Err(Error::ForeignId);
             }
-            if std::mem::replace(&mut waiting[step.0], LISTED) != 0 {
+            if waiting[step.0] != 0 {
                 return Err(Error::BadOrder(step));
             }
+            waiting[step.0] = LISTED;
+
+            // List the step, and then each join that this completes, directly or not.
             let mut next = nodes.len();
             nodes.push(step.0);
             while let Some(&node) = nodes.get(next) {
                 next += 1;
                 for &successor in &self.successors[node] {
                     waiting[successor] -= 1;
-                    if waiting[successor] == 0 && successor >= self.steps {
+                    let is_join = successor >= self.steps;
+                    if is_join && waiting[successor] == 0 {
                         nodes.push(successor);
                     }
                 }
             }
         }
-        match waiting[..self.steps]
-            .iter()
-            .position(|&count| count != LISTED)
-        {
-            Some(missing) => Err(Error::BadOrder(StepId(missing))),
-            None => Ok(nodes),
+        if let Some(missing) = (0..self.steps).find(|&step| waiting[step] != LISTED) {
+            return Err(Error::BadOrder(StepId(missing)));
         }
+        Ok(nodes)
     }
 
-    /// The offers of `node` that hold, given which roots it is the last to use.
+    /// The offers of `node` that hold, where `dies` tells whether it is the last to use a root.
+    /// Each result and each target is granted at most once, to the first offer that names it.
     pub fn granted<'a>(
         &'a self,
         node: usize,
@@ -159,6 +173,7 @@ impl Dag {
                 .iter()
                 .any(|other| other.result == offer.result || other.target == offer.target);
             let granted = free && dies(offer.target);
+            // A single offer has no rival, and so need not allocate.
             if granted && offers.len() > 1 {
                 taken.push(*offer);
             }
@@ -167,130 +182,155 @@ impl Dag {
     }
 }
 
+/// By data: the data that owns its bytes, or `None` outside the arena.
+fn roots(flow: &Dataflow) -> Vec<Option<usize>> {
+    let mut roots = Vec::with_capacity(flow.storage.len());
+    for (id, storage) in flow.storage.iter().enumerate() {
+        let root = match *storage {
+            Storage::Owned { .. } => Some(id),
+            Storage::External => None,
+            Storage::View(base) | Storage::Slice(base) | Storage::Part(base) => roots[base],
+        };
+        roots.push(root);
+    }
+    roots
+}
+
+/// By node: the nodes that it waits for directly. This is where joins are made.
 fn predecessors(
     flow: &Dataflow,
     writers: &Lists<usize>,
     root: &[Option<usize>],
 ) -> Result<Lists<usize>, Error> {
-    let data = flow.kinds.len();
-    let parts = flow
-        .kinds
-        .iter()
-        .enumerate()
-        .filter_map(|(id, kind)| match *kind {
-            Kind::Part(whole) => Some((whole, id)),
-            _ => None,
-        });
-    let parts = Lists::group(data, parts);
-    let viewed = |id: usize| match flow.kinds[id] {
-        Kind::View(base) | Kind::Slice(base) => Some(base),
+    let data_count = flow.storage.len();
+    let whole_and_part = |id: usize| match flow.storage[id] {
+        Storage::Part(whole) => Some((whole, id)),
         _ => None,
     };
-    // The node after which each piece of data is complete. A whole follows its parts, and a view
-    // its base.
-    let mut source: Vec<Option<usize>> = vec![None; data];
-    let mut nodes = flow.reads.len();
-    let (mut edges, mut sources) = (Vec::new(), Vec::new());
-    let wholes = (0..data).rev().filter(|&id| viewed(id).is_none());
-    for id in wholes.chain((0..data).filter(|&id| viewed(id).is_some())) {
-        sources.clear();
-        sources.extend(
-            writers[id]
-                .iter()
-                .copied()
-                .chain(parts[id].iter().filter_map(|&part| source[part])),
-        );
-        if let Some(base) = viewed(id) {
-            match source[base] {
+    let parts = Lists::group(data_count, (0..data_count).filter_map(whole_and_part));
+    let base_of = |id: usize| match flow.storage[id] {
+        Storage::View(base) | Storage::Slice(base) => Some(base),
+        _ => None,
+    };
+
+    // Find the node after which each piece of data is complete. That needs the answer for a whole's
+    // parts, which were added after it, and for a view's base, which was added before it.
+    let wholes = (0..data_count).rev().filter(|&id| base_of(id).is_none());
+    let views = (0..data_count).filter(|&id| base_of(id).is_some());
+    let mut completed_by: Vec<Option<usize>> = vec![None; data_count];
+    let mut node_count = flow.reads.len();
+    // Pairs of a node and its predecessor.
+    let mut edges = Vec::new();
+    let mut producers = Vec::new();
+    for id in wholes.chain(views) {
+        producers.clear();
+        producers.extend(&writers[id]);
+        producers.extend(parts[id].iter().filter_map(|&part| completed_by[part]));
+        if let Some(base) = base_of(id) {
+            match completed_by[base] {
+                // A view of arena data that is never written is never complete.
                 None if root[id].is_some() => continue,
                 None => {}
-                Some(before) if sources.is_empty() => sources.push(before),
-                Some(before) => edges.extend(
-                    sources
-                        .iter()
-                        .filter(|&&step| step != before)
-                        .map(|&step| (step, before)),
-                ),
+                // A view without a writer is complete when its base is.
+                Some(before) if producers.is_empty() => producers.push(before),
+                // The writers of a view wait for its base.
+                Some(before) => {
+                    let others = producers.iter().filter(|&&step| step != before);
+                    edges.extend(others.map(|&step| (step, before)));
+                }
             }
         }
-        source[id] = sources.first().copied();
-        if sources.len() > 1 {
-            edges.extend(sources.iter().map(|&before| (nodes, before)));
-            source[id] = Some(nodes);
-            nodes += 1;
+        if producers.len() > 1 {
+            let join = node_count;
+            node_count += 1;
+            edges.extend(producers.iter().map(|&before| (join, before)));
+            completed_by[id] = Some(join);
+        } else {
+            completed_by[id] = producers.first().copied();
         }
     }
-    let mut needed = flow.reads.pairs().map(|(_, id)| id).chain(&flow.kept);
-    if let Some(&id) = needed.find(|&&id| source[id].is_none() && root[id].is_some()) {
-        return Err(Error::NeverWritten(DataId(id)));
+
+    for &id in flow.reads.pairs().map(|(_, id)| id).chain(&flow.kept) {
+        if root[id].is_some() && completed_by[id].is_none() {
+            return Err(Error::NeverWritten(DataId(id)));
+        }
     }
+
+    // Operands come first, so that a depth-first walk takes them left to right.
     let operands = flow
         .reads
         .pairs()
-        .filter_map(|(step, &id)| Some((step, source[id]?)));
+        .filter_map(|(step, &id)| Some((step, completed_by[id]?)));
     let sequences = flow
         .sequences
         .iter()
         .map(|&(earlier, later)| (later, earlier));
+    let all_edges = operands.chain(edges.iter().copied()).chain(sequences);
     Ok(without_repeats(
-        &Lists::group(
-            nodes,
-            operands.chain(edges.iter().copied()).chain(sequences),
-        ),
-        nodes,
+        &Lists::group(node_count, all_edges),
+        node_count,
     ))
 }
 
-fn offers(
+/// The caller's in-place offers that some order could grant, each with the step that makes it.
+fn sound_offers(
     flow: &Dataflow,
     writers: &Lists<usize>,
     root: &[Option<usize>],
     kept: &[bool],
 ) -> Vec<(usize, Offer)> {
     let mut has_parts = vec![false; root.len()];
+    // By data: whether it is all of its root, and not just a slice or a part.
     let mut covers_root = Vec::with_capacity(root.len());
-    for kind in &flow.kinds {
-        if let Kind::Part(whole) = *kind {
+    for &storage in &flow.storage {
+        if let Storage::Part(whole) = storage {
             has_parts[whole] = true;
         }
-        covers_root.push(match *kind {
-            Kind::View(base) => covers_root[base],
-            kind => matches!(kind, Kind::Owned { .. }),
-        });
-    }
-    let sound = |&(result, operand): &(usize, usize)| {
-        let (&[step], Some(target)) = (&writers[result], root[operand]) else {
-            return None;
+        let covers = match storage {
+            Storage::Owned { .. } => true,
+            Storage::View(base) => covers_root[base],
+            Storage::External | Storage::Slice(_) | Storage::Part(_) => false,
         };
-        let mut operands = flow.reads[step]
-            .iter()
-            .filter(|&&id| root[id] == Some(target));
-        let read_once = operands.next() == Some(&operand) && operands.next().is_none();
-        let written = flow.writes[step].iter().any(|&id| root[id] == Some(target));
-        let alike =
-            flow.kinds[result] == flow.kinds[target] && covers_root[operand] && !has_parts[result];
-        (alike && read_once && !written && !kept[target]).then_some((
-            step,
-            Offer {
-                result,
-                operand,
-                target,
-            },
-        ))
-    };
-    flow.in_place.iter().filter_map(sound).collect()
+        covers_root.push(covers);
+    }
+
+    let mut offers = Vec::new();
+    for &(result, operand) in &flow.in_place {
+        let &[step] = &writers[result] else { continue };
+        let Some(target) = root[operand] else {
+            continue;
+        };
+        let is_in_target = |&id: &usize| root[id] == Some(target);
+        let reads_of_target = flow.reads[step].iter().copied().filter(is_in_target);
+        let read_once = reads_of_target.eq([operand]);
+        let also_written = flow.writes[step].iter().any(is_in_target);
+        // The target is owned, so an equal result is owned too, and has the same nominal size.
+        let same_size = flow.storage[result] == flow.storage[target] && covers_root[operand];
+        if same_size && read_once && !also_written && !has_parts[result] && !kept[target] {
+            offers.push((
+                step,
+                Offer {
+                    result,
+                    operand,
+                    target,
+                },
+            ));
+        }
+    }
+    offers
 }
 
+/// Keeps the first occurrence of each item in each list. Every item is below `bound`.
 fn without_repeats(lists: &Lists<usize>, bound: usize) -> Lists<usize> {
-    let mut seen_in = vec![usize::MAX; bound];
+    let mut last_seen_in = vec![usize::MAX; bound];
     let mut unique = Lists::default();
     for list in 0..lists.len() {
-        unique.push(
-            lists[list]
-                .iter()
-                .copied()
-                .filter(|&item| std::mem::replace(&mut seen_in[item], list) != list),
-        );
+        let is_first = |&item: &usize| {
+            let is_first = last_seen_in[item] != list;
+            last_seen_in[item] = list;
+            is_first
+        };
+        unique.push(lists[list].iter().copied().filter(is_first));
     }
     unique
 }
@@ -298,9 +338,8 @@ fn without_repeats(lists: &Lists<usize>, bound: usize) -> Lists<usize> {
 /// Where each node stands in `order`, which lists them all.
 pub(crate) fn positions(order: &[usize]) -> Vec<usize> {
     let mut positions = vec![0; order.len()];
-    order
-        .iter()
-        .enumerate()
-        .for_each(|(position, &node)| positions[node] = position);
+    for (position, &node) in order.iter().enumerate() {
+        positions[node] = position;
+    }
     positions
 }

@@ -38,12 +38,18 @@ impl fmt::Display for DataId {
     }
 }
 
+/// Where a piece of data keeps its bytes. An index names other data, which was added earlier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum Storage {
+    /// In arena space of its own.
     Owned { bytes: usize },
+    /// Outside the arena.
     External,
+    /// In all the bytes of its base.
     View(usize),
+    /// In some of the bytes of its base.
     Slice(usize),
+    /// In a region of a whole, which is complete once all its parts are written.
     Part(usize),
 }
 
@@ -54,8 +60,11 @@ pub(crate) enum Kind {
 /// [`layout`](Self::layout).
 #[derive(Clone, Debug, Default)]
 pub struct Dataflow {
-    pub(crate) kinds: Vec<Kind>,
+    /// By data.
+    pub(crate) storage: Vec<Storage>,
+    /// By step: the data that it reads.
     pub(crate) reads: Lists<usize>,
+    /// By step: the data that it writes.
     pub(crate) writes: Lists<usize>,
     /// `(step, data)`
     pub(crate) scratch: Vec<(usize, usize)>,
@@ -63,6 +72,7 @@ pub struct Dataflow {
     pub(crate) in_place: Vec<(usize, usize)>,
     /// `(earlier, later)`
     pub(crate) sequences: Vec<(usize, usize)>,
+    /// The data that must outlive the last step.
     pub(crate) kept: Vec<usize>,
 }
 
@@ -75,7 +85,7 @@ impl Dataflow {
     /// Adds data that lives in the arena from its first write to its last read. The nominal size
     /// guides the order; the real one comes with each [`bind`](crate::Layout::bind).
     pub fn data(&mut self, nominal_bytes: usize) -> DataId {
-        self.add(Kind::Owned {
+        self.add(Storage::Owned {
             bytes: nominal_bytes,
         })
     }
@@ -83,32 +93,34 @@ impl Dataflow {
     /// Adds data that takes no arena space and is never overwritten: an input, a constant or an
     /// output.
     pub fn external(&mut self) -> DataId {
-        self.add(Kind::External)
+        self.add(Storage::External)
     }
 
     /// Adds another name for all the bytes of `base`, as a reshape does. It keeps `base` alive. It
     /// needs no writer; a step that lists it as written must not change the bytes.
     pub fn view(&mut self, base: DataId) -> DataId {
-        self.add(Kind::View(base.0))
+        self.add(Storage::View(base.0))
     }
 
     /// Like [`view`](Self::view), for only some of the bytes, or with other strides. It is never
     /// overwritten in place.
     pub fn slice(&mut self, base: DataId) -> DataId {
-        self.add(Kind::Slice(base.0))
+        self.add(Storage::Slice(base.0))
     }
 
     /// Adds a region of `whole` with a writer of its own, such as an operand of a concatenation. A
     /// reader of `whole` waits for all its parts; a reader of the part waits for that part alone.
     /// Parts nest. The caller keeps them apart within `whole`.
     pub fn part(&mut self, whole: DataId) -> DataId {
+        // A part of a view is a part of the data behind the view. Only another dataflow's id can
+        // have a base that is not older, and following that might never end.
         let mut whole = whole.0;
-        while let Some(&(Kind::View(base) | Kind::Slice(base))) = self.kinds.get(whole)
+        while let Some(&(Storage::View(base) | Storage::Slice(base))) = self.storage.get(whole)
             && base < whole
         {
             whole = base;
         }
-        self.add(Kind::Part(whole))
+        self.add(Storage::Part(whole))
     }
 
     /// Adds a step. The order of `reads` is the left-to-right order of its operands.
@@ -157,38 +169,33 @@ impl Dataflow {
 
     /// The size that `data` was added with, or 0 if it has no space of its own in the arena.
     pub fn nominal_bytes(&self, data: DataId) -> usize {
-        match self.kinds.get(data.0) {
-            Some(Kind::Owned { bytes }) => *bytes,
+        match self.storage.get(data.0) {
+            Some(Storage::Owned { bytes }) => *bytes,
             _ => 0,
         }
     }
 
+    /// Whether every id that the caller gave could have come from this dataflow.
     pub(crate) fn owns_all_ids(&self) -> bool {
-        let (data, steps) = (self.kinds.len(), self.reads.len());
-        let base_is_older = |(index, kind): (usize, &Kind)| match *kind {
-            Kind::View(base) | Kind::Slice(base) | Kind::Part(base) => base < index,
-            Kind::Owned { .. } | Kind::External => true,
+        let is_data = |id: usize| id < self.storage.len();
+        let is_step = |id: usize| id < self.reads.len();
+        let base_is_older = |(id, storage): (usize, &Storage)| match *storage {
+            Storage::View(base) | Storage::Slice(base) | Storage::Part(base) => base < id,
+            Storage::Owned { .. } | Storage::External => true,
         };
-        self.kinds.iter().enumerate().all(base_is_older)
-            && self
-                .reads
-                .pairs()
-                .chain(self.writes.pairs())
-                .all(|(_, &id)| id < data)
-            && self.scratch.iter().all(|&(step, _)| step < steps)
-            && self
-                .in_place
-                .iter()
-                .all(|&(result, target)| result.max(target) < data)
-            && self
-                .sequences
-                .iter()
-                .all(|&(earlier, later)| earlier.max(later) < steps)
-            && self.kept.iter().all(|&id| id < data)
+        let mut accesses = self.reads.pairs().chain(self.writes.pairs());
+        let mut in_place = self.in_place.iter();
+        let mut sequences = self.sequences.iter();
+        self.storage.iter().enumerate().all(base_is_older)
+            && accesses.all(|(_, &id)| is_data(id))
+            && self.scratch.iter().all(|&(step, _)| is_step(step))
+            && in_place.all(|&(result, target)| is_data(result) && is_data(target))
+            && sequences.all(|&(earlier, later)| is_step(earlier) && is_step(later))
+            && self.kept.iter().all(|&id| is_data(id))
     }
 
-    fn add(&mut self, kind: Kind) -> DataId {
-        self.kinds.push(kind);
-        DataId(self.kinds.len() - 1)
+    fn add(&mut self, storage: Storage) -> DataId {
+        self.storage.push(storage);
+        DataId(self.storage.len() - 1)
     }
 }

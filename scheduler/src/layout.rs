@@ -16,8 +16,9 @@ pub const ALIGNMENT: usize = 64;
 pub struct Layout {
     order: Vec<StepId>,
     concurrent: bool,
-    /// By data.
+    /// By data: the buffer that holds it.
     buffer_of: Vec<Option<usize>>,
+    /// By data: the operand that it is written over.
     overwritten: Vec<Option<DataId>>,
     /// The data whose sizes are asked for, each with its buffer.
     owners: Vec<(DataId, usize)>,
@@ -29,7 +30,7 @@ pub struct Layout {
 #[derive(Clone, Debug, Default)]
 pub struct Offsets {
     workspace: Workspace,
-    /// By data.
+    /// By data: the offset of its buffer.
     by_data: Vec<Option<usize>>,
 }
 
@@ -53,6 +54,7 @@ impl Layout {
         let dag = Dag::new(flow)?;
         let nodes = dag.with_joins(order)?;
         let positions = positions(&nodes);
+        // By position: the last position that may start while the node there is still running.
         let horizons = if concurrent {
             horizons(&dag, &nodes)
         } else {
@@ -60,22 +62,30 @@ impl Layout {
         };
         // By position among the nodes: how many steps stand up to and including it.
         let mut steps_through = Vec::with_capacity(nodes.len());
+        let mut steps = 0;
         for &node in &nodes {
-            steps_through.push(steps_through.last().unwrap_or(&0) + usize::from(node < dag.steps));
+            if node < dag.steps {
+                steps += 1;
+            }
+            steps_through.push(steps);
         }
 
+        // Walk the steps. Each root gets a buffer at its first use, and every use prolongs that
+        // buffer's span.
         let mut buffer_of: Vec<Option<usize>> = vec![None; dag.root.len()];
         let mut overwritten = vec![None; dag.root.len()];
         let mut spans: Vec<Range<usize>> = Vec::new();
         let mut owners = Vec::new();
-        // By root: how many users have yet to come, and the latest horizon of those that have only
-        // read it.
+        // By root: how many of its users have yet to come.
         let mut users_left: Vec<usize> = (0..dag.root.len())
             .map(|root| dag.users[root].len())
             .collect();
+        // By root: the latest horizon of its users so far, other than the first.
         let mut read_until = vec![None; dag.root.len()];
         for step in order.iter().map(|step| step.0) {
             let position = positions[step];
+            // A step may overwrite a root only if no other user is to come, or may still be
+            // running.
             let dies = |root: usize| users_left[root] == 1 && read_until[root] < Some(position);
             for offer in dag.granted(step, dies) {
                 buffer_of[offer.result] = buffer_of[offer.target];
@@ -83,10 +93,12 @@ impl Layout {
             }
             for &root in &dag.touches[step] {
                 let buffer = *buffer_of[root].get_or_insert_with(|| {
-                    spans.push(steps_through[position] - 1..0);
+                    let start = steps_through[position] - 1;
+                    spans.push(start..start);
                     spans.len() - 1
                 });
-                if users_left[root] == dag.users[root].len() {
+                let is_first_use = users_left[root] == dag.users[root].len();
+                if is_first_use {
                     owners.push((DataId(root), buffer));
                 } else {
                     read_until[root] = read_until[root].max(Some(horizons[position]));
@@ -100,12 +112,16 @@ impl Layout {
                 spans[buffer].end = spans[buffer].end.max(end);
             }
         }
+
+        // Prepare the packing for sizes like the nominal ones.
         let mut nominal = vec![0; spans.len()];
-        owners
-            .iter()
-            .for_each(|&(data, buffer)| nominal[buffer] = dag.bytes[data.0]);
+        for &(data, buffer) in &owners {
+            nominal[buffer] = dag.bytes[data.0];
+        }
         let mut lifetimes = Lifetimes::new(spans);
         lifetimes.tune(&nominal, ALIGNMENT);
+
+        // Views and parts lie in the buffer of their root.
         let buffer_of = dag.root.iter().map(|root| buffer_of[(*root)?]).collect();
         Ok(Self {
             order: order.to_vec(),
@@ -154,11 +170,8 @@ impl Layout {
         }
         offsets.workspace.place(&self.lifetimes, ALIGNMENT)?;
         let packed = offsets.workspace.offsets();
-        offsets.by_data.extend(
-            self.buffer_of
-                .iter()
-                .map(|buffer| buffer.map(|buffer| packed[buffer])),
-        );
+        let offset_of = |buffer: &Option<usize>| buffer.map(|buffer| packed[buffer]);
+        offsets.by_data.extend(self.buffer_of.iter().map(offset_of));
         Ok(())
     }
 
@@ -168,17 +181,12 @@ impl Layout {
         &'a self,
         offsets: &'a Offsets,
     ) -> impl ExactSizeIterator<Item = (Buffer, usize)> + 'a {
-        let placed = offsets
-            .workspace
-            .sizes()
-            .iter()
-            .zip(offsets.workspace.offsets());
+        let workspace = &offsets.workspace;
+        let placed = workspace.sizes().iter().zip(workspace.offsets());
         let buffers = self.lifetimes.spans().iter().zip(placed);
         buffers.map(|(span, (&bytes, &offset))| {
-            (
-                Buffer::new(span.start as u64..span.end as u64, bytes),
-                offset,
-            )
+            let lifetime = span.start as u64..span.end as u64;
+            (Buffer::new(lifetime, bytes), offset)
         })
     }
 }

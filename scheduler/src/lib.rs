@@ -8,8 +8,10 @@
 //! use tindra_scheduler::{Offsets, Dataflow, Strategy, check};
 //!
 //! let mut flow = Dataflow::new();
-//! let (input, output) = (flow.external(), flow.external());
-//! let (product, activated) = (flow.data(4096), flow.data(4096));
+//! let input = flow.external();
+//! let output = flow.external();
+//! let product = flow.data(4096);
+//! let activated = flow.data(4096);
 //! flow.step([input], [product]);
 //! flow.step([product], [activated]);
 //! flow.step([activated], [output]);
@@ -29,6 +31,22 @@
 //! [`Packer`] places plain intervals, with no graph behind them. [`check`] verifies orders and
 //! plans, and shares no logic with the code that makes them. With the default feature `ir`,
 //! `Scheduler` does all this for a Tindra graph.
+//!
+//! # Terms
+//!
+//! | Term | Meaning | In the example |
+//! |---|---|---|
+//! | Step | One operation, which reads and writes data | There are three |
+//! | Data | A value that steps pass to one another, such as a tensor | `product` |
+//! | Arena | The one allocation that holds a run's intermediate data | 8192 bytes |
+//! | External | Data outside the arena: an input, a constant or an output | `input` |
+//! | Buffer | A range of the arena, for data that shares its bytes | There is one |
+//! | In place | Written over an operand that is no longer needed | `activated` |
+//! | Lifetime | The steps from a buffer's first write to its last read | All three |
+//! | Nominal size | A typical size, by which the order is chosen | 4096 bytes |
+//! | Layout | The order, the buffers and their lifetimes, without offsets | `layout` |
+//! | Binding | Computing a layout's offsets for the real sizes | `layout.bind` |
+//! | Peak | The most bytes live at once. No arena can be smaller | 8192 bytes |
 
 #![forbid(unsafe_code)]
 

@@ -2,6 +2,7 @@
 
 use std::ops::Index;
 
+/// Compressed sparse rows: list `i` is `items[starts[i]..starts[i + 1]]`.
 #[derive(Clone, Debug)]
 pub(crate) struct Lists<T> {
     starts: Vec<usize>,
@@ -28,7 +29,7 @@ impl<T> Lists<T> {
     }
 
     /// How many items all lists hold together.
-    pub fn items(&self) -> usize {
+    pub fn item_count(&self) -> usize {
         self.items.len()
     }
 
@@ -42,6 +43,7 @@ impl<T: Copy + Default> Lists<T> {
     /// Sorts `(list, item)` pairs into `count` lists, each in the order given.
     pub fn group(count: usize, pairs: impl Iterator<Item = (usize, T)> + Clone) -> Self {
         let mut starts = vec![0; count + 1];
+        // A counting sort. `for_each` is faster than `for` over the callers' chained iterators.
         pairs.clone().for_each(|(list, _)| starts[list + 1] += 1);
         for list in 0..count {
             starts[list + 1] += starts[list];

@@ -2,7 +2,7 @@
 //! of the other.
 
 use super::Violation;
-use crate::dataflow::Kind;
+use crate::dataflow::Storage;
 use crate::{Buffer, Dataflow, StepId};
 
 /// `buffers`, `offsets` and `users` are by data. `takeovers` pairs each overwritten buffer with the
@@ -15,58 +15,63 @@ pub(super) fn check(
     users: &[Vec<usize>],
     takeovers: &[(usize, usize)],
 ) -> Result<(), Violation> {
-    let operands: Vec<Vec<usize>> = (0..order.len()).map(|step| awaited(flow, step)).collect();
-    for (later, buffer) in buffers
-        .iter()
-        .enumerate()
-        .filter(|(_, buffer)| buffer.bytes() > 0)
-    {
-        let shares_bytes = |&other: &usize| {
-            offsets[other].max(offsets[later])
-                < (offsets[other] + buffers[other].bytes()).min(offsets[later] + buffer.bytes())
-        };
-        let earlier = (0..buffers.len())
-            .filter(|&other| buffers[other].lifetime().end <= buffer.lifetime().start);
-        let earlier: Vec<usize> = earlier.filter(shares_bytes).collect();
+    let predecessors: Vec<Vec<usize>> = (0..order.len()).map(|step| awaited(flow, step)).collect();
+    let end = |data: usize| offsets[data] + buffers[data].bytes();
+    for (later, buffer) in buffers.iter().enumerate() {
+        if buffer.bytes() == 0 {
+            continue;
+        }
+        // The buffers whose bytes this one reuses.
+        let reused: Vec<usize> = (0..buffers.len())
+            .filter(|&other| buffers[other].lifetime().end <= buffer.lifetime().start)
+            .filter(|&other| offsets[other].max(offsets[later]) < end(other).min(end(later)))
+            .collect();
         for &step in &users[later] {
-            let mut finished = vec![false; order.len()];
-            operands[step]
-                .iter()
-                .for_each(|&before| finished[before] = true);
-            for ancestor in order.iter().rev().map(|step| step.0) {
-                if finished[ancestor] {
-                    operands[ancestor]
-                        .iter()
-                        .for_each(|&before| finished[before] = true);
+            let finished = ancestors(step, order, &predecessors);
+            for &earlier in &reused {
+                let is_done = |&user: &usize| {
+                    finished[user] || (user == step && takeovers.contains(&(earlier, step)))
+                };
+                if !users[earlier].iter().all(is_done) {
+                    return Err(Violation::Overlap(earlier, later));
                 }
-            }
-            let is_done = |other: usize, user: usize| {
-                finished[user] || user == step && takeovers.contains(&(other, step))
-            };
-            if let Some(&other) = earlier
-                .iter()
-                .find(|&&other| !users[other].iter().all(|&user| is_done(other, user)))
-            {
-                return Err(Violation::Overlap(other, later));
             }
         }
     }
     Ok(())
 }
 
+/// By step: whether `step` waits for it, directly or not.
+fn ancestors(step: usize, order: &[StepId], predecessors: &[Vec<usize>]) -> Vec<bool> {
+    let mut is_ancestor = vec![false; order.len()];
+    for &before in &predecessors[step] {
+        is_ancestor[before] = true;
+    }
+    for &StepId(other) in order.iter().rev() {
+        if is_ancestor[other] {
+            for &before in &predecessors[other] {
+                is_ancestor[before] = true;
+            }
+        }
+    }
+    is_ancestor
+}
+
 /// The steps that `step` waits for directly.
 fn awaited(flow: &Dataflow, step: usize) -> Vec<usize> {
-    let mut needed = vec![false; flow.kinds.len()];
-    flow.reads[step]
-        .iter()
-        .for_each(|&data| needed[data] = true);
-    for (data, kind) in flow.kinds.iter().enumerate().rev() {
-        if let Kind::View(base) | Kind::Slice(base) = *kind {
+    let mut needed = vec![false; flow.storage.len()];
+    for &data in &flow.reads[step] {
+        needed[data] = true;
+    }
+    // To read or write a view, a step needs its base.
+    for (data, storage) in flow.storage.iter().enumerate().rev() {
+        if let Storage::View(base) | Storage::Slice(base) = *storage {
             needed[base] |= needed[data] || flow.writes[step].contains(&data);
         }
     }
-    for (data, kind) in flow.kinds.iter().enumerate() {
-        if let Kind::Part(whole) = *kind {
+    // To read a whole, it needs all the parts.
+    for (data, storage) in flow.storage.iter().enumerate() {
+        if let Storage::Part(whole) = *storage {
             needed[data] |= needed[whole];
         }
     }

@@ -1,3 +1,5 @@
+//! Checks a packing by replaying its buffers' births and deaths.
+
 use std::collections::BTreeMap;
 
 use super::Violation;
@@ -13,31 +15,33 @@ pub fn packing(
     if buffers.len() != offsets.len() {
         return Err(Violation::Mismatch);
     }
+
+    // `(time, is_birth, buffer)`, so that deaths sort before the births at the same time.
     let mut events = Vec::new();
     for (index, buffer) in buffers.iter().enumerate() {
         if buffer.bytes() > 0 && !buffer.lifetime().is_empty() {
-            events.extend([
-                (buffer.lifetime().start, true, index),
-                (buffer.lifetime().end, false, index),
-            ]);
+            events.push((buffer.lifetime().start, true, index));
+            events.push((buffer.lifetime().end, false, index));
         }
     }
     events.sort_unstable();
     // The live buffers by offset. They are disjoint, so only the last to start below a new one's
     // end can reach it.
     let mut alive = BTreeMap::new();
-    let (mut live, mut peak) = (0, 0);
+    let mut live = 0;
+    let mut peak = 0;
     for (_, is_birth, index) in events {
-        let (offset, bytes) = (offsets[index], buffers[index].bytes());
+        let offset = offsets[index];
+        let bytes = buffers[index].bytes();
         if !is_birth {
             alive.remove(&offset);
             live -= bytes;
             continue;
         }
-        let end = offset
-            .checked_add(bytes)
-            .filter(|&end| end <= arena_bytes)
-            .ok_or(Violation::OutOfArena(index))?;
+        let end = match offset.checked_add(bytes) {
+            Some(end) if end <= arena_bytes => end,
+            _ => return Err(Violation::OutOfArena(index)),
+        };
         if let Some((_, &(other_end, other))) = alive.range(..end).next_back()
             && other_end > offset
         {

@@ -30,17 +30,13 @@ impl Dataflow {
         let dag = Dag::new(self)?;
         let mut order = depth_first::left_to_right(&dag)?;
         if strategy == Strategy::MemoryAware {
-            order = memory_aware(
-                &dag,
-                order,
-                dag.with_joins(&self.steps().collect::<Vec<_>>()).ok(),
-            );
+            // The order in which the steps were added is a candidate too, if it is valid.
+            let steps: Vec<StepId> = self.steps().collect();
+            let as_added = dag.with_joins(&steps).ok();
+            order = memory_aware(&dag, order, as_added);
         }
-        Ok(order
-            .into_iter()
-            .filter(|&node| node < dag.steps)
-            .map(StepId)
-            .collect())
+        let without_joins = order.into_iter().filter(|&node| node < dag.steps);
+        Ok(without_joins.map(StepId).collect())
     }
 
     /// The most nominal bytes live at once under `order`, without padding. Fails as
@@ -52,15 +48,19 @@ impl Dataflow {
 }
 
 fn memory_aware(dag: &Dag, topological: Vec<usize>, as_added: Option<Vec<usize>>) -> Vec<usize> {
-    let mut best = hoist_resultless(dag, &depth_first::hungriest_first(dag, &topological));
+    // Start from the candidate with the lowest peak.
+    let mut best = hoist_resultless(dag, &depth_first::largest_need_first(dag, &topological));
     let mut peak = usage::peak(dag, &best);
     for candidate in [Some(topological), as_added].into_iter().flatten() {
         let candidate = hoist_resultless(dag, &candidate);
         let candidate_peak = usage::peak(dag, &candidate);
         if candidate_peak < peak {
-            (best, peak) = (candidate, candidate_peak);
+            best = candidate;
+            peak = candidate_peak;
         }
     }
+
+    // Keep the result of the search only if it is better.
     let mut searched = best.clone();
     if stretch::lower_peak(dag, &mut searched) < peak {
         hoist_resultless(dag, &searched)
@@ -71,14 +71,13 @@ fn memory_aware(dag: &Dag, topological: Vec<usize>, as_added: Option<Vec<usize>>
 
 /// Runs each node without a result as soon as it can, which can only shorten lifetimes.
 fn hoist_resultless(dag: &Dag, order: &[usize]) -> Vec<usize> {
-    let mut waiting: Vec<usize> = (0..dag.nodes())
-        .map(|node| dag.predecessors[node].len())
-        .collect();
+    let mut waiting = dag.in_degrees();
     let mut hoisted = Vec::with_capacity(order.len());
-    for &node in order
-        .iter()
-        .filter(|&&node| !dag.resultless[node] || dag.predecessors[node].is_empty())
-    {
+    for &node in order {
+        // Such a node is listed below, directly after its last predecessor.
+        if dag.resultless[node] && !dag.predecessors[node].is_empty() {
+            continue;
+        }
         let mut next = hoisted.len();
         hoisted.push(node);
         while let Some(&done) = hoisted.get(next) {

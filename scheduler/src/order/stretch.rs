@@ -1,4 +1,5 @@
-//! Lowers an order's peak by searching the stretch around it.
+//! Lowers an order's peak by searching the *stretch* around it: a run of consecutive nodes.
+//! The *height* at a position is the bytes that are live while the node there runs.
 //!
 //! Reordering a stretch changes nothing outside it, because live bytes depend only on the set of
 //! nodes that have run. For the same reason the search remembers sets that lead nowhere, so a
@@ -9,10 +10,11 @@ use std::ops::Range;
 
 use super::usage::Usage;
 use crate::dag::{Dag, positions};
+use crate::lists::Lists;
 use crate::pack::scramble;
 
-/// The lengths of stretch to try, each with the work allowed for it. Work counts looks at a node or
-/// an operand. The first has room for every state of 12 steps and their joins.
+/// The lengths of stretch to try, each with the work allowed for it. A unit of work is one look at
+/// a node or an operand. The first entry allows for every state of 12 steps and their joins.
 const STRETCHES: [(usize, usize); 3] = [(24, 400_000), (80, 200_000), (400, 400_000)];
 
 /// The work allowed in all: a fixed part for small graphs, which must get the optimum, and a part
@@ -20,22 +22,24 @@ const STRETCHES: [(usize, usize); 3] = [(24, 400_000), (80, 200_000), (400, 400_
 const BASE_WORK: usize = 4_000_000;
 const WORK_PER_NODE: usize = 100;
 
-/// In a graph too large to search whole, a gain below this fraction of the peak is not worth the
+/// In a graph too large to search whole, a gain below `peak / LEAST_GAIN` is not worth the
 /// time.
 const LEAST_GAIN: usize = 256;
 
 /// Returns the peak of the improved order.
 pub(super) fn lower_peak(dag: &Dag, order: &mut [usize]) -> usize {
-    let mut search = Search {
+    let mut search = OrderSearch {
         dag,
         usage: Usage::new(dag),
         cursor: 0,
         positions: positions(order),
-        dead_ends: HashSet::new(),
+        visited: HashSet::new(),
         work_left: BASE_WORK + WORK_PER_NODE * order.len(),
     };
     let mut heights: Vec<usize> = order.iter().map(|&node| search.usage.run(node)).collect();
     search.cursor = order.len();
+
+    // Each round brings every height below a limit, until one of them cannot be lowered.
     loop {
         let peak = heights.iter().copied().max().unwrap_or(0);
         search.work_left = search.work_left.saturating_sub(order.len());
@@ -48,87 +52,112 @@ pub(super) fn lower_peak(dag: &Dag, order: &mut [usize]) -> usize {
             peak
         };
         for position in 0..order.len() {
-            if heights[position] < limit {
-                continue;
-            }
-            let mut tried = 0;
-            let lowered = STRETCHES.iter().any(|&(length, work)| {
-                let length = length.min(order.len());
-                let start = position
-                    .saturating_sub(length / 2)
-                    .min(order.len() - length);
-                let stretch = start..start + length;
-                std::mem::replace(&mut tried, length) < length
-                    && search.avoidable(order, stretch.clone(), position)
-                        > heights[position] - limit
-                    && search.rewrite(order, &mut heights, stretch, limit, work)
-            });
-            if !lowered {
+            if heights[position] >= limit && !search.lower(order, &mut heights, position, limit) {
                 return heights.iter().copied().max().unwrap_or(0);
             }
         }
     }
 }
 
-struct Search<'a> {
+struct OrderSearch<'a> {
     dag: &'a Dag,
     /// The state after the first `cursor` nodes of the order.
     usage: Usage<'a>,
     cursor: usize,
     positions: Vec<usize>,
-    /// Hashes of sets of nodes. A collision could only lose an order, never admit a wrong one.
-    dead_ends: HashSet<u64>,
+    /// The sets of nodes that the search has reached, each as the XOR of its nodes' hashes. A
+    /// collision could only lose an order, never admit a wrong one.
+    visited: HashSet<u64>,
     work_left: usize,
 }
 
-impl Search<'_> {
+impl OrderSearch<'_> {
+    /// Brings the height at `position` below `limit`, by reordering ever longer stretches around
+    /// it. Returns whether that worked.
+    fn lower(
+        &mut self,
+        order: &mut [usize],
+        heights: &mut [usize],
+        position: usize,
+        limit: usize,
+    ) -> bool {
+        let excess = heights[position] - limit;
+        for (length, work) in STRETCHES {
+            let length = length.min(order.len());
+            let start = position
+                .saturating_sub(length / 2)
+                .min(order.len() - length);
+            let stretch = start..start + length;
+            if self.avoidable(order, stretch.clone(), position) > excess
+                && self.rewrite(order, heights, stretch, limit, work)
+            {
+                return true;
+            }
+            if length == order.len() {
+                break;
+            }
+        }
+        false
+    }
+
     /// The most that reordering `stretch` could take off the height at `position`. Mostly this is
     /// nothing, because every buffer alive there is used both by an ancestor and by a descendant;
     /// then there is no need to search.
     fn avoidable(&mut self, order: &[usize], stretch: Range<usize>, position: usize) -> usize {
-        let (dag, positions) = (self.dag, &self.positions);
-        // By index in the stretch: whether the node must stay on its side of `position`.
-        let mut bound = vec![false; stretch.len()];
-        bound[position - stretch.start] = true;
-        let before = (stretch.start..position)
-            .rev()
-            .map(|at| (at, &dag.successors, at..position + 1));
-        let after = (position + 1..stretch.end).map(|at| (at, &dag.predecessors, position..at));
-        for (at, edges, between) in before.chain(after) {
-            self.work_left = self.work_left.saturating_sub(1 + edges[order[at]].len());
-            let linked = edges[order[at]].iter().map(|&node| positions[node]);
-            bound[at - stretch.start] = linked
-                .filter(|at| between.contains(at))
-                .any(|at| bound[at - stretch.start]);
-        }
-        let loose = stretch.clone().filter(|at| !bound[at - stretch.start]);
-        let mut roots: Vec<usize> = loose
+        let dag = self.dag;
+        let pinned = self.pinned(order, stretch.clone(), position);
+        let is_pinned = |at: &usize| !stretch.contains(at) || pinned[at - stretch.start];
+
+        // Only a buffer that a movable node touches can change its lifetime.
+        let movable = stretch.clone().filter(|at| !is_pinned(at));
+        let mut roots: Vec<usize> = movable
             .flat_map(|at| dag.touches[order[at]].iter().copied())
             .collect();
         roots.sort_unstable();
         roots.dedup();
-        let is_bound = |at: &usize| !stretch.contains(at) || bound[at - stretch.start];
+
+        let offers = &dag.offers[order[position]];
         let mut avoidable = 0;
         for root in roots {
             self.work_left = self.work_left.saturating_sub(dag.users[root].len());
-            let users = dag.users[root]
+            // Data that is kept counts as used after the last node.
+            let final_use = dag.kept[root].then_some(usize::MAX);
+            let uses = dag.users[root]
                 .iter()
-                .map(|&node| positions[node])
-                .chain(dag.kept[root].then_some(usize::MAX));
-            let alive =
-                users.clone().any(|at| at <= position) && users.clone().any(|at| at >= position);
-            let mut fixed = users.filter(is_bound);
-            let forced = fixed.clone().any(|at| at <= position) && fixed.any(|at| at >= position);
-            let overwritable = dag.offers[order[position]]
-                .iter()
-                .any(|offer| offer.target == root);
-            avoidable += if alive && (!forced || overwritable) {
-                dag.bytes[root]
-            } else {
-                0
-            };
+                .map(|&node| self.positions[node])
+                .chain(final_use);
+            let is_live = surround(uses.clone(), position);
+            let must_be_live = surround(uses.filter(is_pinned), position);
+            let overwritable = offers.iter().any(|offer| offer.target == root);
+            if is_live && (!must_be_live || overwritable) {
+                avoidable += dag.bytes[root];
+            }
         }
         avoidable
+    }
+
+    /// By index in `stretch`: whether the node must stay on its side of `position`, because it is
+    /// the node there, an ancestor of it or a descendant.
+    fn pinned(&mut self, order: &[usize], stretch: Range<usize>, position: usize) -> Vec<bool> {
+        let dag = self.dag;
+        let mut pinned = vec![false; stretch.len()];
+        pinned[position - stretch.start] = true;
+        // Pins the node at `at` if an edge links it to a pinned node within `between`.
+        let mut visit = |at: usize, edges: &Lists<usize>, between: Range<usize>| {
+            let linked = &edges[order[at]];
+            self.work_left = self.work_left.saturating_sub(1 + linked.len());
+            pinned[at - stretch.start] = linked
+                .iter()
+                .map(|&node| self.positions[node])
+                .any(|other| between.contains(&other) && pinned[other - stretch.start]);
+        };
+        for at in (stretch.start..position).rev() {
+            visit(at, &dag.successors, at..position + 1);
+        }
+        for at in position + 1..stretch.end {
+            visit(at, &dag.predecessors, position..at);
+        }
+        pinned
     }
 
     /// Reorders `stretch` to stay below `limit`, if that can be done.
@@ -155,52 +184,60 @@ impl Search<'_> {
         true
     }
 
+    /// Runs or takes back nodes until `usage` is the state just before `position`.
     fn seek(&mut self, order: &[usize], position: usize) {
-        for &node in order.get(self.cursor..position).unwrap_or_default() {
-            self.usage.run(node);
-        }
-        for &node in order
-            .get(position..self.cursor)
-            .unwrap_or_default()
-            .iter()
-            .rev()
-        {
-            self.usage.undo(node);
+        if position >= self.cursor {
+            for &node in &order[self.cursor..position] {
+                self.usage.run(node);
+            }
+        } else {
+            for &node in order[position..self.cursor].iter().rev() {
+                self.usage.undo(node);
+            }
         }
         self.cursor = position;
     }
 
-    /// Depth-first search, which leaves `usage` as it found it.
+    /// Searches depth-first for an order of `nodes` that stays below `limit`. Leaves `usage` as it
+    /// found it.
     fn explore(&mut self, nodes: &[usize], limit: usize, work: &mut usize) -> Option<Vec<usize>> {
         let mut frontier = Frontier::new(self.dag, nodes, &self.positions, self.cursor, work);
-        let (mut path, mut set) = (Vec::with_capacity(nodes.len()), 0u64);
+        // The nodes that have run, by their index in `nodes`, and the hash of their set.
+        let mut path = Vec::with_capacity(nodes.len());
+        let mut set = 0u64;
         // The moves still to try at each depth, best last, with a `None` beneath those of each
         // depth.
         let mut moves: Vec<Option<usize>> = Vec::new();
-        self.dead_ends.clear();
+        self.visited.clear();
         self.push_moves(nodes, &frontier.ready, limit, &mut moves, work);
         while path.len() < nodes.len() && *work > 0 {
             if let Some(index) = moves.pop().flatten() {
-                if self.dead_ends.insert(set ^ scramble(index as u64)) {
-                    set ^= scramble(index as u64);
+                let next_set = set ^ scramble(index as u64);
+                if self.visited.insert(next_set) {
+                    set = next_set;
                     self.usage.run(nodes[index]);
                     frontier.run(index);
                     path.push(index);
                     self.push_moves(nodes, &frontier.ready, limit, &mut moves, work);
                 }
             } else {
+                // No move is left at this depth, so backtrack.
                 let Some(index) = path.pop() else { break };
                 set ^= scramble(index as u64);
                 self.usage.undo(nodes[index]);
                 frontier.undo(index);
             }
         }
-        path.iter()
-            .rev()
-            .for_each(|&index| self.usage.undo(nodes[index]));
-        (path.len() == nodes.len()).then(|| path.into_iter().map(|index| nodes[index]).collect())
+        for &index in path.iter().rev() {
+            self.usage.undo(nodes[index]);
+        }
+        if path.len() < nodes.len() {
+            return None;
+        }
+        Some(path.into_iter().map(|index| nodes[index]).collect())
     }
 
+    /// Opens a new depth in `moves`, with the `ready` nodes that stay below `limit`.
     fn push_moves(
         &self,
         nodes: &[usize],
@@ -225,13 +262,20 @@ impl Search<'_> {
             }
             moves.push(Some(index));
         }
+        // The node that stood first in the old order is popped first.
         moves[first..].sort_unstable_by(|a, b| b.cmp(a));
     }
 }
 
+/// Whether a buffer that is used at these positions is live at `position`.
+fn surround(mut uses: impl Iterator<Item = usize> + Clone, position: usize) -> bool {
+    uses.clone().any(|at| at <= position) && uses.any(|at| at >= position)
+}
+
 /// The nodes of a stretch that can run next, by their index in it.
 struct Frontier {
-    successors: crate::lists::Lists<usize>,
+    successors: Lists<usize>,
+    /// How many of each node's predecessors have yet to run.
     waiting: Vec<usize>,
     ready: Vec<usize>,
 }
@@ -248,19 +292,19 @@ impl Frontier {
         let mut waiting = vec![0; nodes.len()];
         for (index, &node) in nodes.iter().enumerate() {
             *work = work.saturating_sub(1 + dag.predecessors[node].len());
-            for before in dag.predecessors[node]
-                .iter()
-                .filter_map(|&before| positions[before].checked_sub(start))
-            {
-                edges.push((before, index));
-                waiting[index] += 1;
+            for &predecessor in &dag.predecessors[node] {
+                // A predecessor before the stretch has run already.
+                if let Some(before) = positions[predecessor].checked_sub(start) {
+                    edges.push((before, index));
+                    waiting[index] += 1;
+                }
             }
         }
         let ready = (0..nodes.len())
             .filter(|&index| waiting[index] == 0)
             .collect();
         Self {
-            successors: crate::lists::Lists::group(nodes.len(), edges.iter().copied()),
+            successors: Lists::group(nodes.len(), edges.iter().copied()),
             waiting,
             ready,
         }
@@ -277,9 +321,9 @@ impl Frontier {
     }
 
     fn undo(&mut self, index: usize) {
-        self.successors[index]
-            .iter()
-            .for_each(|&successor| self.waiting[successor] += 1);
+        for &successor in &self.successors[index] {
+            self.waiting[successor] += 1;
+        }
         self.ready.retain(|&other| self.waiting[other] == 0);
         self.ready.push(index);
     }

@@ -7,6 +7,7 @@ pub(super) struct Usage<'a> {
     dag: &'a Dag,
     /// By root: how many of its users have run.
     finished: Vec<usize>,
+    /// The bytes that are live between two nodes.
     pub live: usize,
 }
 
@@ -26,19 +27,22 @@ impl<'a> Usage<'a> {
         }
     }
 
+    /// What running `node` next would do.
     pub fn effect(&self, node: usize) -> Effect {
         let dag = self.dag;
         let dies =
             |root: usize| self.finished[root] + 1 == dag.users[root].len() && !dag.kept[root];
-        let (mut born, mut freed) = (0, 0);
+        let mut born = 0;
+        let mut freed = 0;
         for &root in &dag.touches[node] {
-            born += if self.finished[root] == 0 {
-                dag.bytes[root]
-            } else {
-                0
-            };
-            freed += if dies(root) { dag.bytes[root] } else { 0 };
+            if self.finished[root] == 0 {
+                born += dag.bytes[root];
+            }
+            if dies(root) {
+                freed += dag.bytes[root];
+            }
         }
+        // A result that is written in place needs no bytes of its own.
         let shared: usize = dag
             .granted(node, dies)
             .map(|offer| dag.bytes[offer.target])
@@ -52,9 +56,9 @@ impl<'a> Usage<'a> {
     /// Returns the live bytes while `node` runs.
     pub fn run(&mut self, node: usize) -> usize {
         let effect = self.effect(node);
-        self.dag.touches[node]
-            .iter()
-            .for_each(|&root| self.finished[root] += 1);
+        for &root in &self.dag.touches[node] {
+            self.finished[root] += 1;
+        }
         self.live = effect.after;
         effect.during
     }
@@ -74,6 +78,7 @@ impl<'a> Usage<'a> {
     }
 }
 
+/// The most bytes live at once under `order`.
 pub(super) fn peak(dag: &Dag, order: &[usize]) -> usize {
     let mut usage = Usage::new(dag);
     order.iter().map(|&node| usage.run(node)).max().unwrap_or(0)

@@ -15,12 +15,13 @@ use crate::Error;
 /// The most passes from each starting order.
 const PASSES: usize = 8;
 
-/// Where very many buffers live together a pass is dear, so all passes together may look at about
-/// this many pairs.
-const MOST_LOOKS: usize = 4_000_000;
+/// A pass looks at each pair of buffers that are alive together. Where there are very many, passes
+/// are dropped until all together look at about this many pairs.
+const MOST_PAIR_VISITS: usize = 4_000_000;
 
+/// Which buffers a first pass places first.
 #[derive(Clone, Copy)]
-enum Start {
+enum InitialOrder {
     Largest,
     Earliest,
     Latest,
@@ -33,7 +34,9 @@ pub(crate) struct Workspace {
     sizes: Vec<usize>,
     offsets: Vec<usize>,
     arena_bytes: usize,
+    /// The peak of live bytes.
     lower_bound: usize,
+    /// The order in which the current pass places the buffers.
     order: Vec<usize>,
     next_order: Vec<usize>,
     greedy: Greedy,
@@ -53,7 +56,8 @@ impl Workspace {
             list.resize(count, 0);
         }
         self.greedy.reset(count);
-        (self.arena_bytes, self.lower_bound) = (0, 0);
+        self.arena_bytes = 0;
+        self.lower_bound = 0;
         &mut self.sizes
     }
 
@@ -76,7 +80,8 @@ impl Workspace {
     /// Pads the sizes to `alignment`, a power of two, and places them.
     pub fn place(&mut self, lifetimes: &Lifetimes, alignment: usize) -> Result<(), Error> {
         for size in &mut self.sizes {
-            *size = size.checked_add(alignment - 1).ok_or(Error::TooLarge)? & !(alignment - 1);
+            let raised = size.checked_add(alignment - 1).ok_or(Error::TooLarge)?;
+            *size = raised & !(alignment - 1);
         }
         check_total(self.sizes.iter().copied())?;
         self.place_padded(lifetimes);
@@ -85,6 +90,7 @@ impl Workspace {
 
     /// Places sizes whose total is known to be addressable.
     pub fn place_padded(&mut self, lifetimes: &Lifetimes) {
+        // No arena can be smaller than the peak of live bytes.
         let mut live = 0;
         for &event in &lifetimes.events {
             match event {
@@ -93,6 +99,8 @@ impl Workspace {
             }
             self.lower_bound = self.lower_bound.max(live);
         }
+
+        // With too many buffers alive together, only the free list is fast enough.
         let Some(neighbours) = &lifetimes.neighbours else {
             self.arena_bytes =
                 self.free_list
@@ -100,6 +108,7 @@ impl Workspace {
             return;
         };
 
+        // The order that suited the nominal sizes usually makes any other pass needless.
         self.arena_bytes = usize::MAX;
         let good_enough = self.lower_bound + self.lower_bound / 100;
         if !lifetimes.tuned.is_empty() {
@@ -108,15 +117,17 @@ impl Workspace {
                 .place(neighbours, &self.sizes, &lifetimes.tuned, Fit::Lowest);
             self.keep_if_smaller(arena);
         }
+
         let both_ends = Fit::NearestEnd(self.lower_bound);
         let attempts = [
-            (Start::Largest, Fit::Lowest),
-            (Start::Earliest, both_ends),
-            (Start::Largest, both_ends),
-            (Start::Latest, both_ends),
-            (Start::Longest, Fit::Lowest),
+            (InitialOrder::Largest, Fit::Lowest),
+            (InitialOrder::Earliest, both_ends),
+            (InitialOrder::Largest, both_ends),
+            (InitialOrder::Latest, both_ends),
+            (InitialOrder::Longest, Fit::Lowest),
         ];
-        let passes = (MOST_LOOKS / (attempts.len() * neighbours.items().max(1))).clamp(1, PASSES);
+        let pairs = neighbours.item_count().max(1);
+        let passes = (MOST_PAIR_VISITS / (attempts.len() * pairs)).clamp(1, PASSES);
         for (start, fit) in attempts {
             for pass in 0..passes {
                 if self.arena_bytes <= good_enough {
@@ -149,6 +160,7 @@ impl Workspace {
         }
     }
 
+    /// Adopts the offsets in `self.greedy`, which need `arena` bytes, if they are the best so far.
     fn keep_if_smaller(&mut self, arena: usize) {
         if arena < self.arena_bytes {
             self.arena_bytes = arena;
@@ -156,28 +168,31 @@ impl Workspace {
         }
     }
 
-    fn sort(&mut self, lifetimes: &Lifetimes, start: Start) {
-        let (spans, sizes) = (lifetimes.spans(), &self.sizes);
-        self.order
-            .iter_mut()
-            .enumerate()
-            .for_each(|(index, buffer)| *buffer = index);
+    fn sort(&mut self, lifetimes: &Lifetimes, start: InitialOrder) {
+        let spans = lifetimes.spans();
+        let sizes = &self.sizes;
+        let order = &mut self.order;
+        for (index, buffer) in order.iter_mut().enumerate() {
+            *buffer = index;
+        }
+        // A stable sort would allocate, so each key ends in the buffer's index to break ties.
         match start {
-            Start::Largest => self
-                .order
-                .sort_unstable_by_key(|&b| (Reverse(sizes[b]), spans[b].start, b)),
-            Start::Earliest => self
-                .order
-                .sort_unstable_by_key(|&b| (spans[b].start, Reverse(spans[b].end), b)),
-            Start::Latest => self
-                .order
-                .sort_unstable_by_key(|&b| (Reverse(spans[b].end), spans[b].start, b)),
-            Start::Longest => self
-                .order
-                .sort_unstable_by_key(|&b| (Reverse((spans[b].len(), sizes[b])), b)),
+            InitialOrder::Largest => {
+                order.sort_unstable_by_key(|&b| (Reverse(sizes[b]), spans[b].start, b));
+            }
+            InitialOrder::Earliest => {
+                order.sort_unstable_by_key(|&b| (spans[b].start, Reverse(spans[b].end), b));
+            }
+            InitialOrder::Latest => {
+                order.sort_unstable_by_key(|&b| (Reverse(spans[b].end), spans[b].start, b));
+            }
+            InitialOrder::Longest => {
+                order.sort_unstable_by_key(|&b| (Reverse((spans[b].len(), sizes[b])), b));
+            }
         }
     }
 
+    /// Moves the buffers that ended above `limit` in the last pass to the front of the order.
     fn promote_above(&mut self, limit: usize) {
         let sticks_out =
             |buffer: &&usize| self.greedy.offsets[**buffer] + self.sizes[**buffer] > limit;

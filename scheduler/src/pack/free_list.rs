@@ -1,5 +1,6 @@
 //! Placement in linear time, for when thousands of buffers are alive at once: it replays their
-//! births and deaths against a heap with size classes and coalescing.
+//! births and deaths against a heap with size classes and coalescing. A block's *class* is the
+//! base-2 logarithm of its size, rounded down.
 
 use super::lifetimes::Event;
 
@@ -8,8 +9,9 @@ use super::lifetimes::Event;
 const TRIES: usize = 8;
 const CLASSES: usize = usize::BITS as usize;
 
+/// A range of the arena, either free or holding one buffer.
 #[derive(Clone, Copy, Debug, Default)]
-struct Block {
+struct HeapBlock {
     offset: usize,
     size: usize,
     free: bool,
@@ -23,11 +25,12 @@ struct Block {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct FreeList {
-    blocks: Vec<Block>,
+    blocks: Vec<HeapBlock>,
     /// By class: the free block of 2^class bytes or more that was freed last.
     newest: Vec<Option<usize>>,
     /// By buffer.
     block_of: Vec<usize>,
+    /// The block at the highest address.
     top: Option<usize>,
 }
 
@@ -60,64 +63,74 @@ impl FreeList {
             .map_or(0, |top| self.blocks[top].offset + self.blocks[top].size)
     }
 
+    /// Returns a block of exactly `size` bytes.
     fn allocate(&mut self, size: usize) -> usize {
-        let class = size.ilog2() as usize;
-        let alike = std::iter::successors(self.newest[class], |&block| self.blocks[block].older)
-            .take(TRIES);
-        let found = alike
-            .filter(|&block| self.blocks[block].size >= size)
-            .min_by_key(|&block| self.blocks[block].size);
-        let found = found.or_else(|| self.newest[class + 1..].iter().find_map(|&block| block));
-        // A free block at the top can grow to any size.
-        let Some(block) = found.or(self.top.filter(|&top| self.blocks[top].free)) else {
-            return self.insert(Block {
+        let Some(block) = self.find_free(size) else {
+            // Grow the arena.
+            return self.insert(HeapBlock {
                 offset: self.end(),
                 size,
                 below: self.top,
-                ..Block::default()
+                ..HeapBlock::default()
             });
         };
-        self.unlist(block);
-        let Block {
-            offset,
-            size: available,
-            above,
-            ..
-        } = self.blocks[block];
+        self.remove_free(block);
+
+        // Split off what is not needed.
+        let found = self.blocks[block];
         self.blocks[block].size = size;
-        if available > size {
-            let rest = Block {
-                offset: offset + size,
-                size: available - size,
+        if found.size > size {
+            let rest = self.insert(HeapBlock {
+                offset: found.offset + size,
+                size: found.size - size,
                 below: Some(block),
-                ..Block::default()
-            };
-            let rest = self.insert(Block { above, ..rest });
-            self.list(rest);
+                above: found.above,
+                ..HeapBlock::default()
+            });
+            self.push_free(rest);
         }
         block
     }
 
+    /// A free block that can hold `size` bytes.
+    fn find_free(&self, size: usize) -> Option<usize> {
+        let class = size.ilog2() as usize;
+        let same_class =
+            std::iter::successors(self.newest[class], |&block| self.blocks[block].older);
+        let best_fit = same_class
+            .take(TRIES)
+            .filter(|&block| self.blocks[block].size >= size)
+            .min_by_key(|&block| self.blocks[block].size);
+        if best_fit.is_some() {
+            return best_fit;
+        }
+        if let Some(&larger) = self.newest[class + 1..].iter().flatten().next() {
+            return Some(larger);
+        }
+        // A free block at the top can grow to any size.
+        self.top.filter(|&top| self.blocks[top].free)
+    }
+
+    /// Frees a block, and merges it with its free neighbours.
     fn release(&mut self, mut block: usize) {
-        if let Some(above) = self.blocks[block]
-            .above
-            .filter(|&above| self.blocks[above].free)
+        if let Some(above) = self.blocks[block].above
+            && self.blocks[above].free
         {
-            self.unlist(above);
+            self.remove_free(above);
             self.absorb(block, above);
         }
-        if let Some(below) = self.blocks[block]
-            .below
-            .filter(|&below| self.blocks[below].free)
+        if let Some(below) = self.blocks[block].below
+            && self.blocks[below].free
         {
-            self.unlist(below);
+            self.remove_free(below);
             self.absorb(below, block);
             block = below;
         }
-        self.list(block);
+        self.push_free(block);
     }
 
-    fn insert(&mut self, block: Block) -> usize {
+    /// Adds a block between the neighbours that it names, and returns its index.
+    fn insert(&mut self, block: HeapBlock) -> usize {
         let index = self.blocks.len();
         self.blocks.push(block);
         if let Some(below) = block.below {
@@ -127,6 +140,7 @@ impl FreeList {
         index
     }
 
+    /// Extends `lower` over `upper`, which lies directly above it.
     fn absorb(&mut self, lower: usize, upper: usize) {
         self.blocks[lower].size += self.blocks[upper].size;
         self.link_above(lower, self.blocks[upper].above);
@@ -140,9 +154,12 @@ impl FreeList {
         }
     }
 
-    fn list(&mut self, block: usize) {
-        let older = self.newest[self.blocks[block].size.ilog2() as usize].replace(block);
-        self.blocks[block] = Block {
+    /// Marks a block as free, and puts it at the front of its class's list.
+    fn push_free(&mut self, block: usize) {
+        let class = self.blocks[block].size.ilog2() as usize;
+        let older = self.newest[class];
+        self.newest[class] = Some(block);
+        self.blocks[block] = HeapBlock {
             free: true,
             newer: None,
             older,
@@ -153,8 +170,9 @@ impl FreeList {
         }
     }
 
-    fn unlist(&mut self, block: usize) {
-        let Block {
+    /// Marks a block as taken, and removes it from its class's list.
+    fn remove_free(&mut self, block: usize) {
+        let HeapBlock {
             size, newer, older, ..
         } = self.blocks[block];
         self.blocks[block].free = false;

@@ -41,27 +41,31 @@ impl Greedy {
             let size = sizes[buffer];
             self.taken.clear();
             if size > 0 {
-                let others = neighbours[buffer]
-                    .iter()
-                    .map(|&other| (self.offsets[other as usize], sizes[other as usize]));
-                let placed = others.filter(|&(offset, size)| offset != UNPLACED && size > 0);
-                self.taken
-                    .extend(placed.map(|(offset, size)| (offset, offset + size)));
+                for &other in &neighbours[buffer] {
+                    let other_offset = self.offsets[other as usize];
+                    let other_size = sizes[other as usize];
+                    if other_offset != UNPLACED && other_size > 0 {
+                        self.taken.push((other_offset, other_offset + other_size));
+                    }
+                }
                 self.taken.sort_unstable_by_key(|&(start, _)| start);
             }
-            let lowest = self.lowest_gap(size);
-            let offset = match fit {
-                Fit::NearestEnd(top) => self
-                    .highest_gap(size, top)
-                    .filter(|&high| top - size - high < lowest),
-                Fit::Lowest => None,
-            };
-            self.offsets[buffer] = offset.unwrap_or(lowest);
-            arena = arena.max(self.offsets[buffer] + size);
+            let mut offset = self.lowest_gap(size);
+            if let Fit::NearestEnd(top) = fit
+                && let Some(highest) = self.highest_gap(size, top)
+            {
+                let room_above = top - size - highest;
+                if room_above < offset {
+                    offset = highest;
+                }
+            }
+            self.offsets[buffer] = offset;
+            arena = arena.max(offset + size);
         }
         arena
     }
 
+    /// The lowest offset at which `size` bytes avoid all that is taken.
     fn lowest_gap(&self, size: usize) -> usize {
         let mut offset = 0;
         for &(start, end) in &self.taken {
@@ -73,11 +77,15 @@ impl Greedy {
         offset
     }
 
+    /// The highest offset at which `size` bytes avoid all that is taken, and end by `top`.
     fn highest_gap(&self, size: usize, top: usize) -> Option<usize> {
-        let (mut floor, mut highest) = (0, None);
+        let mut floor = 0;
+        let mut highest = None;
+        // An empty range at the top closes the last gap.
         for &(start, end) in self.taken.iter().chain(&[(top, top)]) {
-            if start.min(top) >= floor + size {
-                highest = Some(start.min(top) - size);
+            let ceiling = start.min(top);
+            if ceiling >= floor + size {
+                highest = Some(ceiling - size);
             }
             floor = floor.max(end);
         }

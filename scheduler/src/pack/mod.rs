@@ -10,6 +10,9 @@ mod skyline;
 
 use std::ops::Range;
 
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+
 use crate::{ALIGNMENT, Error};
 pub(crate) use fast::Workspace;
 pub(crate) use lifetimes::Lifetimes;
@@ -114,12 +117,12 @@ impl Packer {
         }
         let lifetimes = Lifetimes::of(buffers)?;
         let mut workspace = Workspace::default();
-        for (size, buffer) in workspace.reset(buffers.len()).iter_mut().zip(buffers) {
-            *size = if buffer.lifetime.is_empty() {
-                0
-            } else {
-                buffer.bytes
-            };
+        let sizes = workspace.reset(buffers.len());
+        for (size, buffer) in sizes.iter_mut().zip(buffers) {
+            // A buffer that never lives takes no space.
+            if !buffer.lifetime.is_empty() {
+                *size = buffer.bytes;
+            }
         }
         workspace.place(&lifetimes, self.alignment)?;
         workspace.search(&lifetimes, self.target, u64::from(self.effort) * 1_000_000);
@@ -150,17 +153,29 @@ impl Packing {
 
 /// Once the total is known to be addressable, no sum of sizes or of two offsets can overflow.
 pub(crate) fn check_total(mut sizes: impl Iterator<Item = usize>) -> Result<(), Error> {
-    let total = sizes.try_fold(0usize, usize::checked_add);
-    total
-        .filter(|&total| isize::try_from(total).is_ok())
-        .map(drop)
-        .ok_or(Error::TooLarge)
+    match sizes.try_fold(0usize, usize::checked_add) {
+        Some(total) if isize::try_from(total).is_ok() => Ok(()),
+        _ => Err(Error::TooLarge),
+    }
 }
 
-/// A well-mixed hash (SplitMix64), for choices that must look random and yet repeat.
-pub(crate) fn scramble(seed: u64) -> u64 {
-    let mut bits = seed.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ (bits >> 31)
+/// A well-mixed hash, for choices that must look random and yet repeat: the value that SplitMix64,
+/// seeded with 0, draws after `index` others.
+pub(crate) fn scramble(index: u64) -> u64 {
+    // Each draw adds this to the generator's state, so one multiplication skips `index` draws.
+    const STATE_INCREMENT: u64 = 0x9e37_79b9_7f4a_7c15;
+    SplitMix64::seed_from_u64(index.wrapping_mul(STATE_INCREMENT)).next_u64()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::scramble;
+
+    /// Orders and offsets depend on these values, so a new version of the generator must keep them.
+    #[test]
+    fn scrambling_gives_the_values_of_splitmix64() {
+        assert_eq!(scramble(0), 0xe220_a839_7b1d_cdaf);
+        assert_eq!(scramble(1), 0x6e78_9e6a_a1b9_65f4);
+        assert_eq!(scramble(2), 0x06c4_5d18_8009_454f);
+    }
 }

@@ -6,10 +6,10 @@ use std::ops::Range;
 use super::skyline::{Outcome, Skyline};
 use super::{Lifetimes, Workspace, scramble};
 
-/// The failures allowed in the shortest attempts.
-const PATIENCE: u64 = 20;
+/// The backtracks allowed in the shortest attempts. Longer ones get a multiple, by [`luby`].
+const BASE_BACKTRACKS: u64 = 20;
 
-/// Repairs do not grow more patient without end: their schedule starts over after this many.
+/// The restart schedule of repairs starts over after this many, which keeps each of them short.
 const REPAIR_CYCLE: u64 = 64;
 
 /// One repair in so many turns the packing upside down instead, so that its bottom is repaired too.
@@ -26,12 +26,23 @@ enum Tactic {
     Repair,
 }
 
-/// Each tactic, with the price of its work. The one that has cost least goes next.
+/// Each tactic, with the weight at which its work is charged. The one that has been charged least
+/// goes next, so a heavier one gets less of the time.
 const TACTICS: [(Tactic, u64); 3] = [
     (Tactic::Target, 1),
     (Tactic::Halfway, 6),
     (Tactic::Repair, 1),
 ];
+
+/// Random choices that follow from a seed: each draw is the hash of the one before.
+struct Draws(u64);
+
+impl Draws {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = scramble(self.0);
+        (self.0 % bound as u64) as usize
+    }
+}
 
 /// Buffers that are packed apart from all others.
 pub(super) struct Piece {
@@ -87,37 +98,35 @@ impl Piece {
         self.attempts[index] += 1;
         let attempts = self.attempts[index];
         let seed = attempts * TACTICS.len() as u64 + index as u64;
-        let mut state = scramble(seed);
-        let mut dice = |sides: usize| {
-            state = scramble(state);
-            (state % sides as u64) as usize
-        };
+        let mut draws = Draws(scramble(seed));
+
+        // Choose how many units to gain, which buffers to keep in place, and how long to try.
         let excess = (self.top() - *target) / unit;
-        let (gain, foundation, patience) = match tactic {
-            Tactic::Target => (excess, Vec::new(), luby(attempts)),
-            Tactic::Halfway => (excess >> (1 + dice(4)), Vec::new(), luby(attempts)),
-            Tactic::Repair => (
-                excess >> (2 + dice(5)),
-                self.foundation(&mut dice),
-                luby(attempts % REPAIR_CYCLE + 1),
-            ),
+        let gain = match tactic {
+            Tactic::Target => excess,
+            Tactic::Halfway => excess >> (1 + draws.below(4)),
+            Tactic::Repair => excess >> (2 + draws.below(5)),
         };
-        let aim = self.height - gain.max(1) * unit;
+        let capacity = self.height - gain.max(1) * unit;
+        let (kept, restart) = match tactic {
+            Tactic::Target | Tactic::Halfway => (Vec::new(), attempts),
+            Tactic::Repair => (self.kept_by_repair(&mut draws), attempts % REPAIR_CYCLE + 1),
+        };
+        let backtracks = BASE_BACKTRACKS * luby(restart);
+
         match self
             .skyline
-            .attempt(aim, seed, &foundation, PATIENCE * patience, work)
+            .attempt(capacity, seed, &kept, backtracks, work)
         {
             Outcome::Packed => {
-                self.offsets
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(buffer, offset)| *offset = self.skyline.offset(buffer));
-                self.height = (0..self.buffers.len())
-                    .map(|buffer| self.end(buffer))
-                    .max()
-                    .unwrap_or(0);
+                for (buffer, offset) in self.offsets.iter_mut().enumerate() {
+                    *offset = self.skyline.offset(buffer);
+                }
+                let ends = (0..self.buffers.len()).map(|buffer| self.end(buffer));
+                self.height = ends.max().unwrap_or(0);
             }
-            Outcome::Impossible if foundation.is_empty() => *target = self.base + aim + unit,
+            // Only a search from scratch proves that no packing of this capacity exists.
+            Outcome::Impossible if kept.is_empty() => *target = self.base + capacity + unit,
             Outcome::Impossible | Outcome::OutOfWork => {}
         }
         self.cost[index] += price * self.skyline.work();
@@ -128,43 +137,46 @@ impl Piece {
         self.offsets[buffer] + self.skyline.size(buffer)
     }
 
-    /// The buffers that a repair keeps, in the order in which to let them down. It frees those
-    /// above a random level, everywhere or only next to one buffer that reaches the top, and all
-    /// that lie on them.
-    fn foundation(&self, dice: &mut impl FnMut(usize) -> usize) -> Vec<usize> {
-        let mut kept: Vec<usize> = (0..self.buffers.len()).collect();
+    /// The buffers that a repair keeps, in the order in which to place them. The search places the
+    /// others anew.
+    fn kept_by_repair(&self, draws: &mut Draws) -> Vec<usize> {
+        let count = self.buffers.len();
+        let mut kept: Vec<usize> = (0..count).collect();
         kept.sort_by_key(|&buffer| self.offsets[buffer]);
-        if dice(FLIP_ODDS) == 0 {
+        if draws.below(FLIP_ODDS) == 0 {
             kept.reverse();
             return kept;
         }
+
+        // Free the buffers that end above a random level: all of them, or only those around one
+        // buffer that reaches the top.
         let tallest: Vec<usize> = kept
             .iter()
             .copied()
             .filter(|&buffer| self.end(buffer) == self.height)
             .collect();
-        let (culprit, level, everywhere) = (
-            tallest[dice(tallest.len())],
-            dice(self.height),
-            dice(3) == 0,
-        );
-        let mut free: Vec<bool> = (0..kept.len())
+        let culprit = tallest[draws.below(tallest.len())];
+        let level = draws.below(self.height);
+        let everywhere = draws.below(3) == 0;
+        let mut free: Vec<bool> = (0..count)
             .map(|buffer| everywhere && self.end(buffer) > level)
             .collect();
         for &buffer in self.skyline.neighbours(culprit).iter().chain([&culprit]) {
             free[buffer] = self.end(buffer) > level;
         }
-        kept.retain(|&buffer| {
-            if free[buffer] {
-                let above = self
-                    .skyline
-                    .neighbours(buffer)
-                    .iter()
-                    .filter(|&&other| self.end(other) > self.end(buffer));
-                above.for_each(|&other| free[other] = true);
+
+        // From the bottom up, also free whatever lies above a freed buffer.
+        for &buffer in &kept {
+            if !free[buffer] {
+                continue;
             }
-            !free[buffer]
-        });
+            for &other in self.skyline.neighbours(buffer) {
+                if self.end(other) > self.end(buffer) {
+                    free[other] = true;
+                }
+            }
+        }
+        kept.retain(|&buffer| !free[buffer]);
         kept
     }
 }
@@ -176,30 +188,30 @@ fn extract(
     spans: &[Range<usize>],
     sizes: &[usize],
 ) -> (Vec<Range<usize>>, Vec<usize>) {
-    let mut events: Vec<_> = buffers
-        .iter()
-        .flat_map(|&b| [(spans[b].start, true), (spans[b].end, false)])
-        .collect();
+    let mut events = Vec::with_capacity(2 * buffers.len());
+    for &buffer in buffers {
+        events.push((spans[buffer].start, true));
+        events.push((spans[buffer].end, false));
+    }
     events.sort_unstable();
-    let times: Vec<usize> = events
-        .windows(2)
-        .filter(|pair| pair[0].1 && !pair[1].1)
-        .map(|pair| pair[0].0)
-        .collect();
+    let mut times = Vec::new();
+    for pair in events.windows(2) {
+        let (time, is_birth) = pair[0];
+        let (_, next_is_birth) = pair[1];
+        if is_birth && !next_is_birth {
+            times.push(time);
+        }
+    }
     let rank = |time: usize| times.partition_point(|&other| other < time);
+    let ranked = |buffer: usize| rank(spans[buffer].start)..rank(spans[buffer].end);
     buffers
         .iter()
-        .map(|&buffer| {
-            (
-                rank(spans[buffer].start)..rank(spans[buffer].end),
-                sizes[buffer],
-            )
-        })
+        .map(|&buffer| (ranked(buffer), sizes[buffer]))
         .unzip()
 }
 
-/// 1, 1, 2, 1, 1, 2, 4, …: the restart schedule that is within a logarithm of the best for any
-/// problem.
+/// 1, 1, 2, 1, 1, 2, 4 and so on: Luby's restart schedule, which is within a logarithm of the best
+/// for any problem.
 fn luby(mut index: u64) -> u64 {
     while !(index + 1).is_power_of_two() {
         index -= (1 << index.ilog2()) - 1;

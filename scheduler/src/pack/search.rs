@@ -16,6 +16,7 @@ pub(super) fn pack(
     offsets: &mut [usize],
 ) -> usize {
     offsets.fill(0);
+    // Every offset is a sum of sizes, and so a multiple of their greatest common divisor.
     let unit = sizes
         .iter()
         .copied()
@@ -27,18 +28,18 @@ pub(super) fn pack(
         && piece.top() > target
         && work > 0
     {
-        work = work.saturating_sub(piece.improve(&mut target, unit, work) + pieces.len() as u64);
+        let spent = piece.improve(&mut target, unit, work);
+        // Finding the tallest piece counts as work too.
+        work = work.saturating_sub(spent + pieces.len() as u64);
     }
-    pieces
-        .iter()
-        .flat_map(Piece::offsets)
-        .for_each(|(buffer, offset)| offsets[buffer] = offset);
-    offsets
+    for (buffer, offset) in pieces.iter().flat_map(Piece::offsets) {
+        offsets[buffer] = offset;
+    }
+    let ends = offsets
         .iter()
         .zip(sizes)
-        .map(|(offset, size)| offset + size)
-        .max()
-        .unwrap_or(0)
+        .map(|(offset, size)| offset + size);
+    ends.max().unwrap_or(0)
 }
 
 /// Gives an offset to each buffer that can go to the bottom, and returns the rest in pieces.
@@ -47,28 +48,37 @@ fn split(spans: &[Range<usize>], sizes: &[usize], offsets: &mut [usize]) -> Vec<
         .filter(|&buffer| sizes[buffer] > 0)
         .collect();
     all.sort_by_key(|&buffer| spans[buffer].start);
-    let (mut pending, mut pieces) = (vec![(all, 0)], Vec::new());
+    // Sets of buffers still to split, in order of birth, each with the bytes beneath it.
+    let mut pending = vec![(all, 0)];
+    let mut pieces = Vec::new();
     while let Some((buffers, base)) = pending.pop() {
         let mut buffers = buffers.into_iter().peekable();
         while let Some(first) = buffers.next() {
-            let (mut linked, mut whole) = (vec![first], spans[first].clone());
-            while let Some(buffer) = buffers.next_if(|&buffer| spans[buffer].start < whole.end) {
-                whole.end = whole.end.max(spans[buffer].end);
+            // Gather buffers up to the next time that none of them outlives.
+            let mut linked = vec![first];
+            let mut end = spans[first].end;
+            while let Some(buffer) = buffers.next_if(|&buffer| spans[buffer].start < end) {
+                end = end.max(spans[buffer].end);
                 linked.push(buffer);
             }
+
+            // Stack those that live with all the others at the bottom.
             let last_birth = linked.last().map_or(0, |&buffer| spans[buffer].start);
             let first_death = linked
                 .iter()
                 .map(|&buffer| spans[buffer].end)
                 .min()
                 .unwrap_or(0);
+            let lives_with_all = |buffer: &mut usize| {
+                spans[*buffer].start < first_death && spans[*buffer].end > last_birth
+            };
             let mut raised = base;
-            for buffer in linked.extract_if(.., |&mut b| {
-                spans[b].start < first_death && spans[b].end > last_birth
-            }) {
+            for buffer in linked.extract_if(.., lives_with_all) {
                 offsets[buffer] = raised;
                 raised += sizes[buffer];
             }
+
+            // Without them, the rest may fall apart further.
             if raised > base {
                 pending.push((linked, raised));
             } else {

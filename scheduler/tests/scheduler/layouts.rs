@@ -21,16 +21,25 @@ proptest! {
     #![proptest_config(config(100))]
 
     #[test]
-    fn every_binding_is_sound_and_repeatable(recipes in recipes(0..=90), concurrent: bool, seed in any::<u16>()) {
+    fn every_binding_is_sound_and_repeatable(
+        recipes in recipes(0..=90),
+        concurrent: bool,
+        seed in any::<u16>(),
+    ) {
         let flow = dataflow(&recipes);
         let order = flow.order(Strategy::Topological)?;
-        let layout = if concurrent { flow.concurrent_layout(&order)? } else { flow.layout(&order)? };
+        let layout = if concurrent {
+            flow.concurrent_layout(&order)?
+        } else {
+            flow.layout(&order)?
+        };
         let (mut used, mut fresh) = (bound(&flow, &layout), Offsets::new());
         let bytes = |data: DataId| (data.index() + 1) * usize::from(seed) % 7 * 100;
         layout.bind(bytes, &mut used)?;
         layout.bind(bytes, &mut fresh)?;
         prop_assert!(check::plan(&flow, &layout, &used, bytes)? <= used.peak_live_bytes());
-        prop_assert_eq!(layout.buffers(&used).collect::<Vec<_>>(), layout.buffers(&fresh).collect::<Vec<_>>());
+        let buffers = |offsets: &Offsets| layout.buffers(offsets).collect::<Vec<_>>();
+        prop_assert_eq!(buffers(&used), buffers(&fresh));
     }
 }
 

@@ -58,28 +58,38 @@ proptest! {
     #![proptest_config(config(200))]
 
     #[test]
-    fn up_to_twelve_steps_get_the_optimum(nodes in prop::collection::vec((0..4096u32, 0..4096u32, 1..1000usize), 1..=12)) {
-        let operands: Vec<u32> = nodes.iter().enumerate().map(|(node, (a, b, _))| a & b & ((1 << node) - 1)).collect();
+    fn up_to_twelve_steps_get_the_optimum(
+        nodes in prop::collection::vec((0..4096u32, 0..4096u32, 1..1000usize), 1..=12),
+    ) {
+        let operands: Vec<u32> = nodes
+            .iter()
+            .enumerate()
+            .map(|(node, (a, b, _))| a & b & ((1 << node) - 1))
+            .collect();
         let sizes: Vec<usize> = nodes.iter().map(|node| node.2).collect();
         let mut flow = Dataflow::new();
         let results: Vec<_> = sizes.iter().map(|&size| flow.data(size)).collect();
         for (set, &result) in operands.iter().zip(&results) {
-            flow.step(results.iter().copied().filter(|data| set >> data.index() & 1 == 1), [result]);
+            let reads = results.iter().copied().filter(|data| set >> data.index() & 1 == 1);
+            flow.step(reads, [result]);
         }
-        prop_assert_eq!(checked_peak(&flow, &flow.order(Strategy::MemoryAware)?), optimum(&operands, &sizes));
+        let order = flow.order(Strategy::MemoryAware)?;
+        prop_assert_eq!(checked_peak(&flow, &order), optimum(&operands, &sizes));
     }
 
     #[test]
     fn sharing_is_part_of_the_optimum(recipes in recipes(1..=5)) {
         let flow = dataflow(&recipes);
         let mut order = flow.order(Strategy::MemoryAware)?;
-        prop_assert_eq!(checked_peak(&flow, &order), least_peak_of_permutations(&flow, &mut order, 0));
+        let peak = checked_peak(&flow, &order);
+        prop_assert_eq!(peak, least_peak_of_permutations(&flow, &mut order, 0));
     }
 
     #[test]
     fn memory_aware_is_never_worse(recipes in recipes(0..=30)) {
         let flow = dataflow(&recipes);
-        let (plain, aware) = (flow.order(Strategy::Topological)?, flow.order(Strategy::MemoryAware)?);
+        let plain = flow.order(Strategy::Topological)?;
+        let aware = flow.order(Strategy::MemoryAware)?;
         prop_assert!(checked_peak(&flow, &aware) <= checked_peak(&flow, &plain));
         prop_assert_eq!(flow.peak_bytes(&aware)?, checked_peak(&flow, &aware));
     }

@@ -7,16 +7,27 @@ proptest! {
     #![proptest_config(config(100))]
 
     #[test]
-    fn packings_are_sound(shapes in prop::collection::vec((0..30u64, 0..10u64, 0..500usize), 0..40)) {
-        let buffers: Vec<_> = shapes.iter().map(|&(start, length, bytes)| Buffer::new(start..start + length, bytes)).collect();
+    fn packings_are_sound(
+        shapes in prop::collection::vec((0..30u64, 0..10u64, 0..500usize), 0..40),
+    ) {
+        let buffers: Vec<_> = shapes
+            .iter()
+            .map(|&(start, length, bytes)| Buffer::new(start..start + length, bytes))
+            .collect();
         let packing = Packer::new().with_alignment(1).pack(&buffers)?;
-        prop_assert_eq!(check::packing(&buffers, packing.offsets(), packing.arena_bytes())?, packing.peak_live_bytes());
+        let peak = check::packing(&buffers, packing.offsets(), packing.arena_bytes())?;
+        prop_assert_eq!(peak, packing.peak_live_bytes());
         prop_assert!(Packer::new().pack(&buffers)?.offsets().iter().all(|offset| offset % 64 == 0));
     }
 
     #[test]
-    fn the_search_finds_the_optimum(shapes in prop::collection::vec((0..6u64, 1..4u64, 1..9usize), 1..7)) {
-        let buffers: Vec<_> = shapes.iter().map(|&(start, length, bytes)| Buffer::new(start..start + length, bytes)).collect();
+    fn the_search_finds_the_optimum(
+        shapes in prop::collection::vec((0..6u64, 1..4u64, 1..9usize), 1..7),
+    ) {
+        let buffers: Vec<_> = shapes
+            .iter()
+            .map(|&(start, length, bytes)| Buffer::new(start..start + length, bytes))
+            .collect();
         let packing = Packer::new().with_alignment(1).with_effort(5).pack(&buffers)?;
         check::packing(&buffers, packing.offsets(), packing.arena_bytes())?;
         prop_assert_eq!(packing.arena_bytes(), least_height(&buffers, [0; 10]));
