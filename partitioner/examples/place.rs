@@ -103,7 +103,8 @@ fn main() -> ExitCode {
         .map_or(Ok(DEFAULT_EFFORT), |effort| effort.parse());
     let ([path] | [path, _], Ok(effort)) = (arguments.as_slice(), effort) else {
         eprintln!(
-            "usage: place FILE.json [EFFORT]    (EFFORT is a whole number, {DEFAULT_EFFORT} by default)"
+            "usage: place FILE.json [EFFORT]    (EFFORT is a whole number, {DEFAULT_EFFORT} by \
+             default)"
         );
         return ExitCode::from(2);
     };

@@ -12,14 +12,29 @@ const VERSION: u64 = 1;
 const MOST_LOGICAL_DEVICES: usize = 1 << 16;
 const MOST_REPLICAS: usize = 4096;
 
+const FILE_KEYS: &[&str] = &["version", "partitions"];
+const PARTITION_KEYS: &[&str] = &[
+    "name",
+    "backend",
+    "nodes",
+    "logical_devices",
+    "device",
+    "replication",
+];
+
 /// Partitions, and the nodes that go to each.
 ///
 /// ```
 /// use tindra_partitioner::{Config, PartitionConfig};
 ///
-/// let built = Config::new([PartitionConfig::new("head"), PartitionConfig::new("rest").with_replication(2)]);
+/// let head = PartitionConfig::new("head");
+/// let rest = PartitionConfig::new("rest").with_replication(2);
+/// let built = Config::new([head, rest]);
 /// let parsed = Config::from_json(
-///     r#"{"version": 1, "partitions": [{"name": "head", "nodes": ["stem"]}, {"name": "rest", "replication": 2}]}"#,
+///     r#"{
+///         "version": 1,
+///         "partitions": [{"name": "head", "nodes": ["stem"]}, {"name": "rest", "replication": 2}]
+///     }"#,
 /// )?;
 /// assert_eq!(parsed, built.with_node("stem", 0));
 /// # Ok::<(), tindra_partitioner::Error>(())
@@ -27,6 +42,7 @@ const MOST_REPLICAS: usize = 4096;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub(crate) partitions: Vec<PartitionConfig>,
+    /// The name of each mapped node, with the index of its partition.
     pub(crate) nodes: Vec<(String, usize)>,
 }
 
@@ -90,25 +106,28 @@ impl PartitionConfig {
     }
 }
 
+/// What every version of the partitions file has.
 #[derive(Deserialize)]
 #[serde(expecting = "an object with a version")]
-struct Header {
+struct VersionOnly {
     version: Option<u64>,
 }
 
+/// The partitions file. Unknown keys are gathered in `other`, so that the error can suggest a known
+/// one.
 #[derive(Deserialize)]
 #[serde(expecting = "an object with a version and partitions")]
-struct File {
+struct PartitionsFile {
     version: Option<u64>,
     #[serde(default)]
-    partitions: Vec<Entry>,
+    partitions: Vec<PartitionEntry>,
     #[serde(flatten)]
     other: BTreeMap<String, IgnoredAny>,
 }
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object that describes a partition")]
-struct Entry {
+struct PartitionEntry {
     name: Option<String>,
     backend: Option<String>,
     #[serde(default)]
@@ -144,26 +163,22 @@ impl Config {
     /// If it is malformed, has no version or an unknown one, has no partitions, repeats a name, or
     /// has a number out of range.
     pub fn from_json(text: &str) -> Result<Self> {
+        // Some editors begin a file with a byte order mark.
         let text = text.trim_start_matches('\u{feff}');
         let malformed = |error: serde_json::Error| {
             Error::Settings(format!("the partitions file is malformed: {error}"))
         };
         // Another version may have other keys, so the version is looked at first.
-        if let Ok(Header {
-            version: Some(version),
-        }) = serde_json::from_str(text)
+        if let Ok(header) = serde_json::from_str::<VersionOnly>(text)
+            && let Some(version) = header.version
             && version != VERSION
         {
             return Err(Error::Settings(format!(
                 "the partitions file has version {version}, but only {VERSION} is known"
             )));
         }
-        let file: File = serde_json::from_str(text).map_err(malformed)?;
-        refuse_other(
-            "the partitions file",
-            &file.other,
-            &["version", "partitions"],
-        )?;
+        let file: PartitionsFile = serde_json::from_str(text).map_err(malformed)?;
+        refuse_unknown_keys("the partitions file", &file.other, FILE_KEYS)?;
         if file.version.is_none() {
             return Err(Error::Settings(format!(
                 "the partitions file has no version; add \"version\": {VERSION}"
@@ -171,39 +186,21 @@ impl Config {
         }
         let mut config = Self::new([]);
         for (index, entry) in file.partitions.into_iter().enumerate() {
-            let Entry {
-                name,
-                backend,
-                nodes,
-                logical_devices,
-                device,
-                replication,
-                other,
-            } = entry;
             let place = format!("partitions[{index}]");
-            refuse_other(
-                &place,
-                &other,
-                &[
-                    "name",
-                    "backend",
-                    "nodes",
-                    "logical_devices",
-                    "device",
-                    "replication",
-                ],
-            )?;
-            let name = name.ok_or_else(|| Error::Settings(format!("{place} has no \"name\"")))?;
+            refuse_unknown_keys(&place, &entry.other, PARTITION_KEYS)?;
+            let Some(name) = entry.name else {
+                return Err(Error::Settings(format!("{place} has no \"name\"")));
+            };
             config.partitions.push(PartitionConfig {
                 name,
-                backend,
-                logical_devices,
-                device,
-                replication,
+                backend: entry.backend,
+                logical_devices: entry.logical_devices,
+                device: entry.device,
+                replication: entry.replication,
             });
-            config
-                .nodes
-                .extend(nodes.into_iter().map(|node| (node, index)));
+            for node in entry.nodes {
+                config.nodes.push((node, index));
+            }
         }
         config.check()?;
         Ok(config)
@@ -215,46 +212,50 @@ impl Config {
             return Err(Error::Empty);
         }
         let mut names = HashSet::new();
-        for PartitionConfig {
-            name,
-            logical_devices,
-            replication,
-            ..
-        } in &self.partitions
-        {
-            let problem = if !names.insert(name) {
-                "is listed twice".into()
-            } else if let Some(count) =
-                replication.filter(|count| !(1..=MOST_REPLICAS).contains(count))
+        for partition in &self.partitions {
+            let name = &partition.name;
+            let refuse =
+                |problem: &str| Err(Error::Settings(format!("partition {name:?} {problem}")));
+            if !names.insert(name) {
+                return refuse("is listed twice");
+            }
+            if let Some(count) = partition.replication
+                && !(1..=MOST_REPLICAS).contains(&count)
             {
-                format!("has replication {count}, but it must be from 1 to {MOST_REPLICAS}")
-            } else if let Some(id) = logical_devices
-                .iter()
-                .find(|&&id| id >= MOST_LOGICAL_DEVICES)
-            {
-                format!("has logical device {id}, but they must be below {MOST_LOGICAL_DEVICES}")
-            } else {
-                continue;
-            };
-            return Err(Error::Settings(format!("partition {name:?} {problem}")));
+                return refuse(&format!(
+                    "has replication {count}, but it must be from 1 to {MOST_REPLICAS}"
+                ));
+            }
+            for &id in &partition.logical_devices {
+                if id >= MOST_LOGICAL_DEVICES {
+                    return refuse(&format!(
+                        "has logical device {id}, but they must be below {MOST_LOGICAL_DEVICES}"
+                    ));
+                }
+            }
         }
-        let count = self.partitions.len();
-        match self.nodes.iter().find(|(_, partition)| *partition >= count) {
-            Some((node, index)) => Err(Error::Settings(format!(
-                "node {node:?} is mapped to partition {index}, but the partitions are numbered 0 to {}",
-                count - 1
-            ))),
-            None => Ok(()),
+        let last = self.partitions.len() - 1;
+        for (node, index) in &self.nodes {
+            if *index > last {
+                return Err(Error::Settings(format!(
+                    "node {node:?} is mapped to partition {index}, but the partitions are \
+                     numbered 0 to {last}"
+                )));
+            }
         }
+        Ok(())
     }
 }
 
-fn refuse_other(place: &str, other: &BTreeMap<String, IgnoredAny>, keys: &[&str]) -> Result<()> {
-    match other.keys().next() {
-        Some(key) => Err(Error::Settings(format!(
-            "{place}: {}",
-            unknown("key", key, keys.iter().copied())
-        ))),
-        None => Ok(()),
+/// Fails if there are `other` keys than the `known` ones, and suggests the nearest.
+fn refuse_unknown_keys(
+    place: &str,
+    other: &BTreeMap<String, IgnoredAny>,
+    known: &[&str],
+) -> Result<()> {
+    if let Some(key) = other.keys().next() {
+        let problem = unknown("key", key, known.iter().copied());
+        return Err(Error::Settings(format!("{place}: {problem}")));
     }
+    Ok(())
 }

@@ -1,10 +1,13 @@
-//! The cost model: a node takes the larger of its operations over the peak rate and its bytes over
-//! the bandwidth.
+//! The cost model, a roofline: a node takes the larger of its operations over the peak rate and its
+//! bytes over the bandwidth.
 
 use tindra_ir::{Bindings, Dim, Graph, NodeId, Op, ValueId};
 
 use crate::BackendSpec;
-use crate::cut::is_copied;
+use crate::cut::{input_dims, is_copied};
+
+/// Times are capped at this, so that their sums stay finite.
+pub(crate) const MOST_SECONDS: f64 = 1e30;
 
 /// What running a node involves.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -39,17 +42,11 @@ pub(crate) struct Costs<'a> {
 impl<'a> Costs<'a> {
     pub fn new(graph: &'a Graph, given: &Bindings) -> Self {
         let mut sizes = given.clone();
-        let dims = graph
-            .inputs()
-            .iter()
-            .filter_map(|&input| graph.fact(input).shape())
-            .flatten();
-        for symbol in dims
-            .filter_map(Dim::as_symbol)
-            .filter(|symbol| given.get(symbol).is_none())
-        {
-            // Only a size that is too large can be refused.
-            let _ = sizes.set(symbol, 1);
+        for symbol in input_dims(graph).filter_map(Dim::as_symbol) {
+            if given.get(symbol).is_none() {
+                // Only a size that is too large can be refused.
+                let _ = sizes.set(symbol, 1);
+            }
         }
         Self { graph, sizes }
     }
@@ -60,12 +57,13 @@ impl<'a> Costs<'a> {
 
     pub fn seconds(&self, node: NodeId, backend: &BackendSpec) -> f64 {
         let cost = backend.capabilities.cost(self.graph, node, self.cost(node));
-        let seconds = (cost.operations / backend.operations_per_second)
-            .max(cost.bytes / backend.bytes_per_second);
+        let compute_seconds = cost.operations / backend.operations_per_second;
+        let memory_seconds = cost.bytes / backend.bytes_per_second;
+        let seconds = compute_seconds.max(memory_seconds);
         if seconds.is_nan() {
             0.0
         } else {
-            seconds.clamp(0.0, 1e30)
+            seconds.clamp(0.0, MOST_SECONDS)
         }
     }
 
@@ -81,53 +79,62 @@ impl<'a> Costs<'a> {
     }
 
     fn cost(&self, node: NodeId) -> Cost {
-        let (op, operands, results) = (
-            self.graph.op(node),
-            self.graph.operands(node),
-            self.graph.results(node),
-        );
+        let op = self.graph.op(node);
+        let operands = self.graph.operands(node);
+        let results = self.graph.results(node);
         if is_copied(self.graph, node) || op.only_reshapes() || matches!(op, Op::Shape) {
             return Cost::default();
         }
         let bytes = |values: &[ValueId]| values.iter().map(|&value| self.bytes(value)).sum::<f64>();
+        // These read only what they pick.
+        if matches!(op, Op::Gather { .. } | Op::GatherNd { .. } | Op::Slice) {
+            return Cost::new(0.0, 2.0 * bytes(results));
+        }
+        let mut cost = Cost::new(self.operations(node), bytes(operands) + bytes(results));
+
+        // Control flow counts as one run of its dearest body.
+        for body in op.bodies() {
+            let body_cost = Costs::new(body, &self.sizes).total();
+            cost.operations = cost.operations.max(body_cost.operations);
+            cost.bytes = cost.bytes.max(body_cost.bytes);
+        }
+        cost
+    }
+
+    /// The cost of all nodes together.
+    fn total(&self) -> Cost {
+        let mut total = Cost::default();
+        for node in self.graph.nodes() {
+            let cost = self.cost(node);
+            total.operations += cost.operations;
+            total.bytes += cost.bytes;
+        }
+        total
+    }
+
+    /// The arithmetic operations of `node`. Most operators count one for each element produced.
+    fn operations(&self, node: NodeId) -> f64 {
+        let results = self.graph.results(node);
         let produced = results.first().map_or(0.0, |&result| self.elements(result));
         let from_end =
             |value: ValueId, axis: usize| self.shape(value).nth_back(axis).unwrap_or(1.0);
-        let operations = match (op, operands) {
-            // These read only what they pick.
-            (Op::Gather { .. } | Op::GatherNd { .. } | Op::Slice, _) => {
-                return Cost::new(0.0, 2.0 * bytes(results));
-            }
+        match (self.graph.op(node), self.graph.operands(node)) {
             (Op::MatMul(_), &[a, ..]) => 2.0 * produced * from_end(a, 0),
-            // Eight-bit products run at about twice the rate.
+            // An int8 GEMM runs at about twice the rate.
             (Op::MatMulInteger, &[a, ..]) => produced * from_end(a, 0),
             (Op::Conv(_), &[_, weights, ..]) => {
-                2.0 * produced * self.shape(weights).skip(1).product::<f64>()
+                let filter_elements: f64 = self.shape(weights).skip(1).product();
+                2.0 * produced * filter_elements
             }
             (Op::Attention(_), &[query, key, ..]) => {
-                2.0 * (self.elements(query) + produced) * from_end(key, 1)
+                let key_length = from_end(key, 1);
+                2.0 * (self.elements(query) + produced) * key_length
             }
             (Op::Pool(pool), _) => {
-                produced * pool.kernel.iter().map(|&size| size as f64).product::<f64>()
+                let window: f64 = pool.kernel.iter().map(|&size| size as f64).product();
+                produced * window
             }
             _ => produced,
-        };
-        let nested = op.bodies().into_iter().map(|body| {
-            let costs = Costs::new(body, &self.sizes);
-            body.nodes()
-                .map(|node| costs.cost(node))
-                .fold(Cost::default(), |sum, cost| {
-                    Cost::new(sum.operations + cost.operations, sum.bytes + cost.bytes)
-                })
-        });
-        nested.fold(
-            Cost::new(operations, bytes(operands) + bytes(results)),
-            |most, cost| {
-                Cost::new(
-                    most.operations.max(cost.operations),
-                    most.bytes.max(cost.bytes),
-                )
-            },
-        )
+        }
     }
 }

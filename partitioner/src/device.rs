@@ -44,12 +44,11 @@ pub trait Capabilities: Send + Sync {
     /// the constants as they are, and the scheduler's arena.
     fn memory(&self, graph: &Graph, sizes: &Bindings) -> Result<Memory, String> {
         let mut offsets = Offsets::new();
-        let planned = Scheduler::new()
+        Scheduler::new()
             .schedule(graph, sizes)
-            .and_then(|schedule| schedule.bind(sizes, &mut offsets));
-        planned
-            .map(|()| Memory::new(graph.constant_bytes(), offsets.arena_bytes()))
-            .map_err(|error| error.to_string())
+            .and_then(|schedule| schedule.bind(sizes, &mut offsets))
+            .map_err(|error| error.to_string())?;
+        Ok(Memory::new(graph.constant_bytes(), offsets.arena_bytes()))
     }
 
     /// Corrects the general `estimate` of a node's cost, for a backend that fuses it or has a
@@ -59,9 +58,9 @@ pub trait Capabilities: Send + Sync {
     }
 }
 
-struct Universal;
+struct DefaultCapabilities;
 
-impl Capabilities for Universal {}
+impl Capabilities for DefaultCapabilities {}
 
 /// A kind of device. Backends of the same name are taken to be the same; the first device's
 /// description counts.
@@ -81,7 +80,7 @@ impl BackendSpec {
     pub fn new(name: &str) -> Self {
         Self {
             name: name.into(),
-            capabilities: Arc::new(Universal),
+            capabilities: Arc::new(DefaultCapabilities),
             allowed: None,
             denied: Arc::default(),
             operations_per_second: 80e9,
@@ -142,19 +141,18 @@ impl BackendSpec {
         &self.name
     }
 
+    /// Whether it may and can run `node`, or else the reason why not.
     pub(crate) fn accepts(&self, graph: &Graph, node: NodeId) -> Result<(), String> {
-        let lists = |names: &[String]| names.iter().any(|name| name == graph.op(node).name());
-        if lists(&self.denied) {
-            Err("it is on the deny list".into())
-        } else if self
-            .allowed
-            .as_deref()
-            .is_some_and(|allowed| !lists(allowed))
-        {
-            Err("it is not on the allow list".into())
-        } else {
-            self.capabilities.supports(graph, node)
+        let is_in = |names: &[String]| names.iter().any(|name| name == graph.op(node).name());
+        if is_in(&self.denied) {
+            return Err("it is on the deny list".into());
         }
+        if let Some(allowed) = &self.allowed
+            && !is_in(allowed)
+        {
+            return Err("it is not on the allow list".into());
+        }
+        self.capabilities.supports(graph, node)
     }
 }
 

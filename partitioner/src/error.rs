@@ -14,7 +14,8 @@ pub enum Error {
     Unsupported(Vec<String>),
     /// Memory must be known, but this symbol has no bound.
     #[error(
-        "the memory needed depends on {0:?}, which has no bound; give the largest size that it may have"
+        "the memory needed depends on {0:?}, which has no bound; give the largest size that it may \
+         have"
     )]
     Unbounded(String),
     /// A backend could not say how much memory a partition needs.
@@ -28,7 +29,8 @@ pub enum Error {
     },
     /// Something does not fit.
     #[error(
-        "{what} needs {needed} bytes, but the limit is {limit} bytes; use more or larger devices, fewer slots or smaller sizes"
+        "{what} needs {needed} bytes, but the limit is {limit} bytes; use more or larger devices, \
+         fewer slots or smaller sizes"
     )]
     #[non_exhaustive]
     OutOfMemory {
@@ -41,7 +43,8 @@ pub enum Error {
     },
     /// More logical devices than physical ones.
     #[error(
-        "the plan needs {needed} devices of backend {backend:?}, but there are {limit}; let partitions share a logical device"
+        "the plan needs {needed} devices of backend {backend:?}, but there are {limit}; let \
+         partitions share a logical device"
     )]
     #[non_exhaustive]
     Count {
@@ -54,7 +57,8 @@ pub enum Error {
     },
     /// A logical device has partitions of two backends.
     #[error(
-        "logical device {device} has partitions of both {first:?} and {second:?}; give each backend its own"
+        "logical device {device} has partitions of both {first:?} and {second:?}; give each \
+         backend its own"
     )]
     #[non_exhaustive]
     MixedBackends {
@@ -67,7 +71,8 @@ pub enum Error {
     },
     /// A logical device receives too many tensors from other partitions.
     #[error(
-        "logical device {device} needs {needed} peer inputs, but the limit is {limit}; use fewer slots or cut fewer tensors"
+        "logical device {device} needs {needed} peer inputs, but the limit is {limit}; use fewer \
+         slots or cut fewer tensors"
     )]
     #[non_exhaustive]
     PeerInputs {
@@ -82,7 +87,10 @@ pub enum Error {
     #[error("the plan has no partitions")]
     Empty,
     /// These partitions wait for one another.
-    #[error("partitions {} form a cycle; move nodes so that tensors flow one way", abridged(.0, ", "))]
+    #[error(
+        "partitions {} form a cycle; move nodes so that tensors flow one way",
+        abridged(.0, ", ")
+    )]
     Cycle(Vec<String>),
     /// This partition is no entry and has no edges.
     #[error(
@@ -94,7 +102,8 @@ pub enum Error {
     Unreachable(String),
     /// [`place`](crate::place::Placer::place) found no device with room for this node.
     #[error(
-        "no device can take node {0}: it runs on none, or there is no room for it and the nodes tied to it"
+        "no device can take node {0}: it runs on none, or there is no room for it and the nodes \
+         tied to it"
     )]
     Unplaceable(usize),
     /// A graph could not be built or rewritten.
@@ -102,6 +111,7 @@ pub enum Error {
     Ir(#[from] tindra_ir::Error),
 }
 
+/// Joins the first few items, and counts the rest.
 fn abridged(items: &[String], separator: &str) -> String {
     const SHOWN: usize = 10;
     match items.len().saturating_sub(SHOWN) {
@@ -119,13 +129,12 @@ pub(crate) fn unknown<'a>(
     name: &str,
     known: impl IntoIterator<Item = &'a str>,
 ) -> String {
-    // Comparing takes the product of two lengths, and names can be of any length.
+    // Comparing takes the product of two lengths, and names can be of any length. Their ends differ
+    // most, so only those are compared.
     let tail = |text: &str| text.chars().rev().take(128).collect::<String>();
     let wanted = tail(name);
-    match known
-        .into_iter()
-        .min_by_key(|other| strsim::osa_distance(&wanted, &tail(other)))
-    {
+    let distance = |other: &&str| strsim::osa_distance(&wanted, &tail(other));
+    match known.into_iter().min_by_key(distance) {
         Some(nearest) => format!("there is no {kind} {name:?}; did you mean {nearest:?}?"),
         None => format!("there is no {kind} {name:?}"),
     }

@@ -25,6 +25,23 @@
 //! ```
 //!
 //! [`validate`] also checks a plan made by other means, and [`place`] balances any weighted DAG.
+//!
+//! # Terms
+//!
+//! - A *partition* is some of a model's nodes, as a *closed graph*: one that has its own inputs,
+//!   outputs and constants, and so compiles alone. The example has two, of two layers each.
+//! - A *cut* is the division into partitions. A tensor *crosses* it if one partition computes the
+//!   tensor and another reads it.
+//! - An *entry* is a partition that reads from no other, so that a request starts it directly.
+//! - A *logical device* is a number that stands for a device until the plan is loaded. Partitions
+//!   with the same number share a physical device, and those with different numbers never do.
+//! - A *slot* is the memory for one request in flight.
+//! - A *replica* is one instance of a partition on a device. Replicas share their constants.
+//! - A partition's *footprint* is the memory that it takes on a device:
+//!   constants + slots × replicas × (inputs + outputs + scratch).
+//! - *Saturation* copies a whole plan onto spare devices: a plan for logical devices 0 and 1
+//!   also runs on 2 and 3, if there are four devices.
+//! - With *peer transfers*, tensors go directly from device to device, not through the host.
 
 #![forbid(unsafe_code)]
 

@@ -157,6 +157,7 @@ impl Outline {
         self.entry
     }
 
+    /// The bytes that it takes on each of its devices, or 0 if it was not measured.
     pub(crate) fn bytes(&self, slots: usize) -> usize {
         self.footprint
             .map_or(0, |footprint| footprint.bytes(slots, self.replication))

@@ -1,9 +1,11 @@
 //! The settings, and the steps that every mode shares: cut, measure, validate, saturate.
 
+use std::collections::HashMap;
+
 use tindra_ir::{Bindings, Dim, Graph};
 
 use crate::cost::Costs;
-use crate::cut::Cut;
+use crate::cut::{Cut, input_dims};
 use crate::device::{backends, devices_of};
 use crate::modes::{self, Draft};
 use crate::{
@@ -38,6 +40,7 @@ pub struct Partitioner {
     pub(crate) sizes: Bindings,
     slots: Option<usize>,
     pub(crate) replication: usize,
+    /// The most devices to copy the plan across, if it is to be copied.
     saturation: Option<usize>,
     peer_transfers: bool,
     always_measures: bool,
@@ -143,6 +146,7 @@ impl Partitioner {
         } else {
             rewrite(graph)?
         };
+
         let signature = graph.signature().clone();
         let (partitions, outputs) = match &self.mode {
             Mode::Automatic => self.assemble(graph, modes::automatic)?,
@@ -155,6 +159,8 @@ impl Partitioner {
             outputs,
             slots: self.fixed_slots(),
         };
+
+        // Validate the cut, and then copy it across spare devices.
         let outlines: Vec<Outline> = plan
             .partitions
             .iter()
@@ -168,36 +174,38 @@ impl Partitioner {
     }
 
     fn check_settings(&self) -> Result<()> {
+        let refuse = |problem: &str| Err(Error::Settings(problem.to_owned()));
+        if self.devices.is_empty() {
+            return refuse("there are no devices to partition for");
+        }
+        if self.slots == Some(0) {
+            return refuse("the number of slots must be at least 1");
+        }
+        if self.replication == 0 {
+            return refuse("replication must be at least 1");
+        }
         let is_rate = |rate: f64| rate > 0.0 && rate.is_finite();
-        let has_rates = |backend: &&BackendSpec| {
-            is_rate(backend.operations_per_second) && is_rate(backend.bytes_per_second)
-        };
-        let problem = if self.devices.is_empty() {
-            "there are no devices to partition for".into()
-        } else if self.slots == Some(0) {
-            "the number of slots must be at least 1".into()
-        } else if self.replication == 0 {
-            "replication must be at least 1".into()
-        } else if let Some(backend) = backends(&self.devices)
-            .into_iter()
-            .find(|backend| !has_rates(backend))
-        {
-            format!(
-                "the rates of backend {:?} must be positive and finite",
-                backend.name()
-            )
-        } else {
-            return Ok(());
-        };
-        Err(Error::Settings(problem))
+        for backend in backends(&self.devices) {
+            if !is_rate(backend.operations_per_second) || !is_rate(backend.bytes_per_second) {
+                let name = backend.name();
+                return refuse(&format!(
+                    "the rates of backend {name:?} must be positive and finite"
+                ));
+            }
+        }
+        Ok(())
     }
 
+    /// The number of slots, or `None` if they are made on demand.
     fn fixed_slots(&self) -> Option<usize> {
         let limited = self.devices.iter().any(|device| device.memory().is_some());
-        self.slots
-            .or((limited || self.peer_transfers).then_some(DEFAULT_SLOTS))
+        match self.slots {
+            None if limited || self.peer_transfers => Some(DEFAULT_SLOTS),
+            slots => slots,
+        }
     }
 
+    /// The slots that a footprint counts. Those made on demand count as one.
     pub(crate) fn slots(&self) -> usize {
         self.fixed_slots().unwrap_or(1)
     }
@@ -206,6 +214,8 @@ impl Partitioner {
         validate::all(outlines, &self.devices, self.slots(), self.peer_transfers)
     }
 
+    /// Cuts the graph as `mode` drafts it. Returns the partitions, and the sources of the network's
+    /// outputs.
     fn assemble(
         &self,
         graph: Graph,
@@ -218,33 +228,27 @@ impl Partitioner {
         } else {
             Cut::new(&graph, &sets)?
         };
-        let mut used = Vec::new();
+
+        // Logical devices are numbered in the order of their first use.
+        let mut logical_of = HashMap::new();
         let mut partitions = Vec::new();
         for ((graph, inputs), draft) in cut.graphs.into_iter().zip(drafts) {
-            let device = (draft.backend.name(), draft.device);
-            let logical = used
-                .iter()
-                .position(|&other| other == device)
-                .unwrap_or(used.len());
-            if logical == used.len() {
-                used.push(device);
-            }
-            let outline = Outline::new(&format!("p{}", partitions.len()), draft.backend.name());
-            let outline = outline
+            let backend = draft.backend;
+            let unused = logical_of.len();
+            let logical = *logical_of
+                .entry((backend.name(), draft.device))
+                .or_insert(unused);
+            let name = format!("p{}", partitions.len());
+            let outline = Outline::new(&name, backend.name())
                 .with_logical_devices([logical])
                 .with_replication(self.replication);
-            partitions.push(self.complete(
-                outline,
-                draft.backend,
-                graph,
-                inputs,
-                draft.footprint,
-            )?);
+            partitions.push(self.complete(outline, backend, graph, inputs, draft.footprint)?);
         }
         Ok((partitions, cut.outputs))
     }
 
-    /// Adds the edges, the footprint (unless it is `known`) and the time.
+    /// Makes a partition, filling in its producers, its estimated time and its footprint. That is
+    /// measured only if it matters and is not `known`.
     pub(crate) fn complete(
         &self,
         mut outline: Outline,
@@ -264,9 +268,10 @@ impl Partitioner {
             outline.footprint = Some(self.measure(&graph, backend)?);
         }
         let costs = Costs::new(&graph, &self.sizes);
-        let estimated_seconds = graph
-            .nodes()
-            .fold(0.0, |sum, node| sum + costs.seconds(node, backend));
+        let mut estimated_seconds = 0.0;
+        for node in graph.nodes() {
+            estimated_seconds += costs.seconds(node, backend);
+        }
         Ok(Partition {
             outline,
             graph,
@@ -275,53 +280,45 @@ impl Partitioner {
         })
     }
 
+    /// Whether any device of `backend` has limited memory.
     pub(crate) fn is_limited(&self, backend: &BackendSpec) -> bool {
         devices_of(&self.devices, backend.name())
             .iter()
             .any(|device| device.memory().is_some())
     }
 
+    /// The footprint of `graph` on `backend`, at the largest sizes.
     pub(crate) fn measure(&self, graph: &Graph, backend: &BackendSpec) -> Result<Footprint> {
-        let dims = graph
-            .inputs()
-            .iter()
-            .filter_map(|&input| graph.fact(input).shape())
-            .flatten();
-        if let Some(symbol) = dims
-            .filter_map(Dim::as_symbol)
-            .find(|symbol| self.sizes.get(symbol).is_none())
-        {
-            return Err(Error::Unbounded(
-                symbol.name().unwrap_or_default().to_owned(),
-            ));
+        for symbol in input_dims(graph).filter_map(Dim::as_symbol) {
+            if self.sizes.get(symbol).is_none() {
+                let name = symbol.name().unwrap_or_default();
+                return Err(Error::Unbounded(name.to_owned()));
+            }
         }
         let unmeasurable = |reason: String| Error::Unmeasurable {
             backend: backend.name().to_owned(),
             reason,
         };
-        let mut ports = 0usize;
-        for port in graph
-            .signature()
-            .inputs()
-            .iter()
-            .chain(graph.signature().outputs())
-        {
-            let bytes = port.ty().tensor().and_then(|ty| ty.bytes(&self.sizes));
-            ports = ports.saturating_add(
-                bytes.map_err(|error| unmeasurable(format!("{:?}: {error}", port.name())))?,
-            );
+
+        // Each slot holds the inputs and outputs, as well as the backend's arena.
+        let signature = graph.signature();
+        let mut port_bytes = 0usize;
+        for port in signature.inputs().iter().chain(signature.outputs()) {
+            match port.ty().tensor().and_then(|ty| ty.bytes(&self.sizes)) {
+                Ok(bytes) => port_bytes = port_bytes.saturating_add(bytes),
+                Err(error) => return Err(unmeasurable(format!("{:?}: {error}", port.name()))),
+            }
         }
         let memory = backend
             .capabilities
             .memory(graph, &self.sizes)
             .map_err(unmeasurable)?;
-        Ok(Footprint::new(
-            memory.constants(),
-            ports.saturating_add(memory.arena()),
-        ))
+        let per_slot = port_bytes.saturating_add(memory.arena());
+        Ok(Footprint::new(memory.constants(), per_slot))
     }
 
-    /// The most copies that are still valid. Copy k of logical device i is i + kL.
+    /// Copies the plan as often as it stays valid. If its logical devices are below L, then copy k
+    /// of logical device i is i + kL.
     fn saturate(&self, outlines: Vec<Outline>) -> Vec<Outline> {
         let Some(most_devices) = self.saturation else {
             return outlines;
@@ -333,20 +330,21 @@ impl Partitioner {
         logical.sort_unstable();
         logical.dedup();
         let stride = logical.last().map_or(0, |last| last + 1);
-        let copied = |copies: usize| -> Vec<Outline> {
-            let ids = |own: &[usize]| {
-                (0..copies)
-                    .flat_map(|k| own.iter().map(move |id| id + k * stride))
-                    .collect()
-            };
-            let copy = |outline: &Outline| Outline {
-                logical_devices: ids(&outline.logical_devices),
-                ..outline.clone()
-            };
-            outlines.iter().map(copy).collect()
+        let with_copies = |copies: usize| {
+            let mut copied = outlines.clone();
+            for (copy, original) in copied.iter_mut().zip(&outlines) {
+                for k in 1..copies {
+                    let shifted = original.logical_devices.iter().map(|id| id + k * stride);
+                    copy.logical_devices.extend(shifted);
+                }
+            }
+            copied
         };
-        let counts: Vec<usize> =
-            (2..=most_devices.min(self.devices.len()) / logical.len()).collect();
-        copied(1 + counts.partition_point(|&copies| self.validate(&copied(copies)).is_ok()))
+
+        // If some number of copies is valid then so are fewer, which allows a binary search.
+        let most_copies = most_devices.min(self.devices.len()) / logical.len();
+        let counts: Vec<usize> = (2..=most_copies).collect();
+        let is_valid = |&copies: &usize| self.validate(&with_copies(copies)).is_ok();
+        with_copies(1 + counts.partition_point(is_valid))
     }
 }

@@ -6,12 +6,13 @@
 use tindra_ir::{Graph, NodeId, Op, ValueId};
 
 use super::{Draft, automatic, choose_backends, depth_first, runs};
-use crate::cost::Costs;
+use crate::cost::{Costs, MOST_SECONDS};
 use crate::cut::is_sent;
 use crate::device::{backends, devices_of};
 use crate::place::{CostModel, Placer, Workload};
 use crate::{BackendSpec, Error, Partitioner, Result};
 
+/// How often placement is tried, each time with lower capacities.
 const MEMORY_ROUNDS: usize = 8;
 
 /// Each further stretch is a partition to launch, so together they must gain this share of the
@@ -22,17 +23,22 @@ const LEAST_GAIN: f64 = 0.05;
 /// being scattered.
 const SEND_OVERHEAD: f64 = 0.004;
 
-/// One backend's nodes and devices.
-struct Share {
+/// One backend's nodes and devices, as a problem for the placer. Nodes are numbered by their index
+/// in `nodes`.
+struct BackendProblem {
     nodes: Vec<NodeId>,
     workload: Workload,
+    /// By node: the time to run it.
     seconds: Vec<f64>,
+    /// By node: the time to send its results.
     transfers: Vec<f64>,
+    /// By node: its share of the bytes of the constants that it reads.
     constants: Vec<f64>,
+    /// By device: the bytes of constants that it may hold.
     capacities: Vec<f64>,
 }
 
-impl CostModel for Share {
+impl CostModel for BackendProblem {
     fn devices(&self) -> usize {
         self.capacities.len()
     }
@@ -54,7 +60,7 @@ impl CostModel for Share {
     }
 }
 
-impl Share {
+impl BackendProblem {
     fn new(
         settings: &Partitioner,
         graph: &Graph,
@@ -69,41 +75,35 @@ impl Share {
             .collect();
         let overhead = SEND_OVERHEAD * seconds.iter().sum::<f64>() / devices.len() as f64;
         let mut indices = vec![None; graph.nodes().len()];
-        nodes
-            .iter()
-            .enumerate()
-            .for_each(|(index, node)| indices[node.index()] = Some(index));
+        for (index, node) in nodes.iter().enumerate() {
+            indices[node.index()] = Some(index);
+        }
 
         let mut workload = Workload::new(nodes.len());
-        let (mut transfers, mut constants) = (Vec::new(), Vec::new());
+        let mut transfers = Vec::new();
+        let mut constants = Vec::new();
         for (index, &node) in nodes.iter().enumerate() {
             let mut transfer = 0.0;
-            for &value in graph
-                .results(node)
-                .iter()
-                .filter(|&&value| is_sent(graph, value))
-            {
-                let weight = if would_fuse(graph, value) { 2.0 } else { 1.0 };
-                transfer +=
-                    weight * (costs.bytes(value) / backend.bytes_per_second + overhead).min(1e30);
+            for &value in graph.results(node) {
+                if is_sent(graph, value) {
+                    let send_seconds = costs.bytes(value) / backend.bytes_per_second + overhead;
+                    // A cut that prevents a fusion costs another pass over the tensor.
+                    let passes = if would_fuse(graph, value) { 2.0 } else { 1.0 };
+                    transfer += passes * send_seconds.min(MOST_SECONDS);
+                }
+                for reader in graph.readers(value) {
+                    if let Some(reader) = indices[reader.index()] {
+                        workload.connect(index, reader)?;
+                    }
+                }
             }
             transfers.push(transfer);
-            let readers = graph
-                .results(node)
-                .iter()
-                .flat_map(|&value| graph.readers(value));
-            readers
-                .filter_map(|reader| indices[reader.index()])
-                .try_for_each(|reader| workload.connect(index, reader))?;
+
             // Readers of one constant share its size; if they end up apart, measuring shows it.
-            let held = graph
-                .operands(node)
-                .iter()
-                .filter(|&&value| graph.constant(value).is_some());
-            constants.push(
-                held.map(|&value| costs.bytes(value) / graph.readers(value).len() as f64)
-                    .sum(),
-            );
+            let operands = graph.operands(node).iter();
+            let held = operands.filter(|&&value| graph.constant(value).is_some());
+            let shares = held.map(|&value| costs.bytes(value) / graph.readers(value).len() as f64);
+            constants.push(shares.sum());
         }
         let capacities = devices
             .iter()
@@ -139,56 +139,60 @@ pub(crate) fn balanced<'a>(settings: &'a Partitioner, graph: &Graph) -> Result<V
     }
 }
 
+/// `None` if the graph stays whole, or no balanced cut fits in memory.
 fn balance<'a>(settings: &'a Partitioner, graph: &Graph) -> Result<Option<Vec<Draft<'a>>>> {
     let backends = backends(&settings.devices);
-    let (choices, order) = (choose_backends(graph, &backends)?, depth_first(graph));
-    let share = |(index, backend): (usize, &&BackendSpec)| {
+    let choices = choose_backends(graph, &backends)?;
+    let order = depth_first(graph);
+    let mut problems = Vec::with_capacity(backends.len());
+    for (index, backend) in backends.iter().enumerate() {
         let nodes = order
             .iter()
             .copied()
             .filter(|node| choices[node.index()] == index);
-        Share::new(settings, graph, backend, nodes.collect())
-    };
-    let mut shares = backends
-        .iter()
-        .enumerate()
-        .map(share)
-        .collect::<Result<Vec<_>>>()?;
+        problems.push(BackendProblem::new(
+            settings,
+            graph,
+            backend,
+            nodes.collect(),
+        )?);
+    }
+    let placer = Placer::new().with_effort(20).with_least_gain(LEAST_GAIN);
+    // A colour stands for one device of one backend.
     let stride = settings.devices.len();
+    let colour_of = |backend: usize, device: usize| backend * stride + device;
+    let colour_count = backends.len() * stride;
+
     for _ in 0..MEMORY_ROUNDS {
+        // Place each backend's nodes, and note by colour the bytes that placement counted.
         let mut colours = vec![0; choices.len()];
-        // By colour: the sizes that placement counted, and the real footprints.
-        let mut counted = vec![0.0; backends.len() * stride];
-        let mut needs = vec![0usize; counted.len()];
-        for (backend, share) in shares.iter().enumerate() {
-            let placement = Placer::new()
-                .with_effort(20)
-                .with_least_gain(LEAST_GAIN)
-                .place(&share.workload, share)?;
-            for ((node, device), size) in share
-                .nodes
-                .iter()
-                .zip(placement.devices())
-                .zip(&share.constants)
-            {
-                colours[node.index()] = backend * stride + device;
-                counted[backend * stride + device] += size;
+        let mut counted = vec![0.0; colour_count];
+        for (backend, problem) in problems.iter().enumerate() {
+            let placement = placer.place(&problem.workload, problem)?;
+            for (index, &device) in placement.devices().iter().enumerate() {
+                let colour = colour_of(backend, device);
+                colours[problem.nodes[index].index()] = colour;
+                counted[colour] += problem.constants[index];
             }
         }
+
+        // Draft a partition for each run of one colour, and note by colour the bytes really needed.
         let runs = runs(graph, &order, &colours);
-        let count = runs.len();
-        if count < 2 {
+        let run_count = runs.len();
+        if run_count < 2 {
             break;
         }
         let mut drafts = Vec::new();
+        let mut needs = vec![0usize; colour_count];
         for (colour, nodes) in runs {
-            let (backend, is_last) = (backends[colour / stride], drafts.len() + 1 == count);
-            let footprint = settings
-                .is_limited(backend)
-                .then(|| settings.measure_nodes(graph, &nodes, backend, is_last));
-            let footprint = footprint.transpose()?;
-            needs[colour] = needs[colour]
-                .saturating_add(footprint.map_or(0, |footprint| settings.bytes(footprint)));
+            let backend = backends[colour / stride];
+            let mut footprint = None;
+            if settings.is_limited(backend) {
+                let is_last = drafts.len() + 1 == run_count;
+                let measured = settings.measure_nodes(graph, &nodes, backend, is_last)?;
+                needs[colour] = needs[colour].saturating_add(settings.bytes(measured));
+                footprint = Some(measured);
+            }
             drafts.push(Draft {
                 nodes,
                 backend,
@@ -196,16 +200,16 @@ fn balance<'a>(settings: &'a Partitioner, graph: &Graph) -> Result<Option<Vec<Dr
                 footprint,
             });
         }
+
+        // A device that overflows must take fewer constants in the next round.
         let mut fits = true;
-        for (backend, share) in shares.iter_mut().enumerate() {
-            for (index, device) in devices_of(&settings.devices, backends[backend].name())
-                .iter()
-                .enumerate()
-            {
-                let excess = needs[backend * stride + index].saturating_sub(device.capacity());
+        for (backend, problem) in problems.iter_mut().enumerate() {
+            let devices = devices_of(&settings.devices, backends[backend].name());
+            for (index, device) in devices.iter().enumerate() {
+                let colour = colour_of(backend, index);
+                let excess = needs[colour].saturating_sub(device.capacity());
                 if excess > 0 {
-                    share.capacities[index] =
-                        (counted[backend * stride + index] - excess as f64).max(0.0);
+                    problem.capacities[index] = (counted[colour] - excess as f64).max(0.0);
                     fits = false;
                 }
             }

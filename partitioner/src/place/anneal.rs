@@ -1,8 +1,11 @@
-//! Improves a placement by moving and swapping stretches, taking some steps for the worse while it
-//! is "hot".
+//! Improves a placement by simulated annealing: it moves and swaps stretches at random, and accepts
+//! some steps for the worse while the temperature is high.
 //!
 //! The busiest load alone would be blind to most moves, so the search minimises a high power of all
 //! loads. It uses only exactly rounded arithmetic, so that every platform finds the same placement.
+
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
 use super::Ledger;
 
@@ -14,172 +17,184 @@ const ROUNDS: usize = 16;
 /// A small graph is exhausted after about this much work for each pair of groups.
 const WORK_PER_PAIR: u64 = 2_000;
 
-/// SplitMix64.
-struct Random(u64);
+/// A way to walk along the order.
+#[derive(Clone, Copy)]
+enum Direction {
+    Forward,
+    Backward,
+}
 
-impl Random {
-    fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let bits = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        ((u128::from(bits ^ (bits >> 31)) * bound as u128) >> 64) as usize
+impl Direction {
+    /// The next position. Past either end of the order, it is out of bounds.
+    fn ahead(self, position: usize) -> usize {
+        match self {
+            Self::Forward => position + 1,
+            Self::Backward => position.wrapping_sub(1),
+        }
+    }
+
+    /// The previous position. Past either end of the order, it is out of bounds.
+    fn behind(self, position: usize) -> usize {
+        match self {
+            Self::Forward => position.wrapping_sub(1),
+            Self::Backward => position + 1,
+        }
     }
 }
 
-struct Search<'a> {
+/// One round of annealing.
+struct Annealer<'a> {
     ledger: Ledger<'a>,
     order: &'a [usize],
-    random: Random,
-    /// The groups that the step in hand has moved, each with the device that it left.
+    random: SplitMix64,
+    /// The groups that the current step has moved, each with the device that it left.
     moved: Vec<(usize, usize)>,
+    /// The work spent so far.
     work: u64,
 }
 
 /// By group: its device in the best placement seen.
 pub(super) fn improve(start: &Ledger<'_>, order: &[usize], work: u64) -> Vec<usize> {
-    let (mut best, mut least) = (start.devices.clone(), start.busiest());
+    let mut best = start.devices.clone();
+    let mut best_load = start.busiest();
     if order.is_empty() || start.loads.len() < 2 {
         return best;
     }
-    let work = work.min(
-        (order.len() as u64)
-            .saturating_pow(2)
-            .saturating_mul(WORK_PER_PAIR),
-    ) / ROUNDS as u64;
-    for (round, temperature) in TEMPERATURES.into_iter().cycle().take(ROUNDS).enumerate() {
-        let (ledger, scale) = (Ledger::new(start.problem, best.clone()), least);
-        let mut search = Search {
-            ledger,
+    let pairs = (order.len() as u64).saturating_pow(2);
+    let work_per_round = work.min(pairs.saturating_mul(WORK_PER_PAIR)) / ROUNDS as u64;
+    for round in 0..ROUNDS {
+        let temperature = TEMPERATURES[round % TEMPERATURES.len()];
+        let scale = best_load;
+        let mut annealer = Annealer {
+            ledger: Ledger::new(start.problem, best.clone()),
             order,
-            random: Random(round as u64),
+            random: SplitMix64::seed_from_u64(round as u64),
             moved: Vec::new(),
             work: 0,
         };
-        let mut energy = search.energy(scale);
-        while search.work < work {
-            search.step();
-            let left = 1.0 - search.work as f64 / work as f64;
-            let tolerance =
-                temperature * left * left * left.abs() * search.random.below(1024) as f64 / 1024.0;
-            let next = search.energy(scale);
-            if next > energy * (1.0 + tolerance) || !search.ledger.fits() {
-                search.undo();
+        let mut energy = annealer.energy(scale);
+        while annealer.work < work_per_round {
+            annealer.step();
+
+            // The temperature falls with the cube of the share of work that is left.
+            let left = 1.0 - annealer.work as f64 / work_per_round as f64;
+            let cooled = temperature * left * left * left.abs();
+            let tolerance = cooled * annealer.random_below(1024) as f64 / 1024.0;
+            let next = annealer.energy(scale);
+            if next > energy * (1.0 + tolerance) || !annealer.ledger.fits() {
+                annealer.undo();
                 continue;
             }
             energy = next;
-            // The margin is above the rounding that the ledger gathers.
-            if search.ledger.busiest() < least * (1.0 - 1e-9) {
-                least = search.ledger.busiest();
-                best.clone_from(&search.ledger.devices);
-                search.work += best.len() as u64 / 16;
+
+            // Loads are updated step by step, so a tiny gain may be only their rounding error.
+            if annealer.ledger.busiest() < best_load * (1.0 - 1e-9) {
+                best_load = annealer.ledger.busiest();
+                best.clone_from(&annealer.ledger.devices);
+                annealer.work += best.len() as u64 / 16;
             }
         }
     }
     best
 }
 
-impl Search<'_> {
-    /// The sum of the 16th powers of the loads.
+impl Annealer<'_> {
+    /// A number in `0..bound`: the high half of the product of `bound` and a 64-bit draw.
+    fn random_below(&mut self, bound: usize) -> usize {
+        let product = u128::from(self.random.next_u64()) * bound as u128;
+        (product >> 64) as usize
+    }
+
+    fn device_at(&self, position: usize) -> usize {
+        self.ledger.devices[self.order[position]]
+    }
+
+    /// The sum of the 16th powers of the loads, as multiples of `scale`.
     fn energy(&self, scale: f64) -> f64 {
-        self.ledger
-            .loads
-            .iter()
-            .map(|load| (0..4).fold(load / scale, |power, _| power * power))
-            .sum()
+        // Unlike `powi`, multiplication rounds alike on every platform.
+        let square = |x: f64| x * x;
+        let sixteenth_power = |load: &f64| square(square(square(square(load / scale))));
+        self.ledger.loads.iter().map(sixteenth_power).sum()
     }
 
+    /// Makes one random change, which [`Self::undo`] can take back.
     fn step(&mut self) {
+        let device_count = self.ledger.loads.len();
         self.moved.clear();
-        self.work += self.ledger.loads.len() as u64;
-        let (position, forward) = self.pick();
-        let from = self.ledger.devices[self.order[position]];
-        match self.random.below(3) {
-            // Into the stretch that it borders on.
+        self.work += device_count as u64;
+        let (position, direction) = self.pick();
+        match self.random_below(3) {
+            // Move groups to the stretch that they border on.
             0 => {
-                let outside = if forward {
-                    position.wrapping_sub(1)
-                } else {
-                    position + 1
-                };
-                if let Some(&neighbour) = self.order.get(outside) {
-                    self.shift(position, forward, self.ledger.devices[neighbour]);
+                if let Some(&neighbour) = self.order.get(direction.behind(position)) {
+                    self.shift(position, direction, self.ledger.devices[neighbour]);
                 }
             }
+            // Move groups to any device.
             1 => {
-                let to = self.random.below(self.ledger.loads.len());
-                self.shift(position, forward, to);
+                let to = self.random_below(device_count);
+                self.shift(position, direction, to);
             }
+            // Swap groups with another stretch.
             _ => {
-                let (other, other_forward) = self.pick();
-                let to = self.ledger.devices[self.order[other]];
-                self.shift(position, forward, to);
-                self.shift(other, other_forward, from);
+                let (other, other_direction) = self.pick();
+                let from = self.device_at(position);
+                let to = self.device_at(other);
+                self.shift(position, direction, to);
+                self.shift(other, other_direction, from);
             }
         }
     }
 
-    /// A position and a direction to go from it; usually at the edge of a stretch, looking in.
-    fn pick(&mut self) -> (usize, bool) {
-        let (mut position, forward) = (
-            self.random.below(self.order.len()),
-            self.random.below(2) == 0,
-        );
-        if self.random.below(4) > 0 {
-            let device = self.ledger.devices[self.order[position]];
-            let behind = |position: usize| {
-                if forward {
-                    position.wrapping_sub(1)
-                } else {
-                    position + 1
-                }
-            };
-            while self
-                .order
-                .get(behind(position))
-                .is_some_and(|&group| self.ledger.devices[group] == device)
+    /// A random position, and a direction to go from it. Three times in four, the position is at
+    /// the edge of a stretch, and the direction leads into that stretch.
+    fn pick(&mut self) -> (usize, Direction) {
+        let mut position = self.random_below(self.order.len());
+        let direction = match self.random_below(2) {
+            0 => Direction::Forward,
+            _ => Direction::Backward,
+        };
+        if self.random_below(4) > 0 {
+            let device = self.device_at(position);
+            while let Some(&group) = self.order.get(direction.behind(position))
+                && self.ledger.devices[group] == device
             {
-                position = behind(position);
-                self.work += u64::from(position % 8 == 0);
+                position = direction.behind(position);
+                // Walking is cheap, so only every eighth position counts as work.
+                self.work += u64::from(position.is_multiple_of(8));
             }
         }
-        (position, forward)
+        (position, direction)
     }
 
     /// Moves a random length of the stretch at `position` to another device.
-    fn shift(&mut self, mut position: usize, forward: bool, to: usize) {
-        let (problem, from) = (
-            self.ledger.problem,
-            self.ledger.devices[self.order[position]],
-        );
-        let longest = 1
-            << self
-                .random
-                .below(self.order.len().div_ceil(4).ilog2() as usize + 2);
-        for _ in 0..=self.random.below(longest) {
+    fn shift(&mut self, mut position: usize, direction: Direction, to: usize) {
+        let problem = self.ledger.problem;
+        let from = self.device_at(position);
+        // Drawing the exponent first makes short moves common and long ones possible.
+        let exponents = self.order.len().div_ceil(4).ilog2() as usize + 2;
+        let longest = 1 << self.random_below(exponents);
+        let length = 1 + self.random_below(longest);
+        if from == to {
+            return;
+        }
+        for _ in 0..length {
             let Some(&group) = self.order.get(position) else {
                 break;
             };
-            if from == to
-                || self.ledger.devices[group] != from
-                || problem.kind(to).times[group].is_infinite()
-            {
+            if self.ledger.devices[group] != from || !problem.kind(to).can_run(group) {
                 break;
             }
             self.ledger.assign(group, to);
             self.moved.push((group, from));
             self.work += 1 + problem.nets_of[group].len() as u64;
-            position = if forward {
-                position + 1
-            } else {
-                position.wrapping_sub(1)
-            };
+            position = direction.ahead(position);
         }
     }
 
     fn undo(&mut self) {
-        self.moved
-            .iter()
-            .rev()
-            .for_each(|&(group, device)| self.ledger.assign(group, device));
+        for &(group, device) in self.moved.iter().rev() {
+            self.ledger.assign(group, device);
+        }
     }
 }

@@ -5,10 +5,11 @@ use super::Problem;
 #[derive(Clone)]
 pub(super) struct Ledger<'a> {
     pub problem: &'a Problem,
-    /// By group.
+    /// By group: its device.
     pub devices: Vec<usize>,
-    /// By device.
+    /// By device: its time, transfers included.
     pub loads: Vec<f64>,
+    /// By device: the memory of its groups.
     used: Vec<f64>,
     /// By net and device: how many of the net's groups are there.
     present: Vec<u32>,
@@ -25,14 +26,18 @@ impl<'a> Ledger<'a> {
             used: vec![0.0; count],
             present,
         };
-        (0..ledger.devices.len()).for_each(|group| ledger.count(group, 1));
+        for group in 0..ledger.devices.len() {
+            ledger.count(group, 1);
+        }
         ledger
     }
 
+    /// The greatest load.
     pub fn busiest(&self) -> f64 {
         self.loads.iter().copied().fold(0.0, f64::max)
     }
 
+    /// Whether every device has the memory for its groups.
     pub fn fits(&self) -> bool {
         self.used
             .iter()
@@ -47,13 +52,15 @@ impl<'a> Ledger<'a> {
         self.count(group, 1);
     }
 
-    /// Adds a group to its device's figures, or takes it out.
+    /// Adds a group to its device's figures if `sign` is 1, and takes it out if `sign` is -1.
     fn count(&mut self, group: usize, sign: i32) {
-        let (problem, device) = (self.problem, self.devices[group]);
+        let problem = self.problem;
+        let device = self.devices[group];
         let kind = problem.kind(device);
         let mut change = f64::from(sign) * kind.times[group];
         for &net in &problem.nets_of[group] {
             let present = &mut self.present[net * self.loads.len() + device];
+            // A device pays for a net if it holds some of its groups, but not all.
             let pays = |present: u32| {
                 i32::from(present > 0 && (present as usize) < problem.nets[net].len())
             };

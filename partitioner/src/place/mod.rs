@@ -1,8 +1,11 @@
 //! Places the nodes of any weighted DAG on devices, so that the busiest device has the least load.
 //!
-//! A device's load is its nodes' time, plus a transfer for each value that enters or leaves it. A
-//! dynamic programme finds the best cut of several linear orders into one stretch for each device.
-//! Annealing then moves and swaps short stretches, which lets a device hold several.
+//! A device's *load* is its nodes' time, plus a transfer for each value that enters or leaves it. A
+//! *stretch* is a run of consecutive nodes, in some topological order, on one device.
+//!
+//! Dynamic programming finds the best cut of several orders into one stretch for each device.
+//! Simulated annealing then moves and swaps short stretches, which lets a device hold several.
+//! Here, the first and the last node of a chain share a device:
 //!
 //! ```
 //! use tindra_partitioner::place::{CostModel, Placer, Workload};
@@ -67,7 +70,9 @@ pub trait CostModel {
 /// Nodes numbered from 0, the edges between them, and which must stay together.
 #[derive(Clone, Debug)]
 pub struct Workload {
+    /// By node: those that read its value.
     consumers: Vec<Vec<usize>>,
+    /// Pairs of nodes that must share a device.
     ties: Vec<(usize, usize)>,
 }
 
@@ -101,12 +106,13 @@ impl Workload {
     }
 
     fn check(&self, node: usize) -> Result<()> {
-        match self.consumers.len() {
-            count if node < count => Ok(()),
-            count => Err(Error::Settings(format!(
+        let count = self.consumers.len();
+        if node >= count {
+            return Err(Error::Settings(format!(
                 "there is no node {node} in a workload of {count} nodes"
-            ))),
+            )));
         }
+        Ok(())
     }
 }
 
@@ -173,29 +179,32 @@ impl Placer {
     pub fn place(&self, workload: &Workload, model: &dyn CostModel) -> Result<Placement> {
         let problem = Problem::new(workload, model)?;
         let orders = orders::linear_orders(workload, &problem)?;
+
+        // Start from the best cut into one stretch for each device, or else from anything that
+        // fits.
         let cuts = orders.iter().filter_map(|order| {
-            Some((
-                Ledger::new(&problem, contiguous::cut(&problem, order)?),
-                order,
-            ))
+            let devices = contiguous::cut(&problem, order)?;
+            Some((Ledger::new(&problem, devices), order))
         });
-        let (mut best, order) = match cuts.min_by(|a, b| a.0.busiest().total_cmp(&b.0.busiest())) {
-            Some(best) => best,
-            None => (
-                Ledger::new(&problem, problem.fit_largest_first()?),
-                &orders[0],
-            ),
+        let best_cut = cuts.min_by(|(a, _), (b, _)| a.busiest().total_cmp(&b.busiest()));
+        let (mut best, order) = match best_cut {
+            Some(best_cut) => best_cut,
+            None => {
+                let devices = problem.fit_largest_first()?;
+                (Ledger::new(&problem, devices), &orders[0])
+            }
         };
+
+        // Anneal, unless no placement could gain enough.
         let worthwhile = best.busiest() * (1.0 - self.least_gain);
         if problem.lower_bound() < worthwhile {
-            let annealed = Ledger::new(
-                &problem,
-                anneal::improve(&best, order, u64::from(self.effort) * 100_000),
-            );
+            let work = u64::from(self.effort) * 100_000;
+            let annealed = Ledger::new(&problem, anneal::improve(&best, order, work));
             if annealed.busiest() < worthwhile && annealed.fits() {
                 best = annealed;
             }
         }
+
         let devices = problem
             .group_of
             .iter()

@@ -10,9 +10,9 @@ use crate::{Error, Result};
 pub(super) fn linear_orders(workload: &Workload, problem: &Problem) -> Result<Vec<Vec<usize>>> {
     let mut producers = vec![Vec::new(); workload.consumers.len()];
     for (producer, consumers) in workload.consumers.iter().enumerate() {
-        consumers
-            .iter()
-            .for_each(|&consumer| producers[consumer].push(producer));
+        for &consumer in consumers {
+            producers[consumer].push(producer);
+        }
     }
     let mut orders = Vec::new();
     for (edges, from_sources) in [(&producers, false), (&workload.consumers, true)] {
@@ -21,14 +21,7 @@ pub(super) fn linear_orders(workload: &Workload, problem: &Problem) -> Result<Ve
             if from_sources {
                 nodes.reverse();
             }
-            // A group stands where its last node does: the others are typically the weights that it
-            // reads.
-            let mut listed = vec![false; problem.sizes.len()];
-            let groups = nodes.into_iter().rev().map(|node| problem.group_of[node]);
-            let mut order: Vec<usize> = groups
-                .filter(|&group| !std::mem::replace(&mut listed[group], true))
-                .collect();
-            order.reverse();
+            let order = group_order(problem, &nodes);
             if !orders.contains(&order) {
                 orders.push(order);
             }
@@ -37,21 +30,32 @@ pub(super) fn linear_orders(workload: &Workload, problem: &Problem) -> Result<Ve
     Ok(orders)
 }
 
+/// Each group stands where its last node does: the others are typically the weights that it reads.
+fn group_order(problem: &Problem, nodes: &[usize]) -> Vec<usize> {
+    let mut listed = vec![false; problem.sizes.len()];
+    let mut order = Vec::with_capacity(listed.len());
+    for &node in nodes.iter().rev() {
+        let group = problem.group_of[node];
+        if !listed[group] {
+            listed[group] = true;
+            order.push(group);
+        }
+    }
+    order.reverse();
+    order
+}
+
+/// Lists each node after those that its `edges` lead to, taken left to right unless `mirrored`.
 fn post_order(edges: &[Vec<usize>], mirrored: bool) -> Result<Vec<usize>> {
     let mut flow = Dataflow::new();
     let values: Vec<_> = edges.iter().map(|_| flow.external()).collect();
     for (before, &value) in edges.iter().zip(&values) {
-        let index = |index: usize| {
-            if mirrored {
-                before.len() - 1 - index
-            } else {
-                index
-            }
-        };
-        flow.step(
-            (0..before.len()).map(|at| values[before[index(at)]]),
-            [value],
-        );
+        let reads = before.iter().map(|&node| values[node]);
+        if mirrored {
+            flow.step(reads.rev(), [value]);
+        } else {
+            flow.step(reads, [value]);
+        }
     }
     match flow.order(Strategy::Topological) {
         Ok(steps) => Ok(steps.into_iter().map(|step| step.index()).collect()),

@@ -1,16 +1,18 @@
 //! A workload and its costs as tables. Tied nodes are one *group*, and alike devices are one
 //! *kind*.
 //!
-//! A value is a *net*: the groups that produce or read it. A device pays for a net exactly if it
-//! holds some of its groups but not all, so from here on edges have no direction.
+//! A value is a *net*, as in hypergraph partitioning: the groups that produce or read it. A device
+//! pays for a net exactly if it holds some of its groups but not all, so from here on edges have no
+//! direction.
 
 use petgraph::unionfind::UnionFind;
 
 use super::{CostModel, Workload};
 use crate::{Error, Result};
 
+/// The costs that alike devices share.
 #[derive(PartialEq)]
-pub(super) struct Kind {
+pub(super) struct DeviceKind {
     /// By group; infinite where it cannot run.
     pub times: Vec<f64>,
     /// By net.
@@ -18,19 +20,58 @@ pub(super) struct Kind {
     pub capacity: f64,
 }
 
+impl DeviceKind {
+    /// Asks `model` about `device`. `producers` has the node that computes each net's value.
+    fn new(
+        model: &dyn CostModel,
+        device: usize,
+        group_of: &[usize],
+        group_count: usize,
+        producers: &[usize],
+    ) -> Result<Self> {
+        let mut times = vec![0.0; group_count];
+        for (node, &group) in group_of.iter().enumerate() {
+            times[group] += match model.time(node, device) {
+                Some(time) => checked(time, "time of node", node)?,
+                None => f64::INFINITY,
+            };
+        }
+        let capacity = model.capacity(device);
+        if capacity != f64::INFINITY {
+            checked(capacity, "capacity of device", device)?;
+        }
+        let mut transfers = Vec::with_capacity(producers.len());
+        for &node in producers {
+            let transfer = model.transfer(node, device);
+            transfers.push(checked(transfer, "transfer cost of node", node)?);
+        }
+        Ok(Self {
+            times,
+            transfers,
+            capacity,
+        })
+    }
+
+    pub fn can_run(&self, group: usize) -> bool {
+        self.times[group].is_finite()
+    }
+}
+
 pub(super) struct Problem {
-    /// By node.
+    /// By node: its group.
     pub group_of: Vec<usize>,
-    /// By group.
+    /// By group: its memory.
     pub sizes: Vec<f64>,
+    /// By group: the nets that it is in.
     pub nets_of: Vec<Vec<usize>>,
     /// By net: its groups, of which there are at least two.
     pub nets: Vec<Vec<usize>>,
-    pub kinds: Vec<Kind>,
-    /// By device.
+    pub kinds: Vec<DeviceKind>,
+    /// By device: its index in `kinds`.
     pub kind_of: Vec<usize>,
 }
 
+/// Refuses a figure of the cost model that is negative or not finite.
 fn checked(figure: f64, what: &str, index: usize) -> Result<f64> {
     if figure >= 0.0 && figure.is_finite() {
         return Ok(figure);
@@ -43,20 +84,28 @@ fn checked(figure: f64, what: &str, index: usize) -> Result<f64> {
 impl Problem {
     pub fn new(workload: &Workload, model: &dyn CostModel) -> Result<Self> {
         let nodes = workload.consumers.len();
+
+        // Merge tied nodes into groups, numbered in the order of their first nodes.
         let mut tied = UnionFind::<usize>::new(nodes);
         for &(node, other) in &workload.ties {
             tied.union(node, other);
         }
-        let (mut numbers, mut sizes, mut group_of) = (vec![None; nodes], Vec::new(), Vec::new());
+        let mut group_of_leader = vec![None; nodes];
+        let mut sizes = Vec::new();
+        let mut group_of = Vec::new();
         for (node, leader) in tied.into_labeling().into_iter().enumerate() {
-            let group = *numbers[leader].get_or_insert(sizes.len());
-            sizes.resize(sizes.len().max(group + 1), 0.0);
+            let group = *group_of_leader[leader].get_or_insert(sizes.len());
+            if group == sizes.len() {
+                sizes.push(0.0);
+            }
             sizes[group] += checked(model.size(node), "size of node", node)?;
             group_of.push(group);
         }
 
-        let (mut nets, mut producers, mut nets_of) =
-            (Vec::new(), Vec::new(), vec![Vec::new(); sizes.len()]);
+        // A value that stays within one group is never transferred, and so needs no net.
+        let mut nets = Vec::new();
+        let mut producers = Vec::new();
+        let mut nets_of = vec![Vec::new(); sizes.len()];
         for (producer, consumers) in workload.consumers.iter().enumerate() {
             let mut groups: Vec<usize> = consumers
                 .iter()
@@ -66,38 +115,25 @@ impl Problem {
             groups.sort_unstable();
             groups.dedup();
             if groups.len() > 1 {
-                groups
-                    .iter()
-                    .for_each(|&group| nets_of[group].push(nets.len()));
+                for &group in &groups {
+                    nets_of[group].push(nets.len());
+                }
                 nets.push(groups);
                 producers.push(producer);
             }
         }
 
-        let (mut kinds, mut kind_of) = (Vec::new(), Vec::new());
+        // Devices with equal costs share a kind.
+        let mut kinds = Vec::new();
+        let mut kind_of = Vec::new();
         for device in 0..model.devices() {
-            let mut times = vec![0.0; sizes.len()];
-            for (node, &group) in group_of.iter().enumerate() {
-                let time = model.time(node, device);
-                times[group] += time.map_or(Ok(f64::INFINITY), |time| {
-                    checked(time, "time of node", node)
-                })?;
+            let kind = DeviceKind::new(model, device, &group_of, sizes.len(), &producers)?;
+            if let Some(known) = kinds.iter().position(|other| *other == kind) {
+                kind_of.push(known);
+            } else {
+                kind_of.push(kinds.len());
+                kinds.push(kind);
             }
-            let transfer = |&node: &usize| {
-                checked(model.transfer(node, device), "transfer cost of node", node)
-            };
-            let capacity = model.capacity(device);
-            if capacity != f64::INFINITY {
-                checked(capacity, "capacity of device", device)?;
-            }
-            let kind = Kind {
-                times,
-                transfers: producers.iter().map(transfer).collect::<Result<_>>()?,
-                capacity,
-            };
-            let known = kinds.iter().position(|other| *other == kind);
-            kind_of.push(known.unwrap_or(kinds.len()));
-            kinds.extend(known.is_none().then_some(kind));
         }
         Ok(Self {
             group_of,
@@ -109,7 +145,7 @@ impl Problem {
         })
     }
 
-    pub fn kind(&self, device: usize) -> &Kind {
+    pub fn kind(&self, device: usize) -> &DeviceKind {
         &self.kinds[self.kind_of[device]]
     }
 
@@ -124,19 +160,16 @@ impl Problem {
     /// No placement has a lighter busiest device.
     pub fn lower_bound(&self) -> f64 {
         let times = (0..self.sizes.len()).map(|group| self.least_time(group));
-        times
-            .clone()
-            .fold(times.sum::<f64>() / self.kind_of.len() as f64, f64::max)
+        let even_share = times.clone().sum::<f64>() / self.kind_of.len() as f64;
+        // No group can be split, so the longest is a bound too.
+        times.fold(even_share, f64::max)
     }
 
-    /// A placement that heeds only what must hold, for when no cut into single stretches does.
+    /// First-fit decreasing, which ignores the loads. It is for when no cut into single stretches
+    /// respects the capacities and what each device can run.
     pub fn fit_largest_first(&self) -> Result<Vec<usize>> {
-        let options = |group: usize| {
-            self.kinds
-                .iter()
-                .filter(|kind| kind.times[group].is_finite())
-                .count()
-        };
+        // The groups that the fewest kinds of device can run go first, and among those the largest.
+        let options = |group: usize| self.kinds.iter().filter(|kind| kind.can_run(group)).count();
         let mut groups: Vec<usize> = (0..self.sizes.len()).collect();
         groups.sort_by(|&a, &b| {
             options(a)
@@ -148,18 +181,14 @@ impl Problem {
         for group in groups {
             let takes = |&device: &usize| {
                 let kind = self.kind(device);
-                kind.times[group].is_finite() && used[device] + self.sizes[group] <= kind.capacity
+                kind.can_run(group) && used[device] + self.sizes[group] <= kind.capacity
             };
-            let node = || {
-                self.group_of
-                    .iter()
-                    .position(|&other| other == group)
-                    .unwrap_or(0)
+            let Some(device) = (0..used.len()).find(takes) else {
+                let first_node = self.group_of.iter().position(|&other| other == group);
+                return Err(Error::Unplaceable(first_node.unwrap_or(0)));
             };
-            devices[group] = (0..used.len())
-                .find(takes)
-                .ok_or_else(|| Error::Unplaceable(node()))?;
-            used[devices[group]] += self.sizes[group];
+            devices[group] = device;
+            used[device] += self.sizes[group];
         }
         Ok(devices)
     }

@@ -4,9 +4,13 @@
 //! use tindra_partitioner::{BackendSpec, DeviceSpec, Error, Footprint, Outline, validate};
 //!
 //! let devices = [DeviceSpec::new("npu0", &BackendSpec::new("npu")).with_memory(1000)];
-//! let outlines = ["a", "b"].map(|name| Outline::new(name, "npu").with_footprint(Footprint::new(600, 0)));
+//! let footprint = Footprint::new(600, 0);
+//! let outlines = ["a", "b"].map(|name| Outline::new(name, "npu").with_footprint(footprint));
 //! assert!(validate::count(&outlines, &devices).is_ok());
-//! assert!(matches!(validate::memory(&outlines, &devices, 1), Err(Error::OutOfMemory { needed: 1200, limit: 1000, .. })));
+//!
+//! // Both are on logical device 0, where they do not fit together.
+//! let refused = validate::memory(&outlines, &devices, 1);
+//! assert!(matches!(refused, Err(Error::OutOfMemory { needed: 1200, limit: 1000, .. })));
 //! ```
 
 mod resources;

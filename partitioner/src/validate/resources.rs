@@ -1,4 +1,4 @@
-//! The rules that hold a plan against the devices.
+//! The rules that compare a plan with the devices.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -10,14 +10,14 @@ use crate::{DeviceSpec, Error, Outline, Result};
 const DEFAULT_PEER_INPUTS: usize = 256;
 
 /// The partitions on one logical device.
-struct Tenants<'a> {
+struct LogicalDevice<'a> {
     id: usize,
     outlines: Vec<&'a Outline>,
     /// The physical device that one of them names.
     pinned: Option<&'a str>,
 }
 
-impl Tenants<'_> {
+impl LogicalDevice<'_> {
     fn backend(&self) -> &str {
         &self.outlines[0].backend
     }
@@ -27,56 +27,96 @@ impl Tenants<'_> {
             .iter()
             .fold(0, |sum, outline| sum.saturating_add(amount(outline)))
     }
+
+    fn bytes(&self, slots: usize) -> usize {
+        self.sum(|outline| outline.bytes(slots))
+    }
+
+    /// Checks that its partitions fit in `limit` bytes. One that is too large alone is named.
+    fn check_fit(&self, slots: usize, limit: usize) -> Result<()> {
+        for outline in &self.outlines {
+            let needed = outline.bytes(slots);
+            if needed > limit {
+                let what = format!("partition {:?}", outline.name);
+                return Err(Error::OutOfMemory {
+                    what,
+                    needed,
+                    limit,
+                });
+            }
+        }
+        let needed = self.bytes(slots);
+        if needed > limit {
+            let count = self.outlines.len();
+            let what = format!("logical device {}, with its {count} partitions,", self.id);
+            return Err(Error::OutOfMemory {
+                what,
+                needed,
+                limit,
+            });
+        }
+        Ok(())
+    }
 }
 
 /// Groups partitions by logical device, refusing what would make a group meaningless.
-fn tenants<'a>(outlines: &'a [Outline], devices: &[DeviceSpec]) -> Result<Vec<Tenants<'a>>> {
-    let mut logical: BTreeMap<usize, Tenants<'a>> = BTreeMap::new();
+fn logical_devices<'a>(
+    outlines: &'a [Outline],
+    devices: &[DeviceSpec],
+) -> Result<Vec<LogicalDevice<'a>>> {
+    let mut by_id: BTreeMap<usize, LogicalDevice<'a>> = BTreeMap::new();
+    // By the name of a physical device: the logical one that stands for it.
     let mut pins: HashMap<&str, usize> = HashMap::new();
     for outline in outlines {
         let refuse =
             |problem: String| Error::Settings(format!("partition {:?}: {problem}", outline.name));
         check_alone(outline, devices).map_err(refuse)?;
         for &id in &outline.logical_devices {
-            let tenants = logical.entry(id).or_insert(Tenants {
+            let logical = by_id.entry(id).or_insert(LogicalDevice {
                 id,
                 outlines: Vec::new(),
                 pinned: None,
             });
-            if tenants
-                .outlines
-                .last()
-                .is_some_and(|&last| std::ptr::eq(last, outline))
+            if let Some(&last) = logical.outlines.last()
+                && std::ptr::eq(last, outline)
             {
                 return Err(refuse(format!("logical device {id} is listed twice")));
             }
-            tenants.outlines.push(outline);
-            if tenants.backend() != outline.backend {
-                let (first, second) = (tenants.backend().to_owned(), outline.backend.clone());
+            logical.outlines.push(outline);
+            if logical.backend() != outline.backend {
                 return Err(Error::MixedBackends {
                     device: id,
-                    first,
-                    second,
+                    first: logical.backend().to_owned(),
+                    second: outline.backend.clone(),
                 });
             }
+
+            // Named physical devices and logical ones must pair one to one.
             let Some(name) = outline.device() else {
                 continue;
             };
-            if let Some(other) = tenants.pinned.replace(name).filter(|&other| other != name) {
+            if let Some(other) = logical.pinned
+                && other != name
+            {
                 return Err(refuse(format!(
                     "logical device {id} cannot be both {other:?} and {name:?}"
                 )));
             }
-            if let Some(other) = pins.insert(name, id).filter(|&other| other != id) {
+            if let Some(&other) = pins.get(name)
+                && other != id
+            {
                 return Err(refuse(format!(
                     "device {name:?} cannot be both logical device {other} and {id}"
                 )));
             }
+            logical.pinned = Some(name);
+            pins.insert(name, id);
         }
     }
-    Ok(logical.into_values().collect())
+    Ok(by_id.into_values().collect())
 }
 
+/// What can be checked of one partition, without the others.
 fn check_alone(outline: &Outline, devices: &[DeviceSpec]) -> Result<(), String> {
     let backends = || devices.iter().map(|device| device.backend().name());
     if !backends().any(|name| name == outline.backend) {
@@ -88,32 +128,28 @@ fn check_alone(outline: &Outline, devices: &[DeviceSpec]) -> Result<(), String> 
     let Some(name) = outline.device() else {
         return Ok(());
     };
-    match devices
-        .iter()
-        .find(|device| device.name() == name)
-        .map(|device| device.backend().name())
-    {
-        None => Err(unknown(
-            "device",
-            name,
-            devices.iter().map(DeviceSpec::name),
-        )),
-        Some(backend) if backend == outline.backend => Ok(()),
-        Some(backend) => Err(format!(
+    let Some(device) = devices.iter().find(|device| device.name() == name) else {
+        let known = devices.iter().map(DeviceSpec::name);
+        return Err(unknown("device", name, known));
+    };
+    let backend = device.backend().name();
+    if backend != outline.backend {
+        return Err(format!(
             "device {name:?} has backend {backend:?}, not {:?}",
             outline.backend
-        )),
+        ));
     }
+    Ok(())
 }
 
 /// Checks that each partition names a known backend (and device, if any), that no logical device
 /// spans two backends, and that no backend has more logical devices than physical ones.
 pub fn count(outlines: &[Outline], devices: &[DeviceSpec]) -> Result<()> {
-    let logical = tenants(outlines, devices)?;
+    let all_logical = logical_devices(outlines, devices)?;
     for backend in backends(devices).into_iter().map(|backend| backend.name()) {
-        let need = logical
+        let need = all_logical
             .iter()
-            .filter(|tenants| tenants.backend() == backend)
+            .filter(|logical| logical.backend() == backend)
             .count();
         let limit = devices_of(devices, backend).len();
         if need > limit {
@@ -130,46 +166,28 @@ pub fn count(outlines: &[Outline], devices: &[DeviceSpec]) -> Result<()> {
 /// Checks that each logical device's footprints, with their replicas, fit a physical device of its
 /// own. A partition without a footprint counts as empty.
 pub fn memory(outlines: &[Outline], devices: &[DeviceSpec], slots: usize) -> Result<()> {
-    let mut logical = tenants(outlines, devices)?;
-    let need = |tenants: &Tenants<'_>| tenants.sum(|outline| outline.bytes(slots));
-    logical.sort_by_cached_key(|tenants| (tenants.pinned.is_none(), Reverse(need(tenants))));
+    let mut all_logical = logical_devices(outlines, devices)?;
+
+    // Those that name their device take it first. For the others, if any matching fits, then
+    // pairing the largest with the largest does.
+    all_logical
+        .sort_by_cached_key(|logical| (logical.pinned.is_none(), Reverse(logical.bytes(slots))));
     for backend in backends(devices).into_iter().map(|backend| backend.name()) {
-        // If any matching fits, then pairing the largest with the largest does.
         let mut free = devices_of(devices, backend);
         let largest = free[0].capacity();
-        for tenants in logical
+        for logical in all_logical
             .iter()
-            .filter(|tenants| tenants.backend() == backend)
+            .filter(|logical| logical.backend() == backend)
         {
             let index = free
                 .iter()
-                .position(|device| tenants.pinned.is_none_or(|name| name == device.name()));
-            // Running out of devices is for `count` to report.
-            let limit = index.map_or(largest, |index| free.remove(index).capacity());
-            if let Some(outline) = tenants
-                .outlines
-                .iter()
-                .find(|outline| outline.bytes(slots) > limit)
-            {
-                let what = format!("partition {:?}", outline.name);
-                return Err(Error::OutOfMemory {
-                    what,
-                    needed: outline.bytes(slots),
-                    limit,
-                });
-            }
-            if need(tenants) > limit {
-                let what = format!(
-                    "logical device {}, with its {} partitions,",
-                    tenants.id,
-                    tenants.outlines.len()
-                );
-                return Err(Error::OutOfMemory {
-                    what,
-                    needed: need(tenants),
-                    limit,
-                });
-            }
+                .position(|device| logical.pinned.is_none_or(|name| name == device.name()));
+            let limit = match index {
+                Some(index) => free.remove(index).capacity(),
+                // Running out of devices is for `count` to report.
+                None => largest,
+            };
+            logical.check_fit(slots, limit)?;
         }
     }
     Ok(())
@@ -183,18 +201,21 @@ pub fn peer_inputs(
     slots: usize,
     peer_transfers: bool,
 ) -> Result<()> {
-    for tenants in tenants(outlines, devices)? {
+    for logical in logical_devices(outlines, devices)? {
         let backend = devices
             .iter()
             .map(DeviceSpec::backend)
-            .find(|backend| backend.name() == tenants.backend());
-        let limit = backend
-            .and_then(|backend| backend.peer_input_limit)
-            .or(peer_transfers.then_some(DEFAULT_PEER_INPUTS));
-        let need = tenants.sum(|outline| outline.producers.len().saturating_mul(slots));
-        if let Some(limit) = limit.filter(|&limit| need > limit) {
+            .find(|backend| backend.name() == logical.backend());
+        let own_limit = backend.and_then(|backend| backend.peer_input_limit);
+        let limit = match own_limit {
+            Some(limit) => limit,
+            None if peer_transfers => DEFAULT_PEER_INPUTS,
+            None => continue,
+        };
+        let need = logical.sum(|outline| outline.producers.len().saturating_mul(slots));
+        if need > limit {
             return Err(Error::PeerInputs {
-                device: tenants.id,
+                device: logical.id,
                 needed: need,
                 limit,
             });

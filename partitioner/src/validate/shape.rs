@@ -1,3 +1,5 @@
+//! The rule about how partitions connect.
+
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
@@ -6,6 +8,9 @@ use petgraph::algo::kosaraju_scc;
 use petgraph::graph::{DiGraph, NodeIndex};
 
 use crate::{Error, Outline, Result};
+
+/// The partitions in the order given, with an edge from each producer to its consumer.
+type Dependencies<'a> = DiGraph<&'a Outline, (), usize>;
 
 /// Checks that there are partitions, that they form no cycle, and that an entry leads to each.
 pub fn shape(outlines: &[Outline]) -> Result<()> {
@@ -17,60 +22,29 @@ pub(crate) fn topological_order(outlines: &[Outline]) -> Result<Vec<usize>> {
     if outlines.is_empty() {
         return Err(Error::Empty);
     }
-    let mut dag = DiGraph::<&Outline, (), usize>::default();
-    let ids: Vec<NodeIndex<usize>> = outlines
-        .iter()
-        .map(|outline| dag.add_node(outline))
-        .collect();
-    for (outline, &id) in outlines.iter().zip(&ids) {
-        for &producer in &outline.producers {
-            let missing = || {
-                format!(
-                    "partition {:?} reads from partition {producer}, which does not exist",
-                    outline.name
-                )
-            };
-            dag.add_edge(
-                *ids.get(producer)
-                    .ok_or_else(|| Error::Settings(missing()))?,
-                id,
-                (),
-            );
-        }
-    }
-    // Unlike petgraph's other algorithm for components, this one does not recurse.
-    let cycles = kosaraju_scc(&dag)
-        .into_iter()
-        .filter(|members| members.len() > 1 || dag.contains_edge(members[0], members[0]));
-    if let Some(mut members) = cycles.min_by_key(|members| members.iter().min().copied()) {
-        members.sort_unstable();
-        return Err(Error::Cycle(
-            members.into_iter().map(|id| dag[id].name.clone()).collect(),
-        ));
-    }
+    let dag = dependencies(outlines)?;
+    refuse_cycles(&dag)?;
 
-    // Without cycles every partition descends from one that has no producers, so those must all be
-    // entries.
-    let mut waiting: Vec<usize> = ids
-        .iter()
-        .map(|&id| dag.neighbors_directed(id, Incoming).count())
+    // Kahn's algorithm, taking the lowest index that is ready.
+    let mut waiting: Vec<usize> = dag
+        .node_indices()
+        .map(|id| dag.neighbors_directed(id, Incoming).count())
         .collect();
-    let mut ready: BinaryHeap<_> = ids
-        .iter()
-        .copied()
+    let mut ready: BinaryHeap<_> = dag
+        .node_indices()
         .filter(|id| waiting[id.index()] == 0)
         .map(Reverse)
         .collect();
     let mut order = Vec::with_capacity(outlines.len());
     while let Some(Reverse(id)) = ready.pop() {
         let mut consumers = dag.neighbors_directed(id, Outgoing).peekable();
+        // Every partition descends from one that has no producers, so those must all be entries.
         if dag[id].producers.is_empty() && !dag[id].entry {
-            let error = if consumers.peek().is_none() {
-                Error::Isolated
-            } else {
-                Error::Unreachable
-            };
-            return Err(error(dag[id].name.clone()));
+            let name = dag[id].name.clone();
+            return Err(match consumers.peek() {
+                None => Error::Isolated(name),
+                Some(_) => Error::Unreachable(name),
+            });
         }
         order.push(id.index());
         for consumer in consumers {
@@ -81,4 +55,37 @@ pub(crate) fn topological_order(outlines: &[Outline]) -> Result<Vec<usize>> {
         }
     }
     Ok(order)
+}
+
+fn dependencies(outlines: &[Outline]) -> Result<Dependencies<'_>> {
+    let mut dag = Dependencies::default();
+    for outline in outlines {
+        dag.add_node(outline);
+    }
+    for (consumer, outline) in outlines.iter().enumerate() {
+        for &producer in &outline.producers {
+            if producer >= outlines.len() {
+                return Err(Error::Settings(format!(
+                    "partition {:?} reads from partition {producer}, which does not exist",
+                    outline.name
+                )));
+            }
+            dag.add_edge(NodeIndex::new(producer), NodeIndex::new(consumer), ());
+        }
+    }
+    Ok(dag)
+}
+
+/// Fails with the partitions of the cycle that has the earliest member.
+fn refuse_cycles(dag: &Dependencies<'_>) -> Result<()> {
+    // Unlike petgraph's other algorithm for components, this one does not recurse.
+    let cycles = kosaraju_scc(dag)
+        .into_iter()
+        .filter(|members| members.len() > 1 || dag.contains_edge(members[0], members[0]));
+    let Some(mut members) = cycles.min_by_key(|members| members.iter().min().copied()) else {
+        return Ok(());
+    };
+    members.sort_unstable();
+    let names = members.into_iter().map(|id| dag[id].name.clone());
+    Err(Error::Cycle(names.collect()))
 }

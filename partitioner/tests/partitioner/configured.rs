@@ -156,8 +156,11 @@ fn bad_mappings_are_errors() {
 }
 
 #[test]
-fn logical_devices_are_given_pinned_or_dealt() {
-    let given = r#"{"name": "a", "nodes": ["m0"], "logical_devices": [0, 1], "replication": 2}, {"name": "b"}"#;
+fn logical_devices_are_given_pinned_or_assigned() {
+    let given = r#"
+        {"name": "a", "nodes": ["m0"], "logical_devices": [0, 1], "replication": 2},
+        {"name": "b"}
+    "#;
     let plan = from_json(given).unwrap();
     assert_eq!(
         (

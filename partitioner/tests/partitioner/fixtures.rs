@@ -11,7 +11,7 @@ pub fn seeded(cases: u32) -> Config {
     }
 }
 
-/// Chained products named m0, m1, …, whose results are named y0, y1, … and have the widths after
+/// Chained MatMuls named m0, m1, …, whose results are named y0, y1, … and have the widths after
 /// the first.
 pub fn products(rows: Dim, widths: &[usize]) -> Graph {
     let mut builder = Builder::new();

@@ -45,9 +45,11 @@ fn too_little_memory_gives_the_need_and_the_limit() {
     );
     let error = devices_of(&[10_000; 8]).partition(w4()).unwrap_err();
     let is_one_node = |what: &str, needed| what == "MatMul \"m0\"" && needed == 16_384 + 512;
-    assert!(
-        matches!(error, Error::OutOfMemory { ref what, needed, limit: 10_000, .. } if is_one_node(what, needed))
-    );
+    assert!(matches!(
+        error,
+        Error::OutOfMemory { ref what, needed, limit: 10_000, .. }
+            if is_one_node(what, needed)
+    ));
 }
 
 #[test]

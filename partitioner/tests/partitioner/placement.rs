@@ -89,13 +89,18 @@ proptest! {
         pairs in prop::collection::vec((0..8usize, 0..8usize), 0..20),
     ) {
         let count = nodes.len();
-        let case = Case { nodes, edges: pairs.into_iter().filter(|&(from, to)| from < to && to < count).collect() };
+        let edges = pairs.into_iter().filter(|&(from, to)| from < to && to < count).collect();
+        let case = Case { nodes, edges };
         let placement = Placer::new().place(&case.workload(), &case)?;
         let busiest = placement.loads().iter().copied().fold(0.0, f64::max);
         prop_assert_eq!(case.busiest(placement.devices()), Some(busiest));
 
-        let decode = |code: usize| (0..count).map(|node| code / 3usize.pow(node as u32) % 3).collect::<Vec<_>>();
-        let optimum = (0..3usize.pow(count as u32)).filter_map(|code| case.busiest(&decode(code))).fold(f64::MAX, f64::min);
+        let decode = |code: usize| {
+            (0..count).map(|node| code / 3usize.pow(node as u32) % 3).collect::<Vec<_>>()
+        };
+        let optimum = (0..3usize.pow(count as u32))
+            .filter_map(|code| case.busiest(&decode(code)))
+            .fold(f64::MAX, f64::min);
         prop_assert!(busiest <= 1.05 * optimum, "{busiest} against {optimum}");
     }
 }

@@ -99,7 +99,10 @@ proptest! {
     #[test]
     fn a_plan_is_valid_and_computes_the_same(
         recipes in prop::collection::vec((0..8u8, 0..4usize, 0..4usize), 0..14),
-        devices in prop::collection::vec((any::<bool>(), prop::option::weighted(0.8, 2000..9000usize)), 1..5),
+        devices in prop::collection::vec(
+            (any::<bool>(), prop::option::weighted(0.8, 2000..9000usize)),
+            1..5,
+        ),
         mode in 0..3u8,
         cut in 0..20usize,
         saturate: bool,
@@ -110,13 +113,18 @@ proptest! {
             let device = DeviceSpec::new("d", &backends[usize::from(picky)]);
             memory.into_iter().fold(device, DeviceSpec::with_memory)
         }).collect();
-        let config = Config::new(["tail", "head"].map(PartitionConfig::new));
-        let config = graph.nodes().take(cut + 1).fold(config, |config, node| config.with_node(graph.label(node).unwrap(), 1));
-        let mode = [Mode::Automatic, Mode::Balanced, Mode::Configured(config)][usize::from(mode)].clone();
+        let mut config = Config::new(["tail", "head"].map(PartitionConfig::new));
+        for node in graph.nodes().take(cut + 1) {
+            config = config.with_node(graph.label(node).unwrap(), 1);
+        }
+        let modes = [Mode::Automatic, Mode::Balanced, Mode::Configured(config)];
+        let mode = modes[usize::from(mode)].clone();
         let mut sizes = Bindings::new();
         sizes.set(&Symbol::named("n"), 2)?;
-        let partitioner = Partitioner::new(devices.clone()).with_mode(mode).with_sizes(sizes);
-        let partitioner = if saturate { partitioner.with_saturation_up_to(usize::MAX) } else { partitioner };
+        let mut partitioner = Partitioner::new(devices.clone()).with_mode(mode).with_sizes(sizes);
+        if saturate {
+            partitioner = partitioner.with_saturation_up_to(usize::MAX);
+        }
 
         let plan = match partitioner.partition(graph.clone()) {
             Ok(plan) => plan,
@@ -128,14 +136,19 @@ proptest! {
             Err(error) => panic!("{error}"),
         };
         prop_assert_eq!(run_plan(&plan, &[7]), run(&graph, &[7]));
-        let outlines = |plan: &Plan| plan.partitions().iter().map(|partition| partition.outline().clone()).collect::<Vec<_>>();
+        let outlines = |plan: &Plan| {
+            let partitions = plan.partitions().iter();
+            partitions.map(|partition| partition.outline().clone()).collect::<Vec<_>>()
+        };
         validate::all(&outlines(&plan), &devices, plan.slots().unwrap_or(1), false)?;
         prop_assert_eq!(outlines(&plan), outlines(&partitioner.partition(graph)?));
         for partition in plan.partitions() {
             let (graph, outline) = (partition.graph(), partition.outline());
-            prop_assert!(outline.backend() == "all" || graph.nodes().all(|node| graph.op(node).name() != "Exp"));
-            let held = graph.values().filter_map(|value| graph.constant(value)).map(|constant| constant.byte_length());
-            prop_assert!(outline.footprint().is_none_or(|footprint| footprint.constants() == held.sum::<usize>()));
+            let has_exp = graph.nodes().any(|node| graph.op(node).name() == "Exp");
+            prop_assert!(outline.backend() == "all" || !has_exp);
+            let constants = graph.values().filter_map(|value| graph.constant(value));
+            let held: usize = constants.map(|constant| constant.byte_length()).sum();
+            prop_assert!(outline.footprint().is_none_or(|footprint| footprint.constants() == held));
         }
     }
 }

@@ -37,17 +37,21 @@ fn cycle(members: &[&str]) -> Result<(), Error> {
 fn logical_devices_may_not_outnumber_physical_ones() {
     let count = |ids: [usize; 3]| validate::count(&ids.map(|id| on(id, 0)), &cpus(&[1, 2]));
     assert_eq!(count([0, 1, 1]), Ok(()));
-    assert!(
-        matches!(count([0, 1, 2]), Err(Error::Count { backend, needed: 3, limit: 2, .. }) if backend == "cpu")
-    );
+    assert!(matches!(
+        count([0, 1, 2]),
+        Err(Error::Count { backend, needed: 3, limit: 2, .. })
+            if backend == "cpu"
+    ));
 }
 
 #[test]
 fn backends_must_be_known_and_not_share_a_logical_device() {
     let outlines = [on(0, 0), Outline::new("q", "npu")];
-    assert!(
-        matches!(validate::count(&outlines, &cpus(&[1])), Err(Error::Settings(text)) if text.contains("npu"))
-    );
+    assert!(matches!(
+        validate::count(&outlines, &cpus(&[1])),
+        Err(Error::Settings(text))
+            if text.contains("npu")
+    ));
     let both = [cpus(&[1]), devices(BackendSpec::new("npu"), &[2])].concat();
     assert!(matches!(
         validate::count(&outlines, &both),
@@ -59,9 +63,11 @@ fn backends_must_be_known_and_not_share_a_logical_device() {
 fn a_footprint_may_equal_the_limit() {
     assert_eq!(validate::memory(&[on(0, 1000)], &cpus(&[1000]), 1), Ok(()));
     let result = validate::memory(&[on(0, 1001)], &cpus(&[1000]), 1);
-    assert!(
-        matches!(result, Err(Error::OutOfMemory { what, needed: 1001, limit: 1000, .. }) if what == "partition \"p\"")
-    );
+    assert!(matches!(
+        result,
+        Err(Error::OutOfMemory { what, needed: 1001, limit: 1000, .. })
+            if what == "partition \"p\""
+    ));
 }
 
 #[test]
