@@ -9,10 +9,11 @@ use crate::{Parameters, Scheme, Statistics};
 const THRESHOLDS: usize = 128;
 /// The share of a tensor's numbers, zeros apart, that may be clipped.
 const MOST_CLIPPED: f64 = 0.01;
+/// The steps between the least and the greatest 8-bit integer.
 const LEVELS: usize = 255;
 /// Stands for a count of 0 under a logarithm.
 const NEXT_TO_NONE: f64 = 1e-3;
-/// Masks are this large or larger, and the numbers that they hide are not.
+/// An attention mask adds numbers of at least this magnitude, which ordinary values do not reach.
 const LEAST_MASK: f32 = 1e4;
 
 /// How the range of each activation is chosen from its profile.
@@ -48,84 +49,110 @@ impl Method {
         if self == Self::MinMax {
             return within(greatest);
         }
-        let bins: Vec<(f64, f64)> = statistics
+        let bins: Vec<Bin> = statistics
             .histogram()
-            .map(|(centre, count)| (centre, count as f64))
+            .map(|(centre, count)| Bin {
+                centre,
+                count: count as f64,
+            })
             .collect();
-        let mut best = (f64::INFINITY, within(greatest));
+
+        // Clip ever more, and keep the cheapest mapping.
+        let mut best = within(greatest);
+        let mut least_cost = f64::INFINITY;
         for step in (1..=THRESHOLDS).rev() {
             let parameters = within(greatest * (step as f32 / THRESHOLDS as f32));
+
+            // Split the bins into those that are rounded and those that are clipped.
             let half_step = f64::from(parameters.scale()) / 2.0;
-            let [low, high] = [i8::MIN, i8::MAX].map(|end| f64::from(parameters.dequantize(end)));
-            let start = bins.partition_point(|bin| bin.0 < low - half_step);
-            let end = bins.partition_point(|bin| bin.0 <= high + half_step);
-            let (below, inside, above) = (&bins[..start], &bins[start..end], &bins[end..]);
+            let low = f64::from(parameters.dequantize(i8::MIN));
+            let high = f64::from(parameters.dequantize(i8::MAX));
+            let start = bins.partition_point(|bin| bin.centre < low - half_step);
+            let end = bins.partition_point(|bin| bin.centre <= high + half_step);
+            let below = &bins[..start];
+            let inside = &bins[start..end];
+            let above = &bins[end..];
             if inside.is_empty() || total(below) + total(above) > MOST_CLIPPED * total(&bins) {
                 break;
             }
-            let cost = match self {
-                Self::Kl => divergence(total(below), inside, total(above)),
-                _ => {
-                    total(inside) * half_step * half_step / 3.0
-                        + spread(below, low)
-                        + spread(above, high)
-                }
+
+            let cost = if self == Self::Kl {
+                divergence(total(below), inside, total(above))
+            } else {
+                // An error that is uniform within ±h has a mean square of h * h / 3.
+                let rounding = total(inside) * half_step * half_step / 3.0;
+                rounding + squared_distance(below, low) + squared_distance(above, high)
             };
-            if cost < best.0 {
-                best = (cost, parameters);
+            if cost < least_cost {
+                least_cost = cost;
+                best = parameters;
             }
         }
-        best.1
+        best
     }
 }
 
-fn total(bins: &[(f64, f64)]) -> f64 {
-    bins.iter().map(|bin| bin.1).sum()
+struct Bin {
+    centre: f64,
+    count: f64,
+}
+
+fn total(bins: &[Bin]) -> f64 {
+    bins.iter().map(|bin| bin.count).sum()
 }
 
 /// The sum of squared distances from a point.
-fn spread(bins: &[(f64, f64)], point: f64) -> f64 {
+fn squared_distance(bins: &[Bin], point: f64) -> f64 {
     bins.iter()
-        .map(|(centre, count)| count * (centre - point) * (centre - point))
+        .map(|bin| bin.count * (bin.centre - point) * (bin.centre - point))
         .sum()
 }
 
-/// How far the bins, with the clipped counts added at their ends, are from the same bins joined
-/// into [`LEVELS`] groups.
-fn divergence(below: f64, inside: &[(f64, f64)], above: f64) -> f64 {
-    let mut clipped: Vec<f64> = inside.iter().map(|bin| bin.1).collect();
+/// The Kullback-Leibler divergence of P from Q. P is the bins `inside`, with the clipped counts
+/// `below` and `above` added at their ends. Q is those bins as quantizing sees them: joined into
+/// [`LEVELS`] groups, with each group's count spread evenly over its occupied bins.
+fn divergence(below: f64, inside: &[Bin], above: f64) -> f64 {
+    let mut clipped: Vec<f64> = inside.iter().map(|bin| bin.count).collect();
     clipped[0] += below;
     clipped[inside.len() - 1] += above;
-    let (kept, all) = (total(inside), total(inside) + below + above);
+    let kept = total(inside);
+    let all = kept + below + above;
     let mut sum = 0.0;
     for level in 0..LEVELS {
         let group = level * inside.len() / LEVELS..(level + 1) * inside.len() / LEVELS;
         let occupied = clipped[group.clone()].iter().filter(|&&count| count > 0.0);
-        let even =
-            (total(&inside[group]) / occupied.clone().count() as f64).max(NEXT_TO_NONE) / kept;
-        sum += occupied
-            .map(|count| count / all * (count / all / even).ln())
-            .sum::<f64>();
+        let mean_count = total(&inside[group]) / occupied.clone().count() as f64;
+        let q = mean_count.max(NEXT_TO_NONE) / kept;
+        let terms = occupied.map(|count| {
+            let p = count / all;
+            p * (p / q).ln()
+        });
+        sum += terms.sum::<f64>();
     }
     sum
 }
 
-/// The width of a tensor's range with 0, if one scale can serve it. It cannot if the samples showed
-/// only zeros or nothing, or numbers that are not finite, or a mask's huge numbers beside many that
-/// they would round to 0.
+/// The width of a tensor's range, widened to include 0, if one scale can serve the tensor. None can
+/// if the samples showed:
+///
+/// - nothing, or only zeros;
+/// - numbers that are not finite;
+/// - a mask's huge numbers, beside many that such a scale would round to 0.
 pub fn usable_width(statistics: &Statistics) -> Option<f64> {
-    let (min, max) = statistics
-        .range()
-        .filter(|_| statistics.non_finite() == 0)?;
+    let (min, max) = statistics.range()?;
+    if statistics.non_finite() > 0 {
+        return None;
+    }
     let width = f64::from(max.max(0.0)) - f64::from(min.min(0.0));
-    let count_within = |reach: f64| -> f64 {
+    let count_within = |magnitude: f64| -> f64 {
         statistics
             .histogram()
-            .filter(|bin| bin.0.abs() <= reach)
-            .map(|bin| bin.1 as f64)
+            .filter(|(centre, _)| centre.abs() <= magnitude)
+            .map(|(_, count)| count as f64)
             .sum()
     };
-    let is_masked = max.max(-min) >= LEAST_MASK / 2.0
-        && count_within(width / 255.0) > 0.1 * count_within(f64::MAX);
+    let has_huge_numbers = max.max(-min) >= LEAST_MASK / 2.0;
+    let step = width / LEVELS as f64;
+    let is_masked = has_huge_numbers && count_within(step) > 0.1 * count_within(f64::MAX);
     (width > 0.0 && !is_masked).then_some(width)
 }

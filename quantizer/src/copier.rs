@@ -3,13 +3,14 @@
 use tindra_ir::{Builder, Constant, Graph, NodeId, Op, Result, ValueId};
 
 /// The constant that a value is, or is widened from.
-pub fn stored(graph: &Graph, value: ValueId) -> Option<&Constant> {
-    match graph.definition(value)? {
-        (Op::Cast(cast), &[narrow]) => graph.constant(narrow).filter(|own| {
-            own.dtype().is_float() && (16..cast.to.bits()).contains(&own.dtype().bits())
-        }),
-        _ => graph.constant(value),
-    }
+pub fn stored_constant(graph: &Graph, value: ValueId) -> Option<&Constant> {
+    let (Op::Cast(cast), &[operand]) = graph.definition(value)? else {
+        return graph.constant(value);
+    };
+    let narrow = graph.constant(operand)?;
+    let dtype = narrow.dtype();
+    let is_widened = dtype.is_float() && (16..cast.to.bits()).contains(&dtype.bits());
+    is_widened.then_some(narrow)
 }
 
 /// A copy under way. Constants are copied when they are first read, so that those which are
@@ -17,6 +18,7 @@ pub fn stored(graph: &Graph, value: ValueId) -> Option<&Constant> {
 pub struct Copier<'g> {
     pub source: &'g Graph,
     pub builder: Builder,
+    /// By value of the source: what it has become.
     copies: Vec<Option<ValueId>>,
 }
 
@@ -28,26 +30,28 @@ impl<'g> Copier<'g> {
             copies: vec![None; source.values().len()],
         };
         for (port, &input) in source.signature().inputs().iter().zip(source.inputs()) {
-            copier.copies[input.index()] =
-                Some(copier.builder.input(port.name(), port.ty().clone())?);
+            let copy = copier.builder.input(port.name(), port.ty().clone())?;
+            copier.copies[input.index()] = Some(copy);
         }
         Ok(copier)
     }
 
-    /// The nodes that the caller must copy or replace, in order.
+    /// The nodes that the caller must copy or replace, in order: all but the constants.
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> + use<'g> {
         let source = self.source;
         source.nodes().filter(|&node| {
             source
                 .results(node)
                 .first()
-                .is_none_or(|&value| stored(source, value).is_none())
+                .is_none_or(|&value| stored_constant(source, value).is_none())
         })
     }
 
     /// What a value has become.
     pub fn value(&mut self, old: ValueId) -> Result<ValueId> {
-        if let (None, Some(node)) = (self.copies[old.index()], self.source.producer(old)) {
+        if self.copies[old.index()].is_none()
+            && let Some(node) = self.source.producer(old)
+        {
             self.copy(node)?;
         }
         Ok(self.copies[old.index()].expect("inputs were copied at the start"))
@@ -108,10 +112,9 @@ impl<'g> Copier<'g> {
             let value = self.value(output)?;
             self.builder.output(port.name(), value)?;
         }
-        self.source
-            .signature()
-            .folded_inputs()
-            .for_each(|name| self.builder.folded_input(name));
+        for name in self.source.signature().folded_inputs() {
+            self.builder.folded_input(name);
+        }
         self.builder.finish()
     }
 }

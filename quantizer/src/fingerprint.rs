@@ -10,17 +10,17 @@ const BUFFER_BYTES: usize = 1 << 20;
 
 /// Changes with any byte.
 pub fn of_bytes(mut source: impl Read) -> io::Result<String> {
-    let (mut hasher, mut buffer) = (Xxh64::new(0), Vec::with_capacity(BUFFER_BYTES));
-    while source
-        .by_ref()
-        .take(BUFFER_BYTES as u64)
-        .read_to_end(&mut buffer)?
-        > 0
-    {
+    let mut hasher = Xxh64::new(0);
+    let mut buffer = Vec::with_capacity(BUFFER_BYTES);
+    loop {
+        let mut chunk = source.by_ref().take(BUFFER_BYTES as u64);
+        if chunk.read_to_end(&mut buffer)? == 0 {
+            break;
+        }
         hasher.update(&buffer);
         buffer.clear();
     }
-    Ok(spell(&hasher))
+    Ok(to_hex(&hasher))
 }
 
 /// Changes with the text form, any tensor's name and any weight.
@@ -28,12 +28,13 @@ pub fn of_graph(graph: &Graph) -> Result<String> {
     let mut hasher = Xxh64::new(0);
     hasher.update(graph.to_string().as_bytes());
     feed_names_and_weights(graph, &mut hasher, &mut vec![0; BUFFER_BYTES])?;
-    Ok(spell(&hasher))
+    Ok(to_hex(&hasher))
 }
 
 fn feed_names_and_weights(graph: &Graph, hasher: &mut Xxh64, buffer: &mut [u8]) -> Result<()> {
     for value in graph.values() {
         hasher.update(graph.value_name(value).unwrap_or_default().as_bytes());
+        // UTF-8 never has this byte, so it keeps the names apart.
         hasher.update(&[0xff]);
     }
     for node in graph.nodes() {
@@ -44,15 +45,13 @@ fn feed_names_and_weights(graph: &Graph, hasher: &mut Xxh64, buffer: &mut [u8]) 
                 hasher.update(piece);
             }
         }
-        graph
-            .op(node)
-            .bodies()
-            .into_iter()
-            .try_for_each(|body| feed_names_and_weights(body, hasher, buffer))?;
+        for body in graph.op(node).bodies() {
+            feed_names_and_weights(body, hasher, buffer)?;
+        }
     }
     Ok(())
 }
 
-fn spell(hasher: &Xxh64) -> String {
+fn to_hex(hasher: &Xxh64) -> String {
     format!("{:016x}", hasher.digest())
 }

@@ -7,8 +7,9 @@ use tindra_ir::op::BinaryOp;
 use tindra_ir::{Graph, NodeId, Op, Result, Tensor};
 
 use crate::copier::Copier;
-use crate::layer::{Layer, Role, floats};
+use crate::layer::{CONV_BIAS, Layer, LayerRole, floats};
 
+/// A copy of `graph`, bodies included, with all that can be folded into its layers.
 pub fn fold(graph: &Graph) -> Result<Graph> {
     let mut copier = Copier::new(graph)?;
     let mut absorbed = HashSet::new();
@@ -16,13 +17,13 @@ pub fn fold(graph: &Graph) -> Result<Graph> {
         if absorbed.contains(&node) {
             continue;
         }
-        match Layer::at(graph, node).and_then(|layer| Some((Affine::after(graph, &layer)?, layer)))
+        if let Some(layer) = Layer::at(graph, node)
+            && let Some(affine) = Affine::after(graph, &layer)
         {
-            Some((affine, layer)) => {
-                affine.apply(&layer, &mut copier)?;
-                absorbed.extend(affine.steps);
-            }
-            None => copier.copy_with_bodies(node, |_, body| fold(body))?,
+            affine.apply(&layer, &mut copier)?;
+            absorbed.extend(affine.steps);
+        } else {
+            copier.copy_with_bodies(node, |_, body| fold(body))?;
         }
     }
     copier.finish()
@@ -30,20 +31,26 @@ pub fn fold(graph: &Graph) -> Result<Graph> {
 
 /// What some nodes make of each output channel of a layer without its bias: `factor * x + shift`.
 struct Affine {
+    /// The nodes that it replaces, in order.
     steps: Vec<NodeId>,
     factors: Vec<f32>,
     shifts: Vec<f32>,
 }
 
 impl Affine {
+    /// The longest chain of per-channel steps after `layer`, if folding it gains anything.
     fn after(graph: &Graph, layer: &Layer) -> Option<Self> {
-        let (is_convolution, operands) = (layer.is_convolution(graph), graph.operands(layer.node));
-        if !(layer.is_f32(graph) && (is_convolution || layer.role == Role::Integer)) {
+        let is_convolution = layer.is_convolution(graph);
+        if !layer.is_f32(graph) || !(is_convolution || layer.role == LayerRole::Integer) {
             return None;
         }
-        let channels = layer.runs().0 * layer.groups(graph);
-        let shifts = if operands.len() > 2 {
-            layer.bias(graph)?.1
+
+        // Start from the layer's own bias, which must be constant.
+        let operands = graph.operands(layer.node);
+        let channels = layer.channels(graph);
+        let shifts = if operands.len() > CONV_BIAS {
+            let (_, bias) = layer.bias(graph)?;
+            bias
         } else {
             vec![0.0; channels]
         };
@@ -52,91 +59,106 @@ impl Affine {
             factors: vec![1.0; channels],
             shifts,
         };
+
         // Scaling would make a second copy of weights that others read.
-        let may_scale = graph.sole_reader(operands[1]).is_some();
+        let may_scale = graph.sole_reader(operands[layer.slot]).is_some();
         let mut value = layer.result(graph);
         while let Some((node, op, numbers)) = layer.step_after(graph, value) {
-            let step = |((&factor, &shift), x): ((&f32, &f32), f32)| {
-                let (factor, shift) = match op {
-                    BinaryOp::Add => (factor, shift + x),
-                    BinaryOp::Sub => (factor, shift - x),
-                    BinaryOp::Mul if may_scale => (factor * x, shift * x),
-                    BinaryOp::Div if may_scale => (factor / x, shift / x),
-                    _ => return None,
-                };
-                (factor.is_finite() && shift.is_finite()).then_some((factor, shift))
-            };
-            let Some(next) = affine
-                .factors
-                .iter()
-                .zip(&affine.shifts)
-                .zip(numbers)
-                .map(step)
-                .collect()
-            else {
+            if !affine.absorb(op, &numbers, may_scale) {
                 break;
-            };
-            (affine.factors, affine.shifts) = next;
+            }
             affine.steps.push(node);
             value = graph.results(node)[0];
         }
-        // A matrix product has no bias of its own to take an `Add` in.
-        (affine.scales() || (is_convolution && !affine.steps.is_empty())).then_some(affine)
+
+        // A `MatMul` has no bias of its own, so folding only shifts into it would gain nothing.
+        let folds_shifts = is_convolution && !affine.steps.is_empty();
+        (affine.scales() || folds_shifts).then_some(affine)
     }
 
+    /// Applies `op` with a number for each channel. Returns false, and changes nothing, if that
+    /// cannot be folded or gives a number that is not finite.
+    fn absorb(&mut self, op: BinaryOp, numbers: &[f32], may_scale: bool) -> bool {
+        let mut factors = Vec::with_capacity(numbers.len());
+        let mut shifts = Vec::with_capacity(numbers.len());
+        for ((&factor, &shift), &x) in self.factors.iter().zip(&self.shifts).zip(numbers) {
+            let (factor, shift) = match op {
+                BinaryOp::Add => (factor, shift + x),
+                BinaryOp::Sub => (factor, shift - x),
+                BinaryOp::Mul if may_scale => (factor * x, shift * x),
+                BinaryOp::Div if may_scale => (factor / x, shift / x),
+                _ => return false,
+            };
+            if !factor.is_finite() || !shift.is_finite() {
+                return false;
+            }
+            factors.push(factor);
+            shifts.push(shift);
+        }
+        self.factors = factors;
+        self.shifts = shifts;
+        true
+    }
+
+    /// Whether it changes the weights.
     fn scales(&self) -> bool {
         self.factors.iter().any(|&factor| factor != 1.0)
     }
 
+    /// Adds the layer with its new weights and bias, in place of itself and all the steps.
     fn apply(&self, layer: &Layer, copier: &mut Copier<'_>) -> Result<()> {
         let graph = copier.source;
-        let (op, old) = (graph.op(layer.node).clone(), graph.operands(layer.node));
-        let mut operands = vec![copier.value(old[0])?];
-        if self.scales() {
-            operands.push(
-                copier
-                    .builder
-                    .constant(self.scaled(layer, layer.groups(graph))?)?,
-            );
-            graph
-                .value_name(old[1])
-                .inspect(|name| copier.builder.name_value(operands[1], name));
+        let old_operands = graph.operands(layer.node);
+        let old_weights = old_operands[layer.slot];
+        let input = copier.value(old_operands[0])?;
+        let weights = if self.scales() {
+            let scaled = self.scaled_weights(layer, layer.groups(graph))?;
+            let weights = copier.builder.constant(scaled)?;
+            if let Some(name) = graph.value_name(old_weights) {
+                copier.builder.name_value(weights, name);
+            }
+            weights
         } else {
-            operands.push(copier.value(old[1])?);
+            copier.value(old_weights)?
+        };
+        let builder = &mut copier.builder;
+        let mut bias = None;
+        if self.shifts.iter().any(|&shift| shift != 0.0) {
+            bias = Some(builder.constant(Tensor::vector(self.shifts.clone()))?);
         }
-        let has_bias = self.shifts.iter().any(|&shift| shift != 0.0);
-        let bias = has_bias
-            .then(|| copier.builder.constant(Tensor::vector(self.shifts.clone())))
-            .transpose()?;
-        operands.extend(bias.filter(|_| layer.is_convolution(graph)));
-        let mut result = copier.builder.add(op, &operands)?;
-        // The layer keeps its name, though its result takes that of the last step's.
-        if let Some((node, label)) = copier
-            .builder
-            .graph()
-            .producer(result)
-            .zip(graph.label(layer.node))
+
+        // A convolution takes its bias as an operand, and a `MatMul` is followed by an `Add`.
+        let mut operands = vec![input, weights];
+        if layer.is_convolution(graph) {
+            operands.extend(bias.take());
+        }
+        let mut result = builder.add(graph.op(layer.node).clone(), &operands)?;
+        if let Some(node) = builder.graph().producer(result)
+            && let Some(label) = graph.label(layer.node)
         {
-            copier.builder.name_node(node, label);
+            builder.name_node(node, label);
         }
-        if let Some(bias) = bias.filter(|_| !layer.is_convolution(graph)) {
-            result = copier
-                .builder
-                .add(Op::Binary(BinaryOp::Add), &[result, bias])?;
+        if let Some(bias) = bias {
+            result = builder.add(Op::Binary(BinaryOp::Add), &[result, bias])?;
         }
-        copier.set(graph.results(self.steps[self.steps.len() - 1])[0], result);
+
+        // The layer has kept its name, but the result takes that of the last step's result.
+        let last_step = self.steps[self.steps.len() - 1];
+        copier.set(graph.results(last_step)[0], result);
         Ok(())
     }
 
-    fn scaled(&self, layer: &Layer, groups: usize) -> Result<Tensor> {
-        let (mut weights, (positions, run)) = (floats(&layer.weights)?, layer.runs());
+    /// The layer's weights, each times the factor of its output channel.
+    fn scaled_weights(&self, layer: &Layer, groups: usize) -> Result<Tensor> {
+        let mut weights = floats(&layer.weights)?;
         let group_length = weights.len() / groups;
-        for (group, factors) in weights
-            .chunks_mut(group_length)
-            .zip(self.factors.chunks(positions))
-        {
-            for (run, factor) in group.chunks_mut(run).zip(factors.iter().cycle()) {
-                run.iter_mut().for_each(|weight| *weight *= factor);
+        let factors_by_group = self.factors.chunks(layer.axis_length());
+        for (group, factors) in weights.chunks_mut(group_length).zip(factors_by_group) {
+            let runs = group.chunks_mut(layer.run_length());
+            for (run, factor) in runs.zip(factors.iter().cycle()) {
+                for weight in run {
+                    *weight *= factor;
+                }
             }
         }
         Tensor::from_vec(layer.weights.shape(), weights)

@@ -3,19 +3,23 @@
 use tindra_ir::op::{BinaryOp, resolve_axis};
 use tindra_ir::{Constant, DType, Graph, NodeId, Op, Result, ValueId};
 
-use crate::copier::stored;
+use crate::copier::stored_constant;
+
+/// Which operand of a convolution its bias is.
+pub const CONV_BIAS: usize = 2;
 
 /// A smaller table saves little, and may well be a lookup that must be exact.
 const LEAST_TABLE: usize = 1 << 16;
 /// With shorter rows, their scales would take as much room as is saved.
 const LEAST_ROW: usize = 8;
 
+/// What engines do with a layer's int8 weights.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Role {
-    /// A convolution or a product by a matrix, which engines compute in integers.
+pub enum LayerRole {
+    /// A `Conv`, or a `MatMul` by one constant matrix, which engines compute in integers.
     Integer,
-    /// Another product, which they compute in floats.
-    Stored,
+    /// A `ConvTranspose` or any other `MatMul`, which they compute in floats.
+    WeightsOnly,
     /// A lookup of rows in a large table.
     Table,
 }
@@ -23,7 +27,7 @@ pub enum Role {
 /// A node with constant float weights.
 pub struct Layer {
     pub node: NodeId,
-    pub role: Role,
+    pub role: LayerRole,
     /// Which operand the weights are.
     pub slot: usize,
     pub weights: Constant,
@@ -32,42 +36,56 @@ pub struct Layer {
 }
 
 impl Layer {
+    /// The layer that `node` is, if any.
     pub fn at(graph: &Graph, node: NodeId) -> Option<Self> {
-        let weights = |slot: usize| {
-            stored(graph, *graph.operands(node).get(slot)?)
-                .filter(|weights| weights.dtype().is_float() && weights.dtype().bits() >= 16)
-                .filter(|weights| weights.shape().len() >= 2 && !weights.shape().contains(&0))
-        };
-        let rank = |slot: usize| Some(weights(slot)?.shape().len());
-        let (role, slot, axis) = match graph.op(node) {
-            Op::Conv(_) => (Role::Integer, 1, 0),
-            Op::ConvTranspose(_) => (Role::Stored, 1, 1),
-            Op::MatMul(matmul) => match rank(1) {
-                Some(2) => (Role::Integer, 1, usize::from(!matmul.transpose_b)),
-                Some(rank) => (Role::Stored, 1, rank - 1 - usize::from(matmul.transpose_b)),
-                None => (Role::Stored, 0, rank(0)? - 2),
-            },
-            Op::Gather { axis } => {
-                let shape = weights(0)?.shape();
-                let (axis, count) = (
-                    resolve_axis(*axis, shape.len()).ok()?,
-                    shape.iter().product::<usize>(),
-                );
-                (count >= LEAST_TABLE && count / shape[axis] >= LEAST_ROW).then_some((
-                    Role::Table,
-                    0,
-                    axis,
-                ))?
-            }
-            _ => return None,
-        };
-        Some(Self {
+        let layer = |role: LayerRole, slot: usize, weights: &Constant, axis: usize| Self {
             node,
             role,
             slot,
-            weights: weights(slot)?.clone(),
+            weights: weights.clone(),
             axis,
-        })
+        };
+        match (graph.op(node), graph.operands(node)) {
+            (Op::Conv(_), &[_, w, ..]) => {
+                Some(layer(LayerRole::Integer, 1, float_weights(graph, w)?, 0))
+            }
+            (Op::ConvTranspose(_), &[_, w, ..]) => Some(layer(
+                LayerRole::WeightsOnly,
+                1,
+                float_weights(graph, w)?,
+                1,
+            )),
+            (Op::MatMul(matmul), &[a, b, ..]) => {
+                if let Some(weights) = float_weights(graph, b) {
+                    let rank = weights.shape().len();
+                    let role = if rank == 2 {
+                        LayerRole::Integer
+                    } else {
+                        LayerRole::WeightsOnly
+                    };
+                    let n_axis = if matmul.transpose_b {
+                        rank - 2
+                    } else {
+                        rank - 1
+                    };
+                    return Some(layer(role, 1, weights, n_axis));
+                }
+                let weights = float_weights(graph, a)?;
+                let m_axis = weights.shape().len() - 2;
+                Some(layer(LayerRole::WeightsOnly, 0, weights, m_axis))
+            }
+            (Op::Gather { axis }, &[data, ..]) => {
+                let table = float_weights(graph, data)?;
+                let shape = table.shape();
+                let axis = resolve_axis(*axis, shape.len()).ok()?;
+                let elements: usize = shape.iter().product();
+                if elements < LEAST_TABLE || elements / shape[axis] < LEAST_ROW {
+                    return None;
+                }
+                Some(layer(LayerRole::Table, 0, table, axis))
+            }
+            _ => None,
+        }
     }
 
     pub fn result(&self, graph: &Graph) -> ValueId {
@@ -91,38 +109,49 @@ impl Layer {
         }
     }
 
-    /// The number of positions along the weights' axis, and of consecutive elements at each.
-    pub fn runs(&self) -> (usize, usize) {
-        let shape = self.weights.shape();
-        (shape[self.axis], shape[self.axis + 1..].iter().product())
+    /// The size of the weights' axis of channels.
+    pub fn axis_length(&self) -> usize {
+        self.weights.shape()[self.axis]
     }
 
-    /// A number for each output channel of a convolution or a product by a matrix, if `value` is a
-    /// constant that broadcasts against its result as just that.
+    /// How many consecutive weights share one position along that axis.
+    pub fn run_length(&self) -> usize {
+        self.weights.shape()[self.axis + 1..].iter().product()
+    }
+
+    /// The number of output channels.
+    pub fn channels(&self, graph: &Graph) -> usize {
+        self.axis_length() * self.groups(graph)
+    }
+
+    /// A number for each output channel of a `Conv` or a `MatMul`, if `value` is a constant that
+    /// varies only by channel when it is broadcast against the result.
     pub fn per_channel(&self, graph: &Graph, value: ValueId) -> Option<Vec<f32>> {
         let constant = graph.constant(value)?;
-        let (rank, from_back) = match self.is_convolution(graph) {
-            true => (self.weights.shape().len(), self.weights.shape().len() - 2),
-            false => (graph.fact(self.result(graph)).rank().unwrap_or(1), 0),
+        // The result's rank, and its axis of channels. Broadcasting counts axes from the last.
+        let (rank, channel_axis) = if self.is_convolution(graph) {
+            let rank = self.weights.shape().len();
+            (rank, rank - 2)
+        } else {
+            (graph.fact(self.result(graph)).rank().unwrap_or(1), 0)
         };
-        let channels = self.runs().0 * self.groups(graph);
-        let fits =
-            |(axis, &size): (usize, &usize)| size == 1 || (axis, size) == (from_back, channels);
-        if constant.shape().len() > rank || !constant.shape().iter().rev().enumerate().all(fits) {
+        if constant.shape().len() > rank {
             return None;
         }
-        Some(
-            floats(constant)
-                .ok()?
-                .into_iter()
-                .cycle()
-                .take(channels)
-                .collect(),
-        )
+        let channels = self.channels(graph);
+        for (axis, &size) in constant.shape().iter().rev().enumerate() {
+            let is_per_channel = axis == channel_axis && size == channels;
+            if size != 1 && !is_per_channel {
+                return None;
+            }
+        }
+        // A single number stands for every channel.
+        let numbers = floats(constant).ok()?;
+        Some(numbers.into_iter().cycle().take(channels).collect())
     }
 
-    /// The node that alone reads `value`, if it combines it with a number for each channel, with
-    /// those numbers.
+    /// If the only reader of `value` combines it with a number for each channel: that node, its
+    /// operator and those numbers.
     pub fn step_after(
         &self,
         graph: &Graph,
@@ -134,26 +163,37 @@ impl Layer {
         };
         let other = if a == value {
             b
+        } else if op.is_commutative() {
+            a
         } else {
-            op.is_commutative().then_some(a)?
+            return None;
         };
         Some((reader, op, self.per_channel(graph, other)?))
     }
 
     /// The node that adds a constant bias, with that bias: a convolution itself, or the `Add` after
-    /// a product.
+    /// a `MatMul`.
     pub fn bias(&self, graph: &Graph) -> Option<(NodeId, Vec<f32>)> {
         if self.is_convolution(graph) {
-            return Some((
-                self.node,
-                floats(stored(graph, *graph.operands(self.node).get(2)?)?).ok()?,
-            ));
+            let &bias = graph.operands(self.node).get(CONV_BIAS)?;
+            let bias = floats(stored_constant(graph, bias)?).ok()?;
+            return Some((self.node, bias));
         }
         let (node, op, bias) = self.step_after(graph, self.result(graph))?;
         (op == BinaryOp::Add).then_some((node, bias))
     }
 }
 
+/// The constant behind `value`, if it is a float tensor of at least two axes and 16 bits, and not
+/// empty.
+fn float_weights(graph: &Graph, value: ValueId) -> Option<&Constant> {
+    let weights = stored_constant(graph, value)?;
+    let is_wide_float = weights.dtype().is_float() && weights.dtype().bits() >= 16;
+    let has_matrices = weights.shape().len() >= 2 && !weights.shape().contains(&0);
+    (is_wide_float && has_matrices).then_some(weights)
+}
+
+/// A constant's elements as `f32`.
 pub fn floats(constant: &Constant) -> Result<Vec<f32>> {
     let tensor = constant.load()?;
     match tensor.dtype() {

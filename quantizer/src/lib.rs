@@ -14,7 +14,8 @@
 //! impl Engine for Interpreted {
 //!     fn load(&self, graph: Graph) -> Result<Session<'_>, Failure> {
 //!         let count = graph.outputs().len();
-//!         let mut runner = Interpreter::new().compile(graph, &CompileOptions::default())?.runner();
+//!         let compiled = Interpreter::new().compile(graph, &CompileOptions::default())?;
+//!         let mut runner = compiled.runner();
 //!         Ok(Box::new(move |inputs| {
 //!             let mut outputs = vec![Value::None; count];
 //!             runner.run(inputs, &mut outputs, &Run::default())?;
@@ -37,6 +38,21 @@
 //! assert!(report.outputs().all(|(_, error)| error < 0.01));
 //! # Ok::<(), Failure>(())
 //! ```
+//!
+//! # Terms
+//!
+//! - A *sample* is one set of inputs that is typical of the model's work.
+//! - A [`Profile`] holds the range and the histogram of each float tensor over the samples. In the
+//!   example, the range of `x` is from -1 to 3.
+//! - *Calibration* chooses from the profile the range that a tensor's integers cover, by a
+//!   [`Method`]. A [`Scheme`] turns that range into [`Parameters`], so that
+//!   `real = scale * (q - zero_point)`. For `x`, the scale is 4/255 and the zero point is -64.
+//! - A *layer* is a node with constant float weights: a convolution, a matrix product, or a lookup
+//!   in a large table.
+//! - *Bias correction* shifts a layer's bias to cancel the mean error of each output channel.
+//! - An *error* is relative L2: the norm of the difference from the float result, over the norm of
+//!   that result.
+
 #![forbid(unsafe_code)]
 
 mod calibration;
@@ -45,11 +61,11 @@ mod engine;
 mod error;
 mod fingerprint;
 mod fold;
-mod gauge;
 mod keys;
 mod layer;
 mod lower;
 mod measure;
+mod meter;
 mod options;
 mod parameters;
 mod probes;

@@ -2,21 +2,22 @@
 //! compute in integers read their operands through a `Dequantize`.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use tindra_ir::op::{BinaryOp, Quantization};
 use tindra_ir::{Constant, DType, Graph, NodeId, Op, Result, Tensor, ValueId};
 
 use crate::copier::Copier;
-use crate::gauge::Gauge;
-use crate::layer::Role;
+use crate::layer::{CONV_BIAS, LayerRole};
+use crate::meter::LayerErrorMeter;
 use crate::regions::{Regions, already_quantized};
-use crate::scope::{Scope, Site};
-use crate::weights::{Bias, Rounded, Weights};
+use crate::scope::{GraphScope, NumberedLayer};
+use crate::weights::{IntegerBias, WeightCache, WeightRanges};
 use crate::{Method, Parameters, Profile, QuantizeOptions};
 
 /// All that decides what a quantized graph looks like.
 #[derive(Clone)]
-pub struct Recipe<'a> {
+pub struct QuantConfig<'a> {
     pub profile: &'a Profile,
     /// Its excluded nodes are given by their labels.
     pub options: &'a QuantizeOptions,
@@ -24,82 +25,82 @@ pub struct Recipe<'a> {
     /// Whether each layer is quantized, by its number.
     pub chosen: Vec<bool>,
     /// What to take off the biases of some layers, by their numbers.
-    pub drifts: &'a HashMap<usize, Vec<f32>>,
+    pub mean_errors: Rc<HashMap<usize, Vec<f32>>>,
 }
 
-impl Recipe<'_> {
+impl QuantConfig<'_> {
+    /// Whether the user keeps `node` in float, by its kind or by its label.
     pub fn excludes(&self, graph: &Graph, node: NodeId) -> bool {
-        self.options.excluded_kinds.contains(graph.op(node).name())
+        let options = self.options;
+        options.excluded_kinds.contains(graph.op(node).name())
             || graph
                 .label(node)
-                .is_some_and(|label| self.options.excluded_nodes.contains(label))
+                .is_some_and(|label| options.excluded_nodes.contains(label))
     }
 }
 
-/// The quantized graph. With a gauge for each layer it is the float graph instead, with each chosen
-/// layer quantized on the side.
+/// The quantized graph.
+///
+/// Given a meter for each layer, this is the float graph instead. Each chosen layer then has a
+/// quantized twin, whose result goes only to its meter.
 pub fn lower(
-    scope: &Scope,
-    recipe: &Recipe<'_>,
-    rounded: &mut Rounded,
-    gauges: Option<&[Gauge]>,
+    scope: &GraphScope,
+    config: &QuantConfig<'_>,
+    rounded: &mut WeightCache,
+    meters: Option<&[LayerErrorMeter]>,
 ) -> Result<Graph> {
-    let (copier, regions) = (Copier::new(&scope.graph)?, Regions::new(scope, recipe));
-    let (activations, constants, biases) = Default::default();
-    let mut lowering = Lowering {
+    let mut writer = QdqWriter {
         graph: &scope.graph,
-        recipe,
-        copier,
-        regions,
+        config,
+        copier: Copier::new(&scope.graph)?,
+        regions: Regions::new(scope, config),
         rounded,
-        activations,
-        constants,
-        biases,
+        activations: HashMap::new(),
+        constants: HashMap::new(),
+        biases: HashMap::new(),
     };
-    for node in lowering.copier.nodes() {
-        let site = scope
-            .layers
-            .get(&node)
-            .filter(|site| recipe.chosen[site.number]);
-        match (
-            site.and_then(|site| Some((site, site.weights.as_ref()?))),
-            scope.bodies.get(&node),
-            gauges,
-        ) {
-            (Some((site, weights)), _, None) => {
-                let (op, operands) = lowering.layer(site, weights)?;
-                lowering.copier.replace(node, op, &operands)?;
+    for node in writer.copier.nodes() {
+        if let Some(numbered) = scope.layers.get(&node)
+            && config.chosen[numbered.number]
+            && let Some(weights) = &numbered.weights
+        {
+            if let Some(meters) = meters {
+                writer.add_measured_twin(numbered, weights, &meters[numbered.number])?;
+            } else {
+                let (op, operands) = writer.layer(numbered, weights)?;
+                writer.copier.replace(node, op, &operands)?;
             }
-            (Some((site, weights)), _, Some(gauges)) => {
-                lowering.gauge(site, weights, &gauges[site.number])?
-            }
-            (None, Some(bodies), _) => {
-                lowering.copier.copy_with_bodies(node, |index, _| {
-                    lower(&bodies[index], recipe, lowering.rounded, gauges)
-                })?;
-            }
-            (None, None, None) => lowering.plain(node)?,
-            (None, None, Some(_)) => lowering.copier.copy(node)?,
+        } else if let Some(bodies) = scope.bodies.get(&node) {
+            writer.copier.copy_with_bodies(node, |index, _| {
+                lower(&bodies[index], config, writer.rounded, meters)
+            })?;
+        } else if meters.is_some() {
+            writer.copier.copy(node)?;
+        } else {
+            writer.plain(node)?;
         }
     }
-    lowering.copier.finish()
+    writer.copier.finish()
 }
 
-struct Lowering<'a> {
+/// Writes one graph, without its bodies. An *old* value is one of the float graph.
+struct QdqWriter<'a> {
     graph: &'a Graph,
-    recipe: &'a Recipe<'a>,
+    config: &'a QuantConfig<'a>,
     copier: Copier<'a>,
     regions: Regions,
-    rounded: &'a mut Rounded,
+    rounded: &'a mut WeightCache,
     /// What each old value is after rounding.
     activations: HashMap<ValueId, ValueId>,
     /// Rounded weights, by their identity.
     constants: HashMap<usize, ValueId>,
-    /// For each `Add` that gives a product its bias, that product and the rounded bias.
-    biases: HashMap<NodeId, (ValueId, Bias)>,
+    /// For each `Add` that gives a `MatMul` its bias, the result of that `MatMul` and the rounded
+    /// bias.
+    biases: HashMap<NodeId, (ValueId, IntegerBias)>,
 }
 
-impl Lowering<'_> {
+impl QdqWriter<'_> {
+    /// Copies a node that is no quantized layer, with rounded operands where it reads integers.
     fn plain(&mut self, node: NodeId) -> Result<()> {
         let operands = match self.biases.remove(&node) {
             Some((product, bias)) => vec![self.copier.value(product)?, self.bias(bias)?],
@@ -114,28 +115,32 @@ impl Lowering<'_> {
             .replace(node, self.graph.op(node).clone(), &operands)
     }
 
+    /// The new value that `reader` reads in place of `old`.
     fn operand(&mut self, reader: NodeId, old: ValueId) -> Result<ValueId> {
-        match self
-            .regions
-            .read(reader, old)
-            .filter(|_| already_quantized(self.graph, old).is_none())
+        if let Some(parameters) = self.regions.read(reader, old)
+            && already_quantized(self.graph, old).is_none()
         {
-            Some(parameters) => self.activation(old, parameters),
-            None => self.copier.value(old),
+            return self.activation(old, parameters);
         }
+        self.copier.value(old)
     }
 
+    /// `old` after a `Quantize` and a `Dequantize`, which all its readers share.
     fn activation(&mut self, old: ValueId, parameters: Parameters) -> Result<ValueId> {
         if let Some(&rounded) = self.activations.get(&old) {
             return Ok(rounded);
         }
-        let (real, builder) = (self.copier.value(old)?, &mut self.copier.builder);
+        let real = self.copier.value(old)?;
+        let builder = &mut self.copier.builder;
         let scale = builder.constant(Tensor::scalar(parameters.scale()))?;
-        let zero = builder.constant(Tensor::scalar(parameters.zero_point()))?;
-        let integers = builder.add(Op::Quantize(Quantization::along(1)), &[real, scale, zero])?;
+        let zero_point = builder.constant(Tensor::scalar(parameters.zero_point()))?;
+        let integers = builder.add(
+            Op::Quantize(Quantization::along(1)),
+            &[real, scale, zero_point],
+        )?;
         let rounded = builder.add(
             Op::Dequantize(Quantization::along(1)),
-            &[integers, scale, zero],
+            &[integers, scale, zero_point],
         )?;
         self.name_after(old, integers);
         self.activations.insert(old, rounded);
@@ -150,58 +155,88 @@ impl Lowering<'_> {
         }
     }
 
-    /// The node that gives a layer's result.
-    fn layer(&mut self, site: &Site, weights: &Weights) -> Result<(Op, Vec<ValueId>)> {
-        let (graph, layer) = (self.graph, &site.layer);
-        let (op, old) = (graph.op(layer.node).clone(), graph.operands(layer.node));
-        let input_scale = self
-            .regions
-            .read(layer.node, old[0])
-            .map(|parameters| parameters.scale());
-        let mut bias = layer.bias(graph).filter(|(adder, bias)| {
-            bias.iter().all(|x| x.is_finite()) && !self.recipe.excludes(graph, *adder)
-        });
-        if let Some(((_, bias), drift)) = bias.as_mut().zip(self.recipe.drifts.get(&site.number)) {
-            bias.iter_mut()
-                .zip(drift)
-                .for_each(|(bias, drift)| *bias -= drift);
-        }
-        let biased = input_scale.zip(bias.as_ref().map(|(_, bias)| &bias[..]));
-        let scales = weights.scales(self.recipe.options, biased);
-        let mut integer_bias =
-            biased.and_then(|(input_scale, bias)| Bias::new(bias, input_scale, &scales));
-        let integers = self.rounded.get(layer, &scales)?;
-        let integers = self.weights(old[layer.slot], integers)?;
-        if layer.role == Role::Table {
-            return self.lookup(site, integers, scales);
+    /// Adds a layer's quantized operands. Returns the operator and the operands of the node that
+    /// gives its result, which the caller adds.
+    fn layer(
+        &mut self,
+        numbered: &NumberedLayer,
+        weights: &WeightRanges,
+    ) -> Result<(Op, Vec<ValueId>)> {
+        let graph = self.graph;
+        let layer = &numbered.layer;
+        let old_operands = graph.operands(layer.node);
+        let input = old_operands[0];
+
+        // A bias becomes int32 only if the input is int8, since its scale follows from the input's.
+        let input_parameters = self.regions.read(layer.node, input);
+        let bias = self.corrected_bias(numbered);
+        let input_scale_and_bias = match (input_parameters, &bias) {
+            (Some(parameters), Some((_, bias))) => Some((parameters.scale(), &bias[..])),
+            _ => None,
+        };
+        let scales = weights.scales(self.config.options, input_scale_and_bias);
+        let mut integer_bias = input_scale_and_bias
+            .and_then(|(input_scale, bias)| IntegerBias::new(bias, input_scale, &scales));
+
+        let rounded = self.rounded.get(layer, &scales)?;
+        let integer_weights = self.weights(old_operands[layer.slot], rounded)?;
+        if layer.role == LayerRole::Table {
+            return self.lookup(numbered, integer_weights, scales);
         }
 
         let mut operands = Vec::new();
-        for (slot, &operand) in old.iter().enumerate() {
-            operands.push(match integer_bias.take_if(|_| slot == 2) {
-                Some(bias) => self.bias(bias)?,
-                None if slot == layer.slot => self.dequantize(integers, layer.axis, &scales)?,
-                None => self.operand(layer.node, operand)?,
-            });
+        for (slot, &old) in old_operands.iter().enumerate() {
+            let new = if slot == layer.slot {
+                self.dequantize(integer_weights, layer.axis, &scales)?
+            } else if slot == CONV_BIAS
+                && let Some(bias) = integer_bias.take()
+            {
+                self.bias(bias)?
+            } else {
+                self.operand(layer.node, old)?
+            };
+            operands.push(new);
         }
-        self.biases.extend(
-            bias.zip(integer_bias)
-                .map(|((adder, _), bias)| (adder, (layer.result(graph), bias))),
-        );
-        Ok((op, operands))
+
+        // A `MatMul` takes no bias, so that waits for the `Add` after it.
+        if let Some((adder, _)) = bias
+            && let Some(integer_bias) = integer_bias
+        {
+            self.biases
+                .insert(adder, (layer.result(graph), integer_bias));
+        }
+        Ok((graph.op(layer.node).clone(), operands))
     }
 
+    /// The node that adds a layer's bias, and that bias less the layer's mean error. `None` if
+    /// there is no bias, or it must stay as it is.
+    fn corrected_bias(&self, numbered: &NumberedLayer) -> Option<(NodeId, Vec<f32>)> {
+        let (adder, mut bias) = numbered.layer.bias(self.graph)?;
+        if !bias.iter().all(|x| x.is_finite()) || self.config.excludes(self.graph, adder) {
+            return None;
+        }
+        if let Some(mean_errors) = self.config.mean_errors.get(&numbered.number) {
+            for (bias, mean_error) in bias.iter_mut().zip(mean_errors) {
+                *bias -= mean_error;
+            }
+        }
+        Some((adder, bias))
+    }
+
+    /// Adds the rounded form of the weights `old`, once for all layers that share it.
     fn weights(&mut self, old: ValueId, integers: Constant) -> Result<ValueId> {
-        if let Some(&known) = self.constants.get(&integers.identity()) {
+        let identity = integers.identity();
+        if let Some(&known) = self.constants.get(&identity) {
             return Ok(known);
         }
-        let (identity, new) = (integers.identity(), self.copier.builder.constant(integers)?);
+        let new = self.copier.builder.constant(integers)?;
         self.name_after(old, new);
         self.constants.insert(identity, new);
         Ok(new)
     }
 
-    fn bias(&mut self, bias: Bias) -> Result<ValueId> {
+    /// Adds an int32 bias, and returns it dequantized.
+    fn bias(&mut self, bias: IntegerBias) -> Result<ValueId> {
         let integers = self
             .copier
             .builder
@@ -209,6 +244,8 @@ impl Lowering<'_> {
         self.dequantize(integers, 0, &bias.scales)
     }
 
+    /// Adds a `Dequantize` with zero point 0, and either one scale or one for each position along
+    /// `axis`.
     fn dequantize(&mut self, integers: ValueId, axis: usize, scales: &[f32]) -> Result<ValueId> {
         let builder = &mut self.copier.builder;
         let shape = if scales.len() == 1 {
@@ -217,10 +254,11 @@ impl Lowering<'_> {
             vec![scales.len()]
         };
         let scale = builder.constant(Tensor::from_vec(&shape, scales.to_vec())?)?;
-        let zero = builder.constant(Tensor::zeros(builder.fact(integers).dtype(), &shape)?)?;
+        let zero_point =
+            builder.constant(Tensor::zeros(builder.fact(integers).dtype(), &shape)?)?;
         builder.add(
             Op::Dequantize(Quantization::along(axis as i64)),
-            &[integers, scale, zero],
+            &[integers, scale, zero_point],
         )
     }
 
@@ -228,15 +266,15 @@ impl Lowering<'_> {
     /// whole table.
     fn lookup(
         &mut self,
-        site: &Site,
+        numbered: &NumberedLayer,
         table: ValueId,
         scales: Vec<f32>,
     ) -> Result<(Op, Vec<ValueId>)> {
-        let (gather, layer) = (self.graph.op(site.layer.node), &site.layer);
-        let (indices, builder) = (
-            self.copier.value(self.graph.operands(layer.node)[1])?,
-            &mut self.copier.builder,
-        );
+        let layer = &numbered.layer;
+        let gather = self.graph.op(layer.node);
+        let old_indices = self.graph.operands(layer.node)[1];
+        let indices = self.copier.value(old_indices)?;
+        let builder = &mut self.copier.builder;
         let rows = builder.add(gather.clone(), &[table, indices])?;
         let factors = if let [only] = scales[..] {
             builder.constant(Tensor::scalar(only))?
@@ -246,21 +284,26 @@ impl Lowering<'_> {
             let scales = builder.constant(Tensor::from_vec(&shape, scales)?)?;
             builder.add(gather.clone(), &[scales, indices])?
         };
-        Ok((
-            Op::Binary(BinaryOp::Mul),
-            vec![builder.cast(rows, DType::F32)?, factors],
-        ))
+        let rows = builder.cast(rows, DType::F32)?;
+        Ok((Op::Binary(BinaryOp::Mul), vec![rows, factors]))
     }
 
-    fn gauge(&mut self, site: &Site, weights: &Weights, gauge: &Gauge) -> Result<()> {
-        let exact = self.copier.value(site.layer.result(self.graph))?;
-        let (op, operands) = self.layer(site, weights)?;
+    /// Copies a layer in float, and adds a quantized twin whose difference from it goes to `meter`.
+    fn add_measured_twin(
+        &mut self,
+        numbered: &NumberedLayer,
+        weights: &WeightRanges,
+        meter: &LayerErrorMeter,
+    ) -> Result<()> {
+        let exact = self.copier.value(numbered.layer.result(self.graph))?;
+        let (op, operands) = self.layer(numbered, weights)?;
         let builder = &mut self.copier.builder;
         let rounded = builder.add(op, &operands)?;
         let difference = builder.binary(BinaryOp::Sub, rounded, exact)?;
-        builder.node(Op::Probe(gauge.of_reference()), &[exact])?;
+        builder.node(Op::Probe(meter.of_reference()), &[exact])?;
+        let channels_first = numbered.layer.is_convolution(self.graph);
         builder.node(
-            Op::Probe(gauge.of_difference(site.layer.is_convolution(self.graph))),
+            Op::Probe(meter.of_difference(channels_first)),
             &[difference],
         )?;
         Ok(())

@@ -4,32 +4,32 @@ use std::collections::HashMap;
 
 use tindra_ir::{Graph, Tensor, Value};
 
-use crate::samples::{blame, inputs};
+use crate::samples::{inputs, sample_error};
 use crate::{Engine, Error, Result, Samples, Session};
 
 /// The bytes of float outputs that are kept. Those beyond are computed again for each comparison.
 const MOST_REMEMBERED: usize = 1 << 30;
 
-/// Sums of squares.
+/// The two sums of squares of a relative L2 error.
 #[derive(Clone, Copy, Default)]
-pub struct Distance {
+pub struct SquaredError {
+    /// Of the float result.
     pub reference: f64,
+    /// Of the differences from it.
     pub difference: f64,
 }
 
-impl Distance {
+impl SquaredError {
     fn compare(&mut self, expected: &Value, actual: &Value) {
-        let (expected, actual) = (tensors(expected), tensors(actual));
-        if !expected
-            .iter()
-            .map(Tensor::shape)
-            .eq(actual.iter().map(Tensor::shape))
-        {
+        let expected = tensors(expected);
+        let actual = tensors(actual);
+        let expected_shapes = expected.iter().map(Tensor::shape);
+        let actual_shapes = actual.iter().map(Tensor::shape);
+        if !expected_shapes.eq(actual_shapes) {
             self.difference = f64::INFINITY;
         }
         for (expected, actual) in expected.iter().zip(actual) {
-            let (expected, actual) = (numbers(expected), numbers(actual));
-            for (expected, actual) in expected.into_iter().zip(actual) {
+            for (expected, actual) in numbers(expected).into_iter().zip(numbers(actual)) {
                 if expected.is_finite() && actual.is_finite() {
                     self.reference += expected * expected;
                     self.difference += (actual - expected) * (actual - expected);
@@ -42,11 +42,10 @@ impl Distance {
 
     /// The relative L2 error.
     pub fn relative(&self) -> f64 {
-        let ratio = if self.difference == 0.0 {
-            0.0
-        } else {
-            self.difference / self.reference
-        };
+        if self.difference == 0.0 {
+            return 0.0;
+        }
+        let ratio = self.difference / self.reference;
         if ratio.is_nan() {
             f64::INFINITY
         } else {
@@ -55,12 +54,12 @@ impl Distance {
     }
 }
 
+/// A value's tensors: one, a sequence of them, or none.
 fn tensors(value: &Value) -> &[Tensor] {
-    value
-        .tensor()
-        .map(std::slice::from_ref)
-        .or_else(|_| value.sequence())
-        .unwrap_or_default()
+    match value.tensor() {
+        Ok(tensor) => std::slice::from_ref(tensor),
+        Err(_) => value.sequence().unwrap_or_default(),
+    }
 }
 
 /// Types under 16 bits that are no plain integers are compared by their bytes.
@@ -71,16 +70,18 @@ fn numbers(tensor: &Tensor) -> Vec<f64> {
 }
 
 /// Runs variants of one float graph.
-pub struct Bench<'a> {
+pub struct Evaluator<'a> {
     engine: &'a dyn Engine,
     samples: &'a dyn Samples,
     float: &'a Graph,
+    /// The float graph, once it has been loaded.
     reference: Option<Session<'a>>,
+    /// By sample: the float graph's outputs.
     remembered: HashMap<usize, Vec<Value>>,
     remembered_bytes: usize,
 }
 
-impl<'a> Bench<'a> {
+impl<'a> Evaluator<'a> {
     pub fn new(engine: &'a dyn Engine, samples: &'a dyn Samples, float: &'a Graph) -> Self {
         Self {
             engine,
@@ -94,8 +95,10 @@ impl<'a> Bench<'a> {
 
     /// Reads each sample, so that a bad one is found before any long work.
     pub fn check_samples(&self) -> Result<()> {
-        (0..self.samples.count())
-            .try_for_each(|index| inputs(self.samples, index, self.float.signature()).map(drop))
+        for index in 0..self.samples.count() {
+            inputs(self.samples, index, self.float.signature())?;
+        }
+        Ok(())
     }
 
     fn load(&self, graph: Graph) -> Result<Session<'a>> {
@@ -106,15 +109,17 @@ impl<'a> Bench<'a> {
 
     fn run(&self, session: &mut Session<'_>, index: usize) -> Result<Vec<Value>> {
         let inputs = inputs(self.samples, index, self.float.signature())?;
-        session(&inputs).map_err(|failure| blame(self.samples, index, &failure))
+        session(&inputs).map_err(|failure| sample_error(self.samples, index, &failure))
     }
 
     /// Runs a graph for the sake of its probes. `tick` is called after each sample.
     pub fn observe(&self, graph: Graph, indices: &[usize], mut tick: impl FnMut()) -> Result<()> {
         let mut session = self.load(graph)?;
-        indices
-            .iter()
-            .try_for_each(|&index| self.run(&mut session, index).map(|_| tick()))
+        for &index in indices {
+            self.run(&mut session, index)?;
+            tick();
+        }
+        Ok(())
     }
 
     /// The relative L2 error of each output.
@@ -124,10 +129,11 @@ impl<'a> Bench<'a> {
         indices: &[usize],
         mut tick: impl FnMut(),
     ) -> Result<Vec<f64>> {
-        let mut distances = vec![Distance::default(); graph.outputs().len()];
+        let mut distances = vec![SquaredError::default(); graph.outputs().len()];
         let mut session = self.load(graph)?;
         for &index in indices {
-            let (expected, actual) = (self.expected(index)?, self.run(&mut session, index)?);
+            let expected = self.expected(index)?;
+            let actual = self.run(&mut session, index)?;
             for (distance, (expected, actual)) in
                 distances.iter_mut().zip(expected.iter().zip(&actual))
             {
@@ -135,17 +141,18 @@ impl<'a> Bench<'a> {
             }
             tick();
         }
-        Ok(distances.iter().map(Distance::relative).collect())
+        Ok(distances.iter().map(SquaredError::relative).collect())
     }
 
+    /// The float graph's outputs on one sample.
     fn expected(&mut self, index: usize) -> Result<Vec<Value>> {
         if let Some(outputs) = self.remembered.get(&index) {
             return Ok(outputs.clone());
         }
-        let mut session = self
-            .reference
-            .take()
-            .map_or_else(|| self.load(self.float.clone()), Ok)?;
+        let mut session = match self.reference.take() {
+            Some(session) => session,
+            None => self.load(self.float.clone())?,
+        };
         let outputs = self.run(&mut session, index)?;
         self.reference = Some(session);
         let bytes: usize = outputs

@@ -5,52 +5,53 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tindra_ir::Tensor;
 use tindra_ir::op::Probe;
 
-use crate::measure::Distance;
+use crate::measure::SquaredError;
 
-/// Clones share their readings.
+/// Gathers one layer's error over several runs. Clones share their readings.
 #[derive(Clone, Default)]
-pub struct Gauge(Arc<Mutex<Readings>>);
+pub struct LayerErrorMeter(Arc<Mutex<Readings>>);
 
 #[derive(Default)]
 struct Readings {
-    distance: Distance,
+    distance: SquaredError,
     runs: usize,
-    /// Over the runs, the sum of each channel's mean difference, and of all their squares.
+    /// By channel: its mean difference in each run, summed over the runs.
     sums: Vec<f64>,
+    /// The squares of those means, summed over channels and runs.
     squares: f64,
 }
 
-impl Gauge {
+impl LayerErrorMeter {
     fn readings(&self) -> MutexGuard<'_, Readings> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// A probe for the float result.
     pub fn of_reference(&self) -> Probe {
-        let gauge = self.clone();
+        let meter = self.clone();
         Probe::new(move |exact| {
-            gauge.readings().distance.reference +=
-                finite(elements(exact)).map(|x| x * x).sum::<f64>()
+            let squares: f64 = finite(elements(exact)).map(|x| x * x).sum();
+            meter.readings().distance.reference += squares;
         })
     }
 
-    /// A probe for the quantized result less the float one. Its channels are along axis 1, or else
-    /// along the last.
+    /// A probe for the quantized result less the float one. Its channels are along axis 1 if
+    /// `is_channels_first`, and otherwise along the last.
     pub fn of_difference(&self, is_channels_first: bool) -> Probe {
-        let gauge = self.clone();
+        let meter = self.clone();
         Probe::new(move |difference| {
             let axis = if is_channels_first {
                 1
             } else {
                 difference.shape().len().saturating_sub(1)
             };
-            if let Some((&channels, inner)) = difference.shape()[axis..]
-                .split_first()
-                .filter(|_| !difference.is_empty())
+            if let [channels, inner @ ..] = &difference.shape()[axis..]
+                && !difference.is_empty()
             {
-                gauge
+                let run_length = inner.iter().product();
+                meter
                     .readings()
-                    .add(elements(difference), channels, inner.iter().product());
+                    .add(elements(difference), *channels, run_length);
             }
         })
     }
@@ -64,41 +65,39 @@ impl Gauge {
     /// By how much each channel is too high on average. Rounded weights do that to an input whose
     /// mean is not 0.
     ///
-    /// It is shrunk by the share that the scatter between runs explains, as James and Stein's
-    /// estimator is.
-    pub fn drift(&self) -> Option<Vec<f32>> {
+    /// Few samples give a noisy mean, so it is shrunk towards 0 by the share that the variance
+    /// between runs explains, as in the James-Stein estimator. `None` if that explains it all.
+    pub fn mean_error(&self) -> Option<Vec<f32>> {
         let readings = self.readings();
         let runs = readings.runs as f64;
         let signal: f64 = readings.sums.iter().map(|sum| (sum / runs).powi(2)).sum();
         let noise = (readings.squares / runs - signal) / (runs - 1.0);
-        let trust = 1.0 - noise / signal;
-        (readings.runs > 1 && trust > 0.0).then(|| {
-            readings
-                .sums
-                .iter()
-                .map(|sum| (trust * sum / runs) as f32)
-                .collect()
-        })
+        let shrinkage = 1.0 - noise / signal;
+        if readings.runs > 1 && shrinkage > 0.0 {
+            let shrunk_mean = |sum: &f64| (shrinkage * sum / runs) as f32;
+            Some(readings.sums.iter().map(shrunk_mean).collect())
+        } else {
+            None
+        }
     }
 }
 
 impl Readings {
-    fn add(&mut self, differences: &[f32], channels: usize, run: usize) {
+    /// Counts in one run of the layer. The channel changes after every `run_length` differences.
+    fn add(&mut self, differences: &[f32], channels: usize, run_length: usize) {
         self.distance.difference += finite(differences).map(|x| x * x).sum::<f64>();
-        let (mut means, share) = (
-            vec![0.0; channels],
-            channels as f64 / differences.len() as f64,
-        );
-        for (run, channel) in differences.chunks(run).zip((0..channels).cycle()) {
+        let mut means = vec![0.0; channels];
+        // The weight of one element in its channel's mean.
+        let share = channels as f64 / differences.len() as f64;
+        for (run, channel) in differences.chunks(run_length).zip((0..channels).cycle()) {
             means[channel] += finite(run).sum::<f64>() * share;
         }
         self.runs += 1;
         self.squares += means.iter().map(|mean| mean * mean).sum::<f64>();
         self.sums.resize(channels, 0.0);
-        self.sums
-            .iter_mut()
-            .zip(means)
-            .for_each(|(sum, mean)| *sum += mean);
+        for (sum, mean) in self.sums.iter_mut().zip(means) {
+            *sum += mean;
+        }
     }
 }
 

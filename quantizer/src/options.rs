@@ -45,8 +45,8 @@ impl QuantizeOptions {
         }
     }
 
-    /// Whether weights stay within ±64, for engines whose kernels add pairs of products in 16 bits.
-    /// The default is no.
+    /// Whether weights stay within ±64, for engines whose kernels
+    /// add pairs of products in 16 bits. The default is no.
     pub fn with_reduced_range(self, reduces_range: bool) -> Self {
         Self {
             reduces_range,

@@ -21,11 +21,12 @@ impl Scheme {
         } else {
             1.0
         };
-        const FRACTION: u32 = (1 << 23) - 1;
-        match self {
-            Self::PowerOfTwo => f32::from_bits((step.to_bits() + FRACTION) & !FRACTION),
-            _ => step,
+        if self != Self::PowerOfTwo {
+            return step;
         }
+        // Any set bit of the mantissa carries into the exponent, which rounds up.
+        const MANTISSA: u32 = (1 << 23) - 1;
+        f32::from_bits((step.to_bits() + MANTISSA) & !MANTISSA)
     }
 }
 
@@ -45,15 +46,14 @@ impl Parameters {
     /// The mapping that covers a range. That is first widened to include 0, which is represented
     /// exactly.
     pub fn covering(min: f32, max: f32, scheme: Scheme) -> Self {
-        let (min, max) = (f64::from(min.min(0.0)), f64::from(max.max(0.0)));
+        let min = f64::from(min.min(0.0));
+        let max = f64::from(max.max(0.0));
         if scheme != Scheme::Asymmetric {
             return Self::new(scheme.scale(max.max(-min) / 127.0), 0);
         }
         let scale = scheme.scale((max - min) / 255.0);
-        Self::new(
-            scale,
-            (-128.0 - min / f64::from(scale)).round_ties_even() as i8,
-        )
+        let zero_point = (-128.0 - min / f64::from(scale)).round_ties_even();
+        Self::new(scale, zero_point as i8)
     }
 
     /// The distance between neighbouring values.

@@ -14,12 +14,14 @@ const VERSION: u64 = 1;
 /// [`QuantizeOptions`](crate::QuantizeOptions).
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
+    /// The hash of the graph.
     pub(crate) graph: String,
     pub(crate) samples: u64,
     pub(crate) bins: usize,
     pub(crate) tensors: BTreeMap<String, Statistics>,
 }
 
+/// The JSON form of a profile.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Saved<'a> {
@@ -30,6 +32,7 @@ struct Saved<'a> {
     tensors: BTreeMap<Cow<'a, str>, Cow<'a, Seen>>,
 }
 
+/// What every version of that form has.
 #[derive(Deserialize)]
 struct AnyVersion {
     version: u64,
@@ -74,13 +77,13 @@ impl Profile {
     }
 
     pub(crate) fn expect_graph(&self, hash: &str) -> Result<()> {
-        match self.graph == hash {
-            true => Ok(()),
-            false => Err(Error::WrongGraph {
+        if self.graph != hash {
+            return Err(Error::WrongGraph {
                 expected: hash.to_owned(),
                 found: self.graph.clone(),
-            }),
+            });
         }
+        Ok(())
     }
 
     /// The profile as JSON, with a version and the graph's hash.
@@ -88,13 +91,12 @@ impl Profile {
         let tensors = self
             .tensors()
             .map(|(name, statistics)| (name.into(), Cow::Borrowed(statistics.seen())));
-        let (graph, tensors) = (self.graph.as_str().into(), tensors.collect());
         let saved = Saved {
             version: VERSION,
-            graph,
+            graph: Cow::Borrowed(&self.graph),
             samples: self.samples,
             bins: self.bins,
-            tensors,
+            tensors: tensors.collect(),
         };
         serde_json::to_string(&saved).expect("names are strings and numbers are finite")
     }
@@ -104,36 +106,32 @@ impl Profile {
         let damaged = |problem: &dyn std::fmt::Display| {
             Error::Profile(format!("it is not a whole profile: {problem}"))
         };
+        // Another version may have other keys, so the version is looked at first.
         let AnyVersion { version } = serde_json::from_str(json).map_err(|error| damaged(&error))?;
         if version != VERSION {
             return Err(Error::Profile(format!(
                 "the profile is of version {version}, and only {VERSION} is known"
             )));
         }
-        let Saved {
-            graph,
-            samples,
-            bins,
-            tensors,
-            ..
-        } = serde_json::from_str(json).map_err(|error| damaged(&error))?;
+        let saved: Saved<'_> = serde_json::from_str(json).map_err(|error| damaged(&error))?;
+        let bins = saved.bins;
         if !ALLOWED_BINS.contains(&bins) {
             return Err(damaged(&format_args!("it has {bins} bins")));
         }
-        let restore = |(name, seen): (Cow<'_, str>, Cow<'_, Seen>)| match Statistics::restore(
-            seen.into_owned(),
-            bins,
-        ) {
-            Some(statistics) => Ok((name.into_owned(), statistics)),
-            None => Err(damaged(&format_args!(
-                "the histogram of {name:?} does not fit its range"
-            ))),
-        };
+        let mut tensors = BTreeMap::new();
+        for (name, seen) in saved.tensors {
+            let Some(statistics) = Statistics::restore(seen.into_owned(), bins) else {
+                return Err(damaged(&format_args!(
+                    "the histogram of {name:?} does not fit its range"
+                )));
+            };
+            tensors.insert(name.into_owned(), statistics);
+        }
         Ok(Self {
-            graph: graph.into_owned(),
-            samples,
+            graph: saved.graph.into_owned(),
+            samples: saved.samples,
             bins,
-            tensors: tensors.into_iter().map(restore).collect::<Result<_>>()?,
+            tensors,
         })
     }
 }

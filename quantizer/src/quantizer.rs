@@ -1,18 +1,20 @@
+//! The public steps: prepare a graph, profile it, and quantize it.
+
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::io::Read;
+use std::rc::Rc;
 
 use tindra_ir::Graph;
 
-use crate::gauge::Gauge;
-use crate::layer::Role;
-use crate::lower::Recipe;
-use crate::measure::Bench;
+use crate::layer::LayerRole;
+use crate::lower::QuantConfig;
+use crate::measure::Evaluator;
 use crate::probes::Probes;
 use crate::regions::Regions;
 use crate::samples::spread;
-use crate::scope::Scope;
-use crate::search::Search;
+use crate::scope::GraphScope;
+use crate::search::ConfigSearch;
 use crate::statistics::{ALLOWED_BINS, DEFAULT_BINS};
 use crate::{
     Engine, Error, LayerReport, Method, Outcome, Profile, QuantizeOptions, Report, Result, Samples,
@@ -22,7 +24,8 @@ use crate::{
 /// A float graph that is ready to be profiled and quantized, any number of times.
 pub struct Quantizer {
     engine: Box<dyn Engine>,
-    scope: Scope,
+    scope: GraphScope,
+    /// What a profile knows the graph by.
     hash: String,
     /// For each name of a node or a value in the graph as it was given, the labels of the nodes
     /// that it may mean.
@@ -33,6 +36,7 @@ pub struct Quantizer {
 
 type Callback = dyn Fn(&str, usize, usize) + Send + Sync;
 
+/// The caller's callback for long work.
 pub struct Progress(Box<Callback>);
 
 impl Progress {
@@ -52,7 +56,8 @@ impl Quantizer {
     /// Profiles know the graph by a hash of its text form and weights. It fails if those cannot be
     /// read.
     pub fn new(graph: Graph, engine: impl Engine + 'static) -> Result<Self> {
-        Self::prepare(fingerprint::of_graph(&graph)?, graph, Box::new(engine))
+        let hash = fingerprint::of_graph(&graph)?;
+        Self::prepare(hash, graph, Box::new(engine))
     }
 
     /// As [`Self::new`], for a graph that was made from these bytes, such as a model's file.
@@ -68,9 +73,12 @@ impl Quantizer {
     }
 
     fn prepare(hash: String, graph: Graph, engine: Box<dyn Engine>) -> Result<Self> {
+        // Rewriting adds and drops names, and a user may exclude a node by one from before or
+        // after.
         let mut labels = HashMap::new();
         collect_labels(&graph, &mut labels);
-        let scope = Scope::new(crate::fold::fold(&engine.rewrite(graph))?)?;
+        let folded = crate::fold::fold(&engine.rewrite(graph))?;
+        let scope = GraphScope::new(folded)?;
         collect_labels(&scope.graph, &mut labels);
         Ok(Self {
             engine,
@@ -113,13 +121,12 @@ impl Quantizer {
                 "profiling takes at least one sample".into(),
             ));
         }
-        let (bench, mut probes) = (self.bench(samples)?, Probes::new(self.bins));
+        let evaluator = self.evaluator(samples)?;
+        let mut probes = Probes::new(self.bins);
+        let probed = probes.attach(&self.scope)?;
         let all = spread(samples, usize::MAX);
-        bench.observe(
-            probes.attach(&self.scope)?,
-            &all,
-            self.progress.stage("Profiling", all.len()),
-        )?;
+        let tick = self.progress.stage("Profiling", all.len());
+        evaluator.observe(probed, &all, tick)?;
         Ok(Profile {
             graph: self.hash.clone(),
             samples: all.len() as u64,
@@ -136,24 +143,21 @@ impl Quantizer {
     /// Whether the options suit this graph, which [`Self::quantize`] would tell only after
     /// profiling.
     pub fn check_settings(&self, options: &QuantizeOptions) -> Result<()> {
-        if let Some(limit) = options
-            .max_error
-            .filter(|limit| limit.is_nan() || *limit < 0.0)
+        if let Some(limit) = options.max_error
+            && (limit.is_nan() || limit < 0.0)
         {
             return Err(Error::Settings(format!(
                 "the largest error must be 0 or more, not {limit}"
             )));
         }
-        match options
-            .excluded_nodes
-            .iter()
-            .find(|name| !self.labels.contains_key(*name))
-        {
-            Some(name) => Err(Error::Settings(format!(
-                "cannot exclude {name:?}: no node or result has that name"
-            ))),
-            None => Ok(()),
+        for name in &options.excluded_nodes {
+            if !self.has_node(name) {
+                return Err(Error::Settings(format!(
+                    "cannot exclude {name:?}: no node or result has that name"
+                )));
+            }
         }
+        Ok(())
     }
 
     /// Whether a node or a node's result has this name, so that it can be excluded.
@@ -178,122 +182,83 @@ impl Quantizer {
                 "limiting the error takes samples to measure it on".into(),
             ));
         }
-        let excluded_nodes = options
-            .excluded_nodes
-            .iter()
-            .flat_map(|name| self.labels[name].clone())
-            .collect();
-        let options = &QuantizeOptions {
-            excluded_nodes,
-            ..options.clone()
-        };
-        let method = options.method.unwrap_or(Method::MinMax);
-        let no_drifts = HashMap::new();
-        let drifts;
-        let mut recipe = Recipe {
+        let options = &self.with_labels(options);
+
+        // Start with every layer that can be quantized.
+        let mut config = QuantConfig {
             profile,
             options,
-            method,
+            method: options.method.unwrap_or(Method::MinMax),
             chosen: Vec::new(),
-            drifts: &no_drifts,
+            mean_errors: Rc::default(),
         };
         let mut layers = Vec::new();
-        survey(&self.scope, &recipe, false, &mut layers);
-        recipe.chosen = layers
+        list_layers(&self.scope, &config, false, &mut layers);
+        config.chosen = layers
             .iter()
             .map(|layer| layer.outcome == Outcome::WeightsOnly)
             .collect();
 
-        let (scope, bench, progress) = (&self.scope, self.bench(samples)?, &self.progress);
-        let mut search = Search {
-            scope,
+        // Improve on that by trials, if there are samples.
+        let mut search = ConfigSearch {
+            scope: &self.scope,
             samples,
-            bench,
-            progress,
+            evaluator: self.evaluator(samples)?,
+            progress: &self.progress,
             rounded: Default::default(),
         };
         let mut errors = Vec::new();
         if samples.count() > 0 {
-            if options.method.is_none() {
-                let clipped = [Method::LeastSquares, Method::Kl].map(|method| Recipe {
-                    method,
-                    ..recipe.clone()
-                });
-                recipe = search.best("Comparing calibrations", recipe, clipped.into())?;
-            }
-            let gauges = search.gauges(&recipe)?;
-            let own_errors: Vec<_> = gauges.iter().map(Gauge::error).collect();
-            if !options.keeps_biases {
-                drifts = gauges
-                    .iter()
-                    .enumerate()
-                    .filter_map(|(layer, gauge)| Some((layer, gauge.drift()?)))
-                    .collect();
-                let corrected = Recipe {
-                    drifts: &drifts,
-                    ..recipe.clone()
-                };
-                recipe = search.best("Correcting biases", recipe, vec![corrected])?;
-            }
-            errors = search.errors(&recipe)?;
-            if let Some(limit) = options
-                .max_error
-                .filter(|&limit| errors.iter().any(|&error| error > limit))
-            {
-                errors = search.limit_error(&mut recipe, &own_errors, limit)?;
-            }
-            layers
-                .iter_mut()
-                .zip(own_errors)
-                .for_each(|(layer, error)| layer.error = error);
+            (config, errors) = search.tune(config, &mut layers)?;
         }
 
-        settle(scope, &recipe, &mut layers);
-        layers.sort_by(|a, b| b.error.unwrap_or(-1.0).total_cmp(&a.error.unwrap_or(-1.0)));
-        let outputs = scope
-            .graph
-            .signature()
-            .outputs()
-            .iter()
-            .map(|port| port.name().to_owned())
-            .zip(errors)
-            .collect();
-        Ok((
-            search.graph(&recipe)?,
-            Report {
-                method: recipe.method,
-                outputs,
-                layers,
-            },
-        ))
+        // Report the layers that lose most first, and those that were not measured last.
+        record_outcomes(&self.scope, &config, &mut layers);
+        let loss = |layer: &LayerReport| layer.error.unwrap_or(-1.0);
+        layers.sort_by(|a, b| loss(b).total_cmp(&loss(a)));
+        let ports = self.scope.graph.signature().outputs();
+        let names = ports.iter().map(|port| port.name().to_owned());
+        let report = Report {
+            method: config.method,
+            outputs: names.zip(errors).collect(),
+            layers,
+        };
+        Ok((search.graph(&config)?, report))
     }
 
-    fn bench<'a>(&'a self, samples: &'a dyn Samples) -> Result<Bench<'a>> {
-        let bench = Bench::new(&*self.engine, samples, &self.scope.graph);
-        bench.check_samples()?;
-        Ok(bench)
+    /// `options`, with each excluded name replaced by the labels of the nodes that it may mean.
+    fn with_labels(&self, options: &QuantizeOptions) -> QuantizeOptions {
+        let names = options.excluded_nodes.iter();
+        QuantizeOptions {
+            excluded_nodes: names.flat_map(|name| self.labels[name].clone()).collect(),
+            ..options.clone()
+        }
+    }
+
+    /// Fails if a sample does not suit the graph.
+    fn evaluator<'a>(&'a self, samples: &'a dyn Samples) -> Result<Evaluator<'a>> {
+        let evaluator = Evaluator::new(&*self.engine, samples, &self.scope.graph);
+        evaluator.check_samples()?;
+        Ok(evaluator)
     }
 }
 
+/// Notes each node's label under that label, and under the name of each of its results.
 fn collect_labels(graph: &Graph, labels: &mut HashMap<String, BTreeSet<String>>) {
     for node in graph.nodes() {
-        graph
-            .op(node)
-            .bodies()
-            .into_iter()
-            .for_each(|body| collect_labels(body, labels));
-        let Some(label) = graph
-            .label(node)
-            .filter(|_| !graph.operands(node).is_empty())
-        else {
+        for body in graph.op(node).bodies() {
+            collect_labels(body, labels);
+        }
+        // A node without operands, such as a constant, cannot be excluded.
+        if graph.operands(node).is_empty() {
+            continue;
+        }
+        let Some(label) = graph.label(node) else {
             continue;
         };
-        for name in graph
-            .results(node)
-            .iter()
-            .filter_map(|&result| graph.value_name(result))
-            .chain([label])
-        {
+        let results = graph.results(node).iter();
+        let result_names = results.filter_map(|&result| graph.value_name(result));
+        for name in result_names.chain([label]) {
             labels
                 .entry(name.to_owned())
                 .or_default()
@@ -304,19 +269,25 @@ fn collect_labels(graph: &Graph, labels: &mut HashMap<String, BTreeSet<String>>)
 
 /// Lists the layers by their numbers. Those that may be quantized start as
 /// [`Outcome::WeightsOnly`].
-fn survey(scope: &Scope, recipe: &Recipe<'_>, is_excluded: bool, layers: &mut Vec<LayerReport>) {
+fn list_layers(
+    scope: &GraphScope,
+    config: &QuantConfig<'_>,
+    is_excluded: bool,
+    layers: &mut Vec<LayerReport>,
+) {
     let graph = &scope.graph;
     for node in graph.nodes() {
-        let is_excluded = is_excluded || recipe.excludes(graph, node);
-        if let Some(site) = scope.layers.get(&node) {
-            let outcome = match site.weights {
+        let is_excluded = is_excluded || config.excludes(graph, node);
+        if let Some(numbered) = scope.layers.get(&node) {
+            let outcome = match numbered.weights {
                 _ if is_excluded => Outcome::Excluded,
                 Some(_) => Outcome::WeightsOnly,
                 None => Outcome::Unsuitable,
             };
+            let result_key = scope.key(numbered.layer.result(graph));
             let name = graph
                 .label(node)
-                .or(scope.key(site.layer.result(graph)))
+                .or(result_key)
                 .unwrap_or_default()
                 .to_owned();
             layers.push(LayerReport {
@@ -326,34 +297,30 @@ fn survey(scope: &Scope, recipe: &Recipe<'_>, is_excluded: bool, layers: &mut Ve
                 error: None,
             });
         }
-        scope
-            .bodies
-            .get(&node)
-            .into_iter()
-            .flatten()
-            .for_each(|body| survey(body, recipe, is_excluded, layers));
+        for body in scope.bodies.get(&node).into_iter().flatten() {
+            list_layers(body, config, is_excluded, layers);
+        }
     }
 }
 
-/// Notes what the final recipe makes of the layers that may be quantized.
-fn settle(scope: &Scope, recipe: &Recipe<'_>, layers: &mut [LayerReport]) {
-    let regions = Regions::new(scope, recipe);
-    for (&node, site) in &scope.layers {
-        let outcome = &mut layers[site.number].outcome;
-        if *outcome == Outcome::WeightsOnly && !recipe.chosen[site.number] {
+/// Notes what the final config makes of the layers that may be quantized.
+fn record_outcomes(scope: &GraphScope, config: &QuantConfig<'_>, layers: &mut [LayerReport]) {
+    let regions = Regions::new(scope, config);
+    for (&node, numbered) in &scope.layers {
+        let outcome = &mut layers[numbered.number].outcome;
+        if *outcome != Outcome::WeightsOnly {
+            continue;
+        }
+        let input = scope.graph.operands(node)[0];
+        if !config.chosen[numbered.number] {
             *outcome = Outcome::Harmful;
-        } else if *outcome == Outcome::WeightsOnly
-            && (site.layer.role == Role::Table
-                || regions.read(node, scope.graph.operands(node)[0]).is_some())
-        {
+        } else if numbered.layer.role == LayerRole::Table || regions.read(node, input).is_some() {
             *outcome = Outcome::Int8;
         }
     }
-    scope
-        .bodies
-        .values()
-        .flatten()
-        .for_each(|body| settle(body, recipe, layers));
+    for body in scope.bodies.values().flatten() {
+        record_outcomes(body, config, layers);
+    }
 }
 
 impl fmt::Debug for Quantizer {

@@ -2,7 +2,7 @@
 //!
 //! Each rounding costs accuracy, so a tensor is quantized only if an integer layer reads it, or an
 //! operator that hands integers on from one layer to another. All else reads floats, which an
-//! engine takes straight from a layer's sums.
+//! engine takes straight from a layer's accumulators.
 
 use std::collections::HashSet;
 
@@ -10,18 +10,18 @@ use tindra_ir::op::{BinaryOp, Coordinates, Interpolation, PoolOp, ReduceOp};
 use tindra_ir::{DType, Graph, NodeId, Op, ValueId};
 
 use crate::calibration::usable_width;
-use crate::layer::Role;
-use crate::lower::Recipe;
-use crate::scope::Scope;
+use crate::layer::LayerRole;
+use crate::lower::QuantConfig;
+use crate::scope::GraphScope;
 use crate::{Parameters, Statistics};
 
-/// An operator that reads integers in place of floats may have its operand's range be so many times
-/// its result's.
+/// An operator reads integers only if its operand's range is at most this many times as wide as its
+/// result's. Otherwise the operand's steps would be too coarse for the result.
 const MOST_NARROWING: f64 = 2.0;
 
 /// What an operator without weights can do with integers.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum PassKind {
     /// Moves or selects its first operand's elements, and so shares its parameters.
     Move,
     Concat,
@@ -33,37 +33,53 @@ enum Kind {
     Elementwise,
 }
 
-fn kind(op: &Op) -> Option<Kind> {
+fn kind(op: &Op) -> Option<PassKind> {
     Some(match op {
-        _ if op.only_reshapes() => Kind::Move,
-        Op::Transpose(_) | Op::Slice | Op::Gather { .. } => Kind::Move,
-        Op::Resize(resize) if matches!(resize.interpolation, Interpolation::Nearest(_)) => {
-            (!matches!(resize.coordinates, Coordinates::CropAndResize(_))).then_some(Kind::Move)?
+        _ if op.only_reshapes() => PassKind::Move,
+        Op::Transpose(_) | Op::Slice | Op::Gather { .. } => PassKind::Move,
+        Op::Resize(resize) => {
+            // Cropping may fill in a value that the operand does not have.
+            let is_nearest = matches!(resize.interpolation, Interpolation::Nearest(_));
+            let crops = matches!(resize.coordinates, Coordinates::CropAndResize(_));
+            if !is_nearest || crops {
+                return None;
+            }
+            PassKind::Move
         }
-        Op::Pool(pool) if pool.op == PoolOp::Max => Kind::Move,
-        Op::Pool(pool) if pool.op != PoolOp::Sum => Kind::AveragePool,
-        Op::Concat { .. } => Kind::Concat,
-        Op::Binary(BinaryOp::Add) => Kind::Add,
-        Op::Reduce(reduce) if reduce.op == ReduceOp::Mean => Kind::Mean,
-        Op::Unary(_) | Op::Binary(_) => Kind::Elementwise,
+        Op::Pool(pool) if pool.op == PoolOp::Max => PassKind::Move,
+        Op::Pool(pool) if pool.op != PoolOp::Sum => PassKind::AveragePool,
+        Op::Concat { .. } => PassKind::Concat,
+        Op::Binary(BinaryOp::Add) => PassKind::Add,
+        Op::Reduce(reduce) if reduce.op == ReduceOp::Mean => PassKind::Mean,
+        Op::Unary(_) | Op::Binary(_) => PassKind::Elementwise,
         _ => return None,
     })
 }
 
-/// The parameters of a tensor that the graph already has from 8-bit integers, but for a zero point
-/// that is not needed.
+/// A node without weights, through which a layer's result may reach another layer.
+struct PassThrough<'a> {
+    kind: PassKind,
+    /// The operands that hold its data, as opposed to shapes, axes or indices.
+    data: &'a [ValueId],
+    result: ValueId,
+}
+
+/// The parameters of a tensor that the graph already dequantizes from 8-bit integers. Only their
+/// scale is needed, so the zero point is given as 0.
 pub fn already_quantized(graph: &Graph, value: ValueId) -> Option<Parameters> {
     let (Op::Dequantize(_), &[integers, scale, _]) = graph.definition(value)? else {
         return None;
     };
-    let scale = graph
-        .fact(scale)
-        .scalar()
-        .filter(|scale| *scale > 0.0 && scale.is_finite())?;
-    matches!(graph.fact(integers).dtype(), DType::I8 | DType::U8)
-        .then(|| Parameters::new(scale as f32, 0))
+    let scale = graph.fact(scale).scalar()?;
+    let is_8_bit = matches!(graph.fact(integers).dtype(), DType::I8 | DType::U8);
+    if is_8_bit && scale > 0.0 && scale.is_finite() {
+        Some(Parameters::new(scale as f32, 0))
+    } else {
+        None
+    }
 }
 
+/// The parts of one graph that pass integers.
 pub struct Regions {
     /// For each value that is quantized.
     parameters: Vec<Option<Parameters>>,
@@ -72,8 +88,8 @@ pub struct Regions {
 }
 
 impl Regions {
-    pub fn new(scope: &Scope, recipe: &Recipe<'_>) -> Self {
-        let mut planner = Planner::new(scope, recipe);
+    pub fn new(scope: &GraphScope, config: &QuantConfig<'_>) -> Self {
+        let mut planner = RegionPlanner::new(scope, config);
         planner.mark_results_of_layers();
         planner.demand_integers();
         planner.share_integers();
@@ -85,38 +101,42 @@ impl Regions {
 
     /// The parameters with which a node reads an operand, if it reads it as integers.
     pub fn read(&self, node: NodeId, operand: ValueId) -> Option<Parameters> {
-        self.parameters[operand.index()].filter(|_| self.integer_reads.contains(&(node, operand)))
+        if self.integer_reads.contains(&(node, operand)) {
+            self.parameters[operand.index()]
+        } else {
+            None
+        }
     }
 }
 
 /// Each vector has an element for each value.
-struct Planner<'a> {
-    scope: &'a Scope,
+struct RegionPlanner<'a> {
+    scope: &'a GraphScope,
     graph: &'a Graph,
-    recipe: &'a Recipe<'a>,
+    config: &'a QuantConfig<'a>,
     /// The width of its range, if it can be quantized.
     widths: Vec<Option<f64>>,
+    /// Whether it comes from an integer layer, directly or through nodes without weights.
     follows_layer: Vec<bool>,
+    /// Whether it goes to an integer layer in the same way.
     leads_to_layer: Vec<bool>,
     is_quantized: Vec<bool>,
     integer_reads: HashSet<(NodeId, ValueId)>,
 }
 
-impl<'a> Planner<'a> {
-    fn new(scope: &'a Scope, recipe: &'a Recipe<'a>) -> Self {
+impl<'a> RegionPlanner<'a> {
+    fn new(scope: &'a GraphScope, config: &'a QuantConfig<'a>) -> Self {
         let graph = &scope.graph;
-        let [follows_layer, leads_to_layer, is_quantized] =
-            [(); 3].map(|()| vec![false; graph.values().len()]);
-        let (widths, integer_reads) = Default::default();
+        let value_count = graph.values().len();
         let mut planner = Self {
             scope,
             graph,
-            recipe,
-            widths,
-            follows_layer,
-            leads_to_layer,
-            is_quantized,
-            integer_reads,
+            config,
+            widths: Vec::new(),
+            follows_layer: vec![false; value_count],
+            leads_to_layer: vec![false; value_count],
+            is_quantized: vec![false; value_count],
+            integer_reads: HashSet::new(),
         };
         planner.widths = graph
             .values()
@@ -125,45 +145,55 @@ impl<'a> Planner<'a> {
         planner
     }
 
+    /// What the profile saw of `value`, if that is an `f32` tensor.
     fn statistics(&self, value: ValueId) -> Option<&'a Statistics> {
-        self.recipe.profile.tensor(
-            self.scope
-                .key(value)
-                .filter(|_| self.graph.fact(value).dtype() == DType::F32)?,
-        )
+        let key = self.scope.key(value)?;
+        if self.graph.fact(value).dtype() != DType::F32 {
+            return None;
+        }
+        self.config.profile.tensor(key)
     }
 
     /// The input of a layer that is to compute in integers.
     fn layer_input(&self, node: NodeId) -> Option<ValueId> {
-        let site = self.scope.layers.get(&node)?;
+        let numbered = self.scope.layers.get(&node)?;
         let input = self.graph.operands(node)[0];
         let has_scale =
             self.widths[input.index()].is_some() || already_quantized(self.graph, input).is_some();
-        (site.layer.role == Role::Integer && self.recipe.chosen[site.number] && has_scale)
-            .then_some(input)
+        let is_integer =
+            numbered.layer.role == LayerRole::Integer && self.config.chosen[numbered.number];
+        (is_integer && has_scale).then_some(input)
     }
 
-    /// A node's kind, its result and the operands that hold its data.
-    fn passage(&self, node: NodeId) -> Option<(Kind, ValueId, &'a [ValueId])> {
-        let (kind, operands) = (kind(self.graph.op(node))?, self.graph.operands(node));
-        let data = if matches!(kind, Kind::Move | Kind::Mean) {
-            &operands[..1]
-        } else {
-            operands
+    /// `None` for a node that can do nothing with integers.
+    fn pass_through(&self, node: NodeId) -> Option<PassThrough<'a>> {
+        let kind = kind(self.graph.op(node))?;
+        let operands = self.graph.operands(node);
+        let data = match kind {
+            PassKind::Move | PassKind::Mean => &operands[..1],
+            _ => operands,
         };
-        Some((kind, self.graph.results(node)[0], data))
+        Some(PassThrough {
+            kind,
+            data,
+            result: self.graph.results(node)[0],
+        })
     }
 
+    /// Whether the steps of `operand` are fine enough for `result`.
     fn keeps_range(&self, operand: ValueId, result: ValueId) -> bool {
-        let widths = self.widths[operand.index()].zip(self.widths[result.index()]);
-        widths.is_some_and(|(operand, result)| operand <= MOST_NARROWING * result)
+        match (self.widths[operand.index()], self.widths[result.index()]) {
+            (Some(operand), Some(result)) => operand <= MOST_NARROWING * result,
+            _ => false,
+        }
     }
 
+    /// Goes forward from each integer layer, to fill in `follows_layer`.
     fn mark_results_of_layers(&mut self) {
         for node in self.graph.nodes() {
             if self.layer_input(node).is_some() {
                 self.follows_layer[self.graph.results(node)[0].index()] = true;
-            } else if let Some((_, result, data)) = self.passage(node) {
+            } else if let Some(PassThrough { data, result, .. }) = self.pass_through(node) {
                 self.follows_layer[result.index()] = data
                     .iter()
                     .any(|operand| self.follows_layer[operand.index()]);
@@ -176,92 +206,101 @@ impl<'a> Planner<'a> {
         for node in self.graph.nodes().rev() {
             if let Some(input) = self.layer_input(node) {
                 self.demand(node, input);
-            } else if let Some((kind, result, data)) = self.passage(node) {
-                let is_able = |&operand: &ValueId| match kind {
-                    Kind::Move | Kind::Concat => self.keeps_range(operand, result),
-                    Kind::AveragePool => self.widths[operand.index()].is_some(),
-                    _ => false,
-                };
-                let is_between =
-                    self.is_quantized[result.index()] && self.follows_layer[result.index()];
-                if is_between && data.iter().all(is_able) && !self.recipe.excludes(self.graph, node)
-                {
-                    data.iter().for_each(|&operand| self.demand(node, operand));
-                } else if self.leads_to_layer[result.index()] {
-                    data.iter()
-                        .for_each(|operand| self.leads_to_layer[operand.index()] = true);
+                continue;
+            }
+            let Some(PassThrough { kind, data, result }) = self.pass_through(node) else {
+                continue;
+            };
+            let can_be_integers = |&operand: &ValueId| match kind {
+                PassKind::Move | PassKind::Concat => self.keeps_range(operand, result),
+                PassKind::AveragePool => self.widths[operand.index()].is_some(),
+                PassKind::Add | PassKind::Mean | PassKind::Elementwise => false,
+            };
+            let is_between_layers =
+                self.is_quantized[result.index()] && self.follows_layer[result.index()];
+            if is_between_layers
+                && data.iter().all(can_be_integers)
+                && !self.config.excludes(self.graph, node)
+            {
+                for &operand in data {
+                    self.demand(node, operand);
+                }
+            } else if self.leads_to_layer[result.index()] {
+                for operand in data {
+                    self.leads_to_layer[operand.index()] = true;
                 }
             }
         }
     }
 
+    /// Has `reader` read `value` as integers.
     fn demand(&mut self, reader: NodeId, value: ValueId) {
         self.integer_reads.insert((reader, value));
-        (
-            self.is_quantized[value.index()],
-            self.leads_to_layer[value.index()],
-        ) = (true, true);
+        self.is_quantized[value.index()] = true;
+        self.leads_to_layer[value.index()] = true;
     }
 
     /// Has a skip connection read the integers that the next layer reads, so that their floats need
     /// not be stored too.
     fn share_integers(&mut self) {
         for node in self.graph.nodes() {
-            let Some((kind @ (Kind::Add | Kind::Mean), result, data)) = self.passage(node) else {
+            let Some(PassThrough { kind, data, result }) = self.pass_through(node) else {
                 continue;
             };
-            if !self.leads_to_layer[result.index()] || self.recipe.excludes(self.graph, node) {
+            if !matches!(kind, PassKind::Add | PassKind::Mean) {
+                continue;
+            }
+            if !self.leads_to_layer[result.index()] || self.config.excludes(self.graph, node) {
                 continue;
             }
             for &operand in data {
-                let is_at_hand =
+                let has_integers =
                     self.is_quantized[operand.index()] && self.follows_layer[operand.index()];
-                if is_at_hand && (kind == Kind::Mean || self.keeps_range(operand, result)) {
+                if has_integers && (kind == PassKind::Mean || self.keeps_range(operand, result)) {
                     self.integer_reads.insert((node, operand));
                 }
             }
         }
     }
 
-    /// As [`Self::passage`], for a node that moves or joins integers.
-    fn mover(&self, node: NodeId) -> Option<(Kind, ValueId, &'a [ValueId])> {
-        self.passage(node).filter(|(kind, _, data)| {
-            matches!(kind, Kind::Move | Kind::Concat)
-                && self.integer_reads.contains(&(node, data[0]))
-        })
+    /// As [`Self::pass_through`], but only for a node that moves or joins integers.
+    fn integer_mover(&self, node: NodeId) -> Option<PassThrough<'a>> {
+        let mover = self.pass_through(node)?;
+        let moves = matches!(mover.kind, PassKind::Move | PassKind::Concat);
+        (moves && self.integer_reads.contains(&(node, mover.data[0]))).then_some(mover)
     }
 
+    /// By value: its parameters, if it is quantized.
     fn parameters(&self) -> Vec<Option<Parameters>> {
-        // Of a tensor that is only moved or selected from, what comes out is all that the range has
-        // to cover.
-        let mut deciders: Vec<ValueId> = self.graph.values().collect();
+        // By value: the one whose statistics choose its range. If a tensor is only moved, joined or
+        // selected from, its range need cover only what comes out of that.
+        let mut range_from: Vec<ValueId> = self.graph.values().collect();
         for value in self.graph.values().rev() {
-            if let Some((_, result, _)) = self
-                .graph
-                .sole_reader(value)
-                .and_then(|node| self.mover(node))
+            if let Some(reader) = self.graph.sole_reader(value)
+                && let Some(mover) = self.integer_mover(reader)
             {
-                deciders[value.index()] = deciders[result.index()];
+                range_from[value.index()] = range_from[mover.result.index()];
             }
         }
-        let mut parameters = vec![None; deciders.len()];
-        for value in self
-            .graph
-            .values()
-            .filter(|value| self.is_quantized[value.index()])
-        {
-            parameters[value.index()] =
-                match self.graph.producer(value).and_then(|node| self.mover(node)) {
-                    Some((Kind::Move, _, data)) => parameters[data[0].index()],
-                    _ => already_quantized(self.graph, value).or_else(|| {
-                        let statistics = self.statistics(deciders[value.index()])?;
-                        Some(
-                            self.recipe
-                                .method
-                                .parameters(statistics, self.recipe.options.scheme),
-                        )
-                    }),
-                };
+
+        let scheme = self.config.options.scheme;
+        let mut parameters = vec![None; range_from.len()];
+        for value in self.graph.values() {
+            let index = value.index();
+            if !self.is_quantized[index] {
+                continue;
+            }
+            if let Some(producer) = self.graph.producer(value)
+                && let Some(mover) = self.integer_mover(producer)
+                && mover.kind == PassKind::Move
+            {
+                // Integers that are only moved keep their meaning.
+                parameters[index] = parameters[mover.data[0].index()];
+            } else if let Some(existing) = already_quantized(self.graph, value) {
+                parameters[index] = Some(existing);
+            } else if let Some(statistics) = self.statistics(range_from[index]) {
+                parameters[index] = Some(self.config.method.parameters(statistics, scheme));
+            }
         }
         parameters
     }

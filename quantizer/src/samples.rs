@@ -7,7 +7,7 @@ use crate::{Error, Failure, Result};
 /// Inputs that are typical of a model's work. They are read one at a time and several times over,
 /// so they need not fit in memory together.
 ///
-/// A vector of samples is one, if each sample is an array or a vector of `(name, tensor)`.
+/// A `Vec` of samples implements this, if each sample is an array or a vector of `(name, tensor)`.
 pub trait Samples {
     /// How many there are.
     fn count(&self) -> usize;
@@ -41,7 +41,7 @@ where
 }
 
 /// Says which sample a failure came with.
-pub fn blame(samples: &dyn Samples, index: usize, failure: &Failure) -> Error {
+pub fn sample_error(samples: &dyn Samples, index: usize, failure: &Failure) -> Error {
     Error::Sample {
         name: samples.name(index),
         problem: format!("{failure:#}"),
@@ -53,57 +53,59 @@ pub fn inputs(samples: &dyn Samples, index: usize, signature: &Signature) -> Res
     samples
         .read(index)
         .and_then(|given| arrange(given, signature))
-        .map_err(|failure| blame(samples, index, &failure))
+        .map_err(|failure| sample_error(samples, index, &failure))
 }
 
 fn arrange(mut given: Vec<(String, Tensor)>, signature: &Signature) -> Result<Vec<Value>, Failure> {
     let held: Vec<String> = given.iter().map(|(name, _)| name.clone()).collect();
+    let wanted: Vec<&str> = signature.inputs().iter().map(|port| port.name()).collect();
     let mut values = Vec::new();
-    for name in signature.inputs().iter().map(|port| port.name()) {
-        let position = given.iter().position(|(own, _)| own == name);
-        let tensor = given
-            .swap_remove(
-                position.ok_or_else(|| format!("input {name:?} is missing; it has {held:?}"))?,
-            )
-            .1;
-        let numbers = if tensor.dtype().is_float() {
-            tensor.to_floats().unwrap_or_default()
-        } else {
-            Vec::new()
+    for &name in &wanted {
+        let Some(position) = given.iter().position(|(own, _)| own == name) else {
+            return Err(format!("input {name:?} is missing; it has {held:?}").into());
         };
-        if let Some(at) = numbers.iter().position(|x| !x.is_finite()) {
-            return Err(format!(
-                "input {name:?} is not finite: element {at} is {}",
-                numbers[at]
-            )
-            .into());
-        }
+        let (_, tensor) = given.swap_remove(position);
+        check_finite(name, &tensor)?;
         values.push(tensor.into());
     }
+
+    // Whatever is left is no input of the graph.
     if let Some((name, _)) = given.first() {
-        let taken: Vec<&str> = signature.inputs().iter().map(|port| port.name()).collect();
-        return Err(
-            match signature.folded_inputs().any(|folded| folded == name) {
-                true => format!(
-                    "input {name:?} has a default, which is quantized as a constant; leave it out"
-                )
-                .into(),
-                false => {
-                    format!("it has a further {name:?}, but the model takes only {taken:?}").into()
-                }
-            },
-        );
+        let problem = if signature.folded_inputs().any(|folded| folded == name) {
+            format!("input {name:?} has a default, which is quantized as a constant; leave it out")
+        } else {
+            format!("it has a further {name:?}, but the model takes only {wanted:?}")
+        };
+        return Err(problem.into());
     }
+
+    // This checks the types and the shapes.
     signature.bind(&values, &mut Bindings::new())?;
     Ok(values)
+}
+
+fn check_finite(name: &str, tensor: &Tensor) -> Result<(), Failure> {
+    if !tensor.dtype().is_float() {
+        return Ok(());
+    }
+    let numbers = tensor.to_floats().unwrap_or_default();
+    for (at, number) in numbers.iter().enumerate() {
+        if !number.is_finite() {
+            return Err(format!("input {name:?} is not finite: element {at} is {number}").into());
+        }
+    }
+    Ok(())
 }
 
 /// At most so many indices, spread over all the samples.
 pub fn spread(samples: &dyn Samples, most: usize) -> Vec<usize> {
     let taken = samples.count().min(most);
-    // The offset within each stretch varies, in case the samples repeat with the stretches' period.
-    let stretch = |k: usize| k * samples.count() / taken;
-    (0..taken)
-        .map(|k| stretch(k) + k % (stretch(k + 1) - stretch(k)))
-        .collect()
+    // Take one from each of `taken` equal ranges. The offset within them varies, in case the
+    // samples repeat with the same period.
+    let start = |range: usize| range * samples.count() / taken;
+    let pick = |range: usize| {
+        let length = start(range + 1) - start(range);
+        start(range) + range % length
+    };
+    (0..taken).map(pick).collect()
 }

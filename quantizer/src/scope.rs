@@ -5,65 +5,68 @@ use std::ops::Range;
 
 use tindra_ir::{Graph, NodeId, Result, ValueId};
 
-use crate::keys::{Namer, Nest, Taken};
+use crate::keys::{BodyLocation, Namer, UsedKeys};
 use crate::layer::Layer;
-use crate::weights::Weights;
+use crate::weights::WeightRanges;
 
-pub struct Scope {
+/// One graph: the model, or a body of an `If`, a `Loop` or a `Scan`.
+pub struct GraphScope {
     pub graph: Graph,
     /// The name in a profile of each value that is a computed float tensor.
     keys: Vec<Option<String>>,
-    pub layers: HashMap<NodeId, Site>,
-    pub bodies: HashMap<NodeId, Vec<Scope>>,
+    pub layers: HashMap<NodeId, NumberedLayer>,
+    pub bodies: HashMap<NodeId, Vec<GraphScope>>,
     /// The numbers of the layers in here, bodies included.
     pub numbers: Range<usize>,
 }
 
-pub struct Site {
-    /// Counts the layers of all scopes.
+/// A layer, with what is worked out once for all trials.
+pub struct NumberedLayer {
+    /// Its index among the layers of all scopes.
     pub number: usize,
     pub layer: Layer,
-    /// `None` if they cannot be quantized.
-    pub weights: Option<Weights>,
+    /// `None` if the weights cannot be quantized.
+    pub weights: Option<WeightRanges>,
 }
 
-impl Scope {
+impl GraphScope {
     pub fn new(graph: Graph) -> Result<Self> {
-        Self::nested(graph, None, 0, &mut Taken::default())
+        Self::nested(graph, None, 0, &mut UsedKeys::default())
     }
 
-    fn nested(graph: Graph, nest: Option<Nest>, first: usize, taken: &mut Taken) -> Result<Self> {
-        let namer = Namer::new(&graph, nest);
+    /// Numbers the layers from `first`.
+    fn nested(
+        graph: Graph,
+        location: Option<BodyLocation>,
+        first: usize,
+        taken: &mut UsedKeys,
+    ) -> Result<Self> {
+        let namer = Namer::new(&graph, location);
         let keys = graph
             .values()
             .map(|value| namer.key(value, taken))
             .collect();
-        let (mut layers, mut bodies, mut number) =
-            (HashMap::new(), HashMap::<_, Vec<_>>::new(), first);
+        let mut layers = HashMap::new();
+        let mut bodies: HashMap<NodeId, Vec<Self>> = HashMap::new();
+        let mut number = first;
         for node in graph.nodes() {
             if let Some(layer) = Layer::at(&graph, node) {
                 let weights = if layer.is_f32(&graph) {
-                    Weights::survey(&layer)?
+                    WeightRanges::of(&layer)?
                 } else {
                     None
                 };
-                layers.insert(
-                    node,
-                    Site {
-                        number,
-                        layer,
-                        weights,
-                    },
-                );
+                let numbered = NumberedLayer {
+                    number,
+                    layer,
+                    weights,
+                };
+                layers.insert(node, numbered);
                 number += 1;
             }
             for (index, body) in graph.op(node).bodies().into_iter().enumerate() {
-                let body = Self::nested(
-                    Graph::clone(body),
-                    Some(namer.nest(node, index)),
-                    number,
-                    taken,
-                )?;
+                let location = namer.locate_body(node, index);
+                let body = Self::nested(Graph::clone(body), Some(location), number, taken)?;
                 number = body.numbers.end;
                 bodies.entry(node).or_default().push(body);
             }
@@ -77,6 +80,7 @@ impl Scope {
         })
     }
 
+    /// What a profile calls `value`, if it covers it.
     pub fn key(&self, value: ValueId) -> Option<&str> {
         self.keys[value.index()].as_deref()
     }

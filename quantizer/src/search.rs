@@ -1,34 +1,37 @@
-//! Tries quantized graphs on the samples, to choose between recipes and to find the layers that
+//! Tries quantized graphs on the samples, to choose between configs and to find the layers that
 //! stay float.
+
+use std::collections::HashMap;
+use std::rc::Rc;
 
 use tindra_ir::Graph;
 
-use crate::gauge::Gauge;
-use crate::lower::{Recipe, lower};
-use crate::measure::Bench;
+use crate::lower::{QuantConfig, lower};
+use crate::measure::Evaluator;
+use crate::meter::LayerErrorMeter;
 use crate::quantizer::Progress;
 use crate::samples::spread;
-use crate::scope::Scope;
-use crate::weights::Rounded;
-use crate::{Error, Result, Samples};
+use crate::scope::GraphScope;
+use crate::weights::WeightCache;
+use crate::{Error, LayerReport, Method, Result, Samples};
 
-/// How many of the samples serve to compare recipes, and how many to rank layers, which takes many
+/// How many of the samples serve to compare configs, and how many to rank layers, which takes many
 /// more trials.
 const SAMPLES_FOR_CHOICES: usize = 16;
 const SAMPLES_FOR_LAYERS: usize = 4;
 /// Clipping and correcting must lower the error to this share, since they fit the model more
 /// closely to the samples.
 const CLEAR_GAIN: f64 = 0.95;
-/// So many layers, those with the largest errors of their own, have their harm measured. Each takes
-/// a compilation.
+/// A layer's *harm* is the error of the outputs when it alone is quantized. Measuring that takes a
+/// compilation, so it is done only for this many layers: those whose own results lose most.
 const MOST_TRIED_ALONE: usize = 128;
 
-pub struct Search<'a> {
-    pub scope: &'a Scope,
+pub struct ConfigSearch<'a> {
+    pub scope: &'a GraphScope,
     pub samples: &'a dyn Samples,
-    pub bench: Bench<'a>,
+    pub evaluator: Evaluator<'a>,
     pub progress: &'a Progress,
-    pub rounded: Rounded,
+    pub rounded: WeightCache,
 }
 
 /// One number for all outputs. The cap keeps one whose shape changes from hiding the others.
@@ -40,132 +43,182 @@ fn overall(errors: &[f64]) -> f64 {
         .sqrt()
 }
 
-impl Search<'_> {
-    pub fn graph(&mut self, recipe: &Recipe<'_>) -> Result<Graph> {
-        Ok(lower(self.scope, recipe, &mut self.rounded, None)?)
+impl ConfigSearch<'_> {
+    /// Improves `config` on the samples, and notes each layer's own error in `layers`. Returns the
+    /// best config, with the error of each output.
+    pub fn tune<'r>(
+        &mut self,
+        mut config: QuantConfig<'r>,
+        layers: &mut [LayerReport],
+    ) -> Result<(QuantConfig<'r>, Vec<f64>)> {
+        let options = config.options;
+        if options.method.is_none() {
+            let clipped = [Method::LeastSquares, Method::Kl].map(|method| QuantConfig {
+                method,
+                ..config.clone()
+            });
+            config = self.best("Comparing calibrations", config, clipped.into())?;
+        }
+
+        // Measure each layer on its float input.
+        let meters = self.meters(&config)?;
+        let own_errors: Vec<_> = meters.iter().map(LayerErrorMeter::error).collect();
+        for (layer, &error) in layers.iter_mut().zip(&own_errors) {
+            layer.error = error;
+        }
+
+        // Cancel the layers' mean errors through their biases, if that clearly helps.
+        if !options.keeps_biases {
+            let mut mean_errors = HashMap::new();
+            for (layer, meter) in meters.iter().enumerate() {
+                if let Some(mean_error) = meter.mean_error() {
+                    mean_errors.insert(layer, mean_error);
+                }
+            }
+            let corrected = QuantConfig {
+                mean_errors: Rc::new(mean_errors),
+                ..config.clone()
+            };
+            config = self.best("Correcting biases", config, vec![corrected])?;
+        }
+
+        // Keep layers in float until the error is within the limit.
+        let mut errors = self.errors(&config)?;
+        if let Some(limit) = options.max_error
+            && errors.iter().any(|&error| error > limit)
+        {
+            errors = self.limit_error(&mut config, &own_errors, limit)?;
+        }
+        Ok((config, errors))
+    }
+
+    /// The quantized graph that `config` describes.
+    pub fn graph(&mut self, config: &QuantConfig<'_>) -> Result<Graph> {
+        Ok(lower(self.scope, config, &mut self.rounded, None)?)
     }
 
     fn errors_on(
         &mut self,
-        recipe: &Recipe<'_>,
+        config: &QuantConfig<'_>,
         indices: &[usize],
         tick: impl FnMut(),
     ) -> Result<Vec<f64>> {
-        let graph = self.graph(recipe)?;
-        self.bench.errors(graph, indices, tick)
+        let graph = self.graph(config)?;
+        self.evaluator.errors(graph, indices, tick)
     }
 
     /// The error of each output on all the samples.
-    pub fn errors(&mut self, recipe: &Recipe<'_>) -> Result<Vec<f64>> {
+    fn errors(&mut self, config: &QuantConfig<'_>) -> Result<Vec<f64>> {
         let all = spread(self.samples, usize::MAX);
-        self.errors_on(
-            recipe,
-            &all,
-            self.progress.stage("Measuring the error", all.len()),
-        )
+        let tick = self.progress.stage("Measuring the error", all.len());
+        self.errors_on(config, &all, tick)
     }
 
-    /// The recipe with the least error. One that comes later must be clearly better.
-    pub fn best<'r>(
+    /// The config with the least error. One that comes later must be clearly better.
+    fn best<'r>(
         &mut self,
         stage: &'static str,
-        first: Recipe<'r>,
-        others: Vec<Recipe<'r>>,
-    ) -> Result<Recipe<'r>> {
+        first: QuantConfig<'r>,
+        others: Vec<QuantConfig<'r>>,
+    ) -> Result<QuantConfig<'r>> {
         let indices = spread(self.samples, SAMPLES_FOR_CHOICES);
         let mut tick = self
             .progress
             .stage(stage, (1 + others.len()) * indices.len());
-        let mut best = (
-            overall(&self.errors_on(&first, &indices, &mut tick)?),
-            first,
-        );
-        for recipe in others {
-            let error = overall(&self.errors_on(&recipe, &indices, &mut tick)?);
-            if error < CLEAR_GAIN * best.0 {
-                best = (error, recipe);
+        let mut least_error = overall(&self.errors_on(&first, &indices, &mut tick)?);
+        let mut best = first;
+        for config in others {
+            let error = overall(&self.errors_on(&config, &indices, &mut tick)?);
+            if error < CLEAR_GAIN * least_error {
+                least_error = error;
+                best = config;
             }
         }
-        Ok(best.1)
+        Ok(best)
     }
 
     /// Each layer's own result, measured if it is chosen and the samples reach it.
-    pub fn gauges(&mut self, recipe: &Recipe<'_>) -> Result<Vec<Gauge>> {
-        let gauges: Vec<Gauge> = recipe.chosen.iter().map(|_| Gauge::default()).collect();
-        let graph = lower(self.scope, recipe, &mut self.rounded, Some(&gauges))?;
+    fn meters(&mut self, config: &QuantConfig<'_>) -> Result<Vec<LayerErrorMeter>> {
+        let meters: Vec<LayerErrorMeter> = config
+            .chosen
+            .iter()
+            .map(|_| LayerErrorMeter::default())
+            .collect();
+        let graph = lower(self.scope, config, &mut self.rounded, Some(&meters))?;
         let indices = spread(self.samples, SAMPLES_FOR_CHOICES);
-        self.bench.observe(
-            graph,
-            &indices,
-            self.progress.stage("Measuring the layers", indices.len()),
-        )?;
-        Ok(gauges)
+        let tick = self.progress.stage("Measuring the layers", indices.len());
+        self.evaluator.observe(graph, &indices, tick)?;
+        Ok(meters)
     }
 
     /// The chosen layers, by how much each alone changes the outputs, the worst first.
-    fn by_harm(&mut self, recipe: &Recipe<'_>, own_errors: &[Option<f64>]) -> Result<Vec<usize>> {
-        let mut layers: Vec<usize> = (0..recipe.chosen.len())
-            .filter(|&layer| recipe.chosen[layer])
+    fn by_harm(
+        &mut self,
+        config: &QuantConfig<'_>,
+        own_errors: &[Option<f64>],
+    ) -> Result<Vec<usize>> {
+        let mut layers: Vec<usize> = (0..config.chosen.len())
+            .filter(|&layer| config.chosen[layer])
             .collect();
-        layers.sort_by(|&a, &b| {
-            own_errors[b]
-                .unwrap_or(0.0)
-                .total_cmp(&own_errors[a].unwrap_or(0.0))
-        });
-        let (tried, indices) = (
-            layers.len().min(MOST_TRIED_ALONE),
-            spread(self.samples, SAMPLES_FOR_LAYERS),
-        );
+        let own_error = |layer: usize| own_errors[layer].unwrap_or(0.0);
+        layers.sort_by(|&a, &b| own_error(b).total_cmp(&own_error(a)));
+
+        let tried = layers.len().min(MOST_TRIED_ALONE);
+        let indices = spread(self.samples, SAMPLES_FOR_LAYERS);
         let mut tick = self
             .progress
             .stage("Ranking the layers", tried * indices.len());
-        let mut harms = vec![0.0; recipe.chosen.len()];
+        let mut harms = vec![0.0; config.chosen.len()];
         for &layer in &layers[..tried] {
             let chosen = (0..harms.len()).map(|other| other == layer).collect();
-            harms[layer] = overall(&self.errors_on(
-                &Recipe {
-                    chosen,
-                    ..recipe.clone()
-                },
-                &indices,
-                &mut tick,
-            )?);
+            let alone = QuantConfig {
+                chosen,
+                ..config.clone()
+            };
+            harms[layer] = overall(&self.errors_on(&alone, &indices, &mut tick)?);
         }
+        // The sort is stable, so those that were not tried stay in the order of their own errors.
         layers.sort_by(|&a, &b| harms[b].total_cmp(&harms[a]));
         Ok(layers)
     }
 
-    /// Takes the most harmful layers out of a recipe that exceeds the limit, and gives the errors
+    /// Takes the most harmful layers out of a config that exceeds the limit, and gives the errors
     /// that remain.
     ///
     /// The error need not fall with every layer, but bisection only ever settles on a number that
     /// it has seen pass.
-    pub fn limit_error(
+    fn limit_error(
         &mut self,
-        recipe: &mut Recipe<'_>,
+        config: &mut QuantConfig<'_>,
         own_errors: &[Option<f64>],
         limit: f64,
     ) -> Result<Vec<f64>> {
-        let layers = self.by_harm(recipe, own_errors)?;
-        let (mut too_few, mut too_many, mut passed) = (0, layers.len() + 1, None);
-        while too_few + 1 < too_many {
+        let layers = self.by_harm(config, own_errors)?;
+        // Bisect for how many of the worst layers must stay float.
+        let mut too_few = 0;
+        let mut enough = layers.len() + 1;
+        let mut passed = None;
+        while too_few + 1 < enough {
             // Usually few layers are to blame, and trials with few floats are the quick ones.
-            let count = ((too_few + too_many) / 2).min(2 * too_few + 1);
-            let mut trial = recipe.clone();
-            layers[..count]
-                .iter()
-                .for_each(|&layer| trial.chosen[layer] = false);
+            let count = ((too_few + enough) / 2).min(2 * too_few + 1);
+            let mut trial = config.clone();
+            for &layer in &layers[..count] {
+                trial.chosen[layer] = false;
+            }
             let errors = self.errors(&trial)?;
-            match errors.iter().all(|&error| error <= limit) {
-                true => (too_many, passed) = (count, Some((trial.chosen, errors))),
-                false => too_few = count,
+            if errors.iter().all(|&error| error <= limit) {
+                enough = count;
+                passed = Some((trial.chosen, errors));
+            } else {
+                too_few = count;
             }
         }
-        let unreachable = format!(
-            "the error exceeds {limit} even with every layer in float; is the model random?"
-        );
-        let (chosen, errors) = passed.ok_or(Error::Settings(unreachable))?;
-        recipe.chosen = chosen;
+        let Some((chosen, errors)) = passed else {
+            return Err(Error::Settings(format!(
+                "the error exceeds {limit} even with every layer in float; is the model random?"
+            )));
+        };
+        config.chosen = chosen;
         Ok(errors)
     }
 }

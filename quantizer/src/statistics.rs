@@ -27,22 +27,26 @@ pub struct Seen {
     histogram: Vec<u64>,
 }
 
-/// The narrowest bins of which at most so many cover a range and 0. Bin `first + i` is a
-/// histogram's element `i`.
+/// Where a histogram's bins lie. Element `i` counts the numbers `x` with
+/// `floor(x / width) == first + i`.
 #[derive(Clone, Copy)]
-struct Grid {
+struct Binning {
     width: f64,
     first: i64,
     length: usize,
 }
 
-impl Grid {
+impl Binning {
+    /// The narrowest bins of which at most `most_bins` cover a range and 0.
     fn covering((min, max): (f32, f32), most_bins: usize) -> Self {
-        let (min, max) = (f64::from(min.min(0.0)), f64::from(max.max(0.0)));
+        let min = f64::from(min.min(0.0));
+        let max = f64::from(max.max(0.0));
+        // Start too narrow and double, so that the result does not depend on how `log2` rounds.
         let too_narrow = ((max - min) / most_bins as f64).log2().max(-150.0) as i32 - 2;
         let mut width = 2f64.powi(too_narrow);
         loop {
-            let (first, last) = (floor(min / width), floor(max / width));
+            let first = floor(min / width);
+            let last = floor(max / width);
             if last - first < most_bins as i64 {
                 return Self {
                     width,
@@ -84,7 +88,7 @@ impl Statistics {
     pub(crate) fn restore(seen: Seen, most_bins: usize) -> Option<Self> {
         let length = match seen.range {
             Some((min, max)) if min.is_finite() && max.is_finite() && min <= max => {
-                Grid::covering((min, max), most_bins).length
+                Binning::covering((min, max), most_bins).length
             }
             Some(_) => return None,
             None => 0,
@@ -98,8 +102,11 @@ impl Statistics {
 
     /// Counts these numbers in.
     pub fn observe(&mut self, elements: &[f32]) {
-        let (mut min, mut max, mut non_finite, mut zeros) =
-            (f32::INFINITY, f32::NEG_INFINITY, 0, 0);
+        // The first pass finds the range, which decides the bins.
+        let mut min = f32::INFINITY;
+        let mut max = f32::NEG_INFINITY;
+        let mut non_finite = 0;
+        let mut zeros = 0;
         for &x in elements {
             if x.is_finite() {
                 min = if x < min { x } else { min };
@@ -112,13 +119,18 @@ impl Statistics {
         self.seen.non_finite = self.seen.non_finite.saturating_add(non_finite);
         self.seen.zeros = self.seen.zeros.saturating_add(zeros);
         if min > max {
+            // No number was finite.
             return;
         }
-        let grid = self.widen((min, max));
-        let (histogram, per_unit) = (&mut self.seen.histogram[..], 1.0 / grid.width);
+
+        // The second pass fills the bins. A zero adds nothing, which needs no branch.
+        let binning = self.widen((min, max));
+        let histogram = &mut self.seen.histogram[..];
+        let bins_per_unit = 1.0 / binning.width;
         for &x in elements {
             if x.is_finite() {
-                let count = &mut histogram[(floor(f64::from(x) * per_unit) - grid.first) as usize];
+                let bin = floor(f64::from(x) * bins_per_unit) - binning.first;
+                let count = &mut histogram[bin as usize];
                 *count = count.saturating_add(u64::from(x != 0.0));
             }
         }
@@ -129,29 +141,31 @@ impl Statistics {
         self.seen.non_finite = self.seen.non_finite.saturating_add(other.seen.non_finite);
         self.seen.zeros = self.seen.zeros.saturating_add(other.seen.zeros);
         if let Some(range) = other.seen.range {
-            let grid = self.widen(range);
-            other.pour(grid, &mut self.seen.histogram);
+            let binning = self.widen(range);
+            other.add_counts_to(binning, &mut self.seen.histogram);
         }
     }
 
-    fn widen(&mut self, (min, max): (f32, f32)) -> Grid {
-        let range = self
-            .seen
-            .range
-            .map_or((min, max), |(least, most)| (least.min(min), most.max(max)));
-        let grid = Grid::covering(range, self.most_bins);
+    /// Makes the histogram cover this range too, and returns its bins.
+    fn widen(&mut self, (min, max): (f32, f32)) -> Binning {
+        let range = match self.seen.range {
+            Some((least, most)) => (least.min(min), most.max(max)),
+            None => (min, max),
+        };
+        let binning = Binning::covering(range, self.most_bins);
         if self.seen.range != Some(range) {
-            let mut histogram = vec![0; grid.length];
-            self.pour(grid, &mut histogram);
-            (self.seen.range, self.seen.histogram) = (Some(range), histogram);
+            let mut histogram = vec![0; binning.length];
+            self.add_counts_to(binning, &mut histogram);
+            self.seen.range = Some(range);
+            self.seen.histogram = histogram;
         }
-        grid
+        binning
     }
 
     /// Adds the counts to a histogram whose range includes this one's.
-    fn pour(&self, grid: Grid, histogram: &mut [u64]) {
+    fn add_counts_to(&self, binning: Binning, histogram: &mut [u64]) {
         for (centre, count) in self.histogram() {
-            let sum = &mut histogram[(floor(centre / grid.width) - grid.first) as usize];
+            let sum = &mut histogram[(floor(centre / binning.width) - binning.first) as usize];
             *sum = sum.saturating_add(count);
         }
     }
@@ -177,11 +191,11 @@ impl Statistics {
     /// The centre and the count of each bin, ascending. Zeros, which every scheme represents
     /// exactly, are left out.
     pub fn histogram(&self) -> impl Iterator<Item = (f64, u64)> + '_ {
-        let grid = Grid::covering(self.seen.range.unwrap_or_default(), self.most_bins);
+        let binning = Binning::covering(self.seen.range.unwrap_or_default(), self.most_bins);
         self.seen
             .histogram
             .iter()
             .enumerate()
-            .map(move |(index, &count)| (grid.centre(index), count))
+            .map(move |(index, &count)| (binning.centre(index), count))
     }
 }
