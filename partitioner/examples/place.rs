@@ -108,9 +108,11 @@ fn main() -> ExitCode {
         );
         return ExitCode::from(2);
     };
-    place(path, effort)
-        .map_err(|error| eprintln!("{path}: {error}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    if let Err(error) = place(path, effort) {
+        eprintln!("{path}: {error}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
 }
 
 fn place(path: &str, effort: u32) -> Fallible<()> {
@@ -143,13 +145,16 @@ fn place(path: &str, effort: u32) -> Fallible<()> {
 
 fn workload(profile: &mut Profile) -> Fallible<Workload> {
     let mut workload = Workload::new(profile.nodes.len());
-    let (mut indices, mut first_of_class) = (HashMap::new(), HashMap::new());
+    let mut indices = HashMap::new();
+    let mut first_of_class = HashMap::new();
     for (index, node) in profile.nodes.iter().enumerate() {
         if indices.insert(node.id, index).is_some() {
             return Err(format!("two nodes have id {}", node.id).into());
         }
         if let Some(class) = node.color_class {
-            workload.tie(index, *first_of_class.entry(class).or_insert(index))?;
+            // Nodes of one colour class must share a device.
+            let first = *first_of_class.entry(class).or_insert(index);
+            workload.tie(index, first)?;
         }
     }
     for edge in &profile.edges {

@@ -60,14 +60,14 @@ pub fn lower(
         biases: HashMap::new(),
     };
     for node in writer.copier.nodes() {
-        if let Some(numbered) = scope.layers.get(&node)
-            && config.chosen[numbered.number]
-            && let Some(weights) = &numbered.weights
+        if let Some(entry) = scope.layers.get(&node)
+            && config.chosen[entry.number]
+            && let Some(weights) = &entry.weights
         {
             if let Some(meters) = meters {
-                writer.add_measured_twin(numbered, weights, &meters[numbered.number])?;
+                writer.add_measured_twin(entry, weights, &meters[entry.number])?;
             } else {
-                let (op, operands) = writer.layer(numbered, weights)?;
+                let (op, operands) = writer.layer(entry, weights)?;
                 writer.copier.replace(node, op, &operands)?;
             }
         } else if let Some(bodies) = scope.bodies.get(&node) {
@@ -159,17 +159,17 @@ impl QdqWriter<'_> {
     /// gives its result, which the caller adds.
     fn layer(
         &mut self,
-        numbered: &NumberedLayer,
+        entry: &NumberedLayer,
         weights: &WeightRanges,
     ) -> Result<(Op, Vec<ValueId>)> {
         let graph = self.graph;
-        let layer = &numbered.layer;
+        let layer = &entry.layer;
         let old_operands = graph.operands(layer.node);
         let input = old_operands[0];
 
         // A bias becomes int32 only if the input is int8, since its scale follows from the input's.
         let input_parameters = self.regions.read(layer.node, input);
-        let bias = self.corrected_bias(numbered);
+        let bias = self.corrected_bias(entry);
         let input_scale_and_bias = match (input_parameters, &bias) {
             (Some(parameters), Some((_, bias))) => Some((parameters.scale(), &bias[..])),
             _ => None,
@@ -181,7 +181,7 @@ impl QdqWriter<'_> {
         let rounded = self.rounded.get(layer, &scales)?;
         let integer_weights = self.weights(old_operands[layer.slot], rounded)?;
         if layer.role == LayerRole::Table {
-            return self.lookup(numbered, integer_weights, scales);
+            return self.lookup(entry, integer_weights, scales);
         }
 
         let mut operands = Vec::new();
@@ -210,12 +210,12 @@ impl QdqWriter<'_> {
 
     /// The node that adds a layer's bias, and that bias less the layer's mean error. `None` if
     /// there is no bias, or it must stay as it is.
-    fn corrected_bias(&self, numbered: &NumberedLayer) -> Option<(NodeId, Vec<f32>)> {
-        let (adder, mut bias) = numbered.layer.bias(self.graph)?;
+    fn corrected_bias(&self, entry: &NumberedLayer) -> Option<(NodeId, Vec<f32>)> {
+        let (adder, mut bias) = entry.layer.bias(self.graph)?;
         if !bias.iter().all(|x| x.is_finite()) || self.config.excludes(self.graph, adder) {
             return None;
         }
-        if let Some(mean_errors) = self.config.mean_errors.get(&numbered.number) {
+        if let Some(mean_errors) = self.config.mean_errors.get(&entry.number) {
             for (bias, mean_error) in bias.iter_mut().zip(mean_errors) {
                 *bias -= mean_error;
             }
@@ -266,11 +266,11 @@ impl QdqWriter<'_> {
     /// whole table.
     fn lookup(
         &mut self,
-        numbered: &NumberedLayer,
+        entry: &NumberedLayer,
         table: ValueId,
         scales: Vec<f32>,
     ) -> Result<(Op, Vec<ValueId>)> {
-        let layer = &numbered.layer;
+        let layer = &entry.layer;
         let gather = self.graph.op(layer.node);
         let old_indices = self.graph.operands(layer.node)[1];
         let indices = self.copier.value(old_indices)?;
@@ -291,17 +291,17 @@ impl QdqWriter<'_> {
     /// Copies a layer in float, and adds a quantized twin whose difference from it goes to `meter`.
     fn add_measured_twin(
         &mut self,
-        numbered: &NumberedLayer,
+        entry: &NumberedLayer,
         weights: &WeightRanges,
         meter: &LayerErrorMeter,
     ) -> Result<()> {
-        let exact = self.copier.value(numbered.layer.result(self.graph))?;
-        let (op, operands) = self.layer(numbered, weights)?;
+        let exact = self.copier.value(entry.layer.result(self.graph))?;
+        let (op, operands) = self.layer(entry, weights)?;
         let builder = &mut self.copier.builder;
         let rounded = builder.add(op, &operands)?;
         let difference = builder.binary(BinaryOp::Sub, rounded, exact)?;
         builder.node(Op::Probe(meter.of_reference()), &[exact])?;
-        let channels_first = numbered.layer.is_convolution(self.graph);
+        let channels_first = entry.layer.is_convolution(self.graph);
         builder.node(
             Op::Probe(meter.of_difference(channels_first)),
             &[difference],

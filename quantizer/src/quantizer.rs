@@ -278,13 +278,13 @@ fn list_layers(
     let graph = &scope.graph;
     for node in graph.nodes() {
         let is_excluded = is_excluded || config.excludes(graph, node);
-        if let Some(numbered) = scope.layers.get(&node) {
-            let outcome = match numbered.weights {
+        if let Some(entry) = scope.layers.get(&node) {
+            let outcome = match entry.weights {
                 _ if is_excluded => Outcome::Excluded,
                 Some(_) => Outcome::WeightsOnly,
                 None => Outcome::Unsuitable,
             };
-            let result_key = scope.key(numbered.layer.result(graph));
+            let result_key = scope.key(entry.layer.result(graph));
             let name = graph
                 .label(node)
                 .or(result_key)
@@ -306,15 +306,15 @@ fn list_layers(
 /// Notes what the final config makes of the layers that may be quantized.
 fn record_outcomes(scope: &GraphScope, config: &QuantConfig<'_>, layers: &mut [LayerReport]) {
     let regions = Regions::new(scope, config);
-    for (&node, numbered) in &scope.layers {
-        let outcome = &mut layers[numbered.number].outcome;
+    for (&node, entry) in &scope.layers {
+        let outcome = &mut layers[entry.number].outcome;
         if *outcome != Outcome::WeightsOnly {
             continue;
         }
         let input = scope.graph.operands(node)[0];
-        if !config.chosen[numbered.number] {
+        if !config.chosen[entry.number] {
             *outcome = Outcome::Harmful;
-        } else if numbered.layer.role == LayerRole::Table || regions.read(node, input).is_some() {
+        } else if entry.layer.role == LayerRole::Table || regions.read(node, input).is_some() {
             *outcome = Outcome::Int8;
         }
     }

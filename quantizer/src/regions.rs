@@ -156,12 +156,11 @@ impl<'a> RegionPlanner<'a> {
 
     /// The input of a layer that is to compute in integers.
     fn layer_input(&self, node: NodeId) -> Option<ValueId> {
-        let numbered = self.scope.layers.get(&node)?;
+        let entry = self.scope.layers.get(&node)?;
         let input = self.graph.operands(node)[0];
         let has_scale =
             self.widths[input.index()].is_some() || already_quantized(self.graph, input).is_some();
-        let is_integer =
-            numbered.layer.role == LayerRole::Integer && self.config.chosen[numbered.number];
+        let is_integer = entry.layer.role == LayerRole::Integer && self.config.chosen[entry.number];
         (is_integer && has_scale).then_some(input)
     }
 

@@ -56,12 +56,12 @@ impl GraphScope {
                 } else {
                     None
                 };
-                let numbered = NumberedLayer {
+                let entry = NumberedLayer {
                     number,
                     layer,
                     weights,
                 };
-                layers.insert(node, numbered);
+                layers.insert(node, entry);
                 number += 1;
             }
             for (index, body) in graph.op(node).bodies().into_iter().enumerate() {

@@ -54,6 +54,7 @@ fn pack(path: &str, effort: u32) -> Fallible<()> {
     Ok(())
 }
 
+/// The id and the buffer of each row.
 fn parse(text: &str) -> Fallible<(Vec<&str>, Vec<Buffer>)> {
     let lines = text
         .trim_start_matches('\u{feff}')
@@ -68,19 +69,27 @@ fn parse(text: &str) -> Fallible<(Vec<&str>, Vec<Buffer>)> {
     {
         return Err("the first line must be id,lower,upper,size".into());
     }
-    let buffer = |row: &[&str]| {
-        let [_, lower, upper, size] = row else {
-            return None;
+    let mut ids = Vec::new();
+    let mut buffers = Vec::new();
+    for (row, number) in rows {
+        let Some(buffer) = parse_buffer(&row) else {
+            return Err(format!(
+                "line {number} must hold an id and three whole numbers, with lower at most upper"
+            )
+            .into());
         };
-        let (lower, upper) = (lower.parse().ok()?, upper.parse().ok()?);
-        (lower <= upper).then_some(Buffer::new(lower..upper, size.parse().ok()?))
+        ids.push(row[0]);
+        buffers.push(buffer);
+    }
+    Ok((ids, buffers))
+}
+
+fn parse_buffer(row: &[&str]) -> Option<Buffer> {
+    let [_id, lower, upper, size] = row else {
+        return None;
     };
-    rows.map(|(row, number)| match buffer(&row) {
-        Some(buffer) => Ok((row[0], buffer)),
-        None => Err(format!(
-            "line {number} must hold an id and three whole numbers, with lower at most upper"
-        )
-        .into()),
-    })
-    .collect()
+    let lower = lower.parse().ok()?;
+    let upper = upper.parse().ok()?;
+    let size = size.parse().ok()?;
+    (lower <= upper).then(|| Buffer::new(lower..upper, size))
 }

@@ -10,6 +10,7 @@ use tindra_scheduler::{DataId, Dataflow, Error, Strategy};
 
 const NETWORKS: u64 = 20;
 
+/// Adds one stage, and returns its output. `below` draws a random number below a bound.
 fn stage(
     flow: &mut Dataflow,
     input: DataId,
@@ -18,37 +19,30 @@ fn stage(
     below: &mut impl FnMut(usize) -> usize,
 ) -> DataId {
     let results: Vec<DataId> = (0..nodes).map(|_| flow.data(bytes)).collect();
-    let (mut operands, mut is_read) = (vec![Vec::new(); nodes], vec![false; nodes]);
+    let mut operands = vec![Vec::new(); nodes];
+    let mut is_read = vec![false; nodes];
     for (node, distance) in (0..nodes).flat_map(|node| [(node, 1), (node, 2)]) {
-        let other = (node
-            + if below(4) == 0 {
-                distance
-            } else {
-                1 + below(nodes - 1)
-            })
-            % nodes;
+        let is_rewired = below(4) != 0;
+        let distance = if is_rewired {
+            1 + below(nodes - 1)
+        } else {
+            distance
+        };
+        let other = (node + distance) % nodes;
         operands[node.max(other)].push(results[node.min(other)]);
         is_read[node.min(other)] = true;
     }
-    for (operands, &result) in operands.into_iter().zip(&results) {
-        flow.step(
-            if operands.is_empty() {
-                vec![input]
-            } else {
-                operands
-            },
-            [result],
-        );
+
+    // Sources read the stage's input, and the sinks are joined into its output.
+    for (mut operands, &result) in operands.into_iter().zip(&results) {
+        if operands.is_empty() {
+            operands.push(input);
+        }
+        flow.step(operands, [result]);
     }
     let output = flow.data(bytes);
-    flow.step(
-        results
-            .iter()
-            .zip(is_read)
-            .filter(|(_, is_read)| !is_read)
-            .map(|(&result, _)| result),
-        [output],
-    );
+    let sinks = (0..nodes).filter(|&node| !is_read[node]);
+    flow.step(sinks.map(|node| results[node]), [output]);
     output
 }
 
@@ -57,6 +51,7 @@ fn main() -> Result<(), Error> {
     for nodes in [32, 64, 128] {
         let mut savings = Vec::new();
         for seed in 0..NETWORKS {
+            // A linear congruential generator, with Knuth's constants.
             let mut state = seed;
             let mut below = |bound: usize| {
                 state = state
@@ -69,19 +64,14 @@ fn main() -> Result<(), Error> {
             for bytes in [1 << 20, 1 << 19, 1 << 18] {
                 data = stage(&mut flow, data, nodes, bytes, &mut below);
             }
-            let peak = |strategy| {
-                flow.peak_bytes(&flow.order(strategy)?)
-                    .map(|bytes| bytes as f64)
-            };
-            savings
-                .push(100.0 * (1.0 - peak(Strategy::MemoryAware)? / peak(Strategy::Topological)?));
+            let aware = flow.peak_bytes(&flow.order(Strategy::MemoryAware)?)?;
+            let plain = flow.peak_bytes(&flow.order(Strategy::Topological)?)?;
+            savings.push(100.0 * (1.0 - aware as f64 / plain as f64));
         }
         savings.sort_by(f64::total_cmp);
-        let (least, mean, greatest) = (
-            savings[0],
-            savings.iter().sum::<f64>() / NETWORKS as f64,
-            savings[savings.len() - 1],
-        );
+        let least = savings[0];
+        let mean = savings.iter().sum::<f64>() / NETWORKS as f64;
+        let greatest = savings[savings.len() - 1];
         println!(
             "{:5}  {least:11.0}%  {mean:10.0}%  {greatest:14.0}%",
             3 * (nodes + 1)
