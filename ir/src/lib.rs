@@ -28,7 +28,6 @@ mod dim;
 mod error;
 mod fact;
 mod graph;
-mod infer;
 pub mod op;
 mod rewrite;
 mod signature;

@@ -3,10 +3,10 @@ use crate::error::{Result, ensure, invalid};
 /// The position of an axis that counts from the back if negative. Fails if there is no such axis.
 pub fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
     let from_front = if axis < 0 { axis + rank as i64 } else { axis };
-    usize::try_from(from_front)
-        .ok()
-        .filter(|&position| position < rank)
-        .ok_or_else(|| invalid!("axis {axis} is out of range for rank {rank}"))
+    match usize::try_from(from_front) {
+        Ok(position) if position < rank => Ok(position),
+        _ => Err(invalid!("axis {axis} is out of range for rank {rank}")),
+    }
 }
 
 /// The positions of distinct axes, in the order given. Fails if one is out of range or repeated.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::{fmt, sync::Arc};
 
+use super::properties::Schema;
 use crate::{Fact, Result, Tensor, Value};
 
 /// The type rule and the computation of a user-defined operator. It may be called on several
@@ -91,13 +92,18 @@ impl Custom {
     pub fn operator(&self) -> &dyn CustomOperator {
         &*self.0.operator
     }
+
+    pub(super) fn schema(&self) -> Schema<'_> {
+        Schema::new(self.name(), 0..=usize::MAX).taking_any_value()
+    }
 }
 
 impl PartialEq for Custom {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0.operator, &other.0.operator)
-            && (self.domain(), self.name(), self.attributes())
-                == (other.domain(), other.name(), other.attributes())
+            && self.domain() == other.domain()
+            && self.name() == other.name()
+            && self.attributes() == other.attributes()
     }
 }
 

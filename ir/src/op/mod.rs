@@ -15,37 +15,58 @@
 //! know. A struct such as [`Conv`] gains only fields that are safe to ignore, such as hints; make
 //! one with its constructor, and then set its fields.
 
+mod attention;
 mod axes;
+mod checks;
 mod containers;
+mod control;
+mod convolution;
 mod custom;
 mod elementwise;
-mod nested;
-mod network;
+#[doc(hidden)]
+pub mod family;
+mod indexing;
+mod linear;
+mod movement;
+mod normalization;
+mod pooling;
 mod probe;
 mod properties;
 mod quantization;
 mod random;
 mod recurrent;
+mod reduction;
 mod resize;
 mod sampling;
-mod shape;
+mod selection;
+mod shaping;
 mod window;
 
+pub use attention::Attention;
 pub use axes::{resolve_axes, resolve_axis};
 pub use containers::{OptionalOp, SequenceOp};
+pub use control::Body;
+pub use convolution::{Conv, ConvTranspose};
 pub use custom::{Attribute, Attributes, Custom, CustomOperator};
 pub use elementwise::{BinaryOp, Cast, UnaryOp};
-pub use nested::Body;
-pub use network::{Attention, Cumulate, CumulateOp, MatMul, Norm, Reduce, ReduceOp};
+pub use linear::MatMul;
+pub use movement::{AxisSlice, PadMode, resolve_pads, resolve_slices};
+pub use normalization::Norm;
+pub use pooling::{Pool, PoolOp};
 pub use probe::Probe;
 pub use quantization::Quantization;
 pub use random::{Distribution, Random};
 pub use recurrent::{Cell, Direction, Recurrent};
+pub use reduction::{Cumulate, CumulateOp, Reduce, ReduceOp};
 pub use resize::{AxisResize, Coordinates, Interpolation, Resize, ResizeTarget, Rounding};
 pub use sampling::{GridSample, RoiMode, RoiPool};
-pub use shape::{AxisSlice, Dims, PadMode, resolve_pads, resolve_slices};
-pub use window::{AxisWindow, Conv, ConvTranspose, Padding, Pool, PoolOp, Window};
+pub use shaping::Dims;
+pub use window::{AxisWindow, Padding, Window};
 
+use self::family::{
+    Control, Convolution, Elementwise, Family, Indexing, Linear, Movement, Normalization, Pooling,
+    Quantizing, Reduction, Sampling, Selection, Shaping,
+};
 use crate::{Constant, DType};
 
 /// What a node computes. No operator knows an ONNX opset.
@@ -272,4 +293,103 @@ pub enum Op {
     Custom(Custom),
     /// `(x)`: shows a tensor to a callback. It has no result, and is never removed.
     Probe(Probe),
+}
+
+impl Op {
+    /// This operator as a member of its [family], which other crates can match exhaustively.
+    #[doc(hidden)]
+    pub fn family(&self) -> Family<'_> {
+        match *self {
+            Self::Constant(ref constant) => Family::Shaping(Shaping::Constant(constant)),
+            Self::Dims(ref dims) => Family::Shaping(Shaping::Dims(dims)),
+            Self::Identity => Family::Shaping(Shaping::Identity),
+            Self::Shape => Family::Shaping(Shaping::Shape),
+            Self::Range => Family::Shaping(Shaping::Range),
+            Self::Reshape { zero_copies } => Family::Shaping(Shaping::Reshape { zero_copies }),
+            Self::Flatten { axis } => Family::Shaping(Shaping::Flatten { axis }),
+            Self::Squeeze => Family::Shaping(Shaping::Squeeze),
+            Self::Unsqueeze => Family::Shaping(Shaping::Unsqueeze),
+
+            Self::Unary(op) => Family::Elementwise(Elementwise::Unary(op)),
+            Self::Binary(op) => Family::Elementwise(Elementwise::Binary(op)),
+            Self::Where => Family::Elementwise(Elementwise::Where),
+            Self::Cast(cast) => Family::Elementwise(Elementwise::Cast(cast)),
+            Self::BitCast(to) => Family::Elementwise(Elementwise::BitCast(to)),
+
+            Self::Transpose(ref permutation) => Family::Movement(Movement::Transpose(permutation)),
+            Self::Expand => Family::Movement(Movement::Expand),
+            Self::Slice => Family::Movement(Movement::Slice),
+            Self::Concat { axis } => Family::Movement(Movement::Concat { axis }),
+            Self::Pad(mode) => Family::Movement(Movement::Pad(mode)),
+            Self::Tile => Family::Movement(Movement::Tile),
+
+            Self::Gather { axis } => Family::Indexing(Indexing::Gather { axis }),
+            Self::GatherNd { batch_dims } => Family::Indexing(Indexing::GatherNd { batch_dims }),
+            Self::GatherElements { axis } => Family::Indexing(Indexing::GatherElements { axis }),
+            Self::ScatterElements { axis, combine } => {
+                Family::Indexing(Indexing::ScatterElements { axis, combine })
+            }
+            Self::ScatterNd { combine } => Family::Indexing(Indexing::ScatterNd { combine }),
+
+            Self::ArgExtreme {
+                axis,
+                greatest,
+                last,
+            } => Family::Selection(Selection::ArgExtreme {
+                axis,
+                greatest,
+                last,
+            }),
+            Self::TopK { axis, greatest } => Family::Selection(Selection::TopK { axis, greatest }),
+            Self::Unique { axis, sorted } => Family::Selection(Selection::Unique { axis, sorted }),
+            Self::NonZero => Family::Selection(Selection::NonZero),
+            Self::NonMaxSuppression { centred } => {
+                Family::Selection(Selection::NonMaxSuppression { centred })
+            }
+
+            Self::Reduce(ref reduce) => Family::Reduction(Reduction::Reduce(reduce)),
+            Self::Cumulate(ref cumulate) => Family::Reduction(Reduction::Cumulate(cumulate)),
+
+            Self::MatMul(ref matmul) => Family::Linear(Linear::MatMul(matmul)),
+            Self::MatMulInteger => Family::Linear(Linear::MatMulInteger),
+            Self::Det => Family::Linear(Linear::Det),
+            Self::Dft { inverse, onesided } => Family::Linear(Linear::Dft { inverse, onesided }),
+
+            Self::Conv(ref conv) => Family::Convolution(Convolution::Conv(conv)),
+            Self::ConvInteger(ref conv) => Family::Convolution(Convolution::ConvInteger(conv)),
+            Self::ConvTranspose(ref conv) => Family::Convolution(Convolution::ConvTranspose(conv)),
+
+            Self::Pool(ref pool) => Family::Pooling(Pooling::Pool(pool)),
+            Self::ArgMaxPool {
+                ref pool,
+                column_major,
+            } => Family::Pooling(Pooling::ArgMaxPool { pool, column_major }),
+
+            Self::GridSample(ref sample) => Family::Sampling(Sampling::GridSample(sample)),
+            Self::RoiPool(ref pool) => Family::Sampling(Sampling::RoiPool(pool)),
+
+            Self::Softmax { axis } => Family::Normalization(Normalization::Softmax { axis }),
+            Self::LayerNorm(ref norm) => Family::Normalization(Normalization::LayerNorm(norm)),
+            Self::RmsNorm(ref norm) => Family::Normalization(Normalization::RmsNorm(norm)),
+
+            Self::Quantize(ref layout) => Family::Quantizing(Quantizing::Quantize(layout)),
+            Self::Dequantize(ref layout) => Family::Quantizing(Quantizing::Dequantize(layout)),
+            Self::DynamicQuantize => Family::Quantizing(Quantizing::DynamicQuantize),
+
+            Self::If {
+                ref then,
+                ref otherwise,
+            } => Family::Control(Control::If { then, otherwise }),
+            Self::Loop { ref body, carried } => Family::Control(Control::Loop { body, carried }),
+
+            Self::Attention(ref attention) => Family::Attention(attention),
+            Self::Resize(ref resize) => Family::Resize(resize),
+            Self::Recurrent(ref layer) => Family::Recurrent(layer),
+            Self::Random(ref random) => Family::Random(random),
+            Self::Sequence(op) => Family::Sequence(op),
+            Self::Optional(ref op) => Family::Optional(op),
+            Self::Custom(ref custom) => Family::Custom(custom),
+            Self::Probe(ref probe) => Family::Probe(probe),
+        }
+    }
 }

@@ -1,5 +1,6 @@
 use std::{fmt, sync::Arc};
 
+use super::properties::Schema;
 use crate::Tensor;
 
 /// A callback that sees a tensor each time its node runs, possibly on several threads at once.
@@ -7,6 +8,8 @@ use crate::Tensor;
 pub struct Probe(Arc<dyn Fn(&Tensor) + Send + Sync>);
 
 impl Probe {
+    pub(super) const SCHEMA: Schema<'static> = Schema::new("Probe", 1..=1).with_effect();
+
     /// Wraps the callback.
     pub fn new(callback: impl Fn(&Tensor) + Send + Sync + 'static) -> Self {
         Self(Arc::new(callback))

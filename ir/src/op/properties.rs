@@ -1,103 +1,97 @@
-//! What holds of an operator whatever its operands are.
+//! What can be asked of any operator. The answers come from the file of its family.
+
+use std::ops::RangeInclusive;
 
 use super::{Body, Op};
+use crate::Fact;
+use crate::error::{Result, ensure};
+
+/// What holds of an operator whatever its operands are.
+pub(super) struct Schema<'a> {
+    name: &'a str,
+    /// How many operands it takes.
+    arity: RangeInclusive<usize>,
+    has_effect: bool,
+    only_reshapes: bool,
+    takes_only_tensors: bool,
+}
+
+impl<'a> Schema<'a> {
+    /// An operator that takes only tensors, and does nothing but compute its results.
+    pub const fn new(name: &'a str, arity: RangeInclusive<usize>) -> Self {
+        Self {
+            name,
+            arity,
+            has_effect: false,
+            only_reshapes: false,
+            takes_only_tensors: true,
+        }
+    }
+
+    /// Sets [`Op::has_effect`].
+    pub const fn with_effect(mut self) -> Self {
+        self.has_effect = true;
+        self
+    }
+
+    /// Sets [`Op::only_reshapes`].
+    pub const fn only_reshaping(mut self) -> Self {
+        self.only_reshapes = true;
+        self
+    }
+
+    /// Lets operands be sequences and optionals too.
+    pub const fn taking_any_value(mut self) -> Self {
+        self.takes_only_tensors = false;
+        self
+    }
+}
 
 impl Op {
     /// The operator's name, which for element-wise ones is the function's.
     pub fn name(&self) -> &str {
-        match self {
-            Self::Constant(_) => "Constant",
-            Self::Dims(_) => "Dims",
-            Self::Identity => "Identity",
-            Self::Unary(op) => op.name(),
-            Self::Binary(op) => op.name(),
-            Self::Where => "Where",
-            Self::Cast(_) => "Cast",
-            Self::Shape => "Shape",
-            Self::Range => "Range",
-            Self::Reshape { .. } => "Reshape",
-            Self::Flatten { .. } => "Flatten",
-            Self::Squeeze => "Squeeze",
-            Self::Unsqueeze => "Unsqueeze",
-            Self::Transpose(_) => "Transpose",
-            Self::Expand => "Expand",
-            Self::Slice => "Slice",
-            Self::Concat { .. } => "Concat",
-            Self::Gather { .. } => "Gather",
-            Self::GatherNd { .. } => "GatherND",
-            Self::Reduce(reduce) => reduce.op.name(),
-            Self::MatMul(_) => "MatMul",
-            Self::Conv(_) => "Conv",
-            Self::Pool(pool) => pool.op.name(),
-            Self::Softmax { .. } => "Softmax",
-            Self::LayerNorm(_) => "LayerNorm",
-            Self::RmsNorm(_) => "RmsNorm",
-            Self::Attention(_) => "Attention",
-            Self::DynamicQuantize => "DynamicQuantize",
-            Self::MatMulInteger => "MatMulInteger",
-            Self::BitCast(_) => "BitCast",
-            Self::Quantize(_) => "Quantize",
-            Self::Dequantize(_) => "Dequantize",
-            Self::ConvInteger(_) => "ConvInteger",
-            Self::If { .. } => "If",
-            Self::GatherElements { .. } => "GatherElements",
-            Self::ScatterElements { .. } => "ScatterElements",
-            Self::ScatterNd { .. } => "ScatterND",
-            Self::Pad(_) => "Pad",
-            Self::Tile => "Tile",
-            Self::ArgExtreme { greatest: true, .. } => "ArgMax",
-            Self::ArgExtreme { .. } => "ArgMin",
-            Self::TopK { .. } => "TopK",
-            Self::Unique { .. } => "Unique",
-            Self::NonZero => "NonZero",
-            Self::NonMaxSuppression { .. } => "NonMaxSuppression",
-            Self::ArgMaxPool { .. } => "ArgMaxPool",
-            Self::ConvTranspose(_) => "ConvTranspose",
-            Self::Resize(_) => "Resize",
-            Self::GridSample(_) => "GridSample",
-            Self::RoiPool(_) => "RoiPool",
-            Self::Recurrent(layer) => layer.cell.name(),
-            Self::Cumulate(cumulate) => cumulate.op.name(),
-            Self::Det => "Det",
-            Self::Dft { .. } => "DFT",
-            Self::Random(_) => "Random",
-            Self::Loop { .. } => "Loop",
-            Self::Sequence(op) => op.name(),
-            Self::Optional(op) => op.name(),
-            Self::Custom(custom) => custom.name(),
-            Self::Probe(_) => "Probe",
+        self.family().schema().name
+    }
+
+    /// What is known of the results, or why the operands do not suit this operator.
+    ///
+    /// This is the operator's *type rule*. It refuses what can never be right and accepts what may
+    /// be, so whoever runs a graph with symbolic sizes still has to check them. Given concrete
+    /// operands, the rule is that check.
+    pub fn infer(&self, operands: &[&Fact]) -> Result<Vec<Fact>> {
+        let family = self.family();
+        let schema = family.schema();
+        ensure!(
+            schema.arity.contains(&operands.len()),
+            "{} cannot take {} operands",
+            schema.name,
+            operands.len()
+        );
+        if schema.takes_only_tensors {
+            for operand in operands {
+                operand.ty().tensor()?;
+            }
         }
+        family.infer(operands)
     }
 
     /// Whether running the node matters beyond its results, so that it may be neither removed,
     /// merged nor folded.
     pub fn has_effect(&self) -> bool {
-        match self {
-            Self::Probe(_) | Self::Random(_) => true,
-            Self::Custom(custom) => custom.operator().has_effect(),
-            _ => self.bodies().iter().any(|body| body.has_effect()),
+        if let Self::Custom(custom) = self {
+            return custom.operator().has_effect();
         }
+        self.family().schema().has_effect || self.bodies().iter().any(|body| body.has_effect())
     }
 
     /// Whether the result is the first operand's elements, in the same order.
     pub fn only_reshapes(&self) -> bool {
-        matches!(
-            self,
-            Self::Identity
-                | Self::Reshape { .. }
-                | Self::Flatten { .. }
-                | Self::Squeeze
-                | Self::Unsqueeze
-        )
+        self.family().schema().only_reshapes
     }
 
     /// Whether no operand may be a sequence or an optional.
     pub fn takes_only_tensors(&self) -> bool {
-        let takes_any = matches!(
-            self,
-            Self::Identity | Self::Sequence(_) | Self::Optional(_) | Self::Custom(_)
-        );
-        !takes_any && self.bodies().is_empty()
+        self.family().schema().takes_only_tensors
     }
 
     /// The graphs nested in this operator.

@@ -2,7 +2,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::DType;
+use super::checks::required;
+use super::movement::expand;
+use super::properties::Schema;
+use crate::error::{Result, ensure};
+use crate::{DType, Fact, TensorType};
 
 /// What random numbers are drawn from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +31,8 @@ pub struct Random {
 }
 
 impl Random {
+    pub(super) const SCHEMA: Schema<'static> = Schema::new("Random", 1..=1).with_effect();
+
     /// A stream from which nothing has been drawn.
     pub fn new(distribution: Distribution, dtype: DType, seed: Option<f32>) -> Self {
         Self {
@@ -40,6 +46,16 @@ impl Random {
     /// Counts a draw, and gives the number of those before it.
     pub fn next_draw(&self) -> u64 {
         self.draws.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub(super) fn infer(&self, operands: &[&Fact]) -> Result<Fact> {
+        let [shape] = required(operands);
+        ensure!(
+            matches!(self.dtype, DType::F32 | DType::F64),
+            "cannot draw elements of type {}",
+            self.dtype
+        );
+        expand(&TensorType::scalar(self.dtype).into(), shape)
     }
 }
 

@@ -1,9 +1,14 @@
-//! Attributes and geometry of resizing. It works on one axis after another, so the geometry is that
-//! of one axis.
+//! Resizing. It works on one axis after another, so the geometry here is that of one axis.
+//! A *tap* is an element of the input, with its weight in one element of the result.
 
+use super::checks::{
+    LARGEST_DESCRIBED_RANK, elements_or_unknown, expect_float, expect_number, expect_shape,
+    may_be_vector, of_rank, ranked, required,
+};
+use super::properties::Schema;
 use super::resolve_axes;
 use crate::error::{Result, ensure};
-use crate::{Bindings, Dim, Fact, Tensor};
+use crate::{Bindings, DType, Dim, Fact, Tensor, TensorType};
 
 /// How a position between two elements picks one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,7 +116,14 @@ pub struct AxisResize {
     region: (f64, f64),
 }
 
-/// Scales that are multiples of this fraction's inverse give sizes by exact, symbolic arithmetic.
+/// What is known beforehand of the resize along one axis.
+struct NewSize {
+    axis: usize,
+    size: Dim,
+    scale: Option<f64>,
+}
+
+/// A scale that is a multiple of `1 / SCALE_STEPS` gives sizes by exact, symbolic arithmetic.
 const SCALE_STEPS: f64 = 256.0;
 
 fn scaled(size: &Dim, scale: f64) -> Dim {
@@ -126,6 +138,8 @@ fn scaled(size: &Dim, scale: f64) -> Dim {
 }
 
 impl Resize {
+    pub(super) const SCHEMA: Schema<'static> = Schema::new("Resize", 2..=3);
+
     /// A resize of all axes, with half-pixel coordinates.
     pub fn new(target: ResizeTarget, interpolation: Interpolation) -> Self {
         let coordinates = Coordinates::HalfPixel;
@@ -139,77 +153,81 @@ impl Resize {
         }
     }
 
-    /// Each listed axis with its new size and, if that is known, its scale.
-    pub(crate) fn sizes(
-        &self,
-        shape: &[Dim],
-        target: &Fact,
-    ) -> Result<Vec<(usize, Dim, Option<f64>)>> {
+    /// The type rule.
+    pub(super) fn infer(&self, operands: &[&Fact]) -> Result<Fact> {
+        let [x, target] = required(operands);
+        let region = operands.get(2);
+        if !matches!(self.interpolation, Interpolation::Nearest(_)) {
+            expect_number(x.dtype())?;
+        }
+        let wanted = match self.target {
+            ResizeTarget::Scales => DType::F32,
+            _ => DType::I64,
+        };
+        ensure!(
+            target.dtype() == wanted,
+            "{:?} must be {wanted}, not {}",
+            self.target,
+            target.dtype()
+        );
+        let is_cropped = matches!(self.coordinates, Coordinates::CropAndResize(_));
+        ensure!(
+            is_cropped || region.is_none(),
+            "only cropping takes a region"
+        );
+
+        // Without `axes` the target lists every axis, which gives the rank.
+        let implied_rank = match target.shape() {
+            Some([length, ..]) if self.axes.is_empty() => length.size(),
+            _ => None,
+        };
+        let implied_rank = implied_rank.map(|rank| rank.min(LARGEST_DESCRIBED_RANK));
+        let Some(rank) = x.rank().or(implied_rank) else {
+            return Ok(of_rank(x.dtype(), None));
+        };
+        let mut shape = ranked("the input", x, rank)?;
+        let new_sizes = self.new_sizes(&shape, target)?;
+        if let Some(region) = region {
+            expect_float(region.dtype())?;
+            expect_shape("the region", region, &[(2 * new_sizes.len()).into()])?;
+        }
+        for NewSize { axis, size, .. } in new_sizes {
+            ensure!(
+                !shape[axis].is(0) || size.size().is_none_or(|size| size == 0),
+                "cannot enlarge an empty axis"
+            );
+            shape[axis] = size;
+        }
+        Ok(TensorType::new(x.dtype(), shape).into())
+    }
+
+    /// The new size of each listed axis.
+    fn new_sizes(&self, shape: &[Dim], target: &Fact) -> Result<Vec<NewSize>> {
         let axes = if self.axes.is_empty() {
             (0..shape.len()).collect()
         } else {
             resolve_axes(&self.axes, shape.len())?
         };
-        let is_list = target
-            .shape()
-            .is_none_or(|own| own.len() == 1 && own[0].size().is_none_or(|n| n == axes.len()));
         ensure!(
-            is_list,
+            may_be_vector(target, axes.len()),
             "{} axes are resized, but their scales or sizes are {}",
             axes.len(),
             target.ty()
         );
-        if self.target == ResizeTarget::Scales {
-            let scales = target.tensor().map(Tensor::to_floats).transpose()?;
-            ensure!(
-                scales.iter().flatten().all(|s| *s > 0.0 && s.is_finite()),
-                "scales {target:?} must be positive"
-            );
-            let along = |(k, axis): (usize, usize)| {
-                let scale = scales.as_ref().map(|scales| scales[k]);
-                (
-                    axis,
-                    scale.map_or(Dim::UNKNOWN, |scale| scaled(&shape[axis], scale)),
-                    scale,
-                )
-            };
-            return Ok(axes.into_iter().enumerate().map(along).collect());
+        match self.target {
+            ResizeTarget::Scales => by_scales(shape, &axes, target),
+            ResizeTarget::Sizes => by_sizes(shape, &axes, target),
+            ResizeTarget::SizesAtMost => Ok(with_one_scale(
+                shape,
+                by_sizes(shape, &axes, target)?,
+                f64::min,
+            )),
+            ResizeTarget::SizesAtLeast => Ok(with_one_scale(
+                shape,
+                by_sizes(shape, &axes, target)?,
+                f64::max,
+            )),
         }
-        let sizes = target
-            .elements()
-            .unwrap_or_else(|| vec![Dim::UNKNOWN; axes.len()]);
-        ensure!(
-            !sizes.iter().any(|size| size.is_below(&0.into())),
-            "sizes {sizes:?} must not be negative"
-        );
-        let ratio =
-            |(&axis, size): (&usize, &Dim)| Some(size.size()? as f64 / shape[axis].size()? as f64);
-        let ratios: Vec<Option<f64>> = axes.iter().zip(&sizes).map(ratio).collect();
-        let choose = match self.target {
-            ResizeTarget::SizesAtMost => f64::min,
-            ResizeTarget::SizesAtLeast => f64::max,
-            _ => {
-                return Ok(axes
-                    .into_iter()
-                    .zip(sizes)
-                    .zip(ratios)
-                    .map(|((a, size), r)| (a, size, r))
-                    .collect());
-            }
-        };
-        let scale = ratios
-            .into_iter()
-            .reduce(|a, b| Some(choose(a?, b?)))
-            .flatten();
-        let size = |axis: usize| {
-            Some(Dim::from(
-                (scale? * shape[axis].size()? as f64 + 0.5) as i64,
-            ))
-        };
-        Ok(axes
-            .into_iter()
-            .map(|axis| (axis, size(axis).unwrap_or(Dim::UNKNOWN), scale))
-            .collect())
     }
 
     /// The axes that change, for operands that have passed the type rule. Fails if the scales or
@@ -220,25 +238,22 @@ impl Resize {
         target: &Tensor,
         region: Option<&Tensor>,
     ) -> Result<Vec<AxisResize>> {
-        let sizes = self.sizes(
-            &shape.iter().map(|&size| size.into()).collect::<Vec<_>>(),
-            &target.clone().into(),
-        )?;
-        let region = region
-            .map(Tensor::to_floats)
-            .transpose()?
-            .unwrap_or_default();
+        let dims: Vec<Dim> = shape.iter().map(|&size| size.into()).collect();
+        let new_sizes = self.new_sizes(&dims, &target.clone().into())?;
+        // The region lists the start along each axis, and then the end along each.
+        let bounds = match region {
+            Some(region) => region.to_floats()?,
+            None => Vec::new(),
+        };
         let mut changed = Vec::new();
-        for (k, (axis, output, scale)) in sizes.iter().enumerate() {
-            let region = region
-                .get(k)
-                .zip(region.get(k + sizes.len()))
-                .map_or((0.0, 1.0), |(&from, &to)| (from, to));
-            let (input, output, scale) = (
-                shape[*axis],
-                Bindings::new().size(output)?,
-                scale.unwrap_or(1.0),
-            );
+        for (k, NewSize { axis, size, scale }) in new_sizes.iter().enumerate() {
+            let region = match (bounds.get(k), bounds.get(k + new_sizes.len())) {
+                (Some(&from), Some(&to)) => (from, to),
+                _ => (0.0, 1.0),
+            };
+            let input = shape[*axis];
+            let output = Bindings::new().size(size)?;
+            let scale = scale.unwrap_or(1.0);
             if input != output || scale != 1.0 || region != (0.0, 1.0) {
                 changed.push(AxisResize {
                     axis: *axis,
@@ -252,13 +267,11 @@ impl Resize {
         Ok(changed)
     }
 
-    /// `round` is applied to each step.
+    /// Where an index of the result lies in the input. `round` sets the precision of each step.
     fn position(&self, along: &AxisResize, index: usize, round: fn(f64) -> f64) -> f64 {
-        let (i, last_in, last_out) = (
-            index as f64,
-            along.input as f64 - 1.0,
-            along.output as f64 - 1.0,
-        );
+        let i = index as f64;
+        let last_in = along.input as f64 - 1.0;
+        let last_out = along.output as f64 - 1.0;
         let shrunk = |x: f64| round(x / round(along.scale));
         let (from, to) = along.region;
         round(match self.coordinates {
@@ -300,28 +313,77 @@ impl Resize {
                 return Some(vec![(nearest.clamp(0.0, last) as usize, 1.0)]);
             }
         };
-        let (x, stretch) = (
-            self.position(along, index, |x| x),
-            if self.antialias {
-                along.scale.min(1.0)
-            } else {
-                1.0
-            },
-        );
-        let reach = ((x - radius / stretch).ceil() as i64..=(x + radius / stretch).floor() as i64)
-            .map(|tap| tap as f64);
-        let mut taps: Vec<(usize, f64)> = reach
-            .filter(|tap| !self.exclude_outside || (0.0..=last).contains(tap))
-            .map(|tap| {
-                (
-                    tap.clamp(0.0, last) as usize,
-                    self.interpolation.weight((tap - x) * stretch),
-                )
-            })
-            .filter(|&(_, weight)| weight != 0.0)
-            .collect();
+        let x = self.position(along, index, |x| x);
+        // Antialiasing widens the filter by as much as the axis shrinks.
+        let stretch = if self.antialias {
+            along.scale.min(1.0)
+        } else {
+            1.0
+        };
+        let first_tap = (x - radius / stretch).ceil() as i64;
+        let last_tap = (x + radius / stretch).floor() as i64;
+        let mut taps = Vec::new();
+        for tap in (first_tap..=last_tap).map(|tap| tap as f64) {
+            if self.exclude_outside && !(0.0..=last).contains(&tap) {
+                continue;
+            }
+            let weight = self.interpolation.weight((tap - x) * stretch);
+            if weight != 0.0 {
+                taps.push((tap.clamp(0.0, last) as usize, weight));
+            }
+        }
         let total: f64 = taps.iter().map(|(_, weight)| weight).sum();
-        taps.iter_mut().for_each(|(_, weight)| *weight /= total);
+        for (_, weight) in &mut taps {
+            *weight /= total;
+        }
         Some(taps)
     }
+}
+
+fn by_scales(shape: &[Dim], axes: &[usize], target: &Fact) -> Result<Vec<NewSize>> {
+    let scales = target.tensor().map(Tensor::to_floats).transpose()?;
+    ensure!(
+        scales.iter().flatten().all(|s| *s > 0.0 && s.is_finite()),
+        "scales {target:?} must be positive"
+    );
+    let along = |(k, &axis): (usize, &usize)| {
+        let scale = scales.as_ref().map(|scales| scales[k]);
+        let size = scale.map_or(Dim::UNKNOWN, |scale| scaled(&shape[axis], scale));
+        NewSize { axis, size, scale }
+    };
+    Ok(axes.iter().enumerate().map(along).collect())
+}
+
+fn by_sizes(shape: &[Dim], axes: &[usize], target: &Fact) -> Result<Vec<NewSize>> {
+    let sizes = elements_or_unknown(target, axes.len());
+    ensure!(
+        !sizes.iter().any(|size| size.is_below(&0.into())),
+        "sizes {sizes:?} must not be negative"
+    );
+    let along = |(&axis, size): (&usize, Dim)| {
+        let scale = match (size.size(), shape[axis].size()) {
+            (Some(new), Some(old)) => Some(new as f64 / old as f64),
+            _ => None,
+        };
+        NewSize { axis, size, scale }
+    };
+    Ok(axes.iter().zip(sizes).map(along).collect())
+}
+
+/// Keeps the aspect ratio: every axis gets the one scale that `choose` picks among theirs.
+fn with_one_scale(
+    shape: &[Dim],
+    mut sizes: Vec<NewSize>,
+    choose: fn(f64, f64) -> f64,
+) -> Vec<NewSize> {
+    let scales = sizes.iter().map(|new| new.scale);
+    let scale = scales.reduce(|a, b| Some(choose(a?, b?))).flatten();
+    for new in &mut sizes {
+        new.scale = scale;
+        new.size = match (scale, shape[new.axis].size()) {
+            (Some(scale), Some(old)) => Dim::from((scale * old as f64 + 0.5) as i64),
+            _ => Dim::UNKNOWN,
+        };
+    }
+    sizes
 }

@@ -1,4 +1,8 @@
-//! Attributes of reductions, products, norms and attention.
+//! Reductions and running totals.
+
+use super::checks::{axis_count, axis_of, expect_float, expect_number, like, of_rank, required};
+use super::properties::Schema;
+use crate::{DType, Dim, Fact, Result, TensorType};
 
 /// How a reduction combines elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,60 +115,78 @@ impl Cumulate {
     }
 }
 
-/// A matrix product. Transposing here, not before, lets a backend pack weights from their file as
-/// they are.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MatMul {
-    /// Whether the last two axes of `b`, which must have them, are swapped first.
-    pub transpose_b: bool,
+/// The operators of this family.
+#[derive(Clone, Copy, Debug)]
+pub enum Reduction<'a> {
+    Reduce(&'a Reduce),
+    Cumulate(&'a Cumulate),
 }
 
-impl MatMul {
-    /// The product with the transpose of `b`.
-    pub fn transposed_b() -> Self {
-        Self { transpose_b: true }
-    }
-}
-
-/// A normalisation over the trailing axes. Scale and bias broadcast to the shape of `x`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Norm {
-    /// The first of the axes that share a mean and a variance.
-    pub axis: i64,
-    /// Added to the variance.
-    pub epsilon: f32,
-}
-
-impl Norm {
-    /// A normalisation over `axis` and all after it.
-    pub fn new(axis: i64, epsilon: f32) -> Self {
-        Self { axis, epsilon }
-    }
-}
-
-/// `softmax(scale * query @ key^T + mask) @ value`.
-///
-/// The query is `[batch, heads, queries, depth]`, the key `[batch, key_heads, keys, depth]` and the
-/// value `[batch, key_heads, keys, value_depth]`. Consecutive groups of `heads / key_heads` heads
-/// share a key head. The mask has the query's element type and broadcasts to
-/// `[batch, heads, queries, keys]`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Attention {
-    /// Multiplies each score.
-    pub scale: f32,
-    /// Whether weights that come out as NaN, as those of a fully masked row do, count as 0.
-    pub nan_to_zero: bool,
-}
-
-impl Attention {
-    /// Attention as the formula gives it.
-    pub fn new(scale: f32) -> Self {
-        Self {
-            scale,
-            nan_to_zero: false,
+impl Reduction<'_> {
+    pub(super) fn schema(self) -> Schema<'static> {
+        match self {
+            Self::Reduce(reduce) => Schema::new(reduce.op.name(), 1..=2),
+            Self::Cumulate(cumulate) => Schema::new(cumulate.op.name(), 2..=2),
         }
     }
+
+    pub(super) fn infer(self, operands: &[&Fact]) -> Result<Vec<Fact>> {
+        Ok(vec![match self {
+            Self::Reduce(attributes) => reduce(attributes, operands)?,
+            Self::Cumulate(attributes) => cumulate(attributes, required(operands))?,
+        }])
+    }
+}
+
+fn reduce(reduce: &Reduce, operands: &[&Fact]) -> Result<Fact> {
+    let [x] = required(operands);
+    let axes = operands.get(1).copied();
+    let dtype = x.dtype();
+    let takes_bools = matches!(reduce.op, ReduceOp::Min | ReduceOp::Max);
+    if !(dtype == DType::Bool && takes_bools) {
+        expect_number(dtype)?;
+    }
+    let axis_count = axis_count(axes)?;
+    let Some(x_shape) = x.shape() else {
+        let is_scalar = axes.is_none() && !reduce.keep_dims;
+        return Ok(of_rank(dtype, is_scalar.then_some(0)));
+    };
+    let rank = x_shape.len();
+    let known_axes = axes.and_then(Fact::ints);
+    // Axes that are computed at run time leave at most the rank known.
+    if axes.is_some() && known_axes.is_none() {
+        let result_rank = if reduce.keep_dims {
+            Some(rank)
+        } else {
+            axis_count.and_then(|count| rank.checked_sub(count))
+        };
+        return Ok(of_rank(dtype, result_rank));
+    }
+    let reduced = reduce.axes(known_axes.as_deref(), rank)?;
+    let mut shape = Vec::new();
+    for (axis, size) in x_shape.iter().enumerate() {
+        if !reduced.contains(&axis) {
+            shape.push(size.clone());
+        } else if reduce.keep_dims {
+            shape.push(Dim::from(1));
+        }
+    }
+    // Graphs compute sizes as the sum or the product of other sizes.
+    let is_total = reduced.len() == rank;
+    let elements = match (reduce.op, x.elements()) {
+        (ReduceOp::Sum, Some(sizes)) if is_total => Some(vec![sizes.into_iter().sum()]),
+        (ReduceOp::Product, Some(sizes)) if is_total => Some(vec![sizes.into_iter().product()]),
+        _ => None,
+    };
+    Ok(Fact::with_elements(TensorType::new(dtype, shape), elements))
+}
+
+fn cumulate(cumulate: &Cumulate, [x, axis]: [&Fact; 2]) -> Result<Fact> {
+    if cumulate.op == CumulateOp::LogSumExp {
+        expect_float(x.dtype())?;
+    } else {
+        expect_number(x.dtype())?;
+    }
+    axis_of(x, axis)?;
+    Ok(like(x))
 }
