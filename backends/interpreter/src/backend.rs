@@ -3,8 +3,8 @@ use std::sync::Arc;
 use tindra_backend::{Backend, CompileOptions, Memory, Program, Result, Run, Runner, Step};
 use tindra_ir::{Bindings, Dim, Graph, NodeId, Type, Value, ValueId};
 
-use crate::constants::Loader;
-use crate::execute::{execute, is_last_read, step};
+use crate::constants::ConstantLoader;
+use crate::execute::{execute, is_intermediate, is_last_read, step};
 
 /// The backend that runs each node as written, on the calling thread.
 #[derive(Clone, Debug, Default)]
@@ -28,8 +28,8 @@ impl Backend for Interpreter {
     }
 
     fn compile(&self, graph: Graph, options: &CompileOptions<'_>) -> Result<Arc<dyn Program>> {
-        Ok(Arc::new(Loaded {
-            graph: Loader::default().graph(&graph)?,
+        Ok(Arc::new(InterpretedProgram {
+            graph: ConstantLoader::default().graph(&graph)?,
             largest_tensor: options.largest_tensor(),
         }))
     }
@@ -40,14 +40,14 @@ impl Backend for Interpreter {
 }
 
 /// A graph whose constants are all in memory.
-struct Loaded {
+struct InterpretedProgram {
     graph: Graph,
     largest_tensor: usize,
 }
 
-impl Program for Loaded {
+impl Program for InterpretedProgram {
     fn runner(self: Arc<Self>) -> Box<dyn Runner> {
-        Box::new(Stateless(self))
+        Box::new(InterpretedRunner(self))
     }
 
     fn memory(&self, sizes: &Bindings) -> Result<Memory> {
@@ -66,23 +66,23 @@ impl Program for Loaded {
     }
 }
 
-struct Stateless(Arc<Loaded>);
+struct InterpretedRunner(Arc<InterpretedProgram>);
 
-impl Runner for Stateless {
+impl Runner for InterpretedRunner {
     fn run(&mut self, inputs: &[Value], outputs: &mut [Value], run: &Run<'_>) -> Result<()> {
-        let wanted = self.0.graph.outputs().len();
+        let InterpretedProgram {
+            graph,
+            largest_tensor,
+        } = &*self.0;
+        let wanted = graph.outputs().len();
         ensure!(
             outputs.len() == wanted,
             "the graph has {wanted} outputs, but there is room for {}",
             outputs.len()
         );
         outputs.fill(Value::None);
-        outputs.swap_with_slice(&mut execute(
-            &self.0.graph,
-            inputs,
-            self.0.largest_tensor,
-            run,
-        )?);
+        let mut results = execute(graph, inputs, *largest_tensor, run)?;
+        outputs.swap_with_slice(&mut results);
         Ok(())
     }
 }
@@ -90,19 +90,18 @@ impl Runner for Stateless {
 /// The most bytes of intermediates alive at once. Those whose size depends on data are left to the
 /// run's limit.
 fn memory(graph: &Graph, sizes: &Bindings) -> Result<Memory> {
+    let is_foreseeable = |shape: &[Dim]| shape.iter().all(Dim::follows_from_inputs);
     let bytes = |value: ValueId| match graph.fact(value).ty() {
         Type::Tensor(ty)
-            if crate::execute::is_intermediate(graph, value)
-                && ty
-                    .shape()
-                    .is_some_and(|shape| shape.iter().all(Dim::follows_from_inputs)) =>
+            if is_intermediate(graph, value) && ty.shape().is_some_and(is_foreseeable) =>
         {
             ty.bytes(sizes)
         }
         _ => Ok(0),
     };
     let mut held = vec![0; graph.values().len()];
-    let (mut live, mut peak) = (0usize, 0);
+    let mut live = 0usize;
+    let mut peak = 0;
     for node in graph.nodes() {
         for &result in graph.results(node) {
             held[result.index()] = bytes(result)?;

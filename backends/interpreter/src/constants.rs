@@ -7,11 +7,12 @@ use tindra_ir::{Builder, Constant, Graph, Op, ValueId};
 
 /// Reads each constant once, however many nested graphs hold it.
 #[derive(Default)]
-pub struct Loader {
+pub struct ConstantLoader {
     loaded: HashMap<usize, Constant>,
 }
 
-impl Loader {
+impl ConstantLoader {
+    /// The same operator, with its constant or those of its nested graphs in memory.
     fn op(&mut self, op: &Op) -> Result<Op> {
         if let Op::Constant(constant) = op {
             let loaded = match self.loaded.entry(constant.identity()) {
@@ -27,6 +28,7 @@ impl Loader {
         Ok(op)
     }
 
+    /// A copy of the graph whose constants are all in memory.
     pub fn graph(&mut self, graph: &Graph) -> Result<Graph> {
         let mut builder = Builder::new();
         let mut copies: HashMap<ValueId, ValueId> = HashMap::new();
@@ -45,13 +47,10 @@ impl Loader {
             if let Some(label) = graph.label(node) {
                 builder.name_node(copy, label);
             }
-            copies.extend(
-                graph
-                    .results(node)
-                    .iter()
-                    .copied()
-                    .zip(builder.graph().results(copy).iter().copied()),
-            );
+            let new_results = builder.graph().results(copy);
+            for (&old, &new) in graph.results(node).iter().zip(new_results) {
+                copies.insert(old, new);
+            }
         }
         for (port, output) in graph.named_outputs() {
             builder.output(port.name(), copies[&output])?;

@@ -3,12 +3,12 @@ use tindra_ir::{DType, Tensor};
 
 /// The limits under which one node is evaluated.
 #[derive(Clone, Copy)]
-pub struct Context<'a> {
+pub struct NodeContext<'a> {
     pub largest_tensor: usize,
     pub run: Run<'a>,
 }
 
-impl Context<'_> {
+impl NodeContext<'_> {
     /// Lets a long loop be stopped.
     pub fn checkpoint(&self) -> Result<()> {
         self.run.parallel().checkpoint()
@@ -25,12 +25,13 @@ impl Context<'_> {
 
     /// Whether one value may take so many bytes.
     pub fn check_size(&self, bytes: usize, what: impl std::fmt::Display) -> Result<()> {
-        match self.largest_tensor {
-            largest if bytes > largest => Err(too_large(format!(
+        let largest = self.largest_tensor;
+        if bytes > largest {
+            return Err(too_large(format!(
                 "{what} exceeds the limit of {largest} bytes"
-            ))),
-            _ => self.check_memory(bytes),
+            )));
         }
+        self.check_memory(bytes)
     }
 
     pub fn check_memory(&self, needed: usize) -> Result<()> {

@@ -4,7 +4,7 @@ use tindra_backend::Result;
 use tindra_ir::{Bindings, Graph, Tensor, Type, Value};
 
 use crate::containers::{TENSOR_OVERHEAD, concat};
-use crate::context::Context;
+use crate::context::NodeContext;
 
 /// Runs the nested graph at an index of [`Op::bodies`](tindra_ir::Op::bodies) on some arguments.
 pub type Call<'a> = &'a mut dyn FnMut(usize, &[Value]) -> Result<Vec<Value>>;
@@ -19,24 +19,32 @@ fn truth(condition: &Value) -> Result<bool> {
 }
 
 pub fn branch(operands: &[Value], call: Call<'_>) -> Result<Vec<Value>> {
-    call(usize::from(!truth(&operands[0])?), &operands[1..])
+    let condition = &operands[0];
+    let arguments = &operands[1..];
+    // The bodies are `[then, otherwise]`.
+    let body = if truth(condition)? { 0 } else { 1 };
+    call(body, arguments)
 }
 
 pub fn repeat(
-    cx: &Context<'_>,
+    cx: &NodeContext<'_>,
     body: &Graph,
     carried: usize,
     operands: &[Value],
     call: Call<'_>,
 ) -> Result<Vec<Value>> {
-    let (count, mut goes_on) = (operands[0].tensor()?.to_ints()?[0], truth(&operands[1])?);
-    let mut arguments = [
-        &[Tensor::scalar(0i64).into(), Tensor::scalar(true).into()],
-        &operands[2..],
-    ]
-    .concat();
+    let [count, condition, initial @ ..] = operands else {
+        unreachable!("the type rule demands a count and a condition");
+    };
+    let count = count.tensor()?.to_ints()?[0];
+    let mut goes_on = truth(condition)?;
+    // The body takes the index, the condition, the carried values and the captured ones.
+    let mut arguments = vec![Tensor::scalar(0i64).into(), Tensor::scalar(true).into()];
+    arguments.extend_from_slice(initial);
+    // It gives the condition, the carried values, and further results that are stacked.
     let further = &body.signature().outputs()[1 + carried..];
-    let (mut stacks, mut stacked_bytes) = (vec![Vec::new(); further.len()], 0usize);
+    let mut stacks = vec![Vec::new(); further.len()];
+    let mut stacked_bytes = 0usize;
     let mut index = 0;
     while goes_on && index < count {
         cx.checkpoint()?;
@@ -72,13 +80,9 @@ pub fn repeat(
 fn nothing_stacked(body: &Graph, arguments: &[Value], ty: &Type) -> Result<Tensor> {
     let mut sizes = Bindings::new();
     body.signature().bind(arguments, &mut sizes)?;
-    let inner = ty
-        .shape()
-        .unwrap_or_default()
-        .iter()
-        .map(|dim| sizes.size(dim).unwrap_or(0));
-    Ok(Tensor::zeros(
-        ty.dtype(),
-        &std::iter::once(0).chain(inner).collect::<Vec<_>>(),
-    )?)
+    let mut shape = vec![0];
+    for dim in ty.shape().unwrap_or_default() {
+        shape.push(sizes.size(dim).unwrap_or(0));
+    }
+    Ok(Tensor::zeros(ty.dtype(), &shape)?)
 }

@@ -2,7 +2,7 @@
 
 use tindra_backend::Result;
 use tindra_ir::op::Custom;
-use tindra_ir::{Fact, Type, Value};
+use tindra_ir::{Dim, Fact, Type, Value};
 
 pub fn run(custom: &Custom, operands: &[Value], promised: &[Fact]) -> Result<Vec<Value>> {
     let results = custom.operator().run(custom.attributes(), operands)?;
@@ -31,14 +31,11 @@ fn conforms(value: &Value, ty: &Type) -> bool {
         }
         (Value::Tensor(tensor), Type::Tensor(ty)) => {
             let shape = tensor.shape();
-            tensor.dtype() == ty.dtype()
-                && ty.shape().is_none_or(|dims| {
-                    dims.len() == shape.len()
-                        && dims
-                            .iter()
-                            .zip(shape)
-                            .all(|(dim, &n)| dim.size().is_none_or(|d| d == n))
-                })
+            let admits =
+                |(dim, &size): (&Dim, &usize)| dim.size().is_none_or(|fixed| fixed == size);
+            let fits =
+                |dims: &[Dim]| dims.len() == shape.len() && dims.iter().zip(shape).all(admits);
+            tensor.dtype() == ty.dtype() && ty.shape().is_none_or(fits)
         }
         _ => false,
     }

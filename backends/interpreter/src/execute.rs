@@ -1,9 +1,9 @@
 //! Runs a graph's nodes in order, and drops each value after its last reader.
 
 use tindra_backend::{Error, Result, Run, Step};
-use tindra_ir::{Bindings, Graph, NodeId, Op, Tensor, Value, ValueId};
+use tindra_ir::{Bindings, Graph, NodeId, Op, Value, ValueId};
 
-use crate::context::Context;
+use crate::context::NodeContext;
 use crate::evaluate;
 
 pub fn execute(
@@ -25,6 +25,10 @@ pub fn execute(
             0
         }
     };
+    let cx = NodeContext {
+        largest_tensor,
+        run: *run,
+    };
     let mut live = 0;
     for node in graph.nodes() {
         run.parallel().checkpoint()?;
@@ -33,33 +37,20 @@ pub fn execute(
             .iter()
             .map(|id| values[id.index()].clone())
             .collect();
-        // The limit is on intermediates, so a node that only gives outputs is free of it.
-        let is_limited = graph
-            .results(node)
-            .iter()
-            .any(|&id| is_intermediate(graph, id));
-        let is_limited = is_limited || !graph.op(node).bodies().is_empty();
-        let inner = Run::new(run.parallel()).with_memory_limit(if is_limited {
-            run.memory_limit()
-        } else {
-            usize::MAX
-        });
-        let results = observed(graph, node, run, &|| {
-            evaluate(graph.op(node), &operands, &sizes, largest_tensor, &inner)
-        })
-        .map_err(|error| error.at(graph.describe(node)))?;
+        let node_run = Run::new(run.parallel()).with_memory_limit(memory_limit(graph, node, run));
+        let work = || evaluate(graph.op(node), &operands, &sizes, largest_tensor, &node_run);
+        let results =
+            observed(graph, node, run, &work).map_err(|error| error.at(graph.describe(node)))?;
         for (&id, result) in graph.results(node).iter().zip(results) {
             live += held(id, &result);
             values[id.index()] = result;
         }
-        Context {
-            largest_tensor,
-            run: *run,
-        }
-        .check_memory(live)?;
+        cx.check_memory(live)?;
+        // Drop what no later node reads.
         for &id in graph.operands(node).iter().chain(graph.results(node)) {
             if is_last_read(graph, node, id) {
-                live -= held(id, &std::mem::replace(&mut values[id.index()], Value::None));
+                let value = std::mem::replace(&mut values[id.index()], Value::None);
+                live -= held(id, &value);
             }
         }
     }
@@ -70,16 +61,29 @@ pub fn execute(
         .collect())
 }
 
+/// The limit is on intermediates, so a node that only gives outputs is free of it.
+fn memory_limit(graph: &Graph, node: NodeId, run: &Run<'_>) -> usize {
+    let results = graph.results(node);
+    let gives_intermediates = results.iter().any(|&id| is_intermediate(graph, id));
+    let has_nested_graphs = !graph.op(node).bodies().is_empty();
+    if gives_intermediates || has_nested_graphs {
+        run.memory_limit()
+    } else {
+        usize::MAX
+    }
+}
+
+/// Does a node's work, as a step of the run's observer if it has one.
 fn observed(
     graph: &Graph,
     node: NodeId,
     run: &Run<'_>,
     work: &dyn Fn() -> Result<Vec<Value>>,
 ) -> Result<Vec<Value>> {
-    let Some((observer, step)) = run
-        .observer()
-        .and_then(|observer| Some((observer, step(graph, node)?)))
-    else {
+    let Some(observer) = run.observer() else {
+        return work();
+    };
+    let Some(step) = step(graph, node) else {
         return work();
     };
     let mut results = None;
@@ -89,9 +93,10 @@ fn observed(
 
 /// How a node appears in profiles. Constants do not.
 pub fn step(graph: &Graph, node: NodeId) -> Option<Step> {
-    let op = graph.op(node);
-    (!matches!(op, Op::Constant(_)))
-        .then(|| Step::new(op.name(), graph.label(node).unwrap_or_default()))
+    match graph.op(node) {
+        Op::Constant(_) => None,
+        op => Some(Step::new(op.name(), graph.label(node).unwrap_or_default())),
+    }
 }
 
 /// Whether the value is neither an input, a constant nor an output.
@@ -109,10 +114,9 @@ pub fn is_last_read(graph: &Graph, node: NodeId, value: ValueId) -> bool {
 }
 
 fn bytes(value: &Value) -> usize {
-    let tensors = value
-        .tensor()
-        .map(std::slice::from_ref)
-        .or_else(|_| value.sequence())
-        .unwrap_or_default();
-    tensors.iter().map(Tensor::bytes).map(<[u8]>::len).sum()
+    match value {
+        Value::Tensor(tensor) => tensor.bytes().len(),
+        Value::Sequence(_, tensors) => tensors.iter().map(|tensor| tensor.bytes().len()).sum(),
+        _ => 0,
+    }
 }

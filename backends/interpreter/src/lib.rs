@@ -11,7 +11,9 @@
 //!
 //! let operands = [Tensor::vector(vec![1.0f32, 2.0]).into(), Tensor::scalar(10.0f32).into()];
 //! let add = Op::Binary(BinaryOp::Add);
-//! let results = tindra_interpreter::evaluate(&add, &operands, &Bindings::new(), usize::MAX, &Run::default())?;
+//! let sizes = Bindings::new();
+//! let run = Run::default();
+//! let results = tindra_interpreter::evaluate(&add, &operands, &sizes, usize::MAX, &run)?;
 //! assert_eq!(results[0].tensor()?.as_slice::<f32>()?, [11.0, 12.0]);
 //! # Ok::<(), tindra_backend::Error>(())
 //! ```

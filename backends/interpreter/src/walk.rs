@@ -40,12 +40,9 @@ impl Offsets {
     /// it.
     pub fn broadcast(from: &[usize], to: &[usize]) -> Self {
         let mut steps = vec![0; to.len() - from.len()];
-        steps.extend(
-            strides(from)
-                .into_iter()
-                .zip(from)
-                .map(|(stride, &size)| if size == 1 { 0 } else { stride }),
-        );
+        for (stride, &size) in strides(from).into_iter().zip(from) {
+            steps.push(if size == 1 { 0 } else { stride });
+        }
         Self::new(to, &steps, 0)
     }
 }
@@ -57,6 +54,7 @@ impl Iterator for Offsets {
     fn next(&mut self) -> Option<usize> {
         self.remaining = self.remaining.checked_sub(1)?;
         let offset = self.next as usize;
+        // Count like an odometer: an axis at its end goes back to 0, and the next one advances.
         for (size, stride, coordinate) in &mut self.axes {
             if *coordinate + 1 < *size {
                 *coordinate += 1;
@@ -70,15 +68,16 @@ impl Iterator for Offsets {
     }
 }
 
-/// A shape seen as `[outer, size, inner]` around one axis.
+/// A shape seen as `[outer, size, inner]` around one axis. A *line* is the `size` elements that
+/// differ only in their position along that axis.
 #[derive(Clone, Copy)]
-pub struct Around {
+pub struct AxisView {
     pub outer: usize,
     pub size: usize,
     pub inner: usize,
 }
 
-impl Around {
+impl AxisView {
     pub fn new(shape: &[usize], axis: i64) -> Result<Self> {
         let axis = resolve_axis(axis, shape.len())?;
         Ok(Self {
@@ -109,23 +108,23 @@ impl Around {
 pub fn coordinates(mut offset: usize, shape: &[usize]) -> Vec<usize> {
     let mut coordinates = vec![0; shape.len()];
     for (coordinate, &size) in coordinates.iter_mut().zip(shape).rev() {
-        (offset, *coordinate) = (offset / size, offset % size);
+        *coordinate = offset % size;
+        offset /= size;
     }
     coordinates
 }
 
 /// The position of an index that counts from the back if negative.
 pub fn position(index: i128, size: usize) -> Result<usize> {
-    usize::try_from(if index < 0 {
+    let from_front = if index < 0 {
         index + size as i128
     } else {
         index
-    })
-    .ok()
-    .filter(|&position| position < size)
-    .ok_or_else(|| {
-        Error::invalid(format!(
+    };
+    match usize::try_from(from_front) {
+        Ok(position) if position < size => Ok(position),
+        _ => Err(Error::invalid(format!(
             "index {index} is out of range for an axis of size {size}"
-        ))
-    })
+        ))),
+    }
 }

@@ -54,6 +54,7 @@ impl fmt::Debug for Body {
 }
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Control<'a> {
     If { then: &'a Body, otherwise: &'a Body },

@@ -104,6 +104,7 @@ impl ConvTranspose {
 }
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Convolution<'a> {
     Conv(&'a Conv),

@@ -218,6 +218,7 @@ impl Cast {
 }
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Elementwise {
     Unary(UnaryOp),

@@ -9,6 +9,7 @@ use crate::error::{Result, ensure, invalid};
 use crate::{Dim, Fact, TensorType};
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Indexing {
     Gather {

@@ -25,6 +25,7 @@ impl MatMul {
 }
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Linear<'a> {
     MatMul(&'a MatMul),

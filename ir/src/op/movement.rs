@@ -164,6 +164,7 @@ pub fn resolve_pads(
 }
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Movement<'a> {
     Transpose(&'a [usize]),

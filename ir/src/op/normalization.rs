@@ -23,6 +23,7 @@ impl Norm {
 }
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Normalization<'a> {
     Softmax { axis: i64 },

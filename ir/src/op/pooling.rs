@@ -56,6 +56,7 @@ impl Pool {
 }
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Pooling<'a> {
     Pool(&'a Pool),

@@ -40,6 +40,7 @@ impl Quantization {
 }
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Quantizing<'a> {
     Quantize(&'a Quantization),

@@ -116,6 +116,7 @@ impl Cumulate {
 }
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Reduction<'a> {
     Reduce(&'a Reduce),

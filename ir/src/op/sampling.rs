@@ -77,6 +77,7 @@ impl RoiPool {
 }
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Sampling<'a> {
     GridSample(&'a GridSample),

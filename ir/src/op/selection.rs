@@ -10,6 +10,7 @@ use crate::error::{Result, ensure};
 use crate::{DType, Dim, Fact, TensorType};
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Selection {
     ArgExtreme {

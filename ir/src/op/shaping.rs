@@ -68,6 +68,7 @@ impl Dims {
 }
 
 /// The operators of this family.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum Shaping<'a> {
     Constant(&'a Constant),

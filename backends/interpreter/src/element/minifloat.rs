@@ -14,11 +14,15 @@ enum Specials {
     None,
 }
 
+/// One format. A *code* is an element's bits, and its *magnitude* is those without the sign.
 #[derive(Clone, Copy)]
 pub struct Minifloat {
+    /// The sign bit, as a mask.
     sign: u8,
     mantissa_bits: i32,
+    /// What is added to the exponent.
     bias: i32,
+    /// The code of the largest finite number.
     largest: u8,
     specials: Specials,
 }
@@ -51,6 +55,8 @@ impl Minifloat {
         {
             f64::NAN
         } else {
+            // Subnormals share the exponent of the least normals. `steps` counts units in the last
+            // place, with the implicit leading bit.
             let exponent = i32::from(magnitude >> self.mantissa_bits).max(1);
             let steps = i32::from(magnitude) - ((exponent - 1) << self.mantissa_bits);
             libm::ldexp(steps.into(), exponent - self.bias - self.mantissa_bits)
@@ -72,6 +78,8 @@ impl Minifloat {
         if value.is_nan() {
             return nan;
         }
+        // As in `decode`, backwards. If `steps` rounds up to a power of two, it carries into the
+        // exponent.
         let bounded = value.abs().clamp(f64::MIN_POSITIVE, f32::MAX.into());
         let exponent = (libm::ilogb(bounded) + self.bias).max(1);
         let steps = libm::ldexp(bounded, self.bias + self.mantissa_bits - exponent)
@@ -87,6 +95,7 @@ impl Minifloat {
     }
 }
 
+/// The value of an `F8E8M0` code, which is only an exponent.
 pub fn decode_power(code: u8) -> f64 {
     if code == 0xff {
         f64::NAN
@@ -98,8 +107,8 @@ pub fn decode_power(code: u8) -> f64 {
 /// The least power of two that is at least the magnitude.
 pub fn encode_power(value: f64, saturate: bool) -> u8 {
     let magnitude = value.abs();
-    if value.is_nan() || !(saturate || (decode_power(0)..=decode_power(0xfe)).contains(&magnitude))
-    {
+    let is_in_range = (decode_power(0)..=decode_power(0xfe)).contains(&magnitude);
+    if value.is_nan() || !(saturate || is_in_range) {
         return 0xff;
     }
     (0..0xfe)

@@ -6,9 +6,10 @@ mod minifloat;
 use half::{bf16, f16};
 use minifloat::Minifloat;
 use tindra_backend::Result;
-use tindra_ir::{DType, Tensor};
+use tindra_ir::{DType, Fact, Tensor};
 
 use crate::context::scratch;
+use crate::walk::Offsets;
 
 /// An operand.
 #[derive(Clone, Copy)]
@@ -19,6 +20,7 @@ pub struct Input<'a> {
     bytes: &'a [u8],
 }
 
+/// The bits of one element. Those narrower than a byte are packed from its lowest bit up.
 #[inline]
 fn load(dtype: DType, bytes: &[u8], index: usize) -> u64 {
     match dtype.bits() {
@@ -51,8 +53,10 @@ impl<'a> Input<'a> {
 
     /// An element of a tensor of integers or bools.
     pub fn int(&self, index: usize) -> i128 {
-        let (bits, unused) = (self.bits(index), 64 - self.dtype.bits());
+        let bits = self.bits(index);
         if self.dtype.is_signed_integer() {
+            // Shifting up and back down extends the sign.
+            let unused = 64 - self.dtype.bits();
             ((bits << unused) as i64 >> unused).into()
         } else {
             bits.into()
@@ -67,6 +71,7 @@ impl<'a> Input<'a> {
         }
     }
 
+    /// An element of any type but `f32`. It is apart so that [`Self::float`] is small to inline.
     fn rare_float(&self, index: usize) -> f64 {
         let bits = self.bits(index);
         match self.dtype {
@@ -74,15 +79,25 @@ impl<'a> Input<'a> {
             DType::F16 => f16::from_bits(bits as u16).into(),
             DType::BF16 => bf16::from_bits(bits as u16).into(),
             DType::F8E8M0 => minifloat::decode_power(bits as u8),
-            other => Minifloat::of(other).map_or_else(
-                || self.int(index) as f64,
-                |format| format.decode(bits as u8),
-            ),
+            other => match Minifloat::of(other) {
+                Some(format) => format.decode(bits as u8),
+                None => self.int(index) as f64,
+            },
         }
     }
 
     pub fn floats(&self) -> Result<Vec<f64>> {
         scratch(self.len(), |index| self.float(index))
+    }
+
+    /// The elements, repeated as broadcasting to `shape` repeats them.
+    pub fn broadcast_floats(self, shape: &[usize]) -> impl Iterator<Item = f64> + use<'a> {
+        Offsets::broadcast(self.shape, shape).map(move |offset| self.float(offset))
+    }
+
+    /// The operand as a type rule sees it.
+    pub fn fact(&self) -> Fact {
+        self.tensor.clone().into()
     }
 }
 
@@ -123,11 +138,9 @@ impl<'a> Output<'a> {
             16 => self.bytes.as_chunks_mut().0[index] = (value as u16).to_le_bytes(),
             8 => self.bytes[index] = value as u8,
             bits => {
-                let (byte, shift, mask) = (
-                    &mut self.bytes[index * bits / 8],
-                    index * bits % 8,
-                    (1u8 << bits) - 1,
-                );
+                let byte = &mut self.bytes[index * bits / 8];
+                let shift = index * bits % 8;
+                let mask = (1u8 << bits) - 1;
                 *byte = *byte & !(mask << shift) | (value as u8 & mask) << shift;
             }
         }
@@ -152,13 +165,24 @@ impl<'a> Output<'a> {
         }
     }
 
+    /// Stores floats one after another, from `start` on.
+    pub fn set_floats(&mut self, start: usize, values: &[f64]) {
+        for (k, &value) in values.iter().enumerate() {
+            self.set_float(start + k, value);
+        }
+    }
+
     /// Copies `count` elements of the same type, from `source[from..]` to `self[to..]`.
     pub fn copy(&mut self, to: usize, source: Input<'_>, from: usize, count: usize) {
-        match self.dtype.bits() / 8 {
-            0 => (0..count).for_each(|k| self.set_bits(to + k, source.bits(from + k))),
-            width => self.bytes[to * width..][..count * width]
-                .copy_from_slice(&source.bytes[from * width..][..count * width]),
+        if self.dtype.bits() < 8 {
+            for k in 0..count {
+                self.set_bits(to + k, source.bits(from + k));
+            }
+            return;
         }
+        let width = self.dtype.bits() / 8;
+        let bytes = &source.bytes[from * width..][..count * width];
+        self.bytes[to * width..][..count * width].copy_from_slice(bytes);
     }
 }
 

@@ -1,19 +1,21 @@
+//! Scaled dot-product attention, one query at a time.
+
 use tindra_backend::Result;
-use tindra_ir::DType;
 use tindra_ir::op::Attention;
+use tindra_ir::{DType, Tensor};
 
-use super::normalize::softmax_in_place;
-use crate::context::{Context, scratch};
-use crate::element::{Input, Output};
-use crate::walk::Offsets;
+use super::KernelCall;
+use super::normalization::softmax_in_place;
+use crate::context::scratch;
+use crate::element::Output;
 
-pub fn attention(
-    cx: &Context<'_>,
-    attention: &Attention,
-    operands: &[Input<'_>],
-    y: &mut Output<'_>,
-) -> Result<()> {
-    let (query, key, value) = (operands[0], operands[1], operands[2]);
+pub fn run(call: &KernelCall<'_>, op: &Attention) -> Result<Vec<Tensor>> {
+    call.fill(|y| attention(call, op, y))
+}
+
+fn attention(call: &KernelCall<'_>, attention: &Attention, y: &mut Output<'_>) -> Result<()> {
+    let [query, key, value] = call.required();
+    let mask = call.optional(3);
     let [batch, heads, queries, depth] = std::array::from_fn(|axis| query.shape[axis]);
     let [_, key_heads, keys, value_depth] = std::array::from_fn(|axis| value.shape[axis]);
     let scores_shape = [batch, heads, queries, keys];
@@ -21,36 +23,36 @@ pub fn attention(
         DType::U8.bytes_for(&scores_shape).is_some(),
         "scores of shape {scores_shape:?} are too many"
     );
-    let mut mask = operands
-        .get(3)
-        .map(|&m| Offsets::broadcast(m.shape, &scores_shape).map(move |i| m.float(i)));
-    let (query, key, value) = (query.floats()?, key.floats()?, value.floats()?);
-    let (mut weights, mut sums) = (scratch(keys, |_| 0.0)?, scratch(value_depth, |_| 0.0)?);
+    let mut mask = mask.map(|mask| mask.broadcast_floats(&scores_shape));
+    let query = query.floats()?;
+    let key = key.floats()?;
+    let value = value.floats()?;
+    let mut weights = scratch(keys, |_| 0.0)?;
+    let mut sums = scratch(value_depth, |_| 0.0)?;
     for row in 0..batch * heads * queries {
-        cx.checkpoint()?;
+        call.cx.checkpoint()?;
+        // Score the query against each key of the head that it shares with its group.
+        let query_row = &query[row * depth..][..depth];
         let first_key = row / queries / (heads / key_heads) * keys;
         for (k, weight) in weights.iter_mut().enumerate() {
-            let pairs = query[row * depth..][..depth]
-                .iter()
-                .zip(&key[(first_key + k) * depth..]);
-            let score = pairs.map(|(q, k)| q * k).sum::<f64>() * f64::from(attention.scale);
-            *weight = score + mask.as_mut().and_then(Iterator::next).unwrap_or(0.0);
+            let key_row = &key[(first_key + k) * depth..];
+            let dot: f64 = query_row.iter().zip(key_row).map(|(q, k)| q * k).sum();
+            let bias = mask.as_mut().and_then(Iterator::next).unwrap_or(0.0);
+            *weight = dot * f64::from(attention.scale) + bias;
         }
         softmax_in_place(&mut weights);
+
+        // Sum the values by those weights.
         sums.fill(0.0);
         for (k, &weight) in weights.iter().enumerate() {
-            let weight = if attention.nan_to_zero && weight.is_nan() {
-                0.0
-            } else {
-                weight
-            };
-            sums.iter_mut()
-                .zip(&value[(first_key + k) * value_depth..])
-                .for_each(|(sum, v)| *sum += weight * v);
+            let is_dropped = attention.nan_to_zero && weight.is_nan();
+            let weight = if is_dropped { 0.0 } else { weight };
+            let value_row = &value[(first_key + k) * value_depth..];
+            for (sum, element) in sums.iter_mut().zip(value_row) {
+                *sum += weight * element;
+            }
         }
-        sums.iter()
-            .enumerate()
-            .for_each(|(k, &sum)| y.set_float(row * value_depth + k, sum));
+        y.set_floats(row * value_depth, &sums);
     }
     Ok(())
 }

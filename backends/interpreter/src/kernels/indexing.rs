@@ -1,84 +1,89 @@
 //! The operators that move elements where a tensor of indices says.
 
 use tindra_backend::Result;
+use tindra_ir::Tensor;
+use tindra_ir::op::family::Indexing;
 use tindra_ir::op::{BinaryOp, resolve_axis};
 
+use super::KernelCall;
 use super::scalar::{binary_float, binary_int};
 use crate::element::{Input, Output};
-use crate::walk::{Around, Offsets, position, strides};
+use crate::walk::{AxisView, Offsets, position, strides};
 
-pub fn gather(axis: i64, x: Input<'_>, indices: Input<'_>, y: &mut Output<'_>) -> Result<()> {
-    let Around { outer, size, inner } = Around::new(x.shape, axis)?;
+pub fn run(call: &KernelCall<'_>, op: Indexing) -> Result<Vec<Tensor>> {
+    call.fill(|y| match op {
+        Indexing::Gather { axis } => gather(axis, call.required(), y),
+        Indexing::GatherNd { batch_dims } => gather_nd(batch_dims, call.required(), y),
+        Indexing::GatherElements { axis } => gather_elements(axis, call.required(), y),
+        Indexing::ScatterElements { axis, combine } => {
+            scatter_elements(axis, combine, call.required(), y)
+        }
+        Indexing::ScatterNd { combine } => scatter_nd(combine, call.required(), y),
+    })
+}
+
+fn gather(axis: i64, [x, indices]: [Input<'_>; 2], y: &mut Output<'_>) -> Result<()> {
+    let AxisView { outer, size, inner } = AxisView::new(x.shape, axis)?;
     let count = indices.len();
     for k in 0..count {
-        let from = position(indices.int(k), size)?;
-        (0..outer).for_each(|row| {
-            y.copy(
-                (row * count + k) * inner,
-                x,
-                (row * size + from) * inner,
-                inner,
-            )
-        });
+        let picked = position(indices.int(k), size)?;
+        for row in 0..outer {
+            let to = (row * count + k) * inner;
+            let from = (row * size + picked) * inner;
+            y.copy(to, x, from, inner);
+        }
     }
     Ok(())
 }
 
 /// The row-major offset, within `shape`, of the coordinates that make up row `row` of `indices`.
 fn locate(indices: Input<'_>, row: usize, shape: &[usize]) -> Result<usize> {
-    let mut axes = shape.iter().enumerate();
-    axes.try_fold(0, |offset, (k, &size)| {
-        Ok(offset * size + position(indices.int(row * shape.len() + k), size)?)
-    })
+    let mut offset = 0;
+    for (axis, &size) in shape.iter().enumerate() {
+        let coordinate = indices.int(row * shape.len() + axis);
+        offset = offset * size + position(coordinate, size)?;
+    }
+    Ok(offset)
 }
 
-pub fn gather_nd(
-    batch_dims: usize,
-    x: Input<'_>,
-    indices: Input<'_>,
-    y: &mut Output<'_>,
-) -> Result<()> {
+fn gather_nd(batch_dims: usize, [x, indices]: [Input<'_>; 2], y: &mut Output<'_>) -> Result<()> {
     let last = indices.shape.len() - 1;
-    let (indexed, inner) = x.shape[batch_dims..].split_at(indices.shape[last]);
-    let (slices, inner): (usize, usize) = (indexed.iter().product(), inner.iter().product());
-    let per_batch: usize = indices.shape[batch_dims..last].iter().product();
-    for row in 0..y.len() / inner {
-        y.copy(
-            row * inner,
-            x,
-            (row / per_batch * slices + locate(indices, row, indexed)?) * inner,
-            inner,
-        );
+    let (indexed_shape, slice_shape) = x.shape[batch_dims..].split_at(indices.shape[last]);
+    let slice_length: usize = slice_shape.iter().product();
+    let slices_per_batch: usize = indexed_shape.iter().product();
+    let rows_per_batch: usize = indices.shape[batch_dims..last].iter().product();
+    for row in 0..y.len() / slice_length {
+        let batch = row / rows_per_batch;
+        let slice = batch * slices_per_batch + locate(indices, row, indexed_shape)?;
+        y.copy(row * slice_length, x, slice * slice_length, slice_length);
     }
     Ok(())
 }
 
 /// For each index, the offset in `x` of the element that it stands for.
-fn elements(
+fn element_offsets(
     axis: i64,
     x: Input<'_>,
     indices: Input<'_>,
 ) -> Result<impl Iterator<Item = Result<usize>>> {
-    let (axis, mut steps) = (resolve_axis(axis, x.shape.len())?, strides(x.shape));
-    let step = std::mem::take(&mut steps[axis]) as usize;
-    let offset = move |(k, base)| Ok(base + position(indices.int(k), x.shape[axis])? * step);
-    Ok(Offsets::new(indices.shape, &steps, 0)
-        .enumerate()
-        .map(offset))
+    let axis = resolve_axis(axis, x.shape.len())?;
+    // Along `axis` the index moves through `x`, and along the others the walk itself does.
+    let mut steps = strides(x.shape);
+    let axis_stride = steps[axis] as usize;
+    steps[axis] = 0;
+    let bases = Offsets::new(indices.shape, &steps, 0);
+    let offset = move |(k, base)| Ok(base + position(indices.int(k), x.shape[axis])? * axis_stride);
+    Ok(bases.enumerate().map(offset))
 }
 
-pub fn gather_elements(
-    axis: i64,
-    x: Input<'_>,
-    indices: Input<'_>,
-    y: &mut Output<'_>,
-) -> Result<()> {
-    for (index, offset) in elements(axis, x, indices)?.enumerate() {
+fn gather_elements(axis: i64, [x, indices]: [Input<'_>; 2], y: &mut Output<'_>) -> Result<()> {
+    for (index, offset) in element_offsets(axis, x, indices)?.enumerate() {
         y.set_bits(index, x.bits(offset?));
     }
     Ok(())
 }
 
+/// Copies `x`, and applies each update at its offset.
 fn scatter(
     combine: Option<BinaryOp>,
     [x, updates]: [Input<'_>; 2],
@@ -87,7 +92,8 @@ fn scatter(
 ) -> Result<()> {
     y.copy(0, x, 0, x.len());
     for (index, offset) in offsets.enumerate() {
-        let (offset, old) = (offset?, y.written(x));
+        let offset = offset?;
+        let old = y.written(x);
         match combine {
             None => y.set_bits(offset, updates.bits(index)),
             Some(op) if x.dtype.is_float() => y.set_float(
@@ -100,34 +106,27 @@ fn scatter(
     Ok(())
 }
 
-pub fn scatter_elements(
+fn scatter_elements(
     axis: i64,
     combine: Option<BinaryOp>,
-    operands: &[Input<'_>],
+    [x, indices, updates]: [Input<'_>; 3],
     y: &mut Output<'_>,
 ) -> Result<()> {
-    scatter(
-        combine,
-        [operands[0], operands[2]],
-        &mut elements(axis, operands[0], operands[1])?,
-        y,
-    )
+    let mut offsets = element_offsets(axis, x, indices)?;
+    scatter(combine, [x, updates], &mut offsets, y)
 }
 
-pub fn scatter_nd(
+fn scatter_nd(
     combine: Option<BinaryOp>,
-    operands: &[Input<'_>],
+    [x, indices, updates]: [Input<'_>; 3],
     y: &mut Output<'_>,
 ) -> Result<()> {
-    let (x, indices, updates) = (operands[0], operands[1], operands[2]);
-    let (indexed, inner) = x.shape.split_at(indices.shape[indices.shape.len() - 1]);
-    let inner: usize = inner.iter().product();
-    let offset =
-        |index: usize| Ok(locate(indices, index / inner, indexed)? * inner + index % inner);
-    scatter(
-        combine,
-        [x, updates],
-        &mut (0..updates.len()).map(offset),
-        y,
-    )
+    let indexed_axes = indices.shape[indices.shape.len() - 1];
+    let (indexed_shape, slice_shape) = x.shape.split_at(indexed_axes);
+    let slice_length: usize = slice_shape.iter().product();
+    let mut offsets = (0..updates.len()).map(|index| {
+        let slice = locate(indices, index / slice_length, indexed_shape)?;
+        Ok(slice * slice_length + index % slice_length)
+    });
+    scatter(combine, [x, updates], &mut offsets, y)
 }

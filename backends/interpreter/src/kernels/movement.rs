@@ -1,29 +1,36 @@
 //! The operators that move elements by a pattern, whatever the elements are.
 
 use tindra_backend::{Error, Result};
+use tindra_ir::op::family::Movement;
 use tindra_ir::op::{PadMode, resolve_pads, resolve_slices};
-use tindra_ir::{Bindings, Dim, Fact};
+use tindra_ir::{Bindings, Dim, Fact, Tensor};
 
+use super::KernelCall;
 use crate::context::scratch;
 use crate::element::{Input, Output};
-use crate::walk::{Around, Offsets, strides};
+use crate::walk::{AxisView, Offsets, strides};
 
+pub fn run(call: &KernelCall<'_>, op: Movement<'_>) -> Result<Vec<Tensor>> {
+    let [x] = call.required();
+    call.fill(|y| match op {
+        Movement::Transpose(permutation) => transpose(permutation, x, y),
+        Movement::Expand => expand(x, y),
+        Movement::Slice => slice(x, &call.operands[1..], y),
+        Movement::Concat { axis } => concat(axis, call.operands, y),
+        Movement::Pad(mode) => pad(call, mode, y),
+        Movement::Tile => tile(x, y),
+    })
+}
+
+/// Fills `y` with the elements of `x` at these offsets.
 fn pick(x: Input<'_>, offsets: Offsets, y: &mut Output<'_>) -> Result<()> {
-    offsets
-        .enumerate()
-        .for_each(|(index, offset)| y.set_bits(index, x.bits(offset)));
+    for (index, offset) in offsets.enumerate() {
+        y.set_bits(index, x.bits(offset));
+    }
     Ok(())
 }
 
-pub fn shape(x: Input<'_>, y: &mut Output<'_>) -> Result<()> {
-    x.shape
-        .iter()
-        .enumerate()
-        .for_each(|(axis, &size)| y.set_int(axis, size as i128));
-    Ok(())
-}
-
-pub fn transpose(permutation: &[usize], x: Input<'_>, y: &mut Output<'_>) -> Result<()> {
+fn transpose(permutation: &[usize], x: Input<'_>, y: &mut Output<'_>) -> Result<()> {
     let own = strides(x.shape);
     let steps: Vec<isize> = match permutation {
         [] => own.into_iter().rev().collect(),
@@ -32,44 +39,48 @@ pub fn transpose(permutation: &[usize], x: Input<'_>, y: &mut Output<'_>) -> Res
     pick(x, Offsets::new(&y.shape, &steps, 0), y)
 }
 
-pub fn expand(x: Input<'_>, y: &mut Output<'_>) -> Result<()> {
+fn expand(x: Input<'_>, y: &mut Output<'_>) -> Result<()> {
     pick(x, Offsets::broadcast(x.shape, &y.shape), y)
 }
 
-pub fn slice(operands: &[Input<'_>], y: &mut Output<'_>) -> Result<()> {
-    let x = operands[0];
+fn slice(x: Input<'_>, bounds: &[Input<'_>], y: &mut Output<'_>) -> Result<()> {
     let shape: Vec<Dim> = x.shape.iter().map(|&size| size.into()).collect();
-    let bounds: Vec<Fact> = operands[1..]
-        .iter()
-        .map(|bound| bound.tensor.clone().into())
-        .collect();
-    let slices = resolve_slices(&shape, &bounds.iter().collect::<Vec<_>>())?;
-    let (mut start, mut steps) = (0, strides(x.shape));
-    for (slice, step) in slices
-        .ok_or_else(|| Error::invalid("the axes are unknown"))?
-        .iter()
-        .zip(&mut steps)
-    {
-        start += Bindings::new().size(&slice.start)? as isize * *step;
-        // A step that is never taken may be of any size.
-        *step *= slice.step.filter(|_| !slice.count.is(1)).unwrap_or(0) as isize;
+    let bounds: Vec<Fact> = bounds.iter().map(Input::fact).collect();
+    let Some(slices) = resolve_slices(&shape, &bounds.iter().collect::<Vec<_>>())? else {
+        return Err(Error::invalid("the axes are unknown"));
+    };
+    let mut start = 0;
+    let mut steps = strides(x.shape);
+    for (slice, stride) in slices.iter().zip(&mut steps) {
+        start += Bindings::new().size(&slice.start)? as isize * *stride;
+        // A step that is never taken may be so large that the product overflows.
+        *stride *= match slice.step {
+            Some(step) if !slice.count.is(1) => step as isize,
+            _ => 0,
+        };
     }
     pick(x, Offsets::new(&y.shape, &steps, start), y)
 }
 
-pub fn concat(axis: i64, operands: &[Input<'_>], y: &mut Output<'_>) -> Result<()> {
-    let whole = Around::new(&y.shape, axis)?;
-    let mut start = 0;
+fn concat(axis: i64, operands: &[Input<'_>], y: &mut Output<'_>) -> Result<()> {
+    // Seen as matrices whose columns start at the axis, the operands lie side by side.
+    let AxisView {
+        outer: rows,
+        size,
+        inner,
+    } = AxisView::new(&y.shape, axis)?;
+    let mut first_column = 0;
     for &x in operands {
-        let run = x.len() / whole.outer;
-        (0..whole.outer)
-            .for_each(|row| y.copy(row * whole.size * whole.inner + start, x, row * run, run));
-        start += run;
+        let columns = x.len() / rows;
+        for row in 0..rows {
+            y.copy(row * size * inner + first_column, x, row * columns, columns);
+        }
+        first_column += columns;
     }
     Ok(())
 }
 
-pub fn tile(x: Input<'_>, y: &mut Output<'_>) -> Result<()> {
+fn tile(x: Input<'_>, y: &mut Output<'_>) -> Result<()> {
     // Each axis is walked as two: the repeats, which stay in place, and then its own elements.
     let shape: Vec<usize> = x
         .shape
@@ -91,48 +102,47 @@ fn padded_source(mode: PadMode, at: i128, size: i128) -> Option<i128> {
         PadMode::Edge => Some(at.clamp(0, size - 1)),
         PadMode::Wrap => Some(at.rem_euclid(size)),
         PadMode::Reflect => {
-            Some(size - 1 - (at.rem_euclid((2 * size - 2).max(1)) - (size - 1)).abs())
+            // The positions rise to the last and fall back, over and over.
+            let last = size - 1;
+            let phase = at.rem_euclid((2 * last).max(1));
+            Some(last - (phase - last).abs())
         }
         _ => None,
     }
 }
 
-pub fn pad(mode: PadMode, operands: &[Input<'_>], y: &mut Output<'_>) -> Result<()> {
-    let x = operands[0];
-    let [pads, axes] = [1, 3].map(|index| {
-        operands
-            .get(index)
-            .map(|list| Fact::from(list.tensor.clone()))
-    });
-    let pads = pads
-        .map(|pads| resolve_pads(x.shape.len(), &pads, axes.as_ref()))
-        .transpose()?
-        .flatten();
+fn pad(call: &KernelCall<'_>, mode: PadMode, y: &mut Output<'_>) -> Result<()> {
+    let [x, pads, value] = call.required();
+    let axes = call.optional(3).map(|axes| axes.fact());
+    let pads = resolve_pads(x.shape.len(), &pads.fact(), axes.as_ref())?.unwrap_or_default();
+
+    // For each axis and each position of the result, the position in `x` that it copies, if any.
     let mut sources = Vec::new();
-    for (axis, (before, after)) in pads.unwrap_or_default().iter().enumerate() {
+    for (axis, (before, after)) in pads.iter().enumerate() {
         let [before, after] = [before, after].map(|pad| i128::from(pad.fixed().unwrap_or(0)));
+        // Negative pads remove elements first.
         let kept = x.shape[axis] as i128 + before.min(0) + after.min(0);
         let source = |at: usize| {
-            Some((padded_source(mode, at as i128 - before.max(0), kept)? - before.min(0)) as usize)
+            let among_kept = padded_source(mode, at as i128 - before.max(0), kept)?;
+            Some((among_kept - before.min(0)) as usize)
         };
         sources.push(scratch(y.shape[axis], source)?);
     }
-    let steps = strides(x.shape);
+
+    let strides = strides(x.shape);
+    let source_offset = |mut index: usize| {
+        let mut offset = 0;
+        for (along_axis, &stride) in sources.iter().zip(&strides).rev() {
+            offset += along_axis[index % along_axis.len()]? * stride as usize;
+            index /= along_axis.len();
+        }
+        Some(offset)
+    };
     for index in 0..y.len() {
-        let mut rest = index;
-        let offset = sources
-            .iter()
-            .zip(&steps)
-            .rev()
-            .try_fold(0, |offset, (sources, &step)| {
-                let source = sources[rest % sources.len()]?;
-                rest /= sources.len();
-                Some(offset + source * step as usize)
-            });
-        y.set_bits(
-            index,
-            offset.map_or_else(|| operands[2].bits(0), |offset| x.bits(offset)),
-        );
+        match source_offset(index) {
+            Some(offset) => y.set_bits(index, x.bits(offset)),
+            None => y.set_bits(index, value.bits(0)),
+        }
     }
     Ok(())
 }

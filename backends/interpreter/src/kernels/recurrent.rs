@@ -1,13 +1,20 @@
+//! Recurrent layers, with ONNX's equations: one direction, one sequence and one step at a time.
+
 use tindra_backend::Result;
+use tindra_ir::Tensor;
 use tindra_ir::op::{Cell, Direction, Recurrent, UnaryOp};
 
-use super::scalar;
-use crate::context::{Context, scratch};
+use super::{KernelCall, scalar};
+use crate::context::scratch;
 use crate::dispatch::unknown;
 use crate::element::{Input, Output};
 
+pub fn run(call: &KernelCall<'_>, layer: &Recurrent) -> Result<Vec<Tensor>> {
+    call.fill_all(|results| recurrent(call, layer, results))
+}
+
 /// One direction's parameters.
-struct Pass<'a> {
+struct DirectionParams<'a> {
     layer: &'a Recurrent,
     hidden: usize,
     weights: &'a [f64],
@@ -26,129 +33,152 @@ fn dot(matrix: &[f64], row: usize, vector: &[f64]) -> f64 {
         .sum()
 }
 
-impl Pass<'_> {
+impl DirectionParams<'_> {
+    /// What the input adds to unit `k` of a gate.
+    fn input_term(&self, gate: usize, k: usize, x: &[f64]) -> f64 {
+        let row = gate * self.hidden + k;
+        dot(self.weights, row, x) + self.bias[row]
+    }
+
+    /// What the hidden state adds to unit `k` of a gate.
+    fn state_term(&self, gate: usize, k: usize, h: &[f64]) -> f64 {
+        let row = gate * self.hidden + k;
+        // The recurrence's biases follow those of the weights.
+        let first_bias = self.layer.cell.gates() * self.hidden;
+        dot(self.recurrence, row, h) + self.bias[first_bias + row]
+    }
+
+    fn gate_sum(&self, gate: usize, k: usize, x: &[f64], h: &[f64]) -> f64 {
+        self.input_term(gate, k, x) + self.state_term(gate, k, h)
+    }
+
+    /// Clips a gate's sum, and applies the first or the second activation.
+    fn activate(&self, activation: usize, sum: f64) -> Result<f64> {
+        let bound = self.layer.clip.map_or(f64::INFINITY, f64::from);
+        scalar::unary_float(self.activations[activation], sum.clamp(-bound, bound))
+    }
+
     /// Gives the next `h`, and updates `c`.
     fn step(&self, x: &[f64], h: &[f64], c: &mut [f64]) -> Result<Vec<f64>> {
-        let (n, bound) = (
-            self.hidden,
-            self.layer.clip.map_or(f64::INFINITY, f64::from),
-        );
-        let from_input =
-            |gate: usize, k: usize| dot(self.weights, gate * n + k, x) + self.bias[gate * n + k];
-        let from_state = |gate: usize, k: usize, h: &[f64]| {
-            dot(self.recurrence, gate * n + k, h)
-                + self.bias[(self.layer.cell.gates() + gate) * n + k]
-        };
-        let both = |gate: usize, k: usize| from_input(gate, k) + from_state(gate, k, h);
-        let activate = |which: usize, sum: f64| {
-            scalar::unary_float(self.activations[which], sum.clamp(-bound, bound))
-        };
         match self.layer.cell {
-            Cell::Rnn => (0..n).map(|k| activate(0, both(0, k))).collect(),
+            Cell::Rnn => (0..self.hidden)
+                .map(|k| self.activate(0, self.gate_sum(0, k, x, h)))
+                .collect(),
             Cell::Gru {
                 linear_before_reset,
-            } => {
-                let reset = (0..n)
-                    .map(|k| activate(0, both(1, k)))
-                    .collect::<Result<Vec<_>>>()?;
-                let reset_h: Vec<f64> = reset.iter().zip(h).map(|(r, h)| r * h).collect();
-                let next = |k: usize| {
-                    let past = if linear_before_reset {
-                        reset[k] * from_state(2, k, h)
-                    } else {
-                        from_state(2, k, &reset_h)
-                    };
-                    let update = activate(0, both(0, k))?;
-                    Ok((1.0 - update) * activate(1, from_input(2, k) + past)? + update * h[k])
-                };
-                (0..n).map(next).collect()
-            }
-            Cell::Lstm { coupled } => {
-                let gate = |gate: usize, k: usize, c: f64| {
-                    activate(
-                        0,
-                        both(gate, k)
-                            + self
-                                .peepholes
-                                .get(gate * n + k)
-                                .map_or(0.0, |peephole| peephole * c),
-                    )
-                };
-                let next = |(k, c): (usize, &mut f64)| {
-                    let input = gate(0, k, *c)?;
-                    let forget = if coupled {
-                        1.0 - input
-                    } else {
-                        gate(2, k, *c)?
-                    };
-                    *c = forget * *c + input * activate(1, both(3, k))?;
-                    Ok(gate(1, k, *c)? * scalar::unary_float(self.activations[2], *c)?)
-                };
-                c.iter_mut().enumerate().map(next).collect()
-            }
+            } => self.gru_step(linear_before_reset, x, h),
+            Cell::Lstm { coupled } => self.lstm_step(coupled, x, h, c),
             other => Err(unknown(other.name())),
         }
+    }
+
+    fn gru_step(&self, linear_before_reset: bool, x: &[f64], h: &[f64]) -> Result<Vec<f64>> {
+        const UPDATE: usize = 0;
+        const RESET: usize = 1;
+        const HIDDEN: usize = 2;
+        let gate = |gate: usize, k: usize| self.activate(0, self.gate_sum(gate, k, x, h));
+        let reset = (0..self.hidden)
+            .map(|k| gate(RESET, k))
+            .collect::<Result<Vec<_>>>()?;
+        let reset_h: Vec<f64> = reset.iter().zip(h).map(|(r, h)| r * h).collect();
+        let next_h = |k: usize| {
+            let past = if linear_before_reset {
+                reset[k] * self.state_term(HIDDEN, k, h)
+            } else {
+                self.state_term(HIDDEN, k, &reset_h)
+            };
+            let update = gate(UPDATE, k)?;
+            let candidate = self.activate(1, self.input_term(HIDDEN, k, x) + past)?;
+            Ok((1.0 - update) * candidate + update * h[k])
+        };
+        (0..self.hidden).map(next_h).collect()
+    }
+
+    fn lstm_step(&self, coupled: bool, x: &[f64], h: &[f64], c: &mut [f64]) -> Result<Vec<f64>> {
+        const INPUT: usize = 0;
+        const OUTPUT: usize = 1;
+        const FORGET: usize = 2;
+        const CELL: usize = 3;
+        let gate = |gate: usize, k: usize, c: f64| {
+            let peephole = self.peepholes.get(gate * self.hidden + k);
+            let from_cell = peephole.map_or(0.0, |peephole| peephole * c);
+            self.activate(0, self.gate_sum(gate, k, x, h) + from_cell)
+        };
+        let next_h = |(k, c): (usize, &mut f64)| {
+            let input = gate(INPUT, k, *c)?;
+            let forget = if coupled {
+                1.0 - input
+            } else {
+                gate(FORGET, k, *c)?
+            };
+            let candidate = self.activate(1, self.gate_sum(CELL, k, x, h))?;
+            *c = forget * *c + input * candidate;
+            Ok(gate(OUTPUT, k, *c)? * scalar::unary_float(self.activations[2], *c)?)
+        };
+        c.iter_mut().enumerate().map(next_h).collect()
     }
 }
 
 /// One of `count` equal parts.
 fn part<T>(all: &[T], index: usize, count: usize) -> &[T] {
-    &all[index * (all.len() / count)..][..all.len() / count]
+    let length = all.len() / count;
+    &all[index * length..][..length]
 }
 
-pub fn recurrent(
-    cx: &Context<'_>,
-    layer: &Recurrent,
-    operands: &[Input<'_>],
-    results: &mut [Output<'_>],
-) -> Result<()> {
-    let [steps, directions, batch, hidden] = std::array::from_fn(|axis| results[0].shape[axis]);
-    let floats = |index: usize| operands.get(index).map_or(Ok(Vec::new()), Input::floats);
-    let (x, weights, recurrence, bias, peepholes) =
-        (floats(0)?, floats(1)?, floats(2)?, floats(3)?, floats(7)?);
+fn recurrent(call: &KernelCall<'_>, layer: &Recurrent, results: &mut [Output<'_>]) -> Result<()> {
+    let [x, weights, recurrence, bias, lengths, initial_h] = call.required();
+    let initial_c = call.optional(6);
+    let peepholes = call.optional(7);
+    let [every_h, last_states @ ..] = results else {
+        unreachable!("the type rule gives at least two results");
+    };
+    let [steps, directions, batch, hidden] = std::array::from_fn(|axis| every_h.shape[axis]);
+    let x = x.floats()?;
+    let weights = weights.floats()?;
+    let recurrence = recurrence.floats()?;
+    let bias = bias.floats()?;
+    let peepholes = match peepholes {
+        Some(peepholes) => peepholes.floats()?,
+        None => Vec::new(),
+    };
     for direction in 0..directions {
-        let [weights, recurrence, bias, peepholes] =
-            [&weights, &recurrence, &bias, &peepholes].map(|all| part(all, direction, directions));
-        let activations = part(&layer.activations, direction, directions);
-        let pass = Pass {
+        let is_reversed = direction == 1 || layer.direction == Direction::Reverse;
+        let pass = DirectionParams {
             layer,
             hidden,
-            weights,
-            recurrence,
-            bias,
-            peepholes,
-            activations,
+            weights: part(&weights, direction, directions),
+            recurrence: part(&recurrence, direction, directions),
+            bias: part(&bias, direction, directions),
+            peepholes: part(&peepholes, direction, directions),
+            activations: part(&layer.activations, direction, directions),
         };
         for sequence in 0..batch {
-            let length = operands[4].int(sequence);
+            let length = lengths.int(sequence);
             ensure!(
                 (0..=steps as i128).contains(&length),
                 "a sequence of {steps} steps cannot have length {length}"
             );
-            let (length, state) = (length as usize, (direction * batch + sequence) * hidden);
-            let initial = |index: usize| {
+            let length = length as usize;
+            let state_offset = (direction * batch + sequence) * hidden;
+            let read_state = |state: Option<Input<'_>>| {
                 scratch(hidden, |k| {
-                    operands.get(index).map_or(0.0, |x| x.float(state + k))
+                    state.map_or(0.0, |state| state.float(state_offset + k))
                 })
             };
-            let (mut h, mut c) = (initial(5)?, initial(6)?);
+            let mut h = read_state(Some(initial_h))?;
+            let mut c = read_state(initial_c)?;
             for done in 0..length {
-                cx.checkpoint()?;
-                let step = if direction == 1 || layer.direction == Direction::Reverse {
-                    length - 1 - done
-                } else {
-                    done
-                };
-                h = pass.step(part(&x, step * batch + sequence, steps * batch), &h, &mut c)?;
-                let start = step * directions * batch * hidden + state;
-                h.iter()
-                    .enumerate()
-                    .for_each(|(k, &value)| results[0].set_float(start + k, value));
+                call.cx.checkpoint()?;
+                let step = if is_reversed { length - 1 - done } else { done };
+                let features = part(&x, step * batch + sequence, steps * batch);
+                h = pass.step(features, &h, &mut c)?;
+                every_h.set_floats(step * directions * batch * hidden + state_offset, &h);
             }
-            for (result, last) in results[1..].iter_mut().zip([h, c]).filter(|_| length > 0) {
-                last.into_iter()
-                    .enumerate()
-                    .for_each(|(k, value)| result.set_float(state + k, value));
+            // The last states of a sequence without steps stay zero.
+            if length > 0 {
+                for (result, state) in last_states.iter_mut().zip([h, c]) {
+                    result.set_floats(state_offset, &state);
+                }
             }
         }
     }

@@ -1,38 +1,34 @@
+//! Resizing, one axis after another.
+
 use tindra_backend::Result;
+use tindra_ir::Tensor;
 use tindra_ir::op::{AxisResize, Coordinates, Interpolation, Resize};
 
-use crate::context::{Context, scratch};
-use crate::element::{Input, Output};
-use crate::walk::Around;
+use super::KernelCall;
+use crate::context::{NodeContext, scratch};
+use crate::element::Output;
+use crate::walk::AxisView;
 
-pub fn resize(
-    cx: &Context<'_>,
-    resize: &Resize,
-    operands: &[Input<'_>],
-    y: &mut Output<'_>,
-) -> Result<()> {
-    let x = operands[0];
-    let mut axes = resize.resolve(
-        x.shape,
-        operands[1].tensor,
-        operands.get(2).map(|region| region.tensor),
-    )?;
+pub fn run(call: &KernelCall<'_>, op: &Resize) -> Result<Vec<Tensor>> {
+    call.fill(|y| resize(call, op, y))
+}
+
+fn resize(call: &KernelCall<'_>, resize: &Resize, y: &mut Output<'_>) -> Result<()> {
+    let [x, target] = call.required();
+    let region = call.optional(2).map(|region| region.tensor);
+    let mut axes = resize.resolve(x.shape, target.tensor, region)?;
     // Shrinking first keeps every stage within the size of the input or of the result.
     axes.sort_by_key(|along| along.output > along.input);
-    let outside = if let Coordinates::CropAndResize(value) = resize.coordinates {
-        value.into()
-    } else {
-        0.0
+    let outside = match resize.coordinates {
+        Coordinates::CropAndResize(value) => value.into(),
+        _ => 0.0,
     };
+
+    // Resizing the elements' offsets, and then copying their bits, is exact for every type.
     if matches!(resize.interpolation, Interpolation::Nearest(_)) {
-        let sources = by_axis(
-            cx,
-            resize,
-            &axes,
-            x.shape,
-            scratch(x.len(), Some)?,
-            &|taps, source| source(taps[0].0),
-        )?;
+        let offsets = scratch(x.len(), Some)?;
+        let only_tap: Blend<'_, usize> = &|taps, read| read(taps[0].0);
+        let sources = by_axis(call.cx, resize, &axes, x.shape, offsets, only_tap)?;
         for (index, source) in sources.into_iter().enumerate() {
             match source {
                 Some(source) => y.set_bits(index, x.bits(source)),
@@ -41,32 +37,20 @@ pub fn resize(
         }
         return Ok(());
     }
-    let blend = |taps: &[(usize, f64)], value: &dyn Fn(usize) -> Option<f64>| {
+
+    let weighted_sum: Blend<'_, f64> = &|taps, read| {
         taps.iter()
-            .map(|&(tap, weight)| Some(value(tap)? * weight))
+            .map(|&(tap, weight)| Some(read(tap)? * weight))
             .sum()
     };
-    let values = by_axis(
-        cx,
-        resize,
-        &axes,
-        x.shape,
-        scratch(x.len(), |index| Some(x.float(index)))?,
-        &blend,
-    )?;
-    for (index, value) in values
-        .into_iter()
-        .map(|value| value.unwrap_or(outside))
-        .enumerate()
-    {
-        y.set_float(
-            index,
-            if y.dtype.is_float() {
-                value
-            } else {
-                value.round_ties_even()
-            },
-        );
+    let elements = scratch(x.len(), |index| Some(x.float(index)))?;
+    let values = by_axis(call.cx, resize, &axes, x.shape, elements, weighted_sum)?;
+    for (index, value) in values.into_iter().enumerate() {
+        let mut value = value.unwrap_or(outside);
+        if !y.dtype.is_float() {
+            value = value.round_ties_even();
+        }
+        y.set_float(index, value);
     }
     Ok(())
 }
@@ -74,8 +58,9 @@ pub fn resize(
 /// Makes one element from its taps, given a way to read them. `None` lies outside the input.
 type Blend<'a, T> = &'a dyn Fn(&[(usize, f64)], &dyn Fn(usize) -> Option<T>) -> Option<T>;
 
+/// Resizes an array of this shape along each of `axes` in turn.
 fn by_axis<T: Copy>(
-    cx: &Context<'_>,
+    cx: &NodeContext<'_>,
     resize: &Resize,
     axes: &[AxisResize],
     shape: &[usize],
@@ -84,8 +69,8 @@ fn by_axis<T: Copy>(
 ) -> Result<Vec<Option<T>>> {
     let mut shape = shape.to_vec();
     for along in axes {
-        let from = Around::new(&shape, along.axis as i64)?;
-        let to = Around {
+        let from = AxisView::new(&shape, along.axis as i64)?;
+        let to = AxisView {
             size: along.output,
             ..from
         };
@@ -99,7 +84,8 @@ fn by_axis<T: Copy>(
                 resized[to.at(line, position)] = blend(&taps, &|tap| values[from.at(line, tap)]);
             }
         }
-        (values, shape[along.axis]) = (resized, along.output);
+        values = resized;
+        shape[along.axis] = along.output;
     }
     Ok(values)
 }

@@ -1,14 +1,22 @@
 //! The operators that read an image at positions that the data gives.
 
 use tindra_backend::Result;
+use tindra_ir::Tensor;
+use tindra_ir::op::family::Sampling;
 use tindra_ir::op::{GridSample, Interpolation, PadMode, RoiMode, RoiPool};
 
-use super::scalar;
-use crate::context::Context;
-use crate::element::{Input, Output};
-use crate::walk::{coordinates, position};
+use super::{KernelCall, scalar};
+use crate::element::Output;
+use crate::walk::position;
 
-/// Indices with their weights.
+pub fn run(call: &KernelCall<'_>, op: Sampling<'_>) -> Result<Vec<Tensor>> {
+    call.fill(|y| match op {
+        Sampling::GridSample(sample) => grid_sample(call, sample, y),
+        Sampling::RoiPool(pool) => roi_pool(call, pool, y),
+    })
+}
+
+/// The indices of the elements that are blended into one sample, with their weights.
 type Taps = Vec<(usize, f64)>;
 
 /// The taps of two axes together, where the inner one has this size.
@@ -19,6 +27,7 @@ fn outer_product(outer: &Taps, inner: &Taps, size: usize) -> Taps {
         .collect()
 }
 
+/// Mirrors `x` about the bounds until it lies between them.
 fn reflect(x: f64, low: f64, high: f64) -> f64 {
     if high > low {
         high - ((x - low).rem_euclid(2.0 * (high - low)) - (high - low)).abs()
@@ -27,11 +36,10 @@ fn reflect(x: f64, low: f64, high: f64) -> f64 {
     }
 }
 
+/// The taps along an axis of this size, for a coordinate that runs from -1 to 1.
 fn grid_taps(sample: &GridSample, normalised: f64, size: usize) -> Taps {
-    let (last, margin) = (
-        size as f64 - 1.0,
-        if sample.align_corners { 0.0 } else { 0.5 },
-    );
+    let last = size as f64 - 1.0;
+    let margin = if sample.align_corners { 0.0 } else { 0.5 };
     let x = (normalised + 1.0) / 2.0 * (last + 2.0 * margin) - margin;
     let (first, count) = match sample.interpolation {
         // Ties are as `f32` sees them, since grids are made in it.
@@ -39,7 +47,7 @@ fn grid_taps(sample: &GridSample, normalised: f64, size: usize) -> Taps {
         Interpolation::Linear => (x.floor(), 2),
         _ => (x.floor() - 1.0, 4),
     };
-    let place = |tap: f64| match sample.padding {
+    let padded = |tap: f64| match sample.padding {
         PadMode::Edge => tap.min(last).max(0.0),
         PadMode::Reflect => reflect(tap, -margin, last + margin),
         _ => tap,
@@ -51,42 +59,38 @@ fn grid_taps(sample: &GridSample, normalised: f64, size: usize) -> Taps {
             sample.interpolation.weight(f64::from(k) - (x - first))
         }
     };
-    let taps = (0..count).map(|k| (place(first + f64::from(k)), weight(k)));
+    let taps = (0..count).map(|k| (padded(first + f64::from(k)), weight(k)));
     taps.filter(|(tap, _)| (0.0..=last).contains(tap))
         .map(|(tap, weight)| (tap as usize, weight))
         .collect()
 }
 
-pub fn grid_sample(
-    cx: &Context<'_>,
-    sample: &GridSample,
-    x: Input<'_>,
-    grid: Input<'_>,
-    y: &mut Output<'_>,
-) -> Result<()> {
-    let (channels, image) = (x.shape[1], &x.shape[2..]);
-    let (pixels, points): (usize, usize) = (image.iter().product(), y.shape[2..].iter().product());
-    ensure!(image.len() <= 8, "cannot sample along more than 8 axes");
+fn grid_sample(call: &KernelCall<'_>, sample: &GridSample, y: &mut Output<'_>) -> Result<()> {
+    let [x, grid] = call.required();
+    let channels = x.shape[1];
+    let image_shape = &x.shape[2..];
+    let pixels: usize = image_shape.iter().product();
+    let points: usize = y.shape[2..].iter().product();
+    // The number of taps grows exponentially with the axes.
+    ensure!(
+        image_shape.len() <= 8,
+        "cannot sample along more than 8 axes"
+    );
     for point in 0..x.shape[0] * points {
-        cx.checkpoint()?;
-        let taps = image
-            .iter()
-            .enumerate()
-            .fold(vec![(0, 1.0)], |taps, (axis, &size)| {
-                outer_product(
-                    &taps,
-                    &grid_taps(
-                        sample,
-                        grid.float((point + 1) * image.len() - 1 - axis),
-                        size,
-                    ),
-                    size,
-                )
-            });
-        for plane in (0..channels).map(|channel| point / points * channels + channel) {
-            let sum = taps.iter().fold(0.0, |sum, &(pixel, weight)| {
-                sum + x.float(plane * pixels + pixel) * weight
-            });
+        call.cx.checkpoint()?;
+        let mut taps = vec![(0, 1.0)];
+        for (axis, &size) in image_shape.iter().enumerate() {
+            // The grid lists the last axis first.
+            let coordinate = grid.float((point + 1) * image_shape.len() - 1 - axis);
+            taps = outer_product(&taps, &grid_taps(sample, coordinate, size), size);
+        }
+        let image = point / points;
+        for channel in 0..channels {
+            let plane = image * channels + channel;
+            let mut sum = 0.0;
+            for &(pixel, weight) in &taps {
+                sum += x.float(plane * pixels + pixel) * weight;
+            }
             y.set_float(plane * points + point % points, sum);
         }
     }
@@ -104,6 +108,7 @@ fn bin_samples(
 ) -> Result<Vec<Taps>> {
     const MOST_SAMPLES: f64 = 16384.0;
     let last = size as f64 - 1.0;
+    // Max pooling rounds the region and its bins to whole elements, and each of those is a sample.
     if pool.mode == RoiMode::Max {
         let length = (to.round() - from.round() + 1.0).max(1.0) as f32 / bins as f32;
         let edge =
@@ -125,27 +130,21 @@ fn bin_samples(
         count <= MOST_SAMPLES,
         "a bin would take {count} samples along one side, but the limit is {MOST_SAMPLES}"
     );
-    let sample =
-        |k: usize| match from + (bin as f64 + (k as f64 + 0.5) / count) * length / bins as f64 {
-            x if size > 0 && (-1.0..=size as f64).contains(&x) => {
-                let x = x.clamp(0.0, last);
-                vec![
-                    (x as usize, 1.0 - x.fract()),
-                    ((x + 1.0).min(last) as usize, x.fract()),
-                ]
-            }
-            _ => Vec::new(),
-        };
+    // Samples are evenly spaced, and interpolate linearly. One far outside the image has no taps.
+    let sample = |k: usize| {
+        let x = from + (bin as f64 + (k as f64 + 0.5) / count) * length / bins as f64;
+        if size == 0 || !(-1.0..=size as f64).contains(&x) {
+            return Vec::new();
+        }
+        let x = x.clamp(0.0, last);
+        let next = (x + 1.0).min(last);
+        vec![(x as usize, 1.0 - x.fract()), (next as usize, x.fract())]
+    };
     Ok((0..count as usize).map(sample).collect())
 }
 
-pub fn roi_pool(
-    cx: &Context<'_>,
-    pool: &RoiPool,
-    operands: &[Input<'_>],
-    y: &mut Output<'_>,
-) -> Result<()> {
-    let (x, regions) = (operands[0], operands[1]);
+fn roi_pool(call: &KernelCall<'_>, pool: &RoiPool, y: &mut Output<'_>) -> Result<()> {
+    let [x, regions, images] = call.required();
     let [batch, channels, height, width] = std::array::from_fn(|axis| x.shape[axis]);
     // The other axis of an empty image may be of any size, so no loop may run over it.
     let (height, width) = if x.len() == 0 {
@@ -153,19 +152,22 @@ pub fn roi_pool(
     } else {
         (height, width)
     };
-    let bins = pool.bins[0] * pool.bins[1];
-    for (region, bin) in (0..regions.shape[0] * bins).map(|index| (index / bins, index % bins)) {
-        let image = position(operands[2].int(region), batch)?;
+    let [bins_down, bins_across] = pool.bins;
+    let bins = bins_down * bins_across;
+    for index in 0..regions.shape[0] * bins {
+        let region = index / bins;
+        let bin = index % bins;
+        let image = position(images.int(region), batch)?;
         let [left, top, right, bottom] =
             [0, 1, 2, 3].map(|k| f64::from(regions.float(region * 4 + k) as f32 * pool.scale));
-        let place = coordinates(bin, &pool.bins);
-        let rows = bin_samples(pool, (top, bottom), place[0], pool.bins[0], height)?;
-        let columns = bin_samples(pool, (left, right), place[1], pool.bins[1], width)?;
+        let rows = bin_samples(pool, (top, bottom), bin / bins_across, bins_down, height)?;
+        let columns = bin_samples(pool, (left, right), bin % bins_across, bins_across, width)?;
         for channel in 0..channels {
             let plane = (image * channels + channel) * height * width;
-            let (mut sum, mut greatest) = (0.0, None);
+            let mut sum = 0.0;
+            let mut greatest = None;
             for row in &rows {
-                cx.checkpoint()?;
+                call.cx.checkpoint()?;
                 for column in &columns {
                     let corners = row.iter().flat_map(|&(i, a)| {
                         column.iter().map(move |&(j, b)| (i * width + j, a * b))

@@ -143,16 +143,18 @@ pub fn binary_int(op: BinaryOp, a: i128, b: i128) -> Result<i128> {
     })
 }
 
+/// Exponentiation by squaring, which wraps. A negative power truncates as division does.
 fn power(base: i128, exponent: i128) -> Result<i128> {
-    let magnitude = exponent.unsigned_abs();
     if exponent < 0 && base.abs() != 1 {
         return binary_int(BinaryOp::Div, 1, base);
     }
-    Ok((0..u128::BITS - magnitude.leading_zeros())
-        .rev()
-        .fold(1i128, |result, bit| {
-            result
-                .wrapping_mul(result)
-                .wrapping_mul(if magnitude >> bit & 1 == 1 { base } else { 1 })
-        }))
+    let magnitude = exponent.unsigned_abs();
+    let mut result = 1i128;
+    for bit in (0..u128::BITS - magnitude.leading_zeros()).rev() {
+        result = result.wrapping_mul(result);
+        if magnitude >> bit & 1 == 1 {
+            result = result.wrapping_mul(base);
+        }
+    }
+    Ok(result)
 }

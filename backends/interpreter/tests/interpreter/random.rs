@@ -283,28 +283,52 @@ fn is_same(a: &Tensor, b: &Tensor) -> bool {
         && pairs.all(|(a, b)| a == b || a.is_nan() && b.is_nan())
 }
 
+fn check_random_graph(seed: u64, nodes: i32) {
+    let mut dice = Dice(seed);
+    let mut growth = Growth::default();
+    let inputs = [(); 2].map(|()| growth.input(&mut dice));
+    for _ in 0..nodes {
+        growth.node(&mut dice);
+    }
+    let Growth {
+        mut builder, known, ..
+    } = growth;
+    for (index, (id, _)) in known.iter().enumerate() {
+        builder.output(&format!("y{index}"), *id).unwrap();
+    }
+    let written = builder.finish().unwrap();
+    let rewritten = tindra_ir::rewrite(written.clone(), &evaluate);
+
+    let program = Interpreter::new()
+        .compile(rewritten.clone(), &CompileOptions::default())
+        .unwrap();
+    let mut outputs = vec![Value::None; known.len()];
+    let outcome = program.runner().run(&inputs, &mut outputs, &Run::default());
+    assert_eq!(
+        outcome,
+        Ok(()),
+        "{inputs:?}\n{written}\nbecame\n{rewritten}"
+    );
+    for (index, (found, (_, wanted))) in outputs.iter().zip(&known).enumerate() {
+        assert!(
+            is_same(found.tensor().unwrap(), wanted.tensor().unwrap()),
+            "y{index} is {found:?}, not {wanted:?}, for {inputs:?}\n{written}\nbecame\n{rewritten}"
+        );
+    }
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    })]
 
     #[test]
-    fn types_foresee_results_and_rewrites_keep_them(seed in any::<u64>().no_shrink(), nodes in 1..80) {
-        let (mut dice, mut growth) = (Dice(seed), Growth::default());
-        let inputs = [(); 2].map(|()| growth.input(&mut dice));
-        (0..nodes).for_each(|_| growth.node(&mut dice));
-        let Growth { mut builder, known, .. } = growth;
-        for (index, (id, _)) in known.iter().enumerate() {
-            builder.output(&format!("y{index}"), *id).unwrap();
-        }
-        let written = builder.finish().unwrap();
-        let rewritten = tindra_ir::rewrite(written.clone(), &evaluate);
-
-        let program = Interpreter::new().compile(rewritten.clone(), &CompileOptions::default()).unwrap();
-        let mut outputs = vec![Value::None; known.len()];
-        let outcome = program.runner().run(&inputs, &mut outputs, &Run::default());
-        assert_eq!(outcome, Ok(()), "{inputs:?}\n{written}\nbecame\n{rewritten}");
-        for (index, (found, (_, wanted))) in outputs.iter().zip(&known).enumerate() {
-            let is_kept = is_same(found.tensor().unwrap(), wanted.tensor().unwrap());
-            assert!(is_kept, "y{index} is {found:?}, not {wanted:?}, for {inputs:?}\n{written}\nbecame\n{rewritten}");
-        }
+    fn types_foresee_results_and_rewrites_keep_them(
+        seed in any::<u64>().no_shrink(),
+        nodes in 1..80,
+    ) {
+        check_random_graph(seed, nodes);
     }
 }
