@@ -4,11 +4,13 @@ use std::fmt::Debug;
 
 use tindra_ir::DType;
 
-use super::support::{self, Support};
+use super::operators;
+use super::support::Support;
 use super::writer::{Wire, Writer};
 use crate::error::{Result, unknown};
 use crate::proto::{AttributeProto, GraphProto, Kind, NodeProto, PRIVATE, STANDARD, standard_as};
 
+/// A builder for one ONNX node. [`Self::add`] or [`Self::add_as`] puts it in the model.
 #[must_use]
 pub struct Draft<'w> {
     writer: &'w Writer,
@@ -16,15 +18,17 @@ pub struct Draft<'w> {
     inputs: Vec<Option<Wire>>,
     /// The type that the operator works on, which its schema may not allow.
     subject: Option<DType>,
+    /// The element type of the output that [`Self::add`] makes.
     result: DType,
+    /// An output that comes before the wanted ones.
     unread: Option<Wire>,
 }
 
 impl<'w> Draft<'w> {
     pub fn new(writer: &'w Writer, op_type: &str, inputs: &[Wire]) -> Self {
-        let subject = inputs
-            .get(usize::from(op_type == "Where"))
-            .map(|wire| wire.dtype);
+        // The first input of `Where` is its condition.
+        let typed_input = if op_type == "Where" { 1 } else { 0 };
+        let subject = inputs.get(typed_input).map(|wire| wire.dtype);
         let proto = NodeProto {
             op_type: op_type.to_owned(),
             ..NodeProto::default()
@@ -69,6 +73,7 @@ impl<'w> Draft<'w> {
         }
     }
 
+    /// Notes that the node needs at least this opset.
     pub fn since(self, opset: i64) -> Self {
         self.writer.need(opset);
         self
@@ -176,13 +181,16 @@ impl<'w> Draft<'w> {
     /// Adds the node under this name, with these outputs.
     pub fn add_as(mut self, name: String, outputs: &[Wire]) {
         let writer = self.writer;
-        if let Some(dtype) = self.subject.filter(|_| self.proto.domain.is_empty()) {
-            match support::of(&self.proto.op_type, dtype) {
+        if let Some(dtype) = self.subject
+            && self.proto.domain.is_empty()
+        {
+            match operators::support(&self.proto.op_type, dtype) {
                 Support::Since(opset) => writer.need(opset),
                 Support::Through(wider) => return self.add_widened(name, outputs[0], dtype, wider),
-                Support::None => self = self.private(),
+                Support::Never => self = self.private(),
             }
         }
+        // An input that is left out has an empty name, unless no other follows it.
         while self.inputs.last() == Some(&None) {
             self.inputs.pop();
         }
@@ -205,22 +213,17 @@ impl<'w> Draft<'w> {
         });
     }
 
+    /// Adds the node between casts from `narrow` to `wider` and back.
     fn add_widened(mut self, name: String, output: Wire, narrow: DType, wider: DType) {
         let writer = self.writer;
-        for input in self
-            .inputs
-            .iter_mut()
-            .flatten()
-            .filter(|input| input.dtype == narrow)
-        {
-            *input = writer.cast(*input, wider);
+        for input in self.inputs.iter_mut().flatten() {
+            if input.dtype == narrow {
+                *input = writer.cast(*input, wider);
+            }
         }
         let wide = writer.fresh_wire(&self.proto.op_type, wider);
-        Self {
-            subject: Some(wider),
-            ..self
-        }
-        .add_as(name, &[wide]);
+        self.subject = Some(wider);
+        self.add_as(name, &[wide]);
         // Saturating would turn infinities into numbers.
         let back = writer
             .casting(wide, narrow)

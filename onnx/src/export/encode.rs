@@ -44,18 +44,20 @@ pub fn copy(weight: &Constant, sink: Sink<'_>) -> Result<()> {
 }
 
 /// A model that holds its weights: `start`, and then each weight after its own framing.
-pub struct Whole<'a> {
+pub struct SelfContainedModel<'a> {
     start: Vec<u8>,
     weights: Vec<(Vec<u8>, &'a Constant)>,
     pub length: u64,
 }
 
-impl Whole<'_> {
+impl SelfContainedModel<'_> {
     pub fn write(&self, sink: Sink<'_>) -> Result<()> {
         sink(&self.start)?;
-        self.weights
-            .iter()
-            .try_for_each(|(framing, weight)| sink(framing).and_then(|()| copy(weight, sink)))
+        for (framing, weight) in &self.weights {
+            sink(framing)?;
+            copy(weight, sink)?;
+        }
+        Ok(())
     }
 }
 
@@ -121,13 +123,13 @@ impl Export {
         [self.start(fields.len() as u64), fields].concat()
     }
 
-    pub(super) fn whole(&self) -> Whole<'_> {
-        let (mut weights, mut following) = (Vec::new(), 0u64);
+    pub(super) fn whole(&self) -> SelfContainedModel<'_> {
+        let mut weights = Vec::new();
+        let mut following = 0u64;
         for (name, weight) in self.weight_names.iter().zip(&self.weights) {
-            let (mut tensor, length) = (
-                types::tensor(name, weight).encode_to_vec(),
-                weight.byte_length() as u64,
-            );
+            // The weight's bytes are the last field of its tensor, so all else can go before them.
+            let length = weight.byte_length() as u64;
+            let mut tensor = types::tensor(name, weight).encode_to_vec();
             open_field(RAW_DATA_FIELD, length, &mut tensor);
             let mut framing = Vec::new();
             open_field(
@@ -140,7 +142,7 @@ impl Export {
             weights.push((framing, weight));
         }
         let start = self.start(following);
-        Whole {
+        SelfContainedModel {
             length: following.saturating_add(start.len() as u64),
             start,
             weights,
@@ -149,10 +151,10 @@ impl Export {
 }
 
 pub fn check_length(length: u64, advice: &str) -> Result<()> {
-    match length <= LARGEST_PROTOBUF {
-        true => Ok(()),
-        false => Err(Error::TooLarge(format!(
+    if length > LARGEST_PROTOBUF {
+        return Err(Error::TooLarge(format!(
             "the model takes {length} bytes, more than a protobuf holds; {advice}"
-        ))),
+        )));
     }
+    Ok(())
 }

@@ -1,5 +1,5 @@
-//! From a graph to a model: each node is spelled in standard ONNX, in the oldest opset that can say
-//! them all.
+//! From a graph to a model. Each node is *spelled*, that is, written as standard ONNX nodes, in the
+//! oldest opset that can express them all.
 //!
 //! How some operators are spelled depends on the opset, and which opset is needed shows only while
 //! spelling them. So the graph is written in the oldest, and again in a newer one for as long as a
@@ -27,7 +27,9 @@ use writer::Writer;
 
 use crate::error::Result;
 use crate::operators::NEWEST_OPSET;
-use crate::proto::{ModelProto, OperatorSetId, PRIVATE, PRIVATE_VERSION, STANDARD, TensorProto};
+use crate::proto::{
+    GraphProto, ModelProto, OperatorSetId, PRIVATE, PRIVATE_VERSION, STANDARD, TensorProto,
+};
 
 /// The first with quantization by channel, and with `Softmax` along one axis.
 const OLDEST_OPSET: i64 = 13;
@@ -64,22 +66,9 @@ pub fn export(graph: &Graph, options: &ExportOptions) -> Result<Export> {
         .opsets()
         .chain([(PRIVATE, PRIVATE_VERSION)])
         .collect();
-    let mut opset = OLDEST_OPSET;
-    let (mut proto, writer) = loop {
-        let writer = Writer::new(graph, opset);
-        let proto = scope::main_graph(&writer, graph, &options.metadata)?;
-        // A user's operator in the standard domain may be missing from opsets before its own.
-        if let Some(&source) = source_opsets
-            .get(STANDARD)
-            .filter(|_| writer.has_standard_custom.get())
-        {
-            writer.need(source.min(NEWEST_OPSET));
-        }
-        if writer.needed_opset() == opset {
-            break (proto, writer);
-        }
-        opset = writer.needed_opset();
-    };
+    let source_opset = source_opsets.get(STANDARD).copied();
+    let (mut proto, writer) = in_oldest_opset(graph, options, source_opset)?;
+    let opset = writer.opset;
 
     let mut opset_import = vec![OperatorSetId {
         domain: String::new(),
@@ -89,7 +78,9 @@ pub fn export(graph: &Graph, options: &ExportOptions) -> Result<Export> {
         let version = source_opsets.get(domain.as_str()).copied().unwrap_or(1);
         opset_import.push(OperatorSetId { domain, version });
     }
-    let (mut weights, mut weight_names) = (Vec::new(), Vec::new());
+    // Small constants go in the graph, and the others stay apart as weights.
+    let mut weights = Vec::new();
+    let mut weight_names = Vec::new();
     for (name, constant) in writer.into_constants() {
         if constant.byte_length() <= LARGEST_INLINE {
             let raw_data = Some(constant.load()?.bytes().to_vec());
@@ -107,14 +98,36 @@ pub fn export(graph: &Graph, options: &ExportOptions) -> Result<Export> {
         opset_import,
         ..options.header()
     };
-    let (header, graph) = (header.encode_to_vec(), proto.encode_to_vec());
     Ok(Export {
-        header,
-        graph,
+        header: header.encode_to_vec(),
+        graph: proto.encode_to_vec(),
         weights,
         weight_names,
         largest_file: options.largest_file,
     })
+}
+
+/// Writes the graph in newer and newer opsets, until no node needs a newer one still.
+fn in_oldest_opset(
+    graph: &Graph,
+    options: &ExportOptions,
+    source_opset: Option<i64>,
+) -> Result<(GraphProto, Writer)> {
+    let mut opset = OLDEST_OPSET;
+    loop {
+        let writer = Writer::new(graph, opset);
+        let proto = scope::main_graph(&writer, graph, &options.metadata)?;
+        // A user's operator in the standard domain may be missing from opsets before its own.
+        if let Some(source_opset) = source_opset
+            && writer.has_standard_custom.get()
+        {
+            writer.need(source_opset.min(NEWEST_OPSET));
+        }
+        if writer.needed_opset() == opset {
+            return Ok((proto, writer));
+        }
+        opset = writer.needed_opset();
+    }
 }
 
 impl Export {

@@ -28,28 +28,24 @@ impl Export {
         let path = path.as_ref();
         // A rename would replace a device or a pipe.
         let is_replaceable = fs::metadata(path).map_or(true, |existing| existing.is_file());
-        let Some(name) = path
-            .file_name()
-            .filter(|_| is_replaceable)
-            .map(|name| name.to_string_lossy())
-        else {
-            return Err(Error::write(
-                path,
-                &io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"),
-            ));
+        let name = match path.file_name() {
+            Some(name) if is_replaceable => name.to_string_lossy(),
+            _ => {
+                let error = io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file");
+                return Err(Error::write(path, &error));
+            }
         };
         let mut model = NewFile::create(path, &name, "partial")?;
-        let (whole, mut data) = (self.whole(), None);
+        let whole = self.whole();
+        let mut data = None;
         if whole.length <= self.largest_file || self.weights.is_empty() {
             whole.write(&mut |bytes| model.write(bytes))?;
         } else {
             let data = data.insert(NewFile::create(path, &name, "data")?);
             let mut offsets = Vec::new();
             for weight in &self.weights {
-                data.write(
-                    &[0; PAGE as usize]
-                        [..(data.length.next_multiple_of(PAGE) - data.length) as usize],
-                )?;
+                let padding = data.length.next_multiple_of(PAGE) - data.length;
+                data.write(&[0; PAGE as usize][..padding as usize])?;
                 offsets.push(data.length);
                 copy(weight, &mut |bytes| data.write(bytes))?;
             }

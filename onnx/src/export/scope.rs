@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use tindra_ir::{Dim, Graph, NodeId, Op, TensorType, Type, ValueId};
 
 use super::draft::Draft;
-use super::operators::{self, Site};
+use super::operators::{self, IrNode};
 use super::sizes::Sizes;
 use super::types;
 use super::writer::{Wire, Writer};
@@ -14,12 +14,14 @@ use crate::Metadata;
 use crate::error::{Result, unexportable};
 use crate::proto::{GraphProto, ValueInfo};
 
+/// The state of writing one graph, which is the main one or a nested one.
 pub struct Scope<'a> {
     pub writer: &'a Writer,
     pub graph: &'a Graph,
     pub sizes: RefCell<Sizes>,
     /// How many graphs lie around this one.
     pub depth: usize,
+    /// For each value of the graph, that of the model, once it has a name.
     wires: Vec<Option<Wire>>,
 }
 
@@ -53,28 +55,27 @@ pub fn main_graph(writer: &Writer, graph: &Graph, metadata: &Metadata) -> Result
     }
 
     let mut scope = Scope::new(writer, graph, &inputs, 0);
-    let (mut copies, ranks) = (
-        Vec::new(),
-        metadata.output_ranks().collect::<HashMap<_, _>>(),
-    );
+    let ranks: HashMap<_, _> = metadata.output_ranks().collect();
+    // A value has one name in ONNX. An output that is a constant, or already has another name, is
+    // written as a copy.
+    let mut copies = Vec::new();
     for (output, value) in graph.named_outputs() {
-        proto
-            .output
-            .push(match (output.ty(), ranks.get(output.name())) {
-                (Type::Tensor(ty), Some(&rank)) if ty.shape().is_none() => port(
-                    output.name(),
-                    &TensorType::new(ty.dtype(), vec![Dim::UNKNOWN; rank]).into(),
-                ),
-                (ty, _) => port(output.name(), ty),
-            });
-        match &mut scope.wires[value.index()] {
-            Some(input) if writer.name(*input) == output.name() => {}
-            unnamed @ None if graph.constant(value).is_none() => {
-                *unnamed = Some(claim(output.name(), value)?)
+        let name = output.name();
+        let ty = match (output.ty(), ranks.get(name)) {
+            (Type::Tensor(ty), Some(&rank)) if ty.shape().is_none() => {
+                TensorType::new(ty.dtype(), vec![Dim::UNKNOWN; rank]).into()
             }
-            _ => copies.push((value, claim(output.name(), value)?)),
+            (ty, _) => ty.clone(),
+        };
+        proto.output.push(port(name, &ty));
+        let wire = &mut scope.wires[value.index()];
+        match *wire {
+            Some(input) if writer.name(input) == name => {}
+            None if graph.constant(value).is_none() => *wire = Some(claim(name, value)?),
+            _ => copies.push((value, claim(name, value)?)),
         }
     }
+
     let (nodes, outcome) = writer.collect(|| {
         scope.write_nodes()?;
         for (value, output) in copies {
@@ -105,11 +106,9 @@ pub fn identity<'w>(writer: &'w Writer, x: Wire, ty: &Type) -> Draft<'w> {
 impl<'a> Scope<'a> {
     pub fn new(writer: &'a Writer, graph: &'a Graph, inputs: &[Wire], depth: usize) -> Self {
         let mut wires = vec![None; graph.values().len()];
-        graph
-            .inputs()
-            .iter()
-            .zip(inputs)
-            .for_each(|(value, &wire)| wires[value.index()] = Some(wire));
+        for (value, &wire) in graph.inputs().iter().zip(inputs) {
+            wires[value.index()] = Some(wire);
+        }
         Self {
             writer,
             graph,
@@ -131,7 +130,8 @@ impl<'a> Scope<'a> {
     }
 
     fn new_wire(&self, value: ValueId) -> Wire {
-        let (graph, mut names) = (self.graph, self.writer.value_names.borrow_mut());
+        let graph = self.graph;
+        let mut names = self.writer.value_names.borrow_mut();
         let name = match graph.value_name(value).filter(|name| !name.is_empty()) {
             Some(name) if self.depth > 0 => names.fresh(name),
             Some(name) => names.own(name),
@@ -144,13 +144,12 @@ impl<'a> Scope<'a> {
         let graph = self.graph;
         for node in graph.nodes() {
             let is_idle = graph.results(node).is_empty() && !graph.op(node).has_effect();
-            if !(is_idle
-                || matches!(graph.op(node), Op::Constant(_))
-                || operators::is_part_of_gemm(graph, node))
-            {
-                self.write_node(node)
-                    .map_err(|error| error.at(graph.describe(node)))?;
+            let is_initializer = matches!(graph.op(node), Op::Constant(_));
+            if is_idle || is_initializer || operators::is_part_of_gemm(graph, node) {
+                continue;
             }
+            self.write_node(node)
+                .map_err(|error| error.at(graph.describe(node)))?;
         }
         Ok(())
     }
@@ -159,18 +158,19 @@ impl<'a> Scope<'a> {
         let mut outputs = Vec::new();
         for &result in self.graph.results(node) {
             let wire = self.wires[result.index()].unwrap_or_else(|| self.new_wire(result));
-            outputs.push(*self.wires[result.index()].insert(wire));
+            self.wires[result.index()] = Some(wire);
+            outputs.push(wire);
         }
         let name = match self.graph.node_name(node).filter(|name| !name.is_empty()) {
             Some(name) if self.depth > 0 => self.writer.node_names.borrow_mut().fresh(name),
             Some(name) => self.writer.node_names.borrow_mut().own(name),
             None => String::new(),
         };
-        operators::spell(&Site {
+        let node = IrNode {
             scope: self,
             id: node,
-        })?
-        .add_as(name, &outputs);
+        };
+        operators::spell(&node)?.add_as(name, &outputs);
         Ok(())
     }
 }

@@ -35,9 +35,13 @@ impl Sizes {
 
     /// Vectors that list these sizes when they are joined; at least one.
     pub fn pieces(&mut self, writer: &Writer, sizes: &[Dim]) -> Result<Vec<Wire>> {
+        if sizes.is_empty() {
+            return Ok(vec![writer.ints(&[])]);
+        }
+        // Neighbouring numbers share one constant.
         let runs = sizes.chunk_by(|a, b| a.fixed().is_some() && b.fixed().is_some());
         let mut pieces = Vec::new();
-        for run in runs.chain(sizes.is_empty().then_some(sizes)) {
+        for run in runs {
             let piece = match run.iter().map(Dim::fixed).collect::<Option<Vec<_>>>() {
                 Some(fixed) => Some(writer.ints(&fixed)),
                 None => self.one(writer, &run[0]),
@@ -51,32 +55,27 @@ impl Sizes {
 
     /// One size, if it follows from the inputs.
     pub fn one(&mut self, writer: &Writer, size: &Dim) -> Option<Wire> {
-        self.at_hand(writer, size).or_else(|| {
-            Some(
-                self.compute(writer, &Expression::parse(&size.to_string())?)?
-                    .1,
-            )
-        })
+        if let Some(wire) = self.at_hand(writer, size) {
+            return Some(wire);
+        }
+        // A `Dim` shows its structure only as text.
+        let expression = Expression::parse(&size.to_string())?;
+        let (_, wire) = self.compute(writer, &expression)?;
+        Some(wire)
     }
 
     /// A size that takes no arithmetic.
     fn at_hand(&mut self, writer: &Writer, size: &Dim) -> Option<Wire> {
-        if let Some(known) = size
-            .fixed()
-            .map(|fixed| writer.ints(&[fixed]))
-            .or(self.computed.get(size).copied())
-        {
-            return Some(known);
+        if let Some(fixed) = size.fixed() {
+            return Some(writer.ints(&[fixed]));
+        }
+        if let Some(&wire) = self.computed.get(size) {
+            return Some(wire);
         }
         let &(position, axis) = self.axes.get(size)?;
         let (input, shape) = &mut self.inputs[position];
-        let wire = writer.apply(
-            "Gather",
-            &[
-                *shape.get_or_insert_with(|| writer.shape(*input)),
-                writer.ints(&[axis]),
-            ],
-        );
+        let shape = *shape.get_or_insert_with(|| writer.shape(*input));
+        let wire = writer.apply("Gather", &[shape, writer.ints(&[axis])]);
         self.computed.insert(size.clone(), wire);
         Some(wire)
     }
@@ -106,10 +105,9 @@ impl Sizes {
     fn apply(
         writer: &Writer,
         function: Function,
-        (left, a): &(Dim, Wire),
-        (right, b): &(Dim, Wire),
+        &(ref left, a): &(Dim, Wire),
+        &(ref right, b): &(Dim, Wire),
     ) -> Wire {
-        let (a, b) = (*a, *b);
         let is_natural = |size: &Dim| Dim::from(0).is_at_most(size);
         match function {
             Function::Add => writer.apply("Add", &[a, b]),
@@ -120,10 +118,12 @@ impl Sizes {
                 writer.apply("Div", &[a, b])
             }
             // `Div` rounds toward zero, but `Mod` goes with rounding down.
-            Function::DivideDown => writer.apply(
-                "Div",
-                &[writer.apply("Sub", &[a, writer.apply("Mod", &[a, b])]), b],
-            ),
+            Function::DivideDown => {
+                let remainder = writer.apply("Mod", &[a, b]);
+                let multiple = writer.apply("Sub", &[a, remainder]);
+                writer.apply("Div", &[multiple, b])
+            }
+            // ONNX has no function for this, so a vector of one length is broadcast to the other.
             Function::Broadcast => {
                 let row = writer.apply("Expand", &[writer.number(DType::F32, 0.0), a]);
                 writer.shape(writer.apply("Expand", &[row, b]))

@@ -59,6 +59,8 @@ fn of_tensor(dtype: DType, shape: Option<&[Dim]>) -> TypeProto {
 }
 
 fn dimension(size: &Dim) -> Dimension {
+    // A size is marked as exact where an import could take it for something else: a formula for a
+    // mere name, or 0 for an unknown size.
     let (dim_param, is_exact) = match size.as_symbol().and_then(|symbol| symbol.name()) {
         Some(name) if !matches!(name, "" | "?") => (name.to_owned(), false),
         _ if size.fixed().is_some() || !size.follows_from_inputs() => (String::new(), size.is(0)),

@@ -19,7 +19,8 @@ pub struct Wire {
     pub dtype: DType,
 }
 
-type Bits = (DType, Vec<usize>, Vec<u8>);
+/// A small tensor's element type, shape and bytes.
+type LiteralKey = (DType, Vec<usize>, Vec<u8>);
 
 pub struct Writer {
     /// The version of the standard domain that nodes are spelled in.
@@ -30,12 +31,13 @@ pub struct Writer {
     pub has_standard_custom: Cell<bool>,
     pub value_names: RefCell<Names>,
     pub node_names: RefCell<Names>,
+    /// The name of each [`Wire`].
     wires: RefCell<Vec<String>>,
     nodes: RefCell<Vec<NodeProto>>,
     /// All are initializers of the main graph, so that nested graphs share them.
     constants: RefCell<Vec<(Wire, Constant)>>,
     by_identity: RefCell<HashMap<usize, Wire>>,
-    literals: RefCell<HashMap<Bits, Wire>>,
+    literals: RefCell<HashMap<LiteralKey, Wire>>,
 }
 
 impl Writer {
@@ -113,15 +115,12 @@ impl Writer {
 
     /// The initializer that holds a constant. `make` is asked for its value only the first time.
     pub fn constant(&self, constant: &Constant, make: impl FnOnce() -> Wire) -> Wire {
-        *self
-            .by_identity
-            .borrow_mut()
-            .entry(constant.identity())
-            .or_insert_with(|| {
-                let wire = make();
-                self.constants.borrow_mut().push((wire, constant.clone()));
-                wire
-            })
+        let mut by_identity = self.by_identity.borrow_mut();
+        *by_identity.entry(constant.identity()).or_insert_with(|| {
+            let wire = make();
+            self.constants.borrow_mut().push((wire, constant.clone()));
+            wire
+        })
     }
 
     /// A small constant that the graph does not have, such as a list of axes.

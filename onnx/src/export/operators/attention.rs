@@ -4,76 +4,88 @@
 use tindra_ir::DType;
 use tindra_ir::op::Attention;
 
-use super::Site;
+use super::IrNode;
 use crate::export::draft::Draft;
 use crate::export::writer::Wire;
 
-pub fn attention<'a>(n: &Site<'a>, attention: &Attention) -> Draft<'a> {
-    let is_standard = attention.nan_to_zero == n.has(3) && attention.scale > 0.0;
+// The positions of the operands.
+const QUERY: usize = 0;
+const KEY: usize = 1;
+const VALUE: usize = 2;
+const MASK: usize = 3;
+
+// The axes of the query, the key and the value.
+const BATCH: usize = 0;
+const HEADS: usize = 1;
+const LENGTH: usize = 2;
+const DEPTH: usize = 3;
+
+pub fn spell<'a>(n: &IrNode<'a>, attention: &Attention) -> Draft<'a> {
+    let is_standard = attention.nan_to_zero == n.has(MASK) && attention.scale > 0.0;
     if is_standard && !is_recognisable(n) {
         // The standard operator does not broadcast a mask along the keys.
-        let mask = n.has(3).then(|| {
-            n.apply(
-                "Expand",
-                &[n.operand(3), n.join(&[size(n, 0, 2), size(n, 1, 2)]).add()],
-            )
+        let mask = n.has(MASK).then(|| {
+            let mask = n.operand(MASK);
+            let scores_shape = n.join(&[size(n, QUERY, LENGTH), size(n, KEY, LENGTH)]);
+            n.apply("Expand", &[mask, scores_shape.add()])
         });
-        let draft = n
-            .node("Attention", &[0, 1, 2].map(|index| n.operand(index)))
-            .inputs([mask]);
+        let inputs = [QUERY, KEY, VALUE].map(|index| n.operand(index));
+        let draft = n.node("Attention", &inputs).inputs([mask]);
         return draft.float("scale", attention.scale).since(23);
     }
     let result = spelled_out(n, attention);
     if (0..n.values().len()).all(|index| n.fact(index).rank().is_some()) {
         return result;
     }
-    // The products would lose the rank.
-    n.reshaping(
-        result.add(),
-        &[size(n, 0, 0), size(n, 0, 1), size(n, 0, 2), size(n, 2, 3)],
-    )
+    // The matrix products would lose the rank.
+    let result = result.add();
+    let shape = [
+        size(n, QUERY, BATCH),
+        size(n, QUERY, HEADS),
+        size(n, QUERY, LENGTH),
+        size(n, VALUE, DEPTH),
+    ];
+    n.reshaping(result, &shape)
 }
 
 /// Whether the shapes show that the operands agree, which a rewrite must see before it fuses the
 /// formula.
-fn is_recognisable(n: &Site<'_>) -> bool {
-    let [Some(query), Some(key), Some(value)] = [0, 1, 2].map(|index| n.fact(index).shape()) else {
+fn is_recognisable(n: &IrNode<'_>) -> bool {
+    let shapes = [QUERY, KEY, VALUE].map(|index| n.fact(index).shape());
+    let [Some(query), Some(key), Some(value)] = shapes else {
         return false;
     };
-    let are_heads_known = query[1] == key[1] || query[1].fixed().and(key[1].fixed()).is_some();
-    query[0] == key[0]
-        && key[..3] == value[..3]
-        && are_heads_known
-        && (!n.has(3) || n.fact(3).rank().is_some())
+    let are_heads_fixed = query[HEADS].fixed().is_some() && key[HEADS].fixed().is_some();
+    query[BATCH] == key[BATCH]
+        && key[..DEPTH] == value[..DEPTH]
+        && (query[HEADS] == key[HEADS] || are_heads_fixed)
+        && (!n.has(MASK) || n.fact(MASK).rank().is_some())
 }
 
 /// The size of an operand's axis, as a vector.
-fn size(n: &Site<'_>, index: usize, axis: usize) -> Wire {
+fn size(n: &IrNode<'_>, index: usize, axis: usize) -> Wire {
     // One that follows from the inputs is computed once for all layers.
-    let shared = n
-        .fact(index)
-        .shape()
-        .and_then(|shape| n.scope.sizes.borrow_mut().one(n, &shape[axis]));
-    shared.unwrap_or_else(|| {
-        n.apply(
-            "Gather",
-            &[n.shape(n.operand(index)), n.ints(&[axis as i64])],
-        )
-    })
+    if let Some(shape) = n.fact(index).shape()
+        && let Some(shared) = n.scope.sizes.borrow_mut().one(n, &shape[axis])
+    {
+        return shared;
+    }
+    let shape = n.shape(n.operand(index));
+    n.apply("Gather", &[shape, n.ints(&[axis as i64])])
 }
 
-fn spelled_out<'a>(n: &Site<'a>, attention: &Attention) -> Draft<'a> {
+fn spelled_out<'a>(n: &IrNode<'a>, attention: &Attention) -> Draft<'a> {
     n.formula(&n.operands(), |operands| {
-        let [key, value] = [1, 2].map(|index| with_repeated_heads(n, index, operands[index]));
+        let [key, value] = [KEY, VALUE].map(|index| with_repeated_heads(n, index, operands[index]));
         let key = n
             .node("Transpose", &[key])
             .ints("perm", &[0, 1, 3, 2])
             .add();
-        let mut scores = n.apply("MatMul", &[operands[0], key]);
+        let mut scores = n.apply("MatMul", &[operands[QUERY], key]);
         if attention.scale != 1.0 {
             scores = n.with_number("Mul", scores, attention.scale.into()).add();
         }
-        if let Some(&mask) = operands.get(3) {
+        if let Some(&mask) = operands.get(MASK) {
             scores = n.apply("Add", &[scores, mask]);
         }
         let mut weights = n.node("Softmax", &[scores]).int("axis", -1).add();
@@ -86,28 +98,23 @@ fn spelled_out<'a>(n: &Site<'a>, attention: &Attention) -> Draft<'a> {
 }
 
 /// The key or the value, with each head repeated for the heads of the query that share it.
-fn with_repeated_heads(n: &Site<'_>, index: usize, x: Wire) -> Wire {
-    let heads = |index: usize| n.fact(index).shape().map(|shape| &shape[1]);
-    if heads(index).is_some_and(|own| own.is(1) || Some(own) == heads(0)) {
+fn with_repeated_heads(n: &IrNode<'_>, index: usize, x: Wire) -> Wire {
+    let heads = |index: usize| n.fact(index).shape().map(|shape| &shape[HEADS]);
+    if heads(index).is_some_and(|own| own.is(1) || Some(own) == heads(QUERY)) {
         return x;
     }
-    let (one, wanted) = (n.ints(&[1]), size(n, 0, 1));
-    let group = n.apply("Div", &[wanted, size(n, index, 1)]);
-    let repeated = n.apply(
-        "Expand",
-        &[
-            n.apply("Unsqueeze", &[x, n.ints(&[2])]),
-            n.join(&[group, one, one]).add(),
-        ],
-    );
-    n.reshaping(
-        repeated,
-        &[
-            size(n, index, 0),
-            wanted,
-            size(n, index, 2),
-            size(n, index, 3),
-        ],
-    )
-    .add()
+    // Give each head a new axis, broadcast that to the size of a group, and merge the two.
+    let one = n.ints(&[1]);
+    let query_heads = size(n, QUERY, HEADS);
+    let group = n.apply("Div", &[query_heads, size(n, index, HEADS)]);
+    let with_group_axis = n.apply("Unsqueeze", &[x, n.ints(&[2])]);
+    let repeats = n.join(&[group, one, one]).add();
+    let repeated = n.apply("Expand", &[with_group_axis, repeats]);
+    let shape = [
+        size(n, index, BATCH),
+        query_heads,
+        size(n, index, LENGTH),
+        size(n, index, DEPTH),
+    ];
+    n.reshaping(repeated, &shape).add()
 }

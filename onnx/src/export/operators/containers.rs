@@ -4,10 +4,11 @@
 use tindra_ir::op::{OptionalOp, SequenceOp};
 use tindra_ir::{DType, Tensor, Type};
 
-use super::Site;
+use super::IrNode;
 use crate::error::{Result, unknown};
 use crate::export::draft::Draft;
 use crate::export::scope::identity;
+use crate::export::support::{Support, is_tiny};
 use crate::export::types;
 use crate::export::writer::{Wire, Writer};
 use crate::file::element_code;
@@ -27,8 +28,9 @@ pub fn conversion<'w>(writer: &'w Writer, x: Wire, from: &Type, to: &Type) -> Dr
 }
 
 /// An operand, in or out of an optional as `wanted` is.
-pub fn converted(n: &Site<'_>, index: usize, wanted: &Type) -> Wire {
-    let (x, own) = (n.operand(index), n.fact(index).ty());
+pub fn converted(n: &IrNode<'_>, index: usize, wanted: &Type) -> Wire {
+    let x = n.operand(index);
+    let own = n.fact(index).ty();
     if is_optional(own) == is_optional(wanted) {
         x
     } else {
@@ -36,7 +38,8 @@ pub fn converted(n: &Site<'_>, index: usize, wanted: &Type) -> Wire {
     }
 }
 
-pub fn sequence<'a>(n: &Site<'a>, op: SequenceOp) -> Result<Draft<'a>> {
+pub fn spell_sequence<'a>(n: &IrNode<'a>, op: SequenceOp) -> Result<Draft<'a>> {
+    // Only the kind of the wanted type matters: the first operand is taken out of any optional.
     let of_sequence = || n.node(op.name(), &[converted(n, 0, &Type::Sequence(DType::F32))]);
     let position = |index: usize| n.has(index).then(|| n.scalar(index));
     Ok(match op {
@@ -44,14 +47,19 @@ pub fn sequence<'a>(n: &Site<'a>, op: SequenceOp) -> Result<Draft<'a>> {
             .node("SequenceEmpty", &[])
             .int("dtype", element_code(dtype).into()),
         SequenceOp::Construct(_) => n.pass(op.name()),
-        SequenceOp::Insert => of_sequence().inputs([Some(n.operand(1)), position(2)]),
-        SequenceOp::Erase | SequenceOp::At | SequenceOp::Length => {
-            of_sequence().inputs([position(1)])
+        SequenceOp::Insert => {
+            let [_sequence, tensor, at] = n.positions();
+            of_sequence().inputs([Some(n.operand(tensor)), position(at)])
         }
-        SequenceOp::Split { axis } => n
-            .pass(op.name())
-            .int("axis", axis)
-            .int("keepdims", n.has(1).into()),
+        SequenceOp::Erase | SequenceOp::At | SequenceOp::Length => {
+            let [_sequence, at] = n.positions();
+            of_sequence().inputs([position(at)])
+        }
+        SequenceOp::Split { axis } => {
+            let [_x, lengths] = n.positions();
+            let draft = n.pass(op.name()).int("axis", axis);
+            draft.int("keepdims", n.has(lengths).into())
+        }
         SequenceOp::Concat { axis, stack } => {
             of_sequence().int("axis", axis).flag("new_axis", stack)
         }
@@ -59,7 +67,7 @@ pub fn sequence<'a>(n: &Site<'a>, op: SequenceOp) -> Result<Draft<'a>> {
     })
 }
 
-pub fn optional<'a>(n: &Site<'a>, op: &OptionalOp) -> Result<Draft<'a>> {
+pub fn spell_optional<'a>(n: &IrNode<'a>, op: &OptionalOp) -> Result<Draft<'a>> {
     let graph = n.scope.graph;
     let result = graph.fact(graph.results(n.id)[0]).ty();
     Ok(match (op, result) {
@@ -77,5 +85,18 @@ pub fn optional<'a>(n: &Site<'a>, op: &OptionalOp) -> Result<Draft<'a>> {
         (OptionalOp::HasElement, _) if is_optional(n.fact(0).ty()) => n.pass(op.name()).since(15),
         (OptionalOp::HasElement, _) => n.node("Identity", &[n.literal(Tensor::scalar(true))]),
         (other, _) => return Err(unknown(other)),
+    })
+}
+
+pub fn support(op_type: &str, dtype: DType) -> Option<Support> {
+    let is_bf16 = dtype == DType::BF16;
+    Some(match op_type {
+        "Optional" | "OptionalGetElement" | "OptionalHasElement" if is_bf16 || is_tiny(dtype) => {
+            Support::Since(28)
+        }
+        "SplitToSequence" if is_bf16 => Support::Since(24),
+        "SequenceConstruct" | "SequenceInsert" | "SequenceErase" if is_bf16 => Support::Never,
+        "SequenceAt" | "SequenceLength" | "ConcatFromSequence" if is_bf16 => Support::Never,
+        _ => return None,
     })
 }

@@ -1,8 +1,9 @@
 //! `If` and `Loop`. The IR's nested graphs are closed; ONNX's read the values around them by name.
 
+use tindra_ir::op::family::Control;
 use tindra_ir::{Graph, Port, Type};
 
-use super::Site;
+use super::IrNode;
 use super::containers::{conversion, converted};
 use crate::error::{Result, unexportable};
 use crate::export::draft::Draft;
@@ -12,72 +13,70 @@ use crate::export::writer::Wire;
 use crate::limits::DEEPEST_NESTING;
 use crate::proto::{GraphProto, ValueInfo};
 
-pub fn branch<'a>(n: &Site<'a>, then: &Graph, otherwise: &Graph) -> Result<Draft<'a>> {
+pub fn spell<'a>(n: &IrNode<'a>, op: Control<'_>) -> Result<Draft<'a>> {
+    match op {
+        Control::If { then, otherwise } => branch(n, then, otherwise),
+        Control::Loop { body, carried } => repeat(n, body, carried),
+    }
+}
+
+fn branch<'a>(n: &IrNode<'a>, then: &Graph, otherwise: &Graph) -> Result<Draft<'a>> {
+    let [condition, first_argument] = n.positions();
     let results = result_types(n)?;
-    let mut draft = n.node("If", &[n.operand(0)]);
+    let mut draft = n.node("If", &[n.operand(condition)]);
     for (name, body) in [("then_branch", then), ("else_branch", otherwise)] {
-        let arguments = arguments(n, 1, body.signature().inputs());
-        let types: Vec<_> = body
-            .signature()
-            .outputs()
-            .iter()
-            .zip(&results)
-            .map(|(own, ty)| as_kind(own, ty))
-            .collect();
+        let arguments = arguments(n, first_argument, body.signature().inputs());
+        let outputs = body.signature().outputs().iter().zip(&results);
+        let types: Vec<_> = outputs.map(|(own, ty)| as_kind(own, ty)).collect();
         draft = draft.graph(name, nest(n, name, body, &arguments, &types)?);
     }
     Ok(draft)
 }
 
-pub fn repeat<'a>(n: &Site<'a>, body: &Graph, carried: usize) -> Result<Draft<'a>> {
-    let (results, signature) = (result_types(n)?, body.signature());
-    let (taken, captured) = signature.inputs().split_at(2 + carried);
-    let (mut inputs, mut types) = (vec![n.scalar(0), n.scalar(1)], Vec::new());
-    let mut ports: Vec<Type> = taken.iter().map(|port| port.ty().clone()).collect();
-    for (index, given) in signature.outputs().iter().enumerate() {
-        // A carried value is an optional everywhere or nowhere.
-        if let Some(kind) = index
-            .checked_sub(1)
-            .filter(|&k| k < carried)
-            .map(|k| results[k])
-        {
-            inputs.push(converted(n, index + 1, kind));
-            ports[index + 1] = as_kind(&taken[index + 1], kind);
-            types.push(as_kind(given, kind));
-        } else {
-            types.push(given.ty().clone());
-        }
+fn repeat<'a>(n: &IrNode<'a>, body: &Graph, carried: usize) -> Result<Draft<'a>> {
+    let [count, condition, first_carried] = n.positions();
+    let results = result_types(n)?;
+    // ONNX passes the body its index, its condition and the carried values. It reads the captured
+    // ones by name.
+    let (passed, captured) = body.signature().inputs().split_at(first_carried + carried);
+    let outputs = body.signature().outputs();
+
+    // In ONNX a carried value is an optional everywhere or nowhere, so the loop's result decides.
+    let mut inputs = vec![n.scalar(count), n.scalar(condition)];
+    let mut input_types: Vec<Type> = passed.iter().map(|port| port.ty().clone()).collect();
+    let mut output_types: Vec<Type> = outputs.iter().map(|port| port.ty().clone()).collect();
+    for (k, kind) in results[..carried].iter().enumerate() {
+        let position = first_carried + k;
+        inputs.push(converted(n, position, kind));
+        input_types[position] = as_kind(&passed[position], kind);
+        // The body's first output is the condition.
+        output_types[1 + k] = as_kind(&outputs[1 + k], kind);
     }
-    let parameters: Vec<Wire> = taken
-        .iter()
-        .map(|port| n.fresh_wire(port.name(), port.ty().dtype()))
-        .collect();
-    let captured = arguments(n, taken.len(), captured);
-    let (mut nodes, mut arguments) = n.collect(|| {
-        let convert = |((&wire, ty), port): ((&Wire, &Type), &Port)| match ty == port.ty() {
-            true => wire,
-            false => conversion(n, wire, ty, port.ty()).add(),
-        };
-        parameters
-            .iter()
-            .zip(&ports)
-            .zip(taken)
-            .map(convert)
-            .collect::<Vec<_>>()
+
+    // The body starts by converting its parameters to the types that the IR's body takes.
+    let parameter = |port: &Port| n.fresh_wire(port.name(), port.ty().dtype());
+    let parameters: Vec<Wire> = passed.iter().map(parameter).collect();
+    let captured = arguments(n, passed.len(), captured);
+    let (conversions, mut arguments) = n.collect(|| {
+        let mut arguments = parameters.clone();
+        for ((argument, ty), port) in arguments.iter_mut().zip(&input_types).zip(passed) {
+            if ty != port.ty() {
+                *argument = conversion(n, *argument, ty, port.ty()).add();
+            }
+        }
+        arguments
     });
     arguments.extend(captured);
-    let mut graph = nest(n, "body", body, &arguments, &types)?;
-    nodes.append(&mut graph.node);
-    graph.node = nodes;
-    graph.input = parameters
-        .iter()
-        .zip(&ports)
-        .map(|(&wire, ty)| port(n, wire, ty))
-        .collect();
+
+    let mut graph = nest(n, "body", body, &arguments, &output_types)?;
+    graph.node.splice(..0, conversions);
+    for (&wire, ty) in parameters.iter().zip(&input_types) {
+        graph.input.push(port(n, wire, ty));
+    }
     Ok(n.node("Loop", &inputs).graph("body", graph))
 }
 
-fn result_types<'a>(n: &Site<'a>) -> Result<Vec<&'a Type>> {
+fn result_types<'a>(n: &IrNode<'a>) -> Result<Vec<&'a Type>> {
     let graph = n.scope.graph;
     match graph.results(n.id) {
         [] => Err(unexportable!(
@@ -92,16 +91,16 @@ fn result_types<'a>(n: &Site<'a>) -> Result<Vec<&'a Type>> {
 
 /// The port's type, or that of `kind` if only one of the two is an optional.
 fn as_kind(port: &Port, kind: &Type) -> Type {
-    if std::mem::discriminant(port.ty()) == std::mem::discriminant(kind) {
-        port.ty()
+    let is_same_kind = std::mem::discriminant(port.ty()) == std::mem::discriminant(kind);
+    if is_same_kind {
+        port.ty().clone()
     } else {
-        kind
+        kind.clone()
     }
-    .clone()
 }
 
 /// The operands from `first` on, as these ports take them.
-fn arguments(n: &Site<'_>, first: usize, ports: &[Port]) -> Vec<Wire> {
+fn arguments(n: &IrNode<'_>, first: usize, ports: &[Port]) -> Vec<Wire> {
     ports
         .iter()
         .zip(first..)
@@ -109,7 +108,7 @@ fn arguments(n: &Site<'_>, first: usize, ports: &[Port]) -> Vec<Wire> {
         .collect()
 }
 
-fn port(n: &Site<'_>, wire: Wire, ty: &Type) -> ValueInfo {
+fn port(n: &IrNode<'_>, wire: Wire, ty: &Type) -> ValueInfo {
     n.need(opset_for_passing(ty));
     ValueInfo {
         name: n.name(wire),
@@ -119,7 +118,7 @@ fn port(n: &Site<'_>, wire: Wire, ty: &Type) -> ValueInfo {
 
 /// A graph without inputs, whose outputs have these types.
 fn nest(
-    n: &Site<'_>,
+    n: &IrNode<'_>,
     name: &str,
     body: &Graph,
     arguments: &[Wire],

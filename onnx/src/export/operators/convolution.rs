@@ -1,25 +1,43 @@
-//! Convolutions and pools.
+//! Convolutions, and the window attributes that pools share with them.
 
-use tindra_ir::Dim;
-use tindra_ir::op::{Conv, ConvTranspose, Padding, Pool, PoolOp, Window};
+use tindra_ir::op::family::Convolution;
+use tindra_ir::op::{Conv, ConvTranspose, Padding, Window};
+use tindra_ir::{DType, Dim};
 
-use super::Site;
+use super::IrNode;
 use crate::error::{Result, unknown};
 use crate::export::draft::Draft;
+use crate::export::support::Support;
 
-fn is_dilated(window: &Window) -> bool {
+pub fn spell<'a>(n: &IrNode<'a>, op: Convolution<'_>) -> Result<Draft<'a>> {
+    match op {
+        Convolution::Conv(conv) => with_attributes(n, n.pass("Conv"), conv),
+        Convolution::ConvInteger(conv) => with_attributes(n, conv_integer(n), conv),
+        Convolution::ConvTranspose(conv) => conv_transpose(n, conv),
+    }
+}
+
+pub fn support(op_type: &str, dtype: DType) -> Option<Support> {
+    Some(match (op_type, dtype) {
+        ("Conv" | "ConvTranspose", DType::BF16) => Support::Since(22),
+        ("Conv", _) if !dtype.is_float() => Support::Never,
+        _ => return None,
+    })
+}
+
+pub fn is_dilated(window: &Window) -> bool {
     window.dilations.iter().any(|&dilation| dilation != 1)
 }
 
 /// The padding before and after each axis, if a last window may overhang it.
-fn overhung_pads(window: &Window) -> Option<&[(usize, usize)]> {
+pub fn overhung_pads(window: &Window) -> Option<&[(usize, usize)]> {
     match &window.padding {
         Padding::Explicit(pads) if window.ceil_mode => Some(pads),
         _ => None,
     }
 }
 
-fn with_window<'a>(draft: Draft<'a>, window: &Window) -> Result<Draft<'a>> {
+pub fn with_window<'a>(draft: Draft<'a>, window: &Window) -> Result<Draft<'a>> {
     let draft = draft
         .counts("strides", &window.strides)
         .flag("ceil_mode", overhung_pads(window).is_some());
@@ -37,21 +55,44 @@ fn with_window<'a>(draft: Draft<'a>, window: &Window) -> Result<Draft<'a>> {
     })
 }
 
-pub fn conv<'a>(n: &Site<'a>, draft: Draft<'a>, conv: &Conv) -> Result<Draft<'a>> {
-    let kernel = n
-        .fact(1)
-        .shape()
-        .and_then(|shape| shape[2..].iter().map(Dim::size).collect::<Option<Vec<_>>>());
+fn with_attributes<'a>(n: &IrNode<'a>, draft: Draft<'a>, conv: &Conv) -> Result<Draft<'a>> {
+    let [_x, weights] = n.positions();
+    let kernel: Option<Vec<usize>> = match n.fact(weights).shape() {
+        Some(shape) => shape[2..].iter().map(Dim::size).collect(),
+        None => None,
+    };
     let draft = draft
         .counts("kernel_shape", &kernel.unwrap_or_default())
-        .count("group", conv.groups);
-    with_window(
-        draft.when(overhung_pads(&conv.window).is_some(), Draft::private),
-        &conv.window,
-    )
+        .count("group", conv.groups)
+        // Only ONNX's pools have `ceil_mode`.
+        .when(overhung_pads(&conv.window).is_some(), Draft::private);
+    with_window(draft, &conv.window)
 }
 
-pub fn conv_transpose<'a>(n: &Site<'a>, transposed: &ConvTranspose) -> Result<Draft<'a>> {
+fn conv_integer<'a>(n: &IrNode<'a>) -> Draft<'a> {
+    let [x, weights, x_zero, weights_zero] = n.positions();
+    let zero_point = |index: usize| {
+        if n.is_single(index) {
+            n.scalar(index)
+        } else {
+            n.operand(index)
+        }
+    };
+    // ONNX has one zero point for the whole image.
+    let x_zero_shape = n.fact(x_zero).shape().unwrap_or_default();
+    let is_by_channel = x_zero_shape.iter().any(|size| Dim::from(1).is_below(size));
+    let inputs = [
+        n.operand(x),
+        n.operand(weights),
+        zero_point(x_zero),
+        zero_point(weights_zero),
+    ];
+    n.node("ConvInteger", &inputs)
+        .when(is_by_channel, Draft::private)
+}
+
+fn conv_transpose<'a>(n: &IrNode<'a>, transposed: &ConvTranspose) -> Result<Draft<'a>> {
+    // Leave out the settings that have no effect here.
     let mut plain = Conv::new(transposed.window.clone(), transposed.groups);
     plain.window.ceil_mode = false;
     if !transposed.output_shape.is_empty() && matches!(plain.window.padding, Padding::Explicit(_)) {
@@ -59,55 +100,7 @@ pub fn conv_transpose<'a>(n: &Site<'a>, transposed: &ConvTranspose) -> Result<Dr
     }
     let draft = n
         .pass("ConvTranspose")
-        .counts("output_padding", &transposed.output_padding);
-    conv(
-        n,
-        draft.counts("output_shape", &transposed.output_shape),
-        &plain,
-    )
-}
-
-pub fn pool<'a>(n: &Site<'a>, pool: &Pool) -> Result<Draft<'a>> {
-    let (x, window) = (n.operand(0), &pool.window);
-    // Older opsets also count a last window that starts after the image.
-    let may_start_after_image = overhung_pads(window).is_some_and(|pads| {
-        pool.kernel.iter().enumerate().any(|(axis, taps)| {
-            pads.get(axis).map_or(0, |pads| pads.1) + window.stride(axis)
-                > (taps - 1) * window.dilation(axis) + 1
-        })
-    });
-    let over = |op_type: &str, x| {
-        let draft = n.node(op_type, &[x]).counts("kernel_shape", &pool.kernel);
-        with_window(
-            draft.when(may_start_after_image, |draft| draft.since(22)),
-            window,
-        )
-    };
-    let average = || {
-        Ok::<_, crate::Error>(
-            over("AveragePool", x)?.when(is_dilated(window), |draft| draft.since(19)),
-        )
-    };
-    Ok(match pool.op {
-        PoolOp::Max => over("MaxPool", x)?,
-        PoolOp::Average => average()?,
-        PoolOp::AverageWithPadding => average()?.flag("count_include_pad", true),
-        PoolOp::Sum if overhung_pads(window).is_none() => {
-            let taps = pool.kernel.iter().map(|&taps| taps as f64).product();
-            n.with_number(
-                "Mul",
-                average()?.flag("count_include_pad", true).add(),
-                taps,
-            )
-        }
-        // An overhanging window has fewer taps, so the positive and the negative elements are
-        // summed as two norms.
-        PoolOp::Sum => {
-            let sum = |x| {
-                over("LpPool", n.apply("Relu", &[x])).map(|norm| norm.int("p", 1).since(18).add())
-            };
-            n.node("Sub", &[sum(x)?, sum(n.apply("Neg", &[x]))?])
-        }
-        other => return Err(unknown(other)),
-    })
+        .counts("output_padding", &transposed.output_padding)
+        .counts("output_shape", &transposed.output_shape);
+    with_attributes(n, draft, &plain)
 }

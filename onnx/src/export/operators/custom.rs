@@ -3,20 +3,22 @@
 use tindra_ir::Op;
 use tindra_ir::op::{Attribute, Custom, OptionalOp};
 
-use super::Site;
+use super::IrNode;
 use crate::error::{Result, unknown};
 use crate::export::draft::Draft;
 use crate::export::types;
 use crate::proto::{Kind, TensorProto};
 
-pub fn node<'a>(n: &Site<'a>, custom: &Custom) -> Result<Draft<'a>> {
+pub fn spell<'a>(n: &IrNode<'a>, custom: &Custom) -> Result<Draft<'a>> {
     let inputs = n.values().iter().enumerate().map(|(index, &value)| {
         let is_empty = matches!(
             n.scope.graph.definition(value),
             Some((Op::Optional(OptionalOp::Empty(_)), _))
         );
-        // The last input cannot be left out without changing their number.
-        (!is_empty || !n.has(index + 1)).then(|| n.operand(index))
+        // An empty optional is an input that is left out. But leaving out the last would change
+        // their number.
+        let is_last = !n.has(index + 1);
+        (!is_empty || is_last).then(|| n.operand(index))
     });
     let mut draft = Draft::custom(n.scope.writer, custom.domain(), custom.name()).inputs(inputs);
     for (name, attribute) in custom.attributes() {

@@ -1,11 +1,34 @@
-//! Matrix products.
+//! Linear algebra: matrix products, determinants and Fourier transforms.
 
+use tindra_ir::DType::{self, BF16, I8, I16, I32, I64, U8, U16};
+use tindra_ir::op::family::Linear;
 use tindra_ir::op::{BinaryOp, MatMul};
 use tindra_ir::{Graph, NodeId, Op};
 
-use super::Site;
+use super::IrNode;
+use crate::error::Result;
 use crate::export::draft::Draft;
+use crate::export::support::Support;
 use crate::export::writer::Wire;
+
+pub fn spell<'a>(n: &IrNode<'a>, op: Linear<'_>) -> Result<Draft<'a>> {
+    Ok(match op {
+        Linear::MatMul(attributes) => matmul(n, attributes),
+        Linear::MatMulInteger => n.pass("MatMulInteger"),
+        Linear::Det => n.pass("Det"),
+        Linear::Dft { inverse, onesided } => {
+            dft(n).flag("inverse", inverse).flag("onesided", onesided)
+        }
+    })
+}
+
+pub fn support(op_type: &str, dtype: DType) -> Option<Support> {
+    Some(match (op_type, dtype) {
+        ("MatMul", I8 | U8 | I16 | U16) => Support::Through(I32),
+        ("Det", BF16) => Support::Since(22),
+        _ => return None,
+    })
+}
 
 fn multiplies_float_matrices(graph: &Graph, product: NodeId) -> bool {
     graph
@@ -38,64 +61,62 @@ pub fn is_part_of_gemm(graph: &Graph, node: NodeId) -> bool {
         && multiplies_float_matrices(graph, node)
 }
 
-pub fn gemm_with_bias<'a>(n: &Site<'a>) -> Option<Draft<'a>> {
+/// The `Gemm` for an `Add` whose first operand [is part of one](is_part_of_gemm).
+pub fn gemm_with_bias<'a>(n: &IrNode<'a>) -> Option<Draft<'a>> {
+    let [product, bias] = n.positions();
     let graph = n.scope.graph;
-    let product = graph
-        .producer(n.values()[0])
-        .filter(|&product| is_part_of_gemm(graph, product))?;
-    let gemm = Site {
-        scope: n.scope,
-        id: product,
+    let id = graph.producer(n.values()[product])?;
+    if !is_part_of_gemm(graph, id) {
+        return None;
     }
-    .pass("Gemm")
-    .inputs([Some(n.operand(1))]);
-    Some(gemm.flag(
-        "transB",
-        *graph.op(product) == Op::MatMul(MatMul::transposed_b()),
-    ))
+    let matmul = IrNode { scope: n.scope, id };
+    let transposes_b = *graph.op(id) == Op::MatMul(MatMul::transposed_b());
+    let gemm = matmul.pass("Gemm").inputs([Some(n.operand(bias))]);
+    Some(gemm.flag("transB", transposes_b))
 }
 
-pub fn matmul<'a>(n: &Site<'a>, matmul: &MatMul) -> Draft<'a> {
+fn matmul<'a>(n: &IrNode<'a>, matmul: &MatMul) -> Draft<'a> {
     if !matmul.transpose_b {
         return n.pass("MatMul");
     }
     if multiplies_float_matrices(n.scope.graph, n.id) {
         return n.pass("Gemm").flag("transB", true);
     }
-    let transposed = match n.fact(1).rank() {
+    let [a, b] = n.positions();
+    let transposed = match n.fact(b).rank() {
         Some(rank) => {
-            let permutation: Vec<usize> = (0..rank).collect();
-            let (leading, last_two) = permutation.split_at(rank.saturating_sub(2));
-            let permutation: Vec<usize> = leading
-                .iter()
-                .chain(last_two.iter().rev())
-                .copied()
-                .collect();
-            n.node("Transpose", &[n.operand(1)])
+            let mut permutation: Vec<usize> = (0..rank).collect();
+            permutation[rank.saturating_sub(2)..].reverse();
+            n.node("Transpose", &[n.operand(b)])
                 .counts("perm", &permutation)
                 .add()
         }
-        None => swap_last_two_of_any_rank(n),
+        None => swap_last_two_of_any_rank(n, n.operand(b)),
     };
-    n.node("MatMul", &[n.operand(0), transposed])
+    n.node("MatMul", &[n.operand(a), transposed])
 }
 
 /// A permutation lists every axis, so the leading ones are merged for it.
-fn swap_last_two_of_any_rank(n: &Site<'_>) -> Wire {
-    let shape = n.shape(n.operand(1));
+fn swap_last_two_of_any_rank(n: &IrNode<'_>, x: Wire) -> Wire {
+    let shape = n.shape(x);
     let sizes = |start: i64, end: i64| n.apply("Slice", &[shape, n.ints(&[start]), n.ints(&[end])]);
-    let (leading, rows, columns) = (sizes(0, -2), sizes(-2, -1), sizes(-1, i64::MAX));
-    let matrices = n
-        .reshaping(
-            n.operand(1),
-            &[n.apply("ReduceProd", &[leading]), rows, columns],
-        )
-        .add();
-    n.reshaping(
-        n.node("Transpose", &[matrices])
-            .ints("perm", &[0, 2, 1])
-            .add(),
-        &[leading, columns, rows],
-    )
-    .add()
+    let leading = sizes(0, -2);
+    let rows = sizes(-2, -1);
+    let columns = sizes(-1, i64::MAX);
+    let count = n.apply("ReduceProd", &[leading]);
+    let matrices = n.reshaping(x, &[count, rows, columns]).add();
+    let swapped = n.node("Transpose", &[matrices]).ints("perm", &[0, 2, 1]);
+    n.reshaping(swapped.add(), &[leading, columns, rows]).add()
+}
+
+fn dft<'a>(n: &IrNode<'a>) -> Draft<'a> {
+    let [x, axis, length] = n.positions();
+    let draft = n
+        .node("DFT", &[n.operand(x)])
+        .inputs([n.has(length).then(|| n.scalar(length))]);
+    // The axis is an attribute before opset 20, and an input from then on.
+    match n.known_ints(axis) {
+        Some(axis) if n.opset < 20 => draft.int("axis", axis[0]).since(17),
+        _ => draft.inputs([Some(n.cast(n.scalar(axis), I64))]).since(20),
+    }
 }

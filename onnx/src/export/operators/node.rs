@@ -10,12 +10,16 @@ use crate::export::draft::Draft;
 use crate::export::scope::{Scope, identity};
 use crate::export::writer::{Wire, Writer};
 
-pub struct Site<'a> {
+/// The node that is being written. It dereferences to the [`Writer`], which makes ONNX nodes.
+///
+/// Methods take an operand by its position, which a spelling names with [`Self::positions`]. A
+/// constant operand is written to the model only once a method gives a [`Wire`] for it.
+pub struct IrNode<'a> {
     pub scope: &'a Scope<'a>,
     pub id: NodeId,
 }
 
-impl<'a> Deref for Site<'a> {
+impl<'a> Deref for IrNode<'a> {
     type Target = &'a Writer;
 
     fn deref(&self) -> &&'a Writer {
@@ -23,7 +27,17 @@ impl<'a> Deref for Site<'a> {
     }
 }
 
-impl<'a> Site<'a> {
+impl<'a> IrNode<'a> {
+    /// `[0, 1, ...]`, to be bound to the operands' names: `let [x, axes] = n.positions();`.
+    pub fn positions<const N: usize>(&self) -> [usize; N] {
+        std::array::from_fn(|index| index)
+    }
+
+    /// The first `N` operands, as they are.
+    pub fn wires<const N: usize>(&self) -> [Wire; N] {
+        std::array::from_fn(|index| self.operand(index))
+    }
+
     pub fn values(&self) -> &'a [ValueId] {
         self.scope.graph.operands(self.id)
     }
@@ -36,8 +50,13 @@ impl<'a> Site<'a> {
         self.scope.graph.fact(self.values()[index])
     }
 
+    /// The operand's elements, if it is there and they are known.
     pub fn known_ints(&self, index: usize) -> Option<Vec<i64>> {
-        self.has(index).then(|| self.fact(index).ints())?
+        if self.has(index) {
+            self.fact(index).ints()
+        } else {
+            None
+        }
     }
 
     /// Whether the operand is sure to have one element.
@@ -60,26 +79,21 @@ impl<'a> Site<'a> {
 
     /// The operand under a shape without a 0. A constant stays one.
     pub fn reshaped(&self, index: usize, shape: &[usize]) -> Wire {
-        if self.fact(index).shape().is_some_and(|own| {
-            own.iter()
+        if let Some(own) = self.fact(index).shape()
+            && own
+                .iter()
                 .map(Dim::size)
                 .eq(shape.iter().copied().map(Some))
-        }) {
+        {
             return self.operand(index);
         }
-        let (graph, value) = (self.scope.graph, self.values()[index]);
-        match graph
-            .constant(value)
-            .and_then(|constant| constant.reshape(shape).ok())
+        if let Some(constant) = self.scope.graph.constant(self.values()[index])
+            && let Ok(reshaped) = constant.reshape(shape)
         {
-            Some(constant) => {
-                self.constant(&constant, || self.fresh_wire("constant", constant.dtype()))
-            }
-            None => {
-                let shape: Vec<i64> = shape.iter().map(|&size| size as i64).collect();
-                self.apply("Reshape", &[self.operand(index), self.ints(&shape)])
-            }
+            return self.constant(&reshaped, || self.fresh_wire("constant", reshaped.dtype()));
         }
+        let shape: Vec<i64> = shape.iter().map(|&size| size as i64).collect();
+        self.apply("Reshape", &[self.operand(index), self.ints(&shape)])
     }
 
     pub fn scalar(&self, index: usize) -> Wire {

@@ -2,85 +2,95 @@
 //! kept.
 
 use tindra_ir::op::Quantization;
-use tindra_ir::{DType, Dim};
+use tindra_ir::op::family::Quantizing;
+use tindra_ir::{DType, Fact};
 
-use super::Site;
+use super::IrNode;
 use super::elementwise::saturating;
+use crate::error::Result;
+use crate::export::OLDEST_OPSET;
 use crate::export::draft::Draft;
+use crate::export::support::Support;
 use crate::export::writer::Wire;
 
-pub fn quantize<'a>(n: &Site<'a>, quantization: &Quantization) -> Draft<'a> {
-    let quantized = n.fact(2).dtype();
-    let draft = conversion(n, "QuantizeLinear", quantization, quantized == DType::U8);
-    saturating(draft, quantized, quantization.saturate)
-        .when(quantized == DType::I32, Draft::private)
+pub fn spell<'a>(n: &IrNode<'a>, op: Quantizing<'_>) -> Result<Draft<'a>> {
+    Ok(match op {
+        Quantizing::Quantize(layout) => quantize(n, layout),
+        Quantizing::Dequantize(layout) => dequantize(n, layout),
+        Quantizing::DynamicQuantize => n.pass("DynamicQuantizeLinear"),
+    })
 }
 
-pub fn dequantize<'a>(n: &Site<'a>, quantization: &Quantization) -> Draft<'a> {
-    let draft = conversion(n, "DequantizeLinear", quantization, true);
-    match n.fact(1).dtype() {
+pub fn support(op_type: &str, dtype: DType) -> Option<Support> {
+    Some(match (op_type, dtype) {
+        ("DequantizeLinear", _) => Support::Since(OLDEST_OPSET),
+        ("QuantizeLinear", DType::F16 | DType::BF16) => Support::Since(19),
+        ("QuantizeLinear", DType::F64) => Support::Never,
+        _ => return None,
+    })
+}
+
+fn quantize<'a>(n: &IrNode<'a>, layout: &Quantization) -> Draft<'a> {
+    let [_x, _scale, zero] = n.positions();
+    let quantized = n.fact(zero).dtype();
+    // Without a zero point the result is `u8`.
+    let may_omit_zero = quantized == DType::U8;
+    let draft = conversion(n, "QuantizeLinear", layout, may_omit_zero);
+    saturating(draft, quantized, layout.saturate).when(quantized == DType::I32, Draft::private)
+}
+
+fn dequantize<'a>(n: &IrNode<'a>, layout: &Quantization) -> Draft<'a> {
+    let [_x, scale] = n.positions();
+    let draft = conversion(n, "DequantizeLinear", layout, true);
+    match n.fact(scale).dtype() {
         DType::F32 => draft,
         DType::F16 | DType::BF16 => draft.since(19),
         _ => draft.private(),
     }
 }
 
-/// In ONNX the scale and the zero point have one shape, unless the zero point is left out and so is
-/// 0.
 fn conversion<'a>(
-    n: &Site<'a>,
+    n: &IrNode<'a>,
     op_type: &str,
-    quantization: &Quantization,
+    layout: &Quantization,
     may_omit_zero: bool,
 ) -> Draft<'a> {
-    let spread =
-        |single: usize, other: Wire| n.apply("Expand", &[n.scalar(single), n.shape(other)]);
-    let is_whole = n.is_single(1) && n.is_single(2);
-    let (scale, zero) = match (n.is_single(1), n.is_single(2)) {
-        (true, true) if [1, 2].map(|index| n.fact(index).rank()) != [Some(1); 2] => {
-            (n.scalar(1), Some(n.scalar(2)))
-        }
-        (true, false) => (spread(1, n.operand(2)), Some(n.operand(2))),
-        (false, true) if may_omit_zero && is_zero(n, 2) => (n.operand(1), None),
-        (false, true) => (n.operand(1), Some(spread(2, n.operand(1)))),
-        _ => (n.operand(1), Some(n.operand(2))),
-    };
-    let draft = n.node(op_type, &[n.operand(0), scale]).inputs([zero]);
-    let draft = draft.when(quantization.axis != 1, |draft| {
-        draft.int("axis", quantization.axis)
-    });
-    let draft = draft.when(quantization.block > 0 && !is_whole, |draft| {
-        draft.count("block_size", quantization.block).since(21)
-    });
-    match n.fact(2).dtype() {
+    let [x, scale, zero] = n.positions();
+    let (scale_input, zero_input) = parameters(n, may_omit_zero);
+    let mut draft = n
+        .node(op_type, &[n.operand(x), scale_input])
+        .inputs([zero_input]);
+    if layout.axis != 1 {
+        draft = draft.int("axis", layout.axis);
+    }
+    let is_per_tensor = n.is_single(scale) && n.is_single(zero);
+    if layout.block > 0 && !is_per_tensor {
+        draft = draft.count("block_size", layout.block).since(21);
+    }
+    match n.fact(zero).dtype() {
         DType::I16 | DType::U16 => draft.since(21),
         DType::U32 | DType::F8E8M0 => draft.private(),
         _ => draft,
     }
 }
 
-fn is_zero(n: &Site<'_>, index: usize) -> bool {
-    n.fact(index)
-        .tensor()
-        .is_some_and(|tensor| tensor.bytes().iter().all(|&byte| byte == 0))
+/// The scale and the zero point. In ONNX they have one shape, unless the zero point is left out and
+/// so is 0.
+fn parameters(n: &IrNode<'_>, may_omit_zero: bool) -> (Wire, Option<Wire>) {
+    let [_x, scale, zero] = n.positions();
+    let expanded =
+        |single: usize, like: Wire| n.apply("Expand", &[n.scalar(single), n.shape(like)]);
+    let are_vectors = n.fact(scale).rank() == Some(1) && n.fact(zero).rank() == Some(1);
+    match (n.is_single(scale), n.is_single(zero)) {
+        (true, true) if !are_vectors => (n.scalar(scale), Some(n.scalar(zero))),
+        (true, false) => (expanded(scale, n.operand(zero)), Some(n.operand(zero))),
+        (false, true) if may_omit_zero && is_zero(n.fact(zero)) => (n.operand(scale), None),
+        (false, true) => (n.operand(scale), Some(expanded(zero, n.operand(scale)))),
+        _ => (n.operand(scale), Some(n.operand(zero))),
+    }
 }
 
-/// ONNX has one zero point for the whole image.
-pub fn conv_integer<'a>(n: &Site<'a>) -> Draft<'a> {
-    let zero_point = |index: usize| {
-        if n.is_single(index) {
-            n.scalar(index)
-        } else {
-            n.operand(index)
-        }
-    };
-    let is_by_channel = n
-        .fact(2)
-        .shape()
-        .is_some_and(|shape| shape.iter().any(|size| Dim::from(1).is_below(size)));
-    n.node(
-        "ConvInteger",
-        &[n.operand(0), n.operand(1), zero_point(2), zero_point(3)],
-    )
-    .when(is_by_channel, Draft::private)
+fn is_zero(x: &Fact) -> bool {
+    x.tensor()
+        .is_some_and(|tensor| tensor.bytes().iter().all(|&byte| byte == 0))
 }

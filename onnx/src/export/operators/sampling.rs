@@ -1,79 +1,49 @@
-//! Operators that read an image between its elements.
+//! Operators that read an image at positions that the data gives.
 
-use tindra_ir::DType;
-use tindra_ir::op::{
-    Coordinates, GridSample, Interpolation, Resize, ResizeTarget, RoiMode, RoiPool,
-};
+use tindra_ir::DType::{self, BF16, F32, F64};
+use tindra_ir::op::family::Sampling;
+use tindra_ir::op::{GridSample, Interpolation, RoiMode, RoiPool};
 
-use super::Site;
+use super::IrNode;
 use crate::error::{Result, unknown};
 use crate::export::draft::Draft;
-use crate::operators::spellings::{
-    ASPECT_POLICIES, COORDINATES, CROP_AND_RESIZE, GRID_PADDINGS, ROUNDINGS,
-};
+use crate::export::support::Support;
+use crate::operators::spellings::GRID_PADDINGS;
 
+/// The only cubic coefficient that ONNX's `GridSample` has.
 const USUAL_CUBIC: f32 = -0.75;
 
-pub fn resize<'a>(n: &Site<'a>, resize: &Resize) -> Result<Draft<'a>> {
-    let draft = n
-        .node("Resize", &[n.operand(0)])
-        .inputs([n.has(2).then(|| n.operand(2))]);
-    let draft = match resize.target {
-        ResizeTarget::Scales => draft.inputs([Some(n.operand(1))]),
-        ResizeTarget::Sizes => draft.inputs([None, Some(n.list(1))]),
-        policy => draft.inputs([None, Some(n.list(1))]).since(18).choice(
-            "keep_aspect_ratio_policy",
-            ASPECT_POLICIES,
-            policy,
-        )?,
-    };
-    let draft = match resize.interpolation {
-        Interpolation::Nearest(rounding) => {
-            draft
-                .text("mode", "nearest")
-                .choice("nearest_mode", ROUNDINGS, rounding)?
-        }
-        Interpolation::Linear => draft.text("mode", "linear"),
-        Interpolation::Cubic(coefficient) => draft
-            .text("mode", "cubic")
-            .float("cubic_coeff_a", coefficient),
-        other => return Err(unknown(other)),
-    };
-    let mode = "coordinate_transformation_mode";
-    let draft = match resize.coordinates {
-        Coordinates::CropAndResize(outside) => draft
-            .text(mode, CROP_AND_RESIZE)
-            .float("extrapolation_value", outside),
-        symmetric @ Coordinates::HalfPixelSymmetric => {
-            draft.since(19).choice(mode, COORDINATES, symmetric)?
-        }
-        other => draft.choice(mode, COORDINATES, other)?,
-    };
-    let draft = draft.when(resize.antialias || !resize.axes.is_empty(), |draft| {
-        draft.since(18)
-    });
-    Ok(draft
-        .ints("axes", &resize.axes)
-        .flag("antialias", resize.antialias)
-        .flag("exclude_outside", resize.exclude_outside))
+pub fn spell<'a>(n: &IrNode<'a>, op: Sampling<'_>) -> Result<Draft<'a>> {
+    match op {
+        Sampling::GridSample(sample) => grid_sample(n, sample),
+        Sampling::RoiPool(pool) => roi_pool(n, pool),
+    }
 }
 
-pub fn grid_sample<'a>(n: &Site<'a>, sample: &GridSample) -> Result<Draft<'a>> {
+pub fn support(op_type: &str, dtype: DType) -> Option<Support> {
+    match (op_type, dtype) {
+        ("GridSample" | "RoiAlign" | "MaxRoiPool", BF16) => Some(Support::Since(22)),
+        _ => None,
+    }
+}
+
+fn grid_sample<'a>(n: &IrNode<'a>, sample: &GridSample) -> Result<Draft<'a>> {
+    let [x, grid] = n.positions();
+    let x_dtype = n.fact(x).dtype();
+    let grid_dtype = n.fact(grid).dtype();
     // ONNX Runtime wants one type for the image and the grid, and has `f64` only from opset 20 on.
-    let types = [0, 1].map(|index| n.fact(index).dtype());
-    let wider = if types.contains(&DType::F64) {
-        DType::F64
-    } else {
-        DType::F32
-    };
-    let is_mixed = types[0].is_float() && types[0] != types[1];
-    let inputs = [0, 1].map(|index| {
-        n.cast(
-            n.operand(index),
-            if is_mixed { wider } else { types[index] },
-        )
+    let has_f64 = x_dtype == F64 || grid_dtype == F64;
+    let is_mixed = x_dtype.is_float() && x_dtype != grid_dtype;
+    let common = if has_f64 { F64 } else { F32 };
+    let inputs = [x, grid].map(|index| {
+        let input = n.operand(index);
+        if is_mixed {
+            n.cast(input, common)
+        } else {
+            input
+        }
     });
-    let is_plain = n.fact(0).rank() == Some(4) && wider == DType::F32;
+    let is_plain = n.fact(x).rank() == Some(4) && !has_f64;
     let draft = n
         .node("GridSample", &inputs)
         .since(if is_plain { 16 } else { 20 });
@@ -93,49 +63,55 @@ pub fn grid_sample<'a>(n: &Site<'a>, sample: &GridSample) -> Result<Draft<'a>> {
         GRID_PADDINGS,
         sample.padding,
     )?;
-    Ok(draft.when(inputs[0].dtype != types[0], |draft| {
-        n.casting(draft.add(), types[0])
-    }))
+    if inputs[x].dtype == x_dtype {
+        Ok(draft)
+    } else {
+        Ok(n.casting(draft.add(), x_dtype))
+    }
 }
 
-pub fn roi_pool<'a>(n: &Site<'a>, pool: &RoiPool) -> Result<Draft<'a>> {
-    let (x, regions) = (n.operand(0), n.operand(1));
-    let mode = match pool.mode {
-        RoiMode::AlignAverage => "avg",
-        RoiMode::AlignMax => "max",
-        RoiMode::Max => {
-            let images = n.apply(
-                "Unsqueeze",
-                &[n.cast(n.operand(2), regions.dtype), n.ints(&[1])],
-            );
-            let draft = n.node(
-                "MaxRoiPool",
-                &[x, n.node("Concat", &[images, regions]).int("axis", 1).add()],
-            );
-            return Ok(draft
-                .counts("pooled_shape", &pool.bins)
-                .float("spatial_scale", pool.scale));
-        }
-        other => return Err(unknown(other)),
-    };
+fn roi_pool<'a>(n: &IrNode<'a>, pool: &RoiPool) -> Result<Draft<'a>> {
+    match pool.mode {
+        RoiMode::AlignAverage => Ok(roi_align(n, pool, "avg")),
+        RoiMode::AlignMax => Ok(roi_align(n, pool, "max")),
+        RoiMode::Max => Ok(max_roi_pool(n, pool)),
+        other => Err(unknown(other)),
+    }
+}
+
+fn roi_align<'a>(n: &IrNode<'a>, pool: &RoiPool, mode: &str) -> Draft<'a> {
+    let [x, regions, images] = n.positions();
     let draft = n
-        .node("RoiAlign", &[x, regions, n.indices(2)])
+        .node(
+            "RoiAlign",
+            &[n.operand(x), n.operand(regions), n.indices(images)],
+        )
         .text("mode", mode)
-        .float("spatial_scale", pool.scale);
-    let draft = draft
+        .float("spatial_scale", pool.scale)
         .count("output_height", pool.bins[0])
-        .count("output_width", pool.bins[1]);
+        .count("output_width", pool.bins[1])
+        .count("sampling_ratio", pool.samples);
+    // Before opset 16 there is no choice, and coordinates are not shifted.
+    if !pool.half_pixel && n.opset < 16 {
+        return draft;
+    }
     let coordinates = if pool.half_pixel {
         "half_pixel"
     } else {
         "output_half_pixel"
     };
-    Ok(draft.count("sampling_ratio", pool.samples).when(
-        pool.half_pixel || n.opset >= 16,
-        |draft| {
-            draft
-                .text("coordinate_transformation_mode", coordinates)
-                .since(16)
-        },
-    ))
+    draft
+        .text("coordinate_transformation_mode", coordinates)
+        .since(16)
+}
+
+fn max_roi_pool<'a>(n: &IrNode<'a>, pool: &RoiPool) -> Draft<'a> {
+    let [x, regions, images] = n.wires();
+    // ONNX wants the index of each region's image as its first column.
+    let images = n.cast(images, regions.dtype);
+    let column = n.apply("Unsqueeze", &[images, n.ints(&[1])]);
+    let regions = n.node("Concat", &[column, regions]).int("axis", 1).add();
+    n.node("MaxRoiPool", &[x, regions])
+        .counts("pooled_shape", &pool.bins)
+        .float("spatial_scale", pool.scale)
 }

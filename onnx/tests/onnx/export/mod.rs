@@ -2,6 +2,7 @@
 //!
 //! `TINDRA_EXPORT_DIR=DIR` keeps every model that is written, for `onnx.checker`.
 
+mod catalogue;
 mod files;
 mod operators;
 mod structure;

@@ -1,44 +1,11 @@
-//! Single operators: the conformance suite's, and those forms of them that no standard model has.
+//! Single operators, in the forms that no standard model has.
 
-use std::sync::Arc;
-
-use tindra_backend::{Backend, CompileOptions, Program};
-use tindra_interpreter::Interpreter;
 use tindra_ir::DType::{self, Bool, F32, I8, I32, I64, U8};
 use tindra_ir::op::*;
-use tindra_ir::{Builder, Graph, NodeId, Op, Tensor, TensorType, Value};
+use tindra_ir::{Builder, Graph, Op, Tensor, TensorType, Value};
 use tindra_onnx::{ExportOptions, ImportOptions, ModelFile, ModelLimits, export};
-use tindra_testsuite::Suite;
 
 use super::{assert_survives, converted, exported, finish, round_trip, run};
-
-/// The interpreter, on what comes back from a model.
-struct Reimporting;
-
-impl Backend for Reimporting {
-    fn name(&self) -> &str {
-        "reimporting"
-    }
-
-    fn supports(&self, graph: &Graph, node: NodeId) -> Result<(), String> {
-        Interpreter::new().supports(graph, node)
-    }
-
-    fn compile(
-        &self,
-        graph: Graph,
-        options: &CompileOptions<'_>,
-    ) -> tindra_backend::Result<Arc<dyn Program>> {
-        Interpreter::new().compile(round_trip(&graph), options)
-    }
-}
-
-#[test]
-fn the_catalogue_survives() {
-    for pattern in ["operators::*", "shapes::*"] {
-        assert_eq!(Suite::for_backend(Reimporting).failures(pattern), []);
-    }
-}
 
 #[derive(Clone)]
 enum Operand {
