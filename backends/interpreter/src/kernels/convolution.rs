@@ -59,7 +59,7 @@ fn correlate<T: Accumulator>(
     let pixels: usize = x.shape[2..].iter().product();
     let taps: usize = weights.shape[2..].iter().product();
 
-    // Reorder the weights to `[channel, tap, filter]`, so that the innermost loop runs along memory.
+    // Reorder the weights to `[channel, tap, filter]`, so the innermost loop runs along memory.
     let filter_length = group_channels * taps;
     let weights = scratch(weights.len(), |index| {
         T::read(weights, index % filters * filter_length + index / filters)

@@ -29,7 +29,7 @@ fn transform(
     let mut spectrum = scratch(length, |_| (0.0, 0.0))?;
     for phase in 0..factor {
         cx.checkpoint()?;
-        // Transform every `factor`th element from `phase` on, and add that with its twiddle factors.
+        // Transform every `factor`th element from `phase` on, and add it with its twiddle factors.
         let decimated = scratch(length / factor, |k| signal[k * factor + phase])?;
         let part = transform(cx, decimated, roots)?;
         let mut power = 0;
