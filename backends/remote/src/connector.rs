@@ -4,11 +4,13 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use tonic::Streaming;
 use tonic::metadata::{Ascii, MetadataValue};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 
 use crate::error::root_cause;
 use crate::wire::proto::worker_client::WorkerClient;
+use crate::wire::proto::{Reply, reply};
 use crate::wire::{self, Keepalive};
 use crate::{Error, RemoteDevice, Result};
 
@@ -68,7 +70,7 @@ impl Connector {
     /// As for [`Self::device`].
     pub fn devices(&self, address: &str) -> Result<Vec<RemoteDevice>> {
         let first = self.device(address)?;
-        let others: Vec<_> = (1..first.siblings())
+        let others: Vec<_> = (1..first.worker_devices())
             .map(|index| RemoteDevice::open(self.dialer(address)?, index))
             .collect();
         std::iter::once(Ok(first)).chain(others).collect()
@@ -91,9 +93,11 @@ impl Connector {
                 "a worker's address must be HOST:PORT, not {address:?}"
             ))
         };
-        let (host, _) = split_address(address)
-            .filter(|(_, port)| port.parse::<u16>().is_ok())
-            .ok_or_else(malformed)?;
+        let (host, port) = split_address(address).ok_or_else(malformed)?;
+        if port.parse::<u16>().is_err() {
+            return Err(malformed());
+        }
+        // An IPv6 address is written in brackets.
         let host = host.trim_matches(['[', ']']);
         let is_loopback =
             host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
@@ -149,31 +153,29 @@ impl fmt::Debug for Connector {
 /// The host and the port, if the host is a name or an IP address and nothing more.
 pub(crate) fn split_address(address: &str) -> Option<(&str, &str)> {
     let (host, port) = address.rsplit_once(':')?;
-    let is_valid = match host
+    let in_brackets = host
         .strip_prefix('[')
-        .and_then(|rest| rest.strip_suffix(']'))
-    {
+        .and_then(|rest| rest.strip_suffix(']'));
+    let is_name_byte = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
+    let is_valid = match in_brackets {
         Some(ip) => ip.parse::<std::net::Ipv6Addr>().is_ok(),
-        None => {
-            !host.is_empty()
-                && host
-                    .bytes()
-                    .all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
-        }
+        None => !host.is_empty() && host.bytes().all(is_name_byte),
     };
     is_valid.then_some((host, port))
 }
 
 /// The header that carries a token.
 pub(crate) fn authorization(token: &str) -> Result<MetadataValue<Ascii>> {
-    let is_printable =
-        (1..=1024).contains(&token.len()) && token.bytes().all(|byte| byte.is_ascii_graphic());
-    let header = format!("Bearer {token}")
-        .parse::<MetadataValue<Ascii>>()
-        .ok()
-        .filter(|_| is_printable);
-    let advice = "a token must be 1 to 1024 printable ASCII characters, without spaces";
-    let mut header = header.ok_or_else(|| Error::Settings(advice.into()))?;
+    let malformed = || {
+        let advice = "a token must be 1 to 1024 printable ASCII characters, without spaces";
+        Error::Settings(advice.into())
+    };
+    let is_printable = token.bytes().all(|byte| byte.is_ascii_graphic());
+    if !is_printable || !(1..=1024).contains(&token.len()) {
+        return Err(malformed());
+    }
+    let mut header: MetadataValue<Ascii> =
+        format!("Bearer {token}").parse().map_err(|_| malformed())?;
     header.set_sensitive(true);
     Ok(header)
 }
@@ -188,7 +190,7 @@ pub(crate) struct Dialer {
 
 impl Dialer {
     pub(crate) async fn dial(&self) -> Result<WorkerClient<Channel>, String> {
-        let channel = self.in_time(self.endpoint.connect()).await?;
+        let channel = self.with_timeout(self.endpoint.connect()).await?;
         Ok(WorkerClient::new(channel).max_decoding_message_size(wire::LARGEST_REPLY))
     }
 
@@ -203,14 +205,23 @@ impl Dialer {
     }
 
     /// Waits for something that a working worker does at once.
-    pub(crate) async fn in_time<T, E: std::error::Error + 'static>(
+    pub(crate) async fn with_timeout<T, E: std::error::Error + 'static>(
         &self,
         step: impl Future<Output = Result<T, E>>,
     ) -> Result<T, String> {
-        let late = |_| format!("it did not answer within {:?}", self.patience);
-        tokio::time::timeout(self.patience, step)
-            .await
-            .map_err(late)?
-            .map_err(|error| root_cause(&error))
+        match tokio::time::timeout(self.patience, step).await {
+            Ok(result) => result.map_err(|error| root_cause(&error)),
+            Err(_) => Err(format!("it did not answer within {:?}", self.patience)),
+        }
+    }
+
+    /// Waits for a reply that is due at once. It is `None` if the stream has ended, or if this
+    /// release does not know its kind.
+    pub(crate) async fn next_reply(
+        &self,
+        replies: &mut Streaming<Reply>,
+    ) -> Result<Option<reply::Kind>, String> {
+        let reply = self.with_timeout(replies.message()).await?;
+        Ok(reply.and_then(|reply| reply.kind))
     }
 }

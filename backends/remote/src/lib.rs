@@ -21,7 +21,8 @@
 //! builder.output("y", y)?;
 //!
 //! let remote = Connector::new().device(&worker.address().to_string())?;
-//! let square = Host::builder().device(remote).build()?.add("square", builder.finish()?, &LoadOptions::new())?;
+//! let host = Host::builder().device(remote).build()?;
+//! let square = host.add("square", builder.finish()?, &LoadOptions::new())?;
 //! let mut context = Context::from_iter([("x", Tensor::vector(vec![1f32, 2.0, 3.0]))]);
 //! square.run(&mut context, &RunOptions::new())?;
 //! assert_eq!(context.output("y")?.tensor()?.as_slice::<f32>()?, [1.0, 4.0, 9.0]);

@@ -1,4 +1,4 @@
-//! Telling a request to stop, whether or not it has yet said how.
+//! Telling a request to stop. Hooks that react to it may be added before or after it is told.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,12 +8,12 @@ type Hook = Box<dyn FnOnce() + Send>;
 
 /// Whether a request is to stop. Once it is set, each hook is called exactly once.
 #[derive(Default)]
-pub struct Stop {
+pub struct StopSignal {
     is_set: AtomicBool,
     hooks: Mutex<Vec<Hook>>,
 }
 
-impl Stop {
+impl StopSignal {
     pub fn is_set(&self) -> bool {
         self.is_set.load(Relaxed)
     }
@@ -21,15 +21,20 @@ impl Stop {
     pub fn set(&self) {
         self.is_set.store(true, Relaxed);
         let hooks = std::mem::take(&mut *lock(&self.hooks));
-        hooks.into_iter().for_each(|hook| hook());
+        for hook in hooks {
+            hook();
+        }
     }
 
+    /// Calls `hook` when the signal is set, or now if it already is.
     pub fn on_set(&self, hook: Hook) {
+        // The flag is read under the lock. So either `set` finds the hook, or the flag is seen.
         let mut hooks = lock(&self.hooks);
-        if !self.is_set() {
-            return hooks.push(hook);
+        if self.is_set() {
+            drop(hooks);
+            hook();
+        } else {
+            hooks.push(hook);
         }
-        drop(hooks);
-        hook();
     }
 }

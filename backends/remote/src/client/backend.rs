@@ -10,7 +10,7 @@ use tindra_backend::{
 use tindra_ir::{Bindings, Builder, Constant, Graph, NodeId, Op, Tensor, Value};
 use tindra_onnx::ExportOptions;
 
-use super::connection::{Connection, Handle};
+use super::connection::{Connection, RemoteHandle};
 use super::link::Link;
 use super::probe::Probes;
 use crate::wire::proto::{self, reply, request};
@@ -42,17 +42,16 @@ impl Backend for RemoteBackend {
     }
 
     fn compile(&self, graph: Graph, options: &CompileOptions<'_>) -> Result<Arc<dyn Program>> {
-        let (model, link) = (Model::export(&graph, options)?, self.link.clone());
         Ok(Arc::new(RemoteProgram {
-            model,
+            model: ExportedModel::export(&graph, options)?,
             sizes: options.sizes().clone(),
-            link,
+            link: self.link.clone(),
             steps: OnceLock::new(),
         }))
     }
 
     fn estimate_memory(&self, graph: &Graph, options: &CompileOptions<'_>) -> Result<Memory> {
-        Model::export(graph, options)?.measure(&self.link, options.sizes(), false)
+        ExportedModel::export(graph, options)?.measure(&self.link, options.sizes(), false)
     }
 
     fn cost_factors(&self, graph: &Graph, node: NodeId) -> (f64, f64) {
@@ -67,43 +66,46 @@ impl Backend for RemoteBackend {
 }
 
 /// A graph as it travels. Weights that are in a file stay there, and are read again for each load.
-pub struct Model {
+pub struct ExportedModel {
     pub onnx: Tensor,
     weights: Vec<Constant>,
     as_written: bool,
     largest_tensor: usize,
 }
 
-impl Model {
+impl ExportedModel {
     pub fn export(graph: &Graph, options: &CompileOptions<'_>) -> Result<Self> {
         for node in graph.nodes() {
-            check_travels(graph.op(node))
+            check_sendable(graph.op(node))
                 .map_err(|reason| Error::Unsupported(reason).at(graph.describe(node)))?;
         }
-        let padded = graph
-            .outputs()
-            .is_empty()
-            .then(|| with_an_output(graph))
-            .transpose()?;
+        let padded = if graph.outputs().is_empty() {
+            Some(with_an_output(graph)?)
+        } else {
+            None
+        };
         let export = tindra_onnx::export(padded.as_ref().unwrap_or(graph), &ExportOptions::new());
         let export = export.map_err(|error| {
             Error::Unsupported(format!("it cannot be sent to a worker: {error}"))
         })?;
-        let (as_written, largest_tensor) = (!options.optimize(), options.largest_tensor());
         Ok(Self {
             onnx: Tensor::vector(export.protobuf()),
             weights: export.into_weights(),
-            as_written,
-            largest_tensor,
+            as_written: !options.optimize(),
+            largest_tensor: options.largest_tensor(),
         })
     }
 
-    fn pack(&self, sizes: &Bindings, with_weights: bool) -> (Option<proto::Model>, Packer) {
+    /// The model for a request. Its weights are always described, but sent only `with_weights`.
+    fn pack(&self, sizes: &Bindings, with_weights: bool) -> (proto::Model, Packer) {
         let mut packer = Packer::default();
         let onnx = packer.tensor(&self.onnx).data;
-        let weight = |weight: &Constant| match with_weights {
-            true => packer.weight(weight),
-            false => proto::Tensor::outline(weight.dtype(), weight.shape()),
+        let weight = |weight: &Constant| {
+            if with_weights {
+                packer.weight(weight)
+            } else {
+                proto::Tensor::outline(weight.dtype(), weight.shape())
+            }
         };
         let model = proto::Model {
             onnx,
@@ -116,7 +118,7 @@ impl Model {
             as_written: self.as_written,
             largest_tensor: Some(self.largest_tensor as u64),
         };
-        (Some(model), packer)
+        (model, packer)
     }
 
     /// `question` is sent with this model in it.
@@ -126,29 +128,25 @@ impl Model {
         sizes: &Bindings,
         question: proto::Examine,
     ) -> Result<proto::Examined> {
-        let ((model, packer), connection) = (self.pack(sizes, false), link.connection());
-        match connection
-            .ask(
-                request::Kind::Examine(proto::Examine { model, ..question }),
-                packer,
-            )?
-            .kind
-        {
+        let (model, packer) = self.pack(sizes, false);
+        let request = request::Kind::Examine(proto::Examine {
+            model: Some(model),
+            ..question
+        });
+        let connection = link.connection();
+        match connection.ask(request, packer)?.kind {
             reply::Kind::Examined(examined) => Ok(examined),
             _ => Err(connection.unexpected()),
         }
     }
 
     fn measure(&self, link: &Link, sizes: &Bindings, list_buffers: bool) -> Result<Memory> {
-        let examined = self.examine(
-            link,
-            sizes,
-            proto::Examine {
-                model: None,
-                measure: true,
-                list_buffers,
-            },
-        )?;
+        let question = proto::Examine {
+            model: None,
+            measure: true,
+            list_buffers,
+        };
+        let examined = self.examine(link, sizes, question)?;
         let buffer = |buffer: &proto::Buffer| {
             let steps = size(buffer.first_step)..=size(buffer.last_step);
             PlannedBuffer::new(&buffer.label, size(buffer.start)..size(buffer.end), steps)
@@ -160,22 +158,26 @@ impl Model {
 
 /// Refuses an operator that is, or has nested in it, code of this process. A user's operator would
 /// travel as its name alone, and the worker may have one of its own by that name.
-pub fn check_travels(op: &Op) -> Result<(), String> {
+pub fn check_sendable(op: &Op) -> Result<(), String> {
     if matches!(op, Op::Custom(_) | Op::Probe(_)) {
         return Err(format!(
             "the code of {:?} is in this process, and cannot be sent to a worker",
             op.name()
         ));
     }
-    op.bodies().into_iter().try_for_each(|body| {
-        body.nodes()
-            .try_for_each(|node| check_travels(body.op(node)))
-    })
+    for body in op.bodies() {
+        for node in body.nodes() {
+            check_sendable(body.op(node))?;
+        }
+    }
+    Ok(())
 }
 
 /// An ONNX model must have an output, but a partition of nodes that nobody reads has none.
 fn with_an_output(graph: &Graph) -> Result<Graph> {
-    let (mut builder, mut copies) = (Builder::new(), HashMap::new());
+    let mut builder = Builder::new();
+    // For each value of the graph, its copy in the builder.
+    let mut copies = HashMap::new();
     for (port, &input) in graph.signature().inputs().iter().zip(graph.inputs()) {
         copies.insert(input, builder.input(port.name(), port.ty().clone())?);
     }
@@ -186,13 +188,10 @@ fn with_an_output(graph: &Graph) -> Result<Graph> {
             .map(|operand| copies[operand])
             .collect();
         let copy = builder.copy_node(graph, node, &operands)?;
-        copies.extend(
-            graph
-                .results(node)
-                .iter()
-                .copied()
-                .zip(builder.graph().results(copy).iter().copied()),
-        );
+        let copied_results = builder.graph().results(copy);
+        for (&result, &copied) in graph.results(node).iter().zip(copied_results) {
+            copies.insert(result, copied);
+        }
     }
     let nothing = builder.ints(&[])?;
     builder.output("nothing", nothing)?;
@@ -200,7 +199,7 @@ fn with_an_output(graph: &Graph) -> Result<Graph> {
 }
 
 pub struct RemoteProgram {
-    model: Model,
+    model: ExportedModel,
     sizes: Bindings,
     /// Whom to ask about it.
     link: Arc<Link>,
@@ -209,15 +208,13 @@ pub struct RemoteProgram {
 }
 
 impl RemoteProgram {
-    pub fn load(&self, connection: &Arc<Connection>) -> Result<Handle> {
-        let ((model, packer), list_steps) = (
-            self.model.pack(&self.sizes, true),
-            self.steps.get().is_none(),
-        );
-        let answer = connection.ask(
-            request::Kind::Load(proto::Load { model, list_steps }),
-            packer,
-        )?;
+    pub fn load(&self, connection: &Arc<Connection>) -> Result<RemoteHandle> {
+        let (model, packer) = self.model.pack(&self.sizes, true);
+        let request = request::Kind::Load(proto::Load {
+            model: Some(model),
+            list_steps: self.steps.get().is_none(),
+        });
+        let answer = connection.ask(request, packer)?;
         let reply::Kind::Loaded(loaded) = answer.kind else {
             return Err(connection.unexpected());
         };
@@ -227,13 +224,13 @@ impl RemoteProgram {
         };
         self.steps
             .get_or_init(|| loaded.steps.iter().map(step).collect());
-        Ok(Handle::new(connection, loaded.program, loaded.bytes))
+        Ok(RemoteHandle::new(connection, loaded.program, loaded.bytes))
     }
 }
 
 impl Program for RemoteProgram {
     fn runner(self: Arc<Self>) -> Box<dyn Runner> {
-        Box::new(NotHere)
+        Box::new(RefusingRunner)
     }
 
     fn memory(&self, sizes: &Bindings) -> Result<Memory> {
@@ -245,10 +242,10 @@ impl Program for RemoteProgram {
     }
 }
 
-/// A runner blocks its thread, which a compute thread must not do for the network.
-struct NotHere;
+/// Refuses to run. A runner blocks its thread, and a compute thread must not wait for the network.
+struct RefusingRunner;
 
-impl Runner for NotHere {
+impl Runner for RefusingRunner {
     fn run(&mut self, _: &[Value], _: &mut [Value], _: &Run<'_>) -> Result<()> {
         Err(Error::Unsupported(
             "a program for a worker runs only on a remote device".into(),

@@ -8,16 +8,17 @@ use tindra_backend::{Error, Result};
 
 use crate::sync::{Mutex, lock};
 use crate::wire::proto::{Empty, Request, request};
-use crate::wire::{Letter, Outbox, Packer, Place, Rank};
+use crate::wire::{Outbox, OutboxKey, OutgoingMessage, Packer, Urgency};
 
 pub type Callback<T> = Box<dyn FnOnce(Result<T>) + Send>;
 
-type Open<T> = HashMap<u64, (Place, Callback<T>)>;
+/// By id: where each call's message is in the outbox, and what to call at its end.
+type OpenCalls<T> = HashMap<u64, (OutboxKey, Callback<T>)>;
 
 pub struct Calls<T> {
     outbox: Arc<Outbox<Request>>,
-    /// Or else why the connection is lost.
-    open: Mutex<Result<Open<T>>>,
+    /// The open calls, or the reason why the connection is lost.
+    open: Mutex<Result<OpenCalls<T>>>,
 }
 
 impl<T> Calls<T> {
@@ -33,12 +34,20 @@ impl<T> Calls<T> {
         lock(&self.open).as_ref().map(drop).map_err(Error::clone)
     }
 
-    /// The letter is posted under the lock, so that its reply finds the call.
-    pub fn send(&self, id: u64, rank: Rank, letter: Result<Letter<Request>>, then: Callback<T>) {
+    /// The message is posted under the lock, so that its reply finds the call.
+    pub fn send(
+        &self,
+        id: u64,
+        urgency: Urgency,
+        message: Result<OutgoingMessage<Request>>,
+        then: Callback<T>,
+    ) {
         let mut open = lock(&self.open);
-        let error = match (&mut *open, letter) {
-            (Ok(open), Ok(letter)) => {
-                return drop(open.insert(id, (self.outbox.post(rank, letter), then)));
+        let error = match (&mut *open, message) {
+            (Ok(open), Ok(message)) => {
+                let key = self.outbox.post(urgency, message);
+                open.insert(id, (key, then));
+                return;
             }
             (Err(error), _) => error.clone(),
             (_, Err(error)) => error,
@@ -49,48 +58,48 @@ impl<T> Calls<T> {
 
     /// Sends a short request ahead of the others, and expects no reply.
     pub fn post_control(&self, id: u64, kind: request::Kind) {
-        self.outbox.post(
-            Rank::Control,
-            Letter::new(
-                id,
-                Request {
-                    id,
-                    kind: Some(kind),
-                },
-                Packer::default(),
-            ),
-        );
+        let request = Request {
+            id,
+            kind: Some(kind),
+        };
+        let message = OutgoingMessage::new(id, request, Packer::default());
+        self.outbox.post(Urgency::Control, message);
     }
 
-    /// Has the call end soon, if it is open: now, unless the worker has heard of it.
+    /// Cancels a call, if it is open. One that the worker has not heard of ends now. Any other ends
+    /// with the worker's reply.
     pub fn cancel(&self, id: u64) {
         let mut guard = lock(&self.open);
         let Ok(open) = &mut *guard else { return };
-        let Some(unsent) = open.get(&id).map(|&(place, _)| self.outbox.withdraw(place)) else {
+        let Some(&(key, _)) = open.get(&id) else {
             return;
         };
-        if unsent.is_none_or(|letter| letter.is_begun()) {
+        let worker_has_heard = match self.outbox.withdraw(key) {
+            Some(unsent) => unsent.is_begun(),
+            None => true,
+        };
+        if worker_has_heard {
             return self.post_control(id, request::Kind::Cancel(Empty {}));
         }
         let call = open.remove(&id);
+        // Callbacks run outside the lock, since they may send requests.
         drop(guard);
-        call.into_iter()
-            .for_each(|(_, then)| then(Err(Error::Stopped)));
+        if let Some((_, then)) = call {
+            then(Err(Error::Stopped));
+        }
     }
 
     /// Ends the call, if it is open.
     pub fn end(&self, id: u64, answer: impl FnOnce() -> Result<T>) {
-        let Some((place, then)) = lock(&self.open)
-            .as_mut()
-            .ok()
-            .and_then(|open| open.remove(&id))
-        else {
-            return;
+        let call = match &mut *lock(&self.open) {
+            Ok(open) => open.remove(&id),
+            Err(_) => None,
         };
+        let Some((key, then)) = call else { return };
         let answer = answer();
         if answer.is_err() {
             // An upload may be refused before it has all been sent.
-            self.outbox.withdraw(place);
+            self.outbox.withdraw(key);
         }
         then(answer);
     }
@@ -99,8 +108,9 @@ impl<T> Calls<T> {
     pub fn lose(&self, error: &Error) {
         let open = std::mem::replace(&mut *lock(&self.open), Err(error.clone()));
         self.outbox.abandon();
-        open.into_iter()
-            .flatten()
-            .for_each(|(_, (_, then))| then(Err(error.clone())));
+        let Ok(open) = open else { return };
+        for (_, then) in open.into_values() {
+            then(Err(error.clone()));
+        }
     }
 }

@@ -16,14 +16,17 @@ use crate::connector::Dialer;
 use crate::error::root_cause;
 use crate::wire::proto::{self, Reply, Request, reply, request, value};
 use crate::wire::{
-    LARGEST_REQUEST, Letter, Manifest, Outbox, Packer, Parcel, Rank, Unpacker, size,
+    IncomingTensors, LARGEST_REQUEST, Manifest, Outbox, OutgoingMessage, Packer, Unpacker, Urgency,
+    size,
 };
 
 pub struct Connection {
     pub address: String,
+    /// The secret by which other sessions and workers can fetch this session's values.
     pub key: Bytes,
+    /// The patterns of the addresses that the worker may fetch from.
     pub peers: Vec<String>,
-    calls: Calls<Answer>,
+    calls: Calls<ReceivedReply>,
     ids: AtomicU64,
     bytes_held: AtomicUsize,
 }
@@ -42,18 +45,15 @@ impl Connection {
                 device: device as u32,
             })),
         };
-        outbox.post(Rank::Control, Letter::new(0, open, Packer::default()));
+        outbox.post(
+            Urgency::Control,
+            OutgoingMessage::new(0, open, Packer::default()),
+        );
         let greeting = async {
             let mut worker = dialer.dial().await?;
-            let mut replies = dialer
-                .in_time(worker.session(dialer.request(outgoing)))
-                .await?
-                .into_inner();
-            match dialer
-                .in_time(replies.message())
-                .await?
-                .and_then(|reply| reply.kind)
-            {
+            let session = worker.session(dialer.request(outgoing));
+            let mut replies = dialer.with_timeout(session).await?.into_inner();
+            match dialer.next_reply(&mut replies).await? {
                 Some(reply::Kind::Opened(opened)) => Ok((opened, replies)),
                 Some(reply::Kind::Failure(failure)) => Err(failure.message),
                 _ => Err("it does not follow the protocol".to_owned()),
@@ -62,12 +62,12 @@ impl Connection {
         let (proto::Opened { worker, key }, replies) =
             greeting.await.inspect_err(|_| outbox.abandon())?;
         let proto::Description { devices, peers } = worker.unwrap_or_default();
-        let (address, calls) = (dialer.address.clone(), Calls::new(outbox));
         let connection = Self {
-            address,
+            address: dialer.address.clone(),
             key,
             peers,
-            calls,
+            calls: Calls::new(outbox),
+            // Id 0 opened the session.
             ids: 1.into(),
             bytes_held: 0.into(),
         };
@@ -84,39 +84,48 @@ impl Connection {
     }
 
     pub fn bytes_held(&self) -> usize {
-        self.check().map_or(0, |()| self.bytes_held.load(Relaxed))
+        // The worker frees all that a lost session held.
+        if self.check().is_err() {
+            return 0;
+        }
+        self.bytes_held.load(Relaxed)
     }
 
     /// `then` is called on the link's thread, or on this one if the request cannot be sent.
     pub fn call(
         &self,
         id: u64,
-        rank: Rank,
+        urgency: Urgency,
         kind: request::Kind,
         packer: Packer,
-        then: impl FnOnce(Result<Answer>) + Send + 'static,
+        then: impl FnOnce(Result<ReceivedReply>) + Send + 'static,
     ) {
-        self.calls
-            .send(id, rank, letter(id, kind, packer), Box::new(then));
-    }
-
-    /// Sends a request about a model, and waits for the answer without holding a place to compute
-    /// in.
-    pub fn ask(&self, kind: request::Kind, packer: Packer) -> Result<Answer> {
-        let (id, fault, (send, receive)) =
-            (self.next_id(), Arc::new(OnceLock::new()), mpsc::channel());
-        let letter = letter(id, kind, packer).map(|letter| letter.reporting_to(fault.clone()));
         self.calls.send(
             id,
-            Rank::Background,
-            letter,
-            Box::new(move |answer| _ = send.send(answer)),
+            urgency,
+            request_message(id, kind, packer),
+            Box::new(then),
         );
+    }
+
+    /// Sends a request about a model, and blocks until it is answered.
+    pub fn ask(&self, kind: request::Kind, packer: Packer) -> Result<ReceivedReply> {
+        let id = self.next_id();
+        let read_error = Arc::new(OnceLock::new());
+        let message = request_message(id, kind, packer)
+            .map(|message| message.reporting_to(read_error.clone()));
+        let (send, receive) = mpsc::channel();
+        let then = Box::new(move |answer| _ = send.send(answer));
+        self.calls.send(id, Urgency::Background, message, then);
+
+        // If this is a compute thread, another may compute while it waits.
         tindra_pool::step_aside();
         let answer = receive.recv().unwrap_or_else(|_| Err(self.unexpected()));
-        fault
-            .get()
-            .map_or(answer, |fault| Err(fault.clone().into()))
+        // If a weight could not be read here, the worker knows only that the request was cancelled.
+        match read_error.get() {
+            Some(error) => Err(error.clone().into()),
+            None => answer,
+        }
     }
 
     /// Sends a request whose reply does not matter.
@@ -137,37 +146,34 @@ impl Connection {
     ) -> String {
         let mut arriving = HashMap::new();
         loop {
-            let (id, kind) = match replies.message().await {
-                Ok(Some(Reply {
-                    kind: Some(reply::Kind::Draining(_)),
-                    ..
-                })) => {
-                    on_draining();
-                    continue;
-                }
-                Ok(Some(Reply { id, kind })) => (id, kind),
+            let Reply { id, kind } = match replies.message().await {
+                Ok(Some(reply)) => reply,
                 Ok(None) => return "it ended the session".into(),
                 Err(status) => return root_cause(&status),
             };
+            if let Some(reply::Kind::Draining(_)) = kind {
+                on_draining();
+                continue;
+            }
             match assemble(&mut arriving, id, kind) {
-                Ok(Some((kind, parcel))) => self.end(id, kind, parcel),
+                Ok(Some(reply)) => self.end(id, reply),
                 Ok(None) => {}
                 Err(error) => return format!("it sent a malformed reply: {error}"),
             }
         }
     }
 
-    fn end(self: &Arc<Self>, id: u64, kind: Option<reply::Kind>, parcel: Parcel) {
+    fn end(self: &Arc<Self>, id: u64, IncomingReply { kind, incoming }: IncomingReply) {
         self.calls.end(id, || match kind {
             Some(reply::Kind::Failure(failure)) => Err(match failure.code() {
                 proto::failure::Code::Unavailable => self.lost(&failure.message),
                 _ => failure.into(),
             }),
-            Some(kind) => Ok(Answer {
+            Some(kind) => Ok(ReceivedReply {
                 kind,
-                contents: Contents {
+                contents: ReplyContents {
                     connection: self.clone(),
-                    tensors: parcel.unpack(),
+                    tensors: incoming.unpack(),
                 },
             }),
             None => Err(self.unexpected()),
@@ -191,9 +197,13 @@ impl Connection {
     }
 }
 
-/// The worker would end the session for a message that is too long, which would fail other requests
-/// too.
-fn letter(id: u64, kind: request::Kind, packer: Packer) -> Result<Letter<Request>> {
+/// Refuses a request that is too long. The worker would end the session for it, and so fail other
+/// requests too.
+fn request_message(
+    id: u64,
+    kind: request::Kind,
+    packer: Packer,
+) -> Result<OutgoingMessage<Request>> {
     let request = Request {
         id,
         kind: Some(kind),
@@ -204,68 +214,66 @@ fn letter(id: u64, kind: request::Kind, packer: Packer) -> Result<Letter<Request
         );
         return Err(tindra_ir::Error::TooLarge(problem).into());
     }
-    Ok(Letter::new(id, request, packer))
+    Ok(OutgoingMessage::new(id, request, packer))
 }
 
-type Arrival = (Option<reply::Kind>, Parcel);
+/// A reply whose tensors may still be on their way.
+struct IncomingReply {
+    kind: Option<reply::Kind>,
+    incoming: IncomingTensors,
+}
 
-/// Takes one message, and gives the reply that it completes.
+/// Takes one message, and returns the reply that it completes. Others wait in `arriving`.
 fn assemble(
-    arriving: &mut HashMap<u64, Arrival>,
+    arriving: &mut HashMap<u64, IncomingReply>,
     id: u64,
     mut kind: Option<reply::Kind>,
-) -> Result<Option<Arrival>> {
+) -> Result<Option<IncomingReply>> {
+    // Anything but a chunk replaces a reply that was begun: that is how a failure cuts one short.
     let begun = arriving.remove(&id);
-    let arrival = match &mut kind {
-        Some(reply::Kind::Chunk(chunk)) => {
-            let (kind, mut parcel) =
-                begun.ok_or_else(|| Error::invalid("a chunk belongs to no reply"))?;
-            parcel.fill(chunk)?;
-            (kind, parcel)
-        }
-        other => {
-            let values = match other {
-                Some(reply::Kind::Ran(ran)) => &mut ran.outputs[..],
-                Some(reply::Kind::Value(value)) => std::slice::from_mut(value),
-                _ => &mut [],
-            };
-            let parcel = Manifest::of(values)?.allocate()?;
-            (kind, parcel)
-        }
+    let reply = if let Some(reply::Kind::Chunk(chunk)) = &kind {
+        let mut reply = begun.ok_or_else(|| Error::invalid("a chunk belongs to no reply"))?;
+        reply.incoming.fill(chunk)?;
+        reply
+    } else {
+        let values = match &mut kind {
+            Some(reply::Kind::Ran(ran)) => &mut ran.outputs[..],
+            Some(reply::Kind::Value(value)) => std::slice::from_mut(value),
+            _ => &mut [],
+        };
+        let incoming = Manifest::of(values)?.allocate()?;
+        IncomingReply { kind, incoming }
     };
-    if arrival.1.is_whole() {
-        return Ok(Some(arrival));
+    if reply.incoming.is_whole() {
+        return Ok(Some(reply));
     }
-    arriving.insert(id, arrival);
+    arriving.insert(id, reply);
     Ok(None)
 }
 
 /// A reply that is no failure.
-pub struct Answer {
+pub struct ReceivedReply {
     pub kind: reply::Kind,
-    pub contents: Contents,
+    pub contents: ReplyContents,
 }
 
 /// What turns the values of a reply into ours.
-pub struct Contents {
+pub struct ReplyContents {
     pub connection: Arc<Connection>,
     tensors: Unpacker,
 }
 
-impl Contents {
+impl ReplyContents {
     pub fn datum(&mut self, value: &proto::Value) -> Result<Datum> {
-        Ok(match &value.kind {
-            Some(value::Kind::Kept(kept)) => Datum::Device(Resident::new(Handle::new(
-                &self.connection,
-                kept.handle,
-                kept.bytes,
-            ))),
-            _ => Datum::Host(self.tensors.value(value)?),
-        })
+        if let Some(value::Kind::Kept(kept)) = &value.kind {
+            let handle = RemoteHandle::new(&self.connection, kept.handle, kept.bytes);
+            return Ok(Datum::Device(Resident::new(handle)));
+        }
+        Ok(Datum::Host(self.tensors.value(value)?))
     }
 }
 
-impl Answer {
+impl ReceivedReply {
     fn datum(&mut self) -> Result<Datum> {
         let reply::Kind::Value(value) = &self.kind else {
             return Err(self.contents.connection.unexpected());
@@ -289,13 +297,13 @@ impl Answer {
 }
 
 /// A program or value on the worker, which is released when this is dropped.
-pub struct Handle {
+pub struct RemoteHandle {
     pub connection: Arc<Connection>,
     pub number: u64,
     bytes: usize,
 }
 
-impl Handle {
+impl RemoteHandle {
     pub fn new(connection: &Arc<Connection>, number: u64, bytes: u64) -> Self {
         connection.bytes_held.fetch_add(size(bytes), Relaxed);
         Self {
@@ -306,7 +314,7 @@ impl Handle {
     }
 }
 
-impl Drop for Handle {
+impl Drop for RemoteHandle {
     fn drop(&mut self) {
         self.connection.bytes_held.fetch_sub(self.bytes, Relaxed);
         self.connection.tell(request::Kind::Release(self.number));

@@ -9,27 +9,29 @@ use tindra_backend::device::{Datum, Instance, Job};
 use tindra_backend::{Error, Program, Result};
 
 use super::backend::RemoteProgram;
-use super::connection::{Answer, Handle};
+use super::connection::{ReceivedReply, RemoteHandle};
 use super::link::{Link, off_the_link};
-use crate::stop::Stop;
+use crate::stop::StopSignal;
 use crate::sync::{Mutex, lock};
 use crate::wire::proto::{self, reply, request};
-use crate::wire::{Packer, Rank};
+use crate::wire::{Packer, Urgency};
 
 /// A program on one device, shared by its replicas there.
-pub struct Placed {
+pub struct DeviceProgram {
     program: Arc<RemoteProgram>,
     link: Arc<Link>,
     /// The outcome of the last load, whose connection may be lost by now.
-    handle: Mutex<Result<Arc<Handle>>>,
+    handle: Mutex<Result<Arc<RemoteHandle>>>,
+    /// Held during a load, so that two threads do not both send the program.
     loading: Mutex<()>,
     is_retrying: AtomicBool,
 }
 
-impl Placed {
-    fn handle(&self) -> Result<Arc<Handle>> {
+impl DeviceProgram {
+    fn handle(&self) -> Result<Arc<RemoteHandle>> {
         let handle = lock(&self.handle).clone()?;
-        handle.connection.check().map(|()| handle)
+        handle.connection.check()?;
+        Ok(handle)
     }
 
     pub fn ensure_loaded(&self) -> Result<()> {
@@ -38,6 +40,7 @@ impl Placed {
             return Ok(());
         }
         let loaded = self.program.load(&self.link.connection()).map(Arc::new);
+        // This caller gets the error as it is. Later runs get it with an explanation.
         let again = |error| match error {
             Error::Lost(_) => error,
             _ => Error::Failed(format!(
@@ -49,7 +52,8 @@ impl Placed {
         loaded.map(drop)
     }
 
-    /// A worker that is back may have lacked the memory for a moment.
+    /// Tries to load again in the background: a worker that is back may have lacked the memory only
+    /// for a moment.
     fn retry_loading(self: &Arc<Self>) {
         if !self.link.is_lost() && !self.is_retrying.swap(true, SeqCst) {
             let placed = self.clone();
@@ -62,7 +66,7 @@ impl Placed {
 }
 
 /// `None` once evicted.
-pub struct RemoteInstance(Mutex<Option<Arc<Placed>>>);
+pub struct RemoteInstance(Mutex<Option<Arc<DeviceProgram>>>);
 
 impl RemoteInstance {
     pub fn load(link: &Arc<Link>, program: &Arc<dyn Program>) -> Result<Self> {
@@ -70,7 +74,7 @@ impl RemoteInstance {
         let program: Arc<RemoteProgram> = (program.clone() as Arc<dyn Any + Send + Sync>)
             .downcast()
             .map_err(foreign)?;
-        let placed = link.place(Arc::as_ptr(&program).addr(), || Placed {
+        let placed = link.place(Arc::as_ptr(&program).addr(), || DeviceProgram {
             program,
             link: link.clone(),
             handle: Mutex::new(Err(not_loaded())),
@@ -81,8 +85,14 @@ impl RemoteInstance {
         Ok(Self(Mutex::new(Some(placed))))
     }
 
-    fn placed(&self) -> Result<Arc<Placed>> {
+    fn placed(&self) -> Result<Arc<DeviceProgram>> {
         lock(&self.0).clone().ok_or_else(not_loaded)
+    }
+
+    /// The program's handle on the worker. If it has none, a new load is started for later runs.
+    fn handle_or_retry(&self) -> Result<Arc<RemoteHandle>> {
+        let placed = self.placed()?;
+        placed.handle().inspect_err(|_| placed.retry_loading())
     }
 }
 
@@ -92,28 +102,28 @@ fn not_loaded() -> Error {
 
 impl Instance for RemoteInstance {
     fn run(&self, mut job: Job) {
-        let program = self
-            .placed()
-            .and_then(|placed| placed.handle().inspect_err(|_| placed.retry_loading()));
-        let (program, (request, packer)) =
-            match program.and_then(|program| Ok((pack(&program, &mut job)?, program))) {
-                Ok((packed, program)) => (program, packed),
-                Err(error) => return job.finish(Err(error)),
-            };
-        let (connection, stop) = (program.connection.clone(), Arc::new(Stop::default()));
-        let (id, hooked) = (connection.next_id(), stop.clone());
-        job.on_stop(move || hooked.set());
+        let program = match self.handle_or_retry() {
+            Ok(program) => program,
+            Err(error) => return job.finish(Err(error)),
+        };
+        let (request, packer) = match pack(&program, &mut job) {
+            Ok(packed) => packed,
+            Err(error) => return job.finish(Err(error)),
+        };
+        let connection = program.connection.clone();
+        let id = connection.next_id();
+
+        // The job's hook must be set before the job is given away, but there is a call to cancel
+        // only after that. The signal remembers a stop that comes in between.
+        let stop = Arc::new(StopSignal::default());
+        let job_stop = stop.clone();
+        job.on_stop(move || job_stop.set());
         if job.is_stopped() {
             return job.finish(Err(Error::Stopped));
         }
-        connection.call(
-            id,
-            Rank::Priority(job.priority()),
-            request,
-            packer,
-            move |answer| conclude(job, answer),
-        );
-        // Only now is there a call to cancel.
+        let urgency = Urgency::Priority(job.priority());
+        let then = move |answer| conclude(job, answer);
+        connection.call(id, urgency, request, packer, then);
         stop.on_set(Box::new(move || connection.cancel(id)));
     }
 
@@ -124,29 +134,29 @@ impl Instance for RemoteInstance {
     }
 
     fn evict(&self) {
+        // Dropping the program releases it on the worker, which is done outside the lock.
         let placed = lock(&self.0).take();
         drop(placed);
     }
 }
 
-fn pack(program: &Handle, job: &mut Job) -> Result<(request::Kind, Packer)> {
+fn pack(program: &RemoteHandle, job: &mut Job) -> Result<(request::Kind, Packer)> {
     let mut packer = Packer::default();
     let input = |input: &Datum| match input {
         Datum::Host(value) => Ok(packer.value(value)?),
         Datum::Device(value) => {
-            let kept: &Handle = value.record()?;
+            let kept: &RemoteHandle = value.record()?;
             kept.connection.check()?;
-            match Arc::ptr_eq(&kept.connection, &program.connection) {
-                true => Ok(proto::Value::kept(kept.number, 0)),
-                false => Err(Error::Failed("the value is on another device".into())),
+            if !Arc::ptr_eq(&kept.connection, &program.connection) {
+                return Err(Error::Failed("the value is on another device".into()));
             }
+            Ok(proto::Value::kept(kept.number, 0))
         }
     };
+    // Rounded up, so that the worker never gives up before the deadline.
     let time_left = |deadline: Instant| {
-        deadline
-            .saturating_duration_since(Instant::now())
-            .as_micros()
-            + 1
+        let left = deadline.saturating_duration_since(Instant::now());
+        left.as_micros() + 1
     };
     let run = proto::Run {
         program: program.number,
@@ -166,9 +176,9 @@ fn pack(program: &Handle, job: &mut Job) -> Result<(request::Kind, Packer)> {
     Ok((request::Kind::Run(run), packer))
 }
 
-/// A success ends on the host's threads, where a caller that is blocked on it needs only the one
-/// wake-up. A failure does not wait for those.
-fn conclude(mut job: Job, answer: Result<Answer>) {
+/// Finishes a job with the worker's answer. A success is finished on the host's threads, so that a
+/// caller who is blocked on it is woken only once. A failure does not wait for those threads.
+fn conclude(mut job: Job, answer: Result<ReceivedReply>) {
     job.operands().inputs.fill(Datum::default());
     match answer.and_then(|answer| unpack(answer, &mut job)) {
         Ok(()) => job.compute(|job, _| off_the_link(move || job.finish(Ok(())))),
@@ -176,10 +186,10 @@ fn conclude(mut job: Job, answer: Result<Answer>) {
     }
 }
 
-fn unpack(Answer { kind, mut contents }: Answer, job: &mut Job) -> Result<()> {
+fn unpack(ReceivedReply { kind, mut contents }: ReceivedReply, job: &mut Job) -> Result<()> {
     let outputs = &mut job.operands().outputs;
     let ran = match kind {
-        // A graph without outputs was given one for the journey.
+        // A graph without outputs was given one when it was exported.
         reply::Kind::Ran(ran) if ran.outputs.len() == outputs.len().max(1) => ran,
         _ => return Err(contents.connection.unexpected()),
     };

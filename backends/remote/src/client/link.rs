@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tonic::Streaming;
 
 use super::connection::Connection;
-use super::instance::Placed;
+use super::instance::DeviceProgram;
 use crate::connector::Dialer;
 use crate::sync::{Mutex, lock};
 use crate::wire::proto::{self, Reply};
@@ -33,45 +33,50 @@ pub fn off_the_link(work: impl FnOnce() + Send + 'static) {
     }
 }
 
-/// Dropping it ends the session and the thread, without waiting.
+/// The way to one device of a worker. Dropping it ends the session and the thread, without waiting.
 pub struct Link {
-    /// As it was when first reached.
+    /// The device as it was when first reached.
     pub device: proto::Device,
-    pub siblings: usize,
-    shared: Arc<Shared>,
+    /// How many devices the worker has.
+    pub worker_devices: usize,
+    shared: Arc<LinkState>,
     runtime: runtime::Handle,
     _stop: oneshot::Sender<()>,
 }
 
-struct Shared {
+/// What a link shares with its thread.
+struct LinkState {
     dialer: Dialer,
+    /// The device's number on the worker.
     index: usize,
     /// The latest, which may be lost.
     connection: Mutex<Arc<Connection>>,
     is_lost: AtomicBool,
     /// By the address of their program.
-    programs: Mutex<HashMap<usize, Weak<Placed>>>,
+    programs: Mutex<HashMap<usize, Weak<DeviceProgram>>>,
 }
 
 impl Link {
     pub fn open(dialer: Dialer, index: usize) -> Result<Self> {
-        let (address, (report, reported)) = (dialer.address.clone(), mpsc::channel());
-        let thread = std::thread::Builder::new()
-            .name("tindra-link".into())
-            .spawn(move || {
-                IS_LINK.set(true);
-                match runtime::Builder::new_current_thread()
-                    .thread_name("tindra-reply")
-                    .enable_all()
-                    .build()
-                {
-                    Ok(runtime) => serve(&runtime, dialer, index, &report),
-                    Err(error) => _ = report.send(Err(error.to_string())),
-                }
-            });
-        let link = thread
-            .map_err(|error| error.to_string())
-            .and_then(|_| wait(&reported));
+        let address = dialer.address.clone();
+        let (report, reported) = mpsc::channel();
+        let run_thread = move || {
+            IS_LINK.set(true);
+            // The name is that of the blocking threads, which run the callers' callbacks.
+            let runtime = runtime::Builder::new_current_thread()
+                .thread_name("tindra-reply")
+                .enable_all()
+                .build();
+            match runtime {
+                Ok(runtime) => serve(&runtime, dialer, index, &report),
+                Err(error) => _ = report.send(Err(error.to_string())),
+            }
+        };
+        let thread = std::thread::Builder::new().name("tindra-link".into());
+        let link = match thread.spawn(run_thread) {
+            Ok(_) => wait(&reported),
+            Err(error) => Err(error.to_string()),
+        };
         link.map_err(|reason| Error::Unreachable { address, reason })
     }
 
@@ -83,24 +88,22 @@ impl Link {
         lock(&self.shared.connection).clone()
     }
 
-    /// Also while the worker drains, and while programs are loaded again.
+    /// It also counts as lost while the worker drains, and while programs are loaded again.
     pub fn is_lost(&self) -> bool {
         self.shared.is_lost.load(Relaxed)
     }
 
     /// The program that is on the device under `key`, or else a new one. It is loaded again after
     /// each loss.
-    pub fn place(&self, key: usize, new: impl FnOnce() -> Placed) -> Arc<Placed> {
+    pub fn place(&self, key: usize, new: impl FnOnce() -> DeviceProgram) -> Arc<DeviceProgram> {
         let mut programs = lock(&self.shared.programs);
-        programs
-            .get(&key)
-            .and_then(Weak::upgrade)
-            .unwrap_or_else(|| {
-                let placed = Arc::new(new());
-                programs.retain(|_, other| other.strong_count() > 0);
-                programs.insert(key, Arc::downgrade(&placed));
-                placed
-            })
+        if let Some(placed) = programs.get(&key).and_then(Weak::upgrade) {
+            return placed;
+        }
+        let placed = Arc::new(new());
+        programs.retain(|_, other| other.strong_count() > 0);
+        programs.insert(key, Arc::downgrade(&placed));
+        placed
     }
 
     pub fn in_background(&self, work: impl FnOnce() + Send + 'static) {
@@ -109,12 +112,13 @@ impl Link {
 
     /// The device as it is now.
     pub fn describe(&self) -> Result<proto::Device> {
-        let (shared, (report, reported)) = (self.shared.clone(), mpsc::channel());
+        let shared = self.shared.clone();
+        let (report, reported) = mpsc::channel();
         let ask = async move {
-            let (dialer, mut worker) = (&shared.dialer, shared.dialer.dial().await?);
-            let description = dialer
-                .in_time(worker.describe(dialer.request(proto::DescribeRequest {})))
-                .await?;
+            let dialer = &shared.dialer;
+            let mut worker = dialer.dial().await?;
+            let request = dialer.request(proto::DescribeRequest {});
+            let description = dialer.with_timeout(worker.describe(request)).await?;
             device_at(&description.get_ref().devices, shared.index)
         };
         self.runtime.spawn(async move { report.send(ask.await) });
@@ -139,52 +143,60 @@ fn device_at(devices: &[proto::Device], index: usize) -> Result<proto::Device, S
         .ok_or_else(|| format!("it has no device number {index}"))
 }
 
+/// The life of a link's thread: connects, reports the link, and serves it until it is dropped.
 fn serve(
     runtime: &Runtime,
     dialer: Dialer,
     index: usize,
     report: &mpsc::Sender<Result<Link, String>>,
 ) {
-    let opened = runtime.block_on(Connection::open(&dialer, index));
-    let (device, (connection, devices, replies)) =
-        match opened.and_then(|all| Ok((device_at(&all.1, index)?, all))) {
-            Ok(opened) => opened,
-            Err(reason) => return drop(report.send(Err(reason))),
-        };
-    let (connection, is_lost, programs) = (
-        Mutex::new(connection),
-        AtomicBool::new(false),
-        Mutex::default(),
-    );
-    let shared = Arc::new(Shared {
-        dialer,
-        index,
-        connection,
-        is_lost,
-        programs,
-    });
-    // As a task, it is woken without a system call, which the future of `block_on` is not.
-    runtime.spawn(
-        shared
-            .clone()
-            .stay_connected(replies, device.backend.clone()),
-    );
-    let ((_stop, stopped), siblings) = (oneshot::channel(), devices.len());
-    _ = report.send(Ok(Link {
-        device,
-        siblings,
-        shared: shared.clone(),
-        runtime: runtime.handle().clone(),
-        _stop,
-    }));
+    let (stop, stopped) = oneshot::channel();
+    let link = match connect(runtime, dialer, index, stop) {
+        Ok(link) => link,
+        Err(reason) => {
+            _ = report.send(Err(reason));
+            return;
+        }
+    };
+    let shared = link.shared.clone();
+    _ = report.send(Ok(link));
     _ = runtime.block_on(stopped);
-    // The thread has nothing left to notice, so it may as well run the last callbacks.
+
+    // The thread need no longer watch the worker, so it can run the last callbacks itself.
     IS_LINK.set(false);
     let connection = lock(&shared.connection).clone();
     connection.lose("its device was dropped");
 }
 
-impl Shared {
+/// Opens the first session, and starts the task that keeps one open.
+fn connect(
+    runtime: &Runtime,
+    dialer: Dialer,
+    index: usize,
+    stop: oneshot::Sender<()>,
+) -> Result<Link, String> {
+    let (connection, devices, replies) = runtime.block_on(Connection::open(&dialer, index))?;
+    let device = device_at(&devices, index)?;
+    let shared = Arc::new(LinkState {
+        dialer,
+        index,
+        connection: Mutex::new(connection),
+        is_lost: AtomicBool::new(false),
+        programs: Mutex::default(),
+    });
+    // This is a task of its own because waking the future of `block_on` takes a system call.
+    let backend = device.backend.clone();
+    runtime.spawn(shared.clone().stay_connected(replies, backend));
+    Ok(Link {
+        device,
+        worker_devices: devices.len(),
+        shared,
+        runtime: runtime.handle().clone(),
+        _stop: stop,
+    })
+}
+
+impl LinkState {
     async fn stay_connected(self: Arc<Self>, mut replies: Streaming<Reply>, backend: String) {
         loop {
             let connection = lock(&self.connection).clone();
@@ -193,6 +205,8 @@ impl Shared {
                 is_draining.store(true, Relaxed);
                 self.is_lost.store(true, Relaxed);
             });
+            // After a loss the programs are loaded again. That needs replies, so it runs beside
+            // `receiving`, which alone can end the session.
             let restoring = async {
                 if self.is_lost.load(Relaxed) {
                     self.restore().await;
@@ -200,8 +214,11 @@ impl Shared {
                 }
                 std::future::pending().await
             };
-            let reason =
-                tokio::select! { biased; reason = receiving => reason, never = restoring => never };
+            let reason = tokio::select! {
+                biased;
+                reason = receiving => reason,
+                never = restoring => never,
+            };
             self.is_lost.store(true, Relaxed);
             connection.lose(&reason);
             replies = self.reconnect(&backend).await;
@@ -212,14 +229,14 @@ impl Shared {
     async fn restore(&self) {
         let programs: Vec<_> = lock(&self.programs).values().cloned().collect();
         let load = move || {
-            programs
-                .iter()
-                .filter_map(Weak::upgrade)
-                .for_each(|placed| _ = placed.ensure_loaded())
+            for program in programs.iter().filter_map(Weak::upgrade) {
+                _ = program.ensure_loaded();
+            }
         };
         _ = tokio::task::spawn_blocking(load).await;
     }
 
+    /// Dials, with exponential backoff, until the device is there again with the same backend.
     async fn reconnect(&self, backend: &str) -> Streaming<Reply> {
         let mut pause = FIRST_PAUSE;
         loop {

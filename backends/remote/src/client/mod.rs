@@ -19,7 +19,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use backend::RemoteBackend;
-use connection::{Answer, Connection, Handle};
+use connection::{Connection, ReceivedReply, RemoteHandle};
 use instance::RemoteInstance;
 use link::{Link, off_the_link};
 use tindra_backend::device::{Device, DeviceInfo, Done, Instance, Resident};
@@ -28,7 +28,7 @@ use tindra_ir::Value;
 
 use crate::connector::Dialer;
 use crate::wire::proto::{self, request};
-use crate::wire::{Packer, Rank, size};
+use crate::wire::{Packer, Urgency, size};
 use crate::worker::allows;
 
 /// One device of a worker, from [`Connector`](crate::Connector).
@@ -45,7 +45,7 @@ pub struct RemoteDevice {
 impl RemoteDevice {
     pub(crate) fn open(dialer: Dialer, index: usize) -> crate::Result<Self> {
         let link = Arc::new(Link::open(dialer, index)?);
-        let name = match link.siblings {
+        let name = match link.worker_devices {
             1 => link.address().to_owned(),
             _ => format!("{}/{}", link.address(), link.device.name),
         };
@@ -57,8 +57,8 @@ impl RemoteDevice {
     }
 
     /// How many devices its worker has.
-    pub(crate) fn siblings(&self) -> usize {
-        self.link.siblings
+    pub(crate) fn worker_devices(&self) -> usize {
+        self.link.worker_devices
     }
 
     /// Gives it another name.
@@ -82,30 +82,36 @@ impl RemoteDevice {
     }
 }
 
-/// Sends a request for a value. `source` is kept until the reply, so that its release cannot
-/// overtake the request.
+/// A request that copies a value to, from or between workers.
+struct CopyRequest {
+    connection: Arc<Connection>,
+    kind: request::Kind,
+    packer: Packer,
+}
+
+/// Sends `request`, and finishes `done` with what `read` makes of the reply. `source` is kept until
+/// the reply, so that its release cannot overtake the request.
 fn copy<T: Send + 'static>(
-    request: Result<(Arc<Connection>, request::Kind, Packer)>,
+    request: Result<CopyRequest>,
     source: Option<Resident>,
     done: Done<T>,
-    read: fn(Answer) -> Result<T>,
+    read: fn(ReceivedReply) -> Result<T>,
 ) {
-    match request {
-        Err(error) => done.finish(Err(error)),
-        Ok((connection, kind, packer)) => {
-            connection.call(
-                connection.next_id(),
-                Rank::Priority(0),
-                kind,
-                packer,
-                move |answer| {
-                    drop(source);
-                    let copy = answer.and_then(read);
-                    off_the_link(move || done.finish(copy));
-                },
-            );
-        }
-    }
+    let CopyRequest {
+        connection,
+        kind,
+        packer,
+    } = match request {
+        Ok(request) => request,
+        Err(error) => return done.finish(Err(error)),
+    };
+    let then = move |answer: Result<ReceivedReply>| {
+        drop(source);
+        let copy = answer.and_then(read);
+        off_the_link(move || done.finish(copy));
+    };
+    let id = connection.next_id();
+    connection.call(id, Urgency::Priority(0), kind, packer, then);
 }
 
 impl Device for RemoteDevice {
@@ -119,20 +125,17 @@ impl Device for RemoteDevice {
 
     fn info(&self) -> DeviceInfo {
         let device = &self.link.device;
-        let info = DeviceInfo::default()
+        let mut info = DeviceInfo::default()
             .with_keeps_values(true)
             .with_can_stop(device.can_stop);
-        let info = device
-            .memory
-            .map(size)
-            .into_iter()
-            .fold(info, DeviceInfo::with_memory);
-        match (device.operations_per_second, device.bytes_per_second) {
-            (operations, bytes) if operations > 0.0 && bytes > 0.0 => {
-                info.with_speed(operations, bytes)
-            }
-            _ => info,
+        if let Some(bytes) = device.memory {
+            info = info.with_memory(size(bytes));
         }
+        // A device that does not know its speed reports zeros.
+        if device.operations_per_second > 0.0 && device.bytes_per_second > 0.0 {
+            info = info.with_speed(device.operations_per_second, device.bytes_per_second);
+        }
+        info
     }
 
     fn is_lost(&self) -> bool {
@@ -149,47 +152,40 @@ impl Device for RemoteDevice {
 
     fn upload(&self, value: Value, done: Done<Resident>) {
         let mut packer = Packer::default();
-        let request = packer
-            .value(&value)
-            .map(|value| (self.link.connection(), request::Kind::Put(value), packer));
-        copy(
-            request.map_err(Into::into),
-            None,
-            done,
-            Answer::into_resident,
-        );
+        let request = match packer.value(&value) {
+            Ok(value) => Ok(CopyRequest {
+                connection: self.link.connection(),
+                kind: request::Kind::Put(value),
+                packer,
+            }),
+            Err(error) => Err(error.into()),
+        };
+        copy(request, None, done, ReceivedReply::into_resident);
     }
 
     fn download(&self, value: &Resident, done: Done<Value>) {
-        let get = |kept: &Handle| {
-            (
-                kept.connection.clone(),
-                request::Kind::Get(kept.number),
-                Packer::default(),
-            )
-        };
-        copy(
-            value.record().map(get),
-            Some(value.clone()),
-            done,
-            Answer::into_value,
-        );
+        let request = value.record().map(|kept: &RemoteHandle| CopyRequest {
+            connection: kept.connection.clone(),
+            kind: request::Kind::Get(kept.number),
+            packer: Packer::default(),
+        });
+        let source = Some(value.clone());
+        copy(request, source, done, ReceivedReply::into_value);
     }
 
     fn reaches(&self, peer: &dyn Device) -> bool {
-        let Some(address) = (peer as &dyn Any)
-            .downcast_ref::<Self>()
-            .map(|peer| peer.link.address())
-        else {
+        let Some(peer) = (peer as &dyn Any).downcast_ref::<Self>() else {
             return false;
         };
+        let address = peer.link.address();
         address == self.link.address() || allows(&self.link.connection().peers, address)
     }
 
     fn copy_from_peer(&self, _peer: &dyn Device, value: &Resident, done: Done<Resident>) {
-        let pull = |kept: &Handle| {
+        let pull = |kept: &RemoteHandle| {
             let from = &kept.connection;
             from.check()?;
+            // An empty address means the worker itself.
             let address = if from.address == self.link.address() {
                 String::new()
             } else {
@@ -199,18 +195,15 @@ impl Device for RemoteDevice {
                 key: from.key.clone(),
                 handle: kept.number,
             });
-            Ok((
-                self.link.connection(),
-                request::Kind::Pull(proto::Pull { address, source }),
-                Packer::default(),
-            ))
+            Ok(CopyRequest {
+                connection: self.link.connection(),
+                kind: request::Kind::Pull(proto::Pull { address, source }),
+                packer: Packer::default(),
+            })
         };
-        copy(
-            value.record().and_then(pull),
-            Some(value.clone()),
-            done,
-            Answer::into_resident,
-        );
+        let request = value.record().and_then(pull);
+        let source = Some(value.clone());
+        copy(request, source, done, ReceivedReply::into_resident);
     }
 }
 

@@ -10,9 +10,9 @@ use tindra_ir::{Constant, Tensor};
 use tokio_stream::Stream;
 
 use super::calls::Calls;
-use crate::stop::Stop;
+use crate::stop::StopSignal;
 use crate::wire::proto::{Request, request::Kind};
-use crate::wire::{Letter, Outbox, Outgoing, Packer, Rank};
+use crate::wire::{Outbox, OutboxStream, OutgoingMessage, Packer, Urgency};
 
 const ID: u64 = 1;
 
@@ -24,21 +24,23 @@ enum Sent {
 }
 
 /// Sends a request and one chunk as a run does, and gives the ways in which the call ends.
-fn send(calls: &Arc<Calls<()>>, stop: &Stop) -> mpsc::Receiver<Result<()>> {
-    let (mut packer, (end, ends), hooked) = (Packer::default(), mpsc::channel(), calls.clone());
+fn send(calls: &Arc<Calls<()>>, stop: &StopSignal) -> mpsc::Receiver<Result<()>> {
+    let mut packer = Packer::default();
+    let (end, ends) = mpsc::channel();
+    let hooked = calls.clone();
     packer.weight(&Constant::from(Tensor::scalar(1f32)));
-    let letter = Letter::new(ID, Request { id: ID, kind: None }, packer);
+    let message = OutgoingMessage::new(ID, Request { id: ID, kind: None }, packer);
     calls.send(
         ID,
-        Rank::Priority(0),
-        Ok(letter),
+        Urgency::Priority(0),
+        Ok(message),
         Box::new(move |answer| end.send(answer).unwrap()),
     );
     stop.on_set(Box::new(move || hooked.cancel(ID)));
     ends
 }
 
-fn take(outgoing: &mut Outgoing<Request>) -> Option<Sent> {
+fn take(outgoing: &mut OutboxStream<Request>) -> Option<Sent> {
     let Poll::Ready(request) =
         Pin::new(outgoing).poll_next(&mut Context::from_waker(Waker::noop()))
     else {
@@ -54,12 +56,14 @@ fn take(outgoing: &mut Outgoing<Request>) -> Option<Sent> {
 /// A table of calls, its stream, and a stop that another thread sets.
 fn stopping() -> (
     Arc<Calls<()>>,
-    Outgoing<Request>,
-    Arc<Stop>,
+    OutboxStream<Request>,
+    Arc<StopSignal>,
     thread::JoinHandle<()>,
 ) {
-    let ((outbox, outgoing), stop) = (Outbox::open(), Arc::new(Stop::default()));
-    let (calls, hooked) = (Arc::new(Calls::new(outbox)), stop.clone());
+    let (outbox, outgoing) = Outbox::open();
+    let calls = Arc::new(Calls::new(outbox));
+    let stop = Arc::new(StopSignal::default());
+    let hooked = stop.clone();
     (calls, outgoing, stop, thread::spawn(move || hooked.set()))
 }
 

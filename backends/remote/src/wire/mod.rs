@@ -1,34 +1,34 @@
 //! What both ends of a stream share.
 //!
-//! A message describes its tensors, and carries their bytes if they are few. The rest follows in
-//! chunks: a [`Packer`] sets it aside, an [`Outbox`] interleaves it with other messages by
-//! priority, and a [`Parcel`] collects it.
+//! A message describes its tensors, and carries their bytes if they are few. The other bytes follow
+//! in chunks. The sender's [`Packer`] sets them aside, and its [`Outbox`] interleaves them with
+//! other messages by urgency. The receiver collects them in [`IncomingTensors`].
 
 mod failure;
+mod incoming;
 mod outbox;
 mod packer;
-mod parcel;
 
 use std::time::Duration;
 
-pub use outbox::{Letter, Outbox, Outgoing, Place, Rank};
+pub use incoming::{IncomingTensors, Manifest, Unpacker, layout};
+pub use outbox::{Outbox, OutboxKey, OutboxStream, OutgoingMessage, Urgency};
 pub use packer::Packer;
-pub use parcel::{Manifest, Parcel, Unpacker, layout};
 
 #[allow(missing_docs, clippy::all, reason = "generated")]
 pub mod proto {
     tonic::include_proto!("tindra.worker.v1");
 }
 
-/// gRPC's usual limit, which chunks keep out of the way.
+/// gRPC's usual limit on a message. Tensors never reach it, since they travel in chunks.
 pub const LARGEST_REQUEST: usize = 4 << 20;
 /// Replies can list every step of a program.
 pub const LARGEST_REPLY: usize = 256 << 20;
 /// The bytes of tensors that travel inside a message.
 const MOST_INLINE: usize = 64 << 10;
 const CHUNK: usize = 256 << 10;
-/// The bytes that may be under way on a connection, which is also the most that an urgent message
-/// can be behind.
+/// HTTP/2's flow-control window: the bytes that may be under way on a connection. An urgent message
+/// never waits behind more than this.
 pub const WINDOW: u32 = 4 << 20;
 /// Room for a chunk with its envelope.
 pub const LARGEST_FRAME: u32 = 2 * CHUNK as u32;
@@ -40,6 +40,7 @@ pub struct Keepalive {
 }
 
 impl Keepalive {
+    /// Settings that notice a dead connection after at most `patience`.
     pub fn within(patience: Duration) -> Self {
         let patience = patience.clamp(Duration::from_millis(10), Duration::from_secs(86_400));
         Self {

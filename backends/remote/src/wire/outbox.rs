@@ -62,43 +62,51 @@ impl Frame for Reply {
     }
 }
 
-/// The later, the more urgent.
+/// Which message is sent first. Each variant is more urgent than those above it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Rank {
+pub enum Urgency {
+    /// Loads, and questions about models.
     Background,
+    /// Runs and copies, by the priority of their request.
     Priority(i32),
     /// Short messages that free something or stop it.
     Control,
 }
 
-/// Where a letter is in its outbox.
+/// Where a message is in its outbox. Keys sort in the order of sending: the most urgent first, and
+/// among equals the oldest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place(Reverse<Rank>, u64);
+pub struct OutboxKey {
+    urgency: Reverse<Urgency>,
+    sequence: u64,
+}
 
 /// A message with the tensors that follow it.
-pub struct Letter<F> {
+pub struct OutgoingMessage<F> {
     id: u64,
     /// `None` once it is sent.
     head: Option<F>,
-    later: VecDeque<Constant>,
+    /// The tensors whose bytes have yet to follow.
+    chunked: VecDeque<Constant>,
+    /// How many bytes of the first of them have been sent.
     sent: usize,
-    fault: Option<Arc<OnceLock<tindra_ir::Error>>>,
+    read_error: Option<Arc<OnceLock<tindra_ir::Error>>>,
     _held: Option<Box<dyn Any + Send>>,
 }
 
-impl<F> Letter<F> {
+impl<F> OutgoingMessage<F> {
     pub fn new(id: u64, head: F, packer: Packer) -> Self {
         Self {
             id,
             head: Some(head),
-            later: packer.later,
+            chunked: packer.chunked,
             sent: 0,
-            fault: None,
+            read_error: None,
             _held: None,
         }
     }
 
-    /// Keeps something, such as a claim on memory, until the letter is gone.
+    /// Keeps something, such as a claim on memory, until the message is gone.
     pub fn holding(self, held: impl Any + Send) -> Self {
         Self {
             _held: Some(Box::new(held)),
@@ -107,9 +115,9 @@ impl<F> Letter<F> {
     }
 
     /// Where to say that a weight could not be read.
-    pub fn reporting_to(self, fault: Arc<OnceLock<tindra_ir::Error>>) -> Self {
+    pub fn reporting_to(self, read_error: Arc<OnceLock<tindra_ir::Error>>) -> Self {
         Self {
-            fault: Some(fault),
+            read_error: Some(read_error),
             ..self
         }
     }
@@ -118,56 +126,62 @@ impl<F> Letter<F> {
         self.head.is_none()
     }
 
-    fn next_piece(&mut self) -> Option<Piece<F>> {
+    fn next_part(&mut self) -> Option<MessagePart<F>> {
         if let Some(head) = self.head.take() {
-            return Some(Piece::Head(head));
+            return Some(MessagePart::Head(head));
         }
-        let constant = self.later.front()?.clone();
+        let constant = self.chunked.front()?.clone();
         let range = self.sent..constant.byte_length().min(self.sent + CHUNK);
         self.sent = range.end;
         if range.end == constant.byte_length() {
             self.sent = 0;
-            self.later.pop_front();
+            self.chunked.pop_front();
         }
-        Some(Piece::Chunk {
+        Some(MessagePart::Chunk {
             id: self.id,
             constant,
             range,
-            fault: self.fault.clone(),
+            read_error: self.read_error.clone(),
         })
     }
 }
 
-enum Piece<F> {
+/// What one turn sends of a message. A chunk's bytes are read later, outside the outbox's lock.
+enum MessagePart<F> {
     Head(F),
     Chunk {
         id: u64,
         constant: Constant,
         range: Range<usize>,
-        fault: Option<Arc<OnceLock<tindra_ir::Error>>>,
+        read_error: Option<Arc<OnceLock<tindra_ir::Error>>>,
     },
 }
 
 pub struct Outbox<F> {
-    state: Mutex<State<F>>,
-    /// Rung when a letter leaves, and when the stream goes.
+    state: Mutex<OutboxState<F>>,
+    /// Notified when a message leaves, and when the outbox is abandoned.
     changed: Notify,
 }
 
-struct State<F> {
-    letters: BTreeMap<Place, Letter<F>>,
+struct OutboxState<F> {
+    messages: BTreeMap<OutboxKey, OutgoingMessage<F>>,
+    /// How many messages have ever been posted.
     posted: u64,
+    /// How many parts have ever been taken.
     turns: u64,
+    /// Wakes the stream, if it waits for a message.
     waker: Option<Waker>,
+    /// No more messages are accepted.
     is_closed: bool,
+    /// No more messages are sent either.
     is_abandoned: bool,
 }
 
 impl<F> Outbox<F> {
     /// An outbox, and the stream that empties it.
-    pub fn open() -> (Arc<Self>, Outgoing<F>) {
-        let state = State {
-            letters: BTreeMap::new(),
+    pub fn open() -> (Arc<Self>, OutboxStream<F>) {
+        let state = OutboxState {
+            messages: BTreeMap::new(),
             posted: 0,
             turns: 0,
             waker: None,
@@ -178,33 +192,40 @@ impl<F> Outbox<F> {
             state: Mutex::new(state),
             changed: Notify::new(),
         });
-        (outbox.clone(), Outgoing(outbox))
+        (outbox.clone(), OutboxStream(outbox))
     }
 
-    /// After closing, the letter is dropped.
-    pub fn post(&self, rank: Rank, letter: Letter<F>) -> Place {
+    /// After closing, the message is dropped.
+    pub fn post(&self, urgency: Urgency, message: OutgoingMessage<F>) -> OutboxKey {
         let mut state = lock(&self.state);
         state.posted += 1;
-        let place = Place(Reverse(rank), state.posted);
+        let key = OutboxKey {
+            urgency: Reverse(urgency),
+            sequence: state.posted,
+        };
         if !state.is_closed {
-            state.letters.insert(place, letter);
+            state.messages.insert(key, message);
         }
         let waker = state.waker.take();
         drop(state);
-        waker.into_iter().for_each(Waker::wake);
-        place
+        if let Some(waker) = waker {
+            waker.wake();
+        }
+        key
     }
 
-    /// Takes back what has not yet been sent of a letter.
-    pub fn withdraw(&self, place: Place) -> Option<Letter<F>> {
-        lock(&self.state).letters.remove(&place)
+    /// Takes back what has not yet been sent of a message.
+    pub fn withdraw(&self, key: OutboxKey) -> Option<OutgoingMessage<F>> {
+        lock(&self.state).messages.remove(&key)
     }
 
-    /// Ends the stream after the letters that it has.
+    /// Ends the stream after the messages that it has.
     pub fn close(&self) {
         let mut state = lock(&self.state);
         state.is_closed = true;
-        state.waker.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = state.waker.take() {
+            waker.wake();
+        }
     }
 
     /// Ends the stream now.
@@ -212,9 +233,10 @@ impl<F> Outbox<F> {
         self.close();
         let mut state = lock(&self.state);
         state.is_abandoned = true;
-        let letters = std::mem::take(&mut state.letters);
+        let messages = std::mem::take(&mut state.messages);
+        // A message may hold anything, so it is dropped outside the lock.
         drop(state);
-        drop(letters);
+        drop(messages);
         self.changed.notify_waiters();
     }
 
@@ -222,11 +244,11 @@ impl<F> Outbox<F> {
         self.until(|state| state.is_abandoned).await;
     }
 
-    pub async fn until_shorter_than(&self, letters: usize) {
-        self.until(|state| state.letters.len() < letters).await;
+    pub async fn until_shorter_than(&self, messages: usize) {
+        self.until(|state| state.messages.len() < messages).await;
     }
 
-    async fn until(&self, holds: impl Fn(&State<F>) -> bool) {
+    async fn until(&self, holds: impl Fn(&OutboxState<F>) -> bool) {
         loop {
             let changed = self.changed.notified();
             if holds(&lock(&self.state)) {
@@ -237,29 +259,34 @@ impl<F> Outbox<F> {
     }
 }
 
-impl<F> State<F> {
-    fn whose_turn(&mut self) -> Option<Place> {
-        let first = *self.letters.first_key_value()?.0;
+impl<F> OutboxState<F> {
+    /// The message that sends its next part: the most urgent, except on the background's turns.
+    fn whose_turn(&mut self) -> Option<OutboxKey> {
+        let (&most_urgent, _) = self.messages.first_key_value()?;
         self.turns += 1;
-        let is_shared = self.turns.is_multiple_of(BACKGROUND_SHARE) && first.0.0 != Rank::Control;
-        let background = is_shared.then(|| {
-            self.letters
-                .range(Place(Reverse(Rank::Background), 0)..)
-                .next()
-        });
-        Some(background.flatten().map_or(first, |(place, _)| *place))
+        let is_control = most_urgent.urgency == Reverse(Urgency::Control);
+        if self.turns.is_multiple_of(BACKGROUND_SHARE) && !is_control {
+            let background = OutboxKey {
+                urgency: Reverse(Urgency::Background),
+                sequence: 0,
+            };
+            if let Some((&oldest, _)) = self.messages.range(background..).next() {
+                return Some(oldest);
+            }
+        }
+        Some(most_urgent)
     }
 }
 
 /// An outbox's messages. Dropping it abandons the outbox.
-pub struct Outgoing<F>(Arc<Outbox<F>>);
+pub struct OutboxStream<F>(Arc<Outbox<F>>);
 
-impl<F: Frame> tokio_stream::Stream for Outgoing<F> {
+impl<F: Frame> tokio_stream::Stream for OutboxStream<F> {
     type Item = F;
 
     fn poll_next(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<F>> {
         let mut state = lock(&self.0.state);
-        let Some(place) = state.whose_turn() else {
+        let Some(key) = state.whose_turn() else {
             state.waker = Some(task.waker().clone());
             return if state.is_closed {
                 Poll::Ready(None)
@@ -267,38 +294,49 @@ impl<F: Frame> tokio_stream::Stream for Outgoing<F> {
                 Poll::Pending
             };
         };
-        let letter = state.letters.get_mut(&place).expect("it was just found");
-        let piece = letter.next_piece();
-        let finished = letter
-            .later
-            .is_empty()
-            .then(|| state.letters.remove(&place));
-        let has_backlog = !state.letters.is_empty();
+        let message = state.messages.get_mut(&key).expect("it was just found");
+        let part = message.next_part();
+        // A finished message stays alive until this returns, and so is dropped outside the lock.
+        let finished = if message.chunked.is_empty() {
+            state.messages.remove(&key)
+        } else {
+            None
+        };
+        let has_backlog = !state.messages.is_empty();
         drop(state);
-        // Nobody waits for a short queue to get shorter.
+        // Only a long queue has anyone waiting for it to get shorter.
         if finished.is_some() && has_backlog {
             self.0.changed.notify_waiters();
         }
-        Poll::Ready(piece.map(|piece| match piece {
-            Piece::Head(head) => head,
-            Piece::Chunk {
-                id,
-                constant,
-                range,
-                fault,
-            } => match packer::read(&constant, range) {
-                Ok(bytes) => F::chunk(id, bytes),
-                Err(error) => {
-                    fault.inspect(|fault| _ = fault.set(error));
-                    self.0.withdraw(place);
-                    F::abort(id)
-                }
-            },
-        }))
+        Poll::Ready(part.map(|part| self.frame(key, part)))
     }
 }
 
-impl<F> Drop for Outgoing<F> {
+impl<F: Frame> OutboxStream<F> {
+    /// Makes a part ready to send. If its bytes cannot be read, its whole message is given up.
+    fn frame(&self, key: OutboxKey, part: MessagePart<F>) -> F {
+        match part {
+            MessagePart::Head(head) => head,
+            MessagePart::Chunk {
+                id,
+                constant,
+                range,
+                read_error,
+            } => match packer::read(&constant, range) {
+                Ok(bytes) => F::chunk(id, bytes),
+                Err(error) => {
+                    if let Some(read_error) = read_error {
+                        _ = read_error.set(error);
+                    }
+                    self.0.withdraw(key);
+                    F::abort(id)
+                }
+            },
+        }
+    }
+}
+
+impl<F> Drop for OutboxStream<F> {
     fn drop(&mut self) {
         self.0.abandon();
     }
@@ -311,13 +349,16 @@ mod tests {
 
     use super::*;
 
-    fn post(outbox: &Outbox<Request>, id: u64, rank: Rank, chunks: usize) {
+    fn post(outbox: &Outbox<Request>, id: u64, urgency: Urgency, chunks: usize) {
         let mut packer = Packer::default();
         packer.tensor(&Tensor::vector(vec![0u8; chunks * CHUNK]));
-        outbox.post(rank, Letter::new(id, Request { id, kind: None }, packer));
+        outbox.post(
+            urgency,
+            OutgoingMessage::new(id, Request { id, kind: None }, packer),
+        );
     }
 
-    fn take(outgoing: &mut Outgoing<Request>, most: usize) -> Vec<u64> {
+    fn take(outgoing: &mut OutboxStream<Request>, most: usize) -> Vec<u64> {
         let next =
             || match Pin::new(&mut *outgoing).poll_next(&mut Context::from_waker(Waker::noop())) {
                 Poll::Ready(request) => request.map(|request| request.id),
@@ -327,14 +368,14 @@ mod tests {
     }
 
     #[test]
-    fn an_urgent_letter_overtakes_one_that_is_half_sent() {
+    fn an_urgent_message_overtakes_one_that_is_half_sent() {
         loom::model(|| {
             let (outbox, mut outgoing) = Outbox::open();
-            post(&outbox, 1, Rank::Priority(0), 3);
-            post(&outbox, 2, Rank::Priority(0), 0);
+            post(&outbox, 1, Urgency::Priority(0), 3);
+            post(&outbox, 2, Urgency::Priority(0), 0);
             assert_eq!(take(&mut outgoing, 2), [1, 1]);
-            post(&outbox, 3, Rank::Priority(1), 1);
-            post(&outbox, 4, Rank::Control, 0);
+            post(&outbox, 3, Urgency::Priority(1), 1);
+            post(&outbox, 4, Urgency::Control, 0);
             assert_eq!(take(&mut outgoing, 9), [4, 3, 3, 1, 1, 2]);
         });
     }
@@ -343,15 +384,12 @@ mod tests {
     fn a_load_gets_a_share_of_a_busy_link() {
         loom::model(|| {
             let (outbox, mut outgoing) = Outbox::open();
-            post(&outbox, 0, Rank::Background, 5);
-            (1..100).for_each(|id| post(&outbox, id, Rank::Priority(0), 0));
-            assert_eq!(
-                take(&mut outgoing, 48)
-                    .iter()
-                    .filter(|&&id| id == 0)
-                    .count(),
-                3
-            );
+            post(&outbox, 0, Urgency::Background, 5);
+            for id in 1..100 {
+                post(&outbox, id, Urgency::Priority(0), 0);
+            }
+            let ids = take(&mut outgoing, 48);
+            assert_eq!(ids.iter().filter(|&&id| id == 0).count(), 3);
         });
     }
 }

@@ -13,8 +13,9 @@ use super::proto::{self, ElementType, value::Kind};
 /// chunks.
 #[derive(Default)]
 pub struct Packer {
+    /// How many bytes of tensors the message itself carries so far.
     inline: usize,
-    pub(super) later: VecDeque<Constant>,
+    pub(super) chunked: VecDeque<Constant>,
 }
 
 impl Packer {
@@ -35,6 +36,7 @@ impl Packer {
         Ok(proto::Value { kind: Some(kind) })
     }
 
+    /// Describes a tensor, with its bytes if the message still has room for them.
     pub fn tensor(&mut self, tensor: &Tensor) -> proto::Tensor {
         if self.inline + tensor.bytes().len() > MOST_INLINE {
             return self.weight(&tensor.clone().into());
@@ -47,10 +49,11 @@ impl Packer {
         }
     }
 
-    /// Nothing is read until its turn comes.
+    /// Describes a tensor whose bytes follow in chunks. None is read before its turn to be sent.
     pub fn weight(&mut self, weight: &Constant) -> proto::Tensor {
-        self.later
-            .extend((weight.byte_length() > 0).then(|| weight.clone()));
+        if weight.byte_length() > 0 {
+            self.chunked.push_back(weight.clone());
+        }
         proto::Tensor::outline(weight.dtype(), weight.shape())
     }
 }
@@ -78,6 +81,7 @@ impl proto::Value {
     }
 }
 
+/// Lets [`Bytes`] share a tensor's memory without a copy.
 struct BytesOf(Tensor);
 
 impl AsRef<[u8]> for BytesOf {
@@ -92,11 +96,11 @@ pub(super) fn read(constant: &Constant, range: Range<usize>) -> Result<Bytes> {
         return Ok(Bytes::from_owner(BytesOf(tensor.clone())).slice(range));
     }
     let mut bytes = vec![0; range.len()];
-    constant
-        .read(range.start, &mut bytes)
-        .map(|()| bytes.into())
+    constant.read(range.start, &mut bytes)?;
+    Ok(bytes.into())
 }
 
+/// Defines both conversions from pairs of a `DType` and its name in the protocol.
 macro_rules! element_types {
     ($($dtype:ident $wire:ident,)*) => {
         fn element_type(dtype: DType) -> i32 {
@@ -116,9 +120,12 @@ macro_rules! element_types {
 }
 
 element_types! {
-    F32 F32, F64 F64, F16 F16, BF16 Bf16, F8E4M3FN F8e4m3fn, F8E4M3FNUZ F8e4m3fnuz, F8E5M2 F8e5m2,
-    F8E5M2FNUZ F8e5m2fnuz, F8E8M0 F8e8m0, F4E2M1 F4e2m1, I64 I64, I32 I32, I16 I16, I8 I8, I4 I4, I2 I2,
-    U64 U64, U32 U32, U16 U16, U8 U8, U4 U4, U2 U2, Bool Bool,
+    F32 F32, F64 F64, F16 F16, BF16 Bf16,
+    F8E4M3FN F8e4m3fn, F8E4M3FNUZ F8e4m3fnuz, F8E5M2 F8e5m2, F8E5M2FNUZ F8e5m2fnuz,
+    F8E8M0 F8e8m0, F4E2M1 F4e2m1,
+    I64 I64, I32 I32, I16 I16, I8 I8, I4 I4, I2 I2,
+    U64 U64, U32 U32, U16 U16, U8 U8, U4 U4, U2 U2,
+    Bool Bool,
 }
 
 #[test]

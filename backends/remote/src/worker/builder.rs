@@ -11,10 +11,10 @@ use tindra_pool::PoolBuilder;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 
 use super::Worker;
-use super::ledger::machine_memory;
+use super::budget::machine_memory;
+use super::device::ServedDevice;
 use super::peers::Peers;
-use super::server::{Listener, Rewrite, Shared};
-use super::station::Station;
+use super::server::{Listener, Rewrite, WorkerState};
 use crate::connector::authorization;
 use crate::error::root_cause;
 use crate::wire::{self, Keepalive};
@@ -145,74 +145,72 @@ impl WorkerBuilder {
             .to_socket_addrs()
             .map_err(|error| failed(&error))?
             .collect();
+
+        // Check the settings.
         self.check(&addresses)?;
-        let (server, peers) = (self.server()?, Peers::new(self.peers)?);
+        let server = self.server()?;
+        let peers = Peers::new(self.peers)?;
         let authorization = self.token.as_deref().map(authorization).transpose()?;
 
+        // Start the devices and the pool. Devices without a limit get equal shares of the machine.
         let share = machine_memory() / self.devices.len();
-        let stations = self
-            .devices
-            .into_iter()
-            .map(|device| Station::start(device, share));
-        let stations = stations
-            .collect::<Result<_, _>>()
-            .map_err(|error| failed(&error))?;
+        let mut devices = Vec::new();
+        for device in self.devices {
+            devices.push(ServedDevice::start(device, share).map_err(|error| failed(&error))?);
+        }
         // Memory bounds the runs, so the pool need never make one wait for a handle.
-        let pool = self
-            .pool
-            .handles(usize::MAX)
-            .build()
-            .map_err(|error| failed(&error))?;
-        let shared = Arc::new(Shared::new(stations, pool, self.rewrite, peers));
+        let pool = self.pool.handles(usize::MAX);
+        let pool = pool.build().map_err(|error| failed(&error))?;
+        let state = Arc::new(WorkerState::new(devices, pool, self.rewrite, peers));
 
+        // Start the network thread, and wait until it serves.
         let socket = TcpListener::bind(&addresses[..]).map_err(|error| failed(&error))?;
         let address = socket.local_addr().map_err(|error| failed(&error))?;
-        let (drain_limit, drains_on_signal) = (self.drain_limit, self.drains_on_signal);
         let listener = Listener {
-            shared: shared.clone(),
+            worker: state.clone(),
             server,
             authorization,
-            drain_limit,
-            drains_on_signal,
+            drain_limit: self.drain_limit,
+            drains_on_signal: self.drains_on_signal,
         };
         let (report, reported) = mpsc::channel();
-        let thread = std::thread::Builder::new().name("tindra-listen".into());
-        let thread = thread
+        let thread = std::thread::Builder::new()
+            .name("tindra-listen".into())
             .spawn(move || listener.serve(socket, &report))
             .map_err(|error| failed(&error))?;
+        // From here on, returning early drops the worker, which joins the thread.
         let worker = Worker {
             address,
-            shared,
+            state,
             thread: Some(thread),
         };
-        reported
-            .recv()
-            .map_err(|error| failed(&error))?
-            .map_err(|error| failed(&error))?;
+        let started = reported.recv().map_err(|error| failed(&error))?;
+        started.map_err(|error| failed(&error))?;
         Ok(worker)
     }
 
     fn check(&self, addresses: &[SocketAddr]) -> Result<()> {
+        if self.devices.is_empty() {
+            return Err(Error::Settings("a worker needs at least one device".into()));
+        }
+        if let Some(token) = &self.token
+            && token.len() < SHORTEST_TOKEN
+        {
+            return Err(Error::Settings(format!(
+                "a token must have at least {SHORTEST_TOKEN} characters"
+            )));
+        }
         let is_guarded = self.identity.is_some() && self.token.is_some();
-        let problem = if self.devices.is_empty() {
-            "a worker needs at least one device".into()
-        } else if self
-            .token
-            .as_ref()
-            .is_some_and(|token| token.len() < SHORTEST_TOKEN)
+        let exposed = addresses.iter().find(|address| !address.ip().is_loopback());
+        if let Some(exposed) = exposed
+            && !is_guarded
         {
-            format!("a token must have at least {SHORTEST_TOKEN} characters")
-        } else if let Some(open) = addresses
-            .iter()
-            .find(|address| !address.ip().is_loopback() && !is_guarded)
-        {
-            format!(
-                "other machines could reach {open}, so it needs both TLS and a token; or listen on 127.0.0.1"
-            )
-        } else {
-            return Ok(());
-        };
-        Err(Error::Settings(problem))
+            return Err(Error::Settings(format!(
+                "other machines could reach {exposed}, so it needs both TLS and a token; \
+                 or listen on 127.0.0.1"
+            )));
+        }
+        Ok(())
     }
 
     fn server(&self) -> Result<Server> {
@@ -233,13 +231,10 @@ impl WorkerBuilder {
                 root_cause(&error)
             ))
         };
-        server
-            .tls_config(
-                ServerTlsConfig::new()
-                    .identity(identity)
-                    .timeout(keepalive.timeout),
-            )
-            .map_err(unusable)
+        let tls = ServerTlsConfig::new()
+            .identity(identity)
+            .timeout(keepalive.timeout);
+        server.tls_config(tls).map_err(unusable)
     }
 }
 

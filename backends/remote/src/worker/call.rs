@@ -5,18 +5,20 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::session::Session;
-use crate::stop::Stop;
+use crate::stop::StopSignal;
 use crate::wire::proto::{Failure, Reply, failure::Code, reply};
-use crate::wire::{Letter, Packer, Rank};
+use crate::wire::{OutgoingMessage, Packer, Urgency};
 
-/// A reply, with the tensors that follow it and whatever pays for them meanwhile.
-pub struct Answer {
+/// A reply that is ready to send.
+pub struct PackedReply {
     pub kind: reply::Kind,
+    /// The tensors that follow it in chunks.
     pub packer: Packer,
+    /// What must live until they are sent, such as their charges.
     pub held: Option<Box<dyn Any + Send>>,
 }
 
-impl From<reply::Kind> for Answer {
+impl From<reply::Kind> for PackedReply {
     fn from(kind: reply::Kind) -> Self {
         Self {
             kind,
@@ -26,57 +28,57 @@ impl From<reply::Kind> for Answer {
     }
 }
 
-pub fn letter(id: u64, answer: Result<Answer, Failure>) -> Letter<Reply> {
-    let Answer { kind, packer, held } =
+/// The message that tells a client how its request `id` ended.
+pub fn reply_message(id: u64, answer: Result<PackedReply, Failure>) -> OutgoingMessage<Reply> {
+    let PackedReply { kind, packer, held } =
         answer.unwrap_or_else(|failure| reply::Kind::Failure(failure).into());
-    held.into_iter().fold(
-        Letter::new(
-            id,
-            Reply {
-                id,
-                kind: Some(kind),
-            },
-            packer,
-        ),
-        Letter::holding,
-    )
+    let reply = Reply {
+        id,
+        kind: Some(kind),
+    };
+    let message = OutgoingMessage::new(id, reply, packer);
+    match held {
+        Some(held) => message.holding(held),
+        None => message,
+    }
 }
 
-/// Dropping it unanswered, as a panic does, reports a failure.
+/// An open request. Dropping it unanswered, as a panic does, reports a failure to the client.
 pub struct Call {
     pub session: Arc<Session>,
-    pub stop: Arc<Stop>,
+    pub stop: Arc<StopSignal>,
     pub arrived: Instant,
     id: u64,
-    rank: Rank,
+    urgency: Urgency,
     is_answered: bool,
 }
 
 impl Call {
-    pub fn new(session: Arc<Session>, id: u64, rank: Rank, stop: Arc<Stop>) -> Self {
+    pub fn new(session: Arc<Session>, id: u64, urgency: Urgency, stop: Arc<StopSignal>) -> Self {
         Self {
             session,
             stop,
             arrived: Instant::now(),
             id,
-            rank,
+            urgency,
             is_answered: false,
         }
     }
 
-    pub fn answer(mut self, answer: Result<Answer, Failure>) {
+    pub fn answer(mut self, answer: Result<PackedReply, Failure>) {
         self.post(answer);
     }
 
-    fn post(&mut self, answer: Result<Answer, Failure>) {
+    fn post(&mut self, answer: Result<PackedReply, Failure>) {
         self.is_answered = true;
-        let rank = if answer.is_ok() {
-            self.rank
+        // A failure is short, and lets the client stop sending chunks, so it goes first.
+        let urgency = if answer.is_ok() {
+            self.urgency
         } else {
-            Rank::Control
+            Urgency::Control
         };
         self.session
-            .end_call(self.id, rank, letter(self.id, answer));
+            .end_call(self.id, urgency, reply_message(self.id, answer));
     }
 }
 

@@ -1,17 +1,24 @@
 //! The worker: devices behind a socket.
 //!
-//! One thread does all the talking. It hands runs to a pool that every client shares, by priority,
-//! and loads to threads of their own. Whatever a client makes it hold is first charged to a ledger.
+//! One thread does all the network I/O. It hands runs, by priority, to a pool that all clients
+//! share, and gives each load a thread of its own. Whatever a client makes the worker hold is
+//! charged to a memory budget before it is allocated.
+//!
+//! A request comes from `server` to `dispatch`, which passes it to `runs`, `models` or `peers`.
+//! They keep their results in the client's `session`, and answer through the request's `call`.
 
+mod budget;
 mod builder;
 mod call;
-mod ledger;
+mod device;
+mod dispatch;
 mod models;
 mod peers;
+mod program;
 mod runs;
 mod server;
 mod session;
-mod station;
+mod values;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -20,13 +27,13 @@ use std::thread::JoinHandle;
 
 pub use builder::WorkerBuilder;
 pub(crate) use peers::allows;
-use server::{Phase, Shared};
+use server::{Phase, WorkerState};
 
 /// Serves devices to other processes. Dropping it cuts its clients off; [shutting it
 /// down](Self::shut_down) drains it.
 pub struct Worker {
     address: SocketAddr,
-    shared: Arc<Shared>,
+    state: Arc<WorkerState>,
     /// `None` once it has ended.
     thread: Option<JoinHandle<()>>,
 }
@@ -44,7 +51,7 @@ impl Worker {
 
     /// Tells its clients to turn elsewhere, finishes the requests that it has, and ends.
     pub fn shut_down(self) {
-        self.shared.advance(Phase::Draining);
+        self.state.advance(Phase::Draining);
         self.wait();
     }
 
@@ -63,7 +70,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.shared.advance(Phase::Stopped);
+        self.state.advance(Phase::Stopped);
         self.join();
     }
 }

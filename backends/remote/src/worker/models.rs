@@ -1,69 +1,68 @@
-//! Importing, measuring and loading a client's model, away from the thread that talks.
+//! Importing, measuring and loading a client's model, away from the network thread.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use tindra_backend::{CompileOptions, Error, Parallel, PlannedBuffer, Step};
+use tindra_backend::{CompileOptions, Error, Memory, Parallel, PlannedBuffer, Step};
 use tindra_ir::{Bindings, ByteSource, Constant, DType, Dim, Graph, Op, Port, Symbol};
 use tindra_onnx::{ImportOptions, ModelFile, ModelLimits};
 use tindra_runtime::LoadingThreads;
 
 use super::call::Call;
-use super::runs::Loaded;
-use super::session::Payment;
+use super::dispatch::Announcement;
+use super::program::ServedProgram;
+use super::values::TensorCharges;
 use crate::wire::proto::{self, Failure, reply};
 use crate::wire::{Manifest, Unpacker, layout, size};
 
 /// A protobuf up to this size counts as structure. A longer one holds weights, which are the
 /// device's memory.
 const LARGEST_STRUCTURE: usize = 16 << 20;
-/// What measuring may read of weights that it was not sent, unless the device has more memory than
-/// that.
+/// Measuring a model may read this many bytes of weights that were not sent, or as many as the
+/// device has memory if that is more.
 const STAND_IN_BYTES: usize = 1 << 30;
 
-/// The protobuf and the weights; how many things the request lists; and how many of the bytes are
-/// structure.
-pub fn manifest(
-    model: &mut proto::Model,
-    has_weights: bool,
-) -> Result<(Manifest, usize, usize), Failure> {
+/// What a model announces if only its protobuf is sent. That travels as a tensor of bytes.
+pub fn announce(model: &mut proto::Model) -> Result<Announcement, Failure> {
+    // A short protobuf is inside the message, and a long one follows in chunks.
     let length = if model.onnx.is_empty() {
         size(model.onnx_size)
     } else {
         model.onnx.len()
     };
+    let mut protobuf = proto::Tensor::outline(DType::U8, &[length]);
+    protobuf.data = std::mem::take(&mut model.onnx);
     let mut manifest = Manifest::default();
-    let data = std::mem::take(&mut model.onnx);
-    manifest.add(&mut proto::Tensor {
-        data,
-        ..proto::Tensor::outline(DType::U8, &[length])
-    })?;
-    model
-        .weights
-        .iter_mut()
-        .filter(|_| has_weights)
-        .try_for_each(|weight| manifest.add(weight))?;
-    Ok((
+    manifest.add(&mut protobuf)?;
+    let is_structure = length <= LARGEST_STRUCTURE;
+    Ok(Announcement {
         manifest,
-        model.weights.len() + model.sizes.len(),
-        if length <= LARGEST_STRUCTURE {
-            length
-        } else {
-            0
-        },
-    ))
+        entries: model.weights.len() + model.sizes.len(),
+        structure_bytes: if is_structure { length } else { 0 },
+    })
 }
 
+/// What a model announces if its weights follow its protobuf.
+pub fn announce_with_weights(model: &mut proto::Model) -> Result<Announcement, Failure> {
+    let mut announcement = announce(model)?;
+    for weight in &mut model.weights {
+        announcement.manifest.add(weight)?;
+    }
+    Ok(announcement)
+}
+
+/// Answers `call` with the result of `work`, which runs on a thread of its own once fewer than the
+/// most loads are under way.
 fn in_turn(call: Call, work: impl FnOnce(&Call) -> Result<reply::Kind, Failure> + Send + 'static) {
     tokio::spawn(async move {
-        let turn = call.session.shared.loads.clone().acquire_owned().await;
+        let permits = call.session.worker.load_permits.clone();
+        let permit = permits.acquire_owned().await;
         tokio::task::spawn_blocking(move || {
-            let answer = call
-                .checkpoint()
-                .map_err(Into::into)
-                .and_then(|()| work(&call));
-            drop(turn);
+            // The request may have been cancelled while it waited.
+            let checked = call.checkpoint().map_err(Failure::from);
+            let answer = checked.and_then(|()| work(&call));
+            drop(permit);
             call.answer(answer.map(Into::into));
         });
     });
@@ -72,7 +71,7 @@ fn in_turn(call: Call, work: impl FnOnce(&Call) -> Result<reply::Kind, Failure> 
 /// A load computes as it does on a host, and can also be stopped.
 impl Parallel for Call {
     fn threads(&self) -> usize {
-        self.session.shared.pool.threads()
+        self.session.worker.pool.threads()
     }
 
     fn for_each(
@@ -80,7 +79,7 @@ impl Parallel for Call {
         pieces: usize,
         work: &(dyn Fn(usize, usize) + Sync),
     ) -> tindra_backend::Result<()> {
-        LoadingThreads(&self.session.shared.pool).for_each(pieces, work)?;
+        LoadingThreads(&self.session.worker.pool).for_each(pieces, work)?;
         self.checkpoint()
     }
 
@@ -93,169 +92,194 @@ impl Parallel for Call {
     }
 }
 
-/// The graph as the backend is to have it, if the backend supports all of it.
+/// Imports and rewrites a model, and checks that the backend supports all of it.
+///
+/// `tensors` are the protobuf and then the weights, unless `stand_ins` take their place.
+/// `fixes_sizes` says whether a backend that wants fixed shapes gets them.
 fn prepare<'a>(
     call: &'a Call,
     model: &proto::Model,
     mut tensors: Unpacker,
     stand_ins: Option<Vec<Constant>>,
-    sets_sizes: bool,
+    fixes_sizes: bool,
 ) -> Result<(Graph, CompileOptions<'a>), Failure> {
-    let (shared, station) = (&call.session.shared, &call.session.station);
-    let onnx: Vec<u8> = tensors
-        .next()
-        .map(tindra_ir::Tensor::into_vec)
-        .transpose()?
-        .unwrap_or_default();
-    // A model that is only measured may well be too large for this device.
-    let largest = if stand_ins.is_some() {
-        station.ledger.limit.max(STAND_IN_BYTES)
-    } else {
-        station.ledger.limit
-    };
-    let weights = stand_ins.unwrap_or_else(|| tensors.map(Constant::from).collect());
-    let file = ModelFile::from_bytes(onnx, &ModelLimits::default().with_largest_constant(largest))?;
-    let mut graph = { file.with_weights(weights) }.import(&ImportOptions::new())?;
+    let device = &call.session.device;
 
-    let mut sizes = Bindings::new();
+    // Import.
+    let onnx: Vec<u8> = match tensors.next() {
+        Some(protobuf) => protobuf.into_vec()?,
+        None => Vec::new(),
+    };
+    let (weights, largest_constant) = match stand_ins {
+        // A model that is only measured may well be too large for this device.
+        Some(stand_ins) => (stand_ins, device.budget.limit.max(STAND_IN_BYTES)),
+        None => (tensors.map(Constant::from).collect(), device.budget.limit),
+    };
+    let limits = ModelLimits::default().with_largest_constant(largest_constant);
+    let file = ModelFile::from_bytes(onnx, &limits)?.with_weights(weights);
+    let mut graph = file.import(&ImportOptions::new())?;
+    // The graph must be the weights' only owner, so that packing can free them.
+    drop(file);
+
+    // Rewrite.
+    let sizes = given_sizes(model)?;
+    if device.backend.wants_fixed_shapes() && fixes_sizes {
+        graph = graph.with_sizes(&sizes)?;
+    }
+    if !model.as_written {
+        graph = (call.session.worker.rewrite)(graph);
+    }
+
+    for node in computed_nodes(&graph) {
+        let refused = |reason| Error::Unsupported(reason).at(graph.describe(node));
+        device.backend.supports(&graph, node).map_err(refused)?;
+    }
+    let wanted_largest = model.largest_tensor.map_or(usize::MAX, size);
+    let options = CompileOptions::default()
+        .with_optimize(!model.as_written)
+        .with_largest_tensor(wanted_largest.min(largest_constant))
+        .with_sizes(sizes)
+        .with_parallel(call);
+    Ok((graph, options))
+}
+
+fn given_sizes(model: &proto::Model) -> Result<Bindings, Failure> {
     let mut named: Vec<_> = model
         .sizes
         .iter()
         .map(|(name, &number)| (Symbol::named(name), size(number)))
         .collect();
+    // They arrive in a hash map, whose order must not decide which error is reported.
     named.sort_unstable();
-    named
-        .iter()
-        .try_for_each(|(symbol, size)| sizes.set(symbol, *size))?;
-    if station.backend.wants_fixed_shapes() && sets_sizes {
-        graph = graph.with_sizes(&sizes)?;
+    let mut sizes = Bindings::new();
+    for (symbol, size) in &named {
+        sizes.set(symbol, *size)?;
     }
-    if !model.as_written {
-        graph = (shared.rewrite)(graph);
-    }
-    for node in computed(&graph) {
-        let refused = |reason| Error::Unsupported(reason).at(graph.describe(node));
-        station.backend.supports(&graph, node).map_err(refused)?;
-    }
-    let largest_tensor = model
-        .largest_tensor
-        .map_or(largest, |wanted| size(wanted).min(largest));
-    let options = CompileOptions::default()
-        .with_optimize(!model.as_written)
-        .with_largest_tensor(largest_tensor);
-    Ok((graph, options.with_sizes(sizes).with_parallel(call)))
+    Ok(sizes)
 }
 
-fn computed(graph: &Graph) -> impl Iterator<Item = tindra_ir::NodeId> {
+fn computed_nodes(graph: &Graph) -> impl Iterator<Item = tindra_ir::NodeId> {
     graph
         .nodes()
         .filter(|&node| !matches!(graph.op(node), Op::Constant(_)))
 }
 
+/// With those of nested graphs.
 fn count_nodes(graph: &Graph) -> usize {
-    graph
-        .nodes()
-        .map(|node| {
-            1 + graph
-                .op(node)
-                .bodies()
-                .into_iter()
-                .map(|body| count_nodes(body))
-                .sum::<usize>()
-        })
-        .sum()
+    let mut count = 0;
+    for node in graph.nodes() {
+        count += 1;
+        for body in graph.op(node).bodies() {
+            count += count_nodes(body);
+        }
+    }
+    count
 }
 
 /// The sizes that were given, and 1 for the other symbols: enough to learn what the weights take.
-fn complete(sizes: &Bindings, graph: &Graph) -> Result<Bindings, Failure> {
+fn complete_sizes(sizes: &Bindings, graph: &Graph) -> Result<Bindings, Failure> {
     let mut complete = sizes.clone();
-    let dims = graph
-        .signature()
-        .inputs()
-        .iter()
-        .filter_map(|port| port.ty().shape())
-        .flatten();
-    for symbol in dims
-        .filter_map(Dim::as_symbol)
-        .filter(|symbol| sizes.get(symbol).is_none())
-    {
-        complete.set(symbol, 1)?;
+    for port in graph.signature().inputs() {
+        let dims = port.ty().shape().unwrap_or_default();
+        for symbol in dims.iter().filter_map(Dim::as_symbol) {
+            if sizes.get(symbol).is_none() {
+                complete.set(symbol, 1)?;
+            }
+        }
     }
     Ok(complete)
 }
 
-pub fn load(
-    call: Call,
-    load: proto::Load,
-    tensors: Unpacker,
-    Payment {
+/// Compiles a model, loads it onto the session's device, and keeps it under a new handle.
+pub fn load(call: Call, load: proto::Load, tensors: Unpacker, charges: TensorCharges) {
+    let TensorCharges {
         mut memory,
         records,
-    }: Payment,
-) {
+    } = charges;
     in_turn(call, move |call| {
-        let (session, station) = (&call.session, &call.session.station);
+        let session = &call.session;
+        let device = &session.device;
         let (graph, options) = prepare(call, &load.model.unwrap_or_default(), tensors, None, true)?;
-        let records = session
-            .shared
-            .record(count_nodes(&graph), records.bytes())?;
-        // Packing frees each weight as it goes, so the larger of the two forms is what must fit.
-        let sizes = complete(options.sizes(), &graph)?;
-        let estimate = station
-            .backend
-            .estimate_memory(&graph, &options.clone().with_sizes(sizes.clone()));
-        let expected =
-            estimate.map_or_else(|_| graph.constant_bytes(), |estimate| estimate.constants());
-        let peak = memory.bytes().max(expected);
-        station.resize(&mut memory, peak)?;
 
-        let (signature, is_steady) = (graph.signature().clone(), is_steady(&graph));
-        let program = station.backend.compile(graph, &options)?;
-        let planned = program.memory(&sizes).ok();
-        station.resize(
-            &mut memory,
-            planned.as_ref().map_or(peak, |planned| planned.constants()),
-        )?;
-        let instance = station.device.load(&program)?;
+        // Charge for compiling. Packing frees each weight as it goes, so what must fit is the
+        // larger of the weights as sent and as packed.
+        let node_count = count_nodes(&graph);
+        let records = session.worker.charge_records(node_count, records.bytes())?;
+        let sizes = complete_sizes(options.sizes(), &graph)?;
+        let sized_options = options.clone().with_sizes(sizes.clone());
+        let packed_bytes = match device.backend.estimate_memory(&graph, &sized_options) {
+            Ok(estimate) => estimate.constants(),
+            Err(_) => graph.constant_bytes(),
+        };
+        let peak_bytes = memory.bytes().max(packed_bytes);
+        device.resize(&mut memory, peak_bytes)?;
 
-        let port = |port: &Port| proto::Port {
-            name: port.name().to_owned(),
-            r#type: port.ty().to_string(),
+        // Compile, and correct the charge to what the program really holds.
+        let signature = graph.signature().clone();
+        let has_steady_time = has_steady_time(&graph);
+        let program = device.backend.compile(graph, &options)?;
+        let (constant_bytes, arena_bytes) = match program.memory(&sizes) {
+            Ok(planned) => (planned.constants(), planned.arena()),
+            Err(_) => (peak_bytes, 0),
         };
-        let step = |step: Step| proto::Step {
-            operator: step.operator().to_owned(),
-            label: step.label().to_owned(),
-            is_fallback: step.is_fallback(),
+        device.resize(&mut memory, constant_bytes)?;
+        let instance = device.inner.load(&program)?;
+
+        // Describe it, and keep it.
+        let inputs = signature.inputs().iter().map(describe_port).collect();
+        let outputs = signature.outputs().iter().map(describe_port).collect();
+        let steps = if load.list_steps {
+            program.steps().iter().map(describe_step).collect()
+        } else {
+            Vec::new()
         };
-        let reply = proto::Loaded {
-            program: 0,
-            inputs: signature.inputs().iter().map(port).collect(),
-            outputs: signature.outputs().iter().map(port).collect(),
-            bytes: memory.bytes() as u64,
-            steps: if load.list_steps {
-                program.steps().into_iter().map(step).collect()
-            } else {
-                Vec::new()
-            },
-        };
-        let arena = planned.map_or(0, |planned| planned.arena());
-        let loaded = Loaded::new(
+        let bytes = memory.bytes() as u64;
+        let charges = TensorCharges { memory, records };
+        let served = ServedProgram::new(
             instance,
             program,
             signature,
-            arena,
-            is_steady,
-            Payment { memory, records },
+            arena_bytes,
+            has_steady_time,
+            charges,
         );
         Ok(reply::Kind::Loaded(proto::Loaded {
-            program: session.keep_program(Arc::new(loaded)),
-            ..reply
+            program: session.keep_program(Arc::new(served)),
+            inputs,
+            outputs,
+            bytes,
+            steps,
         }))
     });
 }
 
+fn describe_port(port: &Port) -> proto::Port {
+    proto::Port {
+        name: port.name().to_owned(),
+        r#type: port.ty().to_string(),
+    }
+}
+
+fn describe_step(step: &Step) -> proto::Step {
+    proto::Step {
+        operator: step.operator().to_owned(),
+        label: step.label().to_owned(),
+        is_fallback: step.is_fallback(),
+    }
+}
+
+fn describe_buffer(buffer: &PlannedBuffer) -> proto::Buffer {
+    proto::Buffer {
+        label: buffer.label().to_owned(),
+        start: buffer.bytes().start as u64,
+        end: buffer.bytes().end as u64,
+        first_step: *buffer.steps().start() as u64,
+        last_step: *buffer.steps().end() as u64,
+    }
+}
+
 /// Whether the inputs' shapes alone decide how long a run takes.
-fn is_steady(graph: &Graph) -> bool {
+fn has_steady_time(graph: &Graph) -> bool {
     let is_sized = |value| {
         graph
             .fact(value)
@@ -267,70 +291,69 @@ fn is_steady(graph: &Graph) -> bool {
     graph.values().all(is_sized) && graph.nodes().all(|node| is_plain(graph.op(node)))
 }
 
-/// Zeros in place of weights, up to a budget: claiming to have them costs a client nothing.
-struct StandIns(AtomicUsize);
+/// Zeros in place of the weights that were not sent. A client can claim weights of any size at no
+/// cost, so only so many bytes may be read.
+struct StandIns {
+    bytes_left: AtomicUsize,
+}
 
 impl ByteSource for StandIns {
     fn read_at(&self, _: u64, into: &mut [u8]) -> io::Result<()> {
-        let spent = self
-            .0
-            .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(into.len()));
-        spent
-            .map(|_| into.fill(0))
-            .map_err(|_| io::Error::other("they are too large for the worker to measure"))
+        let spend = |left: usize| left.checked_sub(into.len());
+        let spent = self.bytes_left.fetch_update(Relaxed, Relaxed, spend);
+        if spent.is_err() {
+            return Err(io::Error::other(
+                "they are too large for the worker to measure",
+            ));
+        }
+        into.fill(0);
+        Ok(())
     }
 }
 
-pub fn examine(call: Call, examine: proto::Examine, tensors: Unpacker, payment: Payment) {
+/// Says whether the backend supports a model, and what it would cost, without its weights.
+pub fn examine(call: Call, examine: proto::Examine, tensors: Unpacker, charges: TensorCharges) {
     in_turn(call, move |call| {
-        let (station, model, _payment) = (
-            &call.session.station,
-            examine.model.unwrap_or_default(),
-            payment,
-        );
-        let zeros = Arc::new(StandIns(station.ledger.limit.max(STAND_IN_BYTES).into()));
-        let stand_in = |weight| {
-            layout(weight)
-                .and_then(|(ty, shape, _)| Constant::deferred(ty, &shape, zeros.clone(), 0))
-        };
-        let stand_ins = model
-            .weights
-            .iter()
-            .map(stand_in)
-            .collect::<Result<_, _>>()?;
+        // The request stays charged until this work is done.
+        let _charges = charges;
+        let device = &call.session.device;
+        let model = examine.model.unwrap_or_default();
+
+        let zeros = Arc::new(StandIns {
+            bytes_left: device.budget.limit.max(STAND_IN_BYTES).into(),
+        });
+        let mut stand_ins = Vec::new();
+        for weight in &model.weights {
+            let (dtype, shape, _) = layout(weight)?;
+            stand_ins.push(Constant::deferred(dtype, &shape, zeros.clone(), 0)?);
+        }
         let (graph, options) = prepare(call, &model, tensors, Some(stand_ins), examine.measure)?;
 
-        let nodes: Vec<_> = computed(&graph)
+        // Cost factors belong to one node, so only a graph of one node has them.
+        let nodes: Vec<_> = computed_nodes(&graph)
             .filter(|&node| !matches!(graph.op(node), Op::Dims(_)))
             .take(2)
             .collect();
-        let factors = if let [only] = nodes[..] {
-            station.backend.cost_factors(&graph, only)
-        } else {
-            (1.0, 1.0)
+        let (operations_factor, bytes_factor) = match nodes[..] {
+            [only] => device.backend.cost_factors(&graph, only),
+            _ => (1.0, 1.0),
         };
-        let memory = examine
-            .measure
-            .then(|| station.backend.estimate_memory(&graph, &options));
-        let memory = memory.transpose()?.unwrap_or_default();
-        let buffer = |buffer: &PlannedBuffer| proto::Buffer {
-            label: buffer.label().to_owned(),
-            start: buffer.bytes().start as u64,
-            end: buffer.bytes().end as u64,
-            first_step: *buffer.steps().start() as u64,
-            last_step: *buffer.steps().end() as u64,
+        let memory = if examine.measure {
+            device.backend.estimate_memory(&graph, &options)?
+        } else {
+            Memory::default()
+        };
+        let buffers = if examine.list_buffers {
+            memory.buffers().iter().map(describe_buffer).collect()
+        } else {
+            Vec::new()
         };
         Ok(reply::Kind::Examined(proto::Examined {
             constants: memory.constants() as u64,
             arena: memory.arena() as u64,
-            buffers: memory
-                .buffers()
-                .iter()
-                .filter(|_| examine.list_buffers)
-                .map(buffer)
-                .collect(),
-            operations_factor: factors.0,
-            bytes_factor: factors.1,
+            buffers,
+            operations_factor,
+            bytes_factor,
         }))
     });
 }

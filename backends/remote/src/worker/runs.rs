@@ -1,198 +1,129 @@
-//! A loaded program and its runs.
+//! One run of a program, from its request to its reply.
 //!
-//! A run's inputs are charged as they arrive. Its working memory and outputs are charged only when
-//! a thread takes it up, so that a long queue costs little.
+//! A run's inputs are charged as they arrive. Its arena and outputs are charged only when a thread
+//! takes it up, so that a long queue costs little.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tindra_backend::device::{Datum, Instance, Job, Operands, Requester, Work};
-use tindra_backend::{Error, Parallel, Program, Result, Run, Serial};
-use tindra_ir::{Bindings, Signature, Value};
+use tindra_backend::device::{Datum, Job, Operands, Requester, Work};
+use tindra_backend::{Error, Parallel, Result, Run, Serial};
+use tindra_ir::{Bindings, Value};
 use tindra_pool::Seat;
 
-use super::call::{Answer, Call};
-use super::ledger::Charge;
-use super::session::{self, Kept, Payment, Session};
-use crate::stop::Stop;
+use super::budget::Charge;
+use super::call::{Call, PackedReply};
+use super::program::ServedProgram;
+use super::session::Session;
+use super::values::{KeptValue, TensorCharges, bytes_of, tensors_of};
+use crate::stop::StopSignal;
 use crate::sync::{Mutex, lock};
 use crate::wire::proto::{self, Failure, reply, value};
 use crate::wire::{Packer, Unpacker, size};
 
-/// A run that took less than this is next done by the thread that talks, since handing it over and
-/// back takes longer.
-const QUICK: Duration = Duration::from_micros(50);
-
-pub struct Loaded {
-    instance: Box<dyn Instance>,
-    program: Arc<dyn Program>,
-    signature: Signature,
-    /// The working memory at the sizes that it was loaded for.
-    planned_arena: usize,
-    is_steady: bool,
-    /// What is known of the sizes that ran last.
-    last: Mutex<Option<(Bindings, Needs)>>,
-    /// The working memory that the device holds for later runs.
-    idle: Mutex<Vec<Charge>>,
-    _payment: Payment,
-}
-
-#[derive(Clone, Copy)]
-struct Needs {
-    /// `None` where it depends on data.
-    arena: Option<usize>,
-    outputs: usize,
-    is_quick: bool,
-}
-
-impl Loaded {
-    pub fn new(
-        instance: Box<dyn Instance>,
-        program: Arc<dyn Program>,
-        signature: Signature,
-        planned_arena: usize,
-        is_steady: bool,
-        _payment: Payment,
-    ) -> Self {
-        let (last, idle) = Default::default();
-        Self {
-            instance,
-            program,
-            signature,
-            planned_arena,
-            is_steady,
-            last,
-            idle,
-            _payment,
-        }
-    }
-
-    pub fn trim(&self) {
-        self.instance.release_idle_memory();
-        lock(&self.idle).clear();
-    }
-
-    fn known_needs(&self, sizes: &Bindings) -> Option<Needs> {
-        lock(&self.last)
-            .as_ref()
-            .filter(|(last, _)| last == sizes)
-            .map(|&(_, needs)| needs)
-    }
-
-    fn needs(&self, sizes: &Bindings) -> Needs {
-        self.known_needs(sizes).unwrap_or_else(|| {
-            let outputs = self
-                .signature
-                .outputs()
-                .iter()
-                .filter_map(|port| port.ty().tensor().ok()?.bytes(sizes).ok());
-            let arena = self.program.memory(sizes).ok().map(|memory| memory.arena());
-            let needs = Needs {
-                arena,
-                outputs: outputs.fold(0, usize::saturating_add),
-                is_quick: false,
-            };
-            *lock(&self.last) = Some((sizes.clone(), needs));
-            needs
-        })
-    }
-
-    fn note_time(&self, sizes: &Bindings, busy: Duration) {
-        if let Some((_, needs)) = lock(&self.last).as_mut().filter(|(last, _)| last == sizes) {
-            needs.is_quick = self.is_steady && busy < QUICK;
-        }
-    }
-}
-
-impl Drop for Loaded {
-    fn drop(&mut self) {
-        self.instance.evict();
-    }
-}
-
-pub fn start(call: Call, run: proto::Run, tensors: Unpacker, payment: Payment) {
-    let (program, inputs, sizes, kept) = match bind(&call.session, &run, tensors) {
+/// Hands a run to its program's device, which calls [`RemoteRun::finished`] at the end.
+pub fn start(call: Call, run: proto::Run, tensors: Unpacker, input_charges: TensorCharges) {
+    let BoundInputs {
+        program,
+        inputs,
+        sizes,
+        kept_inputs,
+    } = match bind(&call.session, &run, tensors) {
         Ok(bound) => bound,
         Err(failure) => return call.answer(Err(failure)),
     };
-    let (session, stop) = (call.session.clone(), call.stop.clone());
-    let deadline = run
-        .timeout_micros
-        .and_then(|micros| call.arrived.checked_add(Duration::from_micros(micros)));
-    let limit = run
-        .memory_limit
-        .map_or(usize::MAX, size)
-        .max(program.planned_arena)
-        .min(session.station.ledger.limit);
-    let (arena, outputs) = (None, session.station.ledger.open());
-    let held = Held {
-        call,
-        program: program.clone(),
-        keep: run.keep,
-        inputs: (payment, kept),
-        arena,
-        outputs,
-    };
-    let running = Running {
-        session,
-        stop,
+    let budget = &call.session.device.budget;
+    let timeout = run.timeout_micros.map(Duration::from_micros);
+    // The client's limit is raised to the planned arena, but never beyond the device's memory.
+    let wanted_limit = run.memory_limit.map_or(usize::MAX, size);
+    let memory_limit = wanted_limit.max(program.planned_arena).min(budget.limit);
+    let output_charge = budget.empty_charge();
+
+    let requester = RemoteRun {
+        session: call.session.clone(),
+        stop: call.stop.clone(),
         priority: run.priority,
-        deadline,
+        deadline: timeout.and_then(|timeout| call.arrived.checked_add(timeout)),
         sizes,
-        held: Mutex::new(Some(held)),
+        resources: Mutex::new(Some(RunResources {
+            call,
+            program: program.clone(),
+            keep: run.keep,
+            input_charges,
+            kept_inputs,
+            arena_charge: None,
+            output_charge,
+        })),
     };
-    let operands = Operands::new(
-        inputs.into_iter().map(Datum::Host).collect(),
-        program.signature.outputs().len(),
-    );
-    program
-        .instance
-        .run(Job::new(Arc::new(running), 0, operands).with_memory_limit(limit));
+    let inputs = inputs.into_iter().map(Datum::Host).collect();
+    let operands = Operands::new(inputs, program.signature.outputs().len());
+    let job = Job::new(Arc::new(requester), 0, operands).with_memory_limit(memory_limit);
+    program.instance.run(job);
 }
 
-type Bound = (Arc<Loaded>, Vec<Value>, Bindings, Vec<Arc<Kept>>);
+/// A program, with inputs that fit its signature.
+struct BoundInputs {
+    program: Arc<ServedProgram>,
+    inputs: Vec<Value>,
+    sizes: Bindings,
+    /// The inputs that were named by handles.
+    kept_inputs: Vec<Arc<KeptValue>>,
+}
 
-/// The program, its checked inputs, their sizes, and the kept values among them.
-fn bind(session: &Session, run: &proto::Run, mut tensors: Unpacker) -> Result<Bound, Failure> {
-    let (program, mut kept, mut sizes) =
-        (session.program(run.program)?, Vec::new(), Bindings::new());
-    let input = |input: &proto::Value| match &input.kind {
-        Some(value::Kind::Kept(proto::Kept { handle, .. })) => session
-            .value(*handle)
-            .inspect(|found| kept.push(found.clone()))
-            .map(|found| found.value.clone()),
-        _ => Ok(tensors.value(input)?),
-    };
-    let inputs = run
-        .inputs
-        .iter()
-        .map(input)
-        .collect::<Result<Vec<_>, _>>()?;
+fn bind(
+    session: &Session,
+    run: &proto::Run,
+    mut tensors: Unpacker,
+) -> Result<BoundInputs, Failure> {
+    let program = session.program(run.program)?;
+    let mut inputs = Vec::with_capacity(run.inputs.len());
+    let mut kept_inputs = Vec::new();
+    for input in &run.inputs {
+        if let Some(value::Kind::Kept(proto::Kept { handle, .. })) = input.kind {
+            let kept = session.value(handle)?;
+            inputs.push(kept.value.clone());
+            kept_inputs.push(kept);
+        } else {
+            inputs.push(tensors.value(input)?);
+        }
+    }
+    let mut sizes = Bindings::new();
     program.signature.bind(&inputs, &mut sizes)?;
-    Ok((program, inputs, sizes, kept))
+    Ok(BoundInputs {
+        program,
+        inputs,
+        sizes,
+        kept_inputs,
+    })
 }
 
-struct Running {
+/// A client's run. To the device it is what a host is: it lends threads, and takes the result.
+struct RemoteRun {
     session: Arc<Session>,
-    stop: Arc<Stop>,
+    stop: Arc<StopSignal>,
     priority: i32,
     deadline: Option<Instant>,
     sizes: Bindings,
     /// Taken when the run ends, so that its memory is free before the client hears of it.
-    held: Mutex<Option<Held>>,
+    resources: Mutex<Option<RunResources>>,
 }
 
-struct Held {
+/// What a run holds until it ends.
+struct RunResources {
     call: Call,
-    program: Arc<Loaded>,
+    program: Arc<ServedProgram>,
+    /// For each output, whether it stays on the worker.
     keep: Vec<bool>,
-    inputs: (Payment, Vec<Arc<Kept>>),
-    arena: Option<Charge>,
-    outputs: Charge,
+    input_charges: TensorCharges,
+    /// These stay charged even if the client releases them meanwhile.
+    kept_inputs: Vec<Arc<KeptValue>>,
+    /// `None` until a thread takes the run up, and if the arena's size depends on data.
+    arena_charge: Option<Charge>,
+    output_charge: Charge,
 }
 
-impl Running {
-    fn check(&self) -> Result<()> {
+impl RemoteRun {
+    fn check_not_stopped(&self) -> Result<()> {
         if self.is_stopped() {
             Err(Error::Stopped)
         } else {
@@ -200,95 +131,102 @@ impl Running {
         }
     }
 
+    /// Charges for the outputs and the arena, as far as their sizes are known.
     fn reserve(&self) -> Result<()> {
-        self.check()?;
-        let (station, mut held) = (&self.session.station, lock(&self.held));
-        let Some(Held {
-            program,
-            arena,
-            outputs,
-            ..
-        }) = &mut *held
-        else {
+        self.check_not_stopped()?;
+        let device = &self.session.device;
+        let mut guard = lock(&self.resources);
+        let Some(resources) = &mut *guard else {
             return Ok(());
         };
-        let needs = program.needs(&self.sizes);
-        station.resize(outputs, needs.outputs)?;
-        let Some(needed) = needs.arena else {
+        let needs = resources.program.needs(&self.sizes);
+        device.resize(&mut resources.output_charge, needs.output_bytes)?;
+        let Some(arena_bytes) = needs.arena_bytes else {
             return Ok(());
         };
-        let idle = arena.take().or_else(|| lock(&program.idle).pop());
-        let arena = arena.insert(idle.unwrap_or_else(|| station.ledger.open()));
-        station.resize(arena, needed.max(arena.bytes()))
+
+        // The device reuses an idle arena if it has one, so the run takes over that arena's charge.
+        let arena_charge = resources.arena_charge.get_or_insert_with(|| {
+            let idle = lock(&resources.program.idle_arenas).pop();
+            idle.unwrap_or_else(|| device.budget.empty_charge())
+        });
+        // An arena never shrinks.
+        device.resize(arena_charge, arena_bytes.max(arena_charge.bytes()))
     }
 
+    /// Without a seat in the pool, the work is done on this thread alone.
     fn compute_on(&self, seat: Option<&Seat<'_>>, work: Work) {
-        work(&Run::new(&Threads {
+        let threads = RunThreads {
             seat,
-            running: self,
-            reserved: self.reserve(),
-        }));
+            run: self,
+            reservation: self.reserve(),
+        };
+        work(&Run::new(&threads));
     }
 
-    /// Keeps some of the outputs and sends the rest. Nothing is kept unless all can be paid for.
+    /// Keeps some of the outputs and sends the rest. Nothing is kept unless all can be charged.
     fn deliver(
         &self,
         outputs: Vec<Datum>,
         keep: &[bool],
         mut memory: Charge,
         busy: Duration,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<PackedReply, Failure> {
+        let session = &self.session;
         let on_host = |output| match output {
             Datum::Host(value) => Ok(value),
             Datum::Device(_) => Err(Error::Failed(
                 "the device kept an output that it was to hand over".into(),
             )),
         };
-        let (session, values) = (
-            &self.session,
-            outputs
-                .into_iter()
-                .map(on_host)
-                .collect::<Result<Vec<_>>>()?,
-        );
-        session.station.resize(
-            &mut memory,
-            values
-                .iter()
-                .map(session::bytes)
-                .fold(0, usize::saturating_add),
-        )?;
-        let records = values
-            .iter()
-            .map(|value| session.shared.record(1 + session::tensors(value).len(), 0));
-        let records = records.collect::<Result<Vec<_>, _>>()?;
+        let values: Vec<Value> = outputs.into_iter().map(on_host).collect::<Result<_>>()?;
 
-        let (mut packer, mut outputs, mut sent) = (Packer::default(), Vec::new(), Vec::new());
-        for (index, (value, records)) in values.into_iter().zip(records).enumerate() {
-            let payment = Payment {
-                memory: memory.split(session::bytes(&value)),
+        // Charge for the outputs as they turned out.
+        let bytes = values.iter().map(bytes_of).fold(0, usize::saturating_add);
+        session.device.resize(&mut memory, bytes)?;
+        let mut all_records = Vec::with_capacity(values.len());
+        for value in &values {
+            let count = 1 + tensors_of(value).len();
+            all_records.push(session.worker.charge_records(count, 0)?);
+        }
+
+        // Each output takes its part of the charge along, into the session or into the reply.
+        let mut packer = Packer::default();
+        let mut outputs = Vec::new();
+        let mut sent_charges = Vec::new();
+        for (index, (value, records)) in values.into_iter().zip(all_records).enumerate() {
+            let charges = TensorCharges {
+                memory: memory.split(bytes_of(&value)),
                 records,
             };
-            outputs.push(if keep.get(index) == Some(&true) {
-                session.keep(Kept { value, payment })
+            if keep.get(index) == Some(&true) {
+                outputs.push(session.keep_value(KeptValue { value, charges }));
             } else {
-                sent.push(payment);
-                packer.value(&value)?
-            });
+                sent_charges.push(charges);
+                outputs.push(packer.value(&value)?);
+            }
         }
         let kind = reply::Kind::Ran(proto::Ran {
             outputs,
             busy_nanos: busy.as_nanos() as u64,
         });
-        Ok(Answer {
+        Ok(PackedReply {
             kind,
             packer,
-            held: Some(Box::new(sent)),
+            held: Some(Box::new(sent_charges)),
         })
+    }
+
+    fn is_expected_to_be_quick(&self) -> bool {
+        let Some(resources) = &*lock(&self.resources) else {
+            return false;
+        };
+        let needs = resources.program.cached_needs(&self.sizes);
+        needs.is_some_and(|needs| needs.is_quick)
     }
 }
 
-impl Requester for Running {
+impl Requester for RemoteRun {
     fn priority(&self) -> i32 {
         self.priority
     }
@@ -298,10 +236,8 @@ impl Requester for Running {
     }
 
     fn is_stopped(&self) -> bool {
-        self.stop.is_set()
-            || self
-                .deadline
-                .is_some_and(|deadline| deadline <= Instant::now())
+        let has_passed = |deadline| deadline <= Instant::now();
+        self.stop.is_set() || self.deadline.is_some_and(has_passed)
     }
 
     fn on_stop(&self, hook: Box<dyn FnOnce() + Send>) {
@@ -309,18 +245,14 @@ impl Requester for Running {
     }
 
     fn compute(self: Arc<Self>, _: usize, work: Work) {
-        let needs = lock(&self.held)
-            .as_ref()
-            .and_then(|held| held.program.known_needs(&self.sizes));
-        if needs.is_some_and(|needs| needs.is_quick) {
+        if self.is_expected_to_be_quick() {
             return self.compute_on(None, work);
         }
-        let threads = self.session.shared.pool.acquire(self.priority);
-        let threads = self
-            .deadline
-            .into_iter()
-            .fold(threads, tindra_pool::Request::with_deadline);
-        threads.spawn(move |seat| self.compute_on(Some(seat), work));
+        let mut request = self.session.worker.pool.acquire(self.priority);
+        if let Some(deadline) = self.deadline {
+            request = request.with_deadline(deadline);
+        }
+        request.spawn(move |seat| self.compute_on(Some(seat), work));
     }
 
     fn finished(
@@ -330,58 +262,61 @@ impl Requester for Running {
         result: Result<()>,
         busy: Option<Duration>,
     ) {
-        let Some(Held {
-            call,
-            program,
-            keep,
-            inputs,
-            arena,
-            outputs,
-        }) = lock(&self.held).take()
-        else {
+        let Some(resources) = lock(&self.resources).take() else {
             return;
         };
+        let call = resources.call;
+        let program = resources.program;
         let busy = busy.unwrap_or_else(|| call.arrived.elapsed());
         if result.is_ok() {
             program.note_time(&self.sizes, busy);
         }
-        match arena {
-            Some(arena) => lock(&program.idle).push(arena),
-            // Working memory that could not be charged must not stay.
-            None if program
-                .known_needs(&self.sizes)
-                .is_some_and(|needs| needs.arena.is_none()) =>
-            {
-                program.trim()
-            }
-            None => {}
+
+        // The device keeps the arena for later runs. One that could not be charged must not stay.
+        if let Some(charge) = resources.arena_charge {
+            lock(&program.idle_arenas).push(charge);
+        } else if let Some(needs) = program.cached_needs(&self.sizes)
+            && needs.arena_bytes.is_none()
+        {
+            program.trim();
         }
-        drop((program, inputs, operands.inputs));
-        call.answer(
-            result
-                .map_err(Into::into)
-                .and_then(|()| self.deliver(operands.outputs, &keep, outputs, busy)),
-        );
+
+        // Free all that can be freed before the client hears of the end, and asks for more.
+        drop(program);
+        drop(resources.input_charges);
+        drop(resources.kept_inputs);
+        drop(operands.inputs);
+        let output_charge = resources.output_charge;
+        let answer = match result {
+            Ok(()) => self.deliver(operands.outputs, &resources.keep, output_charge, busy),
+            Err(error) => {
+                drop(operands.outputs);
+                drop(output_charge);
+                Err(error.into())
+            }
+        };
+        call.answer(answer);
     }
 }
 
-/// What a run computes on. One whose memory could not be had fails at its first checkpoint.
-struct Threads<'a> {
+/// The threads that a run computes on.
+struct RunThreads<'a> {
     seat: Option<&'a Seat<'a>>,
-    running: &'a Running,
-    reserved: Result<()>,
+    run: &'a RemoteRun,
+    /// Whether the run's memory could be charged. If not, it fails at its first checkpoint.
+    reservation: Result<()>,
 }
 
-impl Parallel for Threads<'_> {
+impl Parallel for RunThreads<'_> {
     /// The same with or without a seat, so that a program's plan stays valid.
     fn threads(&self) -> usize {
-        self.running.session.shared.pool.threads()
+        self.run.session.worker.pool.threads()
     }
 
     fn for_each(&self, pieces: usize, work: &(dyn Fn(usize, usize) + Sync)) -> Result<()> {
-        let running = self.running;
+        let run = self.run;
         let unless_stopped = move |piece, lane| {
-            if !running.is_stopped() {
+            if !run.is_stopped() {
                 work(piece, lane);
             }
         };
@@ -389,12 +324,14 @@ impl Parallel for Threads<'_> {
             Some(seat) => seat.for_each(pieces, &unless_stopped),
             None => Serial.for_each(pieces, &unless_stopped)?,
         }
-        running.check()
+        run.check_not_stopped()
     }
 
     fn checkpoint(&self) -> Result<()> {
-        self.reserved.clone()?;
-        self.seat.inspect(|seat| seat.checkpoint());
-        self.running.check()
+        self.reservation.clone()?;
+        if let Some(seat) = self.seat {
+            seat.checkpoint();
+        }
+        self.run.check_not_stopped()
     }
 }

@@ -11,7 +11,7 @@ use subtle::ConstantTimeEq;
 use tindra_ir::Graph;
 use tindra_pool::Pool;
 use tokio::sync::{Semaphore, oneshot, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_stream::{Stream, StreamExt};
 use tonic::metadata::{Ascii, MetadataValue};
 use tonic::service::InterceptorLayer;
@@ -20,10 +20,11 @@ use tonic::transport::server::TcpIncoming;
 use tonic::{Response, Status, Streaming};
 use tonic_health::ServingStatus;
 
-use super::ledger::{Charge, Ledger};
+use super::budget::{Charge, MemoryBudget};
+use super::device::ServedDevice;
+use super::dispatch;
 use super::peers::{self, Peers};
-use super::session::{self, Session};
-use super::station::Station;
+use super::session::Session;
 use crate::sync::Mutex;
 use crate::wire::proto::worker_server::{self, SERVICE_NAME, WorkerServer};
 use crate::wire::proto::{self, Failure, Reply, Request, failure::Code};
@@ -31,16 +32,20 @@ use crate::wire::{LARGEST_REQUEST, Outbox};
 
 const MOST_SESSIONS: u32 = 1024;
 const MOST_LOADS: usize = 4;
-/// For the records of requests, tensors and nodes, which are no device's memory.
+/// The budget for the records of requests, tensors and nodes, which are in no device's memory.
 const BOOKKEEPING: usize = 2 << 30;
+/// What one such record counts as.
+const RECORD_BYTES: usize = 1024;
 /// How long requests that were sent before the notice of draining have to arrive.
 const GRACE: Duration = Duration::from_millis(500);
 /// Importing recurses into nested graphs and functions.
 const LOADING_STACK: usize = 8 << 20;
 
 pub type Rewrite = Box<dyn Fn(Graph) -> Graph + Send + Sync>;
-pub type Key = [u8; 16];
+/// The secret by which other sessions and workers name a session, to fetch its values.
+pub type SessionKey = [u8; 16];
 
+/// How far a worker is in shutting down. It only ever moves forward.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     Serving,
@@ -51,35 +56,36 @@ pub enum Phase {
     Stopped,
 }
 
-pub struct Shared {
-    pub stations: Vec<Arc<Station>>,
+/// What all the sessions of a worker share.
+pub struct WorkerState {
+    pub devices: Vec<Arc<ServedDevice>>,
     pub pool: Pool,
     pub rewrite: Rewrite,
     pub peers: Peers,
-    pub sessions: Mutex<HashMap<Key, Weak<Session>>>,
-    pub loads: Arc<Semaphore>,
-    seats: Arc<Semaphore>,
-    bookkeeping: Arc<Ledger>,
+    pub sessions: Mutex<HashMap<SessionKey, Weak<Session>>>,
+    pub load_permits: Arc<Semaphore>,
+    session_permits: Arc<Semaphore>,
+    bookkeeping: Arc<MemoryBudget>,
     phase: watch::Sender<Phase>,
 }
 
-impl Shared {
-    pub fn new(stations: Vec<Arc<Station>>, pool: Pool, rewrite: Rewrite, peers: Peers) -> Self {
-        let (loads, seats) = (
-            Semaphore::new(MOST_LOADS).into(),
-            Semaphore::new(MOST_SESSIONS as usize).into(),
-        );
-        let (bookkeeping, phase) = (Ledger::new(BOOKKEEPING), watch::Sender::new(Phase::Serving));
+impl WorkerState {
+    pub fn new(
+        devices: Vec<Arc<ServedDevice>>,
+        pool: Pool,
+        rewrite: Rewrite,
+        peers: Peers,
+    ) -> Self {
         Self {
-            stations,
+            devices,
             pool,
             rewrite,
             peers,
             sessions: Mutex::default(),
-            loads,
-            seats,
-            bookkeeping,
-            phase,
+            load_permits: Arc::new(Semaphore::new(MOST_LOADS)),
+            session_permits: Arc::new(Semaphore::new(MOST_SESSIONS as usize)),
+            bookkeeping: MemoryBudget::new(BOOKKEEPING),
+            phase: watch::Sender::new(Phase::Serving),
         }
     }
 
@@ -91,19 +97,17 @@ impl Shared {
         self.phase.send_modify(|phase| *phase = to.max(*phase));
     }
 
-    pub async fn reach(&self, wanted: Phase) {
-        _ = self
-            .phase
-            .subscribe()
-            .wait_for(|phase| *phase >= wanted)
-            .await;
+    /// Waits until the worker is in this phase, or a later one.
+    pub async fn until_phase(&self, wanted: Phase) {
+        let mut phases = self.phase.subscribe();
+        _ = phases.wait_for(|phase| *phase >= wanted).await;
     }
 
     pub fn describe(&self) -> proto::Description {
         let devices = self
-            .stations
+            .devices
             .iter()
-            .map(|station| station.describe())
+            .map(|device| device.describe())
             .collect();
         proto::Description {
             devices,
@@ -111,25 +115,25 @@ impl Shared {
         }
     }
 
-    /// Counts a kilobyte for each of so many requests, tensors or nodes, and `bytes` besides.
-    pub fn record(&self, things: usize, bytes: usize) -> Result<Charge, Failure> {
-        let mut charge = self.bookkeeping.open();
-        let full = |_| {
-            Failure::new(
+    /// Charges for the records of `count` requests, tensors or nodes, and for `extra_bytes`.
+    pub fn charge_records(&self, count: usize, extra_bytes: usize) -> Result<Charge, Failure> {
+        let bytes = count
+            .saturating_mul(RECORD_BYTES)
+            .saturating_add(extra_bytes);
+        let mut charge = self.bookkeeping.empty_charge();
+        if charge.resize(bytes).is_err() {
+            return Err(Failure::new(
                 Code::TooLarge,
                 "the worker holds too many requests, tensors and nodes",
-            )
-        };
-        charge
-            .resize(things.saturating_mul(1024).saturating_add(bytes))
-            .map_err(full)?;
+            ));
+        }
         Ok(charge)
     }
 }
 
 type Replies = Pin<Box<dyn Stream<Item = Result<Reply, Status>> + Send>>;
 
-struct Service(Arc<Shared>);
+struct Service(Arc<WorkerState>);
 
 #[tonic::async_trait]
 impl worker_server::Worker for Service {
@@ -150,35 +154,45 @@ impl worker_server::Worker for Service {
         if self.0.phase() > Phase::Serving {
             return Err(Status::unavailable("it is shutting down"));
         }
-        let full =
-            |_| Status::resource_exhausted(format!("it has {MOST_SESSIONS} sessions already"));
-        let seat = self.0.seats.clone().try_acquire_owned().map_err(full)?;
-        let ((outbox, outgoing), (end, mut ended)) = (Outbox::open(), oneshot::channel());
-        let shared = self.0.clone();
+        let Ok(permit) = self.0.session_permits.clone().try_acquire_owned() else {
+            return Err(Status::resource_exhausted(format!(
+                "it has {MOST_SESSIONS} sessions already"
+            )));
+        };
+
+        // A task serves the requests, and posts the replies to the outbox.
+        let (outbox, replies) = Outbox::open();
+        let (send_outcome, mut outcome) = oneshot::channel();
+        let worker = self.0.clone();
         tokio::spawn(async move {
-            _ = end.send(session::serve(shared, requests.into_inner(), &outbox).await);
+            let outcome = dispatch::serve(worker, requests.into_inner(), &outbox).await;
+            _ = send_outcome.send(outcome);
             outbox.close();
         });
-        // The seat is kept until the last reply has left, which is what draining waits for.
-        let status = tokio_stream::once(()).filter_map(move |()| {
-            let _seat = &seat;
-            ended.try_recv().ok()?.err().map(Err)
+
+        // After the last reply comes the session's error, if it has one.
+        let final_error = tokio_stream::once(()).filter_map(move |()| {
+            // Draining waits for the permits, so this one is held until the last reply has left.
+            let _permit = &permit;
+            match outcome.try_recv() {
+                Ok(Err(status)) => Some(Err(status)),
+                _ => None,
+            }
         });
-        Ok(Response::new(Box::pin(outgoing.map(Ok).chain(status))))
+        Ok(Response::new(Box::pin(replies.map(Ok).chain(final_error))))
     }
 
     async fn fetch(
         &self,
         source: tonic::Request<proto::Source>,
     ) -> Result<Response<Replies>, Status> {
-        Ok(Response::new(Box::pin(
-            peers::serve(&self.0, source.get_ref()).map(Ok),
-        )))
+        let replies = peers::serve(&self.0, source.get_ref());
+        Ok(Response::new(Box::pin(replies.map(Ok))))
     }
 }
 
 pub struct Listener {
-    pub shared: Arc<Shared>,
+    pub worker: Arc<WorkerState>,
     pub server: Server,
     pub authorization: Option<MetadataValue<Ascii>>,
     pub drain_limit: Duration,
@@ -188,13 +202,13 @@ pub struct Listener {
 impl Listener {
     /// Reports once whether it has started, and returns when it has stopped.
     pub fn serve(self, socket: TcpListener, report: &mpsc::Sender<io::Result<()>>) {
-        let mut runtime = tokio::runtime::Builder::new_current_thread();
-        let outcome = runtime
+        // The name and the stack are those of the blocking threads, on which models load.
+        let runtime = tokio::runtime::Builder::new_current_thread()
             .thread_name("tindra-load")
             .thread_stack_size(LOADING_STACK)
             .enable_all()
             .build();
-        let outcome = outcome.and_then(|runtime| {
+        let outcome = runtime.and_then(|runtime| {
             let outcome = runtime.block_on(self.run(socket, report));
             runtime.shutdown_background();
             outcome
@@ -208,18 +222,20 @@ impl Listener {
         report: &mpsc::Sender<io::Result<()>>,
     ) -> io::Result<()> {
         let Self {
-            shared,
+            worker,
             server,
             authorization,
             drain_limit,
             drains_on_signal,
         } = self;
         socket.set_nonblocking(true)?;
-        let incoming =
-            TcpIncoming::from(tokio::net::TcpListener::from_std(socket)?).with_nodelay(Some(true));
+        let socket = tokio::net::TcpListener::from_std(socket)?;
+        let incoming = TcpIncoming::from(socket).with_nodelay(Some(true));
         if drains_on_signal {
-            tokio::spawn(obey_signals(shared.clone())?);
+            tokio::spawn(obey_signals(worker.clone())?);
         }
+
+        // Start the services, behind the check of the token.
         let (health, health_service) = tonic_health::server::health_reporter();
         health
             .set_service_status(SERVICE_NAME, ServingStatus::Serving)
@@ -231,7 +247,7 @@ impl Listener {
             }))
             .add_service(health_service)
             .add_service(
-                WorkerServer::new(Service(shared.clone()))
+                WorkerServer::new(Service(worker.clone()))
                     .max_decoding_message_size(LARGEST_REQUEST),
             )
             .serve_with_incoming_shutdown(incoming, async { _ = closed.await });
@@ -239,22 +255,29 @@ impl Listener {
         _ = report.send(Ok(()));
 
         let drain = async {
-            shared.reach(Phase::Draining).await;
+            worker.until_phase(Phase::Draining).await;
+            // The empty name stands for the server as a whole.
             for service in ["", SERVICE_NAME] {
                 health
                     .set_service_status(service, ServingStatus::NotServing)
                     .await;
             }
-            let until_empty = || shared.seats.acquire_many(MOST_SESSIONS);
-            _ = timeout(GRACE, until_empty()).await;
-            shared.advance(Phase::Closing);
-            _ = timeout(drain_limit, until_empty()).await;
-            drop(close);
+
+            // Let requests that are on their way arrive, then refuse new ones and finish the rest.
+            let until_no_session = || worker.session_permits.acquire_many(MOST_SESSIONS);
+            _ = timeout(GRACE, until_no_session()).await;
+            worker.advance(Phase::Closing);
+            _ = timeout(drain_limit, until_no_session()).await;
+
             // Connections close once their last bytes are out. One that watches our health would
-            // stay for ever.
-            tokio::select! { _ = serving => {}, () = sleep(4 * GRACE) => {} }
+            // stay for ever, hence the timeout.
+            drop(close);
+            _ = timeout(4 * GRACE, serving).await;
         };
-        tokio::select! { () = drain => {}, () = shared.reach(Phase::Stopped) => {} }
+        tokio::select! {
+            () = drain => {}
+            () = worker.until_phase(Phase::Stopped) => {}
+        }
         Ok(())
     }
 }
@@ -263,18 +286,23 @@ fn authorize(
     request: tonic::Request<()>,
     wanted: Option<&MetadataValue<Ascii>>,
 ) -> Result<tonic::Request<()>, Status> {
-    match (wanted, request.metadata().get("authorization")) {
-        (None, _) => Ok(request),
-        (Some(wanted), Some(given)) if given.as_bytes().ct_eq(wanted.as_bytes()).into() => {
-            Ok(request)
-        }
-        (Some(_), Some(_)) => Err(Status::unauthenticated("the token is wrong")),
-        (Some(_), None) => Err(Status::unauthenticated("it needs a token")),
+    let Some(wanted) = wanted else {
+        return Ok(request);
+    };
+    let Some(given) = request.metadata().get("authorization") else {
+        return Err(Status::unauthenticated("it needs a token"));
+    };
+    // Comparing in constant time does not reveal how much of a guess is right.
+    let is_right = bool::from(given.as_bytes().ct_eq(wanted.as_bytes()));
+    if !is_right {
+        return Err(Status::unauthenticated("the token is wrong"));
     }
+    Ok(request)
 }
 
-/// The handlers are in place when this returns.
-fn obey_signals(shared: Arc<Shared>) -> io::Result<impl Future<Output = ()>> {
+/// Returns a task that drains the worker on the first signal, and stops it on the second. The
+/// handlers are in place before that task runs.
+fn obey_signals(worker: Arc<WorkerState>) -> io::Result<impl Future<Output = ()>> {
     #[cfg(unix)]
     let (mut terminate, mut interrupt) = {
         use tokio::signal::unix::{SignalKind, signal};
@@ -290,8 +318,11 @@ fn obey_signals(shared: Arc<Shared>) -> io::Result<impl Future<Output = ()>> {
     );
     Ok(async move {
         for phase in [Phase::Draining, Phase::Stopped] {
-            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-            shared.advance(phase);
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            worker.advance(phase);
         }
     })
 }

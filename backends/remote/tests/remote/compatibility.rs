@@ -47,8 +47,9 @@ async fn a_newer_kind_of_request_is_refused_alone() {
     let worker = serving(interpreter()).listen(LOOPBACK).unwrap();
     let mut session = Session::open(&worker).await;
     session.send_unknown(7);
-    assert!(
-        matches!(session.next().await, Ok((7, reply::Kind::Failure(failure))) if failure.code() == Code::Unsupported)
-    );
+    assert!(matches!(
+        session.next().await,
+        Ok((7, reply::Kind::Failure(failure))) if failure.code() == Code::Unsupported
+    ));
     session.still_works().await;
 }

@@ -236,9 +236,10 @@ fn what_a_worker_cannot_run_goes_to_another_device() {
     builder.output("y", y).unwrap();
     let graph = builder.finish().unwrap();
     let refused = host(&worker).add("main", graph.clone(), &LoadOptions::new());
-    assert!(
-        matches!(refused, Err(tindra_runtime::Error::Unsupported(reason)) if reason.contains("Probe"))
-    );
+    assert!(matches!(
+        refused,
+        Err(tindra_runtime::Error::Unsupported(reason)) if reason.contains("Probe")
+    ));
 
     let host = Host::builder()
         .device(connect(&worker))
@@ -322,9 +323,10 @@ fn a_users_code_stays_local_under_a_standard_name_and_when_nested() {
         let compiled = connect(&worker)
             .backend()
             .compile(graph, &Default::default());
-        assert!(
-            matches!(compiled, Err(Error::Unsupported(reason)) if reason.contains("is in this process"))
-        );
+        assert!(matches!(
+            compiled,
+            Err(Error::Unsupported(reason)) if reason.contains("is in this process")
+        ));
     }
 }
 

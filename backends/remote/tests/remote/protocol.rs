@@ -192,7 +192,10 @@ async fn damaged_requests_are_answered() {
                 continue;
             }
             // Damage may announce chunks, which would be waited for.
-            let announces = matches!(&kind, Kind::Load(load) if load.model.as_ref().is_none_or(|model| model.onnx.is_empty()));
+            let announces = matches!(
+                &kind,
+                Kind::Load(load) if load.model.as_ref().is_none_or(|model| model.onnx.is_empty())
+            );
             let must_cancel = announces || !matches!(kind, Kind::Load(_));
             session.send(1, kind);
             if must_cancel {
@@ -322,9 +325,10 @@ async fn draining_finishes_open_requests_and_takes_no_new_ones() {
         std::thread::sleep(std::time::Duration::from_millis(20));
     }
     device.runs().open();
-    assert!(
-        matches!(session.next().await, Ok((1, reply::Kind::Ran(ran))) if ran.outputs == [floats(&[1], &[9.0])])
-    );
+    assert!(matches!(
+        session.next().await,
+        Ok((1, reply::Kind::Ran(ran))) if ran.outputs == [floats(&[1], &[9.0])]
+    ));
     assert_eq!(
         session.next().await.unwrap_err().code(),
         tonic::Code::Unavailable

@@ -20,10 +20,8 @@ pub fn layout(tensor: &proto::Tensor) -> Result<(DType, Vec<usize>, usize)> {
             tensor.shape.len()
         )));
     }
-    let (dtype, shape) = (
-        dtype(tensor.element_type)?,
-        tensor.shape.iter().copied().map(size).collect::<Vec<_>>(),
-    );
+    let dtype = dtype(tensor.element_type)?;
+    let shape: Vec<usize> = tensor.shape.iter().copied().map(size).collect();
     let bytes = dtype.bytes_for(&shape);
     let bytes = bytes.ok_or_else(|| {
         Error::TooLarge(format!("a tensor of type {dtype}{shape:?} is too large"))
@@ -35,6 +33,7 @@ pub fn layout(tensor: &proto::Tensor) -> Result<(DType, Vec<usize>, usize)> {
 /// for them.
 #[derive(Default)]
 pub struct Manifest {
+    /// Each tensor's type and shape, and its bytes if they came inside the message.
     entries: Vec<(DType, Vec<usize>, Bytes)>,
     bytes: usize,
 }
@@ -45,10 +44,11 @@ impl Manifest {
         for value in values {
             match &mut value.kind {
                 Some(Kind::Tensor(tensor)) => manifest.add(tensor)?,
-                Some(Kind::Sequence(list)) => list
-                    .tensors
-                    .iter_mut()
-                    .try_for_each(|tensor| manifest.add(tensor))?,
+                Some(Kind::Sequence(list)) => {
+                    for tensor in &mut list.tensors {
+                        manifest.add(tensor)?;
+                    }
+                }
                 _ => {}
             }
         }
@@ -57,7 +57,9 @@ impl Manifest {
 
     /// Takes the tensor's data, which would otherwise keep the whole message's buffer alive.
     pub fn add(&mut self, tensor: &mut proto::Tensor) -> Result<()> {
-        let ((dtype, shape, needed), given) = (layout(tensor)?, tensor.data.len());
+        let (dtype, shape, needed) = layout(tensor)?;
+        // A tensor comes whole inside its message, or wholly in chunks.
+        let given = tensor.data.len();
         if given != 0 && given != needed {
             return Err(Error::Invalid(format!(
                 "{dtype}{shape:?} needs {needed} bytes, but {given} were given"
@@ -77,49 +79,55 @@ impl Manifest {
         self.bytes
     }
 
-    pub fn allocate(self) -> Result<Parcel> {
-        let mut parcel = Parcel::default();
+    pub fn allocate(self) -> Result<IncomingTensors> {
+        let mut incoming = IncomingTensors::default();
         for (dtype, shape, data) in self.entries {
-            let tensor = match data.is_empty() {
-                true => Tensor::zeros(dtype, &shape)?,
-                false => Tensor::from_bytes(dtype, &shape, &data)?,
+            let tensor = if data.is_empty() {
+                Tensor::zeros(dtype, &shape)?
+            } else {
+                Tensor::from_bytes(dtype, &shape, &data)?
             };
-            parcel
-                .missing
-                .extend((data.len() < tensor.bytes().len()).then_some(parcel.tensors.len()));
-            parcel.tensors.push(tensor);
+            if data.len() < tensor.bytes().len() {
+                incoming.missing.push_back(incoming.tensors.len());
+            }
+            incoming.tensors.push(tensor);
         }
-        Ok(parcel)
+        Ok(incoming)
     }
 }
 
 /// The tensors of one message, some of which may still be arriving.
 #[derive(Default)]
-pub struct Parcel {
+pub struct IncomingTensors {
     tensors: Vec<Tensor>,
+    /// The indices of the tensors that wait for chunks, in the order in which those come.
     missing: VecDeque<usize>,
     /// How much of the first missing tensor has come.
     filled: usize,
 }
 
-impl Parcel {
+impl IncomingTensors {
     pub fn is_whole(&self) -> bool {
         self.missing.is_empty()
     }
 
+    /// Appends a chunk to the first tensor that is not whole. No chunk spans two tensors.
     pub fn fill(&mut self, chunk: &[u8]) -> Result<()> {
         let overflow = || Error::Invalid("a chunk goes beyond the end of its tensor".into());
-        let tensor = &mut self.tensors[*self.missing.front().ok_or_else(overflow)?];
-        let (is_bool, end) = (tensor.dtype() == DType::Bool, self.filled + chunk.len());
+        let index = *self.missing.front().ok_or_else(overflow)?;
+        let tensor = &mut self.tensors[index];
+        let is_bool = tensor.dtype() == DType::Bool;
+        let end = self.filled + chunk.len();
         let target = tensor
             .bytes_mut()?
             .get_mut(self.filled..end)
             .ok_or_else(overflow)?;
         target.copy_from_slice(chunk);
+        // A bool must be 0 or 1, whatever was sent.
         if is_bool {
-            target
-                .iter_mut()
-                .for_each(|byte| *byte = u8::from(*byte != 0));
+            for byte in target {
+                *byte = u8::from(*byte != 0);
+            }
         }
         self.filled = end;
         if end == tensor.bytes().len() {
@@ -143,10 +151,8 @@ impl Unpacker {
         match &value.kind {
             Some(Kind::Tensor(_)) => Ok(self.next().map_or(Value::None, Value::from)),
             Some(Kind::Sequence(list)) => {
-                let (dtype, tensors) = (
-                    dtype(list.element_type)?,
-                    self.take(list.tensors.len()).collect::<Vec<_>>(),
-                );
+                let dtype = dtype(list.element_type)?;
+                let tensors: Vec<_> = self.take(list.tensors.len()).collect();
                 match tensors.iter().find(|tensor| tensor.dtype() != dtype) {
                     Some(odd) => Err(Error::Invalid(format!(
                         "a sequence of {dtype} holds a tensor of {}",

@@ -1,0 +1,52 @@
+//! Values that the worker keeps for a client, and what they are charged.
+
+use std::sync::Arc;
+
+use tindra_ir::{Tensor, Value};
+
+use super::budget::Charge;
+use super::call::PackedReply;
+use crate::wire::Packer;
+use crate::wire::proto::{Failure, reply};
+
+/// A value that a session keeps. It stays in the worker's own memory, whatever the device.
+pub struct KeptValue {
+    pub value: Value,
+    pub charges: TensorCharges,
+}
+
+/// What some tensors are charged while the worker holds them.
+pub struct TensorCharges {
+    /// Their bytes, against the device's budget.
+    pub memory: Charge,
+    /// Their records, against the worker's budget for bookkeeping.
+    pub records: Charge,
+}
+
+impl KeptValue {
+    /// The reply that sends the value. It stays charged until that has been sent.
+    pub fn into_reply(self: Arc<Self>) -> Result<PackedReply, Failure> {
+        let mut packer = Packer::default();
+        let value = packer.value(&self.value)?;
+        Ok(PackedReply {
+            kind: reply::Kind::Value(value),
+            packer,
+            held: Some(Box::new(self)),
+        })
+    }
+}
+
+pub fn tensors_of(value: &Value) -> &[Tensor] {
+    match value {
+        Value::Tensor(tensor) => std::slice::from_ref(tensor),
+        Value::Sequence(_, tensors) => tensors,
+        _ => &[],
+    }
+}
+
+pub fn bytes_of(value: &Value) -> usize {
+    tensors_of(value)
+        .iter()
+        .map(|tensor| tensor.bytes().len())
+        .sum()
+}
