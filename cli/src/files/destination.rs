@@ -14,16 +14,13 @@ pub fn check_destination(path: &Path, others: impl IntoIterator<Item: AsRef<Path
         return Ok(());
     }
     let target = resolve(path).with_context(|| format!("cannot write {path:?}"))?;
-    match others
-        .into_iter()
-        .find(|other| resolve(other.as_ref()).is_ok_and(|other| other == target))
-    {
-        Some(other) => bail!(
-            "writing {path:?} would overwrite {:?}; choose another",
-            other.as_ref()
-        ),
-        None => Ok(()),
+    for other in others {
+        let other = other.as_ref();
+        if resolve(other).is_ok_and(|resolved| resolved == target) {
+            bail!("writing {path:?} would overwrite {other:?}; choose another");
+        }
     }
+    Ok(())
 }
 
 /// Whether this is a device or a pipe, which a rename would replace rather than write to.
@@ -33,21 +30,18 @@ fn is_stream(path: &Path) -> bool {
 
 /// Where a path leads, whether or not a file is there yet.
 fn resolve(path: &Path) -> Result<PathBuf> {
-    path.canonicalize().or_else(|_| {
-        ensure!(
-            !path.to_string_lossy().ends_with(std::path::is_separator),
-            "it names no file"
-        );
-        let absolute = std::path::absolute(path)?;
-        let (folder, name) = absolute
-            .parent()
-            .zip(absolute.file_name())
-            .context("it names no file")?;
-        Ok(folder
-            .canonicalize()
-            .context("cannot find its folder")?
-            .join(name))
-    })
+    if let Ok(existing) = path.canonicalize() {
+        return Ok(existing);
+    }
+    // The file is not there, but its folder must be.
+    let names_a_folder = path.to_string_lossy().ends_with(std::path::is_separator);
+    ensure!(!names_a_folder, "it names no file");
+    let absolute = std::path::absolute(path)?;
+    let (Some(folder), Some(name)) = (absolute.parent(), absolute.file_name()) else {
+        bail!("it names no file");
+    };
+    let folder = folder.canonicalize().context("cannot find its folder")?;
+    Ok(folder.join(name))
 }
 
 /// Writes a file that appears whole or not at all.
@@ -61,25 +55,35 @@ pub fn write_whole(
         writer.into_inner().map_err(|error| error.into_error())?;
         anyhow::Ok(())
     };
-    let place = || {
-        if is_stream(path) {
-            // An archive's writer goes back to fill in lengths, which a pipe does not allow.
-            let mut draft = tempfile::tempfile()?;
-            fill(&draft)?;
-            draft.rewind()?;
-            io::copy(&mut draft, &mut File::create(path)?)?;
-            return anyhow::Ok(());
-        }
-        let target = resolve(path)?;
-        let draft = tempfile::Builder::new()
-            .make_in(target.with_file_name(""), |draft| File::create_new(draft))?;
-        fill(draft.as_file())?;
-        if let Ok(existing) = fs::metadata(&target) {
-            draft.as_file().set_permissions(existing.permissions())?;
-        }
-        draft.as_file().sync_all()?;
-        draft.persist(&target).map_err(|error| error.error)?;
-        Ok(())
+    let written = if is_stream(path) {
+        write_to_stream(path, fill)
+    } else {
+        replace_file(path, fill)
     };
-    place().with_context(|| format!("cannot write {path:?}"))
+    written.with_context(|| format!("cannot write {path:?}"))
+}
+
+/// Goes through a temporary file, because an archive's writer seeks back to fill in lengths, which
+/// a pipe does not allow.
+fn write_to_stream(path: &Path, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    let mut draft = tempfile::tempfile()?;
+    fill(&draft)?;
+    draft.rewind()?;
+    io::copy(&mut draft, &mut File::create(path)?)?;
+    Ok(())
+}
+
+/// Writes a temporary file in the same folder, and renames it once it is safely on disk.
+fn replace_file(path: &Path, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    let target = resolve(path)?;
+    let folder = target.with_file_name("");
+    // Creating it ourselves gives it the usual permissions, not those of a private temporary file.
+    let draft = tempfile::Builder::new().make_in(folder, |draft| File::create_new(draft))?;
+    fill(draft.as_file())?;
+    if let Ok(existing) = fs::metadata(&target) {
+        draft.as_file().set_permissions(existing.permissions())?;
+    }
+    draft.as_file().sync_all()?;
+    draft.persist(&target).map_err(|error| error.error)?;
+    Ok(())
 }

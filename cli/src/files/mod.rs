@@ -1,6 +1,7 @@
 //! Reading and writing the files that users name.
 
 mod destination;
+mod literal;
 pub mod npy;
 pub mod npz;
 #[cfg(test)]
@@ -36,5 +37,6 @@ pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
 pub fn read_text(path: &Path) -> Result<String> {
     let text = String::from_utf8(read(path, LARGEST_TEXT)?)
         .with_context(|| format!("{path:?} is not UTF-8 text"))?;
+    // Some editors start a file with a byte order mark.
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

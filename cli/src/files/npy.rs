@@ -6,16 +6,20 @@ use std::io::{Read, Write};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tindra::{DType, Tensor};
 
+use super::literal::Literal;
+
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy itself reads no more than 10,000.
 const LONGEST_HEADER: usize = 1 << 16;
 const HIGHEST_RANK: usize = 64;
+/// In bytes: 16 GiB, where so much can be addressed.
 pub const LARGEST_ARRAY: usize = if usize::BITS > 34 {
     (1u64 << 34) as usize
 } else {
     usize::MAX
 };
 
+/// NumPy's codes for element types, without the sign for the byte order.
 const TYPES: &[(&str, DType)] = &[
     ("f2", DType::F16),
     ("f4", DType::F32),
@@ -38,7 +42,7 @@ struct Header {
     shape: Vec<usize>,
 }
 
-/// Reads an array. Memory is taken as the elements arrive, never on the header's word.
+/// Reads an array. Memory is allocated as the elements arrive, whatever size the header claims.
 pub fn read(mut reader: impl Read) -> Result<Tensor> {
     let Header {
         dtype,
@@ -52,6 +56,7 @@ pub fn read(mut reader: impl Read) -> Result<Tensor> {
     let needed = needed.with_context(|| {
         format!("{dtype}{shape:?} is beyond the limit of {LARGEST_ARRAY} bytes")
     })?;
+    // Asking for one byte too many shows whether anything follows the elements.
     let mut bytes = Vec::new();
     reader.take(needed as u64 + 1).read_to_end(&mut bytes)?;
     ensure!(
@@ -66,7 +71,9 @@ pub fn read(mut reader: impl Read) -> Result<Tensor> {
 
     let width = dtype.bits() / 8;
     if is_big_endian {
-        bytes.chunks_mut(width).for_each(<[u8]>::reverse);
+        for element in bytes.chunks_mut(width) {
+            element.reverse();
+        }
     }
     if is_column_major {
         bytes = to_row_major(&bytes, &shape, width);
@@ -75,98 +82,89 @@ pub fn read(mut reader: impl Read) -> Result<Tensor> {
 }
 
 fn read_header(reader: &mut impl Read) -> Result<Header> {
-    let mut read = |length: usize| {
-        let mut bytes = vec![0; length];
+    let mut read_exact = |buffer: &mut [u8]| {
         reader
-            .read_exact(&mut bytes)
-            .map(|()| bytes)
+            .read_exact(buffer)
             .context("it is cut short in its header")
     };
-    let start = read(MAGIC.len() + 2)?;
-    let length_bytes = match start.strip_prefix(MAGIC).context("it is not a .npy file")? {
-        [1, 0] => 2,
-        [2 | 3, 0] => 4,
-        version => bail!(
-            "it has version {}.{} of the .npy format, not 1.0, 2.0 or 3.0",
-            version[0],
-            version[1]
-        ),
+
+    // The version says how many bytes hold the header's length.
+    let mut start = [0; MAGIC.len() + 2];
+    read_exact(&mut start)?;
+    let version = start.strip_prefix(MAGIC).context("it is not a .npy file")?;
+    let length_width = match (version[0], version[1]) {
+        (1, 0) => 2,
+        (2 | 3, 0) => 4,
+        (major, minor) => {
+            bail!("it has version {major}.{minor} of the .npy format, not 1.0, 2.0 or 3.0")
+        }
     };
-    let length = read(length_bytes)?
-        .iter()
-        .rev()
-        .fold(0, |length, &byte| length << 8 | usize::from(byte));
+    let mut length = [0; 4];
+    read_exact(&mut length[..length_width])?;
+    let length = u32::from_le_bytes(length) as usize;
     ensure!(
         length <= LONGEST_HEADER,
         "its header has {length} bytes, beyond the limit of {LONGEST_HEADER}"
     );
-    parse_header(&String::from_utf8_lossy(&read(length)?))
+
+    let mut text = vec![0; length];
+    read_exact(&mut text)?;
+    parse_header(&String::from_utf8_lossy(&text))
 }
 
+/// Reads a dictionary such as `{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }`.
 fn parse_header(text: &str) -> Result<Header> {
-    // For the arrays that can be tensors, the dictionary is JSON in another spelling. Python 2
-    // wrote 3L for 3.
-    let spellings = [
-        ("'", "\""),
-        ("(", "["),
-        (")", "]"),
-        (",]", "]"),
-        (",}", "}"),
-        ("True", "true"),
-        ("False", "false"),
-        ("L", ""),
-    ];
-    let json = spellings.iter().fold(
-        text.split_whitespace().collect(),
-        |json: String, (from, to)| json.replace(from, to),
-    );
     let malformed = || {
-        anyhow!(
-            "its header is malformed: {:?}",
-            text.trim_end().chars().take(200).collect::<String>()
-        )
+        let excerpt: String = text.trim_end().chars().take(200).collect();
+        anyhow!("its header is malformed: {excerpt:?}")
     };
-    let fields: serde_json::Value = serde_json::from_str(&json).map_err(|_| malformed())?;
+    let fields = Literal::parse(text).ok_or_else(malformed)?;
+    let field = |name| fields.get(name).ok_or_else(malformed);
 
-    let size = |size: &serde_json::Value| size.as_u64()?.try_into().ok();
-    let shape = fields["shape"]
-        .as_array()
-        .and_then(|sizes| sizes.iter().map(size).collect());
-    let shape: Vec<usize> = shape.ok_or_else(malformed)?;
+    let sizes = field("shape")?.as_sequence().ok_or_else(malformed)?;
+    let shape: Option<Vec<usize>> = sizes.iter().map(Literal::as_size).collect();
+    let shape = shape.ok_or_else(malformed)?;
     ensure!(
         shape.len() <= HIGHEST_RANK,
         "it has {} axes, beyond the limit of {HIGHEST_RANK}",
         shape.len()
     );
-    let descr = fields.get("descr").ok_or_else(malformed)?;
-    let code = descr
-        .as_str()
-        .map(|descr| descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr));
-    let Some(&(_, dtype)) = TYPES.iter().find(|(name, _)| Some(*name) == code) else {
-        let kind = if code == Some("O") {
-            " (Python objects)"
-        } else {
-            ""
-        };
-        bail!(
-            "its elements have type {descr}{kind}; convert them to floats, integers or bools with astype"
-        );
-    };
-    let is_big_endian = descr.as_str().is_some_and(|descr| descr.starts_with('>'));
+    let (dtype, is_big_endian) = parse_descr(field("descr")?)?;
+    let is_column_major = field("fortran_order")?.as_bool().ok_or_else(malformed)?;
     Ok(Header {
         dtype,
         is_big_endian,
-        is_column_major: fields["fortran_order"].as_bool().ok_or_else(malformed)?,
+        is_column_major,
         shape,
     })
 }
 
+/// The element type that a `descr` such as `'<f4'` names, and whether it is big-endian.
+fn parse_descr(descr: &Literal<'_>) -> Result<(DType, bool)> {
+    // A structured type is a list, and so matches no code.
+    let text = descr.as_str().unwrap_or_default();
+    let code = text.strip_prefix(['<', '>', '|', '=']).unwrap_or(text);
+    let Some(&(_, dtype)) = TYPES.iter().find(|(known, _)| *known == code) else {
+        let note = if code == "O" { " (Python objects)" } else { "" };
+        bail!(
+            "its elements have type {descr:?}{note}; \
+             convert them to floats, integers or bools with astype"
+        );
+    };
+    Ok((dtype, text.starts_with('>')))
+}
+
+/// Reorders elements of `width` bytes from Fortran's order, in which the first axis varies fastest.
 fn to_row_major(bytes: &[u8], shape: &[usize], width: usize) -> Vec<u8> {
     let mut reordered = Vec::with_capacity(bytes.len());
-    for mut index in 0..bytes.len() / width {
+    for target in 0..bytes.len() / width {
+        // The coordinates come off `target` last axis first, which is the slowest in `source`.
+        let mut remaining = target;
         let mut source = 0;
         for size in shape.iter().rev() {
-            (source, index) = (source * size + index % size, index / size);
+            let coordinate = remaining % size;
+            remaining /= size;
+            source = source * size + coordinate;
         }
         reordered.extend_from_slice(&bytes[source * width..][..width]);
     }
@@ -191,9 +189,13 @@ pub fn write(tensor: &Tensor, mut writer: impl Write) -> Result<()> {
         .collect();
     let header =
         format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({shape}), }}");
-    let lead = MAGIC.len() + 4;
-    let length = (lead + header.len() + 1).next_multiple_of(64) - lead;
-    writer.write_all(&[MAGIC, &[1, 0], &u16::try_from(length)?.to_le_bytes()].concat())?;
-    writeln!(writer, "{header:0$}", length - 1)?;
+
+    // The header is padded with spaces and a newline, so that the elements are aligned to 64 bytes.
+    // Before it come the magic string, and two bytes each for the version and the length.
+    let prefix_length = MAGIC.len() + 4;
+    let length = (prefix_length + header.len() + 1).next_multiple_of(64) - prefix_length;
+    let length_bytes = u16::try_from(length)?.to_le_bytes();
+    writer.write_all(&[MAGIC, &[1, 0], &length_bytes].concat())?;
+    writeln!(writer, "{header:width$}", width = length - 1)?;
     Ok(writer.write_all(tensor.bytes())?)
 }

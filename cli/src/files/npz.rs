@@ -13,24 +13,25 @@ pub const MAGIC: &[u8] = b"PK";
 
 pub fn read(reader: impl Read + Seek) -> Result<Vec<(String, Tensor)>> {
     let mut archive = ZipArchive::new(reader).context("it is not a whole .npz file")?;
-    let members = 0..archive.len();
+    // The limit holds for all the arrays together.
     let mut room = npy::LARGEST_ARRAY as u64;
-    let read_member = |index| {
+    let mut arrays = Vec::new();
+    for index in 0..archive.len() {
         let member = archive.by_index(index)?;
-        let name = member
-            .name()
+        let file_name = member.name();
+        let name = file_name
             .strip_suffix(".npy")
-            .unwrap_or(member.name())
+            .unwrap_or(file_name)
             .to_owned();
         let size = member.size();
         room = room
             .checked_sub(size)
             .with_context(|| format!("it unpacks to over {} bytes", npy::LARGEST_ARRAY))?;
-        // The checksum is compared on reading past the end.
+        // The checksum is compared only on reading past the end, hence the extra byte.
         let tensor = npy::read(member.take(size + 1)).with_context(|| format!("array {name:?}"))?;
-        Ok((name, tensor))
-    };
-    members.map(read_member).collect()
+        arrays.push((name, tensor));
+    }
+    Ok(arrays)
 }
 
 pub fn write(arrays: &[(String, &Tensor)], writer: impl Write + Seek) -> Result<()> {

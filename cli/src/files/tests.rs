@@ -77,6 +77,69 @@ fn objects_and_short_payloads() {
     );
 }
 
+fn with_header(header: &str, payload: &[u8]) -> Vec<u8> {
+    let length = (header.len() as u16).to_le_bytes();
+    [npy::MAGIC, &[1, 0], &length, header.as_bytes(), payload].concat()
+}
+
+#[test]
+fn headers_as_other_programs_write_them() {
+    for header in [
+        "{'shape':(2,),'fortran_order':False,'descr':'u1'}",
+        r#"{"descr": "|u1", "fortran_order": false, "shape": [2]}"#,
+        "{ 'descr' : '=u1' ,\n\t'fortran_order' : True , 'shape' : ( 2L ) , }\n",
+        "{'descr': '<u1', 'fortran_order': False, 'shape': (2,), 'note': {'(': [-1.5, None]}}",
+    ] {
+        let tensor = npy::read(&with_header(header, &[3, 4])[..]).unwrap();
+        assert_eq!(tensor, Tensor::vector(vec![3u8, 4]), "{header}");
+    }
+}
+
+#[test]
+fn malformed_headers_are_refused() {
+    for shape in [
+        "(1 1)", "(1,,)", "(,)", "(1]", "(1.0,)", "('1',)", "1", "(1,)}", "(é,)",
+    ] {
+        let message = refusal(&file(1, "'|u1'", "False", shape, &[0]));
+        assert!(message.contains("malformed"), "{shape}: {message}");
+    }
+    for header in [
+        "",
+        "{",
+        "{'descr",
+        "{}",
+        "()",
+        "{'shape': (), 'descr': 'u1'}",
+    ] {
+        assert!(refusal(&with_header(header, &[0])).contains("malformed"));
+    }
+}
+
+#[test]
+fn nesting_costs_neither_time_nor_stack() {
+    for (open, close) in [("(", ")"), ("[", "]"), ("{1:", "}")] {
+        for depth in [30, 15_000] {
+            let shape = format!("{}1{}", open.repeat(depth), close.repeat(depth));
+            assert!(refusal(&file(2, "'|u1'", "False", &shape, &[0])).contains("malformed"));
+        }
+    }
+}
+
+#[test]
+fn an_array_may_have_64_axes() {
+    let of_rank = |rank| {
+        file(
+            1,
+            "'|u1'",
+            "False",
+            &format!("({})", "1,".repeat(rank)),
+            &[0],
+        )
+    };
+    assert_eq!(npy::read(&of_rank(64)[..]).unwrap().shape(), [1; 64]);
+    assert!(refusal(&of_rank(65)).contains("65 axes"));
+}
+
 fn archive() -> (Vec<(String, Tensor)>, Vec<u8>) {
     let arrays = vec![
         (
