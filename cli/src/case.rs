@@ -21,14 +21,12 @@ pub fn data_sets(case: &Path) -> Result<Vec<PathBuf>> {
     Ok(sets.into_iter().map(|(_, path)| path).collect())
 }
 
+/// The entries of a folder that are named `{prefix}N{suffix}`, in the order of their numbers.
 fn numbered(folder: &Path, prefix: &str, suffix: &str) -> Result<Vec<(usize, PathBuf)>> {
     let number = |path: &Path| {
-        path.file_name()?
-            .to_str()?
-            .strip_prefix(prefix)?
-            .strip_suffix(suffix)?
-            .parse()
-            .ok()
+        let name = path.file_name()?.to_str()?;
+        let digits = name.strip_prefix(prefix)?.strip_suffix(suffix)?;
+        digits.parse().ok()
     };
     let mut found: Vec<_> = entries(folder)?
         .into_iter()
@@ -48,9 +46,9 @@ pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// The inputs or the outputs of a data set, read as far as they can be without the model.
-pub struct Stored(Vec<File>);
+pub struct StoredValues(Vec<ValueFile>);
 
-struct File {
+struct ValueFile {
     position: usize,
     path: PathBuf,
     /// The contents, if they read as a tensor. Only the model can tell that they are not meant as a
@@ -58,29 +56,27 @@ struct File {
     tensor: Option<(String, Tensor)>,
 }
 
-impl Stored {
+impl StoredValues {
     pub fn read(data_set: &Path, prefix: &str) -> Result<Self> {
-        let read = |(position, path): (usize, PathBuf)| {
-            let tensor = tindra::onnx::read_tensor(&files::read(&path, LARGEST_MESSAGE)?).ok();
-            Ok(File {
+        let mut values = Vec::new();
+        for (position, path) in numbered(data_set, prefix, ".pb")? {
+            let bytes = files::read(&path, LARGEST_MESSAGE)?;
+            let tensor = tindra::onnx::read_tensor(&bytes).ok();
+            values.push(ValueFile {
                 position,
                 path,
                 tensor,
-            })
-        };
-        numbered(data_set, prefix, ".pb")?
-            .into_iter()
-            .map(read)
-            .collect::<Result<_>>()
-            .map(Self)
+            });
+        }
+        Ok(Self(values))
     }
 
     pub fn into_inputs(self, model: &Model) -> Result<Vec<(String, Value)>> {
         self.assign(model.inputs(), model.inputs_with_defaults())
     }
 
-    /// Pairs the files with the ports: by name if each file names another, and otherwise by
-    /// position.
+    /// Pairs the files with the ports. That is by name if each file names a different one of the
+    /// ports or the `others`, and otherwise by position.
     pub fn assign<'a>(
         self,
         ports: &'a [Port],
@@ -90,33 +86,34 @@ impl Stored {
             .iter()
             .filter(|port| matches!(port.ty(), Type::Tensor(_)));
         let mut unclaimed: HashSet<&str> = tensor_ports.map(Port::name).chain(others).collect();
-        if self.0.iter().all(|file| {
-            file.tensor
-                .as_ref()
-                .is_some_and(|(name, _)| unclaimed.remove(name.as_str()))
-        }) {
-            return Ok(self
-                .0
-                .into_iter()
-                .filter_map(|file| file.tensor)
-                .map(|(name, x)| (name, x.into()))
-                .collect());
+        let all_are_named = self.0.iter().all(|file| match &file.tensor {
+            Some((name, _)) => unclaimed.remove(name.as_str()),
+            None => false,
+        });
+        let files = self.0.into_iter();
+        if all_are_named {
+            let tensors = files.filter_map(|file| file.tensor);
+            return Ok(tensors.map(|(name, x)| (name, x.into())).collect());
         }
-        let by_position = |File {
-                               position,
-                               path,
-                               tensor,
-                           }| {
-            let port = ports
-                .get(position)
-                .with_context(|| format!("{path:?} is one more than the model has"))?;
-            let value = match (port.ty(), tensor) {
-                (Type::Tensor(_), Some((_, tensor))) => tensor.into(),
-                (ty, _) => tindra::onnx::read_value(&files::read(&path, LARGEST_MESSAGE)?, ty)
-                    .with_context(|| format!("cannot read {path:?}"))?,
-            };
-            Ok((port.name().to_owned(), value))
+        files.map(|file| file.assign_by_position(ports)).collect()
+    }
+}
+
+impl ValueFile {
+    fn assign_by_position(self, ports: &[Port]) -> Result<(String, Value)> {
+        let path = &self.path;
+        let port = ports
+            .get(self.position)
+            .with_context(|| format!("{path:?} is one more than the model has"))?;
+        let value = match (port.ty(), self.tensor) {
+            (Type::Tensor(_), Some((_, tensor))) => tensor.into(),
+            // Read it again, now that its type is known.
+            (ty, _) => {
+                let bytes = files::read(path, LARGEST_MESSAGE)?;
+                tindra::onnx::read_value(&bytes, ty)
+                    .with_context(|| format!("cannot read {path:?}"))?
+            }
         };
-        self.0.into_iter().map(by_position).collect()
+        Ok((port.name().to_owned(), value))
     }
 }

@@ -6,12 +6,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use indicatif::DecimalBytes;
-use tindra::backend::CompileOptions;
+use tindra::backend::{Backend, CompileOptions, Step};
 use tindra::ir::{Graph, Op};
 use tindra::onnx::{self, ImportOptions, ModelFile, ModelLimits};
 
 use crate::model;
-use crate::options::Compiling;
+use crate::options::CompileFlags;
 use crate::terminal::printable;
 
 #[derive(clap::Args)]
@@ -25,7 +25,7 @@ pub struct Args {
     #[arg(long)]
     dot: bool,
     #[command(flatten)]
-    compiling: Compiling,
+    compiling: CompileFlags,
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
@@ -42,17 +42,15 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     let imported = file.import(&ImportOptions::new());
     if args.ir || args.dot {
         let graph = optimize(imported.map_err(cannot_load)?);
-        return Ok(write!(
-            out,
-            "{}",
-            if args.ir {
-                graph.to_string()
-            } else {
-                graph.to_dot()
-            }
-        )?);
+        let text = if args.ir {
+            graph.to_string()
+        } else {
+            graph.to_dot()
+        };
+        return Ok(write!(out, "{text}")?);
     }
 
+    // The model as it is in the file. What can be said is said even if it cannot be imported.
     describe_file(&file, out)?;
     let graph = match imported {
         Err(onnx::Error::Unsupported(missing)) => {
@@ -63,6 +61,8 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     };
     describe_graph(&graph, out)?;
     counts(out, "operators in the file", file.operator_counts())?;
+
+    // The model after rewriting.
     let graph = optimize(graph);
     let computed = graph
         .nodes()
@@ -75,40 +75,37 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     };
     counts(out, title, tally(computed.map(Op::name)))?;
 
-    let refusal = |node| {
-        Some(format!(
-            "{}: {}",
-            graph.describe(node),
-            backend.supports(&graph, node).err()?
-        ))
-    };
-    let refusals: Vec<String> = graph.nodes().filter_map(refusal).collect();
+    describe_steps(graph, &*backend, &args.compiling, out)
+}
+
+/// Lists the steps that the backend compiles the graph to, or else all that it does not support.
+fn describe_steps(
+    graph: Graph,
+    backend: &dyn Backend,
+    flags: &CompileFlags,
+    out: &mut impl Write,
+) -> Result<()> {
+    let mut refusals = Vec::new();
+    for node in graph.nodes() {
+        if let Err(reason) = backend.supports(&graph, node) {
+            refusals.push(format!("{}: {reason}", graph.describe(node)));
+        }
+    }
     if !refusals.is_empty() {
         return refuse(out, refusals);
     }
-    let steps = backend
-        .compile(
-            graph,
-            &CompileOptions::default().with_optimize(!args.compiling.no_optimize),
-        )?
-        .steps();
-    let kinds = |is_fallback| {
-        tally(
-            steps
-                .iter()
-                .filter(|step| step.is_fallback() == is_fallback)
-                .map(|step| step.operator()),
-        )
-    };
-    if let Some(instructions) = args.compiling.engine.instructions() {
+    let options = CompileOptions::default().with_optimize(!flags.no_optimize);
+    let steps = backend.compile(graph, &options)?.steps();
+    let (fallbacks, native): (Vec<Step>, Vec<Step>) =
+        steps.into_iter().partition(Step::is_fallback);
+
+    if let Some(instructions) = flags.engine.instructions() {
         writeln!(out, "instructions: {}", instructions.name())?;
     }
-    counts(
-        out,
-        &format!("steps on the {} backend", backend.name()),
-        kinds(false),
-    )?;
-    counts(out, "steps that fall back to the interpreter", kinds(true))
+    let title = format!("steps on the {} backend", backend.name());
+    counts(out, &title, tally(native.iter().map(Step::operator)))?;
+    let title = "steps that fall back to the interpreter";
+    counts(out, title, tally(fallbacks.iter().map(Step::operator)))
 }
 
 fn describe_file(file: &ModelFile, out: &mut impl Write) -> Result<()> {
@@ -118,16 +115,14 @@ fn describe_file(file: &ModelFile, out: &mut impl Write) -> Result<()> {
         .map(|(domain, version)| format!("{domain} {version}"))
         .collect();
     let producer = format!("{} {}", metadata.producer(), metadata.producer_version());
+    let opsets = opsets.join(", ");
     let facts = [
         ("name", metadata.name()),
         ("description", metadata.description()),
         ("producer", producer.trim()),
+        ("opsets", &opsets),
     ];
-    for (key, value) in facts
-        .into_iter()
-        .chain([("opsets", &*opsets.join(", "))])
-        .chain(metadata.properties())
-    {
+    for (key, value) in facts.into_iter().chain(metadata.properties()) {
         if !value.is_empty() {
             writeln!(out, "{}: {}", printable(key), printable(value))?;
         }
@@ -142,49 +137,59 @@ fn describe_graph(graph: &Graph, out: &mut impl Write) -> Result<()> {
         ("outputs", signature.outputs()),
     ] {
         writeln!(out, "{title}:")?;
-        ports
-            .iter()
-            .try_for_each(|port| writeln!(out, "  {}: {}", printable(port.name()), port.ty()))?;
+        for port in ports {
+            writeln!(out, "  {}: {}", printable(port.name()), port.ty())?;
+        }
     }
-    if let count @ 1.. = signature.folded_inputs().count() {
-        writeln!(out, "inputs with defaults: {count}")?;
+    let with_defaults = signature.folded_inputs().count();
+    if with_defaults > 0 {
+        writeln!(out, "inputs with defaults: {with_defaults}")?;
     }
-    let (mut weights, mut seen) = (BTreeMap::new(), HashSet::new());
-    let constants = graph.values().filter_map(|value| graph.constant(value));
-    for constant in constants.filter(|constant| seen.insert(constant.identity())) {
-        let (elements, bytes): &mut (u64, u64) = weights.entry(constant.dtype()).or_default();
-        *elements += constant.shape().iter().product::<usize>() as u64;
-        *bytes += constant.byte_length() as u64;
+    describe_weights(graph, out)
+}
+
+/// The bytes of all weights, and the elements of each type. A shared constant counts once.
+fn describe_weights(graph: &Graph, out: &mut impl Write) -> Result<()> {
+    let mut seen = HashSet::new();
+    let mut bytes = 0;
+    let mut elements_by_type = BTreeMap::<_, u64>::new();
+    for constant in graph.values().filter_map(|value| graph.constant(value)) {
+        if seen.insert(constant.identity()) {
+            let elements: usize = constant.shape().iter().product();
+            *elements_by_type.entry(constant.dtype()).or_default() += elements as u64;
+            bytes += constant.byte_length() as u64;
+        }
     }
-    writeln!(
-        out,
-        "weights: {}",
-        DecimalBytes(weights.values().map(|(_, bytes)| bytes).sum())
-    )?;
-    Ok(weights
-        .iter()
-        .try_for_each(|(dtype, (elements, _))| writeln!(out, "  {elements:>12} {dtype}"))?)
+    writeln!(out, "weights: {}", DecimalBytes(bytes))?;
+    for (dtype, elements) in elements_by_type {
+        writeln!(out, "  {elements:>12} {dtype}")?;
+    }
+    Ok(())
 }
 
 fn tally<'a>(names: impl Iterator<Item = &'a str>) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
-    names.for_each(|name| *counts.entry(name.to_owned()).or_default() += 1);
+    for name in names {
+        *counts.entry(name.to_owned()).or_default() += 1;
+    }
     counts
 }
 
+/// Prints the total, and then each name with its count, the most frequent first.
 fn counts(out: &mut impl Write, title: &str, counts: BTreeMap<String, usize>) -> Result<()> {
     writeln!(out, "{title}: {}", counts.values().sum::<usize>())?;
     let mut counts = Vec::from_iter(counts);
     counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-    Ok(counts
-        .iter()
-        .try_for_each(|(name, count)| writeln!(out, "  {count:>6} {}", printable(name)))?)
+    for (name, count) in counts {
+        writeln!(out, "  {count:>6} {}", printable(&name))?;
+    }
+    Ok(())
 }
 
 fn refuse(out: &mut impl Write, reasons: Vec<String>) -> Result<()> {
     writeln!(out, "unsupported:")?;
-    reasons
-        .iter()
-        .try_for_each(|reason| writeln!(out, "  {}", printable(reason)))?;
+    for reason in reasons {
+        writeln!(out, "  {}", printable(&reason))?;
+    }
     bail!("the model cannot run, because it uses what is listed as unsupported")
 }

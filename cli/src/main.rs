@@ -63,10 +63,10 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     };
     // A reader such as `head` that has seen enough needs no message.
-    if error
+    let is_broken_pipe = error
         .downcast_ref::<io::Error>()
-        .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
-    {
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
+    if !is_broken_pipe {
         _ = writeln!(io::stderr(), "error: {}", terminal::explain(&error));
     }
     ExitCode::FAILURE

@@ -6,7 +6,8 @@ use tindra::ir::{Bindings, Op, op::Cast};
 use tindra::{DType, Tensor};
 
 pub fn cast(tensor: &Tensor, to: DType) -> Result<Tensor> {
-    let (op, operands) = (Op::Cast(Cast::to(to)), [tensor.clone().into()]);
+    let op = Op::Cast(Cast::to(to));
+    let operands = [tensor.clone().into()];
     let results = tindra::interpreter::evaluate(
         &op,
         &operands,
@@ -14,15 +15,13 @@ pub fn cast(tensor: &Tensor, to: DType) -> Result<Tensor> {
         usize::MAX,
         &Run::default(),
     )?;
-    Ok(results
-        .into_iter()
-        .next()
-        .context("a cast gave nothing")?
-        .into_tensor()?)
+    let result = results.into_iter().next().context("a cast gave nothing")?;
+    Ok(result.into_tensor()?)
 }
 
 pub fn floats(tensor: &Tensor) -> Result<Vec<f64>> {
-    tensor
-        .to_floats()
-        .or_else(|_| Ok(cast(tensor, DType::F64)?.into_vec()?))
+    match tensor.to_floats() {
+        Ok(floats) => Ok(floats),
+        Err(_) => Ok(cast(tensor, DType::F64)?.into_vec()?),
+    }
 }

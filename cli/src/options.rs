@@ -22,7 +22,7 @@ enum BackendName {
 }
 
 #[derive(clap::Args)]
-pub struct Engine {
+pub struct BackendFlags {
     /// The backend of every device
     #[arg(long, value_enum, default_value = "cpu")]
     backend: BackendName,
@@ -34,9 +34,9 @@ pub struct Engine {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Compiling")]
-pub struct Compiling {
+pub struct CompileFlags {
     #[command(flatten)]
-    pub engine: Engine,
+    pub engine: BackendFlags,
     /// Run each node as written, without rewriting or fusing
     #[arg(long)]
     pub no_optimize: bool,
@@ -44,7 +44,7 @@ pub struct Compiling {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Devices")]
-pub struct Machine {
+pub struct DeviceFlags {
     /// The most threads that compute at once [default: as many as the process may use]
     #[arg(long, value_name = "N", value_parser = count(0, 4096))]
     pub threads: Option<usize>,
@@ -58,7 +58,7 @@ pub struct Machine {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connections")]
-pub struct Access {
+pub struct ConnectionFlags {
     /// A file with the secret that workers and their clients share [default: the variable
     /// TINDRA_TOKEN]
     #[arg(long, value_name = "FILE")]
@@ -73,7 +73,8 @@ pub struct Access {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Hosting", mut_group("Access", |access| access.requires("remotes")))]
+#[command(next_help_heading = "Hosting")]
+#[command(mut_group("ConnectionFlags", |group| group.requires("remotes")))]
 pub struct Options {
     /// The size to plan for along the axes of that name, and the most allowed; repeatable
     #[arg(long = "dim", value_name = "NAME=SIZE", value_parser = dim)]
@@ -100,21 +101,21 @@ pub struct Options {
     #[arg(long)]
     peer_transfers: bool,
     #[command(flatten)]
-    machine: Machine,
+    machine: DeviceFlags,
     #[command(flatten)]
-    access: Access,
+    access: ConnectionFlags,
     #[command(flatten)]
-    pub compiling: Compiling,
+    pub compiling: CompileFlags,
 }
 
-impl Engine {
+impl BackendFlags {
     /// `None` for a backend that has no choice of them.
     pub fn instructions(&self) -> Option<InstructionSet> {
         match self.backend {
-            BackendName::Cpu => Some(
-                self.instructions
-                    .unwrap_or_else(|| InstructionSet::available()[0]),
-            ),
+            BackendName::Cpu => {
+                let fastest = || InstructionSet::available()[0];
+                Some(self.instructions.unwrap_or_else(fastest))
+            }
             BackendName::Interpreter => None,
         }
     }
@@ -130,23 +131,24 @@ impl Engine {
     }
 }
 
-impl Machine {
-    pub fn devices(&self, engine: &Engine) -> Result<Vec<Arc<dyn Device>>> {
+impl DeviceFlags {
+    pub fn devices(&self, engine: &BackendFlags) -> Result<Vec<Arc<dyn Device>>> {
         let backend = engine.backend()?;
-        let device = |number| {
-            let device = LocalDevice::new(&format!("{}{number}", backend.name()), backend.clone());
-            Arc::new(
-                self.device_memory
-                    .into_iter()
-                    .fold(device, LocalDevice::with_memory),
-            ) as Arc<dyn Device>
-        };
-        Ok((0..self.devices).map(device).collect())
+        let mut devices: Vec<Arc<dyn Device>> = Vec::new();
+        for number in 0..self.devices {
+            let name = format!("{}{number}", backend.name());
+            let mut device = LocalDevice::new(&name, backend.clone());
+            if let Some(bytes) = self.device_memory {
+                device = device.with_memory(bytes);
+            }
+            devices.push(Arc::new(device));
+        }
+        Ok(devices)
     }
 }
 
-impl Access {
-    /// Never from the command line, which other users can see.
+impl ConnectionFlags {
+    /// The token comes from a file or the environment. Other users can see a command line.
     pub fn token(&self) -> Result<Option<String>> {
         let token = match &self.token_file {
             Some(path) => Some(read_text(path)?),
@@ -158,58 +160,50 @@ impl Access {
     }
 
     pub fn connector(&self, token: Option<&str>) -> Result<Connector> {
-        let connector = token
-            .into_iter()
-            .fold(Connector::new(), Connector::with_token);
-        let connector = self
-            .patience
-            .into_iter()
-            .fold(connector, Connector::with_patience);
-        Ok(self
-            .tls_ca
-            .as_deref()
-            .map(read_text)
-            .transpose()?
-            .into_iter()
-            .fold(connector, Connector::with_tls))
+        let mut connector = Connector::new();
+        if let Some(token) = token {
+            connector = connector.with_token(token);
+        }
+        if let Some(patience) = self.patience {
+            connector = connector.with_patience(patience);
+        }
+        if let Some(path) = &self.tls_ca {
+            connector = connector.with_tls(read_text(path)?);
+        }
+        Ok(connector)
     }
 }
 
 impl Options {
     pub fn host(&self) -> Result<Host> {
-        let builder = Host::builder().devices(self.devices()?);
-        Ok(self
-            .machine
-            .threads
-            .into_iter()
-            .fold(builder, |builder, threads| builder.threads(threads))
-            .build()?)
+        let mut builder = Host::builder().devices(self.devices()?);
+        if let Some(threads) = self.machine.threads {
+            builder = builder.threads(threads);
+        }
+        Ok(builder.build()?)
     }
 
     fn devices(&self) -> Result<Vec<Arc<dyn Device>>> {
         if self.remotes.is_empty() {
             return self.machine.devices(&self.compiling.engine);
         }
-        let connector = self.access.connector(self.access.token()?.as_deref())?;
-        let workers = self
-            .remotes
-            .iter()
-            .map(|address| connector.devices(address))
-            .collect::<Result<Vec<_>, _>>()?;
-        Ok(workers
-            .into_iter()
-            .flatten()
-            .map(|device| Arc::new(device) as Arc<dyn Device>)
-            .collect())
+        let token = self.access.token()?;
+        let connector = self.access.connector(token.as_deref())?;
+        let mut devices: Vec<Arc<dyn Device>> = Vec::new();
+        for address in &self.remotes {
+            for device in connector.devices(address)? {
+                devices.push(Arc::new(device));
+            }
+        }
+        Ok(devices)
     }
 
     /// The name of the instruction set that runs models, unless workers or the interpreter do.
     pub fn instructions(&self) -> Option<&'static str> {
-        self.compiling
-            .engine
-            .instructions()
-            .filter(|_| self.remotes.is_empty())
-            .map(InstructionSet::name)
+        if !self.remotes.is_empty() {
+            return None;
+        }
+        Some(self.compiling.engine.instructions()?.name())
     }
 
     pub fn mode(&self) -> Result<Mode> {
@@ -226,21 +220,22 @@ impl Options {
     }
 
     pub fn builder(&self, host: &Host) -> Result<ModelBuilder> {
-        let load = LoadOptions::new()
+        let mut load = LoadOptions::new()
             .with_saturation(self.saturate)
-            .with_partitioning(self.mode()?);
-        let load = load
+            .with_partitioning(self.mode()?)
             .with_peer_transfers(self.peer_transfers)
             .with_resident_transfers(self.peer_transfers);
-        let load = self.slots.into_iter().fold(load, LoadOptions::with_slots);
-        let builder = Model::builder()
+        if let Some(slots) = self.slots {
+            load = load.with_slots(slots);
+        }
+        let mut builder = Model::builder()
             .host(host)
             .optimize(!self.compiling.no_optimize)
             .load_options(load);
-        Ok(self
-            .dims
-            .iter()
-            .fold(builder, |builder, (name, size)| builder.dim(name, *size)))
+        for (name, size) in &self.dims {
+            builder = builder.dim(name, *size);
+        }
+        Ok(builder)
     }
 
     pub fn load(&self, host: &Host, path: &Path) -> Result<Model> {
@@ -270,30 +265,27 @@ pub fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
 }
 
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text
-        .parse()
-        .ok()
-        .filter(|seconds| (0.0..=1e6).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or("expected from 0 to 1000000 seconds, such as 2 or 0.5")
+    match text.parse() {
+        Ok(seconds @ 0.0..=1e6) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err("expected from 0 to 1000000 seconds, such as 2 or 0.5"),
+    }
 }
 
 fn patience(text: &str) -> Result<Duration, &'static str> {
-    seconds(text)
-        .ok()
-        .filter(|time| time.as_millis() >= 10)
-        .ok_or("expected from 0.01 to 1000000 seconds")
+    match seconds(text) {
+        Ok(time) if time.as_millis() >= 10 => Ok(time),
+        _ => Err("expected from 0.01 to 1000000 seconds"),
+    }
 }
 
-/// Only the form is checked here; whether the host exists is no matter of usage.
+/// Checks only the form. A host that does not exist is a failure, not wrong usage.
 pub fn address(text: &str) -> Result<String, &'static str> {
-    let is_whole = text
-        .rsplit_once(':')
-        .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
-    is_whole
-        .then(|| text.to_owned())
-        .ok_or("expected a host and a port, such as localhost:7100")
+    match text.rsplit_once(':') {
+        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => {
+            Ok(text.to_owned())
+        }
+        _ => Err("expected a host and a port, such as localhost:7100"),
+    }
 }
 
 fn instructions(text: &str) -> Result<InstructionSet, String> {
@@ -306,34 +298,35 @@ fn instructions(text: &str) -> Result<InstructionSet, String> {
 }
 
 fn dim(text: &str) -> Result<(String, usize), &'static str> {
-    let parsed = text
-        .rsplit_once('=')
-        .and_then(|(name, size)| Some((name.to_owned(), size.trim().parse().ok()?)));
-    parsed.ok_or("expected a name and a whole number, such as batch=8")
+    const ADVICE: &str = "expected a name and a whole number, such as batch=8";
+    let (name, size) = text.rsplit_once('=').ok_or(ADVICE)?;
+    let size = size.trim().parse().map_err(|_| ADVICE)?;
+    Ok((name.to_owned(), size))
 }
 
 fn bytes(text: &str) -> Result<usize, &'static str> {
     const ADVICE: &str = "expected a size such as 64MB, 1.5GiB or 1000000";
-    let (number, unit) = text.split_at(
-        text.find(|c: char| c.is_ascii_alphabetic())
-            .unwrap_or(text.len()),
-    );
+    let unit_start = text.find(|c: char| c.is_ascii_alphabetic());
+    let (number, unit) = text.split_at(unit_start.unwrap_or(text.len()));
+    let number: f64 = number.trim().parse().map_err(|_| ADVICE)?;
+
+    // `M` and `MB` count in powers of 1000, `Mi` and `MiB` in powers of 1024.
     let unit = unit.trim().to_ascii_uppercase();
     let prefix = unit.strip_suffix('B').unwrap_or(&unit);
-    let (prefix, base) = prefix
-        .strip_suffix('I')
-        .filter(|rest| !rest.is_empty())
-        .map_or((prefix, 1000f64), |rest| (rest, 1024.0));
+    let (letter, base) = match prefix.strip_suffix('I') {
+        Some(letter) if !letter.is_empty() => (letter, 1024f64),
+        _ => (prefix, 1000f64),
+    };
     let power = ["", "K", "M", "G", "T"]
         .iter()
-        .position(|known| *known == prefix)
+        .position(|known| *known == letter)
         .ok_or(ADVICE)?;
-    let bytes =
-        (number.trim().parse::<f64>().map_err(|_| ADVICE)? * base.powi(power as i32)).round();
-    (1.0..usize::MAX as f64)
-        .contains(&bytes)
-        .then_some(bytes as usize)
-        .ok_or(ADVICE)
+
+    let bytes = (number * base.powi(power as i32)).round();
+    if !(1.0..usize::MAX as f64).contains(&bytes) {
+        return Err(ADVICE);
+    }
+    Ok(bytes as usize)
 }
 
 #[cfg(test)]

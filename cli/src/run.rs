@@ -37,6 +37,8 @@ pub struct Args {
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     let host = args.options.host()?;
     let model = args.options.load(&host, &args.model)?;
+
+    // Read the inputs.
     let inputs: Vec<_> = args
         .inputs
         .iter()
@@ -48,20 +50,19 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     check_destinations(args, inputs.iter().map(|&(_, path)| path))?;
     let mut context = Context::new();
     for (name, path) in inputs {
-        for (name, value) in
-            read_file(&model, name, path).with_context(|| format!("cannot read {path:?}"))?
-        {
-            ensure!(
-                context.set_input(&name, value).is_none(),
-                "input {name:?} is given twice"
-            );
+        let values =
+            read_file(&model, name, path).with_context(|| format!("cannot read {path:?}"))?;
+        for (name, value) in values {
+            let earlier = context.set_input(&name, value);
+            ensure!(earlier.is_none(), "input {name:?} is given twice");
         }
     }
-    let trace = args
-        .trace
-        .as_ref()
-        .map(|path| anyhow::Ok((path, Trace::start()?)))
-        .transpose()?;
+
+    // Run. A trace is written even if the request fails.
+    let trace = match &args.trace {
+        Some(path) => Some((path, Trace::start()?)),
+        None => None,
+    };
     let result = model.run_with(&mut context, &RunOptions::new());
     if let Some((path, trace)) = trace {
         // The last spans may close on the host's threads.
@@ -70,26 +71,20 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     }
     result?;
 
+    // Save and print the outputs.
     let tensors = tensors(&context);
     if let Some(path) = &args.out {
         files::write_whole(path, |file| npz::write(&tensors, file))?;
     }
     for (name, tensor) in &tensors {
-        writeln!(
-            out,
-            "{}: {} {}",
-            printable(name),
-            TensorType::from(*tensor),
-            summary(tensor)?
-        )?;
+        let ty = TensorType::from(*tensor);
+        writeln!(out, "{}: {ty} {}", printable(name), summary(tensor)?)?;
     }
-    let holds_no_tensor =
-        |value: &Value| value.tensor().is_err() && value.sequence().unwrap_or_default().is_empty();
-    for (name, _) in context
-        .outputs()
-        .filter(|(_, value)| holds_no_tensor(value))
-    {
-        writeln!(out, "{}: empty", printable(name))?;
+    for (name, value) in context.outputs() {
+        let members = value.sequence().unwrap_or_default();
+        if value.tensor().is_err() && members.is_empty() {
+            writeln!(out, "{}: empty", printable(name))?;
+        }
     }
     Ok(())
 }
@@ -121,7 +116,8 @@ fn check_destinations<'a>(args: &Args, inputs: impl Iterator<Item = &'a Path>) -
 
 /// The input that an argument names, if any, and its file.
 fn name_and_path<'a>(model: &'a Model, argument: &'a str) -> (Option<&'a str>, &'a Path) {
-    // Names and paths can both hold `=`.
+    // Names and paths can both hold `=`, so the model's names are tried first. Those that match
+    // are prefixes of each other, so the greatest is the longest.
     let names = model
         .inputs()
         .iter()
@@ -130,14 +126,16 @@ fn name_and_path<'a>(model: &'a Model, argument: &'a str) -> (Option<&'a str>, &
     let known = names
         .filter_map(|name| Some((name, argument.strip_prefix(name)?.strip_prefix('=')?)))
         .max();
-    match known.or_else(|| {
-        argument
-            .split_once('=')
-            .filter(|_| !Path::new(argument).exists())
-    }) {
-        Some((name, path)) => (Some(name), Path::new(path)),
-        None => (None, Path::new(argument)),
+    if let Some((name, path)) = known {
+        return (Some(name), Path::new(path));
     }
+    // Unless a file is so named, this is an unknown input, which is reported later.
+    if let Some((name, path)) = argument.split_once('=')
+        && !Path::new(argument).exists()
+    {
+        return (Some(name), Path::new(path));
+    }
+    (None, Path::new(argument))
 }
 
 /// The first bytes say what a file is, whatever its name.
@@ -150,9 +148,11 @@ fn read_file(model: &Model, name: Option<&str>, path: &Path) -> Result<Vec<(Stri
             "a .npz file names its own arrays; write --input {}",
             path.display()
         );
-        let arrays = match path.is_file() {
-            true => npz::read(file)?,
-            false => npz::read(Cursor::new(files::read_rest(file, LARGEST_MESSAGE)?))?,
+        let arrays = if path.is_file() {
+            npz::read(file)?
+        } else {
+            // Reading an archive takes seeking, which a pipe does not allow.
+            npz::read(Cursor::new(files::read_rest(file, LARGEST_MESSAGE)?))?
         };
         return Ok(arrays
             .into_iter()
@@ -167,11 +167,11 @@ fn read_file(model: &Model, name: Option<&str>, path: &Path) -> Result<Vec<(Stri
             path.display()
         ),
     };
-    let value = if start.starts_with(npy::MAGIC)
-        || path.extension().is_some_and(|extension| extension == "npy")
-    {
+    let is_named_npy = path.extension().is_some_and(|extension| extension == "npy");
+    let value = if start.starts_with(npy::MAGIC) || is_named_npy {
         npy::read(file)?.into()
     } else {
+        // Only the input's type tells whether a protobuf is a tensor, a sequence or an optional.
         let any_tensor = Type::from(TensorType::unranked(DType::F32));
         let ty = model
             .inputs()
@@ -188,54 +188,61 @@ fn read_file(model: &Model, name: Option<&str>, path: &Path) -> Result<Vec<(Stri
 fn tensors(context: &Context) -> Vec<(String, &Tensor)> {
     let mut tensors = Vec::new();
     for (name, value) in context.outputs() {
-        tensors.extend(value.tensor().map(|tensor| (name.to_owned(), tensor)));
-        let members = value.sequence().unwrap_or_default().iter().enumerate();
-        tensors.extend(members.map(|(index, tensor)| (format!("{name}.{index}"), tensor)));
+        if let Ok(tensor) = value.tensor() {
+            tensors.push((name.to_owned(), tensor));
+        }
+        for (index, tensor) in value.sequence().unwrap_or_default().iter().enumerate() {
+            tensors.push((format!("{name}.{index}"), tensor));
+        }
     }
     tensors
 }
 
+/// A short tensor's elements, or a long one's least, mean and greatest.
 fn summary(tensor: &Tensor) -> Result<String> {
-    if tensor.len() <= MOST_PRINTED && !tensor.dtype().is_float() {
-        // Not every i64 is an f64.
-        if let Ok(ints) = tensor.to_ints() {
-            return Ok(format!("= {ints:?}"));
-        }
+    let is_short = tensor.len() <= MOST_PRINTED;
+    let is_float = tensor.dtype().is_float();
+    // Integers are printed as they are, since not every i64 is an f64.
+    if is_short
+        && !is_float
+        && let Ok(ints) = tensor.to_ints()
+    {
+        return Ok(format!("= {ints:?}"));
     }
     let numbers = floats(tensor)?;
-    let show = |&x: &f64| match x.abs() {
-        _ if !tensor.dtype().is_float() && x.fract() == 0.0 => format!("{x}"),
-        0.0 | 1e-3..1e6 => format!("{x:.4}"),
-        _ => format!("{x:.1e}"),
-    };
-    if numbers.len() <= MOST_PRINTED {
-        return Ok(format!(
-            "= [{}]",
-            numbers.iter().map(show).collect::<Vec<_>>().join(", ")
-        ));
+    let show = |x: f64| format_number(x, is_float);
+    if is_short {
+        let shown: Vec<String> = numbers.into_iter().map(show).collect();
+        return Ok(format!("= [{}]", shown.join(", ")));
     }
-    let known = || {
-        numbers
-            .iter()
-            .copied()
-            .enumerate()
-            .filter(|(_, x)| !x.is_nan())
-    };
-    let Some((peak, max)) = known().reduce(|best, next| if next.1 > best.1 { next } else { best })
-    else {
+
+    // NaNs are counted, and left out of the figures.
+    let known = || numbers.iter().copied().filter(|x| !x.is_nan());
+    let Some(max) = known().reduce(|best, x| if x > best { x } else { best }) else {
         return Ok("all NaN".to_owned());
     };
-    let (min, count) = (known().map(|(_, x)| x).fold(max, f64::min), known().count());
-    let mean = known().map(|(_, x)| x).sum::<f64>() / count as f64;
-    let nans = if count < numbers.len() {
-        format!(", {} NaN", numbers.len() - count)
-    } else {
-        String::new()
+    let peak = numbers.iter().position(|&x| x == max).unwrap_or_default();
+    let min = known().fold(max, f64::min);
+    let count = known().count();
+    let mean = known().sum::<f64>() / count as f64;
+    let nans = match numbers.len() - count {
+        0 => String::new(),
+        nans => format!(", {nans} NaN"),
     };
     Ok(format!(
         "min {}, mean {}, max {} at element {peak}{nans}",
-        show(&min),
-        show(&mean),
-        show(&max)
+        show(min),
+        show(mean),
+        show(max)
     ))
+}
+
+fn format_number(x: f64, is_float: bool) -> String {
+    if !is_float && x.fract() == 0.0 {
+        return format!("{x}");
+    }
+    match x.abs() {
+        0.0 | 1e-3..1e6 => format!("{x:.4}"),
+        _ => format!("{x:.1e}"),
+    }
 }

@@ -1,7 +1,8 @@
 //! Records the host's spans in Chrome's trace format. A span that a thread enters is drawn on that
-//! thread's track. One that only lasts, as a request and its wait in the queue do, is drawn on a
-//! track of its request's.
+//! thread's track. One that no thread enters, such as a request or its wait in the queue, is drawn
+//! on its request's track.
 
+use std::cell::OnceCell;
 use std::fmt::Debug;
 use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -22,9 +23,11 @@ pub struct Trace {
     events: Arc<Mutex<Vec<Value>>>,
 }
 
-struct Record {
+struct SpanRecord {
     fields: Map<String, Value>,
+    /// In microseconds since the trace began.
     began: f64,
+    /// The track of the thread that entered it, if any did.
     thread: Option<u64>,
 }
 
@@ -59,23 +62,24 @@ impl Trace {
     /// The number of this thread's track, which is named on first use.
     fn track(&self) -> u64 {
         static TRACKS: AtomicU64 = AtomicU64::new(0);
-        thread_local!(static TRACK: std::cell::OnceCell<u64> = const { std::cell::OnceCell::new() });
+        thread_local!(static TRACK: OnceCell<u64> = const { OnceCell::new() });
         let open = || {
-            let (track, thread) = (
-                TRACKS.fetch_add(1, Ordering::Relaxed),
-                std::thread::current(),
-            );
-            let args = json!({ "name": thread.name() });
-            self.push(
-                json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": args }),
-            );
+            let track = TRACKS.fetch_add(1, Ordering::Relaxed);
+            // Phase `M` is metadata.
+            self.push(json!({
+                "ph": "M",
+                "name": "thread_name",
+                "pid": 1,
+                "tid": track,
+                "args": { "name": std::thread::current().name() },
+            }));
             track
         };
         TRACK.with(|track| *track.get_or_init(open))
     }
 }
 
-impl Visit for Record {
+impl Visit for SpanRecord {
     fn record_str(&mut self, field: &Field, value: &str) {
         self.fields.insert(field.name().to_owned(), value.into());
     }
@@ -87,7 +91,7 @@ impl Visit for Record {
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Trace {
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
-        let mut record = Record {
+        let mut record = SpanRecord {
             fields: Map::new(),
             began: self.microseconds(),
             thread: None,
@@ -100,7 +104,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Trace {
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
         if let Some(span) = context.span(id)
-            && let Some(record) = span.extensions_mut().get_mut::<Record>()
+            && let Some(record) = span.extensions_mut().get_mut::<SpanRecord>()
         {
             record.thread = Some(self.track());
         }
@@ -111,7 +115,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Trace {
         let Some(span) = context.span(&id) else {
             return;
         };
-        let Some(Record {
+        let Some(SpanRecord {
             fields,
             began,
             thread,
@@ -120,18 +124,30 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Trace {
             return;
         };
         let name = fields.get("name").cloned().unwrap_or(span.name().into());
-        let mut event = json!({ "name": name, "cat": span.name(), "pid": 1, "tid": thread.unwrap_or(0), "args": fields });
+        let mut event = json!({
+            "name": name,
+            "cat": span.name(),
+            "pid": 1,
+            "tid": thread.unwrap_or(0),
+            "args": fields,
+        });
+
+        // On a thread's track, a span is one complete event, of phase `X`.
         if thread.is_some() {
-            (event["ph"], event["ts"], event["dur"]) =
-                ("X".into(), began.into(), (ended - began).into());
+            event["ph"] = "X".into();
+            event["ts"] = began.into();
+            event["dur"] = (ended - began).into();
             return self.push(event);
         }
-        (event["cat"], event["id"]) = (
-            "request".into(),
-            span.scope().last().map(|root| root.id().into_u64()).into(),
-        );
+
+        // Otherwise it is a pair of asynchronous events. Those with one category and id share a
+        // track, and the id is that of the outermost span: the request.
+        let root = span.scope().last();
+        event["cat"] = "request".into();
+        event["id"] = root.map(|root| root.id().into_u64()).into();
         for (phase, time) in [("b", began), ("e", ended)] {
-            (event["ph"], event["ts"]) = (phase.into(), time.into());
+            event["ph"] = phase.into();
+            event["ts"] = time.into();
             self.push(event.clone());
         }
     }

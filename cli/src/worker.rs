@@ -8,7 +8,7 @@ use anyhow::Result;
 use tindra::remote::Worker;
 
 use crate::files::read_text;
-use crate::options::{Access, Engine, Machine, address, count, seconds};
+use crate::options::{BackendFlags, ConnectionFlags, DeviceFlags, address, count, seconds};
 
 #[derive(clap::Args)]
 #[command(mut_arg("threads", |threads| threads.value_parser(count(1, 4096))))]
@@ -29,11 +29,11 @@ pub struct Args {
     #[arg(long, value_name = "S", value_parser = seconds)]
     drain_seconds: Option<Duration>,
     #[command(flatten)]
-    engine: Engine,
+    engine: BackendFlags,
     #[command(flatten)]
-    machine: Machine,
+    machine: DeviceFlags,
     #[command(flatten)]
-    access: Access,
+    access: ConnectionFlags,
 }
 
 fn peer(text: &str) -> Result<String, &'static str> {
@@ -49,32 +49,27 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     let mut builder = Worker::builder()
         .devices(args.machine.devices(&args.engine)?)
         .rewrite(tindra::optimize);
-    if let Some((certificates, key)) = args.tls_cert.as_ref().zip(args.tls_key.as_ref()) {
+    if let (Some(certificates), Some(key)) = (&args.tls_cert, &args.tls_key) {
         builder = builder.tls(read_text(certificates)?, read_text(key)?);
     }
     let token = args.access.token()?;
+    if let Some(token) = &token {
+        builder = builder.token(token);
+    }
+    // Peers are given the token that this worker asks for itself.
     let connector = args.access.connector(token.as_deref())?;
-    builder = token
-        .iter()
-        .fold(builder, |builder, token| builder.token(token));
-    builder = args
-        .peers
-        .iter()
-        .fold(builder, |builder, peer| builder.peer(peer, &connector));
-    builder = args
-        .machine
-        .threads
-        .into_iter()
-        .fold(builder, |builder, threads| builder.threads(threads));
-    builder = args
-        .access
-        .patience
-        .into_iter()
-        .fold(builder, |builder, patience| builder.patience(patience));
-    builder = args
-        .drain_seconds
-        .into_iter()
-        .fold(builder, |builder, limit| builder.drain_limit(limit));
+    for peer in &args.peers {
+        builder = builder.peer(peer, &connector);
+    }
+    if let Some(threads) = args.machine.threads {
+        builder = builder.threads(threads);
+    }
+    if let Some(patience) = args.access.patience {
+        builder = builder.patience(patience);
+    }
+    if let Some(limit) = args.drain_seconds {
+        builder = builder.drain_limit(limit);
+    }
 
     let worker = builder.drain_on_signal(true).listen(&args.listen)?;
     writeln!(out, "listening on {}", worker.address())?;

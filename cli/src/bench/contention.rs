@@ -11,7 +11,7 @@ use anyhow::Result;
 use serde_json::json;
 use tindra::RunOptions;
 
-use super::subject::{Subject, read_inputs};
+use super::workload::{Workload, read_inputs};
 use super::{Args, FEWEST_REQUESTS, percentiles_ms};
 
 const BULK_CLIENTS: usize = 4;
@@ -21,22 +21,30 @@ const PHASE: Duration = Duration::from_secs(15);
 pub fn run(args: &Args, bulk: &Path, out: &mut impl Write) -> Result<()> {
     let host = args.options.host()?;
     let load = |path| {
-        let mut subject = Subject::load(path, read_inputs(path)?, &args.options, &host)?;
-        subject.time(&RunOptions::new()).map(|_| subject)
+        let mut workload = Workload::load(path, read_inputs(path)?, &args.options, &host)?;
+        // One request warms it up.
+        workload.time(&RunOptions::new())?;
+        anyhow::Ok(workload)
     };
-    let (mut urgent, bulk) = (load(&args.path)?, load(bulk)?);
+    let mut urgent = load(&args.path)?;
+    let bulk = load(bulk)?;
     let phase = args.seconds.unwrap_or(PHASE);
     let requests = (phase.div_duration_f64(PERIOD) as usize).max(FEWEST_REQUESTS);
 
+    // The urgent requests alone, the bulk alone, and then both.
     let idle = latencies_ms(&mut urgent, requests)?;
     let ((), alone) = under_load(&bulk, || thread::sleep(phase / 3))?;
     let (loaded, shared) = under_load(&bulk, || latencies_ms(&mut urgent, requests))?;
     let loaded = loaded?;
+
     if args.json {
-        let [idle, loaded] = [idle, loaded].map(|[p50, p99]| json!({ "p50": p50, "p99": p99 }));
+        let percentiles = |[p50, p99]: [f64; 2]| json!({ "p50": p50, "p99": p99 });
         let figures = json!({
             "version": crate::JSON_VERSION,
-            "idle_ms": idle, "loaded_ms": loaded, "bulk_alone_per_s": alone, "bulk_shared_per_s": shared,
+            "idle_ms": percentiles(idle),
+            "loaded_ms": percentiles(loaded),
+            "bulk_alone_per_s": alone,
+            "bulk_shared_per_s": shared,
             "instructions": args.options.instructions(),
         });
         return Ok(writeln!(out, "{figures}")?);
@@ -52,8 +60,9 @@ pub fn run(args: &Args, bulk: &Path, out: &mut impl Write) -> Result<()> {
 }
 
 /// The median and p99 of requests that are sent one to a period.
-fn latencies_ms(urgent: &mut Subject, requests: usize) -> Result<[f64; 2]> {
-    let (options, mut times) = (RunOptions::new().with_priority(1), Vec::new());
+fn latencies_ms(urgent: &mut Workload, requests: usize) -> Result<[f64; 2]> {
+    let options = RunOptions::new().with_priority(1);
+    let mut times = Vec::new();
     for _ in 0..requests {
         let time = urgent.time(&options)?;
         times.push(time.as_secs_f32());
@@ -63,12 +72,15 @@ fn latencies_ms(urgent: &mut Subject, requests: usize) -> Result<[f64; 2]> {
 }
 
 /// The foreground's result, and the bulk requests that finished each second meanwhile.
-fn under_load<T>(bulk: &Subject, foreground: impl FnOnce() -> T) -> Result<(T, f64)> {
-    let (stop, start) = (AtomicBool::new(false), Instant::now());
+fn under_load<T>(bulk: &Workload, foreground: impl FnOnce() -> T) -> Result<(T, f64)> {
+    let stop = AtomicBool::new(false);
+    let start = Instant::now();
     let client = || {
-        let (mut subject, options, mut finished) = (bulk.clone(), RunOptions::new(), 0u64);
+        let mut workload = bulk.clone();
+        let options = RunOptions::new();
+        let mut finished = 0u64;
         while !stop.load(Ordering::Relaxed) {
-            subject.time(&options)?;
+            workload.time(&options)?;
             finished += 1;
         }
         anyhow::Ok(finished)
@@ -77,12 +89,13 @@ fn under_load<T>(bulk: &Subject, foreground: impl FnOnce() -> T) -> Result<(T, f
         let clients: Vec<_> = (0..BULK_CLIENTS).map(|_| scope.spawn(client)).collect();
         let result = foreground();
         stop.store(true, Ordering::Relaxed);
-        let counts = clients.into_iter().map(|client| {
-            client
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        });
-        let finished = counts.sum::<Result<u64>>()?;
+        let mut finished = 0;
+        for client in clients {
+            match client.join() {
+                Ok(count) => finished += count?,
+                Err(panic) => std::panic::resume_unwind(panic),
+            }
+        }
         Ok((result, finished as f64 / start.elapsed().as_secs_f64()))
     })
 }

@@ -2,7 +2,7 @@
 
 mod contention;
 mod profile;
-mod subject;
+mod workload;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -10,10 +10,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use profile::Profiler;
+use profile::{Profiler, TimeProfile};
 use serde_json::json;
-use subject::Subject;
 use tindra::RunOptions;
+use workload::Workload;
 
 use crate::options::{Options, seconds};
 
@@ -42,87 +42,132 @@ pub struct Args {
     options: Options,
 }
 
+/// What a benchmark measured.
+struct Figures {
+    median_ms: f64,
+    p99_ms: f64,
+    first_result_ms: f64,
+    /// How much the process's peak memory grew, where the system tells.
+    peak_rss_mb: Option<f64>,
+    requests: usize,
+    threads: usize,
+    /// For each device, the mean time that it spent on a request.
+    device_busy_ms: Vec<f64>,
+    profile: Option<TimeProfile>,
+}
+
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     if let Some(bulk) = &args.under {
         return contention::run(args, bulk, out);
     }
-    let stored = subject::read_inputs(&args.path)?;
-    let (memory_before, start) = (peak_rss_mb(), Instant::now());
-    let host = args.options.host()?;
-    let mut subject = Subject::load(&args.path, stored, &args.options, &host)?;
-    let plain = RunOptions::new();
-    subject.time(&plain)?;
-    let first_result = start.elapsed() - subject.preparation;
-    subject.time(&plain)?;
+    let figures = measure(args)?;
+    if args.json {
+        writeln!(out, "{}", figures.to_json(&args.options))?;
+        return Ok(());
+    }
+    figures.print(&args.options, out)
+}
 
+fn measure(args: &Args) -> Result<Figures> {
+    // The first result is timed from a cold start, but without reading or making up the inputs.
+    let stored = workload::read_inputs(&args.path)?;
+    let memory_before = peak_rss_mb();
+    let start = Instant::now();
+    let host = args.options.host()?;
+    let mut workload = Workload::load(&args.path, stored, &args.options, &host)?;
+    let options = RunOptions::new();
+    workload.time(&options)?;
+    let first_result = start.elapsed() - workload.preparation;
+
+    // One more request warms up, and the rest are timed.
+    workload.time(&options)?;
     let duration = args.seconds.unwrap_or(Duration::from_secs(2));
-    let before = host.statistics().devices;
-    let mut times = repeat(&mut subject, &plain, duration)?;
-    let busy: Vec<f64> = std::iter::zip(before, host.statistics().devices)
-        .map(|(before, after)| 1e3 * (after.busy - before.busy).as_secs_f64() / times.len() as f64)
+    let devices_before = host.statistics().devices;
+    let mut times = repeat(&mut workload, &options, duration)?;
+    let requests = times.len();
+    let device_busy_ms = std::iter::zip(devices_before, host.statistics().devices)
+        .map(|(before, after)| 1e3 * (after.busy - before.busy).as_secs_f64() / requests as f64)
         .collect();
-    let memory = peak_rss_mb()
+    let memory_growth = peak_rss_mb()
         .zip(memory_before)
         .map(|(after, before)| after - before);
-    let [median, p99] = percentiles_ms(&mut times, [50.0, 99.0]);
-    let (first_result, requests, threads) = (
-        1e3 * first_result.as_secs_f64(),
-        times.len(),
-        host.threads(),
-    );
-    let profile = args.profile.then(|| {
-        let profiler = Arc::new(Profiler::default());
-        repeat(
-            &mut subject,
-            &plain.with_observer(profiler.clone()),
-            duration,
-        )
-        .map(|times| profiler.finish(times.len()))
-    });
-    let profile = profile.transpose()?;
+    let [median_ms, p99_ms] = percentiles_ms(&mut times, [50.0, 99.0]);
 
-    if args.json {
-        let mut figures = json!({
+    // Timing each step slows a request, so the profile has requests of its own.
+    let mut profile = None;
+    if args.profile {
+        let profiler = Arc::new(Profiler::default());
+        let observed = options.with_observer(profiler.clone());
+        let times = repeat(&mut workload, &observed, duration)?;
+        profile = Some(profiler.finish(times.len()));
+    }
+    Ok(Figures {
+        median_ms,
+        p99_ms,
+        first_result_ms: 1e3 * first_result.as_secs_f64(),
+        peak_rss_mb: memory_growth,
+        requests,
+        threads: host.threads(),
+        device_busy_ms,
+        profile,
+    })
+}
+
+impl Figures {
+    fn to_json(&self, options: &Options) -> serde_json::Value {
+        let mut object = json!({
             "version": crate::JSON_VERSION,
-            "median_ms": median, "p99_ms": p99, "first_result_ms": first_result, "peak_rss_mb": memory,
-            "requests": requests, "threads": threads, "device_busy_ms": busy,
-            "instructions": args.options.instructions(),
+            "median_ms": self.median_ms,
+            "p99_ms": self.p99_ms,
+            "first_result_ms": self.first_result_ms,
+            "peak_rss_mb": self.peak_rss_mb,
+            "requests": self.requests,
+            "threads": self.threads,
+            "device_busy_ms": self.device_busy_ms,
+            "instructions": options.instructions(),
         });
-        profile.inspect(|profile| figures["profile"] = profile.to_json());
-        return Ok(writeln!(out, "{figures}")?);
+        if let Some(profile) = &self.profile {
+            object["profile"] = profile.to_json();
+        }
+        object
     }
-    profile.map(|profile| profile.print(out)).transpose()?;
-    writeln!(
-        out,
-        "median {median:.3} ms, p99 {p99:.3} ms ({requests} requests, threads: {threads})"
-    )?;
-    say_instructions(&args.options, out)?;
-    if busy.len() > 1 {
-        writeln!(out, "time on each device: {busy:.3?} ms")?;
+
+    fn print(&self, options: &Options, out: &mut impl Write) -> Result<()> {
+        if let Some(profile) = &self.profile {
+            profile.print(out)?;
+        }
+        writeln!(
+            out,
+            "median {:.3} ms, p99 {:.3} ms ({} requests, threads: {})",
+            self.median_ms, self.p99_ms, self.requests, self.threads
+        )?;
+        say_instructions(options, out)?;
+        if self.device_busy_ms.len() > 1 {
+            writeln!(out, "time on each device: {:.3?} ms", self.device_busy_ms)?;
+        }
+        write!(out, "first result after {:.1} ms", self.first_result_ms)?;
+        if let Some(memory) = self.peak_rss_mb {
+            write!(out, ", peak memory {memory:.1} MiB")?;
+        }
+        Ok(writeln!(out)?)
     }
-    let memory = memory
-        .map(|mb| format!(", peak memory {mb:.1} MiB"))
-        .unwrap_or_default();
-    Ok(writeln!(
-        out,
-        "first result after {first_result:.1} ms{memory}"
-    )?)
 }
 
 fn say_instructions(options: &Options, out: &mut impl Write) -> Result<()> {
-    Ok(options
-        .instructions()
-        .into_iter()
-        .try_for_each(|name| writeln!(out, "instructions: {name}"))?)
+    if let Some(name) = options.instructions() {
+        writeln!(out, "instructions: {name}")?;
+    }
+    Ok(())
 }
 
 /// The time of each request, in seconds.
-fn repeat(subject: &mut Subject, options: &RunOptions, duration: Duration) -> Result<Vec<f32>> {
-    let (mut times, start) = (Vec::new(), Instant::now());
+fn repeat(workload: &mut Workload, options: &RunOptions, duration: Duration) -> Result<Vec<f32>> {
+    let mut times = Vec::new();
+    let start = Instant::now();
     while times.len() < FEWEST_REQUESTS
         || (start.elapsed() < duration && times.len() < MOST_REQUESTS)
     {
-        times.push(subject.time(options)?.as_secs_f32());
+        times.push(workload.time(options)?.as_secs_f32());
     }
     Ok(times)
 }
@@ -132,8 +177,8 @@ fn percentiles_ms<const N: usize>(seconds: &mut [f32], percents: [f64; N]) -> [f
     seconds.sort_unstable_by(f32::total_cmp);
     percents.map(|percent| {
         let position = percent / 100.0 * (seconds.len() - 1) as f64;
-        let [below, above] =
-            [position.floor(), position.ceil()].map(|index| f64::from(seconds[index as usize]));
+        let below = f64::from(seconds[position.floor() as usize]);
+        let above = f64::from(seconds[position.ceil() as usize]);
         1e3 * (below + position.fract() * (above - below))
     })
 }
@@ -141,16 +186,9 @@ fn percentiles_ms<const N: usize>(seconds: &mut [f32], percents: [f64; N]) -> [f
 /// The most memory that the process has held, where the system tells.
 fn peak_rss_mb() -> Option<f64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    Some(
-        status
-            .split_once("VmHWM:")?
-            .1
-            .split_whitespace()
-            .next()?
-            .parse::<f64>()
-            .ok()?
-            / 1024.0,
-    )
+    let (_, rest) = status.split_once("VmHWM:")?;
+    let kib: f64 = rest.split_whitespace().next()?.parse().ok()?;
+    Some(kib / 1024.0)
 }
 
 #[test]

@@ -19,6 +19,7 @@ pub struct Profiler(Mutex<Steps>);
 #[derive(Default)]
 struct Steps {
     rows: Vec<Row>,
+    /// The index of each row, by its operator, label, operations and bytes.
     positions: HashMap<(String, String, u64, u64), usize>,
 }
 
@@ -39,25 +40,23 @@ impl Observer for Profiler {
         let start = Instant::now();
         work();
         let time = start.elapsed();
-        let (operator, label) = (step.operator().to_owned(), step.label().to_owned());
-        let key = (
-            operator.clone(),
-            label.clone(),
-            step.operations(),
-            step.bytes(),
-        );
-        let (operations, bytes) = (step.operations() as f64, step.bytes() as f64);
-        let Steps { rows, positions } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let position = *positions.entry(key).or_insert(rows.len());
         let row = Row {
-            operator,
-            label,
+            operator: step.operator().to_owned(),
+            label: step.label().to_owned(),
             is_fallback: step.is_fallback(),
             calls: 1,
             time,
-            operations,
-            bytes,
+            operations: step.operations() as f64,
+            bytes: step.bytes() as f64,
         };
+        let key = (
+            row.operator.clone(),
+            row.label.clone(),
+            step.operations(),
+            step.bytes(),
+        );
+        let Steps { rows, positions } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let position = *positions.entry(key).or_insert(rows.len());
         match rows.get_mut(position) {
             Some(sum) => sum.add(&row),
             None => rows.push(row),
@@ -79,14 +78,15 @@ impl Row {
     }
 }
 
-pub struct Profile {
+pub struct TimeProfile {
+    /// One row for each kind of operator, the slowest first.
     kinds: Vec<Row>,
     steps: Vec<Row>,
     requests: f64,
 }
 
 impl Profiler {
-    pub fn finish(&self, requests: usize) -> Profile {
+    pub fn finish(&self, requests: usize) -> TimeProfile {
         let steps = self
             .0
             .lock()
@@ -107,7 +107,7 @@ impl Profiler {
         }
         let mut kinds: Vec<Row> = kinds.into_values().collect();
         kinds.sort_by_key(|kind| std::cmp::Reverse(kind.time));
-        Profile {
+        TimeProfile {
             kinds,
             steps,
             requests: requests as f64,
@@ -115,7 +115,7 @@ impl Profiler {
     }
 }
 
-impl Profile {
+impl TimeProfile {
     fn ms(&self, row: &Row) -> f64 {
         1e3 * row.time.as_secs_f64() / self.requests
     }
@@ -133,9 +133,11 @@ impl Profile {
                     row.rate(amount)
                         .map_or("-".to_owned(), |rate| format!("{rate:.1}"))
                 };
-                let (ms, calls) = (self.ms(row), (row.calls as f64 / self.requests).round());
-                let (share, flops, bandwidth) =
-                    (100.0 * ms / total, rate(row.operations), rate(row.bytes));
+                let ms = self.ms(row);
+                let share = 100.0 * ms / total;
+                let calls = (row.calls as f64 / self.requests).round();
+                let flops = rate(row.operations);
+                let bandwidth = rate(row.bytes);
                 let mark = if row.is_fallback {
                     " (interpreter fallback)"
                 } else {
@@ -158,9 +160,13 @@ impl Profile {
     pub fn to_json(&self) -> serde_json::Value {
         let describe = |row: &Row| {
             json!({
-                "operator": row.operator, "node": row.label, "fallback": row.is_fallback, "ms": self.ms(row),
+                "operator": row.operator,
+                "node": row.label,
+                "fallback": row.is_fallback,
+                "ms": self.ms(row),
                 "calls": row.calls as f64 / self.requests,
-                "gflop_per_s": row.rate(row.operations), "gb_per_s": row.rate(row.bytes),
+                "gflop_per_s": row.rate(row.operations),
+                "gb_per_s": row.rate(row.bytes),
             })
         };
         let list = |rows: &[Row]| rows.iter().map(describe).collect::<Vec<_>>();

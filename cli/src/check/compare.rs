@@ -29,22 +29,18 @@ impl Tolerances {
     pub fn parse(json: &str) -> Result<Self> {
         let fields: serde_json::Map<_, _> = serde_json::from_str(json)?;
         let field = |name: &str| {
-            let number = |value: &serde_json::Value| {
-                let number = value.as_f64().filter(|&number| number >= 0.0);
-                number.with_context(|| {
-                    format!("{name} must be a number that is not negative, but is {value}")
-                })
+            let Some(value) = fields.get(name) else {
+                return Ok(None);
             };
-            fields.get(name).map(number).transpose()
+            match value.as_f64() {
+                Some(number) if number >= 0.0 => Ok(Some(number)),
+                _ => bail!("{name} must be a number that is not negative, but is {value}"),
+            }
         };
         let usual = Self::default();
-        let (rtol, atol) = (
-            field("rtol")?.unwrap_or(usual.rtol),
-            field("atol")?.unwrap_or(usual.atol),
-        );
         Ok(Self {
-            rtol,
-            atol,
+            rtol: field("rtol")?.unwrap_or(usual.rtol),
+            atol: field("atol")?.unwrap_or(usual.atol),
             relative_l2: field("relative_l2")?,
         })
     }
@@ -61,12 +57,11 @@ impl Tolerances {
                     actual.len(),
                     expected.len()
                 );
-                actual.iter().zip(expected.iter()).enumerate().try_for_each(
-                    |(index, (actual, expected))| {
-                        self.compare_tensors(actual, expected)
-                            .with_context(|| format!("tensor {index}"))
-                    },
-                )
+                for (index, (actual, expected)) in actual.iter().zip(expected.iter()).enumerate() {
+                    self.compare_tensors(actual, expected)
+                        .with_context(|| format!("tensor {index}"))?;
+                }
+                Ok(())
             }
             (Value::None, Value::None) => Ok(()),
             _ => bail!("it is {actual:?}, not {expected:?}"),
@@ -74,23 +69,32 @@ impl Tolerances {
     }
 
     fn compare_tensors(&self, actual: &Tensor, expected: &Tensor) -> Result<()> {
-        let (found, wanted) = (TensorType::from(actual), TensorType::from(expected));
+        let found = TensorType::from(actual);
+        let wanted = TensorType::from(expected);
         ensure!(found == wanted, "it has type {found}, not {wanted}");
         if actual == expected {
             return Ok(());
         }
-        let (shape, actual, expected) = (actual.shape(), floats(actual)?, floats(expected)?);
+        let shape = actual.shape();
+        let actual = floats(actual)?;
+        let expected = floats(expected)?;
+
+        // Each element on its own.
         let pairs = || actual.iter().copied().zip(expected.iter().copied());
         let mut wrong = pairs()
             .enumerate()
             .filter(|&(_, (actual, expected))| !self.allows(actual, expected));
         if let Some((index, (found, wanted))) = wrong.next() {
-            let (count, place) = (1 + wrong.count(), coordinates(index, shape));
+            let count = 1 + wrong.count();
+            let place = coordinates(index, shape);
             bail!(
-                "{count} of {} elements differ; the first, at {place:?}, is {found:?}, not {wanted:?}",
+                "{count} of {} elements differ; \
+                 the first, at {place:?}, is {found:?}, not {wanted:?}",
                 actual.len()
             );
         }
+
+        // All the finite elements together.
         if let Some(limit) = self.relative_l2 {
             let finite = || pairs().filter(|(_, expected)| expected.is_finite());
             let error = finite()
@@ -111,9 +115,10 @@ impl Tolerances {
     }
 
     fn allows(&self, actual: f64, expected: f64) -> bool {
-        match expected.is_finite() {
-            true => (actual - expected).abs() <= self.atol + self.rtol * expected.abs(),
-            false => actual == expected || (actual.is_nan() && expected.is_nan()),
+        if expected.is_finite() {
+            (actual - expected).abs() <= self.atol + self.rtol * expected.abs()
+        } else {
+            actual == expected || (actual.is_nan() && expected.is_nan())
         }
     }
 }
@@ -121,7 +126,8 @@ impl Tolerances {
 fn coordinates(mut index: usize, shape: &[usize]) -> Vec<usize> {
     let mut coordinates = vec![0; shape.len()];
     for (coordinate, size) in coordinates.iter_mut().zip(shape).rev() {
-        (*coordinate, index) = (index % size, index / size);
+        *coordinate = index % size;
+        index /= size;
     }
     coordinates
 }

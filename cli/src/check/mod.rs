@@ -11,7 +11,7 @@ use compare::Tolerances;
 use indicatif::ProgressBar;
 use tindra::{Model, ModelBuilder};
 
-use crate::case::{self, Stored};
+use crate::case::{self, StoredValues};
 use crate::options::Options;
 use crate::terminal::{explain, printable};
 
@@ -25,29 +25,33 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
-    let cases = args
-        .paths
-        .iter()
-        .map(|path| find_cases(path))
-        .collect::<Result<Vec<_>>>()?
-        .concat();
+    let mut cases = Vec::new();
+    for path in &args.paths {
+        cases.extend(find_cases(path)?);
+    }
     let builder = args.options.builder(&args.options.host()?)?;
     let progress = ProgressBar::new(cases.len() as u64);
-    let (mut passed, mut failed, mut skipped, mut skipped_outright) = (0, 0, 0, 0);
+    let mut passed = 0;
+    let mut failed = 0;
+    let mut skipped = 0;
+    let mut skipped_a_named_case = false;
     for case in &cases {
         let name = printable(&case.to_string_lossy());
-        let (count, line) = match check(builder.clone(), case) {
-            Ok(None) => (&mut passed, format!("pass {name}")),
-            Ok(Some(refusal)) => {
-                skipped_outright += usize::from(args.paths.contains(case));
-                (
-                    &mut skipped,
-                    format!("skip {name}: {}", explain(&refusal.into())),
-                )
+        let line = match check(builder.clone(), case) {
+            Ok(CaseOutcome::Passed) => {
+                passed += 1;
+                format!("pass {name}")
             }
-            Err(error) => (&mut failed, format!("FAIL {name}: {}", explain(&error))),
+            Ok(CaseOutcome::Unsupported(refusal)) => {
+                skipped += 1;
+                skipped_a_named_case |= args.paths.contains(case);
+                format!("skip {name}: {}", explain(&refusal.into()))
+            }
+            Err(error) => {
+                failed += 1;
+                format!("FAIL {name}: {}", explain(&error))
+            }
         };
-        *count += 1;
         progress.suspend(|| writeln!(out, "{line}"))?;
         progress.inc(1);
     }
@@ -55,7 +59,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     writeln!(out, "{passed} passed, {failed} failed, {skipped} skipped")?;
     ensure!(failed == 0, "{failed} of {} cases failed", cases.len());
     ensure!(
-        skipped_outright == 0,
+        !skipped_a_named_case,
         "a case that was named outright is unsupported"
     );
     ensure!(passed > 0, "nothing passed");
@@ -68,27 +72,24 @@ fn find_cases(root: &Path) -> Result<Vec<PathBuf>> {
         !root.is_file(),
         "{root:?} is a file; a case is a folder with model.onnx and test_data_set_0"
     );
-    let (mut pending, mut seen, mut cases) = (vec![root.to_owned()], HashSet::new(), Vec::new());
+    let mut pending = vec![root.to_owned()];
+    let mut seen = HashSet::new();
+    let mut cases = Vec::new();
     while let Some(folder) = pending.pop() {
         // Symbolic links can lead in circles.
-        if !seen.insert(
-            folder
-                .canonicalize()
-                .with_context(|| format!("cannot read {folder:?}"))?,
-        ) {
+        let resolved = folder
+            .canonicalize()
+            .with_context(|| format!("cannot read {folder:?}"))?;
+        if !seen.insert(resolved) {
             continue;
         }
         // A case that has lost its model must fail, not vanish.
-        if case::model(&folder).symlink_metadata().is_ok()
-            || folder.join("test_data_set_0").is_dir()
-        {
+        let has_model = case::model(&folder).symlink_metadata().is_ok();
+        if has_model || folder.join("test_data_set_0").is_dir() {
             cases.push(folder);
         } else {
-            pending.extend(
-                case::entries(&folder)?
-                    .into_iter()
-                    .filter(|entry| entry.is_dir()),
-            );
+            let entries = case::entries(&folder)?;
+            pending.extend(entries.into_iter().filter(|entry| entry.is_dir()));
         }
     }
     ensure!(
@@ -99,41 +100,44 @@ fn find_cases(root: &Path) -> Result<Vec<PathBuf>> {
     Ok(cases)
 }
 
-/// Succeeds with nothing if the case passes, or with the reason why it is unsupported.
-fn check(builder: ModelBuilder, case: &Path) -> Result<Option<tindra::Error>> {
+/// How a case ended, if it did not fail.
+enum CaseOutcome {
+    Passed,
+    Unsupported(tindra::Error),
+}
+
+fn check(builder: ModelBuilder, case: &Path) -> Result<CaseOutcome> {
     let model = match builder.load(case::model(case)) {
-        Err(refusal) if refusal.is_unsupported() => return Ok(Some(refusal)),
+        Err(refusal) if refusal.is_unsupported() => return Ok(CaseOutcome::Unsupported(refusal)),
         loaded => loaded?,
     };
     let settings = case.join("data.json");
-    let tolerances = match settings.exists() {
-        true => Tolerances::parse(&crate::files::read_text(&settings)?).context("data.json")?,
-        false => Tolerances::default(),
+    let tolerances = if settings.exists() {
+        Tolerances::parse(&crate::files::read_text(&settings)?).context("data.json")?
+    } else {
+        Tolerances::default()
     };
     for data_set in case::data_sets(case)? {
-        let name = || {
-            data_set
-                .file_name()
-                .unwrap_or_default()
-                .display()
-                .to_string()
-        };
-        check_data_set(&model, &data_set, tolerances).with_context(name)?;
+        let name = data_set.file_name().unwrap_or_default();
+        check_data_set(&model, &data_set, tolerances)
+            .with_context(|| name.display().to_string())?;
     }
-    Ok(None)
+    Ok(CaseOutcome::Passed)
 }
 
 fn check_data_set(model: &Model, data_set: &Path, tolerances: Tolerances) -> Result<()> {
     let expected =
-        Stored::read(data_set, "output_")?.assign(model.outputs(), std::iter::empty())?;
+        StoredValues::read(data_set, "output_")?.assign(model.outputs(), std::iter::empty())?;
     let expected: HashMap<_, _> = expected.into_iter().collect();
-    let outputs = model.run(Stored::read(data_set, "input_")?.into_inputs(model)?)?;
-    outputs.iter().try_for_each(|(name, actual)| {
+    let inputs = StoredValues::read(data_set, "input_")?.into_inputs(model)?;
+    let outputs = model.run(inputs)?;
+    for (name, actual) in outputs.iter() {
         let expected = expected
             .get(name)
             .with_context(|| format!("no file holds the expected output {name:?}"))?;
         tolerances
             .compare(actual, expected)
-            .with_context(|| format!("output {name:?}"))
-    })
+            .with_context(|| format!("output {name:?}"))?;
+    }
+    Ok(())
 }

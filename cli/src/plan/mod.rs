@@ -8,12 +8,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::DecimalBytes;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::files::{check_destination, write_whole};
 use crate::options::Options;
 use crate::terminal::printable;
-use report::{Partition, Report};
+use report::{Cut, PartitionReport, PlanReport};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +34,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         check_destination(path, args.options.sources(&args.model))?;
     }
     let model = args.options.load(&args.options.host()?, &args.model)?;
-    let report = Report::new(
+    let report = PlanReport::new(
         &model.network().partitions()?,
         &args.options.dims,
         args.options.slots.unwrap_or(1),
@@ -62,7 +62,7 @@ fn size(bytes: usize) -> DecimalBytes {
     DecimalBytes(bytes as u64)
 }
 
-fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
+fn print(report: &PlanReport, out: &mut impl Write) -> io::Result<()> {
     if !report.dims.is_empty() {
         writeln!(out, "sizes: {}", printable(&report.sizes_in_words()))?;
     }
@@ -78,20 +78,22 @@ fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
     )?;
     for partition in &report.partitions {
         writeln!(out, "partition {}:", printable(&partition.name))?;
-        report
-            .describe(partition)
-            .iter()
-            .try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
+        for line in report.describe(partition) {
+            writeln!(out, "  {}", printable(&line))?;
+        }
     }
     Ok(())
 }
 
-fn to_json(report: &Report) -> Value {
-    let partition = |partition: &Partition| {
-        let cuts = partition
-            .cuts
-            .iter()
-            .map(|cut| json!({"from": report.partitions[cut.from].name, "tensors": cut.tensors, "bytes": cut.bytes}));
+fn to_json(report: &PlanReport) -> Value {
+    let cut = |cut: &Cut| {
+        json!({
+            "from": report.partitions[cut.from].name,
+            "tensors": cut.tensors,
+            "bytes": cut.bytes,
+        })
+    };
+    let partition = |partition: &PartitionReport| {
         json!({
             "name": partition.name,
             "backend": partition.backend,
@@ -102,12 +104,12 @@ fn to_json(report: &Report) -> Value {
             "constant_bytes": partition.memory.constants(),
             "arena_bytes": partition.memory.arena(),
             "peak_live_bytes": partition.peak_live_bytes,
-            "receives": cuts.collect::<Vec<_>>(),
+            "receives": partition.cuts.iter().map(cut).collect::<Vec<_>>(),
         })
     };
     json!({
         "version": crate::JSON_VERSION,
-        "dims": report.dims.iter().map(|(name, &size)| (name.clone(), size.into())).collect::<Map<_, _>>(),
+        "dims": report.dims,
         "arena_bytes": report.arena_bytes(),
         "peak_live_bytes": report.peak_live_bytes(),
         "partitions": report.partitions.iter().map(partition).collect::<Vec<_>>(),

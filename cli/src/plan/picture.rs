@@ -3,7 +3,9 @@
 
 use std::io::{self, Write};
 
-use super::report::{Partition, Report};
+use tindra::backend::PlannedBuffer;
+
+use super::report::{Cut, PartitionReport, PlanReport};
 use super::size;
 use crate::terminal::printable;
 
@@ -13,15 +15,18 @@ const CARD_LEFT: f64 = 70.0;
 const CARD_WIDTH: f64 = 290.0;
 const CHART_LEFT: f64 = 450.0;
 const CHART_WIDTH: f64 = WIDTH - CHART_LEFT - 30.0;
+const CHART_MIDDLE: f64 = CHART_LEFT + CHART_WIDTH / 2.0;
 const ROW_GAP: f64 = 56.0;
 const LINE_HEIGHT: f64 = 18.0;
 /// A generous width for one character of body text.
 const CHARACTER_WIDTH: f64 = 7.0;
+const CENTRED: &str = r#"text-anchor="middle""#;
+const RIGHT_ALIGNED: &str = r#"text-anchor="end""#;
 const COLOURS: [&str; 7] = [
     "#8ecae6", "#ffcb77", "#a7d7a0", "#f4a6a3", "#c6b5e8", "#83d6cf", "#e6d8a8",
 ];
 
-pub fn draw(report: &Report, title: &str, out: &mut impl Write) -> io::Result<()> {
+pub fn draw(report: &PlanReport, title: &str, out: &mut impl Write) -> io::Result<()> {
     let row_height = if report.partitions.len() == 1 {
         480.0
     } else {
@@ -31,16 +36,30 @@ pub fn draw(report: &Report, title: &str, out: &mut impl Write) -> io::Result<()
     let height = top(report.partitions.len());
     writeln!(
         out,
-        r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="12" fill="#222">
-<rect width="100%" height="100%" fill="white"/>"##
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{WIDTH}\" height=\"{height}\" \
+         viewBox=\"0 0 {WIDTH} {height}\" font-family=\"sans-serif\" font-size=\"12\" \
+         fill=\"#222\">"
     )?;
-    text(
-        out,
-        (CARD_LEFT, 28.0),
-        r#"font-size="17" font-weight="bold""#,
-        &shortened(title, 120),
-    )?;
-    let (arena, peak) = (size(report.arena_bytes()), size(report.peak_live_bytes()));
+    writeln!(out, r#"<rect width="100%" height="100%" fill="white"/>"#)?;
+    heading(out, report, title)?;
+    for (row, partition) in report.partitions.iter().enumerate() {
+        let lines = report.describe(partition);
+        card(out, &partition.name, &lines, top(row), row_height)?;
+        chart(out, partition, top(row), row_height)?;
+        for cut in &partition.cuts {
+            let from_y = top(cut.from) + row_height - 20.0;
+            let to_y = top(row) + 20.0;
+            arrow(out, cut, row - cut.from, from_y, to_y)?;
+        }
+    }
+    writeln!(out, "</svg>")
+}
+
+fn heading(out: &mut impl Write, report: &PlanReport, title: &str) -> io::Result<()> {
+    let style = r#"font-size="17" font-weight="bold""#;
+    text(out, (CARD_LEFT, 28.0), style, &shortened(title, 120))?;
+    let arena = size(report.arena_bytes());
+    let peak = size(report.peak_live_bytes());
     let sizes = if report.dims.is_empty() {
         String::new()
     } else {
@@ -48,29 +67,21 @@ pub fn draw(report: &Report, title: &str, out: &mut impl Write) -> io::Result<()
     };
     let summary =
         format!("A request{sizes} takes {arena} of arena. At most {peak} are live (dashed).");
-    text(out, (CARD_LEFT, 48.0), "", &summary)?;
-    for (row, partition) in report.partitions.iter().enumerate() {
-        card(
-            out,
-            &partition.name,
-            &report.describe(partition),
-            top(row),
-            row_height,
-        )?;
-        chart(out, partition, top(row), row_height)?;
-        for cut in &partition.cuts {
-            let bend = CARD_LEFT - (12.0 + 14.0 * (row - cut.from) as f64).min(CARD_LEFT - 6.0);
-            let (from, to) = (top(cut.from) + row_height - 20.0, top(row) + 20.0);
-            writeln!(
-                out,
-                r##"<path d="M{CARD_LEFT} {from}H{bend}V{to}H{CARD_LEFT}m-7 -4l7 4l-7 4" fill="none" stroke="#555" stroke-width="1.5"><title>{}</title></path>"##,
-                escaped(&format!("{}: {}", size(cut.bytes), cut.tensors.join(", ")))
-            )?;
-        }
-    }
-    writeln!(out, "</svg>")
+    text(out, (CARD_LEFT, 48.0), "", &summary)
 }
 
+/// Draws a cut in the left margin. The more `rows` it spans, the further out it goes.
+fn arrow(out: &mut impl Write, cut: &Cut, rows: usize, from_y: f64, to_y: f64) -> io::Result<()> {
+    let bend_x = CARD_LEFT - (12.0 + 14.0 * rows as f64).min(CARD_LEFT - 6.0);
+    let tip = escaped(&format!("{}: {}", size(cut.bytes), cut.tensors.join(", ")));
+    writeln!(
+        out,
+        "<path d=\"M{CARD_LEFT} {from_y}H{bend_x}V{to_y}H{CARD_LEFT}m-7 -4l7 4l-7 4\" \
+         fill=\"none\" stroke=\"#555\" stroke-width=\"1.5\"><title>{tip}</title></path>"
+    )
+}
+
+/// A partition's name and figures. Lines that do not fit are left to the tooltip.
 fn card(
     out: &mut impl Write,
     name: &str,
@@ -78,132 +89,143 @@ fn card(
     top: f64,
     height: f64,
 ) -> io::Result<()> {
+    let tip = escaped(&lines.join("; "));
     writeln!(
         out,
-        r##"<rect x="{CARD_LEFT}" y="{top}" width="{CARD_WIDTH}" height="{height}" rx="6" fill="#f4f6f8" stroke="#999"><title>{}</title></rect>"##,
-        escaped(&lines.join("; "))
+        "<rect x=\"{CARD_LEFT}\" y=\"{top}\" width=\"{CARD_WIDTH}\" height=\"{height}\" rx=\"6\" \
+         fill=\"#f4f6f8\" stroke=\"#999\"><title>{tip}</title></rect>"
     )?;
-    let (left, characters) = (CARD_LEFT + 12.0, (CARD_WIDTH / CHARACTER_WIDTH) as usize);
-    text(
-        out,
-        (left, top + 25.0),
-        r#"font-size="15" font-weight="bold""#,
-        &shortened(name, characters * 2 / 3),
-    )?;
+    let left = CARD_LEFT + 12.0;
+    let characters = (CARD_WIDTH / CHARACTER_WIDTH) as usize;
+    let name = shortened(name, characters * 2 / 3);
+    let style = r#"font-size="15" font-weight="bold""#;
+    text(out, (left, top + 25.0), style, &name)?;
+
     let room = ((height - 40.0) / LINE_HEIGHT) as usize;
     for (index, line) in lines.iter().take(room).enumerate() {
-        let line = if index + 1 == room && lines.len() > room {
-            "…"
-        } else {
-            line
-        };
-        text(
-            out,
-            (left, top + 48.0 + index as f64 * LINE_HEIGHT),
-            "",
-            &shortened(line, characters),
-        )?;
+        let is_cut_off = index + 1 == room && lines.len() > room;
+        let line = if is_cut_off { "…" } else { line };
+        let y = top + 48.0 + index as f64 * LINE_HEIGHT;
+        text(out, (left, y), "", &shortened(line, characters))?;
     }
     Ok(())
 }
 
-fn chart(out: &mut impl Write, partition: &Partition, top: f64, height: f64) -> io::Result<()> {
-    let (arena, buffers) = (partition.memory.arena(), partition.memory.buffers());
+/// A chart's place and scale. Steps go to the right, and offsets in the arena go up.
+struct ChartAxes {
+    top: f64,
+    height: f64,
+    steps: usize,
+    arena_bytes: usize,
+}
+
+impl ChartAxes {
+    fn x(&self, step: usize) -> f64 {
+        CHART_LEFT + CHART_WIDTH * step as f64 / self.steps as f64
+    }
+
+    fn y(&self, offset: usize) -> f64 {
+        self.top + self.height * (1.0 - offset as f64 / self.arena_bytes as f64)
+    }
+
+    fn draw(&self, out: &mut impl Write) -> io::Result<()> {
+        for offset in ticks(self.arena_bytes) {
+            let y = self.y(offset);
+            writeln!(
+                out,
+                r##"<path d="M{CHART_LEFT} {y:.1}h-5" stroke="#999"/>"##
+            )?;
+            let words = size(offset).to_string();
+            text(out, (CHART_LEFT - 8.0, y + 4.0), RIGHT_ALIGNED, &words)?;
+        }
+        let bottom = self.top + self.height;
+        for step in ticks(self.steps) {
+            let x = self.x(step);
+            writeln!(out, r##"<path d="M{x:.1} {bottom}v5" stroke="#999"/>"##)?;
+            text(out, (x, bottom + 18.0), CENTRED, &step.to_string())?;
+        }
+        text(out, (CHART_MIDDLE, bottom + 34.0), CENTRED, "step")
+    }
+}
+
+/// A partition's arena, with a box for each buffer and a dashed line at the peak of live bytes.
+fn chart(
+    out: &mut impl Write,
+    partition: &PartitionReport,
+    top: f64,
+    height: f64,
+) -> io::Result<()> {
     writeln!(
         out,
-        r##"<rect x="{CHART_LEFT}" y="{top}" width="{CHART_WIDTH}" height="{height}" fill="none" stroke="#999"/>"##
+        "<rect x=\"{CHART_LEFT}\" y=\"{top}\" width=\"{CHART_WIDTH}\" height=\"{height}\" \
+         fill=\"none\" stroke=\"#999\"/>"
     )?;
-    let middle = CHART_LEFT + CHART_WIDTH / 2.0;
-    if arena == 0 || buffers.is_empty() {
-        let note = if arena == 0 {
-            "This partition needs no arena."
-        } else {
-            "This backend does not plan offsets."
-        };
-        return text(
-            out,
-            (middle, top + height / 2.0),
-            r#"text-anchor="middle""#,
-            note,
-        );
+    let arena_bytes = partition.memory.arena();
+    let buffers = partition.memory.buffers();
+    let centre = (CHART_MIDDLE, top + height / 2.0);
+    if arena_bytes == 0 {
+        return text(out, centre, CENTRED, "This partition needs no arena.");
     }
+    if buffers.is_empty() {
+        return text(out, centre, CENTRED, "This backend does not plan offsets.");
+    }
+
     let steps = buffers
         .iter()
         .map(|buffer| buffer.steps().end() + 1)
         .fold(partition.steps.len(), usize::max);
-    let x = |step: usize| CHART_LEFT + CHART_WIDTH * step as f64 / steps as f64;
-    let y = |offset: usize| top + height * (1.0 - offset as f64 / arena as f64);
-    for offset in ticks(arena) {
-        writeln!(
-            out,
-            r##"<path d="M{CHART_LEFT} {:.1}h-5" stroke="#999"/>"##,
-            y(offset)
-        )?;
-        text(
-            out,
-            (CHART_LEFT - 8.0, y(offset) + 4.0),
-            r#"text-anchor="end""#,
-            &size(offset).to_string(),
-        )?;
+    let axes = ChartAxes {
+        top,
+        height,
+        steps,
+        arena_bytes,
+    };
+    axes.draw(out)?;
+    let visible = buffers.iter().filter(|buffer| !buffer.bytes().is_empty());
+    for (buffer, colour) in visible.zip(COLOURS.iter().cycle()) {
+        buffer_box(out, partition, &axes, buffer, colour)?;
     }
-    for step in ticks(steps) {
-        writeln!(
-            out,
-            r##"<path d="M{:.1} {}v5" stroke="#999"/>"##,
-            x(step),
-            top + height
-        )?;
-        text(
-            out,
-            (x(step), top + height + 18.0),
-            r#"text-anchor="middle""#,
-            &step.to_string(),
-        )?;
-    }
-    text(
-        out,
-        (middle, top + height + 34.0),
-        r#"text-anchor="middle""#,
-        "step",
-    )?;
-
-    for (buffer, colour) in buffers
-        .iter()
-        .filter(|buffer| !buffer.bytes().is_empty())
-        .zip(COLOURS.iter().cycle())
-    {
-        let ((first, last), bytes) = (buffer.steps().into_inner(), buffer.bytes());
-        let (left, upper) = (x(first), y(bytes.end));
-        let (width, tall) = (x(last + 1) - left, y(bytes.start) - upper);
-        let writer = partition
-            .steps
-            .get(first)
-            .map_or(String::new(), |step| format!(" ({})", step.operator()));
-        let tip = format!(
-            "{}: {} bytes at {}, steps {first}{writer} to {last}",
-            buffer.label(),
-            bytes.len(),
-            bytes.start
-        );
-        writeln!(
-            out,
-            r##"<rect x="{left:.2}" y="{upper:.2}" width="{width:.2}" height="{tall:.2}" fill="{colour}" stroke="#444" stroke-width="{:.2}"><title>{}</title></rect>"##,
-            (width / 8.0).min(0.5),
-            escaped(&tip)
-        )?;
-        label(
-            out,
-            buffer.label(),
-            (left + width / 2.0, upper + tall / 2.0),
-            width,
-            tall,
-        )?;
-    }
-    let peak = y(partition.peak_live_bytes);
+    let peak = axes.y(partition.peak_live_bytes);
     writeln!(
         out,
-        r##"<path d="M{CHART_LEFT} {peak:.1}h{CHART_WIDTH}" stroke="#c22" stroke-width="1.5" stroke-dasharray="6 4"/>"##
+        "<path d=\"M{CHART_LEFT} {peak:.1}h{CHART_WIDTH}\" stroke=\"#c22\" stroke-width=\"1.5\" \
+         stroke-dasharray=\"6 4\"/>"
     )
+}
+
+fn buffer_box(
+    out: &mut impl Write,
+    partition: &PartitionReport,
+    axes: &ChartAxes,
+    buffer: &PlannedBuffer,
+    colour: &str,
+) -> io::Result<()> {
+    let (first, last) = buffer.steps().into_inner();
+    let bytes = buffer.bytes();
+    let writer = match partition.steps.get(first) {
+        Some(step) => format!(" ({})", step.operator()),
+        None => String::new(),
+    };
+    let tip = escaped(&format!(
+        "{}: {} bytes at {}, steps {first}{writer} to {last}",
+        buffer.label(),
+        bytes.len(),
+        bytes.start
+    ));
+
+    let left = axes.x(first);
+    let top = axes.y(bytes.end);
+    let width = axes.x(last + 1) - left;
+    let height = axes.y(bytes.start) - top;
+    // A narrow box gets a thinner outline, so that its colour still shows.
+    let stroke = (width / 8.0).min(0.5);
+    writeln!(
+        out,
+        "<rect x=\"{left:.2}\" y=\"{top:.2}\" width=\"{width:.2}\" height=\"{height:.2}\" \
+         fill=\"{colour}\" stroke=\"#444\" stroke-width=\"{stroke:.2}\"><title>{tip}</title></rect>"
+    )?;
+    let centre = (left + width / 2.0, top + height / 2.0);
+    label(out, buffer.label(), centre, width, height)
 }
 
 /// Writes a name along the longer side of its box, if there is room.
@@ -220,7 +242,8 @@ fn label(
     }
     let angle = if height > width { -90 } else { 0 };
     let style = format!(
-        r#"font-size="10" text-anchor="middle" pointer-events="none" transform="rotate({angle} {x:.1} {y:.1})""#
+        "font-size=\"10\" text-anchor=\"middle\" pointer-events=\"none\" \
+         transform=\"rotate({angle} {x:.1} {y:.1})\""
     );
     text(out, (x, y + 3.5), &style, &shortened(name, characters))
 }
@@ -249,12 +272,9 @@ fn shortened(words: &str, most: usize) -> String {
     if count <= most {
         return words.to_owned();
     }
-    words
-        .chars()
-        .take(most / 2)
-        .chain(['…'])
-        .chain(words.chars().skip(count - (most - 1) / 2))
-        .collect()
+    let start = words.chars().take(most / 2);
+    let end = words.chars().skip(count - (most - 1) / 2);
+    start.chain(['…']).chain(end).collect()
 }
 
 /// Text as XML content, which can hold neither control characters nor U+FFFE and U+FFFF.
@@ -270,12 +290,12 @@ fn escaped(words: &str) -> String {
 mod tests {
     use tindra::backend::{Memory, PlannedBuffer};
 
-    use super::{Partition, Report, draw};
+    use super::{PartitionReport, PlanReport, draw};
 
     #[test]
     fn buffers_are_drawn_to_scale_and_names_stay_text() {
         let name = "</text><b>&\u{1b}\u{ffff}";
-        let partition = Partition {
+        let partition = PartitionReport {
             name: name.into(),
             backend: name.into(),
             devices: vec![name.into()],
@@ -287,7 +307,7 @@ mod tests {
             steps: Vec::new(),
             cuts: Vec::new(),
         };
-        let report = Report {
+        let report = PlanReport {
             dims: [(name.into(), 1)].into(),
             assumed: Vec::new(),
             partitions: vec![partition],

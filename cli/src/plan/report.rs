@@ -11,14 +11,14 @@ use tindra::scheduler::{Buffer, check};
 
 use super::size;
 
-pub struct Report {
+pub struct PlanReport {
     pub dims: BTreeMap<String, usize>,
     /// The symbols that were given no size, and count as 1.
     pub assumed: Vec<String>,
-    pub partitions: Vec<Partition>,
+    pub partitions: Vec<PartitionReport>,
 }
 
-pub struct Partition {
+pub struct PartitionReport {
     pub name: String,
     pub backend: String,
     pub devices: Vec<String>,
@@ -34,34 +34,29 @@ pub struct Partition {
 
 /// What a partition receives from an earlier one.
 pub struct Cut {
+    /// The index of the earlier partition.
     pub from: usize,
     pub tensors: Vec<String>,
     pub bytes: usize,
 }
 
-impl Report {
+impl PlanReport {
     /// `slots` counts only where the host has not fixed their number.
     pub fn new(loaded: &[PartitionInfo], given: &[(String, usize)], slots: usize) -> Result<Self> {
-        let (mut dims, mut assumed) = (BTreeMap::from_iter(given.iter().cloned()), Vec::new());
-        let shapes = loaded
-            .iter()
-            .flat_map(|info| info.signature.inputs())
-            .filter_map(|port| port.ty().shape());
-        for name in shapes
-            .flatten()
-            .filter_map(Dim::as_symbol)
-            .filter_map(Symbol::name)
-        {
-            dims.entry(name.to_owned()).or_insert_with(|| {
+        let mut dims = BTreeMap::from_iter(given.iter().cloned());
+        let mut assumed = Vec::new();
+        for name in loaded.iter().flat_map(input_symbols) {
+            if !dims.contains_key(name) {
+                dims.insert(name.to_owned(), 1);
                 assumed.push(name.to_owned());
-                1
-            });
+            }
         }
         let mut sizes = Bindings::new();
-        dims.iter()
-            .try_for_each(|(name, &size)| sizes.set(&Symbol::named(name), size))?;
+        for (name, &size) in &dims {
+            sizes.set(&Symbol::named(name), size)?;
+        }
         let partition = |info: &PartitionInfo| {
-            Partition::new(info, &sizes, slots).with_context(|| {
+            PartitionReport::new(info, &sizes, slots).with_context(|| {
                 format!(
                     "cannot plan partition {:?}; check the sizes set by --dim",
                     info.outline.name()
@@ -100,7 +95,7 @@ impl Report {
     }
 
     /// A partition in a few lines, for the terminal and the picture.
-    pub fn describe(&self, partition: &Partition) -> Vec<String> {
+    pub fn describe(&self, partition: &PartitionReport) -> Vec<String> {
         let replicas = if partition.replication > 1 {
             format!(", {} replicas", partition.replication)
         } else {
@@ -137,9 +132,10 @@ impl Report {
     }
 }
 
-impl Partition {
+impl PartitionReport {
     fn new(info: &PartitionInfo, sizes: &Bindings, slots: usize) -> Result<Self> {
-        let (outline, memory) = (&info.outline, info.program.memory(sizes)?);
+        let outline = &info.outline;
+        let memory = info.program.memory(sizes)?;
         // A size that depends on data is not known beforehand, and counts as nothing.
         let bytes = |port: &Port| {
             port.ty()
@@ -147,6 +143,8 @@ impl Partition {
                 .and_then(|ty| ty.bytes(sizes))
                 .unwrap_or(0)
         };
+
+        // Group the inputs that come from other partitions by where they come from.
         let mut cuts = BTreeMap::new();
         for (port, source) in info.signature.inputs().iter().zip(&info.sources) {
             if let Source::Output {
@@ -162,15 +160,12 @@ impl Partition {
                 cut.bytes = cut.bytes.saturating_add(bytes(port));
             }
         }
-        let ports = info
-            .signature
-            .inputs()
-            .iter()
-            .chain(info.signature.outputs());
-        let footprint = Footprint::new(
-            memory.constants(),
-            total(ports.map(bytes).chain([memory.arena()])),
-        );
+
+        // Each request in flight takes the inputs, the outputs and an arena.
+        let signature = &info.signature;
+        let ports = signature.inputs().iter().chain(signature.outputs());
+        let request_bytes = total(ports.map(bytes).chain([memory.arena()]));
+        let footprint = Footprint::new(memory.constants(), request_bytes);
         Ok(Self {
             name: outline.name().to_owned(),
             backend: outline.backend().to_owned(),
@@ -188,8 +183,15 @@ impl Partition {
     }
 }
 
-/// Counted afresh by the scheduler's checker. A backend without a plan frees each tensor after its
-/// last use, so what it needs is its peak.
+/// The names of the symbolic sizes in a partition's inputs.
+fn input_symbols(info: &PartitionInfo) -> impl Iterator<Item = &str> {
+    let ports = info.signature.inputs().iter();
+    let dims = ports.filter_map(|port| port.ty().shape()).flatten();
+    dims.filter_map(Dim::as_symbol).filter_map(Symbol::name)
+}
+
+/// The most bytes that are live at once, as the scheduler's checker counts them. A backend without
+/// a plan frees each tensor after its last use, so its arena is its peak.
 fn peak_live_bytes(memory: &Memory) -> Result<usize> {
     if memory.buffers().is_empty() {
         return Ok(memory.arena());

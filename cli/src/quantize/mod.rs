@@ -7,11 +7,11 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use samples::Folder;
+use samples::SampleFolder;
 use tindra::quantizer::{Method, Profile, QuantizeOptions, Samples, Scheme};
-use tindra::runtime::{Device, LocalDevice};
+use tindra::runtime::LocalDevice;
 use tindra::{Cpu, Host, ModelQuantizer};
 
 use crate::{files, model};
@@ -33,7 +33,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     merge: Vec<PathBuf>,
     /// The most bins of each histogram in a new profile
-    #[arg(long, value_name = "N", default_value = "2048", value_parser = clap::value_parser!(u32).range(256..=65536))]
+    #[arg(long, value_name = "N", default_value = "2048")]
+    #[arg(value_parser = clap::value_parser!(u32).range(256..=65536))]
     bins: u32,
     /// How ranges are chosen [default: whichever does best on the samples]
     #[arg(long, value_enum)]
@@ -58,7 +59,8 @@ pub struct Args {
     exclude_node: Vec<String>,
     /// Keep the most harmful layers in float until each output's relative L2 error on the samples
     /// is at most X
-    #[arg(long, value_name = "X", requires = "calibration", value_parser = error_limit, allow_negative_numbers = true)]
+    #[arg(long, value_name = "X", requires = "calibration")]
+    #[arg(value_parser = error_limit, allow_negative_numbers = true)]
     max_error: Option<f64>,
     /// The most threads that compute at once [default: as many as the process may use]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(0..=4096))]
@@ -87,71 +89,65 @@ enum SchemeName {
 }
 
 fn error_limit(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|limit| *limit >= 0.0)
-        .ok_or("expected a number from 0 up, such as 0.02 for 2%")
+    match text.parse() {
+        Ok(limit) if limit >= 0.0 => Ok(limit),
+        _ => Err("expected a number from 0 up, such as 0.02 for 2%"),
+    }
 }
 
 impl Args {
     fn settings(&self) -> QuantizeOptions {
-        let settings = QuantizeOptions::new()
+        let scheme = match self.scheme {
+            SchemeName::Asymmetric => Scheme::Asymmetric,
+            SchemeName::Symmetric => Scheme::Symmetric,
+            SchemeName::PowerOfTwo => Scheme::PowerOfTwo,
+        };
+        let mut settings = QuantizeOptions::new()
             .with_per_channel(!self.per_tensor)
-            .with_bias_correction(!self.keep_biases);
-        let settings =
-            settings
-                .with_reduced_range(self.reduce_range)
-                .with_scheme(match self.scheme {
-                    SchemeName::Asymmetric => Scheme::Asymmetric,
-                    SchemeName::Symmetric => Scheme::Symmetric,
-                    SchemeName::PowerOfTwo => Scheme::PowerOfTwo,
-                });
-        let method = self.method.map(|method| match method {
-            MethodName::MinMax => Method::MinMax,
-            MethodName::Kl => Method::Kl,
-            MethodName::LeastSquares => Method::LeastSquares,
-        });
-        let settings = method
-            .into_iter()
-            .fold(settings, QuantizeOptions::with_method);
-        let settings = self
-            .max_error
-            .into_iter()
-            .fold(settings, QuantizeOptions::with_max_error);
-        let settings = self
-            .exclude_op
-            .iter()
-            .fold(settings, |settings, kind| settings.with_excluded_kind(kind));
-        self.exclude_node
-            .iter()
-            .fold(settings, |settings, name| settings.with_excluded_node(name))
+            .with_bias_correction(!self.keep_biases)
+            .with_reduced_range(self.reduce_range)
+            .with_scheme(scheme);
+        if let Some(method) = self.method {
+            settings = settings.with_method(match method {
+                MethodName::MinMax => Method::MinMax,
+                MethodName::Kl => Method::Kl,
+                MethodName::LeastSquares => Method::LeastSquares,
+            });
+        }
+        if let Some(limit) = self.max_error {
+            settings = settings.with_max_error(limit);
+        }
+        for kind in &self.exclude_op {
+            settings = settings.with_excluded_kind(kind);
+        }
+        for name in &self.exclude_node {
+            settings = settings.with_excluded_node(name);
+        }
+        settings
+    }
+
+    fn host(&self) -> Result<Host> {
+        let device = LocalDevice::new("cpu0", Arc::new(Cpu::new()));
+        let mut builder = Host::builder().device(device);
+        if let Some(threads) = self.threads {
+            builder = builder.threads(threads.into());
+        }
+        Ok(builder.build()?)
     }
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
-    let samples = args
-        .calibration
-        .as_deref()
-        .map(Folder::open)
-        .transpose()?
-        .unwrap_or_default();
-    files::check_destination(
-        &args.out,
-        args.profile
-            .iter()
-            .chain(&args.merge)
-            .chain(samples.paths()),
-    )?;
-    args.profile
-        .iter()
-        .try_for_each(|profile| files::check_destination(profile, [&args.out]))?;
-    let host = Host::builder()
-        .devices([Arc::new(LocalDevice::new("cpu0", Arc::new(Cpu::new()))) as Arc<dyn Device>]);
-    let host = args
-        .threads
-        .into_iter()
-        .fold(host, |host, threads| host.threads(threads.into()))
-        .build()?;
+    // Find every mistake in the arguments before the long work starts.
+    let samples = match &args.calibration {
+        Some(folder) => SampleFolder::open(folder)?,
+        None => SampleFolder::default(),
+    };
+    let profiles = args.profile.iter().chain(&args.merge);
+    files::check_destination(&args.out, profiles.chain(samples.paths()))?;
+    if let Some(profile) = &args.profile {
+        files::check_destination(profile, [&args.out])?;
+    }
+    let host = args.host()?;
     let quantizer = ModelQuantizer::open_on(&host, &args.model)
         .map_err(|error| model::cannot_load(&args.model, error))?;
     let quantizer = quantizer
@@ -163,17 +159,16 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     let (profile, is_reused) = profile(args, &quantizer, &samples)?;
     let (report, written) = quantizer.quantize(&profile, &samples, &settings, &args.out)?;
     let read = quantizer.bytes();
+    // This clears the progress bar.
     drop(quantizer);
-    report::write(
-        &report::Facts {
-            profile: &profile,
-            is_reused,
-            report: &report,
-            read,
-            written,
-        },
-        out,
-    )
+    let facts = report::Facts {
+        profile: &profile,
+        is_reused,
+        report: &report,
+        read,
+        written,
+    };
+    report::write(&facts, out)
 }
 
 /// The bar shows only on a terminal, and goes when the callback is dropped.
@@ -191,7 +186,11 @@ fn progress_bar() -> Result<impl Fn(&str, usize, usize) + Send + Sync + 'static>
 
 /// The profile to quantize by, and whether it was there before. A file that exists is never
 /// written.
-fn profile(args: &Args, quantizer: &ModelQuantizer, samples: &Folder) -> Result<(Profile, bool)> {
+fn profile(
+    args: &Args,
+    quantizer: &ModelQuantizer,
+    samples: &SampleFolder,
+) -> Result<(Profile, bool)> {
     let read = |path: &PathBuf| {
         let parse = |json: String| {
             let profile = Profile::from_json(&json)?;
@@ -201,20 +200,31 @@ fn profile(args: &Args, quantizer: &ModelQuantizer, samples: &Folder) -> Result<
         parse(files::read_text(path)?).with_context(|| format!("cannot use the profile {path:?}"))
     };
     let is_reused = args.profile.as_ref().is_some_and(|path| path.exists());
-    let saved = args.profile.iter().filter(|_| is_reused).chain(&args.merge);
-    let mut parts = saved.map(read).collect::<Result<Vec<_>>>()?;
+
+    // Gather the parts: the saved profile, those to merge, and a new one if none was saved.
+    let mut parts = Vec::new();
+    if let Some(path) = &args.profile
+        && is_reused
+    {
+        parts.push(read(path)?);
+    }
+    for path in &args.merge {
+        parts.push(read(path)?);
+    }
     if !is_reused && samples.count() > 0 {
         parts.push(quantizer.profile(samples)?);
     }
-    let absent = || {
-        format!(
-            "there is no profile {:?}; give --calibration to make it",
-            args.profile.clone().unwrap_or_default()
-        )
+
+    let Some(mut profile) = parts.pop() else {
+        let path = args.profile.clone().unwrap_or_default();
+        bail!("there is no profile {path:?}; give --calibration to make it");
     };
-    let mut profile = parts.pop().with_context(absent)?;
-    parts.iter().try_for_each(|part| profile.merge(part))?;
-    if let Some(path) = args.profile.as_ref().filter(|_| !is_reused) {
+    for part in &parts {
+        profile.merge(part)?;
+    }
+    if let Some(path) = &args.profile
+        && !is_reused
+    {
         files::write_whole(path, |file| {
             Ok(file.write_all(profile.to_json().as_bytes())?)
         })?;

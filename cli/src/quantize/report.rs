@@ -48,21 +48,7 @@ pub fn write(facts: &Facts<'_>, out: &mut impl Write) -> Result<()> {
         "calibration  {}, from a {origin} profile of {samples}",
         report.method()
     )?;
-    let mut counts = BTreeMap::<Outcome, usize>::new();
-    report
-        .layers()
-        .iter()
-        .for_each(|layer| *counts.entry(layer.outcome()).or_default() += 1);
-    let counts: Vec<_> = counts
-        .iter()
-        .map(|(outcome, count)| format!("{count} {outcome}"))
-        .collect();
-    let counts = if counts.is_empty() {
-        "none has float weights, so none was quantized".into()
-    } else {
-        counts.join("; ")
-    };
-    writeln!(out, "layers       {counts}")?;
+    writeln!(out, "layers       {}", count_outcomes(report))?;
 
     if report.outputs().next().is_none() {
         writeln!(out, "\nGive --calibration to measure the error.")?;
@@ -89,6 +75,23 @@ pub fn write(facts: &Facts<'_>, out: &mut impl Write) -> Result<()> {
     )
 }
 
+/// How many layers had each outcome, in words.
+fn count_outcomes(report: &Report) -> String {
+    let mut counts = BTreeMap::<Outcome, usize>::new();
+    for layer in report.layers() {
+        *counts.entry(layer.outcome()).or_default() += 1;
+    }
+    if counts.is_empty() {
+        return "none has float weights, so none was quantized".into();
+    }
+    let counts: Vec<_> = counts
+        .iter()
+        .map(|(outcome, count)| format!("{count} {outcome}"))
+        .collect();
+    counts.join("; ")
+}
+
+/// Lists layers with their errors. Without any, the title is left out too.
 fn list<'a>(
     title: &str,
     layers: impl Iterator<Item = &'a LayerReport>,

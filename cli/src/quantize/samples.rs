@@ -11,10 +11,10 @@ use tindra::quantizer::{Failure, Samples};
 use crate::files::npz;
 
 #[derive(Default)]
-pub struct Folder(Vec<PathBuf>);
+pub struct SampleFolder(Vec<PathBuf>);
 
-impl Folder {
-    /// Takes the `.npz` files in order of name, but for hidden ones.
+impl SampleFolder {
+    /// Takes the `.npz` files in order of name, and leaves out hidden ones.
     pub fn open(folder: &Path) -> Result<Self> {
         let list = || {
             fs::read_dir(folder)?
@@ -26,10 +26,8 @@ impl Folder {
             let is_hidden = path
                 .file_name()
                 .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-            !is_hidden
-                && path
-                    .extension()
-                    .is_some_and(|extension| extension.eq_ignore_ascii_case("npz"))
+            let extension = path.extension().unwrap_or_default();
+            !is_hidden && extension.eq_ignore_ascii_case("npz")
         });
         ensure!(
             !paths.is_empty(),
@@ -44,18 +42,19 @@ impl Folder {
     }
 }
 
-impl Samples for Folder {
+impl Samples for SampleFolder {
     fn count(&self) -> usize {
         self.0.len()
     }
 
     fn read(&self, index: usize) -> Result<Vec<(String, Tensor)>, Failure> {
+        let path = &self.0[index];
         // Opening a pipe would wait for a writer.
-        if !fs::metadata(&self.0[index])?.is_file() {
+        if !fs::metadata(path)?.is_file() {
             return Err("it is not a file".into());
         }
-        npz::read(BufReader::new(File::open(&self.0[index])?))
-            .map_err(|error| format!("{error:#}").into())
+        let file = BufReader::new(File::open(path)?);
+        npz::read(file).map_err(|error| format!("{error:#}").into())
     }
 
     fn name(&self, index: usize) -> String {

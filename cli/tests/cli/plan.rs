@@ -39,7 +39,10 @@ fn a_missing_size_is_noted_or_refused() {
 #[test]
 fn a_configured_cut_is_shown_with_its_bytes() {
     let folder = Folder::new();
-    let partitions = json!([{"name": "<head>", "nodes": ["linear", "digit", "probabilities"]}, {"name": "body"}]);
+    let partitions = json!([
+        {"name": "<head>", "nodes": ["linear", "digit", "probabilities"]},
+        {"name": "body"},
+    ]);
     folder.write(
         "cut.json",
         json!({"version": 1, "partitions": partitions}).to_string(),
