@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod compatibility;
 mod inspect;
 mod plan;
 mod quantize;
