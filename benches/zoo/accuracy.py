@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
-"""Compares the accuracy of `tindra quantize` with that of ONNX Runtime's static quantizer, and prints a table.
+"""Compares the accuracy of `tindra quantize` with that of ONNX Runtime's static quantizer, and
+prints a table.
 
     accuracy.py ZOO [NAME ...]
 
-Both are calibrated on the same samples and scored on others, and ONNX Runtime runs both files with exact arithmetic.
-ZOO is what build.py wrote. The environment's TINDRA names the program, if it is not target/release/tindra.
-"""
+Both are calibrated on the same samples and scored on others, and ONNX Runtime runs both files with
+exact arithmetic. ZOO is what build.py wrote. The environment's TINDRA names the program, if it is
+not target/release/tindra."""
 
 import sys
 import tempfile
@@ -38,7 +39,9 @@ QUANTIZERS: dict[str, Quantize] = {
 def outputs(model: Path, inputs: list[Feeds]) -> np.ndarray:
     """The first output for all the inputs, as one vector."""
     session = exact_session(model)
-    return np.concatenate([session.run(None, feeds)[0].ravel() for feeds in inputs]).astype(np.float64)
+    return np.concatenate([session.run(None, feeds)[0].ravel() for feeds in inputs]).astype(
+        np.float64
+    )
 
 
 def row(name: str, model: Path, out: Path) -> str:
@@ -53,7 +56,9 @@ def row(name: str, model: Path, out: Path) -> str:
             cells.append("fails")
             continue
         onnx.checker.check_model(out, full_check=True)
-        cells.append(f"{np.linalg.norm(outputs(out, scoring) - expected) / np.linalg.norm(expected):.4f}")
+        cells.append(
+            f"{np.linalg.norm(outputs(out, scoring) - expected) / np.linalg.norm(expected):.4f}"
+        )
     return f"| {name} | {' | '.join(cells)} |"
 
 
@@ -66,7 +71,9 @@ def digits(out: Path) -> str:
     )
     with_tindra(model, [{"image": image[None]} for image in seen[: samples.COUNT]], out)
     onnx.checker.check_model(out, full_check=True)
-    before, after = (int((outputs(path, [{"image": held_out}]) == answers).sum()) for path in (model, out))
+    before, after = (
+        int((outputs(path, [{"image": held_out}]) == answers).sum()) for path in (model, out)
+    )
     return f"Of {len(answers)} held-out digits, {before} are right in float and {after} in int8."
 
 
@@ -75,8 +82,15 @@ def main() -> None:
         sys.exit(f"{__doc__}\nNames: {' '.join(MODELS)}")
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "int8.onnx")
-        rows = [row(name, Path(sys.argv[1], name, "model.onnx"), out) for name in sys.argv[2:] or MODELS]
-        print(f"| Model | {' | '.join(QUANTIZERS)} |", "|---" * (1 + len(QUANTIZERS)) + "|", *rows, sep="\n")
+        rows = [
+            row(name, Path(sys.argv[1], name, "model.onnx"), out) for name in sys.argv[2:] or MODELS
+        ]
+        print(
+            f"| Model | {' | '.join(QUANTIZERS)} |",
+            "|---" * (1 + len(QUANTIZERS)) + "|",
+            *rows,
+            sep="\n",
+        )
         print(f"\n{digits(out)}")
 
 

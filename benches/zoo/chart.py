@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Draws a race as bars: the subject's time as a share of the fastest peer's, for each model and thread count.
+"""Draws a race as bars: the subject's time as a share of the fastest peer's, for each model and
+thread count.
 
 chart.py RACE.json OUT.svg
 
@@ -42,7 +43,10 @@ def draw(models: dict[str, dict[int, float]]) -> str:
         x = LEFT + 100 * series
         parts += [bar(x, 34, BAR, series), text(x + 18, 45, f"{count} thread{'s' * (count != 1)}")]
     line = LEFT + unit
-    parts += [f'<path d="M{line:.0f} {TOP - 12}V{height - 10}" stroke="#999"/>', text(line, 45, "peer", "middle")]
+    parts += [
+        f'<path d="M{line:.0f} {TOP - 12}V{height - 10}" stroke="#999"/>',
+        text(line, 45, "peer", "middle"),
+    ]
     for index, (model, row) in enumerate(models.items()):
         top = TOP + pitch * index
         parts.append(text(LEFT - 8, top + BAR * len(threads) / 2 + 4, model, "end"))
@@ -51,7 +55,9 @@ def draw(models: dict[str, dict[int, float]]) -> str:
             parts += [bar(LEFT, y, unit * share, threads.index(count))]
             parts += [text(LEFT + unit * share + 4, y + BAR - 3, f"{share:.2f}")]
     size = f'width="{width}" height="{height}"'
-    start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    start = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    )
     return "\n".join([start, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
 
 

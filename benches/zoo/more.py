@@ -1,5 +1,6 @@
 #!/usr/bin/env python3
-"""Builds five more real networks, from other families and exporters, to check results and not speed.
+"""Builds five more real networks, from other families and exporters, to check results and not
+speed.
 
     more.py OUT [NAME ...]
 
@@ -17,7 +18,9 @@ from build import BATCH, PROSE, Builder, Positional, export, main, photos
 from samples import IMAGENET, Feeds
 
 
-def trace(module: Any, path: Path, feeds: Feeds, outputs: list[str], axes: dict[str, Any], opset: int) -> None:
+def trace(
+    module: Any, path: Path, feeds: Feeds, outputs: list[str], axes: dict[str, Any], opset: int
+) -> None:
     """Exports through TorchScript, as most files on the hubs were."""
     args = tuple(torch.from_numpy(value) for value in feeds.values())
     torch.onnx.export(
@@ -43,7 +46,14 @@ def detr(path: Path) -> list[Feeds]:
     images = photos(3, *IMAGENET)
     sets = [{"image": images[:1]}, {"image": images[1:, :, :160, :200].copy()}]
     axes = {"image": {0: "batch", 2: "height", 3: "width"}}
-    trace(Positional(model, lambda m, x: m(x).to_tuple()[:2]), path, sets[1], ["logits", "boxes"], axes, opset=17)
+    trace(
+        Positional(model, lambda m, x: m(x).to_tuple()[:2]),
+        path,
+        sets[1],
+        ["logits", "boxes"],
+        axes,
+        opset=17,
+    )
     return sets
 
 
@@ -55,12 +65,20 @@ def t5(path: Path) -> list[Feeds]:
     def feeds(lengths: list[int], decoded: int) -> Feeds:
         rows = tokenizer.pad([tokenizer(PROSE * 4, truncation=True, max_length=n) for n in lengths])
         ids, mask = (np.asarray(rows[key], np.int64) for key in ("input_ids", "attention_mask"))
-        return {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": ids[:, :decoded].copy()}
+        return {
+            "input_ids": ids,
+            "attention_mask": mask,
+            "decoder_input_ids": ids[:, :decoded].copy(),
+        }
 
     sets = [feeds([48], 8), feeds([9, 21], 5)]
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(repo, attn_implementation="eager")
-    module = Positional(model, lambda m, *x: m(**dict(zip(sets[0], x, strict=True)), use_cache=False).logits)
-    source, target = ({0: BATCH, 1: torch.export.Dim(name, max=512)} for name in ("source", "target"))
+    module = Positional(
+        model, lambda m, *x: m(**dict(zip(sets[0], x, strict=True)), use_cache=False).logits
+    )
+    source, target = (
+        {0: BATCH, 1: torch.export.Dim(name, max=512)} for name in ("source", "target")
+    )
     export(module, path, sets[1], ["logits"], ((source, source, target),))
     return sets
 

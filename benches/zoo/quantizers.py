@@ -30,7 +30,10 @@ def with_onnxruntime(model: Path, samples: list[Feeds], out: Path, **settings: A
     with tempfile.TemporaryDirectory() as folder:
         prepared = Path(folder, "prepared.onnx")
         proto = onnx.load(model)
-        if next(opset.version for opset in proto.opset_import if not opset.domain) < PER_CHANNEL_OPSET:
+        if (
+            next(opset.version for opset in proto.opset_import if not opset.domain)
+            < PER_CHANNEL_OPSET
+        ):
             proto = onnx.version_converter.convert_version(proto, PER_CHANNEL_OPSET)
         quantization.quant_pre_process(proto, prepared, auto_merge=True)
         quantization.quantize_static(prepared, out, Reader(samples), per_channel=True, **settings)
@@ -45,7 +48,8 @@ def with_tindra(model: Path, samples: list[Feeds], out: Path) -> None:
 
 
 def exact_session(model: Path) -> Any:
-    """Runs the graph as written. ONNX Runtime's fused int8 kernels can saturate on processors without VNNI."""
+    """Runs the graph as written. ONNX Runtime's fused int8 kernels can saturate on processors
+    without VNNI."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -1,9 +1,8 @@
 """Real photographs and text to calibrate a quantizer on, and others to score it on.
 
-The photographs come with scikit-image (public domain or CC0) and scikit-learn (CC BY 2.0: "china" by danielbuechele,
-"flower" by vultilion). The text is from Python's language reference (PSF licence) and from the descriptions of
-scikit-learn's data sets (BSD 3-clause).
-"""
+The photographs come with scikit-image (public domain or CC0) and scikit-learn (CC BY 2.0: "china"
+by danielbuechele, "flower" by vultilion). The text is from Python's language reference (PSF
+licence) and from the descriptions of scikit-learn's data sets (BSD 3-clause)."""
 
 import re
 from pathlib import Path
@@ -21,8 +20,26 @@ Purpose = Literal["calibration", "scoring"]
 COUNT = 32
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PHOTOGRAPHS: dict[Purpose, list[str]] = {
-    "calibration": ["astronaut", "china", "coffee", "coins", "grass", "immunohistochemistry", "moon", "motorcycle"],
-    "scoring": ["brick", "camera", "chelsea", "flower", "gravel", "hubble_deep_field", "retina", "rocket"],
+    "calibration": [
+        "astronaut",
+        "china",
+        "coffee",
+        "coins",
+        "grass",
+        "immunohistochemistry",
+        "moon",
+        "motorcycle",
+    ],
+    "scoring": [
+        "brick",
+        "camera",
+        "chelsea",
+        "flower",
+        "gravel",
+        "hubble_deep_field",
+        "retina",
+        "rocket",
+    ],
 }
 
 
@@ -43,7 +60,13 @@ def images(purpose: Purpose) -> list[Feeds]:
         side = int(min(source.shape[:2]) * random.uniform(0.5, 1))
         top, left = (random.integers(size - side + 1) for size in source.shape[:2])
         crop = transform.resize(source[top : top + side, left : left + side], (224, 224))
-        samples.append({"image": ((crop - IMAGENET[0]) / IMAGENET[1]).transpose(2, 0, 1)[None].astype(np.float32)})
+        samples.append(
+            {
+                "image": ((crop - IMAGENET[0]) / IMAGENET[1])
+                .transpose(2, 0, 1)[None]
+                .astype(np.float32)
+            }
+        )
     return samples
 
 
@@ -52,10 +75,15 @@ def paragraphs(purpose: Purpose) -> list[Feeds]:
     descriptions = (Path(sklearn.datasets.__file__).parent / "descr").glob("*.rst")
     pages = [*topics.values(), *(page.read_text() for page in descriptions)]
     blocks = {" ".join(block.split()) for page in pages for block in page.split("\n\n")}
-    prose = sorted(block for block in blocks if re.fullmatch(r"[A-Z][\w ,.;:()'’\"-]{60,}\.", block))
+    prose = sorted(
+        block for block in blocks if re.fullmatch(r"[A-Z][\w ,.;:()'’\"-]{60,}\.", block)
+    )
     np.random.default_rng(0).shuffle(prose)
     chosen = prose[purpose == "scoring" :: 2]
     tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     # ONNX Runtime's histograms take only samples of one shape.
-    rows = (tokenizer([text], padding="max_length", truncation=True, max_length=64) for text in chosen[:COUNT])
+    rows = (
+        tokenizer([text], padding="max_length", truncation=True, max_length=64)
+        for text in chosen[:COUNT]
+    )
     return [{name: np.asarray(ids, np.int64) for name, ids in row.items()} for row in rows]

@@ -1,9 +1,8 @@
 #!/usr/bin/env python3
 """Trains digits.onnx, and writes seven.npy, a digit that it was not trained on.
 
-The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak
-(UCI Machine Learning Repository, CC BY 4.0): 1,797 images of 8 by 8 pixels from 0 to 16.
-"""
+The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" by E. Alpaydin and C.
+Kaynak (UCI Machine Learning Repository, CC BY 4.0): 1,797 images of 8 by 8 pixels from 0 to 16."""
 
 from pathlib import Path
 
@@ -19,7 +18,8 @@ EPOCHS, BATCH_SIZE = 40, 64
 
 
 class Classifier(nn.Module):
-    """Takes images with pixels from 0 to 1, and gives the likeliest digit and each digit's probability."""
+    """Takes images with pixels from 0 to 1, and gives the likeliest digit and each digit's
+    probability."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,9 +53,18 @@ def export(model: Classifier, images: torch.Tensor) -> None:
     proto = program.model_proto
     graph = proto.graph
     # The exporter's notes hold stack traces, with paths.
-    for item in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+    for item in (
+        graph,
+        *graph.node,
+        *graph.input,
+        *graph.output,
+        *graph.value_info,
+        *graph.initializer,
+    ):
         item.ClearField("metadata_props")
-    proto.doc_string = "Classifies 8 by 8 handwritten digits. Data: E. Alpaydin and C. Kaynak, CC BY 4.0."
+    proto.doc_string = (
+        "Classifies 8 by 8 handwritten digits. Data: E. Alpaydin and C. Kaynak, CC BY 4.0."
+    )
     onnx.save(proto, HERE / "digits.onnx")
 
 
@@ -63,10 +72,14 @@ def main() -> None:
     torch.manual_seed(0)
     digits = load_digits()
     pixels = (digits.images[:, None] / 16).astype(np.float32)
-    parts = train_test_split(pixels, digits.target, test_size=0.2, random_state=0, stratify=digits.target)
+    parts = train_test_split(
+        pixels, digits.target, test_size=0.2, random_state=0, stratify=digits.target
+    )
     images, held_out, labels, answers = map(torch.from_numpy, parts)
     model = train(images, labels)
-    print(f"{int((model(held_out)[0] == answers).sum())} of {len(answers)} held-out digits are right")
+    print(
+        f"{int((model(held_out)[0] == answers).sum())} of {len(answers)} held-out digits are right"
+    )
     export(model, held_out[:2])
     np.save(HERE / "seven.npy", held_out[answers == 7][:1].numpy())
 

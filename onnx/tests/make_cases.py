@@ -1,8 +1,8 @@
 """Writes the small cases under `cases/`, with the outputs that ONNX Runtime gives.
 
-They hold what ONNX's own operator cases do not: the files of ONNX Runtime's optimiser and quantizers, old opsets, and
-shapes that change between runs. Needs `onnx`, `onnxruntime` and `numpy`. Usage: `python make_cases.py`.
-"""
+They hold what ONNX's own operator cases do not: the files of ONNX Runtime's optimiser and
+quantizers, old opsets, and shapes that change between runs. Needs `onnx`, `onnxruntime` and
+`numpy`. Usage: `python make_cases.py`."""
 
 import json
 import shutil
@@ -53,8 +53,12 @@ def write(name: str, model: onnx.ModelProto, feeds: list[Feed], atol: float = 2e
     for number, feed in enumerate(feeds):
         data = folder / f"test_data_set_{number}"
         data.mkdir()
-        given = {port.name: feed[port.name] for port in model.graph.input if port.name not in defaults}
-        results = dict(zip((port.name for port in model.graph.output), running.run(None, given), strict=True))
+        given = {
+            port.name: feed[port.name] for port in model.graph.input if port.name not in defaults
+        }
+        results = dict(
+            zip((port.name for port in model.graph.output), running.run(None, given), strict=True)
+        )
         for kind, values in (("input", given), ("output", results)):
             for index, (key, value) in enumerate(values.items()):
                 onnx.save_tensor(numpy_helper.from_array(value, key), data / f"{kind}_{index}.pb")
@@ -72,12 +76,15 @@ def source(name: str) -> onnx.ModelProto:
 
 
 def feed(model: onnx.ModelProto, **sizes: int) -> Feed:
-    """Random floats, small integers, and for a `mask` ones with zeros at the end of the last row."""
+    """Random floats, small integers, and for a `mask` ones with zeros at the end of the last
+    row."""
     values: Feed = {}
     for port in model.graph.input:
         kind = port.type.tensor_type
         shape = [sizes[dim.dim_param] if dim.dim_param else dim.dim_value for dim in kind.shape.dim]
-        value = noise(*shape) if kind.elem_type == TensorProto.FLOAT else RANDOM.integers(0, 2, shape)
+        value = (
+            noise(*shape) if kind.elem_type == TensorProto.FLOAT else RANDOM.integers(0, 2, shape)
+        )
         if port.name == "mask":
             value = np.ones(shape)
             value[-1, -2:] = 0
@@ -147,7 +154,9 @@ def through_tools(scratch: Path) -> None:
     write("encoder_dynamic_int8", extended(dynamic(encoder)), feeds(encoder), 1e-4)
     write("encoder_fused_int8", dynamic(fused(False)), feeds(encoder), 1e-4)
     for name, is_symmetric in (("encoder_4_bit_symmetric", True), ("encoder_4_bit", False)):
-        quantizer = MatMulNBitsQuantizer(source("encoder"), block_size=16, is_symmetric=is_symmetric)
+        quantizer = MatMulNBitsQuantizer(
+            source("encoder"), block_size=16, is_symmetric=is_symmetric
+        )
         quantizer.process()
         write(name, quantizer.model.model, feeds(encoder))
 
@@ -155,7 +164,10 @@ def through_tools(scratch: Path) -> None:
     write("image_extended", extended(image), feeds(image))
     write("image_dynamic_int8", dynamic(image), feeds(image), 1e-4)
     onnx.save(image, before)
-    for name, form in (("operators", quantization.QuantFormat.QOperator), ("qdq", quantization.QuantFormat.QDQ)):
+    for name, form in (
+        ("operators", quantization.QuantFormat.QOperator),
+        ("qdq", quantization.QuantFormat.QDQ),
+    ):
         quantization.quantize_static(
             before,
             after,

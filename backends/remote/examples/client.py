@@ -3,8 +3,8 @@
     pip install grpcio grpcio-tools numpy
     python client.py 127.0.0.1:7100 digits.onnx seven.npy
 
-The arrays are the model's inputs, in order. For a worker with a token, set TINDRA_TOKEN and pass --tls-ca.
-"""
+The arrays are the model's inputs, in order. For a worker with a token, set TINDRA_TOKEN and pass
+--tls-ca."""
 
 import argparse
 import itertools
@@ -20,7 +20,8 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-# This generates the stubs as the script starts. `python -m grpc_tools.protoc` writes the same to files.
+# This generates the stubs as the script starts. `python -m grpc_tools.protoc` writes the same to
+# files.
 sys.path.append(str(Path(__file__).resolve().parent.parent / "proto"))
 pb: Any
 services: Any
@@ -49,7 +50,9 @@ class Session:
         self._requests: queue.Queue[Any] = queue.Queue()
         self._ids = itertools.count(1)
         metadata = [("authorization", f"Bearer {token}")] if token else []
-        self._replies = services.WorkerStub(channel).Session(iter(self._requests.get, None), metadata=metadata)
+        self._replies = services.WorkerStub(channel).Session(
+            iter(self._requests.get, None), metadata=metadata
+        )
         self._ask([], open=pb.Open(device=0))
 
     def close(self) -> None:
@@ -62,7 +65,10 @@ class Session:
 
     def run(self, program: int, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         """Runs a program whose inputs and outputs are tensors."""
-        tensors = [pb.Tensor(element_type=ELEMENT_TYPES[array.dtype], shape=array.shape) for array in arrays]
+        tensors = [
+            pb.Tensor(element_type=ELEMENT_TYPES[array.dtype], shape=array.shape)
+            for array in arrays
+        ]
         run = pb.Run(program=program, inputs=[pb.Value(tensor=tensor) for tensor in tensors])
         ran = self._ask([array.tobytes() for array in arrays], run=run).ran
         return [self._receive(output.tensor) for output in ran.outputs]
@@ -90,16 +96,22 @@ class Session:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("address", metavar="HOST:PORT")
     parser.add_argument("model", type=Path)
     parser.add_argument("inputs", type=Path, nargs="*", metavar="INPUT.npy")
-    parser.add_argument("--tls-ca", type=Path, metavar="FILE.pem", help="use TLS, and trust these certificates")
+    parser.add_argument(
+        "--tls-ca", type=Path, metavar="FILE.pem", help="use TLS, and trust these certificates"
+    )
     parser.add_argument("--out", type=Path, metavar="FILE.npz", help="save the outputs")
     args = parser.parse_args()
 
     if args.tls_ca:
-        channel = grpc.secure_channel(args.address, grpc.ssl_channel_credentials(args.tls_ca.read_bytes()))
+        channel = grpc.secure_channel(
+            args.address, grpc.ssl_channel_credentials(args.tls_ca.read_bytes())
+        )
     else:
         channel = grpc.insecure_channel(args.address)
     with channel:
@@ -109,7 +121,9 @@ def main() -> None:
             arrays = session.run(loaded.program, [np.load(path) for path in args.inputs])
         finally:
             session.close()
-    outputs: dict[str, Any] = {port.name: array for port, array in zip(loaded.outputs, arrays, strict=True)}
+    outputs: dict[str, Any] = {
+        port.name: array for port, array in zip(loaded.outputs, arrays, strict=True)
+    }
     for name, array in outputs.items():
         print(f"{name!r}: {array.dtype}{list(array.shape)}\n{array}")
     if args.out:
