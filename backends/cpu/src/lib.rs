@@ -26,6 +26,7 @@ mod backend;
 mod kernels;
 mod lower;
 mod memory;
+mod pieces;
 mod program;
 mod simd;
 #[cfg(test)]

@@ -7,6 +7,8 @@ use tindra_backend::{Result, Run};
 use tindra_ir::Bindings;
 
 use super::cuts::{PIECE_ELEMENTS, piece_count, share};
+use crate::memory::REDZONE;
+use crate::pieces::for_each_once;
 use crate::simd::Isa;
 
 /// Where an operand lies: in which buffer, and where its offset, sizes and strides are listed.
@@ -171,7 +173,10 @@ pub struct Scratch {
 impl Scratch {
     /// Each part starts on a cache line of its own.
     pub fn aligned(self) -> Self {
-        let align = |bytes: usize| bytes.checked_next_multiple_of(64).unwrap_or(usize::MAX);
+        let align = |bytes: usize| {
+            let aligned = bytes.saturating_add(REDZONE).checked_next_multiple_of(64);
+            aligned.unwrap_or(usize::MAX)
+        };
         Self {
             shared: align(self.shared),
             per_lane: align(self.per_lane),
@@ -269,28 +274,12 @@ impl<'a> Call<'a> {
             work(0, 0);
             return Ok(());
         }
-        let (work, threads, lanes) = (&Disjoint(&work), self.threads, self.lanes);
-        self.run.parallel().for_each(pieces, &move |piece, lane| {
-            assert!(
-                piece < pieces && lane < threads,
-                "`Parallel` gave piece {piece} on lane {lane}"
-            );
+        let work = &Disjoint(&work);
+        let Self { threads, lanes, .. } = *self;
+        for_each_once(self.run.parallel(), pieces, &move |piece, lane| {
+            assert!(lane < threads, "`Parallel` gave lane {lane} of {threads}");
             let _held = lanes.get(lane).map(LaneLock::hold);
-            // A pool starts its second thread at the far end. Turning that half around lets both go
-            // forward, as prefetching expects. A thread that is alone goes forward as it is.
-            let middle = if threads == 1 {
-                pieces
-            } else {
-                pieces.div_ceil(2)
-            };
-            (work.0)(
-                if piece < middle {
-                    piece
-                } else {
-                    middle + (pieces - 1 - piece)
-                },
-                lane,
-            );
+            (work.0)(piece, lane);
         })
     }
 

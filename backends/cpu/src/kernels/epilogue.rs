@@ -1,5 +1,5 @@
 //! What is done to a kernel's sums before they are stored:
-//! `activation(sum * scale + bias + residual)`.
+//! `activation(sum * scale + bias + residual) * factor + term`.
 
 use tindra_ir::op::UnaryOp;
 

@@ -3,7 +3,12 @@
 
 mod first_touch;
 mod pages;
+#[cfg(sanitized)]
+pub mod sanitizer;
 mod store;
 
 pub use pages::{Pages, prefault};
 pub use store::{Store, StoreBlock};
+
+/// The poisoned bytes after each buffer of an arena, in a build for AddressSanitizer.
+pub const REDZONE: usize = if cfg!(sanitized) { 256 } else { 0 };

@@ -45,7 +45,7 @@ impl Pages {
             )))
         };
         #[cfg(target_os = "linux")]
-        if length >= HUGE_PAGE / 8 {
+        if length >= HUGE_PAGE / 8 && !cfg!(sanitized) {
             return Self::map(length, _wants_huge).ok_or_else(failure);
         }
         let layout = Layout::from_size_align(length.max(1), CACHE_LINE).map_err(|_| failure())?;

@@ -17,6 +17,7 @@ pub struct Store {
     expected: usize,
     total: usize,
     only_counts: bool,
+    insists_on_huge_pages: bool,
 }
 
 /// A part of a [`Store`], which it keeps alive. It is written while compiling, and only read
@@ -37,10 +38,15 @@ impl Store {
             expected,
             total: 0,
             only_counts,
+            insists_on_huge_pages: false,
         }
     }
 
     pub fn allocate(&mut self, length: usize) -> Result<StoreBlock> {
+        // The sanitizer guards the ends of each allocation.
+        if cfg!(sanitized) {
+            return self.allocate_apart(length);
+        }
         let padded = length.next_multiple_of(ALIGNMENT);
         let still_expected = self.expected.saturating_sub(self.total);
         self.total += padded;
@@ -67,8 +73,16 @@ impl Store {
             length,
         };
         self.used_of_chunk += padded;
-        chunk.decide_up_to(self.used_of_chunk);
+        if cfg!(target_os = "linux") && !self.insists_on_huge_pages {
+            chunk.decide_up_to(self.used_of_chunk);
+        }
         Ok(block)
+    }
+
+    /// Puts all further blocks on huge pages, however long those take to provide. That suits a
+    /// model whose speed is that of reading its weights.
+    pub fn insist_on_huge_pages(&mut self) {
+        self.insists_on_huge_pages = true;
     }
 
     /// A block on [small pages](Pages::small) of its own.
@@ -103,7 +117,7 @@ impl Store {
 
     /// Takes back the latest block, of which there must be no clone.
     pub fn give_back(&mut self, block: StoreBlock) {
-        if !self.only_counts {
+        if !self.only_counts && !cfg!(sanitized) {
             assert_eq!(
                 block.offset + block.length.next_multiple_of(ALIGNMENT),
                 self.used_of_chunk

@@ -21,14 +21,18 @@ impl Arena {
             return Err(Error::out_of_memory(needed, limit));
         }
         let held = self.pages.as_ref().map(Pages::len);
-        self.small_uses = if held.is_some_and(|held| held > SMALL && held / 4 > needed) {
+        let is_mostly_unused = held.is_some_and(|held| held > SMALL && held / 4 > needed);
+        self.small_uses = if is_mostly_unused {
             self.small_uses + 1
         } else {
             0
         };
-        if held.is_none_or(|held| held < needed) || self.small_uses > PATIENCE {
+
+        let is_too_small = held.is_none_or(|held| held < needed);
+        if is_too_small || self.small_uses > PATIENCE {
             // A growing sequence would otherwise get new pages for each token.
             let slack = if held.is_some() { needed / 8 } else { 0 };
+            // Free the old pages first, so that both never count at once.
             self.pages = None;
             self.pages = Some(Pages::new(needed.saturating_add(slack).min(limit))?);
         }

@@ -8,12 +8,15 @@ use tindra_scheduler::{DataId, Offsets};
 
 use super::{Expectation, Location, Segment, Task};
 use crate::kernels::{Operands, Scratch};
+use crate::memory::REDZONE;
 
+/// A segment at one set of sizes.
 #[derive(Default)]
-pub struct Bound {
+pub struct SegmentBinding {
     /// The thread count that all this holds for; 0 while it holds for none.
     threads: usize,
     sizes: Vec<usize>,
+    /// Every offset, size and stride of the operands.
     pub numbers: Vec<usize>,
     /// For each task, its scratch, or `None` if it has nothing to write.
     pub scratch: Vec<Option<Scratch>>,
@@ -43,7 +46,8 @@ impl Expectation {
     }
 }
 
-impl Bound {
+impl SegmentBinding {
+    /// Binds the segment anew, unless the sizes and threads are those of the last call.
     pub fn update(
         &mut self,
         segment: &Segment,
@@ -51,15 +55,16 @@ impl Bound {
         threads: usize,
         largest_tensor: usize,
     ) -> Result<()> {
-        segment
-            .expectations
-            .iter()
-            .try_for_each(|expectation| expectation.check(sizes))?;
+        for expectation in &segment.expectations {
+            expectation.check(sizes)?;
+        }
+        // `threads` stays 0 if anything below fails, so that the next call starts afresh.
         let mut is_current = std::mem::take(&mut self.threads) == threads;
         self.sizes.resize(segment.sizes.len(), 0);
         for (size, dim) in self.sizes.iter_mut().zip(&segment.sizes) {
             let new = sizes.size(dim)?;
-            is_current &= std::mem::replace(size, new) == new;
+            is_current &= *size == new;
+            *size = new;
         }
         if !is_current {
             self.rebind(segment, threads, largest_tensor)?;
@@ -69,12 +74,15 @@ impl Bound {
     }
 
     fn rebind(&mut self, segment: &Segment, threads: usize, largest_tensor: usize) -> Result<()> {
+        // Fill the sizes into the operands' offsets, shapes and strides.
         if self.numbers.is_empty() {
             self.numbers.clone_from(&segment.template);
         }
         for &(position, size) in &segment.blanks {
             self.numbers[position as usize] = self.sizes[size as usize];
         }
+
+        // Check each task, and ask its kernel how much scratch it needs.
         self.scratch.clear();
         for task in &segment.tasks {
             self.check_operands(segment, task, largest_tensor)
@@ -86,6 +94,8 @@ impl Bound {
             self.scratch.push(scratch);
             self.set_bytes(task.scratch, scratch.unwrap_or_default().total(threads));
         }
+
+        // Place the scratch and the intermediates in the arena.
         for buffer in &segment.buffers {
             if let Location::Arena(data) = buffer.location {
                 self.set_bytes(
@@ -99,7 +109,7 @@ impl Bound {
             .layout
             .bind(bytes, &mut self.placement)
             .map_err(|error| too_large(error.to_string()))?;
-        if cfg!(any(test, debug_assertions)) {
+        if cfg!(any(test, debug_assertions, feature = "check-plans")) {
             tindra_scheduler::check::plan(&segment.flow, &segment.layout, &self.placement, bytes)
                 .map_err(|violation| {
                 Error::Failed(format!("the memory plan is unsound: {violation}"))
@@ -110,14 +120,17 @@ impl Bound {
 
     fn set_bytes(&mut self, data: DataId, bytes: usize) {
         self.bytes.resize(self.bytes.len().max(data.index() + 1), 0);
-        self.bytes[data.index()] = bytes;
+        self.bytes[data.index()] = bytes.saturating_add(REDZONE);
     }
 
     /// The guarantee behind the kernels' unsafe code: each operand lies within its buffer.
     fn check_operands(&self, segment: &Segment, task: &Task, largest_tensor: usize) -> Result<()> {
         let operands = self.operands(segment, task, &[]);
         for (k, extent) in operands.extents.iter().enumerate() {
-            let (operand, buffer) = (operands.get(k), &segment.buffers[extent.buffer as usize]);
+            let operand = operands.get(k);
+            let buffer = &segment.buffers[extent.buffer as usize];
+
+            // The limit is on what we compute. An input or a constant exists already.
             let is_given = matches!(buffer.location, Location::Constant(_) | Location::Input(_));
             let limit = if is_given {
                 largest_tensor
@@ -135,6 +148,8 @@ impl Bound {
                     "{dtype}{shape:?} exceeds the limit of {largest_tensor} bytes for one tensor"
                 )));
             }
+
+            // Follow the strides to the last element. `None` means that its index overflows.
             let reach = |end: usize, (&size, &stride): (&usize, &usize)| {
                 end.checked_add((size - 1).checked_mul(stride)?)
             };

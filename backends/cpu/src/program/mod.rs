@@ -3,12 +3,14 @@
 
 mod arena;
 mod binding;
+#[cfg(sanitized)]
+pub mod poison;
 mod runner;
 mod segment;
 
 use std::sync::Arc;
 
-use binding::Bound;
+use binding::SegmentBinding;
 use runner::CpuRunner;
 pub use segment::{Buffer, Expectation, Location, Segment, Task};
 use tindra_backend::{CompileOptions, Memory, Program, Result, Runner, Step};
@@ -40,6 +42,7 @@ pub enum Stage {
     Boundary(Box<Boundary>),
 }
 
+/// Values pass from stage to stage in numbered *registers*. The first ones hold the inputs.
 pub struct CpuProgram {
     signature: Signature,
     stages: Vec<Stage>,
@@ -88,27 +91,23 @@ impl CpuProgram {
         isa: Isa,
         options: &CompileOptions<'_>,
     ) -> Self {
-        let mut is_needed = vec![false; registers];
-        let mut is_last_use = |register: usize| !std::mem::replace(&mut is_needed[register], true);
-        let mut owns_register: Vec<bool> = outputs
-            .iter()
-            .rev()
-            .map(|output| register_of(output).is_some_and(&mut is_last_use))
-            .collect();
-        let mut expiring: Vec<Vec<usize>> = stages
-            .iter()
-            .rev()
-            .map(|stage| {
-                stage
-                    .registers()
-                    .into_iter()
-                    .filter(|&register| is_last_use(register))
-                    .collect()
-            })
-            .collect();
-        owns_register.reverse();
-        expiring.reverse();
-        let (threads, largest_tensor) = (options.parallel().threads(), options.largest_tensor());
+        // Going backward through the program, the first use of a register that we meet is its last.
+        let mut is_used_later = vec![false; registers];
+        let mut is_last_use = |register: usize| {
+            let is_last = !is_used_later[register];
+            is_used_later[register] = true;
+            is_last
+        };
+        let mut owns_register = vec![false; outputs.len()];
+        for (index, output) in outputs.iter().enumerate().rev() {
+            owns_register[index] = register_of(output).is_some_and(&mut is_last_use);
+        }
+        let mut expiring = vec![Vec::new(); stages.len()];
+        for (index, stage) in stages.iter().enumerate().rev() {
+            expiring[index] = stage.registers();
+            expiring[index].retain(|&register| is_last_use(register));
+        }
+
         Self {
             signature,
             stages,
@@ -118,9 +117,14 @@ impl CpuProgram {
             registers,
             constant_bytes,
             isa,
-            threads,
-            largest_tensor,
+            threads: options.parallel().threads(),
+            largest_tensor: options.largest_tensor(),
         }
+    }
+
+    /// The register whose value this output may take for itself, since no later output needs it.
+    fn register_owned_by(&self, output: usize) -> Option<usize> {
+        register_of(&self.outputs[output]).filter(|_| self.owns_register[output])
     }
 }
 
@@ -130,16 +134,19 @@ impl Program for CpuProgram {
     }
 
     fn memory(&self, sizes: &Bindings) -> Result<Memory> {
-        let (mut arena, mut buffers, mut first_step) = (0, Vec::new(), 0);
+        // Segments run one after another in the same arena.
+        let mut arena = 0;
+        let mut buffers = Vec::new();
+        let mut first_step = 0;
         for stage in &self.stages {
             let Stage::Segment(segment) = stage else {
                 first_step += 1;
                 continue;
             };
-            let mut bound = Bound::default();
-            bound.update(segment, sizes, self.threads, self.largest_tensor)?;
-            arena = arena.max(bound.arena_bytes());
-            buffers.extend(bound.planned_buffers(segment, first_step));
+            let mut binding = SegmentBinding::default();
+            binding.update(segment, sizes, self.threads, self.largest_tensor)?;
+            arena = arena.max(binding.arena_bytes());
+            buffers.extend(binding.planned_buffers(segment, first_step));
             first_step += segment.tasks.len();
         }
         Ok(Memory::new(self.constant_bytes, arena).with_buffers(buffers))

@@ -7,38 +7,38 @@ use tindra_backend::{Error, Result, Run, Runner, Step};
 use tindra_ir::{Bindings, Tensor, Value};
 
 use super::arena::Arena;
-use super::binding::Bound;
+use super::binding::SegmentBinding;
 use super::{Boundary, CpuProgram, Location, Segment, Source, Stage};
 use crate::kernels::{Call, LaneLock};
 
 pub struct CpuRunner {
     program: Arc<CpuProgram>,
-    state: State,
+    state: RunState,
     /// For each stage: a segment's binding, and a boundary's runners for its nested graphs.
-    stages: Vec<(Bound, Vec<CpuRunner>)>,
+    stages: Vec<(SegmentBinding, Vec<CpuRunner>)>,
 }
 
 #[derive(Default)]
-struct State {
+struct RunState {
     sizes: Bindings,
     registers: Vec<Value>,
     arena: Arena,
-    starts: Starts,
+    starts: BufferStarts,
     lanes: Vec<LaneLock>,
 }
 
 /// The start of each buffer of the segment that is running.
 #[derive(Default)]
-struct Starts(Vec<*mut u8>);
+struct BufferStarts(Vec<*mut u8>);
 
 // SAFETY: the pointers are written anew by each segment before it uses them.
-unsafe impl Send for Starts {}
+unsafe impl Send for BufferStarts {}
 
 impl CpuRunner {
     pub fn new(program: Arc<CpuProgram>) -> Self {
-        let state = State {
+        let state = RunState {
             registers: vec![Value::None; program.registers],
-            ..State::default()
+            ..RunState::default()
         };
         let nested = |stage: &Stage| match stage {
             Stage::Segment(_) => Vec::new(),
@@ -49,14 +49,15 @@ impl CpuRunner {
             stages: program
                 .stages
                 .iter()
-                .map(|stage| (Bound::default(), nested(stage)))
+                .map(|stage| (SegmentBinding::default(), nested(stage)))
                 .collect(),
             program,
         }
     }
 
     fn run_stages(&mut self, inputs: &[Value], outputs: &mut [Value], run: &Run<'_>) -> Result<()> {
-        let (program, state) = (&*self.program, &mut self.state);
+        let program = &*self.program;
+        let state = &mut self.state;
         program.signature.bind(inputs, &mut state.sizes)?;
         if outputs.len() != program.outputs.len() {
             return Err(Error::invalid(format!(
@@ -65,45 +66,32 @@ impl CpuRunner {
                 outputs.len()
             )));
         }
-        // The caller's old results go where the new ones will be made, for their memory.
-        for ((source, &owns), output) in program
-            .outputs
-            .iter()
-            .zip(&program.owns_register)
-            .zip(&mut *outputs)
-        {
+
+        // The caller's old results go where the new ones will be made, so their memory is reused.
+        for (index, output) in outputs.iter_mut().enumerate() {
             let old = std::mem::replace(output, Value::None);
-            if let (Source::Register(register), true) = (source, owns) {
-                state.registers[*register] = old;
+            if let Some(register) = program.register_owned_by(index) {
+                state.registers[register] = old;
             }
         }
         state.registers[..inputs.len()].clone_from_slice(inputs);
 
-        for ((stage, (bound, nested)), expiring) in program
-            .stages
-            .iter()
-            .zip(&mut self.stages)
-            .zip(&program.expiring)
-        {
-            match stage {
-                Stage::Segment(segment) => state.run_segment(program, segment, bound, run)?,
+        // Run the stages, and free each value after its last reader.
+        for (index, (binding, nested)) in self.stages.iter_mut().enumerate() {
+            match &program.stages[index] {
+                Stage::Segment(segment) => state.run_segment(program, segment, binding, run)?,
                 Stage::Boundary(boundary) => state.run_boundary(program, boundary, nested, run)?,
             }
-            expiring
-                .iter()
-                .for_each(|&register| state.registers[register] = Value::None);
+            for &register in &program.expiring[index] {
+                state.registers[register] = Value::None;
+            }
         }
-        for ((source, &owns), output) in program
-            .outputs
-            .iter()
-            .zip(&program.owns_register)
-            .zip(outputs)
-        {
-            *output = match source {
-                Source::Register(register) if owns => {
-                    std::mem::replace(&mut state.registers[*register], Value::None)
-                }
-                source => state.read(source)?,
+
+        // Hand over the results. The last output to use a register takes its value without a copy.
+        for (index, output) in outputs.iter_mut().enumerate() {
+            *output = match program.register_owned_by(index) {
+                Some(register) => std::mem::replace(&mut state.registers[register], Value::None),
+                None => state.read(&program.outputs[index])?,
             };
         }
         Ok(())
@@ -140,7 +128,7 @@ fn observed(
     result
 }
 
-impl State {
+impl RunState {
     fn read(&self, source: &Source) -> Result<Value> {
         Ok(match source {
             Source::Register(register) => self.registers[*register].clone(),
@@ -163,7 +151,9 @@ impl State {
             step,
             ..
         } = boundary;
-        let (quiet, largest) = (run.with_observer(None), program.largest_tensor);
+        // The observer sees the node as one step, whatever is nested in it.
+        let quiet = run.with_observer(None);
+        let largest = program.largest_tensor;
         let work = || {
             let operands = operands
                 .iter()
@@ -172,18 +162,12 @@ impl State {
             let values = if nested.is_empty() {
                 tindra_interpreter::evaluate(op, &operands, &self.sizes, largest, &quiet)?
             } else {
-                tindra_interpreter::run_nested(
-                    op,
-                    &operands,
-                    largest,
-                    &quiet,
-                    &mut |body, arguments| {
-                        let mut results = vec![Value::None; nested[body].program.outputs.len()];
-                        nested[body]
-                            .run(arguments, &mut results, &quiet)
-                            .map(|()| results)
-                    },
-                )?
+                let mut run_body = |body: usize, arguments: &[Value]| {
+                    let mut results = vec![Value::None; nested[body].program.outputs.len()];
+                    nested[body].run(arguments, &mut results, &quiet)?;
+                    Ok(results)
+                };
+                tindra_interpreter::run_nested(op, &operands, largest, &quiet, &mut run_body)?
             };
             for ((register, ty), value) in results.iter().zip(values) {
                 if let (Some(dims), Value::Tensor(tensor)) = (ty.shape(), &value) {
@@ -200,9 +184,8 @@ impl State {
     /// Gives new symbols their sizes, and checks the rest of a shape.
     fn learn_sizes(&mut self, dims: &[tindra_ir::Dim], shape: &[usize]) -> Result<()> {
         for (dim, &size) in dims.iter().zip(shape) {
-            if let Some(symbol) = dim
-                .as_symbol()
-                .filter(|symbol| self.sizes.get(symbol).is_none())
+            if let Some(symbol) = dim.as_symbol()
+                && self.sizes.get(symbol).is_none()
             {
                 self.sizes.set(symbol, size)?;
             }
@@ -223,28 +206,38 @@ impl State {
 
     /// Finds each buffer, and makes the tensors that the segment gives. Returns the start of the
     /// arena.
-    fn locate(&mut self, segment: &Segment, bound: &Bound, run: &Run<'_>) -> Result<*mut u8> {
+    fn locate(
+        &mut self,
+        segment: &Segment,
+        binding: &SegmentBinding,
+        run: &Run<'_>,
+    ) -> Result<*mut u8> {
         let arena = self
             .arena
-            .reserve(bound.arena_bytes(), run.memory_limit())?;
+            .reserve(binding.arena_bytes(), run.memory_limit())?;
         self.starts.0.clear();
         for buffer in &segment.buffers {
-            let (start, bytes) = match &buffer.location {
-                Location::Arena(data) => (
-                    arena.wrapping_add(bound.placement.offset(*data).unwrap_or(0)),
-                    usize::MAX,
-                ),
-                Location::Kernel => (std::ptr::null_mut(), usize::MAX),
-                Location::Constant(block) => (block.start(), block.len()),
+            let elements = binding.numbers[buffer.length];
+            // The arena was planned for these sizes, but other memory has a length of its own.
+            let if_long_enough = |start: *mut u8, bytes: usize| {
+                if bytes / (buffer.dtype.bits() / 8) < elements {
+                    return Err(Error::invalid("a tensor is smaller than its type says"));
+                }
+                Ok(start)
+            };
+            let start = match &buffer.location {
+                Location::Arena(data) => {
+                    arena.wrapping_add(binding.placement.offset(*data).unwrap_or(0))
+                }
+                Location::Kernel => std::ptr::null_mut(),
+                Location::Constant(block) => if_long_enough(block.start(), block.len())?,
                 Location::Input(register) => {
                     let bytes = self.registers[*register].tensor()?.bytes();
-                    (bytes.as_ptr().cast_mut(), bytes.len())
+                    if_long_enough(bytes.as_ptr().cast_mut(), bytes.len())?
                 }
                 Location::Output(register, shape) => {
-                    let (register, shape) = (
-                        &mut self.registers[*register],
-                        &bound.numbers[shape.clone()],
-                    );
+                    let register = &mut self.registers[*register];
+                    let shape = &binding.numbers[shape.clone()];
                     match register {
                         Value::Tensor(old) => old.recycle(buffer.dtype, shape)?,
                         _ => *register = Tensor::zeros(buffer.dtype, shape)?.into(),
@@ -253,14 +246,9 @@ impl State {
                         unreachable!("it was just made")
                     };
                     let bytes = tensor.bytes_mut()?;
-                    (bytes.as_mut_ptr(), bytes.len())
+                    if_long_enough(bytes.as_mut_ptr(), bytes.len())?
                 }
             };
-            if bytes / (buffer.dtype.bits() / 8) < bound.numbers[buffer.length]
-                && bytes != usize::MAX
-            {
-                return Err(Error::invalid("a tensor is smaller than its type says"));
-            }
             self.starts.0.push(start);
         }
         Ok(arena)
@@ -270,29 +258,35 @@ impl State {
         &mut self,
         program: &CpuProgram,
         segment: &Segment,
-        bound: &mut Bound,
+        binding: &mut SegmentBinding,
         run: &Run<'_>,
     ) -> Result<()> {
         let threads = run.parallel().threads().max(1);
-        bound.update(segment, &self.sizes, threads, program.largest_tensor)?;
-        let arena = self.locate(segment, bound, run)?;
+        binding.update(segment, &self.sizes, threads, program.largest_tensor)?;
+        let arena = self.locate(segment, binding, run)?;
         self.lanes.resize_with(threads, LaneLock::default);
-        let (isa, lanes, sizes) = (program.isa, &self.lanes[..], &self.sizes);
-        for (task, &scratch) in segment.tasks.iter().zip(&bound.scratch) {
+
+        for (task, &scratch) in segment.tasks.iter().zip(&binding.scratch) {
+            // A task whose outputs are all empty has nothing to do.
             let Some(scratch) = scratch else { continue };
-            let operands = bound.operands(segment, task, &self.starts.0);
+            let operands = binding.operands(segment, task, &self.starts.0);
             let scratch_start =
-                arena.wrapping_add(bound.placement.offset(task.scratch).unwrap_or(0));
+                arena.wrapping_add(binding.placement.offset(task.scratch).unwrap_or(0));
             let call = Call {
-                isa,
+                isa: program.isa,
                 operands,
                 threads,
-                lanes,
+                lanes: &self.lanes,
                 scratch_start,
                 scratch,
-                sizes,
+                sizes: &self.sizes,
                 run,
             };
+            #[cfg(sanitized)]
+            // SAFETY: the call was just made from this arena.
+            unsafe {
+                super::poison::all_but_task(arena, segment, binding, task, &call);
+            }
             let with_cost = || {
                 let moved: usize = (0..operands.len())
                     .map(|k| operands.get(k).touched_bytes())

@@ -14,3 +14,5 @@ mod quantized;
 mod recurrent;
 mod rows;
 mod runs;
+#[cfg(sanitized)]
+mod sanitizer;

@@ -14,6 +14,7 @@ use crate::kernels::Rows;
 use crate::kernels::convert::read_floats;
 use crate::kernels::transpose::transpose;
 use crate::memory::{Store, StoreBlock, prefault};
+use crate::pieces::for_each_once;
 use crate::simd::Isa;
 
 /// The elements that a thread reads at once.
@@ -60,8 +61,7 @@ impl<'a> Packer<'a> {
             return work(0, 0);
         }
         let failure = std::sync::OnceLock::new();
-        self.parallel.for_each(pieces, &|piece, lane| {
-            assert!(piece < pieces, "`Parallel` gave piece {piece} of {pieces}");
+        for_each_once(self.parallel, pieces, &|piece, lane| {
             if failure.get().is_none()
                 && let Err(error) = work(piece, lane)
             {
@@ -145,6 +145,10 @@ impl<'a> Packer<'a> {
             } else {
                 kernel.panel_width(columns)
             };
+            // Weights of 16 bits are mostly those of decoders, which wait for memory.
+            if kernel.block_bytes < size_of::<f32>() {
+                self.store.insist_on_huge_pages();
+            }
             let block = self
                 .store
                 .allocate(groups * kernel.bytes(k_len, padded(kernel)))?;
