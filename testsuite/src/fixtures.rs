@@ -99,7 +99,7 @@ pub(crate) fn product(a: [f32; 4]) -> Checked<(Graph, LoadOptions)> {
 /// `x[1, 64]` times `count` distinct random `[64, 64]` constants.
 pub(crate) fn products(count: usize) -> Checked<Graph> {
     let (mut sketch, mut x) = Sketch::with_input([1, 64])?;
-    let mut random = Random(4);
+    let mut random = Random::new(4);
     for index in 0..count {
         let weights = sketch.0.constant(random.floats(&[64, 64], -0.2, 0.2)?)?;
         x = sketch.node(

@@ -1,25 +1,25 @@
 //! Seeded numbers that are the same on every machine and in every version, so that a case never
 //! changes under a backend.
 
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 use tindra_backend::Run;
 use tindra_ir::op::Cast;
 use tindra_ir::{Bindings, DType, Op, Tensor, Value};
 
 use crate::cases::Checked;
 
-/// SplitMix64.
-pub(crate) struct Random(pub(crate) u64);
+/// Only raw bits come from the library: SplitMix64 fixes those, whereas a library's ranges and
+/// distributions may change between its versions.
+pub(crate) struct Random(SplitMix64);
 
 impl Random {
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
+    pub(crate) fn new(seed: u64) -> Self {
+        Self(SplitMix64::seed_from_u64(seed))
     }
 
     pub(crate) fn below(&mut self, bound: usize) -> usize {
-        (self.next() % bound as u64) as usize
+        (self.0.next_u64() % bound as u64) as usize
     }
 
     pub(crate) fn one_in(&mut self, odds: usize) -> bool {
@@ -27,7 +27,9 @@ impl Random {
     }
 
     pub(crate) fn between(&mut self, low: f64, high: f64) -> f64 {
-        low + (high - low) * (self.next() >> 11) as f64 / (1u64 << 53) as f64
+        // An `f64` holds 53 bits exactly.
+        let bits = self.0.next_u64() >> 11;
+        low + (high - low) * bits as f64 / (1u64 << 53) as f64
     }
 
     /// Floats between `low` and `high`.

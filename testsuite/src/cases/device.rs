@@ -245,7 +245,7 @@ fn stale_outputs_do_not_show(subject: &Subject) -> Checked {
 }
 
 fn threads_change_no_bit(subject: &Subject) -> Checked {
-    let (device, mut random) = (subject.started("device")?, Random(7));
+    let (device, mut random) = (subject.started("device")?, Random::new(7));
     let (mut sketch, x) = Sketch::with_input([70, 96])?;
     let weights = sketch.0.constant(random.floats(&[96, 130], -1.0, 1.0)?)?;
     let y = sketch.node("product", Op::MatMul(Default::default()), &[x, weights])?;

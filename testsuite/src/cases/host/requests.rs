@@ -151,7 +151,7 @@ fn eight_threads_share_one_network(subject: &Subject) -> Checked {
     let run = |seed: usize| -> Checked<_> {
         let mut context = Context::from_iter([(
             "x",
-            crate::random::Random(seed as u64).floats(&[1, 64], -1.0, 1.0)?,
+            crate::random::Random::new(seed as u64).floats(&[1, 64], -1.0, 1.0)?,
         )]);
         network.run(&mut context, &RunOptions::new())?;
         Ok(context.output("y")?.clone())

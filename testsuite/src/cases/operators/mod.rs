@@ -126,7 +126,7 @@ fn run_sample(
     sizes: &Bindings,
     context: &mut Context,
 ) -> Checked {
-    let mut random = Random(sizes.iter().map(|(_, size)| size as u64).sum());
+    let mut random = Random::new(sizes.iter().map(|(_, size)| size as u64).sum());
     for (port, numbers) in sample.graph.signature().inputs().iter().zip(&sample.inputs) {
         context.set_input(
             port.name(),

@@ -168,7 +168,7 @@ pub(super) struct Sample {
 impl Recipe {
     pub(super) fn sample(&self, dtype: DType) -> Checked<Sample> {
         let (mut builder, mut inputs, mut operands, mut random) =
-            (Builder::new(), Vec::new(), Vec::new(), Random(99));
+            (Builder::new(), Vec::new(), Vec::new(), Random::new(99));
         for operand in &self.operands {
             let ty = || TensorType::new(operand.dtype.unwrap_or(dtype), operand.dims());
             operands.push(match &operand.kind {

@@ -64,7 +64,7 @@ fn expect_cut(subject: &Subject, network: &Network, nodes: &[usize]) -> Checked 
         .iter()
         .map(|partition| (4.0 * partition.estimated_seconds / seconds).round() as usize);
     assert_eq!(shares.collect::<Vec<_>>(), nodes);
-    let mut context = Context::from_iter([("x", Random(1).floats(&[1, 64], -1.0, 1.0)?)]);
+    let mut context = Context::from_iter([("x", Random::new(1).floats(&[1, 64], -1.0, 1.0)?)]);
     expect_as_interpreted(subject, network, &products(4)?, &mut context)
 }
 

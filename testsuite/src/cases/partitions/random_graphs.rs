@@ -21,7 +21,7 @@ fn random_graphs_on_random_devices(subject: &Subject) -> Checked {
     let mut cut = 0;
     for seed in 0..SEEDS {
         let partitions =
-            try_one(subject, &mut Random(seed)).map_err(|error| format!("seed {seed}: {error}"))?;
+            try_one(subject, &mut Random::new(seed)).map_err(|error| format!("seed {seed}: {error}"))?;
         cut += u64::from(partitions > 1);
     }
     assert!(

@@ -1,18 +1,18 @@
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 use tindra::ir::Tensor;
 
-/// SplitMix64: a seed gives the same graphs for good, whatever becomes of any library.
-pub struct Dice(u64);
+/// Seeded choices. Only SplitMix64's raw bits come from the library, so that a seed gives the same
+/// graphs with any version of it.
+pub struct Dice(SplitMix64);
 
 impl Dice {
     pub fn new(seed: u64) -> Self {
-        Self(seed)
+        Self(SplitMix64::seed_from_u64(seed))
     }
 
     pub fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
+        self.0.next_u64()
     }
 
     pub fn below(&mut self, bound: usize) -> usize {
@@ -33,7 +33,7 @@ impl Dice {
     }
 
     pub fn shuffle<T>(&mut self, items: &mut [T]) {
-        (1..items.len()).for_each(|last| items.swap(last, self.below(last + 1)));
+        for last in 1..items.len() { items.swap(last, self.below(last + 1)); }
     }
 
     /// Elements between `-bound` and `bound`.
