@@ -1,8 +1,8 @@
-//! Simulates the speed-up that the CPU backend's cuts allow on more cores than this machine has.
+//! Simulates the speed-up that the CPU backend's division of work allows on many cores.
 //!
 //! `cargo bench --bench cores -- CASE...` takes folders of [the zoo](../zoo/README.md), by their
-//! absolute paths. Each model runs on one thread that claims to be many, so every step is cut as it
-//! would be for them. Each piece is timed, and goes to the simulated thread that is free first.
+//! absolute paths. Each model runs on one thread that claims to be many, so every step is split as
+//! it would be for them. Each piece is timed, and goes to the simulated thread that is free first.
 //! What lies outside the pieces counts as serial.
 //!
 //! Memory bandwidth and the traffic between cores' caches are not simulated.
@@ -28,16 +28,20 @@ const LISTED: usize = 4;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
+/// For each step of a run, its operator and its time in seconds.
+type StepTimes = Vec<(String, f64)>;
+
 /// All times are in seconds.
-struct Machine {
+struct SimulatedMachine {
     threads: usize,
+    /// What handing a piece to a second thread costs.
     fork: f64,
     /// How much sooner the loops of the current step would have ended than they did.
     saved: Mutex<f64>,
-    steps: Mutex<Vec<(String, f64)>>,
+    steps: Mutex<StepTimes>,
 }
 
-impl Parallel for Machine {
+impl Parallel for SimulatedMachine {
     fn threads(&self) -> usize {
         self.threads
     }
@@ -55,11 +59,12 @@ impl Parallel for Machine {
                 .min_by(|&a, &b| busy[a].total_cmp(&busy[b]))
                 .unwrap_or(0);
             // As in the pool, every other thread claims from the far end.
-            let Some(piece) = (if lane % 2 == 0 {
+            let claimed = if lane % 2 == 0 {
                 unclaimed.next()
             } else {
                 unclaimed.next_back()
-            }) else {
+            };
+            let Some(piece) = claimed else {
                 break;
             };
             let piece_start = Instant::now();
@@ -74,12 +79,13 @@ impl Parallel for Machine {
     }
 }
 
-impl Observer for Machine {
+impl Observer for SimulatedMachine {
     fn step(&self, step: &Step, work: &mut dyn FnMut()) {
         let start = Instant::now();
         work();
-        let time = start.elapsed().as_secs_f64()
-            - std::mem::take(&mut *self.saved.lock().expect("nothing panics"));
+        let elapsed = start.elapsed().as_secs_f64();
+        let saved = std::mem::take(&mut *self.saved.lock().expect("nothing panics"));
+        let time = elapsed - saved;
         self.steps
             .lock()
             .expect("nothing panics")
@@ -115,32 +121,25 @@ fn load(case: &Path) -> Result<(Box<dyn Runner>, Vec<Value>, Vec<Value>)> {
     let file = ModelFile::open(case.join("model.onnx"), &ModelLimits::default())?;
     let graph = tindra::optimize(file.import(&ImportOptions::new())?);
     let read = |index: usize| -> Result<Value> {
-        Ok(read_tensor(&std::fs::read(
-            case.join(format!("test_data_set_0/input_{index}.pb")),
-        )?)?
-        .1
-        .into())
+        let path = case.join(format!("test_data_set_0/input_{index}.pb"));
+        let (_name, tensor) = read_tensor(&std::fs::read(path)?)?;
+        Ok(tensor.into())
     };
     let inputs = (0..graph.signature().inputs().len())
         .map(read)
         .collect::<Result<_>>()?;
     let outputs = vec![Value::None; graph.outputs().len()];
-    Ok((
-        Cpu::new()
-            .compile(graph, &CompileOptions::default())?
-            .runner(),
-        inputs,
-        outputs,
-    ))
+    let program = Cpu::new().compile(graph, &CompileOptions::default())?;
+    Ok((program.runner(), inputs, outputs))
 }
 
 /// For one thread and then for each of [`THREADS`], each step's operator and best time.
-fn simulate(case: &Path, fork: f64) -> Result<[Vec<(String, f64)>; 3]> {
+fn simulate(case: &Path, fork: f64) -> Result<[StepTimes; 3]> {
     let (mut runner, inputs, mut outputs) = load(case)?;
     let mut best = [const { Vec::new() }; 3];
     for _ in 0..ROUNDS {
         for (threads, best) in [1].into_iter().chain(THREADS).zip(&mut best) {
-            let machine = Machine {
+            let machine = SimulatedMachine {
                 threads,
                 fork,
                 saved: Mutex::default(),
@@ -151,16 +150,16 @@ fn simulate(case: &Path, fork: f64) -> Result<[Vec<(String, f64)>; 3]> {
                 &mut outputs,
                 &Run::new(&machine).with_observer(Some(&machine)),
             )?;
-            let earlier: Vec<(String, f64)> = std::mem::replace(best, machine.steps.into_inner()?);
-            best.iter_mut()
-                .zip(earlier)
-                .for_each(|((_, time), (_, earlier))| *time = time.min(earlier));
+            let earlier: StepTimes = std::mem::replace(best, machine.steps.into_inner()?);
+            for ((_, time), (_, earlier)) in best.iter_mut().zip(earlier) {
+                *time = time.min(earlier);
+            }
         }
     }
     Ok(best)
 }
 
-fn report(case: &Path, [alone, many @ ..]: &[Vec<(String, f64)>; 3]) {
+fn report(case: &Path, [alone, many @ ..]: &[StepTimes; 3]) {
     let total = |steps: &[(String, f64)]| steps.iter().map(|(_, time)| time).sum::<f64>();
     println!(
         "{}: {:.2} ms on one thread",
@@ -168,6 +167,7 @@ fn report(case: &Path, [alone, many @ ..]: &[Vec<(String, f64)>; 3]) {
         1e3 * total(alone)
     );
     for (threads, steps) in THREADS.into_iter().zip(many) {
+        // What each operator takes beyond a perfect speed-up.
         let mut lost = BTreeMap::<&str, f64>::new();
         for ((operator, time), (_, time_alone)) in steps.iter().zip(alone) {
             *lost.entry(operator).or_default() += time - time_alone / threads as f64;
@@ -202,7 +202,8 @@ fn main() -> Result<()> {
     }
     let fork = measure_fork()?;
     println!("a fork between two threads: {:.2} µs", 1e6 * fork);
-    cases
-        .iter()
-        .try_for_each(|case| simulate(case, fork).map(|times| report(case, &times)))
+    for case in &cases {
+        report(case, &simulate(case, fork)?);
+    }
+    Ok(())
 }

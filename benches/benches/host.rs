@@ -12,9 +12,11 @@ use tindra::{Context, Cpu, DType, Host, LoadOptions, RunOptions, Tensor};
 
 fn chain(nodes: usize) -> tindra::ir::Result<Graph> {
     let mut builder = Builder::new();
-    let x = builder.input("x", TensorType::new(DType::F32, [4]))?;
-    let y = (0..nodes).try_fold(x, |x, _| builder.unary(UnaryOp::Relu, x))?;
-    builder.output("y", y)?;
+    let mut x = builder.input("x", TensorType::new(DType::F32, [4]))?;
+    for _ in 0..nodes {
+        x = builder.unary(UnaryOp::Relu, x)?;
+    }
+    builder.output("y", x)?;
     builder.finish()
 }
 
@@ -23,10 +25,11 @@ fn network(nodes: usize) -> Network {
     let host = Host::builder()
         .threads(2)
         .device(LocalDevice::new("cpu", Arc::new(Cpu::new())))
-        .build();
+        .build()
+        .expect("it starts");
     let graph = chain(nodes).expect("the graph is valid");
-    host.and_then(|host| host.add("chain", graph, &LoadOptions::new().with_optimize(false)))
-        .expect("it loads")
+    let options = LoadOptions::new().with_optimize(false);
+    host.add("chain", graph, &options).expect("it loads")
 }
 
 fn context() -> Context {
@@ -36,7 +39,9 @@ fn context() -> Context {
 /// The cost of one further operator is a hundredth of the difference between the two sizes.
 fn blocking(c: &mut Criterion) {
     for nodes in [1, 101] {
-        let (network, mut context, options) = (network(nodes), context(), RunOptions::new());
+        let network = network(nodes);
+        let mut context = context();
+        let options = RunOptions::new();
         c.bench_function(&format!("host/blocking/{nodes}_nodes"), |b| {
             b.iter(|| network.run(&mut context, &options).expect("it runs"));
         });
@@ -44,7 +49,8 @@ fn blocking(c: &mut Criterion) {
 }
 
 fn submitted(c: &mut Criterion) {
-    let (network, options) = (network(1), RunOptions::new());
+    let network = network(1);
+    let options = RunOptions::new();
     let mut group = c.benchmark_group("host/submitted");
     for at_once in [1, 32] {
         let mut contexts = vec![context(); at_once];
@@ -81,8 +87,11 @@ fn parallel(c: &mut Criterion) {
     for calls in [1, 101] {
         c.bench_function(&format!("host/parallel/{calls}_calls"), |b| {
             b.iter(|| {
-                let y = (0..calls).try_fold(x.clone(), |y, _| both.binary(BinaryOp::Add, y, &x));
-                y.and_then(|y| both.unpack(&y)).expect("it runs")
+                let mut y = x.clone();
+                for _ in 0..calls {
+                    y = both.binary(BinaryOp::Add, y, &x).expect("it is queued");
+                }
+                both.unpack(&y).expect("it runs")
             });
         });
     }

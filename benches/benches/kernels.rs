@@ -9,13 +9,17 @@ use tindra::ir::op::{Attention, Conv, Norm, Padding, Pool, PoolOp, Quantization,
 use tindra::ir::{Builder, Graph, Op, Result, TensorType, ValueId};
 use tindra::{Cpu, DType, Tensor, Value};
 
-/// Evenly spread numbers from -1 to 1, times `scale`, with only the `kept` bits of each.
-fn floats(shape: &[usize], scale: f32, kept: u32) -> Tensor {
+const ALL_BITS: u32 = !0;
+/// The bits of an `f32` that a `bf16` has.
+const BF16_BITS: u32 = 0xffff_0000;
+
+/// Evenly spread numbers from -1 to 1, times `scale`, with only the bits in `mask`.
+fn floats(shape: &[usize], scale: f32, mask: u32) -> Tensor {
     let number = |index: usize| {
         (index as u32).wrapping_mul(2_654_435_761) as i32 as f32 / i32::MAX as f32 * scale
     };
     let elements =
-        (0..shape.iter().product()).map(|index| f32::from_bits(number(index).to_bits() & kept));
+        (0..shape.iter().product()).map(|index| f32::from_bits(number(index).to_bits() & mask));
     Tensor::from_vec(shape, elements.collect()).expect("the shape fits")
 }
 
@@ -35,7 +39,7 @@ impl Case {
     }
 
     fn input(&mut self, shape: &[usize]) -> Result<ValueId> {
-        self.feed(floats(shape, 1.0, !0))
+        self.feed(floats(shape, 1.0, ALL_BITS))
     }
 
     /// Runs a node on a square channels-last image, as it finds one in the middle of a network.
@@ -48,57 +52,46 @@ impl Case {
     ) -> Result<ValueId> {
         let stored = self.input(&[1, side, side, channels])?;
         let mut operands = vec![self.builder.transpose(stored, &[0, 3, 1, 2])?];
-        operands.extend(
-            weights
-                .map(|weights| self.builder.constant(weights))
-                .transpose()?,
-        );
+        if let Some(weights) = weights {
+            operands.push(self.builder.constant(weights)?);
+        }
         let result = self.builder.add(op, &operands)?;
         self.builder.transpose(result, &[0, 2, 3, 1])
     }
 
     /// As [`Self::on_image`], in the quantized form, with weights of the full range.
-    fn on_bytes(
+    fn on_int8_image(
         &mut self,
         op: Op,
         side: usize,
         channels: usize,
         weights: &Tensor,
     ) -> Result<ValueId> {
-        let (how, stored) = (
-            Quantization::along(0),
-            self.feed(Tensor::zeros(DType::I8, &[1, side, side, channels])?)?,
-        );
+        let quantization = Quantization::along(0);
+        let stored = self.feed(Tensor::zeros(DType::I8, &[1, side, side, channels])?)?;
         let integers = weights
             .as_slice::<f32>()?
             .iter()
             .map(|weight| (127.0 * weight.powi(5)) as i8)
             .collect();
         let builder = &mut self.builder;
-        let (scale, zero) = (
-            builder.scalar(DType::F32, 0.01)?,
-            builder.constant(Tensor::scalar(0i8))?,
-        );
-        let (image, weights) = (
-            builder.transpose(stored, &[0, 3, 1, 2])?,
-            builder.constant(Tensor::from_vec(weights.shape(), integers)?)?,
-        );
-        let [image, weights] =
-            [image, weights].map(|bytes| builder.add(Op::Dequantize(how), &[bytes, scale, zero]));
+        let scale = builder.scalar(DType::F32, 0.01)?;
+        let zero = builder.constant(Tensor::scalar(0i8))?;
+        let image = builder.transpose(stored, &[0, 3, 1, 2])?;
+        let weights = builder.constant(Tensor::from_vec(weights.shape(), integers)?)?;
+        let [image, weights] = [image, weights]
+            .map(|bytes| builder.add(Op::Dequantize(quantization), &[bytes, scale, zero]));
         let real = builder.add(op, &[image?, weights?])?;
-        let bytes = builder.add(Op::Quantize(how), &[real, scale, zero])?;
+        let bytes = builder.add(Op::Quantize(quantization), &[real, scale, zero])?;
         builder.transpose(bytes, &[0, 2, 3, 1])
     }
 
     fn of(build: impl FnOnce(&mut Self) -> Result<ValueId>) -> (Graph, Vec<Value>) {
         let mut case = Self::default();
-        let result = build(&mut case).and_then(|result| case.builder.output("y", result));
-        (
-            result
-                .and_then(|()| case.builder.finish())
-                .expect("the graph is valid"),
-            case.inputs,
-        )
+        let result = build(&mut case).expect("the nodes are valid");
+        case.builder.output("y", result).expect("the name is free");
+        let graph = case.builder.finish().expect("the graph is valid");
+        (graph, case.inputs)
     }
 }
 
@@ -125,32 +118,29 @@ fn time(
         });
 }
 
-fn products(count: usize) -> Throughput {
+/// Each counts as two operations.
+fn multiply_adds(count: usize) -> Throughput {
     Throughput::Elements(2 * count as u64)
 }
 
 fn linear(case: &mut Case, rows: usize, weights: Tensor) -> Result<ValueId> {
-    let (x, weights) = (
-        case.input(&[rows, weights.shape()[0]])?,
-        case.builder.constant(weights)?,
-    );
+    let x = case.input(&[rows, weights.shape()[0]])?;
+    let weights = case.builder.constant(weights)?;
     case.builder.matmul(x, weights)
 }
 
 fn matrices(c: &mut Criterion) {
-    for (rows, depth, columns) in [
+    for (m, k, n) in [
         (128, 768, 3072),
         (128, 3072, 768),
         (16, 384, 1536),
         (1, 576, 49152),
     ] {
-        for (format, kept) in [("f32", !0), ("bf16", 0xffff_0000)] {
-            let (name, work) = (
-                format!("matmul/{rows}x{depth}x{columns}/{format}"),
-                products(rows * depth * columns),
-            );
+        for (format, mask) in [("f32", ALL_BITS), ("bf16", BF16_BITS)] {
+            let name = format!("matmul/{m}x{k}x{n}/{format}");
+            let work = multiply_adds(m * k * n);
             time(c, &name, work, |case| {
-                linear(case, rows, floats(&[depth, columns], 1.0, kept))
+                linear(case, m, floats(&[k, n], 1.0, mask))
             });
         }
     }
@@ -158,9 +148,9 @@ fn matrices(c: &mut Criterion) {
         time(
             c,
             &format!("int8/128x384x1536/weights_to_{spread}"),
-            products(128 * 384 * 1536),
+            multiply_adds(128 * 384 * 1536),
             |case| {
-                let weights = floats(&[384 * 1536], spread, !0)
+                let weights = floats(&[384 * 1536], spread, ALL_BITS)
                     .to_floats()?
                     .into_iter()
                     .map(|x| x as i8)
@@ -182,7 +172,7 @@ fn matrices(c: &mut Criterion) {
         time(
             c,
             &format!("attention/{heads}x{length}x{depth}"),
-            products(2 * heads * length * length * depth),
+            multiply_adds(2 * heads * length * length * depth),
             |case| {
                 let x = case.input(&[1, heads, length, depth])?;
                 case.builder
@@ -199,28 +189,25 @@ fn same_size(stride: usize) -> Window {
 }
 
 fn convolutions(c: &mut Criterion) {
+    // Image side, input channels, filters, kernel side, stride and groups.
     let layers = [
         (224, 3, 64, 7, 2, 1),
         (56, 64, 64, 3, 1, 1),
         (7, 512, 512, 3, 1, 1),
         (28, 128, 256, 3, 2, 1),
-    ];
-    let more = [
         (56, 64, 256, 1, 1, 1),
         (56, 144, 144, 3, 1, 144),
         (14, 384, 384, 7, 1, 384),
     ];
-    for (side, channels, filters, kernel, stride, groups) in layers.into_iter().chain(more) {
+    for (side, channels, filters, kernel, stride, groups) in layers {
         let name = format!(
             "conv/{side}x{side}x{channels}_to_{filters}/{kernel}x{kernel}_by_{stride}_in_{groups}"
         );
-        let weights = floats(&[filters, channels / groups, kernel, kernel], 1.0, !0);
-        let (work, op) = (
-            products(side * side / stride / stride * weights.len()),
-            Op::Conv(Conv::new(same_size(stride), groups)),
-        );
+        let weights = floats(&[filters, channels / groups, kernel, kernel], 1.0, ALL_BITS);
+        let work = multiply_adds(side * side / stride / stride * weights.len());
+        let op = Op::Conv(Conv::new(same_size(stride), groups));
         time(c, &format!("int8/{name}"), work.clone(), |case| {
-            case.on_bytes(op.clone(), side, channels, &weights)
+            case.on_int8_image(op.clone(), side, channels, &weights)
         });
         time(c, &name, work, |case| {
             case.on_image(op, side, channels, Some(weights))
@@ -228,11 +215,11 @@ fn convolutions(c: &mut Criterion) {
     }
     // These two must take the same time.
     for (name, scale) in [("normal", 1.0), ("subnormal", 1e-40)] {
-        let weights = floats(&[64, 64, 1, 1], scale, !0);
+        let weights = floats(&[64, 64, 1, 1], scale, ALL_BITS);
         time(
             c,
             &format!("conv/{name}_weights"),
-            products(28 * 28 * weights.len()),
+            multiply_adds(28 * 28 * weights.len()),
             |case| case.on_image(Op::Conv(Conv::new(same_size(1), 1)), 28, 64, Some(weights)),
         );
     }
@@ -273,7 +260,7 @@ fn passes(c: &mut Criterion) {
 
 /// Compiling is mostly packing.
 fn compiling(c: &mut Criterion) {
-    let (graph, _) = Case::of(|case| linear(case, 128, floats(&[2048, 2048], 1.0, !0)));
+    let (graph, _) = Case::of(|case| linear(case, 128, floats(&[2048, 2048], 1.0, ALL_BITS)));
     c.benchmark_group("compile")
         .throughput(Throughput::Bytes(4 * 2048 * 2048))
         .bench_function("pack_weights", |b| {

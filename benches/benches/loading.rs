@@ -31,34 +31,34 @@ impl Message {
     }
 }
 
+/// A `ValueInfoProto` for a float tensor of `[batch, WIDTH]`.
 fn port(name: &str) -> Message {
-    let new = Message::default;
-    let shape = new()
-        .nested(1, new().bytes(2, "batch"))
-        .nested(1, new().int(1, WIDTH));
-    new()
-        .bytes(1, name)
-        .nested(2, new().nested(1, new().int(1, FLOAT).nested(2, shape)))
+    let batch = Message::default().bytes(2, "batch"); // dim_param
+    let width = Message::default().int(1, WIDTH); // dim_value
+    let shape = Message::default().nested(1, batch).nested(1, width);
+    let tensor_type = Message::default().int(1, FLOAT).nested(2, shape);
+    let ty = Message::default().nested(1, tensor_type);
+    Message::default().bytes(1, name).nested(2, ty)
 }
 
 /// Residual blocks with two branches, each with weights of its own.
 fn model(nodes: usize) -> Vec<u8> {
     let blocks = nodes / NODES_PER_BLOCK;
     let mut graph = Message::default()
-        .nested(11, port("x0"))
-        .nested(12, port(&format!("x{blocks}")));
+        .nested(11, port("x0")) // input
+        .nested(12, port(&format!("x{blocks}"))); // output
     for block in 0..blocks {
         let name = |prefix: &str| format!("{prefix}{block}");
         let weights: Vec<u8> = (0..WIDTH * WIDTH)
             .flat_map(|at| (at as f32 / (1 + block) as f32).to_le_bytes())
             .collect();
         let tensor = Message::default()
+            .int(1, WIDTH) // dims
             .int(1, WIDTH)
-            .int(1, WIDTH)
-            .int(2, FLOAT)
+            .int(2, FLOAT) // data_type
             .bytes(8, name("w"))
-            .bytes(9, weights);
-        graph = graph.nested(5, tensor);
+            .bytes(9, weights); // raw_data
+        graph = graph.nested(5, tensor); // initializer
         for (operator, operands, result) in [
             ("MatMul", &["x", "w"][..], name("product")),
             ("Softmax", &["product"], name("gate")),
@@ -66,17 +66,19 @@ fn model(nodes: usize) -> Vec<u8> {
             ("Mul", &["gate", "signal"], name("gated")),
             ("Add", &["x", "gated"], format!("x{}", block + 1)),
         ] {
-            let node = operands.iter().fold(Message::default(), |node, operand| {
-                node.bytes(1, name(operand))
-            });
+            let mut node = Message::default();
+            for operand in operands {
+                node = node.bytes(1, name(operand));
+            }
             graph = graph.nested(1, node.bytes(2, result).bytes(4, operator));
         }
     }
-    Message::default()
-        .int(1, 8)
+    let opset = Message::default().int(2, 17);
+    let model = Message::default()
+        .int(1, 8) // ir_version
         .nested(7, graph)
-        .nested(8, Message::default().int(2, 17))
-        .0
+        .nested(8, opset);
+    model.0
 }
 
 fn load_and_plan(c: &mut Criterion) {

@@ -26,7 +26,7 @@ const ROLE: &str = "TINDRA_BENCH_ROLE";
 /// For each worker: one that runs, and two on their way or waiting.
 const IN_FLIGHT: usize = 3;
 
-/// It ends when its standard input closes, so it cannot outlive us.
+/// A server process. It ends when its standard input closes, so it cannot outlive the benchmark.
 struct Server {
     child: Child,
     address: String,
@@ -103,7 +103,8 @@ fn host(workers: &[Server]) -> Result<Host> {
 /// A whole request for a Relu of four floats, beside an empty unary call.
 fn round_trip(c: &mut Criterion) -> Result {
     for kind in ["default", "one_thread"] {
-        let (server, runtime) = (Server::start(kind)?, tokio_runtime(kind)?);
+        let server = Server::start(kind)?;
+        let runtime = tokio_runtime(kind)?;
         let endpoint =
             tonic::transport::Endpoint::from_shared(format!("http://{}", server.address))?;
         let mut client = HealthClient::new(runtime.block_on(endpoint.connect())?);
@@ -170,10 +171,8 @@ fn saturated(c: &mut Criterion) -> Result {
             .load_options(LoadOptions::new().with_saturation(true))
             .load(&path)?;
         let context: Context = model.inputs().iter().map(input).collect::<Result<_>>()?;
-        let (submit, mut pending) = (
-            |context| model.network().submit(context, &RunOptions::new()),
-            VecDeque::new(),
-        );
+        let submit = |context| model.network().submit(context, &RunOptions::new());
+        let mut pending = VecDeque::new();
         group.bench_function(BenchmarkId::new("workers", count), |b| {
             pending.resize_with(IN_FLIGHT * count, || submit(context.clone()));
             b.iter(|| {

@@ -53,7 +53,8 @@ fn plan(c: &mut Criterion) {
 
 fn rebind(c: &mut Criterion) {
     let flow = transformer(12 * BLOCK);
-    let (layout, mut offsets) = (layout(&flow), Offsets::new());
+    let layout = layout(&flow);
+    let mut offsets = Offsets::new();
     let mut lengths = (1..512).cycle();
     c.bench_function("scheduler/rebind/12_blocks", |b| {
         b.iter(|| {
@@ -68,10 +69,10 @@ fn rebind(c: &mut Criterion) {
 
 fn pack(c: &mut Criterion) {
     let buffer = |index: u64| {
-        Buffer::new(
-            index..index + 1 + index * 7919 % 61,
-            64 * (1 + index * 104_729 % 97) as usize,
-        )
+        // Multiplying by primes scatters the lifetimes and the sizes.
+        let lifetime = 1 + index * 7919 % 61;
+        let bytes = 64 * (1 + index * 104_729 % 97) as usize;
+        Buffer::new(index..index + lifetime, bytes)
     };
     let buffers: Vec<Buffer> = (0..300).map(buffer).collect();
     for effort in [0, 10] {

@@ -14,7 +14,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let path = std::env::args()
         .nth(1)
         .ok_or("give a model whose inputs are all i64[batch, sequence]")?;
-    let (model, mut context) = (Model::builder().threads(1).load(path)?, Context::new());
+    let model = Model::builder().threads(1).load(path)?;
+    let mut context = Context::new();
     let mut time = |length: usize| -> Result<f64, Box<dyn Error>> {
         for port in model.inputs() {
             context.set_input(
@@ -26,6 +27,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         model.run_with(&mut context, &RunOptions::new())?;
         Ok(start.elapsed().as_secs_f64() * 1e3)
     };
+    // The even lengths from 4 to 64, in a scattered order.
     let lengths: Vec<usize> = (0..31).map(|k| 4 + 2 * (k * 13 % 31)).collect();
     let mut best = vec![[f64::INFINITY; 2]; lengths.len()];
     for _ in 0..ROUNDS {

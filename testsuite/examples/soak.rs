@@ -24,7 +24,7 @@ const CLIENTS: usize = 4;
 const NAMES: [&str; 3] = ["steady", "replaced", "transient"];
 /// The input on which the kernel panics.
 const POISON: f32 = 13.0;
-const MOST_GROWTH_KB: usize = 4096;
+const MAX_GROWTH_KB: usize = 4096;
 
 /// `y = 2x²`.
 fn graph() -> Checked<Graph> {
@@ -44,6 +44,7 @@ fn graph() -> Checked<Graph> {
 }
 
 struct Ledger {
+    /// For each request, one more than the number of its answers.
     answers: Vec<AtomicU8>,
     outcomes: Mutex<BTreeMap<&'static str, usize>>,
 }
@@ -52,13 +53,9 @@ impl Ledger {
     fn record(&self, request: usize, context: &Context, result: Result<(), Error>) {
         self.answers[request].fetch_add(1, Relaxed);
         let x = input(request);
+        let expected = Tensor::scalar(2.0 * x * x).into();
         let outcome = match result {
-            Ok(())
-                if x != POISON
-                    && context.output("y") == Ok(&Tensor::scalar(2.0 * x * x).into()) =>
-            {
-                "succeeded"
-            }
+            Ok(()) if x != POISON && context.output("y") == Ok(&expected) => "succeeded",
             Err(Error::Device { .. }) if x == POISON => "panicked",
             Err(Error::Timeout) => "timed out",
             Err(Error::Cancelled) => "cancelled",
@@ -66,12 +63,8 @@ impl Ledger {
             Err(Error::NotFound(name)) if name == "transient" => "not found",
             _ => "WRONG",
         };
-        *self
-            .outcomes
-            .lock()
-            .expect("nothing panics here")
-            .entry(outcome)
-            .or_default() += 1;
+        let mut outcomes = self.outcomes.lock().expect("nothing panics here");
+        *outcomes.entry(outcome).or_default() += 1;
     }
 }
 
@@ -79,7 +72,8 @@ fn input(request: usize) -> f32 {
     (request % 101) as f32
 }
 
-/// The moduli are coprime, so that every combination comes up.
+/// Sends one request, whose number decides its priority, its deadline and how it is submitted. The
+/// moduli are coprime, so that every combination comes up.
 fn send(network: &Network, request: usize, ledger: &Arc<Ledger>) {
     let mut context = Context::from_iter([("x", Tensor::scalar(input(request)))]);
     let mut options = RunOptions::new()
@@ -123,19 +117,18 @@ fn resident_kb() -> usize {
 }
 
 fn main() -> Checked {
-    let requests: usize = std::env::args()
-        .nth(1)
-        .map_or(Ok(1_000_000), |count| count.parse())?;
+    let requests: usize = match std::env::args().nth(1) {
+        Some(count) => count.parse()?,
+        None => 1_000_000,
+    };
     let device = |name| LocalDevice::new(name, Arc::new(Interpreter::new()));
     let host = Host::builder()
         .device(device("a"))
         .device(device("b"))
         .limits(RequestLimits::new(8, 8).with_reserved(2))
         .build()?;
-    let (whole, cut) = (
-        LoadOptions::new().with_saturation(true),
-        LoadOptions::new().with_partitioning(Mode::Balanced),
-    );
+    let whole = LoadOptions::new().with_saturation(true);
+    let cut = LoadOptions::new().with_partitioning(Mode::Balanced);
     let networks = Mutex::new(host.add_module(NAMES.into_iter().zip(vec![graph()?; 3]), &whole)?);
     let networks = || networks.lock().expect("nothing panics here");
     // Counting from 1 touches the ledger's memory before it is measured.
@@ -143,16 +136,16 @@ fn main() -> Checked {
         answers: (0..requests).map(|_| AtomicU8::new(1)).collect(),
         outcomes: Mutex::default(),
     });
-    let (next, done, warm_kb) = (
-        AtomicUsize::new(0),
-        AtomicBool::new(false),
-        AtomicUsize::new(0),
-    );
+    let next = AtomicUsize::new(0);
+    let done = AtomicBool::new(false);
+    let warm_kb = AtomicUsize::new(0);
 
     let client = || {
-        for request in std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
-            .take_while(|&request| request < requests)
-        {
+        loop {
+            let request = next.fetch_add(1, Relaxed);
+            if request >= requests {
+                break;
+            }
             if request == requests / 5 {
                 warm_kb.store(resident_kb(), Relaxed);
             }
@@ -161,8 +154,11 @@ fn main() -> Checked {
         }
         done.store(true, Relaxed);
     };
+    // While the clients send requests, this thread replaces one network and removes another.
     let rounds = thread::scope(|scope| -> Checked<usize> {
-        (0..CLIENTS).for_each(|_| _ = scope.spawn(client));
+        for _ in 0..CLIENTS {
+            scope.spawn(client);
+        }
         let mut rounds = 0;
         while !done.load(Relaxed) {
             host.replace(
@@ -178,7 +174,8 @@ fn main() -> Checked {
         }
         Ok(rounds)
     })?;
-    let (warm_kb, final_kb) = (warm_kb.into_inner(), resident_kb());
+    let warm_kb = warm_kb.into_inner();
+    let final_kb = resident_kb();
     host.shut_down();
 
     let miscounted = ledger
@@ -197,7 +194,7 @@ fn main() -> Checked {
     println!("not answered exactly once: {miscounted}; bytes left on devices: {held}");
     println!("resident memory: {warm_kb} kB after a fifth, {final_kb} kB at the end");
     let is_sound = miscounted == 0 && held == 0 && !outcomes.contains_key("WRONG");
-    if is_sound && final_kb <= warm_kb + MOST_GROWTH_KB {
+    if is_sound && final_kb <= warm_kb + MAX_GROWTH_KB {
         Ok(())
     } else {
         Err("the soak failed".into())

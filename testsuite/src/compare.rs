@@ -11,7 +11,7 @@ pub(crate) struct Tolerance {
 }
 
 impl Tolerance {
-    fn usual(dtype: DType) -> Self {
+    fn default_for(dtype: DType) -> Self {
         let both = match dtype {
             DType::F64 => 1e-10,
             DType::F32 => 1e-5,
@@ -26,9 +26,11 @@ impl Tolerance {
     }
 
     fn admits(self, actual: f64, expected: f64) -> bool {
-        let is_near = expected.is_finite()
-            && (actual - expected).abs() <= self.absolute + self.relative * expected.abs();
-        actual == expected || (actual.is_nan() && expected.is_nan()) || is_near
+        if actual == expected || (actual.is_nan() && expected.is_nan()) {
+            return true;
+        }
+        let allowed = self.absolute + self.relative * expected.abs();
+        expected.is_finite() && (actual - expected).abs() <= allowed
     }
 }
 
@@ -36,20 +38,21 @@ pub(crate) fn compare(actual: &Value, expected: &Value, tolerance: Option<Tolera
     match (actual, expected) {
         (Value::None, Value::None) => Ok(()),
         (_, Value::Tensor(expected)) => compare_tensors(actual.tensor()?, expected, tolerance),
-        (Value::Sequence(a, actual), Value::Sequence(b, expected))
-            if a == b && actual.len() == expected.len() =>
+        (Value::Sequence(actual_dtype, actual), Value::Sequence(expected_dtype, expected))
+            if actual_dtype == expected_dtype && actual.len() == expected.len() =>
         {
-            actual
-                .iter()
-                .zip(&**expected)
-                .try_for_each(|(actual, expected)| compare_tensors(actual, expected, tolerance))
+            for (actual, expected) in actual.iter().zip(expected.iter()) {
+                compare_tensors(actual, expected, tolerance)?;
+            }
+            Ok(())
         }
         _ => Err(format!("got {actual:?}, but expected {expected:?}").into()),
     }
 }
 
 fn compare_tensors(actual: &Tensor, expected: &Tensor, tolerance: Option<Tolerance>) -> Checked {
-    let (dtype, shape) = (expected.dtype(), expected.shape());
+    let dtype = expected.dtype();
+    let shape = expected.shape();
     if (actual.dtype(), actual.shape()) != (dtype, shape) {
         return Err(format!(
             "got {}{:?}, but expected {dtype}{shape:?}",
@@ -61,19 +64,21 @@ fn compare_tensors(actual: &Tensor, expected: &Tensor, tolerance: Option<Toleran
     if actual == expected {
         return Ok(());
     }
-    let tolerance = tolerance
-        .filter(|_| dtype.is_float())
-        .unwrap_or(Tolerance::usual(dtype));
-    let mut pairs = actual
-        .to_floats()?
-        .into_iter()
-        .zip(expected.to_floats()?)
-        .enumerate();
-    match pairs.find(|&(_, (actual, expected))| !tolerance.admits(actual, expected)) {
-        Some((at, (actual, expected))) => {
-            Err(format!("element {at} of {shape:?} is {actual}, not {expected}").into())
+
+    // A declared tolerance applies only to floats.
+    let tolerance = match tolerance {
+        Some(declared) if dtype.is_float() => declared,
+        _ => Tolerance::default_for(dtype),
+    };
+    let pairs = actual.to_floats()?.into_iter().zip(expected.to_floats()?);
+    for (index, (actual, expected)) in pairs.enumerate() {
+        if !tolerance.admits(actual, expected) {
+            return Err(format!("element {index} of {shape:?} is {actual}, not {expected}").into());
         }
-        None if dtype.is_float() => Ok(()),
-        None => Err("integers differ in bits that a float does not hold".into()),
     }
+    // Large integers that are unequal can round to the same `f64`.
+    if !dtype.is_float() {
+        return Err("integers differ in bits that a float does not hold".into());
+    }
+    Ok(())
 }

@@ -2,7 +2,7 @@
 //! `Identity`, on `f32`.
 
 use tindra_ir::op::{BinaryOp, UnaryOp};
-use tindra_ir::{Builder, DType, Dim, Graph, Op, Tensor, TensorType, ValueId};
+use tindra_ir::{Builder, DType, Dim, Graph, Op, Tensor, TensorType, Value, ValueId};
 use tindra_runtime::{Config, Context, LoadOptions, Mode, PartitionConfig};
 
 use crate::cases::Checked;
@@ -31,8 +31,16 @@ impl Sketch {
         Ok(value)
     }
 
+    pub(crate) fn constant(&mut self, tensor: Tensor) -> Checked<ValueId> {
+        Ok(self.0.constant(tensor)?)
+    }
+
+    pub(crate) fn matmul(&mut self, name: &str, a: ValueId, b: ValueId) -> Checked<ValueId> {
+        self.node(name, Op::MatMul(Default::default()), &[a, b])
+    }
+
     pub(crate) fn pow(&mut self, name: &str, x: ValueId, exponent: f32) -> Checked<ValueId> {
-        let exponent = self.0.constant(Tensor::scalar(exponent))?;
+        let exponent = self.constant(Tensor::scalar(exponent))?;
         self.node(name, Op::Binary(BinaryOp::Pow), &[x, exponent])
     }
 
@@ -65,35 +73,27 @@ pub(crate) fn square() -> Checked<Graph> {
 pub(crate) fn diamond() -> Checked<Graph> {
     let (mut sketch, x) = Sketch::with_input([3])?;
     let top = sketch.pow("top", x, 1.0)?;
-    let (left, right) = (
-        sketch.pow("left", top, 2.0)?,
-        sketch.pow("right", top, 3.0)?,
-    );
+    let left = sketch.pow("left", top, 2.0)?;
+    let right = sketch.pow("right", top, 3.0)?;
     let sum = sketch.add("sum", left, right)?;
     sketch.finish(sum)
 }
 
-/// `y = a·[1, 1]ᵀ` and `z = -y`, cut with `a` on device 1, the product on device 0 and the rest on
-/// device 1.
+/// `y` is the sum of each row of `a`, as a matrix product, and `z = -y`. The options put `a` on
+/// device 1, the product on device 0 and the rest on device 1.
 pub(crate) fn product(a: [f32; 4]) -> Checked<(Graph, LoadOptions)> {
     let mut sketch = Sketch(Builder::new());
     // A constant would be copied into its reader's partition, so `a` is computed.
-    let a = sketch
-        .0
-        .constant(Tensor::from_vec(&[2, 2], a.map(|a| -a).to_vec())?)?;
+    let a = sketch.constant(Tensor::from_vec(&[2, 2], a.map(|a| -a).to_vec())?)?;
     let a = sketch.node("a", Op::Unary(UnaryOp::Neg), &[a])?;
-    let ones = sketch
-        .0
-        .constant(Tensor::from_vec(&[2, 1], vec![1f32; 2])?)?;
-    let y = sketch.node("y", Op::MatMul(Default::default()), &[a, ones])?;
+    let ones = sketch.constant(Tensor::from_vec(&[2, 1], vec![1f32; 2])?)?;
+    let y = sketch.matmul("y", a, ones)?;
     let negated = sketch.node("negated", Op::Unary(UnaryOp::Neg), &[y])?;
     let z = sketch.node("z", Op::Identity, &[negated])?;
     sketch.0.output("y", y)?;
     sketch.0.output("z", z)?;
-    Ok((
-        sketch.0.finish()?,
-        cut(&[(&["a"], &[1]), (&["y"], &[0]), (&["negated", "z"], &[1])]),
-    ))
+    let options = cut(&[(&["a"], &[1]), (&["y"], &[0]), (&["negated", "z"], &[1])]);
+    Ok((sketch.0.finish()?, options))
 }
 
 /// `x[1, 64]` times `count` distinct random `[64, 64]` constants.
@@ -101,12 +101,8 @@ pub(crate) fn products(count: usize) -> Checked<Graph> {
     let (mut sketch, mut x) = Sketch::with_input([1, 64])?;
     let mut random = Random::new(4);
     for index in 0..count {
-        let weights = sketch.0.constant(random.floats(&[64, 64], -0.2, 0.2)?)?;
-        x = sketch.node(
-            &format!("product{index}"),
-            Op::MatMul(Default::default()),
-            &[x, weights],
-        )?;
+        let weights = sketch.constant(random.floats(&[64, 64], -0.2, 0.2)?)?;
+        x = sketch.matmul(&format!("product{index}"), x, weights)?;
     }
     sketch.0.output("y", x)?;
     Ok(sketch.0.finish()?)
@@ -118,22 +114,22 @@ pub(crate) fn cut(partitions: &[(&[&str], &[usize])]) -> LoadOptions {
     cut_with(partitions, |_, partition| partition)
 }
 
+/// As [`cut`], with each partition passed through `adjust` together with its index.
 pub(crate) fn cut_with(
     partitions: &[(&[&str], &[usize])],
     adjust: impl Fn(usize, PartitionConfig) -> PartitionConfig,
 ) -> LoadOptions {
-    let numbered = || partitions.iter().enumerate();
-    let mut config = Config::new(numbered().map(|(index, (_, devices))| {
-        adjust(
-            index,
-            PartitionConfig::new(&format!("p{index}"))
-                .with_logical_devices(devices.iter().copied()),
-        )
-    }));
-    for (index, (nodes, _)) in numbered() {
-        config = nodes
-            .iter()
-            .fold(config, |config, node| config.with_node(node, index));
+    let mut configs = Vec::new();
+    for (index, (_, devices)) in partitions.iter().enumerate() {
+        let partition = PartitionConfig::new(&format!("p{index}"))
+            .with_logical_devices(devices.iter().copied());
+        configs.push(adjust(index, partition));
+    }
+    let mut config = Config::new(configs);
+    for (index, &(nodes, _)) in partitions.iter().enumerate() {
+        for node in nodes {
+            config = config.with_node(node, index);
+        }
     }
     LoadOptions::new()
         .with_optimize(false)
@@ -149,11 +145,13 @@ pub(crate) fn has_y(context: &Context, expected: &[f32]) -> bool {
     let is_near = |(actual, expected): (&f32, &f32)| {
         (actual - expected).abs() <= 1e-5 * expected.abs().max(1.0)
     };
-    let y = context
-        .output("y")
-        .ok()
-        .and_then(|y| y.tensor().ok()?.as_slice::<f32>().ok());
-    y.is_some_and(|y| y.len() == expected.len() && y.iter().zip(expected).all(is_near))
+    let Ok(Value::Tensor(y)) = context.output("y") else {
+        return false;
+    };
+    let Ok(y) = y.as_slice::<f32>() else {
+        return false;
+    };
+    y.len() == expected.len() && y.iter().zip(expected).all(is_near)
 }
 
 #[track_caller]

@@ -14,8 +14,9 @@
 //! |---|---|
 //! | `operators::Add::f32::broadcast` | One operator and element type, against the interpreter |
 //! | `shapes::Add::f32::broadcast` | The same, compiled once and run at several sizes |
-//! | `device::…` | Stopping, freeing memory, resident values, and results that no thread count changes |
-//! | `host::…`, `partitions::…` | Admission, priorities, deadlines, replacement, and graphs cut over several devices |
+//! | `device::…` | Stopping, freeing memory, resident values, the same bits on any thread count |
+//! | `host::…` | Admission, priorities, deadlines and replacement |
+//! | `partitions::…` | Graphs cut over several devices |
 //! | `parallel::…` | Several devices driven as one |
 //!
 //! A backend says where it falls short, and the suite holds it to that:
@@ -24,7 +25,9 @@
 //! # use tindra_interpreter::Interpreter as MyBackend;
 //! use tindra_testsuite::Suite;
 //!
-//! let suite = Suite::for_backend(MyBackend::new()).with_gap("*::Neg::i8::*", "no 8-bit kernels").with_tolerance("*::Exp::*", 1e-3, 0.0);
+//! let suite = Suite::for_backend(MyBackend::new())
+//!     .with_gap("*::Neg::i8::*", "no 8-bit kernels")
+//!     .with_tolerance("*::Exp::*", 1e-3, 0.0);
 //! assert_eq!(suite.failures("operators::Exp::*"), []);
 //! // This backend does have that kernel, so the declared gap is an error.
 //! assert_eq!(suite.failures("operators::Neg::*").len(), 1);
@@ -41,7 +44,7 @@ mod suite;
 
 pub use suite::{Failure, Suite};
 
-/// Test code that panics under a lock has failed already.
+/// Locks a mutex even if it is poisoned: the case that panicked under it has failed already.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex
         .lock()

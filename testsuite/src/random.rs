@@ -41,16 +41,12 @@ impl Random {
     }
 }
 
-/// The nearest values of another type.
+/// A tensor of `dtype` with these numbers, converted as `Cast` converts them.
 pub(crate) fn convert(shape: &[usize], numbers: Vec<f64>, dtype: DType) -> Checked<Tensor> {
     let numbers = Value::from(Tensor::from_vec(shape, numbers)?);
     let cast = Op::Cast(Cast::to(dtype));
-    let mut results = tindra_interpreter::evaluate(
-        &cast,
-        &[numbers],
-        &Bindings::new(),
-        usize::MAX,
-        &Run::default(),
-    )?;
+    let no_sizes = Bindings::new();
+    let mut results =
+        tindra_interpreter::evaluate(&cast, &[numbers], &no_sizes, usize::MAX, &Run::default())?;
     Ok(results.remove(0).into_tensor()?)
 }

@@ -1,6 +1,7 @@
 //! A host on rigged copies of the device under test.
 
 use std::sync::Arc;
+use std::thread::ScopedJoinHandle;
 use std::time::{Duration, Instant};
 
 use tindra_backend::device::Device;
@@ -10,13 +11,16 @@ use crate::cases::{Checked, Subject};
 use crate::devices::Rigged;
 use crate::fixtures::{X, assert_y, context, square};
 
+/// A host, and the handles by which a case controls and inspects its devices.
 pub(crate) struct Rig {
     pub(crate) host: Host,
     pub(crate) devices: Vec<Arc<Rigged>>,
+    /// The bytes in use on each device before anything was loaded.
     baseline: Vec<usize>,
 }
 
 impl Subject {
+    /// New devices under test, named `device0`, `device1` and so on.
     pub(crate) fn rigged(&self, count: usize) -> impl Iterator<Item = Rigged> {
         (0..count).map(|index| Rigged::new((self.make_device)(&format!("device{index}"))))
     }
@@ -26,11 +30,8 @@ impl Subject {
     }
 
     pub(crate) fn rig_with_memory(&self, devices: usize, bytes: usize) -> Checked<Rig> {
-        Rig::new(
-            two_threads(),
-            self.rigged(devices)
-                .map(|device| device.with_info(move |info| info.with_memory(bytes))),
-        )
+        let limit = |device: Rigged| device.with_info(move |info| info.with_memory(bytes));
+        Rig::new(two_threads(), self.rigged(devices).map(limit))
     }
 
     /// One device with its gate closed, serving the square.
@@ -52,29 +53,31 @@ impl Rig {
         devices: impl IntoIterator<Item = Rigged>,
     ) -> Checked<Self> {
         let devices: Vec<_> = devices.into_iter().map(Arc::new).collect();
-        let host = builder
-            .devices(
-                devices
-                    .iter()
-                    .map(|device| device.clone() as Arc<dyn Device>),
-            )
-            .build()?;
+        let handles = devices
+            .iter()
+            .map(|device| device.clone() as Arc<dyn Device>);
+        let host = builder.devices(handles).build()?;
+        let baseline = devices
+            .iter()
+            .map(|device| device.memory_in_use())
+            .collect();
         Ok(Self {
             host,
-            baseline: devices
-                .iter()
-                .map(|device| device.memory_in_use())
-                .collect(),
             devices,
+            baseline,
         })
     }
 
     pub(crate) fn close_gates(&self) {
-        self.devices.iter().for_each(|device| device.runs().close());
+        for device in &self.devices {
+            device.runs().close();
+        }
     }
 
     pub(crate) fn open_gates(&self) {
-        self.devices.iter().for_each(|device| device.runs().open());
+        for device in &self.devices {
+            device.runs().open();
+        }
     }
 
     /// The runs that each device has been given.
@@ -112,9 +115,11 @@ impl Rig {
 }
 
 impl Drop for Rig {
-    /// What a gate holds would keep the host alive.
+    /// Opens every gate, since a held load or run would keep the host alive.
     fn drop(&mut self) {
-        self.devices.iter().for_each(|device| device.loads().open());
+        for device in &self.devices {
+            device.loads().open();
+        }
         self.open_gates();
     }
 }
@@ -132,10 +137,10 @@ pub(crate) fn shortly(what: &str, happened: impl Fn() -> bool) {
 }
 
 #[track_caller]
-fn within(patience: Duration, what: &str, happened: impl Fn() -> bool) {
+fn within(timeout: Duration, what: &str, happened: impl Fn() -> bool) {
     let start = Instant::now();
     while !happened() {
-        assert!(start.elapsed() < patience, "it never happened that {what}");
+        assert!(start.elapsed() < timeout, "it never happened that {what}");
         std::thread::sleep(Duration::from_micros(200));
     }
 }
@@ -173,13 +178,10 @@ pub(crate) fn on_threads<T: Send>(
         let threads: Vec<_> = (0..count)
             .map(|index| scope.spawn(move || client(index)))
             .collect();
-        threads
-            .into_iter()
-            .map(|thread| {
-                thread
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            })
-            .collect()
+        let join = |thread: ScopedJoinHandle<'_, Checked<T>>| match thread.join() {
+            Ok(result) => result,
+            Err(panic) => std::panic::resume_unwind(panic),
+        };
+        threads.into_iter().map(join).collect()
     })
 }

@@ -1,5 +1,6 @@
 //! What a backend declares, and how cases are judged against that.
 
+use std::any::Any;
 use std::fmt;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -14,12 +15,18 @@ use crate::cases::{self, Case, MakeDevice, Subject};
 use crate::compare::Tolerance;
 
 /// A case that takes longer is taken to hang.
-const PATIENCE: Duration = Duration::from_secs(300);
+const CASE_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// The name under which a pattern that matches no case is reported.
+const PATTERNS_CASE: &str = "declarations_match_cases";
 
 #[derive(Clone)]
 enum Expectation {
+    /// It passes on the backend's own kernels.
     Native,
+    /// It passes, perhaps through fallback steps.
     Fallback,
+    /// It fails, for this reason.
     Gap(String),
 }
 
@@ -63,8 +70,8 @@ impl Suite {
         }
     }
 
-    /// Declares cases that the backend refuses or fails. They show as ignored, and one that passes
-    /// is an error.
+    /// Declares a *gap*: cases that the backend refuses or fails. They show as ignored, and one
+    /// that passes is an error.
     pub fn with_gap(self, pattern: &str, reason: &str) -> Self {
         self.expect(pattern, Expectation::Gap(reason.to_owned()))
     }
@@ -109,7 +116,7 @@ impl Suite {
             })
         };
         let mut trials: Vec<_> = cases::all().into_iter().map(trial).collect();
-        trials.push(Trial::test("declarations_match_cases", move || {
+        trials.push(Trial::test(PATTERNS_CASE, move || {
             Ok(suite.check_patterns()?)
         }));
         libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
@@ -118,46 +125,51 @@ impl Suite {
     /// Runs the cases that match `pattern`, one after another, and returns those that did not go as
     /// declared.
     pub fn failures(&self, pattern: &str) -> Vec<Failure> {
-        let chosen = cases::all()
-            .into_iter()
-            .filter(|case| matches(pattern, &case.name));
-        let mut verdicts: Vec<_> = chosen
-            .map(|case| (case.name.clone(), self.judge(case).err()))
-            .collect();
-        let unmatched = verdicts
-            .is_empty()
-            .then(|| format!("no case matches {pattern:?}"));
-        verdicts.push((
-            "declarations_match_cases".into(),
-            self.check_patterns().err().or(unmatched),
-        ));
-        verdicts
-            .into_iter()
-            .filter_map(|(case, message)| {
-                Some(Failure {
-                    case,
-                    message: message?,
-                })
-            })
-            .collect()
+        let mut chosen = cases::all();
+        chosen.retain(|case| matches(pattern, &case.name));
+        let is_unmatched = chosen.is_empty();
+
+        let mut failures = Vec::new();
+        for case in chosen {
+            let name = case.name.clone();
+            if let Err(message) = self.judge(case) {
+                failures.push(Failure {
+                    case: name,
+                    message,
+                });
+            }
+        }
+
+        // A pattern that matches nothing is probably misspelt, and must not pass for a success.
+        let mut patterns_match = self.check_patterns();
+        if patterns_match.is_ok() && is_unmatched {
+            patterns_match = Err(format!("no case matches {pattern:?}"));
+        }
+        if let Err(message) = patterns_match {
+            failures.push(Failure {
+                case: PATTERNS_CASE.into(),
+                message,
+            });
+        }
+        failures
     }
 
+    /// Fails if a declaration matches no case.
     fn check_patterns(&self) -> Result<(), String> {
         let cases = cases::all();
-        let mut patterns = self
-            .expectations
-            .iter()
-            .map(|rule| &rule.0)
-            .chain(self.tolerances.iter().map(|rule| &rule.0));
-        match patterns.find(|pattern| !cases.iter().any(|case| matches(pattern, &case.name))) {
-            Some(pattern) => Err(format!(
-                "no case matches {pattern:?}; `-- --list` shows their names"
-            )),
-            None => Ok(()),
+        let expectation_patterns = self.expectations.iter().map(|(pattern, _)| pattern);
+        let tolerance_patterns = self.tolerances.iter().map(|(pattern, _)| pattern);
+        for pattern in expectation_patterns.chain(tolerance_patterns) {
+            if !cases.iter().any(|case| matches(pattern, &case.name)) {
+                return Err(format!(
+                    "no case matches {pattern:?}; `-- --list` shows their names"
+                ));
+            }
         }
+        Ok(())
     }
 
-    /// Gives the reason for a gap that the case confirms.
+    /// Runs a case, and fails unless it goes as declared. A confirmed gap gives its reason.
     fn judge(&self, case: Case) -> Result<Option<String>, String> {
         let expectation = last_match(&self.expectations, &case.name).unwrap_or(Expectation::Native);
         let subject = Subject {
@@ -165,36 +177,41 @@ impl Suite {
             tolerance: last_match(&self.tolerances, &case.name),
             may_fall_back: matches!(expectation, Expectation::Fallback),
         };
-        match (attempt(case, subject), expectation) {
+        match (run_isolated(case, subject), expectation) {
             (Ok(()), Expectation::Gap(why)) => {
                 Err(format!("it passes, but is declared a gap ({why})"))
             }
             (Err(_), Expectation::Gap(why)) => Ok(Some(why)),
-            (outcome, _) => outcome.map(|()| None),
+            (Ok(()), _) => Ok(None),
+            (Err(message), _) => Err(message),
         }
     }
 }
 
 /// Runs a case on a thread of its own, so that neither a panic nor a hang takes the suite with it.
-fn attempt(case: Case, subject: Subject) -> Result<(), String> {
+fn run_isolated(case: Case, subject: Subject) -> Result<(), String> {
     let (send, receive) = mpsc::channel();
     let thread = std::thread::Builder::new()
         .name(case.name)
         .spawn(move || _ = send.send((case.check)(&subject)));
     let thread = thread.map_err(|error| error.to_string())?;
-    match receive.recv_timeout(PATIENCE) {
+    match receive.recv_timeout(CASE_TIMEOUT) {
         Ok(outcome) => outcome.map_err(|error| error.to_string()),
-        Err(RecvTimeoutError::Timeout) => Err(format!("it did not end within {PATIENCE:?}")),
+        Err(RecvTimeoutError::Timeout) => Err(format!("it did not end within {CASE_TIMEOUT:?}")),
+        // The thread ended without sending an outcome, so it panicked.
         Err(RecvTimeoutError::Disconnected) => {
-            let panic = thread.join().err();
-            let message = panic.as_ref().and_then(|panic| {
-                panic
-                    .downcast_ref::<String>()
-                    .map(String::as_str)
-                    .or_else(|| panic.downcast_ref().copied())
-            });
+            let payload = thread.join().err();
+            let message = payload.as_deref().and_then(panic_message);
             Err(message.unwrap_or("it panicked").to_owned())
         }
+    }
+}
+
+/// A panic carries a `String` if its message was formatted, and a `&str` if that was a literal.
+fn panic_message(payload: &(dyn Any + Send)) -> Option<&str> {
+    match payload.downcast_ref::<String>() {
+        Some(message) => Some(message),
+        None => payload.downcast_ref::<&str>().copied(),
     }
 }
 
@@ -205,21 +222,26 @@ fn last_match<T: Clone>(rules: &[(String, T)], name: &str) -> Option<T> {
         .map(|(_, rule)| rule.clone())
 }
 
+/// Whether `name` fits `pattern`, in which `*` stands for any text.
 fn matches(pattern: &str, name: &str) -> bool {
-    let Some((first, rest)) = pattern.split_once('*') else {
+    let Some((prefix, rest)) = pattern.split_once('*') else {
         return pattern == name;
     };
-    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let between = name
-        .strip_prefix(first)
-        .and_then(|name| name.strip_suffix(last));
-    between
-        .and_then(|text| {
-            middle
-                .split('*')
-                .try_fold(text, |text, part| Some(text.split_once(part)?.1))
-        })
-        .is_some()
+    let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let Some(after_prefix) = name.strip_prefix(prefix) else {
+        return false;
+    };
+    let Some(mut unmatched) = after_prefix.strip_suffix(suffix) else {
+        return false;
+    };
+    // The parts between the stars must occur in their order.
+    for part in middle.split('*') {
+        let Some((_, after_part)) = unmatched.split_once(part) else {
+            return false;
+        };
+        unmatched = after_part;
+    }
+    true
 }
 
 impl fmt::Debug for Suite {

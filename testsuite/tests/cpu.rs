@@ -3,9 +3,11 @@
 use tindra_testsuite::Suite;
 
 /// What common networks spend their time in. The rest may go to the interpreter.
-const NATIVE: &str = "Add Sub Mul Div Pow Min Max Where Relu Clip Exp Log Sqrt Erf Tanh Sigmoid Silu Gelu GeluTanh \
-    HardSwish HardSigmoid Reshape Transpose Expand Slice Concat Gather ReduceSum ReduceMean ReduceMax MatMul Conv \
-    MaxPool AveragePool Softmax LayerNorm RmsNorm Attention DynamicQuantize";
+const NATIVE: &str = "\
+    Add Sub Mul Div Pow Min Max Where Relu Clip Exp Log Sqrt Erf Tanh Sigmoid Silu Gelu GeluTanh \
+    HardSwish HardSigmoid Reshape Transpose Expand Slice Concat Gather ReduceSum ReduceMean \
+    ReduceMax MatMul Conv MaxPool AveragePool Softmax LayerNorm RmsNorm Attention \
+    DynamicQuantize";
 
 fn main() -> std::process::ExitCode {
     let suite = Suite::for_backend(tindra_cpu::Cpu::new())

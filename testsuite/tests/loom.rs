@@ -100,7 +100,7 @@ fn open_elsewhere(device: &Arc<Rigged>) -> JoinHandle<()> {
 }
 
 #[test]
-fn admission_against_completion() {
+fn admission_races_with_completion() {
     model(3, || {
         let (_host, device, network) = gated(0, RequestLimits::new(1, 1));
         let (first, opener) = (submit(&network), open_elsewhere(&device));
@@ -150,7 +150,7 @@ fn two_threads_add_and_remove_one_name() {
 }
 
 #[test]
-fn removal_against_accepted_requests() {
+fn removal_races_with_accepted_requests() {
     model(2, || {
         let (host, device, network) = gated(0, RequestLimits::new(1, 1));
         let (accepted, opener) = (
@@ -171,7 +171,7 @@ fn removal_against_accepted_requests() {
 }
 
 #[test]
-fn removal_against_submission() {
+fn removal_races_with_submission() {
     model(3, || {
         let (host, [device]) = host(0, RequestLimits::default());
         let network = host.add("main", graph(), &LoadOptions::new()).unwrap();
@@ -219,12 +219,12 @@ fn completes_exactly_once(options: RunOptions, cancels: bool) {
 }
 
 #[test]
-fn completion_against_cancellation() {
+fn completion_races_with_cancellation() {
     model(3, || completes_exactly_once(RunOptions::new(), true));
 }
 
 #[test]
-fn completion_against_expiry() {
+fn completion_races_with_expiry() {
     model(2, || {
         completes_exactly_once(
             RunOptions::new().with_timeout(Duration::from_secs(3600)),
@@ -277,12 +277,12 @@ fn two_branches(left_fault: Option<Fault>, expect: fn(Result<(), Error>)) -> usi
 }
 
 #[test]
-fn fan_in() {
+fn two_branches_start_their_consumer_once() {
     model(2, || assert_eq!(two_branches(None, Result::unwrap), 1));
 }
 
 #[test]
-fn failure_against_completion() {
+fn failure_races_with_completion() {
     fn is_the_fault(result: Result<(), Error>) {
         assert!(matches!(result, Err(Error::Device { device, .. }) if device == "0"));
     }
@@ -301,7 +301,7 @@ fn gated_parallel() -> (ParallelDevice, [Arc<Rigged>; 2], ParallelTensor) {
 }
 
 #[test]
-fn parallel_calls_against_their_operands() {
+fn parallel_calls_race_with_their_operands() {
     model(2, || {
         let (parallel, devices, v) = gated_parallel();
         let doubled = parallel.binary(BinaryOp::Add, &v, &v).unwrap();
@@ -318,7 +318,7 @@ fn parallel_calls_against_their_operands() {
 }
 
 #[test]
-fn parallel_failure_against_its_sibling() {
+fn parallel_failure_races_with_its_sibling() {
     model(2, || {
         let (parallel, devices, v) = gated_parallel();
         let doubled = parallel.binary(BinaryOp::Add, &v, &v).unwrap();
@@ -336,7 +336,7 @@ fn parallel_failure_against_its_sibling() {
 }
 
 #[test]
-fn parallel_cancellation_against_completion() {
+fn parallel_cancellation_races_with_completion() {
     model(2, || {
         let (parallel, devices, v) = gated_parallel();
         let doubled = parallel.binary(BinaryOp::Add, &v, &v).unwrap();

@@ -21,10 +21,13 @@ const DIGITS: &str = concat!(
     "/../examples/digits/digits.onnx"
 );
 const IMAGES_EACH: usize = 3;
+const SIDE: usize = 8;
+const PIXELS: usize = SIDE * SIDE;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (mut addresses, mut own_workers): (Vec<String>, _) =
-        (std::env::args().skip(1).collect(), Vec::new());
+    let mut addresses: Vec<String> = std::env::args().skip(1).collect();
+    // A worker serves only until it is dropped.
+    let mut own_workers = Vec::new();
     if addresses.is_empty() {
         for _ in 0..2 {
             let device = LocalDevice::new("cpu", Arc::new(Cpu::new()));
@@ -36,6 +39,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             own_workers.push(worker);
         }
     }
+
+    // Each worker is a device of one host, and the parallel device drives them all as one.
     let mut builder = Host::builder();
     for address in &addresses {
         builder = builder.device(Connector::new().device(address)?.with_name(address));
@@ -43,25 +48,25 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let parallel = ParallelDevice::new(&builder.build()?, &addresses)?;
 
     let options = LoadOptions::new();
-    let classify = parallel.compile(tindra::optimize(tindra::onnx::load(DIGITS)?), &options)?;
+    let classifier = tindra::optimize(tindra::onnx::load(DIGITS)?);
+    let classify = parallel.compile(classifier, &options)?;
     let count = parallel.compile(column_sums()?, &options)?;
 
-    // Vertical strokes on 8 by 8 pixels, each a column further to the right.
-    let stroke = |image: usize| {
-        (0..64).map(move |pixel| f32::from((1..3).contains(&((pixel + 64 - image) % 8))))
-    };
-    let batch: Vec<f32> = (0..IMAGES_EACH * addresses.len())
-        .flat_map(|image| stroke(image % 8))
-        .collect();
-    let shares = batch
-        .chunks(IMAGES_EACH * 64)
-        .map(|share| Tensor::from_vec(&[IMAGES_EACH, 1, 8, 8], share.to_vec()));
+    // Each worker gets its own share of the batch.
+    let mut shares = Vec::new();
+    for worker in 0..addresses.len() {
+        let first = worker * IMAGES_EACH;
+        let pixels: Vec<f32> = (first..first + IMAGES_EACH).flat_map(stroke).collect();
+        shares.push(Tensor::from_vec(&[IMAGES_EACH, 1, SIDE, SIDE], pixels)?);
+    }
 
     // These calls only queue work, and the tensors stay on the workers until they are unpacked.
-    let images = parallel.pack(shares.collect::<Result<Vec<_>, _>>()?)?;
+    let images = parallel.pack(shares)?;
     let outputs = classify.run([&images])?;
-    let (digits, probabilities) = (&outputs[0], &outputs[1]);
-    let counts = parallel.sum(&count.run([probabilities])?[0])?;
+    let digits = &outputs[0];
+    let probabilities = &outputs[1];
+    let counts_by_worker = count.run([probabilities])?;
+    let counts = parallel.sum(&counts_by_worker[0])?;
 
     for (address, share) in addresses.iter().zip(parallel.unpack(digits)?) {
         println!("{address} read {:?}", share.as_slice::<i64>()?);
@@ -73,6 +78,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     Ok(())
 }
 
+/// An image of a vertical stroke two pixels wide, a column further to the right for each `image`.
+fn stroke(image: usize) -> impl Iterator<Item = f32> {
+    let columns = [(image + 1) % SIDE, (image + 2) % SIDE];
+    (0..PIXELS).map(move |pixel| f32::from(columns.contains(&(pixel % SIDE))))
+}
+
+/// A graph that sums each digit's probability over a batch.
 fn column_sums() -> tindra::ir::Result<tindra::ir::Graph> {
     let mut builder = Builder::new();
     let rows = builder.input(

@@ -7,7 +7,7 @@ use tindra_ir::{Bindings, Symbol};
 use tindra_onnx::{ImportOptions, ModelFile, ModelLimits};
 use tindra_runtime::{Device, Host, LoadOptions, LocalDevice};
 
-use crate::variants::Recipe;
+use crate::variants::ModelSource;
 use crate::{Cpu, CustomOperator, Error, Model, Result};
 
 /// Settings for loading a [`Model`].
@@ -27,7 +27,7 @@ pub struct ModelBuilder {
 }
 
 impl ModelBuilder {
-    /// Runs on this host, beside its other networks.
+    /// Runs on this host, sharing its threads and devices with the other models there.
     pub fn host(self, host: &Host) -> Self {
         Self {
             host: Some(host.clone()),
@@ -65,8 +65,8 @@ impl ModelBuilder {
         }
     }
 
-    /// The size to plan for along the inputs' axes of this name, which is also the most that a
-    /// request may have.
+    /// Sets the size of a named input axis, such as `batch`. Memory is planned for this size, and a
+    /// request with a larger one is refused.
     pub fn dim(mut self, name: &str, size: usize) -> Self {
         self.dims.push((name.to_owned(), size));
         self
@@ -80,7 +80,7 @@ impl ModelBuilder {
         }
     }
 
-    /// Has the nodes of this domain and name computed by an operator of the caller's.
+    /// Registers a custom operator, which computes the nodes of this domain and name.
     pub fn operator(
         self,
         domain: &str,
@@ -118,29 +118,29 @@ impl ModelBuilder {
     /// Compiles a model that was opened with other limits, or with a resolver for its external
     /// data.
     pub fn load_file(self, file: ModelFile) -> Result<Model> {
-        let has_own = self.threads.is_some() || !self.devices.is_empty();
+        let wants_own_host = self.threads.is_some() || !self.devices.is_empty();
         let host = match self.host {
-            Some(_) if has_own => {
+            Some(_) if wants_own_host => {
                 return Err(Error::settings(
                     "a host brings its threads and devices; set them there",
                 ));
             }
             Some(host) => host,
-            None if has_own => start_host(self.threads, self.devices)?,
+            None if wants_own_host => start_host(self.threads, self.devices)?,
             None => shared_host()?,
         };
+
         let mut sizes = Bindings::new();
-        self.dims
-            .iter()
-            .try_for_each(|(name, size)| sizes.set(&Symbol::named(name), *size))?;
-        let load = match self.is_unoptimized {
-            true => self.load.with_optimize(false),
-            false => self
-                .load
-                .with_optimize(true)
-                .with_rewrite(|graph| Ok(crate::optimize(graph))),
-        };
-        Model::new(Recipe {
+        for (name, size) in &self.dims {
+            sizes.set(&Symbol::named(name), *size)?;
+        }
+
+        let mut load = self.load.with_optimize(!self.is_unoptimized);
+        if !self.is_unoptimized {
+            load = load.with_rewrite(|graph| Ok(crate::optimize(graph)));
+        }
+
+        Model::new(ModelSource {
             file,
             host,
             import: self.import,
@@ -154,20 +154,24 @@ fn start_host(threads: Option<usize>, mut devices: Vec<Arc<dyn Device>>) -> Resu
     if devices.is_empty() {
         devices.push(Arc::new(LocalDevice::new("cpu0", Arc::new(Cpu::new()))));
     }
-    let builder = Host::builder().devices(devices);
-    Ok(threads
-        .into_iter()
-        .fold(builder, |builder, threads| builder.threads(threads))
-        .build()?)
+    let mut builder = Host::builder().devices(devices);
+    if let Some(threads) = threads {
+        builder = builder.threads(threads);
+    }
+    Ok(builder.build()?)
 }
 
+/// The process-wide host, which starts on first use. If it fails to start, the next call tries
+/// again.
 pub fn shared_host() -> Result<Host> {
     static SHARED: Mutex<Option<Host>> = Mutex::new(None);
     let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
-    let host = shared
-        .take()
-        .map_or_else(|| start_host(None, Vec::new()), Ok)?;
-    Ok(shared.insert(host).clone())
+    if let Some(host) = &*shared {
+        return Ok(host.clone());
+    }
+    let host = start_host(None, Vec::new())?;
+    *shared = Some(host.clone());
+    Ok(host)
 }
 
 impl fmt::Debug for ModelBuilder {

@@ -6,7 +6,7 @@ use tindra_ir::{Port, Value};
 use tindra_onnx::Metadata;
 use tindra_runtime::{self as runtime, Context, Host, Network, Pending, RunOptions};
 
-use crate::variants::{Compiled, Recipe, Variants};
+use crate::variants::{CompiledNetwork, ModelSource, Variants};
 use crate::{Error, ModelBuilder, Outputs, Result};
 
 /// A compiled model on a host. It is cheap to clone, and any number of threads can run it at once.
@@ -14,14 +14,15 @@ use crate::{Error, ModelBuilder, Outputs, Result};
 /// Dropping the last clone never blocks: the model goes once its requests have finished.
 ///
 /// A request may feed an input that has a default, or give different sizes to axes that the file
-/// gives one name. The first such request waits while the model is compiled again for it. The four
-/// variants used last are kept, and a model that can get such requests keeps its file open, or its
-/// bytes.
+/// gives one name. Either needs a *variant*: the model, compiled again for requests of that kind.
+/// The first such request waits for the compilation, and the four variants used last are kept. A
+/// model that may need a variant keeps its file open, or its bytes in memory.
 #[derive(Clone)]
-pub struct Model(Arc<Loaded>);
+pub struct Model(Arc<ModelState>);
 
-struct Loaded {
-    base: Compiled,
+struct ModelState {
+    /// Serves every request that needs no variant.
+    base: CompiledNetwork,
     host: Host,
     metadata: Metadata,
     /// `None` if no request can need one. The file is then closed, and bytes that were handed over
@@ -51,14 +52,12 @@ impl Model {
         ModelBuilder::default()
     }
 
-    pub(crate) fn new(recipe: Recipe) -> Result<Self> {
-        let (base, host, metadata) = (
-            recipe.compile()?,
-            recipe.host.clone(),
-            recipe.file.metadata().clone(),
-        );
-        let variants = Variants::if_possible(recipe, &base.signature);
-        Ok(Self(Arc::new(Loaded {
+    pub(crate) fn new(source: ModelSource) -> Result<Self> {
+        let base = source.compile()?;
+        let host = source.host.clone();
+        let metadata = source.file.metadata().clone();
+        let variants = Variants::if_needed(source, &base.signature);
+        Ok(Self(Arc::new(ModelState {
             base,
             host,
             metadata,
@@ -91,8 +90,8 @@ impl Model {
         &self.0.host
     }
 
-    /// Its network on that host, which tells its partitions and takes callbacks. That serves no
-    /// variants, and is removed with the model.
+    /// The model's network on its host, for listing partitions and for submitting with a callback.
+    /// Requests made through it cannot use variants. It is removed when the model is dropped.
     pub fn network(&self) -> &Network {
         &self.0.base.network
     }
@@ -116,29 +115,33 @@ impl Model {
     /// Runs a request with a priority or a deadline, and blocks until its outputs are in `context`.
     /// A context that is used again lends the memory of its outputs to the next run.
     pub fn run_with(&self, context: &mut Context, options: &RunOptions) -> Result<()> {
-        let breach = match self.network().run(context, options) {
-            Err(
-                breach @ (runtime::Error::Ir(tindra_ir::Error::SymbolMismatch { .. })
-                | runtime::Error::FoldedInput(_)),
-            ) => breach,
-            other => return Ok(other?),
+        // Most requests suit the base network, so they are not examined until it refuses one.
+        let refusal = match self.network().run(context, options) {
+            Ok(()) => return Ok(()),
+            Err(error) => error,
         };
+        let sizes_disagree = matches!(
+            refusal,
+            runtime::Error::Ir(tindra_ir::Error::SymbolMismatch { .. })
+        );
+        let feeds_default = matches!(refusal, runtime::Error::FoldedInput(_));
+        if !sizes_disagree && !feeds_default {
+            return Err(refusal.into());
+        }
+
         let Some(variant) = self.variant(context)? else {
-            return Err(breach.into());
+            return Err(refusal.into());
         };
-        variant
-            .network
-            .run(context, options)
-            .map_err(|cause| match (&breach, &cause) {
-                (
-                    runtime::Error::Ir(tindra_ir::Error::SymbolMismatch { .. }),
-                    runtime::Error::Device { .. },
-                ) => Error::Disagreement {
-                    mismatch: Box::new(breach),
+        match variant.network.run(context, options) {
+            // An operator's failure is probably due to the sizes, so the error names both.
+            Err(cause @ runtime::Error::Device { .. }) if sizes_disagree => {
+                Err(Error::Disagreement {
+                    mismatch: Box::new(refusal),
                     cause: Box::new(cause.into()),
-                },
-                _ => cause.into(),
-            })
+                })
+            }
+            result => Ok(result?),
+        }
     }
 
     /// Submits a request, to be waited for or awaited under any async runtime. Dropping the answer
@@ -147,17 +150,16 @@ impl Model {
     /// This blocks, or fails, only if a variant has to be compiled.
     pub fn submit(&self, context: Context, options: &RunOptions) -> Result<Pending> {
         let variant = self.variant(&context)?;
-        Ok(variant
-            .as_deref()
-            .unwrap_or(&self.0.base)
-            .network
-            .submit(context, options))
+        let compiled = variant.as_deref().unwrap_or(&self.0.base);
+        Ok(compiled.network.submit(context, options))
     }
 
-    fn variant(&self, context: &Context) -> Result<Option<Arc<Compiled>>> {
-        self.0.variants.as_ref().map_or(Ok(None), |variants| {
-            variants.serving(&self.0.base.signature, context)
-        })
+    /// The variant that these inputs need, or `None` if the base network serves them.
+    fn variant(&self, context: &Context) -> Result<Option<Arc<CompiledNetwork>>> {
+        match &self.0.variants {
+            Some(variants) => variants.for_request(&self.0.base.signature, context),
+            None => Ok(None),
+        }
     }
 }
 

@@ -1,25 +1,24 @@
 use tindra_backend::Run;
 use tindra_ir::{Bindings, Graph, Op, Value};
 
-/// The least that a fold may make. Beyond it, no result is larger than the operands together.
-const LEAST_ALLOWANCE: usize = 1 << 20;
+/// Constant folding may always use this many bytes. It may use more only if the operands together
+/// are as large, so that a small model cannot fold into a huge one.
+const MIN_FOLD_BYTES: usize = 1 << 20;
 
 /// [Rewrites](tindra_ir::rewrite) a graph as a [`Model`](crate::Model) does, folding constants on
 /// the interpreter.
 pub fn optimize(graph: Graph) -> Graph {
-    tindra_ir::rewrite(graph, &|op: &Op, operands: &[Value]| {
-        let read: usize = operands
-            .iter()
-            .filter_map(|value| value.tensor().ok())
-            .map(|x| x.bytes().len())
-            .sum();
-        tindra_interpreter::evaluate(
-            op,
-            operands,
-            &Bindings::new(),
-            read.max(LEAST_ALLOWANCE),
-            &Run::default(),
-        )
-        .ok()
-    })
+    tindra_ir::rewrite(graph, &fold_constants)
+}
+
+/// Evaluates a node whose operands are all constants. `None` leaves it to be computed at run time.
+fn fold_constants(op: &Op, operands: &[Value]) -> Option<Vec<Value>> {
+    let operand_bytes: usize = operands
+        .iter()
+        .filter_map(|value| value.tensor().ok())
+        .map(|tensor| tensor.bytes().len())
+        .sum();
+    let memory_limit = operand_bytes.max(MIN_FOLD_BYTES);
+    let no_sizes = Bindings::new();
+    tindra_interpreter::evaluate(op, operands, &no_sizes, memory_limit, &Run::default()).ok()
 }

@@ -10,10 +10,8 @@ pub struct Outputs(pub(crate) Context);
 impl Outputs {
     /// An output that is a tensor. The error lists the names that there are.
     pub fn get(&self, name: &str) -> Result<&Tensor> {
-        Ok(self
-            .value(name)?
-            .tensor()
-            .map_err(|error| error.at(format_args!("output {name:?}")))?)
+        let tensor = self.value(name)?.tensor();
+        Ok(tensor.map_err(|error| error.at(format_args!("output {name:?}")))?)
     }
 
     /// An output of any kind.

@@ -12,7 +12,7 @@ use tindra_quantizer::{
 };
 use tindra_runtime::{Context, Host, LoadOptions, RunOptions};
 
-use crate::variants::Compiled;
+use crate::variants::CompiledNetwork;
 use crate::{Error, Result};
 
 /// Profiles a `.onnx` file on the samples, and writes it to `out` in int8. [`ModelQuantizer`] has
@@ -24,11 +24,14 @@ use crate::{Error, Result};
 /// # let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/digits/digits.onnx");
 /// # let folder = tempfile::tempdir()?;
 /// # let out = folder.path().join("int8.onnx");
-/// let stroke = Tensor::from_vec(&[1, 1, 8, 8], [[0.0f32, 0.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0]; 8].concat())?;
+/// let pixels = [[0.0f32, 0.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0]; 8].concat();
+/// let stroke = Tensor::from_vec(&[1, 1, 8, 8], pixels)?;
 /// let samples = vec![[("image", stroke.clone())]];
 /// let report = tindra::quantize(model, &samples, &QuantizeOptions::new(), &out)?;
 /// assert!(report.outputs().all(|(_, error)| error < 0.05));
-/// assert_eq!(Model::load(&out)?.run([("image", stroke)])?.get("digit")?.as_slice::<i64>()?, [1]);
+///
+/// let outputs = Model::load(&out)?.run([("image", stroke)])?;
+/// assert_eq!(outputs.get("digit")?.as_slice::<i64>()?, [1]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn quantize(
@@ -39,20 +42,22 @@ pub fn quantize(
 ) -> Result<Report> {
     let quantizer = ModelQuantizer::open(model)?;
     quantizer.check(options, &out)?;
-    let (report, _) = quantizer.quantize(&quantizer.profile(samples)?, samples, options, out)?;
+    let profile = quantizer.profile(samples)?;
+    let (report, _bytes) = quantizer.quantize(&profile, samples, options, out)?;
     Ok(report)
 }
 
 /// A `.onnx` file that is ready to be profiled and quantized, any number of times.
 #[derive(Debug)]
 pub struct ModelQuantizer {
-    graph: quantizer::Quantizer,
+    quantizer: quantizer::Quantizer,
     file: ModelFile,
     /// The model and its external data.
     sources: Vec<PathBuf>,
     /// The kinds of operator that can be excluded: ONNX's, and any other in the file.
     kinds: HashSet<String>,
-    /// The kinds that the imported graph has under their own names.
+    /// The kinds of operator in the imported graph. Import replaces some, such as `Gemm`, by
+    /// others.
     graph_kinds: HashSet<String>,
 }
 
@@ -77,9 +82,10 @@ impl ModelQuantizer {
             .collect();
         let mut graph_kinds = HashSet::new();
         collect_kinds(&graph, &mut graph_kinds);
-        let graph = quantizer::Quantizer::from_source(file.reader(), graph, Hosted(host.clone()))?;
+        let engine = HostEngine(host.clone());
+        let quantizer = quantizer::Quantizer::from_source(file.reader(), graph, engine)?;
         Ok(Self {
-            graph,
+            quantizer,
             file,
             sources,
             kinds,
@@ -91,7 +97,7 @@ impl ModelQuantizer {
     #[must_use]
     pub fn with_bins(self, bins: usize) -> Self {
         Self {
-            graph: self.graph.with_bins(bins),
+            quantizer: self.quantizer.with_bins(bins),
             ..self
         }
     }
@@ -103,13 +109,14 @@ impl ModelQuantizer {
         report: impl Fn(&str, usize, usize) + Send + Sync + 'static,
     ) -> Self {
         Self {
-            graph: self.graph.with_progress(report),
+            quantizer: self.quantizer.with_progress(report),
             ..self
         }
     }
 
     /// The bytes of the model's file and of its external data.
     pub fn bytes(&self) -> u64 {
+        // Several paths may lead to one file, which counts once.
         let files: HashSet<_> = self
             .sources
             .iter()
@@ -125,37 +132,34 @@ impl ModelQuantizer {
     /// Records what each float tensor holds on the samples. It fails without any, and names one
     /// that does not suit.
     pub fn profile(&self, samples: &dyn Samples) -> Result<Profile> {
-        Ok(self.graph.profile(samples)?)
+        Ok(self.quantizer.profile(samples)?)
     }
 
     /// Fails unless the profile is of this model.
     pub fn check_profile(&self, profile: &Profile) -> Result<()> {
-        Ok(self.graph.check_profile(profile)?)
+        Ok(self.quantizer.check_profile(profile)?)
     }
 
-    /// Whether the options suit the model and `out` spares it, which [`Self::quantize`] would tell
-    /// only after profiling.
+    /// Fails if the options do not suit the model, or if `out` is one of the model's own files.
+    /// [`Self::quantize`] checks the same, but by then the time for profiling has been spent.
     pub fn check(&self, options: &QuantizeOptions, out: impl AsRef<Path>) -> Result<()> {
-        if let Some(kind) = options
-            .excluded_kinds()
-            .find(|kind| !self.kinds.contains(*kind))
-        {
-            return Err(refuse(format!(
-                "cannot exclude {kind:?}: ONNX has no such operator; write it as in \"MatMul\""
-            )));
+        for kind in options.excluded_kinds() {
+            if !self.kinds.contains(kind) {
+                return Err(settings_error(format!(
+                    "cannot exclude {kind:?}: ONNX has no such operator; write it as in \"MatMul\""
+                )));
+            }
         }
-        self.graph.check_settings(options)?;
+        self.quantizer.check_settings(options)?;
         let out = out.as_ref();
-        match self
-            .sources
-            .iter()
-            .find(|source| same_file::is_same_file(source, out).unwrap_or(false))
-        {
-            Some(source) => Err(refuse(format!(
-                "writing {out:?} would overwrite the input {source:?}; choose another"
-            ))),
-            None => Ok(()),
+        for source in &self.sources {
+            if same_file::is_same_file(source, out).unwrap_or(false) {
+                return Err(settings_error(format!(
+                    "writing {out:?} would overwrite the input {source:?}; choose another"
+                )));
+            }
         }
+        Ok(())
     }
 
     /// Writes the model in int8, whole or not at all, and gives the report and the bytes written.
@@ -170,74 +174,75 @@ impl ModelQuantizer {
         out: impl AsRef<Path>,
     ) -> Result<(Report, u64)> {
         self.check(options, &out)?;
-        // The graph has no Gemm, for one, but its nodes go by the names of those that they came
-        // from.
-        let is_excluded = |kind: &str| {
-            !self.graph_kinds.contains(kind)
-                && options.excluded_kinds().any(|excluded| excluded == kind)
-        };
-        let nodes = self
-            .file
-            .nodes()
-            .filter(|(label, kind)| is_excluded(kind) && self.graph.has_node(label));
-        let options = nodes.fold(options.clone(), |options, (label, _)| {
-            options.with_excluded_node(label)
-        });
-        let (graph, report) = self.graph.quantize(profile, samples, &options)?;
-        let export = tindra_onnx::export(
-            &graph,
-            &ExportOptions::new().with_metadata(self.file.metadata()),
-        )?;
-        Ok((report, export.save(out)?))
+        let options = self.exclude_replaced_kinds(options);
+        let (graph, report) = self.quantizer.quantize(profile, samples, &options)?;
+
+        let export_options = ExportOptions::new().with_metadata(self.file.metadata());
+        let bytes = tindra_onnx::export(&graph, &export_options)?.save(out)?;
+        Ok((report, bytes))
+    }
+
+    /// Excluding a kind that import has replaced, such as `Gemm`, would match nothing in the graph.
+    /// The replacements keep the labels of the file's nodes, so this excludes them by label.
+    fn exclude_replaced_kinds(&self, options: &QuantizeOptions) -> QuantizeOptions {
+        let mut extended = options.clone();
+        for (label, kind) in self.file.nodes() {
+            let is_replaced = !self.graph_kinds.contains(kind);
+            let is_excluded = options.excluded_kinds().any(|excluded| excluded == kind);
+            if is_replaced && is_excluded && self.quantizer.has_node(label) {
+                extended = extended.with_excluded_node(label);
+            }
+        }
+        extended
     }
 }
 
+/// Adds the name of every operator in the graph and in its nested graphs.
 fn collect_kinds(graph: &Graph, kinds: &mut HashSet<String>) {
-    for op in graph.nodes().map(|node| graph.op(node)) {
+    for node in graph.nodes() {
+        let op = graph.op(node);
         kinds.insert(op.name().to_owned());
-        op.bodies()
-            .into_iter()
-            .for_each(|body| collect_kinds(body, kinds));
+        for body in op.bodies() {
+            collect_kinds(body, kinds);
+        }
     }
 }
 
-fn refuse(message: String) -> Error {
+fn settings_error(message: String) -> Error {
     quantizer::Error::Settings(message).into()
 }
 
 /// Runs each graph as a network of its own, as a [`Model`](crate::Model) would.
-struct Hosted(Host);
+struct HostEngine(Host);
 
-impl Engine for Hosted {
+impl Engine for HostEngine {
     fn load(&self, graph: Graph) -> Result<Session<'_>, Failure> {
-        static LOADED: AtomicU64 = AtomicU64::new(0);
-        let name = format!("quantizer#trial{}", LOADED.fetch_add(1, Ordering::Relaxed));
-        let (signature, options) = (
-            graph.signature().clone(),
-            LoadOptions::new().with_optimize(true),
-        );
-        let compiled = Compiled {
-            network: self.0.add(&name, crate::optimize(graph), &options)?,
-            signature,
-        };
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let name = format!("quantizer#trial{}", NEXT_ID.fetch_add(1, Ordering::Relaxed));
+        let signature = graph.signature().clone();
+        let options = LoadOptions::new().with_optimize(true);
+        let network = self.0.add(&name, crate::optimize(graph), &options)?;
+        let compiled = CompiledNetwork { network, signature };
         Ok(Box::new(move |inputs: &[Value]| {
-            let Compiled { network, signature } = &compiled;
-            let mut context: Context = signature
-                .inputs()
-                .iter()
-                .map(|port| port.name())
-                .zip(inputs.to_vec())
-                .collect();
-            network.run(&mut context, &RunOptions::new().with_wait_for_room(true))?;
-            signature
-                .outputs()
-                .iter()
-                .map(|port| Ok(context.output(port.name())?.clone()))
-                .collect()
+            run_in_order(&compiled, inputs)
         }))
     }
 
     fn rewrite(&self, graph: Graph) -> Graph {
         crate::optimize(graph)
     }
+}
+
+/// Runs a network with its inputs and outputs by position instead of by name.
+fn run_in_order(compiled: &CompiledNetwork, inputs: &[Value]) -> Result<Vec<Value>, Failure> {
+    let input_names = compiled.signature.inputs().iter().map(|port| port.name());
+    let mut context: Context = input_names.zip(inputs.iter().cloned()).collect();
+    let options = RunOptions::new().with_wait_for_room(true);
+    compiled.network.run(&mut context, &options)?;
+
+    let mut outputs = Vec::new();
+    for port in compiled.signature.outputs() {
+        outputs.push(context.output(port.name())?.clone());
+    }
+    Ok(outputs)
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result, anyhow};
 use hf_hub::HFClientSync;
 use tindra::{Context, Model, Tensor};
-use tokenizers::{PaddingParams, Tokenizer, TruncationParams};
+use tokenizers::{Encoding, PaddingParams, Tokenizer, TruncationParams};
 
 const MINILM: &str = "Xenova/all-MiniLM-L6-v2";
 
@@ -35,7 +35,7 @@ pub struct Embedder {
 impl Embedder {
     pub fn load() -> Result<Self> {
         let mut tokenizer = tokenizer(MINILM)?;
-        // The model was trained on no longer texts.
+        // The model was not trained on longer texts.
         let truncation = TruncationParams {
             max_length: 256,
             ..TruncationParams::default()
@@ -57,34 +57,21 @@ impl Embedder {
             .tokenizer
             .encode_batch(texts, true)
             .map_err(|error| anyhow!(error))?;
-        let shape = [
-            encodings.len(),
-            encodings.first().context("there is no text")?.len(),
-        ];
-        let tensor = |field: fn(&tokenizers::Encoding) -> &[u32]| {
-            Tensor::from_vec(
-                &shape,
-                encodings
-                    .iter()
-                    .flat_map(field)
-                    .map(|&number| i64::from(number))
-                    .collect(),
-            )
+        let tokens = encodings.first().context("there is no text")?.len();
+        let shape = [encodings.len(), tokens];
+        // One field of every encoding, as a matrix with a row for each text.
+        let tensor = |field: fn(&Encoding) -> &[u32]| {
+            let numbers = encodings.iter().flat_map(field);
+            Tensor::from_vec(&shape, numbers.map(|&number| i64::from(number)).collect())
         };
         Ok(Context::from_iter([
-            ("input_ids", tensor(tokenizers::Encoding::get_ids)?),
-            (
-                "attention_mask",
-                tensor(tokenizers::Encoding::get_attention_mask)?,
-            ),
-            (
-                "token_type_ids",
-                tensor(tokenizers::Encoding::get_type_ids)?,
-            ),
+            ("input_ids", tensor(Encoding::get_ids)?),
+            ("attention_mask", tensor(Encoding::get_attention_mask)?),
+            ("token_type_ids", tensor(Encoding::get_type_ids)?),
         ]))
     }
 
-    /// For each text of a finished request, the direction of its tokens' mean.
+    /// For each text of a finished request, the mean of its tokens' states, scaled to length 1.
     pub fn embeddings(request: &Context) -> Result<Vec<Vec<f32>>> {
         let hidden = request.output("last_hidden_state")?.tensor()?;
         let mask: &[i64] = request
@@ -96,25 +83,28 @@ impl Embedder {
             return Err(anyhow!("the output is no batch of matrices"));
         };
 
-        let embed = |(states, mask): (&[f32], &[i64])| {
-            let mut sum = vec![0.0; width];
-            for (state, _) in states
-                .chunks(width)
-                .zip(mask)
-                .filter(|&(_, &is_text)| is_text == 1)
-            {
-                sum.iter_mut().zip(state).for_each(|(sum, x)| *sum += x);
-            }
-            let length = dot(&sum, &sum).sqrt();
-            sum.into_iter().map(|x| x / length).collect()
-        };
-        Ok(hidden
-            .as_slice()?
-            .chunks(tokens * width)
-            .zip(mask.chunks(tokens))
-            .map(embed)
-            .collect())
+        let states_by_text = hidden.as_slice::<f32>()?.chunks(tokens * width);
+        let mut embeddings = Vec::new();
+        for (states, mask) in states_by_text.zip(mask.chunks(tokens)) {
+            embeddings.push(mean_pool(states, mask, width));
+        }
+        Ok(embeddings)
     }
+}
+
+/// Averages one text's token states, leaving out padding, and scales the result to length 1.
+fn mean_pool(states: &[f32], mask: &[i64], width: usize) -> Vec<f32> {
+    let mut sum = vec![0.0f32; width];
+    for (state, &is_text) in states.chunks(width).zip(mask) {
+        if is_text == 1 {
+            for (total, x) in sum.iter_mut().zip(state) {
+                *total += *x;
+            }
+        }
+    }
+    // The sum points the same way as the mean, so it need not be divided by the count.
+    let length = dot(&sum, &sum).sqrt();
+    sum.into_iter().map(|x| x / length).collect()
 }
 
 /// For two embeddings, the cosine of their angle.

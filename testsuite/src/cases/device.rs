@@ -26,25 +26,29 @@ cases! { "device":
 
 type Ended = (Operands, tindra_backend::Result<()>);
 
-/// Submits one job. It runs pieces last to first, in every lane, and stops after being asked a
-/// number of times.
-struct Probe {
+/// Stands in for the host as the owner of one job. It runs pieces last to first, spread over every
+/// lane, to expose results that depend on their order.
+struct TestRequester {
     threads: usize,
-    asks_left: AtomicUsize,
+    /// How many more times `is_stopped` answers no.
+    polls_left: AtomicUsize,
     ended: mpsc::Sender<Ended>,
 }
 
-impl Requester for Probe {
+impl Requester for TestRequester {
     fn is_stopped(&self) -> bool {
-        self.asks_left
+        self.polls_left
             .fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1))
             .is_err()
     }
 
     fn on_stop(&self, hook: Box<dyn FnOnce() + Send>) {
+        // A device that registers a hook may never poll, so a job that is meant to stop does so
+        // now. A count that started at `NEVER` is still far above half of it.
+        let stop_now = |left: usize| (left < NEVER / 2).then_some(0);
         if self
-            .asks_left
-            .fetch_update(SeqCst, SeqCst, |left| (left < NEVER / 2).then_some(0))
+            .polls_left
+            .fetch_update(SeqCst, SeqCst, stop_now)
             .is_ok()
         {
             hook();
@@ -66,7 +70,7 @@ impl Requester for Probe {
     }
 }
 
-impl Parallel for Probe {
+impl Parallel for TestRequester {
     fn threads(&self) -> usize {
         self.threads
     }
@@ -76,9 +80,9 @@ impl Parallel for Probe {
         pieces: usize,
         work: &(dyn Fn(usize, usize) + Sync),
     ) -> tindra_backend::Result<()> {
-        (0..pieces)
-            .rev()
-            .for_each(|piece| work(piece, piece % self.threads));
+        for piece in (0..pieces).rev() {
+            work(piece, piece % self.threads);
+        }
         self.checkpoint()
     }
 
@@ -91,24 +95,22 @@ impl Parallel for Probe {
     }
 }
 
+/// So many polls that the job is never stopped.
 const NEVER: usize = usize::MAX;
 
 fn run_with(
     instance: &dyn Instance,
     operands: Operands,
     threads: usize,
-    stops_after: usize,
+    polls_until_stop: usize,
 ) -> Checked<Ended> {
     let (ended, has_ended) = mpsc::channel();
-    instance.run(Job::new(
-        Arc::new(Probe {
-            threads,
-            asks_left: stops_after.into(),
-            ended,
-        }),
-        0,
-        operands,
-    ));
+    let requester = TestRequester {
+        threads,
+        polls_left: polls_until_stop.into(),
+        ended,
+    };
+    instance.run(Job::new(Arc::new(requester), 0, operands));
     Ok(has_ended.recv()?)
 }
 
@@ -134,6 +136,7 @@ fn expect(actual: &Datum, expected: &[f32]) -> Checked {
     compare(actual, &vector(expected), None)
 }
 
+/// Starts a copy, and waits for its result.
 fn copy<T: Send + 'static>(start: impl FnOnce(Done<T>)) -> Checked<T> {
     let (done, copied) = mpsc::channel();
     start(Done::new(move |copy| _ = done.send(copy)));
@@ -150,11 +153,14 @@ impl Subject {
 
 fn load(device: &dyn Device, graph: Graph) -> Checked<Box<dyn Instance>> {
     let backend = device.backend();
-    let mut computed = graph
-        .nodes()
-        .filter(|&node| !matches!(graph.op(node), Op::Constant(_)));
-    computed.try_for_each(|node| backend.supports(&graph, node))?;
-    Ok(device.load(&backend.compile(graph, &CompileOptions::default().with_optimize(false))?)?)
+    for node in graph.nodes() {
+        if !matches!(graph.op(node), Op::Constant(_)) {
+            backend.supports(&graph, node)?;
+        }
+    }
+    let options = CompileOptions::default().with_optimize(false);
+    let program = backend.compile(graph, &options)?;
+    Ok(device.load(&program)?)
 }
 
 fn a_claim_to_stop_is_kept(subject: &Subject) -> Checked {
@@ -175,12 +181,17 @@ fn eviction_frees_all_memory(subject: &Subject) -> Checked {
     let baseline = device.memory_in_use();
     for evicts in [true, false] {
         let instance = load(&*device, square()?)?;
-        (0..20).try_for_each(|_| expect(&run(&*instance, on_host(vector(&X)))?, &SQUARES))?;
+        for _ in 0..20 {
+            expect(&run(&*instance, on_host(vector(&X)))?, &SQUARES)?;
+        }
         instance.release_idle_memory();
         expect(&run(&*instance, on_host(vector(&X)))?, &SQUARES)?;
-        let _kept = evicts
-            .then_some(instance)
-            .inspect(|instance| instance.evict());
+        // Evicting and dropping must each free the memory without the other.
+        if evicts {
+            instance.evict();
+        } else {
+            drop(instance);
+        }
         eventually("the device's memory is back to what it was", || {
             device.memory_in_use() == baseline
         });
@@ -189,24 +200,15 @@ fn eviction_frees_all_memory(subject: &Subject) -> Checked {
 }
 
 fn inputs_and_weights_are_let_go(subject: &Subject) -> Checked {
-    let (device, weights, input) = (
-        subject.started("device")?,
-        Arc::<[f32]>::from(X),
-        Arc::<[f32]>::from(X),
-    );
+    let device = subject.started("device")?;
+    let weights = Arc::<[f32]>::from(X);
+    let input = Arc::<[f32]>::from(X);
     let (mut sketch, x) = Sketch::with_input([3])?;
-    let constant = sketch
-        .0
-        .constant(Tensor::from_shared(&[3], weights.clone())?)?;
+    let constant = sketch.constant(Tensor::from_shared(&[3], weights.clone())?)?;
     let y = sketch.add("sum", x, constant)?;
     let instance = load(&*device, sketch.finish(y)?)?;
-    expect(
-        &run(
-            &*instance,
-            on_host(Tensor::from_shared(&[3], input.clone())?),
-        )?,
-        &[2.0, 4.0, 6.0],
-    )?;
+    let operands = on_host(Tensor::from_shared(&[3], input.clone())?);
+    expect(&run(&*instance, operands)?, &[2.0, 4.0, 6.0])?;
     shortly("the caller's input is let go after the run", || {
         Arc::strong_count(&input) == 1
     });
@@ -226,7 +228,8 @@ fn stale_outputs_do_not_show(subject: &Subject) -> Checked {
         Tensor::scalar(1u8).into(),
     ] {
         for is_shared in [false, true] {
-            let (mut operands, tensor) = (on_host(vector(&X)), stale.tensor()?);
+            let mut operands = on_host(vector(&X));
+            let tensor = stale.tensor()?;
             let offered = Value::from(Tensor::from_bytes(
                 tensor.dtype(),
                 tensor.shape(),
@@ -245,14 +248,13 @@ fn stale_outputs_do_not_show(subject: &Subject) -> Checked {
 }
 
 fn threads_change_no_bit(subject: &Subject) -> Checked {
-    let (device, mut random) = (subject.started("device")?, Random::new(7));
+    let device = subject.started("device")?;
+    let mut random = Random::new(7);
     let (mut sketch, x) = Sketch::with_input([70, 96])?;
-    let weights = sketch.0.constant(random.floats(&[96, 130], -1.0, 1.0)?)?;
-    let y = sketch.node("product", Op::MatMul(Default::default()), &[x, weights])?;
-    let (instance, x) = (
-        load(&*device, sketch.finish(y)?)?,
-        random.floats(&[70, 96], -1.0, 1.0)?,
-    );
+    let weights = sketch.constant(random.floats(&[96, 130], -1.0, 1.0)?)?;
+    let y = sketch.matmul("product", x, weights)?;
+    let instance = load(&*device, sketch.finish(y)?)?;
+    let x = random.floats(&[70, 96], -1.0, 1.0)?;
     let mut results = Vec::new();
     for threads in [1, 2, 5] {
         let (mut operands, result) = run_with(&*instance, on_host(x.clone()), threads, NEVER)?;
@@ -279,7 +281,8 @@ fn values_stay_resident(subject: &Subject) -> Checked {
             Err("it keeps values, but does not say so".into())
         };
     }
-    let (instance, mut value) = (load(&*device, square()?)?, Datum::Device(uploaded?));
+    let instance = load(&*device, square()?)?;
+    let mut value = Datum::Device(uploaded?);
     for _ in 0..2 {
         let mut operands = Operands::new(vec![value], 1);
         operands.stays[0] = true;
@@ -301,7 +304,8 @@ fn values_stay_resident(subject: &Subject) -> Checked {
 }
 
 fn peers_copy_values(subject: &Subject) -> Checked {
-    let (from, to) = (subject.started("from")?, subject.started("to")?);
+    let from = subject.started("from")?;
+    let to = subject.started("to")?;
     if !to.reaches(&*from) {
         return Ok(());
     }

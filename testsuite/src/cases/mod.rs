@@ -21,6 +21,7 @@ mod operators;
 mod parallel;
 mod partitions;
 
+/// The result of a case, or of a step within one.
 pub(crate) type Checked<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 pub(crate) type MakeDevice = Arc<dyn Fn(&str) -> Arc<dyn Device> + Send + Sync>;

@@ -38,6 +38,7 @@ pub struct Traffic {
     pub from_peers: usize,
 }
 
+/// The simulated hardware: a command queue, and counters of memory and copies.
 #[derive(Default)]
 struct Card {
     /// The thread ends when this is dropped.
@@ -47,39 +48,38 @@ struct Card {
 }
 
 /// Something in a card's memory.
-struct Block<T> {
+struct Allocation<T> {
     contents: T,
     bytes: usize,
-    /// Also tells which card it is on.
+    /// The card's counter. Its address also tells which card this is on.
     bytes_in_use: Arc<AtomicUsize>,
 }
 
-impl<T> Drop for Block<T> {
+impl<T> Drop for Allocation<T> {
     fn drop(&mut self) {
         self.bytes_in_use.fetch_sub(self.bytes, SeqCst);
     }
 }
 
-fn duplicate(tensor: &Tensor) -> Result<Tensor> {
-    Ok(Tensor::from_bytes(
-        tensor.dtype(),
-        tensor.shape(),
-        tensor.bytes(),
-    )?)
+/// A clone would share the tensor's memory, which a real card cannot do.
+fn deep_copy(tensor: &Tensor) -> Result<Tensor> {
+    let copy = Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.bytes())?;
+    Ok(copy)
 }
 
 impl Card {
     /// A command that cannot be queued is dropped, and its job or callback then reports that.
     fn enqueue(self: &Arc<Self>, command: impl FnOnce(&Self) + Send + 'static) {
-        let (card, queue) = (self.clone(), lock(&self.queue).clone());
+        let card = self.clone();
+        let queue = lock(&self.queue).clone();
         if let Some(queue) = queue {
             drop(queue.send(Box::new(move || command(&card))));
         }
     }
 
-    fn allocate<T>(&self, contents: T, bytes: usize) -> Block<T> {
+    fn allocate<T>(&self, contents: T, bytes: usize) -> Allocation<T> {
         self.bytes_in_use.fetch_add(bytes, SeqCst);
-        Block {
+        Allocation {
             contents,
             bytes,
             bytes_in_use: self.bytes_in_use.clone(),
@@ -92,49 +92,46 @@ impl Card {
     }
 
     fn read(&self, value: &Resident) -> Result<Tensor> {
-        let block = value.record::<Block<Tensor>>()?;
-        match Arc::ptr_eq(&block.bytes_in_use, &self.bytes_in_use) {
-            true => Ok(block.contents.clone()),
-            false => Err(Error::Failed("the value is on another accelerator".into())),
+        let allocation = value.record::<Allocation<Tensor>>()?;
+        if !Arc::ptr_eq(&allocation.bytes_in_use, &self.bytes_in_use) {
+            return Err(Error::Failed("the value is on another accelerator".into()));
         }
+        Ok(allocation.contents.clone())
     }
 
     fn upload(&self, value: &Value) -> Result<Tensor> {
         lock(&self.traffic).uploads += 1;
-        duplicate(value.tensor()?)
+        deep_copy(value.tensor()?)
     }
 
     fn download(&self, tensor: &Tensor) -> Result<Value> {
         lock(&self.traffic).downloads += 1;
-        duplicate(tensor).map(Value::from)
+        deep_copy(tensor).map(Value::from)
     }
 
     fn run(&self, program: Arc<dyn Program>, job: &mut Job) -> Result<()> {
-        let fetch = |input: &Datum| match input {
-            Datum::Host(value) => self.upload(value).map(Value::from),
-            Datum::Device(value) => self.read(value).map(Value::from),
-        };
-        let inputs: Vec<_> = job
-            .operands()
-            .inputs
-            .iter()
-            .map(fetch)
-            .collect::<Result<_>>()?;
-        let mut outputs = vec![Value::None; job.operands().outputs.len()];
-        let watch = Watch(job);
-        watch.checkpoint()?;
-        program.runner().run(
-            &inputs,
-            &mut outputs,
-            &Run::new(&watch).with_memory_limit(job.memory_limit()),
-        )?;
+        // Bring the inputs onto the card.
+        let mut inputs = Vec::new();
+        for input in &job.operands().inputs {
+            let tensor = match input {
+                Datum::Host(value) => self.upload(value)?,
+                Datum::Device(value) => self.read(value)?,
+            };
+            inputs.push(Value::from(tensor));
+        }
+
+        // Compute, unless the request was stopped while it waited in the queue.
+        let mut results = vec![Value::None; job.operands().outputs.len()];
+        let parallel = StoppableSerial(job);
+        parallel.checkpoint()?;
+        let run = Run::new(&parallel).with_memory_limit(job.memory_limit());
+        program.runner().run(&inputs, &mut results, &run)?;
+
+        // Leave each result on the card or copy it to the host, as the job asks.
         let operands = job.operands();
-        for ((value, output), &stays) in outputs
-            .into_iter()
-            .zip(&mut operands.outputs)
-            .zip(&operands.stays)
-        {
-            let tensor = value.into_tensor()?;
+        let destinations = operands.outputs.iter_mut().zip(&operands.stays);
+        for (result, (output, &stays)) in results.into_iter().zip(destinations) {
+            let tensor = result.into_tensor()?;
             *output = if stays {
                 Datum::Device(self.store(tensor))
             } else {
@@ -145,10 +142,10 @@ impl Card {
     }
 }
 
-/// One thread, which stops with the job's request.
-struct Watch<'a>(&'a Job);
+/// Runs all work on the calling thread, and stops at a checkpoint once the job is stopped.
+struct StoppableSerial<'a>(&'a Job);
 
-impl Parallel for Watch<'_> {
+impl Parallel for StoppableSerial<'_> {
     fn threads(&self) -> usize {
         1
     }
@@ -197,21 +194,24 @@ impl Device for Accelerator {
 
     fn start(&self) -> Result<()> {
         let (queue, commands) = mpsc::channel::<Command>();
-        let thread = std::thread::Builder::new()
-            .spawn(move || commands.into_iter().for_each(|command| command()));
-        thread.map_err(|error| Error::Failed(error.to_string()))?;
+        let serve = move || {
+            for command in commands {
+                command();
+            }
+        };
+        std::thread::Builder::new()
+            .spawn(serve)
+            .map_err(|error| Error::Failed(error.to_string()))?;
         *lock(&self.card.queue) = Some(queue);
         Ok(())
     }
 
     fn load(&self, program: &Arc<dyn Program>) -> Result<Box<dyn Instance>> {
-        let block = self.card.allocate(
-            program.clone(),
-            program.memory(&Bindings::new())?.constants(),
-        );
-        Ok(Box::new(Loaded {
+        let weight_bytes = program.memory(&Bindings::new())?.constants();
+        let allocation = self.card.allocate(program.clone(), weight_bytes);
+        Ok(Box::new(AcceleratorInstance {
             card: self.card.clone(),
-            program: Mutex::new(Some(block)),
+            program: Mutex::new(Some(allocation)),
         }))
     }
 
@@ -220,8 +220,10 @@ impl Device for Accelerator {
     }
 
     fn upload(&self, value: Value, done: Done<Resident>) {
-        self.card
-            .enqueue(move |card| done.finish(card.upload(&value).map(|tensor| card.store(tensor))));
+        self.card.enqueue(move |card| {
+            let uploaded = card.upload(&value);
+            done.finish(uploaded.map(|tensor| card.store(tensor)));
+        });
     }
 
     fn download(&self, value: &Resident, done: Done<Value>) {
@@ -235,17 +237,14 @@ impl Device for Accelerator {
     }
 
     fn copy_from_peer(&self, peer: &dyn Device, value: &Resident, done: Done<Resident>) {
-        let peer = (peer as &dyn Any).downcast_ref::<Self>();
-        let tensor = peer
-            .ok_or_else(|| Error::Failed("that is no peer".into()))
-            .and_then(|peer| peer.card.read(value));
+        let tensor = match (peer as &dyn Any).downcast_ref::<Self>() {
+            Some(peer) => peer.card.read(value),
+            None => Err(Error::Failed("that is no peer".into())),
+        };
         self.card.enqueue(move |card| {
             lock(&card.traffic).from_peers += 1;
-            done.finish(
-                tensor
-                    .and_then(|tensor| duplicate(&tensor))
-                    .map(|tensor| card.store(tensor)),
-            );
+            let copy = tensor.and_then(|tensor| deep_copy(&tensor));
+            done.finish(copy.map(|tensor| card.store(tensor)));
         });
     }
 }
@@ -256,18 +255,17 @@ impl std::fmt::Debug for Accelerator {
     }
 }
 
-struct Loaded {
+struct AcceleratorInstance {
     card: Arc<Card>,
-    program: Mutex<Option<Block<Arc<dyn Program>>>>,
+    program: Mutex<Option<Allocation<Arc<dyn Program>>>>,
 }
 
-impl Instance for Loaded {
+impl Instance for AcceleratorInstance {
     fn run(&self, mut job: Job) {
-        let Some(program) = lock(&self.program)
-            .as_ref()
-            .map(|block| block.contents.clone())
-        else {
-            return;
+        let program = match &*lock(&self.program) {
+            Some(allocation) => allocation.contents.clone(),
+            // It has been evicted. Dropping the job reports a failure.
+            None => return,
         };
         self.card.enqueue(move |card| {
             let started = Instant::now();
@@ -282,6 +280,7 @@ impl Instance for Loaded {
     }
 }
 
+/// Restricts a backend to graphs whose inputs have fixed shapes.
 struct FixedShapes(Arc<dyn Backend>);
 
 impl Backend for FixedShapes {
@@ -294,6 +293,7 @@ impl Backend for FixedShapes {
     }
 
     fn compile(&self, graph: Graph, options: &CompileOptions<'_>) -> Result<Arc<dyn Program>> {
+        // Without bindings, an input's size can be computed only if its shape is fixed.
         for port in graph.signature().inputs() {
             port.ty()
                 .tensor()?

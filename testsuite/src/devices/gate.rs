@@ -8,34 +8,43 @@ type Held = Box<dyn FnOnce() + Send>;
 /// Holds things back until it is told to let them through, so that tests force an order without
 /// sleeping. It starts open.
 #[derive(Default)]
-pub struct Gate(Mutex<Option<VecDeque<Held>>>);
+pub struct Gate {
+    /// `None` while the gate is open.
+    queue: Mutex<Option<VecDeque<Held>>>,
+}
 
 impl Gate {
     /// Holds whatever comes from now on.
     pub fn close(&self) {
-        lock(&self.0).get_or_insert_default();
+        lock(&self.queue).get_or_insert_default();
     }
 
     /// Lets everything through, in order, on this thread, and stays open.
     pub fn open(&self) {
-        let held = lock(&self.0).take();
-        held.into_iter().flatten().for_each(|pass| pass());
+        let held = lock(&self.queue).take();
+        for pass in held.unwrap_or_default() {
+            pass();
+        }
     }
 
     /// Lets through the one that has been held longest, and tells whether there was one.
     pub fn let_one_through(&self) -> bool {
-        let first = lock(&self.0).as_mut().and_then(VecDeque::pop_front);
-        first.map(|pass| pass()).is_some()
+        let first = lock(&self.queue).as_mut().and_then(VecDeque::pop_front);
+        let Some(pass) = first else {
+            return false;
+        };
+        pass();
+        true
     }
 
     /// How many it holds.
     pub fn held(&self) -> usize {
-        lock(&self.0).as_ref().map_or(0, VecDeque::len)
+        lock(&self.queue).as_ref().map_or(0, VecDeque::len)
     }
 
     /// Calls `pass` when the gate lets it through, without blocking until then.
     pub(super) fn arrive(&self, pass: impl FnOnce() + Send + 'static) {
-        let mut gate = lock(&self.0);
+        let mut gate = lock(&self.queue);
         match &mut *gate {
             Some(held) => held.push_back(Box::new(pass)),
             None => {
@@ -47,6 +56,7 @@ impl Gate {
 
     /// Blocks until the gate lets this thread through.
     pub(super) fn wait(&self) {
+        // Dropping the sender wakes the receiver.
         let (pass, passed) = mpsc::channel::<()>();
         self.arrive(move || drop(pass));
         _ = passed.recv();

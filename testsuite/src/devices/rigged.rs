@@ -40,13 +40,19 @@ struct Controls {
     runs: Gate,
     loads: Gate,
     fault: Mutex<Option<Fault>>,
-    /// The runs given to each instance, and whether it is still loaded.
-    instances: Mutex<Vec<(usize, bool)>>,
+    /// One for each instance that has ever been loaded.
+    instances: Mutex<Vec<InstanceRecord>>,
     compilations: Mutex<usize>,
     stopped_runs: Mutex<usize>,
 }
 
+struct InstanceRecord {
+    runs: usize,
+    is_loaded: bool,
+}
+
 impl Controls {
+    /// Fails if this is the fault that is set.
     fn check(&self, fault: Fault) -> Result<()> {
         if *lock(&self.fault) == Some(fault) {
             Err(Error::Failed(format!("rigged fault: {fault:?}")))
@@ -55,10 +61,12 @@ impl Controls {
         }
     }
 
+    /// As [`Self::check`], but also fails if the device is lost.
     fn check_reachable(&self, fault: Fault) -> Result<()> {
-        self.check(Fault::Lost)
-            .map_err(|error| Error::Lost(error.to_string()))
-            .and_then(|()| self.check(fault))
+        if let Err(error) = self.check(Fault::Lost) {
+            return Err(Error::Lost(error.to_string()));
+        }
+        self.check(fault)
     }
 }
 
@@ -113,7 +121,7 @@ impl Rigged {
     pub fn runs_by_instance(&self) -> Vec<usize> {
         lock(&self.controls.instances)
             .iter()
-            .map(|&(runs, _)| runs)
+            .map(|instance| instance.runs)
             .collect()
     }
 
@@ -126,7 +134,7 @@ impl Rigged {
     pub fn loaded(&self) -> usize {
         lock(&self.controls.instances)
             .iter()
-            .filter(|&&(_, is_loaded)| is_loaded)
+            .filter(|instance| instance.is_loaded)
             .count()
     }
 
@@ -136,10 +144,12 @@ impl Rigged {
     }
 }
 
+/// The device within a [`Rigged`], since a device recognises its peers by their own type.
 fn unwrapped(device: &dyn Device) -> &dyn Device {
-    (device as &dyn Any)
-        .downcast_ref::<Rigged>()
-        .map_or(device, |rigged| &*rigged.inner)
+    match (device as &dyn Any).downcast_ref::<Rigged>() {
+        Some(rigged) => &*rigged.inner,
+        None => device,
+    }
 }
 
 impl Device for Rigged {
@@ -148,11 +158,10 @@ impl Device for Rigged {
     }
 
     fn backend(&self) -> Arc<dyn Backend> {
-        let (name, controls) = (self.backend_name.clone(), self.controls.clone());
         Arc::new(RiggedBackend {
             inner: self.inner.backend(),
-            name,
-            controls,
+            name: self.backend_name.clone(),
+            controls: self.controls.clone(),
         })
     }
 
@@ -161,9 +170,8 @@ impl Device for Rigged {
     }
 
     fn start(&self) -> Result<()> {
-        self.controls
-            .check(Fault::Start)
-            .and_then(|()| self.inner.start())
+        self.controls.check(Fault::Start)?;
+        self.inner.start()
     }
 
     fn is_lost(&self) -> bool {
@@ -175,7 +183,10 @@ impl Device for Rigged {
         self.controls.check_reachable(Fault::Load)?;
         let inner = self.inner.load(program)?.into();
         let mut instances = lock(&self.controls.instances);
-        instances.push((0, true));
+        instances.push(InstanceRecord {
+            runs: 0,
+            is_loaded: true,
+        });
         Ok(Box::new(RiggedInstance {
             inner,
             index: instances.len() - 1,
@@ -188,11 +199,11 @@ impl Device for Rigged {
     }
 
     fn upload(&self, value: Value, done: Done<Resident>) {
-        self.copy(done, |done| self.inner.upload(value, done));
+        self.copy_or_fail(done, |done| self.inner.upload(value, done));
     }
 
     fn download(&self, value: &Resident, done: Done<Value>) {
-        self.copy(done, |done| self.inner.download(value, done));
+        self.copy_or_fail(done, |done| self.inner.download(value, done));
     }
 
     fn reaches(&self, peer: &dyn Device) -> bool {
@@ -200,14 +211,14 @@ impl Device for Rigged {
     }
 
     fn copy_from_peer(&self, peer: &dyn Device, value: &Resident, done: Done<Resident>) {
-        self.copy(done, |done| {
+        self.copy_or_fail(done, |done| {
             self.inner.copy_from_peer(unwrapped(peer), value, done)
         });
     }
 }
 
 impl Rigged {
-    fn copy<T>(&self, done: Done<T>, copy: impl FnOnce(Done<T>)) {
+    fn copy_or_fail<T>(&self, done: Done<T>, copy: impl FnOnce(Done<T>)) {
         match self.controls.check_reachable(Fault::Copy) {
             Ok(()) => copy(done),
             Err(error) => done.finish(Err(error)),
@@ -229,14 +240,17 @@ struct RiggedInstance {
 
 impl Instance for RiggedInstance {
     fn run(&self, job: Job) {
-        lock(&self.controls.instances)[self.index].0 += 1;
+        lock(&self.controls.instances)[self.index].runs += 1;
         if let Err(fault) = self.controls.check(Fault::Panic) {
             // Unlike `panic!`, this prints nothing.
             std::panic::resume_unwind(Box::new(fault));
         }
-        let (inner, controls) = (self.inner.clone(), self.controls.clone());
+        let inner = self.inner.clone();
+        let controls = self.controls.clone();
         self.controls.runs.arrive(move || {
-            *lock(&controls.stopped_runs) += usize::from(job.is_stopped());
+            if job.is_stopped() {
+                *lock(&controls.stopped_runs) += 1;
+            }
             match controls.check_reachable(Fault::Run) {
                 Ok(()) => inner.run(job),
                 Err(error) => job.finish(Err(error)),
@@ -249,14 +263,14 @@ impl Instance for RiggedInstance {
     }
 
     fn evict(&self) {
-        lock(&self.controls.instances)[self.index].1 = false;
+        lock(&self.controls.instances)[self.index].is_loaded = false;
         self.inner.evict();
     }
 }
 
 impl Drop for RiggedInstance {
     fn drop(&mut self) {
-        lock(&self.controls.instances)[self.index].1 = false;
+        lock(&self.controls.instances)[self.index].is_loaded = false;
     }
 }
 

@@ -93,9 +93,8 @@ fn sizes_in_plain_operands_are_compiled_in_for_fixed_shapes() {
             floats(&[1.0, 2.0]).reshape(&shape).unwrap()
         );
     }
-    assert!(
-        matches!(parallel.apply(Op::NonZero, [&v]), Err(Error::Unsupported(why)) if why.contains("device \"a\""))
-    );
+    let refused = parallel.apply(Op::NonZero, [&v]);
+    assert!(matches!(refused, Err(Error::Unsupported(why)) if why.contains("device \"a\"")));
 }
 
 #[test]

@@ -107,9 +107,8 @@ fn a_fixed_shape_device_takes_only_the_sizes_that_it_was_loaded_for() {
         "input \"x\" has n = 1, but the model was compiled for exactly 2"
     );
     let unsized_load = host.add("other", doublings(false), &LoadOptions::new());
-    assert!(
-        matches!(unsized_load, Err(Error::Unsupported(why)) if why.contains("the size of n is not known"))
-    );
+    let reason = "the size of n is not known";
+    assert!(matches!(unsized_load, Err(Error::Unsupported(why)) if why.contains(reason)));
 }
 
 #[test]

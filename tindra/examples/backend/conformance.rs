@@ -3,15 +3,15 @@
 mod tiny;
 
 fn main() -> std::process::ExitCode {
-    let suite = tindra_testsuite::Suite::for_backend(tiny::Tiny)
+    // The last declaration that matches a case holds, so the exceptions follow the general gaps.
+    let mut suite = tindra_testsuite::Suite::for_backend(tiny::Tiny)
         .with_gap("operators::*", "no kernel")
         .with_gap("shapes::*", "no kernel");
-    let operators =
-        ["Identity", "Neg", "Relu", "Add", "Pow"].map(|operator| format!("*::{operator}::f32::*"));
-    let products = ["plain", "transposed"].map(|variant| format!("*::MatMul::f32::{variant}"));
-    operators
-        .iter()
-        .chain(&products)
-        .fold(suite, |suite, cases| suite.with_native(cases))
-        .run()
+    for operator in ["Identity", "Neg", "Relu", "Add", "Pow"] {
+        suite = suite.with_native(&format!("*::{operator}::f32::*"));
+    }
+    for variant in ["plain", "transposed"] {
+        suite = suite.with_native(&format!("*::MatMul::f32::{variant}"));
+    }
+    suite.run()
 }

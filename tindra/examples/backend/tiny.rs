@@ -6,7 +6,7 @@ use tindra::backend::{
     Backend, CompileOptions, Error, Memory, Parallel, Program, Result, Run, Runner,
 };
 use tindra::ir::op::{BinaryOp, UnaryOp};
-use tindra::ir::{Bindings, DType, Graph, NodeId, Op, Tensor, Value, ValueId};
+use tindra::ir::{Bindings, DType, Graph, NodeId, Op, Tensor, Value};
 
 pub struct Tiny;
 
@@ -16,12 +16,9 @@ impl Backend for Tiny {
     }
 
     fn supports(&self, graph: &Graph, node: NodeId) -> Result<(), String> {
-        let facts = || {
-            graph
-                .operands(node)
-                .iter()
-                .map(|&operand| graph.fact(operand))
-        };
+        // A fact is what is known of a value before the graph runs, such as its type and shape.
+        let operands = graph.operands(node);
+        let facts = || operands.iter().map(|&operand| graph.fact(operand));
         if !facts().all(|fact| fact.dtype() == DType::F32 && fact.rank().is_some()) {
             return Err("it takes only f32 tensors of known rank".into());
         }
@@ -36,36 +33,37 @@ impl Backend for Tiny {
 
     fn compile(&self, graph: Graph, _: &CompileOptions<'_>) -> Result<Arc<dyn Program>> {
         // Weights may still be in their file, which can change once this returns.
-        let load = |value| {
-            graph
-                .constant(value)
-                .map_or(Ok(Value::None), |constant| constant.load().map(Value::from))
-        };
-        let constants = graph.values().map(load).collect::<Result<_, _>>()?;
-        Ok(Arc::new(Compiled { graph, constants }))
+        let mut constants = Vec::new();
+        for value in graph.values() {
+            constants.push(match graph.constant(value) {
+                Some(constant) => Value::from(constant.load()?),
+                None => Value::None,
+            });
+        }
+        Ok(Arc::new(TinyProgram { graph, constants }))
     }
 }
 
-struct Compiled {
+struct TinyProgram {
     graph: Graph,
-    /// One entry for each of the graph's values.
+    /// One entry for each of the graph's values: `Value::None` unless it is a constant.
     constants: Vec<Value>,
 }
 
-impl Program for Compiled {
+impl Program for TinyProgram {
     fn runner(self: Arc<Self>) -> Box<dyn Runner> {
-        Box::new(Walker(self))
+        Box::new(TinyRunner(self))
     }
 
     fn memory(&self, sizes: &Bindings) -> Result<Memory> {
-        let (graph, mut intermediates) = (&self.graph, 0usize);
+        // The runner frees nothing until it returns, so all intermediate values count at once.
+        let graph = &self.graph;
+        let mut intermediates = 0usize;
         for value in graph.values() {
-            if graph.constant(value).is_none()
-                && graph.producer(value).is_some()
-                && !graph.is_output(value)
-            {
-                intermediates =
-                    intermediates.saturating_add(graph.fact(value).ty().tensor()?.bytes(sizes)?);
+            let is_computed = graph.constant(value).is_none() && graph.producer(value).is_some();
+            if is_computed && !graph.is_output(value) {
+                let bytes = graph.fact(value).ty().tensor()?.bytes(sizes)?;
+                intermediates = intermediates.saturating_add(bytes);
             }
         }
         Ok(Memory::new(self.constant_bytes(), intermediates))
@@ -81,38 +79,38 @@ impl Program for Compiled {
 }
 
 /// A faster runner would keep an arena here, and write into the outputs that it is given.
-struct Walker(Arc<Compiled>);
+struct TinyRunner(Arc<TinyProgram>);
 
-impl Runner for Walker {
+impl Runner for TinyRunner {
     fn run(&mut self, inputs: &[Value], outputs: &mut [Value], run: &Run<'_>) -> Result<()> {
-        let (graph, mut values) = (&self.0.graph, self.0.constants.clone());
-        graph
-            .inputs()
-            .iter()
-            .zip(inputs)
-            .for_each(|(input, value)| values[input.index()] = value.clone());
-        for node in graph
-            .nodes()
-            .filter(|&node| !matches!(graph.op(node), Op::Constant(_)))
-        {
+        let graph = &self.0.graph;
+        let mut values = self.0.constants.clone();
+        for (id, input) in graph.inputs().iter().zip(inputs) {
+            values[id.index()] = input.clone();
+        }
+
+        // Nodes come in topological order, so each finds its operands computed.
+        for node in graph.nodes() {
+            let op = graph.op(node);
+            if matches!(op, Op::Constant(_)) {
+                continue;
+            }
             // This is where urgent requests overtake, and where a cancelled one stops.
             run.parallel().checkpoint()?;
-            let operand = |value: &ValueId| values[value.index()].tensor();
-            let operands = graph
-                .operands(node)
-                .iter()
-                .map(operand)
-                .collect::<Result<Vec<_>, _>>()?;
-            let result = compute(graph.op(node), &operands, run.parallel());
-            values[graph.results(node)[0].index()] = result
-                .map_err(|error| error.at(graph.describe(node)))?
-                .into();
+
+            let mut operands = Vec::new();
+            for id in graph.operands(node) {
+                operands.push(values[id.index()].tensor()?);
+            }
+            let result = compute(op, &operands, run.parallel())
+                .map_err(|error| error.at(graph.describe(node)))?;
+            let result_id = graph.results(node)[0];
+            values[result_id.index()] = result.into();
         }
-        graph
-            .outputs()
-            .iter()
-            .zip(outputs)
-            .for_each(|(value, output)| *output = values[value.index()].clone());
+
+        for (id, output) in graph.outputs().iter().zip(outputs) {
+            *output = values[id.index()].clone();
+        }
         Ok(())
     }
 }
@@ -124,7 +122,7 @@ fn compute(op: &Op, operands: &[&Tensor], parallel: &dyn Parallel) -> Result<Ten
         (Op::Unary(UnaryOp::Relu), &[x]) => broadcast(x, x, |x, _| if x < 0.0 { 0.0 } else { x }),
         (Op::Binary(BinaryOp::Add), &[a, b]) => broadcast(a, b, |a, b| a + b),
         (Op::Binary(BinaryOp::Pow), &[a, b]) => broadcast(a, b, f32::powf),
-        (Op::MatMul(product), &[a, b]) => multiply(a, b, product.transpose_b, parallel),
+        (Op::MatMul(options), &[a, b]) => matmul(a, b, options.transpose_b, parallel),
         _ => Err(Error::Unsupported("it has no kernel for that".into())),
     }
 }
@@ -138,70 +136,80 @@ fn mismatch(a: &Tensor, b: &Tensor) -> Error {
     ))
 }
 
+/// Applies `function` to each pair of elements, broadcasting as NumPy does.
 fn broadcast(a: &Tensor, b: &Tensor, function: impl Fn(f32, f32) -> f32) -> Result<Tensor> {
-    let size =
-        |x: &Tensor, from_back: usize| x.shape().iter().rev().nth(from_back).copied().unwrap_or(1);
-    let common = |from_back| match (size(a, from_back), size(b, from_back)) {
-        (1, size) | (size, 1) => Ok(size),
-        (left, right) => (left == right)
-            .then_some(left)
-            .ok_or_else(|| mismatch(a, b)),
-    };
-    let shape = (0..a.shape().len().max(b.shape().len()))
-        .rev()
-        .map(common)
-        .collect::<Result<Vec<_>>>()?;
-    let position = |x: &Tensor, mut at: usize| {
-        let (mut position, mut stride) = (0, 1);
-        for (&own, &full) in x.shape().iter().rev().zip(shape.iter().rev()) {
-            (position, stride, at) = (position + at % full % own * stride, stride * own, at / full);
-        }
-        position
-    };
-    let (left, right, mut y) = (
-        a.as_slice()?,
-        b.as_slice()?,
-        Tensor::zeros(DType::F32, &shape)?,
-    );
-    for (at, y) in y.as_mut_slice()?.iter_mut().enumerate() {
-        *y = function(left[position(a, at)], right[position(b, at)]);
+    let shape = broadcast_shape(a, b)?;
+    let a_elements = a.as_slice::<f32>()?;
+    let b_elements = b.as_slice::<f32>()?;
+    let mut result = Tensor::zeros(DType::F32, &shape)?;
+    for (index, y) in result.as_mut_slice()?.iter_mut().enumerate() {
+        let left = a_elements[operand_index(a.shape(), &shape, index)];
+        let right = b_elements[operand_index(b.shape(), &shape, index)];
+        *y = function(left, right);
     }
-    Ok(y)
+    Ok(result)
 }
 
-fn multiply(a: &Tensor, b: &Tensor, transposed: bool, parallel: &dyn Parallel) -> Result<Tensor> {
-    let (rows, depth, columns, strides) = match (a.shape(), b.shape(), transposed) {
-        (&[rows, depth], &[other, columns], false) if depth == other => {
-            (rows, depth, columns, (columns, 1))
+/// Shapes are aligned at their last axes. An axis that is missing or of size 1 fits any other.
+fn broadcast_shape(a: &Tensor, b: &Tensor) -> Result<Vec<usize>> {
+    let rank = a.shape().len().max(b.shape().len());
+    let mut a_sizes = a.shape().iter().rev().copied();
+    let mut b_sizes = b.shape().iter().rev().copied();
+    let mut shape = vec![0; rank];
+    for result_size in shape.iter_mut().rev() {
+        let a_size = a_sizes.next().unwrap_or(1);
+        let b_size = b_sizes.next().unwrap_or(1);
+        *result_size = match (a_size, b_size) {
+            (1, size) | (size, 1) => size,
+            _ if a_size == b_size => a_size,
+            _ => return Err(mismatch(a, b)),
+        };
+    }
+    Ok(shape)
+}
+
+/// Which element of an operand is broadcast to the result's element `result_index`.
+fn operand_index(operand_shape: &[usize], result_shape: &[usize], result_index: usize) -> usize {
+    let mut index = 0;
+    let mut stride = 1;
+    let mut remaining = result_index;
+    for (&size, &result_size) in operand_shape.iter().rev().zip(result_shape.iter().rev()) {
+        let coordinate = remaining % result_size;
+        remaining /= result_size;
+        if size > 1 {
+            index += coordinate * stride;
         }
-        (&[rows, depth], &[columns, other], true) if depth == other => {
-            (rows, depth, columns, (1, depth))
-        }
+        stride *= size;
+    }
+    index
+}
+
+/// Multiplies `a`, of M by K, with `b`, of K by N or, if `transpose_b`, of N by K.
+fn matmul(a: &Tensor, b: &Tensor, transpose_b: bool, parallel: &dyn Parallel) -> Result<Tensor> {
+    let (m, k, n) = match (a.shape(), b.shape()) {
+        (&[m, k], &[b_k, n]) if !transpose_b && k == b_k => (m, k, n),
+        (&[m, k], &[n, b_k]) if transpose_b && k == b_k => (m, k, n),
         _ => return Err(mismatch(a, b)),
     };
-    let (a, b, mut y) = (
-        a.as_slice::<f32>()?,
-        b.as_slice::<f32>()?,
-        Tensor::zeros(DType::F32, &[rows, columns])?,
-    );
-    // A piece is one row. Its lock is never contended: it only proves to the compiler that rows are
-    // disjoint.
-    let rows: Vec<Mutex<&mut [f32]>> = y
+    let (b_stride_k, b_stride_n) = if transpose_b { (1, k) } else { (n, 1) };
+    let a = a.as_slice::<f32>()?;
+    let b = b.as_slice::<f32>()?;
+    let mut result = Tensor::zeros(DType::F32, &[m, n])?;
+
+    // Each piece of parallel work is one row. A row's lock is never contended: it only proves to
+    // the compiler that no two pieces write the same row.
+    let rows: Vec<Mutex<&mut [f32]>> = result
         .as_mut_slice()?
-        .chunks_mut(columns.max(1))
+        .chunks_mut(n.max(1))
         .map(Mutex::new)
         .collect();
     parallel.for_each(rows.len(), &|row, _lane| {
-        for (column, y) in rows[row]
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .iter_mut()
-            .enumerate()
-        {
-            *y = (0..depth)
-                .map(|k| a[row * depth + k] * b[k * strides.0 + column * strides.1])
+        let mut result_row = rows[row].lock().unwrap_or_else(PoisonError::into_inner);
+        for (column, y) in result_row.iter_mut().enumerate() {
+            *y = (0..k)
+                .map(|i| a[row * k + i] * b[i * b_stride_k + column * b_stride_n])
                 .sum();
         }
     })?;
-    Ok(y)
+    Ok(result)
 }

@@ -386,9 +386,11 @@ fn zeros_before_a_convolution_join_its_padding() {
             b.add(Op::Conv(Conv::new(Window::default(), 1)), &operands)
         })
     };
-    assert!(
-        matches!(&padded(0.0)[..], [_, conv] if conv.contains("Explicit([(1, 2)])") && conv.contains("} %x, "))
-    );
+    let joined = padded(0.0);
+    let [_, conv] = &joined[..] else {
+        panic!("expected two nodes, but got {joined:?}");
+    };
+    assert!(conv.contains("Explicit([(1, 2)])") && conv.contains("} %x, "));
     assert!(padded(1.0)[0].contains("Pad("));
 }
 

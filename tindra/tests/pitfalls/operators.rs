@@ -58,7 +58,7 @@ fn einsum_broadcasts_the_axes_that_it_sums() {
 }
 
 #[test]
-fn clip_bounds() {
+fn clip_follows_its_bounds() {
     nodes(6, "y = Clip a min=0.0 max=6.0", [floats(&[-2.0, 9.0])]).give([floats(&[0.0, 6.0])]);
     nodes(
         13,
@@ -73,7 +73,7 @@ fn clip_bounds() {
 }
 
 #[test]
-fn resize_coordinates() {
+fn resize_follows_its_coordinate_mode() {
     let modes = [
         ("half_pixel", [0.0, 0.75, 2.25, 3.0]),
         ("align_corners", [0.0, 1.0, 2.0, 3.0]),
@@ -86,7 +86,7 @@ fn resize_coordinates() {
 }
 
 #[test]
-fn resize_with_empty_inputs() {
+fn resize_takes_empty_inputs_as_absent() {
     let text = "y = Resize a b b c; z = Resize a b b c nearest_mode=round_prefer_ceil";
     let graph = message()
         .input("a", DType::F32, "4")
@@ -125,7 +125,7 @@ fn slice_clamps() {
 }
 
 #[test]
-fn ceil_mode() {
+fn ceil_mode_rounds_the_output_size_up() {
     let pool = "MaxPool a kernel_shape=[2] strides=[2] ceil_mode=1";
     nodes(
         12,
@@ -136,14 +136,14 @@ fn ceil_mode() {
 }
 
 #[test]
-fn same_padding() {
+fn same_padding_is_split_as_its_mode_says() {
     let text = "y = Conv a b auto_pad=SAME_UPPER; z = Conv a b auto_pad=SAME_LOWER";
     nodes(11, text, [row(&[1.0, 2.0, 3.0]), row(&[1.0, 1.0])])
         .give([row(&[3.0, 5.0, 3.0]), row(&[1.0, 3.0, 5.0])]);
 }
 
 #[test]
-fn integer_division() {
+fn integer_division_truncates() {
     let all = "y = Div a b; z = Mod a b; w = Mod a b fmod=1";
     nodes(14, all, [ints(&[-7]), ints(&[2])]).give([-3, 1, -1].map(|y| ints(&[y])));
     nodes(14, all, [ints(&[i64::MIN]), ints(&[-1])]).give([i64::MIN, 0, 0].map(|y| ints(&[y])));
@@ -154,7 +154,7 @@ fn integer_division() {
 }
 
 #[test]
-fn empty_tensors() {
+fn empty_tensors_are_valid_operands() {
     nodes(
         13,
         "y = MatMul a b",
@@ -172,7 +172,7 @@ fn empty_tensors() {
 }
 
 #[test]
-fn a_fully_masked_row() {
+fn a_fully_masked_row_follows_the_definition() {
     let heads = |elements: &[f32]| shaped(&[1, 1, 2, 1], elements);
     let operands = |hidden: f32| {
         let mask = shaped(&[1, 1, 2, 2], &[0.0, hidden, hidden, hidden]);
@@ -196,7 +196,7 @@ fn a_fully_masked_row() {
 }
 
 #[test]
-fn casts() {
+fn casts_follow_the_definition() {
     nodes(21, "y = Cast a to=3", [Tensor::scalar(200i16)]).give([Tensor::scalar(-56i8)]);
     nodes(21, "h = Cast a to=10; y = Cast h to=1", [floats(&[1e5])])
         .give([floats(&[f32::INFINITY])]);
@@ -209,7 +209,7 @@ fn casts() {
 }
 
 #[test]
-fn gather_indices() {
+fn gather_indices_may_be_negative() {
     nodes(
         13,
         "y = Gather a b",

@@ -32,7 +32,7 @@ fn a_fused_value_that_is_an_output_is_kept() {
 }
 
 #[test]
-fn near_misses_of_layer_norm() {
+fn near_misses_of_layer_norm_keep_their_results() {
     let x = [1.0f32, 2.0, 4.0, -3.0, 0.5, 7.0, 2.0, -6.0, 3.0];
     // The mean that broadcasts to an element: of its column, of its row, or of the row with its
     // column's number.
@@ -53,7 +53,8 @@ fn near_misses_of_layer_norm() {
             centred[i] / (mean(centred.map(|c| c.powf(exponent)), i) + 1e-5).sqrt()
         });
         let text = format!(
-            "m = ReduceMean a {options}; n = Sub a m; p = Pow n b; v = ReduceMean p {options}; t = Add v c; s = Sqrt t; y = Div n s"
+            "m = ReduceMean a {options}; n = Sub a m; p = Pow n b; \
+             v = ReduceMean p {options}; t = Add v c; s = Sqrt t; y = Div n s"
         );
         nodes(
             13,

@@ -14,11 +14,8 @@ fn main() -> Result<()> {
 
     let embeddings = Embedder::embeddings(&request)?;
     for (text, embedding) in texts.iter().zip(&embeddings) {
-        println!(
-            "{:6.3}  {:+.4?}...  {text:?}",
-            dot(embedding, &embeddings[0]),
-            &embedding[..3]
-        );
+        let similarity = dot(embedding, &embeddings[0]);
+        println!("{similarity:6.3}  {:+.4?}...  {text:?}", &embedding[..3]);
     }
     Ok(())
 }

@@ -17,18 +17,12 @@ fn main() -> Result<()> {
     let [path, repository, prompt] = arguments.as_slice() else {
         bail!("usage: generate MODEL.onnx TOKENIZER_REPOSITORY PROMPT");
     };
-    let (model, tokenizer) = (Model::load(path)?, tindra_programs::tokenizer(repository)?);
-    let named = |ports: &'_ [Port], prefix: &str| -> Vec<Port> {
-        ports
-            .iter()
-            .filter(|port| port.name().starts_with(prefix))
-            .cloned()
-            .collect()
-    };
-    let (past, present) = (
-        named(model.inputs(), "past"),
-        named(model.outputs(), "present"),
-    );
+    let model = Model::load(path)?;
+    let tokenizer = tindra_programs::tokenizer(repository)?;
+
+    // Each layer has cache inputs and, in the same order, cache outputs.
+    let past = with_prefix(model.inputs(), "past");
+    let present = with_prefix(model.outputs(), "present");
     let mut context = Context::new();
     for port in &past {
         context.set_input(port.name(), empty_cache(port)?);
@@ -37,11 +31,10 @@ fn main() -> Result<()> {
     let encoding = tokenizer
         .encode(prompt.as_str(), true)
         .map_err(|error| anyhow!(error))?;
-    let (mut new, mut seen, mut text) = (
-        encoding.get_ids().to_vec(),
-        0,
-        tokenizer.decode_stream(true),
-    );
+    // The first step reads the whole prompt, and each later step only the token before it.
+    let mut new = encoding.get_ids().to_vec();
+    let mut seen = 0;
+    let mut decoder = tokenizer.decode_stream(true);
     let start = Instant::now();
     print!("{prompt}");
     for _ in 0..NEW_TOKENS {
@@ -53,13 +46,13 @@ fn main() -> Result<()> {
         }
 
         let token = likeliest(context.output("logits")?.tensor()?)?;
-        (seen, new) = (seen + new.len(), vec![token]);
-        print!(
-            "{}",
-            text.step(token)
-                .map_err(|error| anyhow!(error))?
-                .unwrap_or_default()
-        );
+        seen += new.len();
+        new = vec![token];
+
+        // A token may end in the middle of a character, and then gives no text yet.
+        if let Some(text) = decoder.step(token).map_err(|error| anyhow!(error))? {
+            print!("{text}");
+        }
         std::io::stdout().flush()?;
     }
     println!();
@@ -70,17 +63,24 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+fn with_prefix(ports: &[Port], prefix: &str) -> Vec<Port> {
+    ports
+        .iter()
+        .filter(|port| port.name().starts_with(prefix))
+        .cloned()
+        .collect()
+}
+
 /// One layer's keys or values before any token: `[1, heads, 0, depth]`.
 fn empty_cache(port: &Port) -> Result<Tensor> {
     let ty = port.ty().tensor()?;
-    let sizes = ty
-        .shape()
-        .context("the cache has no shape")?
-        .iter()
-        .enumerate();
-    let shape: Vec<usize> = sizes
-        .map(|(axis, size)| size.size().unwrap_or(usize::from(axis == 0)))
-        .collect();
+    let dims = ty.shape().context("the cache has no shape")?;
+    let mut shape: Vec<usize> = Vec::new();
+    for (axis, dim) in dims.iter().enumerate() {
+        // The free axes are the batch, which comes first, and the number of tokens.
+        let free_size = if axis == 0 { 1 } else { 0 };
+        shape.push(dim.size().unwrap_or(free_size));
+    }
     Ok(Tensor::zeros(ty.dtype(), &shape)?)
 }
 

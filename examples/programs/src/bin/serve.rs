@@ -38,11 +38,8 @@ impl Service {
         texts: &[impl AsRef<str>],
         options: &RunOptions,
     ) -> Result<Vec<Vec<f32>>> {
-        let answer = self
-            .embedder
-            .model
-            .submit(self.embedder.request(texts)?, options)?
-            .await;
+        let request = self.embedder.request(texts)?;
+        let answer = self.embedder.model.submit(request, options)?.await;
         Embedder::embeddings(&answer.into_result()?)
     }
 
@@ -50,14 +47,11 @@ impl Service {
     /// running.
     async fn index_forever(self: Arc<Self>) -> Result<()> {
         let documents = TOPICS.map(|topic| format!("These are some notes on {topic}. ").repeat(10));
+        let options = RunOptions::new().with_priority(-1);
         loop {
-            let embeddings = self
-                .embed(&documents, &RunOptions::new().with_priority(-1))
-                .await?;
-            self.index
-                .lock()
-                .unwrap()
-                .extend(TOPICS.into_iter().zip(embeddings));
+            let embeddings = self.embed(&documents, &options).await?;
+            let entries = TOPICS.into_iter().zip(embeddings);
+            self.index.lock().unwrap().extend(entries);
         }
     }
 
@@ -68,10 +62,11 @@ impl Service {
             .with_timeout(Duration::from_secs(30));
         let wanted = self.embed(&[query], &options).await?.remove(0);
         let index = self.index.lock().unwrap();
-        Ok(index
+        let scores = index
             .iter()
-            .max_by(|a, b| dot(&a.1, &wanted).total_cmp(&dot(&b.1, &wanted)))
-            .map(|&(topic, _)| topic))
+            .map(|(topic, embedding)| (*topic, dot(embedding, &wanted)));
+        let closest = scores.max_by(|a, b| a.1.total_cmp(&b.1));
+        Ok(closest.map(|(topic, _)| topic))
     }
 
     async fn answer_queries(&self, heading: &str, priority: i32) -> Result<()> {
@@ -80,10 +75,8 @@ impl Service {
             tokio::time::sleep(Duration::from_millis(200)).await;
             let start = Instant::now();
             let topic = self.search(query, priority).await?.unwrap_or("nothing yet");
-            println!(
-                "{:8.1} ms  {query}: {topic}",
-                1e3 * start.elapsed().as_secs_f64()
-            );
+            let milliseconds = 1e3 * start.elapsed().as_secs_f64();
+            println!("{milliseconds:8.1} ms  {query}: {topic}");
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use crate::rig::{Rig, eventually, expect_all, submit, submit_many, two_threads};
 cases! { "host":
     each_submission_is_run_or_refused,
     a_full_host_refuses_at_once,
-    urgent_waiter_starts_first,
+    an_urgent_waiter_starts_first,
     urgent_requests_have_places_reserved,
     waiters_for_a_slot_start_by_priority,
     a_network_can_have_limits_of_its_own,
@@ -43,9 +43,9 @@ fn each_submission_is_run_or_refused(subject: &Subject) -> Checked {
         let (succeeded, refused): (Vec<_>, Vec<_>) = answers
             .iter()
             .partition(|completion| completion.result.is_ok());
-        succeeded
-            .iter()
-            .for_each(|completion| assert_y(&completion.context, &x.map(|x| x.powi(4))));
+        for completion in &succeeded {
+            assert_y(&completion.context, &x.map(|x| x.powi(4)));
+        }
         assert!(
             refused
                 .iter()
@@ -59,7 +59,8 @@ fn each_submission_is_run_or_refused(subject: &Subject) -> Checked {
 
 fn a_full_host_refuses_at_once(subject: &Subject) -> Checked {
     let (rig, network) = subject.gated_square(RequestLimits::new(1, 0))?;
-    let (first, second) = (submit(&network, 0), submit(&network, 9));
+    let first = submit(&network, 0);
+    let second = submit(&network, 9);
     assert!(second.is_finished(), "explicit limits reserve nothing");
     assert_eq!(second.wait().result, Err(Error::QueueFull));
     rig.open_gates();
@@ -70,7 +71,8 @@ fn a_full_host_refuses_at_once(subject: &Subject) -> Checked {
 fn expect_urgent_waiter_first(rig: &Rig, network: &Network) -> Checked {
     let (answer, answers) = mpsc::channel();
     for (name, priority) in [('A', 0), ('B', 0), ('C', 1)] {
-        let (answer, options) = (answer.clone(), RunOptions::new().with_priority(priority));
+        let answer = answer.clone();
+        let options = RunOptions::new().with_priority(priority);
         network.submit_with(context(&X), &options, move |done| {
             _ = answer.send(done.result.map(|()| name))
         });
@@ -85,7 +87,7 @@ fn expect_urgent_waiter_first(rig: &Rig, network: &Network) -> Checked {
     Ok(())
 }
 
-fn urgent_waiter_starts_first(subject: &Subject) -> Checked {
+fn an_urgent_waiter_starts_first(subject: &Subject) -> Checked {
     let (rig, network) = subject.gated_square(RequestLimits::new(1, 10))?;
     expect_urgent_waiter_first(&rig, &network)
 }
@@ -93,11 +95,9 @@ fn urgent_waiter_starts_first(subject: &Subject) -> Checked {
 fn waiters_for_a_slot_start_by_priority(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
     rig.close_gates();
-    expect_urgent_waiter_first(
-        &rig,
-        &rig.host
-            .add("main", square()?, &LoadOptions::new().with_slots(1))?,
-    )
+    let options = LoadOptions::new().with_slots(1);
+    let network = rig.host.add("main", square()?, &options)?;
+    expect_urgent_waiter_first(&rig, &network)
 }
 
 fn urgent_requests_have_places_reserved(subject: &Subject) -> Checked {
@@ -107,13 +107,12 @@ fn urgent_requests_have_places_reserved(subject: &Subject) -> Checked {
         .host
         .add("main", square()?, &LoadOptions::new().with_slots(64))?;
     rig.close_gates();
+    // By default 48 requests run and 100 wait, and 8 more places are reserved for urgent ones.
     let mut pending = submit_many(&network, 148);
     assert_eq!(submit(&network, 0).wait().result, Err(Error::QueueFull));
     pending.extend((0..8).map(|_| submit(&network, 1)));
-    assert_eq!(
-        (rig.runs()[0], rig.host.statistics().total.queued()),
-        (56, 100)
-    );
+    assert_eq!(rig.runs()[0], 56);
+    assert_eq!(rig.host.statistics().total.queued(), 100);
     assert_eq!(submit(&network, 1).wait().result, Err(Error::QueueFull));
     rig.open_gates();
     expect_all(pending, &SQUARES)
@@ -140,8 +139,8 @@ fn a_network_can_have_limits_of_its_own(subject: &Subject) -> Checked {
 
 fn callers_can_wait_for_room(subject: &Subject) -> Checked {
     let (rig, network) = subject.gated_square(RequestLimits::new(1, 0))?;
-    let (patient, (answer, answered)) =
-        (RunOptions::new().with_wait_for_room(true), mpsc::channel());
+    let patient = RunOptions::new().with_wait_for_room(true);
+    let (answer, answered) = mpsc::channel();
     let pending = [submit(&network, 0), network.submit(context(&X), &patient)];
     let submitter = thread::spawn(move || {
         network.submit_with(context(&X), &patient, move |done| _ = answer.send(done))

@@ -41,7 +41,8 @@ fn a_saturated_network_avoids_a_lost_device(subject: &Subject) -> Checked {
 
 fn losing_a_device_under_load_answers_each_request_once(subject: &Subject) -> Checked {
     for options in saturating() {
-        let (rig, (answer, answers)) = (subject.rig(2)?, mpsc::channel());
+        let rig = subject.rig(2)?;
+        let (answer, answers) = mpsc::channel();
         let network = rig.host.add("main", square()?, &options.with_slots(4))?;
         rig.close_gates();
         for answer in vec![answer; 20] {
@@ -60,24 +61,14 @@ fn losing_a_device_under_load_answers_each_request_once(subject: &Subject) -> Ch
                 .iter()
                 .all(|answer| has_y(&answer.context, &SQUARES))
         );
-        assert!(
-            failed
-                .iter()
-                .all(|answer| matches!(&answer.result, Err(Error::Device { device, .. }) if device == "device1"))
-        );
-        assert!(
-            failed
-                .iter()
-                .all(|answer| answer.result.as_ref().is_err_and(Error::is_lost_device))
-        );
-        assert_eq!(
-            (
-                succeeded.len(),
-                failed.len(),
-                rig.host.statistics().total.count(Outcome::Failed)
-            ),
-            (18, 2, 2)
-        );
+        for answer in &failed {
+            let result = &answer.result;
+            assert!(matches!(result, Err(Error::Device { device, .. }) if device == "device1"));
+            assert!(result.as_ref().is_err_and(Error::is_lost_device));
+        }
+        assert_eq!(succeeded.len(), 18);
+        assert_eq!(failed.len(), 2);
+        assert_eq!(rig.host.statistics().total.count(Outcome::Failed), 2);
         rig.host.remove("main")?;
         rig.assert_empty();
     }
@@ -111,8 +102,11 @@ fn a_device_that_keeps_a_load_or_a_run_waiting_holds_no_thread(subject: &Subject
     let network = rig
         .host
         .add("main", square()?, &LoadOptions::new().with_saturation(true))?;
-    let (host, graph) = (rig.host.clone(), square()?);
-    rig.devices.iter().for_each(|device| device.loads().close());
+    let host = rig.host.clone();
+    let graph = square()?;
+    for device in &rig.devices {
+        device.loads().close();
+    }
     let loading = std::thread::spawn(move || host.add("other", graph, &LoadOptions::new()));
     eventually("the load waits", || {
         rig.devices.iter().any(|device| device.loads().held() == 1)
@@ -124,7 +118,9 @@ fn a_device_that_keeps_a_load_or_a_run_waiting_holds_no_thread(subject: &Subject
         pending.iter().any(|pending| pending.is_finished())
     });
     rig.open_gates();
-    rig.devices.iter().for_each(|device| device.loads().open());
+    for device in &rig.devices {
+        device.loads().open();
+    }
     expect_all(pending, &SQUARES)?;
     expect(&loading.join().map_err(|_| "loading panicked")??, &SQUARES)
 }

@@ -31,12 +31,17 @@ cases! { "host":
 }
 
 fn a_dropped_host_leaves_no_thread(subject: &Subject) -> Checked {
+    // The thread that answers keeps a clone of `alive` here, and drops it only when it ends.
     thread_local!(static UNTIL_EXIT: RefCell<Option<Arc<()>>> = const { RefCell::new(None) });
     let (rig, network) = subject.gated_square(RequestLimits::default())?;
-    let (alive, (answer, answered), this) = (Arc::new(()), mpsc::channel(), thread::current().id());
+    let alive = Arc::new(());
+    let (answer, answered) = mpsc::channel();
+    let test_thread = thread::current().id();
     let held = alive.clone();
     network.submit_with(context(&X), &RunOptions::new(), move |completion| {
-        UNTIL_EXIT.set((thread::current().id() != this).then_some(held));
+        if thread::current().id() != test_thread {
+            UNTIL_EXIT.set(Some(held));
+        }
         _ = answer.send(completion.result);
     });
     rig.open_gates();
@@ -49,39 +54,47 @@ fn a_dropped_host_leaves_no_thread(subject: &Subject) -> Checked {
 }
 
 fn a_module_of_six_graphs_runs(subject: &Subject) -> Checked {
-    let (rig, graph) = (subject.rig(1)?, square()?);
+    let rig = subject.rig(1)?;
+    let graph = square()?;
     rig.host.add_module(
         (0..6).map(|index| (format!("n{index}"), graph.clone())),
         &LoadOptions::new(),
     )?;
-    (0..6).try_for_each(|index| expect(&rig.host.network(&format!("n{index}"))?, &SQUARES))
+    for index in 0..6 {
+        expect(&rig.host.network(&format!("n{index}"))?, &SQUARES)?;
+    }
+    Ok(())
 }
 
 fn threads_add_and_remove_their_own_names(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
     on_threads(6, |thread| {
-        (0..20)
-            .map(|round| format!("{thread}.{round}"))
-            .try_for_each(|name| {
-                rig.host.add(&name, square()?, &LoadOptions::new())?;
-                Ok(rig.host.remove(&name)?)
-            })
+        for round in 0..20 {
+            let name = format!("{thread}.{round}");
+            rig.host.add(&name, square()?, &LoadOptions::new())?;
+            rig.host.remove(&name)?;
+        }
+        Ok(())
     })?;
     rig.assert_empty();
     Ok(())
 }
 
 fn threads_add_and_remove_one_name(subject: &Subject) -> Checked {
-    let (rig, added, removed) = (subject.rig(1)?, AtomicUsize::new(0), AtomicUsize::new(0));
+    let rig = subject.rig(1)?;
+    let added = AtomicUsize::new(0);
+    let removed = AtomicUsize::new(0);
     on_threads(6, |_| {
         for _ in 0..20 {
             match rig.host.add("shared", square()?, &LoadOptions::new()) {
                 Err(Error::Duplicate(_)) => {}
-                result => _ = result.map(|_| added.fetch_add(1, SeqCst))?,
+                Err(error) => return Err(error.into()),
+                Ok(_) => _ = added.fetch_add(1, SeqCst),
             }
             match rig.host.remove("shared") {
                 Err(Error::NotFound(_)) => {}
-                result => _ = result.map(|()| removed.fetch_add(1, SeqCst))?,
+                Err(error) => return Err(error.into()),
+                Ok(()) => _ = removed.fetch_add(1, SeqCst),
             }
         }
         Ok(())
@@ -93,7 +106,8 @@ fn threads_add_and_remove_one_name(subject: &Subject) -> Checked {
 }
 
 fn the_registry_shows_where_networks_are(subject: &Subject) -> Checked {
-    let (rig, registry) = (subject.rig(2)?, Registry::new());
+    let rig = subject.rig(2)?;
+    let registry = Registry::new();
     registry.register("the host", &rig.host);
     rig.host
         .add("main", square()?, &LoadOptions::new().with_saturation(true))?;
@@ -113,7 +127,8 @@ fn the_registry_shows_where_networks_are(subject: &Subject) -> Checked {
 
 fn removal_lets_accepted_requests_finish(subject: &Subject) -> Checked {
     let (rig, network) = subject.gated_square(RequestLimits::new(1, 1))?;
-    let (accepted, host) = (submit_many(&network, 2), rig.host.clone());
+    let accepted = submit_many(&network, 2);
+    let host = rig.host.clone();
     let removal = thread::spawn(move || host.remove("main"));
     eventually("admission stops", || rig.host.network("main").is_err());
     assert_eq!(
@@ -134,7 +149,8 @@ fn removal_lets_accepted_requests_finish(subject: &Subject) -> Checked {
 
 fn removal_waits_for_a_pending_add(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
-    let (gate, removing) = (rig.devices[0].loads(), AtomicBool::new(false));
+    let gate = rig.devices[0].loads();
+    let removing = AtomicBool::new(false);
     gate.close();
     on_threads(3, |role| {
         match role {
@@ -158,9 +174,11 @@ fn removal_waits_for_a_pending_add(subject: &Subject) -> Checked {
 }
 
 fn replacement_refuses_no_request(subject: &Subject) -> Checked {
-    let (rig, options) = (subject.rig(1)?, LoadOptions::new());
+    let rig = subject.rig(1)?;
+    let options = LoadOptions::new();
     let network = rig.host.add("main", square()?, &options)?;
-    let (answers, done) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let answers = AtomicUsize::new(0);
+    let done = AtomicBool::new(false);
     let replace = || -> Checked {
         eventually("the load is up", || answers.load(SeqCst) > 10);
         rig.host.replace("main", powers(3, &[3.0])?, &options)?;
@@ -174,6 +192,7 @@ fn replacement_refuses_no_request(subject: &Subject) -> Checked {
     };
     on_threads(4, |role| {
         if role == 0 {
+            // The clients must be told to stop even if an assertion fails.
             let replaced = std::panic::catch_unwind(std::panic::AssertUnwindSafe(replace));
             done.store(true, SeqCst);
             return replaced.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
@@ -198,7 +217,8 @@ fn replacement_refuses_no_request(subject: &Subject) -> Checked {
 }
 
 fn a_module_is_added_whole_or_not_at_all(subject: &Subject) -> Checked {
-    let (rig, options) = (subject.rig(1)?, LoadOptions::new());
+    let rig = subject.rig(1)?;
+    let options = LoadOptions::new();
     let twice = rig
         .host
         .add_module([("a", square()?), ("a", square()?)], &options);
@@ -217,13 +237,13 @@ fn a_module_is_added_whole_or_not_at_all(subject: &Subject) -> Checked {
 }
 
 fn a_device_that_does_not_start_is_an_error(subject: &Subject) -> Checked {
-    let builder = subject
-        .rigged(2)
-        .enumerate()
-        .fold(two_threads(), |builder, (index, device)| {
-            device.set_fault((index == 1).then_some(Fault::Start));
-            builder.device(device)
-        });
+    let mut builder = two_threads();
+    for (index, device) in subject.rigged(2).enumerate() {
+        if index == 1 {
+            device.set_fault(Some(Fault::Start));
+        }
+        builder = builder.device(device);
+    }
     assert!(matches!(builder.build(), Err(Error::Device { device, .. }) if device == "device1"));
     Ok(())
 }
@@ -232,7 +252,8 @@ fn an_add_holds_up_no_request(subject: &Subject) -> Checked {
     let rig = crate::rig::Rig::new(two_threads().threads(1), subject.rigged(1))?;
     let network = rig.host.add("main", square()?, &LoadOptions::new())?;
     rig.devices[0].loads().close();
-    let (host, graph) = (rig.host.clone(), square()?);
+    let host = rig.host.clone();
+    let graph = square()?;
     let add = thread::spawn(move || host.add("slow", graph, &LoadOptions::new()));
     eventually("the add is held", || rig.devices[0].loads().held() == 1);
     expect(&network, &SQUARES)?;
@@ -260,7 +281,8 @@ fn retiring_does_not_wait(subject: &Subject) -> Checked {
 
 fn shutting_down_drains(subject: &Subject) -> Checked {
     let (rig, network) = subject.gated_square(RequestLimits::new(1, 5))?;
-    let (accepted, host) = (submit_many(&network, 4), rig.host.clone());
+    let accepted = submit_many(&network, 4);
+    let host = rig.host.clone();
     let shutdown = thread::spawn(move || host.shut_down());
     eventually("admission stops", || {
         rig.host.network("main").err() == Some(Error::ShutDown)

@@ -12,11 +12,12 @@ use tindra_runtime::{Context, Error, LoadOptions, Network, Outcome, RequestLimit
 use crate::cases::{Checked, Subject};
 use crate::devices::Fault;
 use crate::fixtures::{SQUARES, X, assert_y, context, powers, square};
+use crate::random::Random;
 use crate::rig::{Rig, expect, expect_all, on_threads, submit, submit_many, two_threads};
 
 cases! { "host":
     a_context_is_reused,
-    fifty_requests_at_once,
+    fifty_requests_at_once_are_answered_and_counted,
     a_saturated_network_uses_both_devices,
     replicas_take_turns,
     invalid_inputs_are_named,
@@ -44,14 +45,13 @@ fn a_context_is_reused(subject: &Subject) -> Checked {
     Ok(())
 }
 
-fn fifty_requests_at_once(subject: &Subject) -> Checked {
+fn fifty_requests_at_once_are_answered_and_counted(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
-    expect_all(
-        submit_many(&rig.host.add("main", square()?, &LoadOptions::new())?, 50),
-        &SQUARES,
-    )?;
+    let network = rig.host.add("main", square()?, &LoadOptions::new())?;
+    expect_all(submit_many(&network, 50), &SQUARES)?;
     let statistics = rig.host.statistics();
-    let (total, device) = (&statistics.total, &statistics.devices[0]);
+    let total = &statistics.total;
+    let device = &statistics.devices[0];
     assert_eq!(total, &statistics.networks["main"]);
     assert_eq!(
         [
@@ -61,15 +61,10 @@ fn fifty_requests_at_once(subject: &Subject) -> Checked {
         ],
         [50; 3]
     );
-    assert_eq!(
-        (
-            total.active(),
-            total.queued(),
-            device.outstanding,
-            device.runs
-        ),
-        (0, 0, 0, 50)
-    );
+    assert_eq!(total.active(), 0);
+    assert_eq!(total.queued(), 0);
+    assert_eq!(device.outstanding, 0);
+    assert_eq!(device.runs, 50);
     Ok(())
 }
 
@@ -94,21 +89,11 @@ fn a_saturated_network_uses_both_devices(subject: &Subject) -> Checked {
 
 fn replicas_take_turns(subject: &Subject) -> Checked {
     let rig = subject.rig(1)?;
-    expect_all(
-        submit_many(
-            &rig.host
-                .add("main", square()?, &LoadOptions::new().with_replication(2))?,
-            50,
-        ),
-        &SQUARES,
-    )?;
-    assert_eq!(
-        (
-            rig.devices[0].runs_by_instance(),
-            rig.devices[0].compilations()
-        ),
-        (vec![25, 25], 1)
-    );
+    let options = LoadOptions::new().with_replication(2);
+    let network = rig.host.add("main", square()?, &options)?;
+    expect_all(submit_many(&network, 50), &SQUARES)?;
+    assert_eq!(rig.devices[0].runs_by_instance(), vec![25, 25]);
+    assert_eq!(rig.devices[0].compilations(), 1);
     Ok(())
 }
 
@@ -149,31 +134,28 @@ fn eight_threads_share_one_network(subject: &Subject) -> Checked {
         .host
         .add("main", crate::fixtures::products(2)?, &LoadOptions::new())?;
     let run = |seed: usize| -> Checked<_> {
-        let mut context = Context::from_iter([(
-            "x",
-            crate::random::Random::new(seed as u64).floats(&[1, 64], -1.0, 1.0)?,
-        )]);
+        let x = Random::new(seed as u64).floats(&[1, 64], -1.0, 1.0)?;
+        let mut context = Context::from_iter([("x", x)]);
         network.run(&mut context, &RunOptions::new())?;
         Ok(context.output("y")?.clone())
     };
     let serial: Vec<_> = (0..8).map(run).collect::<Checked<_>>()?;
     on_threads(8, |thread| {
-        (0..10).try_for_each(|_| run(thread).map(|y| assert_eq!(y, serial[thread])))
+        for _ in 0..10 {
+            assert_eq!(run(thread)?, serial[thread]);
+        }
+        Ok(())
     })?;
-    assert_eq!(
-        (rig.devices[0].loaded(), rig.devices[0].compilations()),
-        (1, 1)
-    );
+    assert_eq!(rig.devices[0].loaded(), 1);
+    assert_eq!(rig.devices[0].compilations(), 1);
     Ok(())
 }
 
 fn sizes_beyond_those_loaded_for_are_refused(subject: &Subject) -> Checked {
     let mut sizes = Bindings::new();
     sizes.set(&Symbol::named("n"), 3)?;
-    let (graph, options) = (
-        powers(Dim::symbol("n"), &[2.0])?,
-        LoadOptions::new().with_sizes(sizes),
-    );
+    let graph = powers(Dim::symbol("n"), &[2.0])?;
+    let options = LoadOptions::new().with_sizes(sizes);
     let too_large = |rig: Rig| -> Checked<_> {
         let network = rig.host.add("main", graph.clone(), &options)?;
         expect(&network, &SQUARES)?;
@@ -238,26 +220,25 @@ fn a_completion_may_block_and_submit_again(subject: &Subject) -> Checked {
         [("first", square()?), ("second", square()?)],
         &LoadOptions::new(),
     )?;
-    let ((answer, answered), (resume, resumed)) = (mpsc::channel(), mpsc::channel::<()>());
-    let (first, second) = (networks[0].clone(), networks[1].clone());
+    let (answer, answered) = mpsc::channel();
+    let (resume, resumed) = mpsc::channel::<()>();
+    let first = networks[0].clone();
+    let second = networks[1].clone();
     let submitter = thread::spawn(move || {
         first.submit_with(context(&X), &RunOptions::new(), move |completion| {
-            _ = answer.send(
-                completion
-                    .result
-                    .map_err(Into::into)
-                    .and_then(|()| expect(&second, &SQUARES)),
-            );
+            let nested = match completion.result {
+                Ok(()) => expect(&second, &SQUARES),
+                Err(error) => Err(error.into()),
+            };
+            _ = answer.send(nested);
             _ = resumed.recv();
         })
     });
     answered.recv()??;
     expect_all([submit(&networks[1], 0)], &SQUARES)?;
     drop(resume);
-    submitter
-        .join()
-        .map(drop)
-        .map_err(|_| "the submitter panicked".into())
+    submitter.join().map_err(|_| "the submitter panicked")?;
+    Ok(())
 }
 
 fn everything_can_run_on_the_caller(subject: &Subject) -> Checked {

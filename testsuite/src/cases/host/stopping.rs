@@ -24,12 +24,24 @@ fn soon() -> RunOptions {
 }
 
 /// Counts steps, and makes each take at least a given time.
-struct Slow(Duration, AtomicUsize);
+struct SlowSteps {
+    delay: Duration,
+    count: AtomicUsize,
+}
 
-impl Observer for Slow {
+impl SlowSteps {
+    fn new(delay: Duration) -> Arc<Self> {
+        Arc::new(Self {
+            delay,
+            count: AtomicUsize::new(0),
+        })
+    }
+}
+
+impl Observer for SlowSteps {
     fn step(&self, _: &Step, work: &mut dyn FnMut()) {
-        self.1.fetch_add(1, SeqCst);
-        std::thread::sleep(self.0);
+        self.count.fetch_add(1, SeqCst);
+        std::thread::sleep(self.delay);
         work();
     }
 }
@@ -52,14 +64,16 @@ fn a_deadline_stops_a_run(subject: &Subject) -> Checked {
     rig.open_gates();
 
     // Steps can be slowed only where they are observed.
-    let counter = Arc::new(Slow(Duration::ZERO, AtomicUsize::new(0)));
+    let counter = SlowSteps::new(Duration::ZERO);
     network.run(
         &mut context(&X),
         &RunOptions::new().with_observer(counter.clone()),
     )?;
-    if counter.1.load(SeqCst) >= 1000 && rig.host.devices().all(|device| device.info().can_stop()) {
+    let reports_steps = counter.count.load(SeqCst) >= 1000;
+    let can_stop = rig.host.devices().all(|device| device.info().can_stop());
+    if reports_steps && can_stop {
         for timeout in [1, 20].map(Duration::from_millis) {
-            let slow = Arc::new(Slow(Duration::from_millis(1), AtomicUsize::new(0)));
+            let slow = SlowSteps::new(Duration::from_millis(1));
             let options = RunOptions::new()
                 .with_timeout(timeout)
                 .with_observer(slow.clone());
@@ -69,7 +83,10 @@ fn a_deadline_stops_a_run(subject: &Subject) -> Checked {
                 Err(Error::Timeout)
             );
             eventually("the runs end", is_idle);
-            assert!(slow.1.load(SeqCst) < 100, "the chain did not stop early");
+            assert!(
+                slow.count.load(SeqCst) < 100,
+                "the chain did not stop early"
+            );
         }
     }
     expect(&network, &SQUARES)
@@ -77,7 +94,8 @@ fn a_deadline_stops_a_run(subject: &Subject) -> Checked {
 
 fn a_deadline_drops_a_waiter(subject: &Subject) -> Checked {
     let (rig, network) = subject.gated_square(RequestLimits::new(1, 1))?;
-    let (first, (answer, answered)) = (submit(&network, 0), mpsc::channel());
+    let first = submit(&network, 0);
+    let (answer, answered) = mpsc::channel();
     assert_eq!(network.run(&mut context(&X), &soon()), Err(Error::Timeout));
     network.submit_with(context(&X), &soon(), move |completion| {
         _ = answer.send(completion.result)
@@ -86,13 +104,8 @@ fn a_deadline_drops_a_waiter(subject: &Subject) -> Checked {
     assert_eq!(rig.host.statistics().total.queued(), 0);
     rig.open_gates();
     expect_all([first], &SQUARES)?;
-    assert_eq!(
-        (
-            rig.runs()[0],
-            rig.host.statistics().total.count(Outcome::TimedOut)
-        ),
-        (1, 2)
-    );
+    assert_eq!(rig.runs()[0], 1);
+    assert_eq!(rig.host.statistics().total.count(Outcome::TimedOut), 2);
     Ok(())
 }
 
@@ -112,10 +125,8 @@ fn a_device_that_cannot_stop_keeps_its_slot_but_not_the_caller(subject: &Subject
         assert_eq!(network.run(&mut context(&X), &soon()), Err(Error::Timeout));
     }
     let next = submit(&network, 0);
-    assert_eq!(
-        (rig.runs()[0], rig.host.statistics().total.queued()),
-        (1, 1)
-    );
+    assert_eq!(rig.runs()[0], 1);
+    assert_eq!(rig.host.statistics().total.queued(), 1);
     rig.open_gates();
     expect_all([next], &SQUARES)
 }
@@ -136,20 +147,16 @@ fn cancelling_answers_waiters_and_runs(subject: &Subject) -> Checked {
     let too_late = last.ticket();
     expect_all([last], &SQUARES)?;
     too_late.cancel();
-    assert_eq!(
-        (
-            rig.runs()[0],
-            rig.host.statistics().total.count(Outcome::Cancelled)
-        ),
-        (2, 3)
-    );
+    assert_eq!(rig.runs()[0], 2);
+    assert_eq!(rig.host.statistics().total.count(Outcome::Cancelled), 3);
     Ok(())
 }
 
 fn a_blocked_completion_delays_no_other_deadline(subject: &Subject) -> Checked {
     let (_rig, network) = subject.gated_square(RequestLimits::new(1, 5))?;
     let _running = submit(&network, 0);
-    let ((resume, resumed), (answer, answered)) = (mpsc::channel::<()>(), mpsc::channel());
+    let (resume, resumed) = mpsc::channel::<()>();
+    let (answer, answered) = mpsc::channel();
     network.submit_with(context(&X), &soon(), move |_| _ = resumed.recv());
     network.submit_with(context(&X), &soon(), move |completion| {
         _ = answer.send(completion.result)

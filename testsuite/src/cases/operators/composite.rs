@@ -69,14 +69,14 @@ fn both_ways(
     then: Body,
     otherwise: Body,
 ) -> Result<Vec<ValueId>> {
-    let (op, opposite) = (
-        Op::If { then, otherwise },
-        builder.unary(UnaryOp::Not, given[0])?,
-    );
-    [given[0], opposite]
-        .into_iter()
-        .map(|condition| builder.add(op.clone(), &[condition, given[1]]))
-        .collect()
+    let op = Op::If { then, otherwise };
+    let condition = given[0];
+    let x = given[1];
+    let opposite = builder.unary(UnaryOp::Not, condition)?;
+    Ok(vec![
+        builder.add(op.clone(), &[condition, x])?,
+        builder.add(op, &[opposite, x])?,
+    ])
 }
 
 fn branches(all: &mut Catalogue) {
@@ -92,14 +92,10 @@ fn branches(all: &mut Catalogue) {
         let then = body(vec![rows(F32)], |builder, x| {
             Ok(vec![builder.unsqueeze(x[0], &[1])?])
         })?;
-        both_ways(
-            builder,
-            given,
-            then,
-            body(vec![rows(F32)], |builder, x| {
-                Ok(vec![builder.unary(UnaryOp::Neg, x[0])?])
-            })?,
-        )
+        let otherwise = body(vec![rows(F32)], |builder, x| {
+            Ok(vec![builder.unary(UnaryOp::Neg, x[0])?])
+        })?;
+        both_ways(builder, given, then, otherwise)
     });
 }
 
@@ -114,16 +110,18 @@ fn accumulate(builder: &mut Builder, given: &[ValueId], last: Option<i64>) -> Re
         ty,
     ];
     let body = body(types, |builder, arguments| {
-        let sum = builder.binary(BinaryOp::Add, arguments[2], arguments[3])?;
-        let Some(last) = last else {
-            return Ok(vec![arguments[1], sum, sum]);
+        let &[iteration, condition, carried, captured] = arguments else {
+            unreachable!("the body has four inputs");
         };
-        let last = builder.constant(scalar(last))?;
-        Ok(vec![
-            builder.binary(BinaryOp::Less, arguments[0], last)?,
-            sum,
-            sum,
-        ])
+        let sum = builder.binary(BinaryOp::Add, carried, captured)?;
+        let keep_going = match last {
+            Some(last) => {
+                let last = builder.constant(scalar(last))?;
+                builder.binary(BinaryOp::Less, iteration, last)?
+            }
+            None => condition,
+        };
+        Ok(vec![keep_going, sum, sum])
     })?;
     all_results(builder, Op::Loop { body, carried: 1 }, given)
 }
@@ -157,6 +155,8 @@ fn loops(all: &mut Catalogue) {
 }
 
 fn sequences(all: &mut Catalogue) {
+    // The first two operands make the sequence. Each case lists which of the others it also takes:
+    // 2 is a new element, and 3 is a position.
     let cases: [(_, _, &[usize]); 7] = [
         (SequenceOp::Insert, "last", &[2]),
         (SequenceOp::Insert, "placed", &[2, 3]),
@@ -188,30 +188,14 @@ fn sequences(all: &mut Catalogue) {
             },
         );
     }
-    all.add(
-        Op::Sequence(SequenceOp::Construct(F32)),
-        "plain",
-        &[F32],
-        [input("n 3"), weights("2")],
-    );
-    all.add(
-        Op::Sequence(SequenceOp::Split { axis: 0 }),
-        "slices",
-        WIDTHS,
-        [input("n 3")],
-    );
-    all.add(
-        Op::Sequence(SequenceOp::Split { axis: 1 }),
-        "listed",
-        &[F32],
-        [input("n 7"), ints(&[2, 0, 5])],
-    );
-    all.add(
-        Op::Sequence(SequenceOp::Split { axis: 0 }),
-        "whole",
-        &[F32],
-        [input("n 3"), sizes("n")],
-    );
+    let op = Op::Sequence(SequenceOp::Construct(F32));
+    all.add(op, "plain", &[F32], [input("n 3"), weights("2")]);
+    let op = Op::Sequence(SequenceOp::Split { axis: 0 });
+    all.add(op, "slices", WIDTHS, [input("n 3")]);
+    let op = Op::Sequence(SequenceOp::Split { axis: 1 });
+    all.add(op, "listed", &[F32], [input("n 7"), ints(&[2, 0, 5])]);
+    let op = Op::Sequence(SequenceOp::Split { axis: 0 });
+    all.add(op, "whole", &[F32], [input("n 3"), sizes("n")]);
 }
 
 fn optionals(all: &mut Catalogue) {
@@ -270,15 +254,11 @@ impl CustomOperator for Scale {
 
 fn custom(all: &mut Catalogue) {
     let attributes = Attributes::from([("factor".to_owned(), Attribute::Float(1.5))]);
-    all.add(
-        Op::Custom(Custom::new(
-            "testsuite",
-            "Custom",
-            attributes,
-            Arc::new(Scale),
-        )),
-        "plain",
-        &[F32],
-        [input("n 7")],
-    );
+    let op = Op::Custom(Custom::new(
+        "testsuite",
+        "Custom",
+        attributes,
+        Arc::new(Scale),
+    ));
+    all.add(op, "plain", &[F32], [input("n 7")]);
 }

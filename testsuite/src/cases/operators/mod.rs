@@ -21,8 +21,8 @@ use super::{Case, Checked, Subject};
 use crate::compare::compare;
 use crate::random::Random;
 
-/// The first is odd and more than a vector register holds. Growing, shrinking and emptiness all
-/// follow it.
+/// The values of `n`, in order. The first is odd and more than a vector register holds. The others
+/// make the tensors shrink, grow and become empty.
 const SIZES: [usize; 5] = [19, 1, 33, 0, 19];
 
 pub(super) fn cases() -> Vec<Case> {
@@ -30,7 +30,8 @@ pub(super) fn cases() -> Vec<Case> {
     for recipe in catalogue::all().into_iter().map(Arc::new) {
         for (index, &dtype) in recipe.dtypes.iter().enumerate() {
             let name = format!("{}::{dtype}::{}", recipe.operator, recipe.variant);
-            let (fixed, dynamic) = (recipe.clone(), recipe.clone());
+            let fixed = recipe.clone();
+            let dynamic = recipe.clone();
             cases.push(Case::new(format!("operators::{name}"), move |subject| {
                 at_one_size(subject, &fixed, dtype)
             }));
@@ -59,25 +60,27 @@ fn host(subject: &Subject) -> Checked<Host> {
         .build()?)
 }
 
+/// Loads a graph in place of the last one, and fails if it uses a fallback that is not declared.
 fn load(subject: &Subject, host: &Host, graph: &Graph, options: LoadOptions) -> Checked<Network> {
     _ = host.remove("case");
     let network = host.add("case", graph.clone(), &options)?;
-    let mut steps = network
-        .partitions()?
-        .into_iter()
-        .flat_map(|partition| partition.program.steps());
-    match steps.find(|step| step.is_fallback() && !subject.may_fall_back) {
-        Some(step) => Err(format!(
-            "{} runs through a fallback, which is not declared",
-            step.operator()
-        )
-        .into()),
-        None => Ok(network),
+    for partition in network.partitions()? {
+        for step in partition.program.steps() {
+            if step.is_fallback() && !subject.may_fall_back {
+                let operator = step.operator();
+                return Err(
+                    format!("{operator} runs through a fallback, which is not declared").into(),
+                );
+            }
+        }
     }
+    Ok(network)
 }
 
 fn at_one_size(subject: &Subject, recipe: &Recipe, dtype: DType) -> Checked {
-    let (sample, host, sizes) = (recipe.sample(dtype)?, host(subject)?, sizes(SIZES[0])?);
+    let sample = recipe.sample(dtype)?;
+    let host = host(subject)?;
+    let sizes = sizes(SIZES[0])?;
     let graph = sample.graph.with_sizes(&sizes)?;
     for optimize in [true, false] {
         let network = load(
@@ -92,25 +95,24 @@ fn at_one_size(subject: &Subject, recipe: &Recipe, dtype: DType) -> Checked {
 }
 
 fn at_many_sizes(subject: &Subject, recipe: &Recipe, dtype: DType) -> Checked {
-    let (sample, host, mut context) = (recipe.sample(dtype)?, host(subject)?, Context::new());
+    let sample = recipe.sample(dtype)?;
+    let host = host(subject)?;
+    let mut context = Context::new();
     let is_fixed = host
         .devices()
         .any(|device| device.backend().wants_fixed_shapes());
+    let largest = SIZES.into_iter().fold(0, usize::max);
     let mut shared = None;
     for n in SIZES {
-        let planned = sizes(if is_fixed {
-            n
-        } else {
-            SIZES.into_iter().fold(0, usize::max)
-        })?;
-        let network = match shared.take().filter(|_| !is_fixed) {
-            Some(network) => network,
-            None => load(
-                subject,
-                &host,
-                &sample.graph,
-                LoadOptions::new().with_sizes(planned),
-            )?,
+        // A backend that wants fixed shapes compiles for each size, and any other only once.
+        let network = match shared.take() {
+            Some(network) if !is_fixed => network,
+            previous => {
+                drop(previous);
+                let planned = sizes(if is_fixed { n } else { largest })?;
+                let options = LoadOptions::new().with_sizes(planned);
+                load(subject, &host, &sample.graph, options)?
+            }
         };
         run_sample(subject, &network, &sample, &sizes(n)?, &mut context)
             .map_err(|error| format!("n = {n}: {error}"))?;

@@ -40,11 +40,8 @@ impl Numbers {
             -60.0,
         ];
         let dims = ty.shape().unwrap_or_default().iter();
-        let (dtype, shape) = (
-            ty.dtype(),
-            dims.map(|dim| sizes.size(dim))
-                .collect::<Result<Vec<_>, _>>()?,
-        );
+        let shape: Vec<_> = dims.map(|dim| sizes.size(dim)).collect::<Result<_, _>>()?;
+        let dtype = ty.dtype();
         let number = |index: usize| match self {
             Self::Awkward if index < AWKWARD.len() => AWKWARD[index],
             Self::Whole(low, high) => random.between(low as f64, high as f64).floor(),
@@ -53,15 +50,11 @@ impl Numbers {
             Self::Positive if dtype.is_float() => random.between(0.25, 3.0),
             _ if dtype.is_float() => random.between(-2.0, 2.0),
             Self::Positive => random.between(1.0, 6.0).floor(),
-            _ => random
-                .between(if dtype.is_signed_integer() { -9.0 } else { 0.0 }, 10.0)
-                .floor(),
+            _ if dtype.is_signed_integer() => random.between(-9.0, 10.0).floor(),
+            _ => random.between(0.0, 10.0).floor(),
         };
-        convert(
-            &shape,
-            (0..shape.iter().product()).map(number).collect(),
-            dtype,
-        )
+        let numbers = (0..shape.iter().product()).map(number).collect();
+        convert(&shape, numbers, dtype)
     }
 }
 
@@ -72,13 +65,16 @@ pub(super) struct Operand {
     /// The case's own, unless set.
     dtype: Option<DType>,
     numbers: Numbers,
-    kind: Kind,
+    kind: OperandKind,
 }
 
 #[derive(Clone)]
-enum Kind {
+enum OperandKind {
+    /// An input of the graph.
     Input,
+    /// A constant of random numbers.
     Weights,
+    /// This very constant.
     Fixed(Tensor),
     /// A vector that lists `shape`.
     Sizes,
@@ -89,13 +85,13 @@ pub(super) fn input(shape: &'static str) -> Operand {
         shape,
         dtype: None,
         numbers: Numbers::Any,
-        kind: Kind::Input,
+        kind: OperandKind::Input,
     }
 }
 
 pub(super) fn weights(shape: &'static str) -> Operand {
     Operand {
-        kind: Kind::Weights,
+        kind: OperandKind::Weights,
         ..input(shape)
     }
 }
@@ -106,14 +102,14 @@ pub(super) fn ints(values: &[i64]) -> Operand {
 
 pub(super) fn fixed(tensor: Tensor) -> Operand {
     Operand {
-        kind: Kind::Fixed(tensor),
+        kind: OperandKind::Fixed(tensor),
         ..input("")
     }
 }
 
 pub(super) fn sizes(shape: &'static str) -> Operand {
     Operand {
-        kind: Kind::Sizes,
+        kind: OperandKind::Sizes,
         ..input(shape)
     }
 }
@@ -150,6 +146,7 @@ pub(super) fn all_results(
     Ok(builder.graph().results(node).to_vec())
 }
 
+/// One variant of an operator, which gives a case for each of its element types.
 pub(super) struct Recipe {
     pub(super) operator: String,
     pub(super) variant: String,
@@ -159,6 +156,7 @@ pub(super) struct Recipe {
     pub(super) operands: Vec<Operand>,
 }
 
+/// A recipe, built for one element type.
 pub(super) struct Sample {
     pub(super) graph: Graph,
     /// What to fill each of its inputs with.
@@ -167,28 +165,27 @@ pub(super) struct Sample {
 
 impl Recipe {
     pub(super) fn sample(&self, dtype: DType) -> Checked<Sample> {
-        let (mut builder, mut inputs, mut operands, mut random) =
-            (Builder::new(), Vec::new(), Vec::new(), Random::new(99));
+        let mut builder = Builder::new();
+        let mut inputs = Vec::new();
+        let mut operands = Vec::new();
+        let mut random = Random::new(99);
         for operand in &self.operands {
             let ty = || TensorType::new(operand.dtype.unwrap_or(dtype), operand.dims());
             operands.push(match &operand.kind {
-                Kind::Input => {
+                OperandKind::Input => {
                     inputs.push(operand.numbers);
                     builder.input(&format!("x{}", inputs.len()), ty())?
                 }
-                Kind::Weights => builder.constant(operand.numbers.draw(
-                    &ty(),
-                    &Bindings::new(),
-                    &mut random,
-                )?)?,
-                Kind::Fixed(tensor) => builder.constant(tensor.clone())?,
-                Kind::Sizes => builder.dims(&operand.dims())?,
+                OperandKind::Weights => {
+                    let tensor = operand.numbers.draw(&ty(), &Bindings::new(), &mut random)?;
+                    builder.constant(tensor)?
+                }
+                OperandKind::Fixed(tensor) => builder.constant(tensor.clone())?,
+                OperandKind::Sizes => builder.dims(&operand.dims())?,
             });
         }
-        for (index, result) in (self.build)(&mut builder, &operands)?
-            .into_iter()
-            .enumerate()
-        {
+        let results = (self.build)(&mut builder, &operands)?;
+        for (index, result) in results.into_iter().enumerate() {
             builder.output(&format!("y{index}"), result)?;
         }
         Ok(Sample {

@@ -40,10 +40,8 @@ fn random(subject: &Subject, distribution: Distribution, dtype: DType) -> Checke
             &[shape],
         )?;
         builder.output("y", y)?;
-        let (network, mut context) = (
-            load(subject, &host, &builder.finish()?, LoadOptions::new())?,
-            Context::new(),
-        );
+        let network = load(subject, &host, &builder.finish()?, LoadOptions::new())?;
+        let mut context = Context::new();
         let draw = |_| {
             network.run(&mut context, &RunOptions::new())?;
             let y = context.output("y")?.tensor()?;
@@ -77,7 +75,8 @@ fn random(subject: &Subject, distribution: Distribution, dtype: DType) -> Checke
                 / COUNT as f64
         };
         // Five standard errors of the normal distribution's moments, which are the wider.
-        let (first, second) = (moment(1), moment(2));
+        let first = moment(1);
+        let second = moment(2);
         assert!(
             first.abs() < 0.05 && (second - 1.0).abs() < 0.071,
             "the standardised moments are {first} and {second}"
@@ -90,15 +89,18 @@ fn random(subject: &Subject, distribution: Distribution, dtype: DType) -> Checke
 fn feed(subject: &Subject, ty: Type, op: Op, values: [Value; 3]) -> Checked {
     let mut builder = Builder::new();
     let x = builder.input("x", ty)?;
-    let (y, same) = (builder.add(op, &[x])?, builder.add(Op::Identity, &[x])?);
+    let y = builder.add(op, &[x])?;
+    let same = builder.add(Op::Identity, &[x])?;
     builder.output("y", y)?;
     builder.output("same", same)?;
-    let (graph, mut context) = (builder.finish()?, Context::new());
+    let graph = builder.finish()?;
+    let mut context = Context::new();
     let network = load(subject, &host(subject)?, &graph, LoadOptions::new())?;
-    values.into_iter().try_for_each(|value| {
+    for value in values {
         context.set_input("x", value);
-        expect_as_interpreted(subject, &network, &graph, &mut context)
-    })
+        expect_as_interpreted(subject, &network, &graph, &mut context)?;
+    }
+    Ok(())
 }
 
 fn floats(length: usize) -> Tensor {

@@ -20,21 +20,22 @@ cases! { "parallel":
 
 #[track_caller]
 fn assert_blames<T: std::fmt::Debug>(result: Result<T>, culprit: &str) {
-    let is_root_cause = |cause: &_| *cause != tindra_backend::Error::Stopped;
-    assert!(
-        matches!(&result, Err(Error::Device { device, cause, .. }) if device == culprit && is_root_cause(cause)),
-        "{result:?} does not blame {culprit}"
-    );
+    let blames_culprit = match &result {
+        // A sibling that was only told to stop is not the root cause.
+        Err(Error::Device { device, cause, .. }) => {
+            device == culprit && *cause != tindra_backend::Error::Stopped
+        }
+        _ => false,
+    };
+    assert!(blames_culprit, "{result:?} does not blame {culprit}");
 }
 
 fn a_device_that_is_lost_midway_is_named(subject: &Subject) -> Checked {
     for (lost, sibling) in [(0, 1), (1, 0)] {
         let (rig, parallel) = subject.parallel(2)?;
-        let (lost, sibling, v) = (
-            &rig.devices[lost],
-            &rig.devices[sibling],
-            pack(&parallel, &[3.0, -2.0])?,
-        );
+        let lost = &rig.devices[lost];
+        let sibling = &rig.devices[sibling];
+        let v = pack(&parallel, &[3.0, -2.0])?;
         rig.close_gates();
         let doubled = double(&parallel, &v)?;
         let dependent = parallel.sum(&double(&parallel, &doubled)?)?;
@@ -90,25 +91,21 @@ fn a_failed_copy_names_its_device(subject: &Subject) -> Checked {
 
 fn calls_can_time_out_or_be_cancelled(subject: &Subject) -> Checked {
     let (rig, parallel) = subject.parallel(2)?;
-    let (v, hasty) = (
-        pack(&parallel, &[3.0, -2.0])?,
-        parallel.clone().with_timeout(Duration::from_millis(1)),
-    );
+    let v = pack(&parallel, &[3.0, -2.0])?;
+    let hasty = parallel.clone().with_timeout(Duration::from_millis(1));
     rig.close_gates();
-    let (patient, late) = (double(&parallel, &v)?, double(&hasty, &v)?);
-    assert_eq!(
-        (hasty.unpack(&patient), hasty.synchronize()),
-        (Err(Error::Timeout), Err(Error::Timeout))
-    );
+    let patient = double(&parallel, &v)?;
+    let late = double(&hasty, &v)?;
+    assert_eq!(hasty.unpack(&patient), Err(Error::Timeout));
+    assert_eq!(hasty.synchronize(), Err(Error::Timeout));
     rig.open_gates();
     expect(&parallel, &patient, &[6.0, -4.0])?;
-    assert_eq!(
-        (parallel.unpack(&late), parallel.synchronize()),
-        (Err(Error::Timeout), Err(Error::Timeout))
-    );
+    assert_eq!(parallel.unpack(&late), Err(Error::Timeout));
+    assert_eq!(parallel.synchronize(), Err(Error::Timeout));
 
     rig.close_gates();
-    let (running, waiting) = (double(&parallel, &v)?, double(&parallel, &v)?);
+    let running = double(&parallel, &v)?;
+    let waiting = double(&parallel, &v)?;
     parallel.cancel();
     rig.open_gates();
     assert_eq!(

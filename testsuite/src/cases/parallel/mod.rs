@@ -43,14 +43,8 @@ fn double(parallel: &ParallelDevice, x: &ParallelTensor) -> Checked<ParallelTens
 }
 
 fn expect(parallel: &ParallelDevice, tensor: &ParallelTensor, scalars: &[f32]) -> Checked {
-    expect_tensors(
-        parallel,
-        tensor,
-        scalars
-            .iter()
-            .map(|&scalar| Tensor::scalar(scalar))
-            .collect(),
-    )
+    let expected = scalars.iter().map(|&scalar| Tensor::scalar(scalar));
+    expect_tensors(parallel, tensor, expected.collect())
 }
 
 fn expect_tensors(
@@ -60,8 +54,8 @@ fn expect_tensors(
 ) -> Checked {
     let actual = parallel.unpack(tensor)?;
     assert_eq!(actual.len(), expected.len());
-    actual
-        .into_iter()
-        .zip(expected)
-        .try_for_each(|(actual, expected)| compare(&actual.into(), &expected.into(), None))
+    for (actual, expected) in actual.into_iter().zip(expected) {
+        compare(&actual.into(), &expected.into(), None)?;
+    }
+    Ok(())
 }

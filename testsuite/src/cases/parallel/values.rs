@@ -42,13 +42,14 @@ fn a_variable_has_a_value_on_each_device(subject: &Subject) -> Checked {
 
     // A component that is much the larger shows which device holds it.
     const LARGE: usize = 1 << 16;
-    for large in [0, 1]
-        .into_iter()
-        .filter(|_| rig.devices[0].info().keeps_values())
-    {
-        variable.assign(parallel.pack(
-            [0, 1].map(|at| Tensor::vector(vec![1f32; if at == large { LARGE } else { 1 }])),
-        )?)?;
+    for large in [0, 1] {
+        if !rig.devices[0].info().keeps_values() {
+            break;
+        }
+        let mut lengths = [1, 1];
+        lengths[large] = LARGE;
+        let components = lengths.map(|length| Tensor::vector(vec![1f32; length]));
+        variable.assign(parallel.pack(components)?)?;
         parallel.synchronize()?;
         let held = |device: usize| rig.devices[device].memory_in_use();
         eventually("each component is on its device", || {
@@ -84,10 +85,8 @@ fn a_result_can_be_read_at_once(subject: &Subject) -> Checked {
 
 fn pack_takes_one_plain_tensor_for_each_device(subject: &Subject) -> Checked {
     let (rig, parallel) = subject.parallel(2)?;
-    let (v, one) = (
-        pack(&parallel, &[3.0, -2.0])?,
-        Operand::from(Tensor::scalar(1f32)),
-    );
+    let v = pack(&parallel, &[3.0, -2.0])?;
+    let one = Operand::from(Tensor::scalar(1f32));
     let wrong = [
         (vec![one.clone(); 3], "each of 2 devices, but got 3"),
         (vec![], "each of 2 devices, but got 0"),
@@ -184,7 +183,8 @@ fn a_graph_is_compiled_once_and_runs_everywhere(subject: &Subject) -> Checked {
     Ok(())
 }
 
-/// With each device in turn, and then none, keeping no values, which closes its direct routes.
+/// A device that keeps no values has no direct routes to its peers. Each of the three is such a
+/// device in turn, and in the last round none is.
 fn every_component_gets_the_sum(subject: &Subject) -> Checked {
     for forgetful in 0..4 {
         let devices = subject.rigged(3).enumerate().map(|(at, device)| {

@@ -14,9 +14,9 @@ use crate::rig::{
 };
 
 cases! { "partitions":
-    peer_and_resident_transfers,
-    resident_transfers_only,
-    peer_transfers_only,
+    peer_and_resident_transfers_work_together,
+    resident_transfers_work_alone,
+    peer_transfers_work_alone,
     slots_are_dealt_over_devices,
     a_failed_load_undoes_everything,
     a_failure_stops_later_partitions,
@@ -44,9 +44,11 @@ fn chain() -> Checked<(Graph, LoadOptions)> {
     Ok((powers(3, &[2.0, 2.0, 1.0])?, options))
 }
 
-/// A route that the device does not offer is expected to go through the host.
+/// Expects `peer` and `resident` of the chain's three transfers to take those routes. The rest go
+/// through the host, as do those whose route the device does not offer.
 fn expect_routes(subject: &Subject, peer: usize, resident: usize) -> Checked {
-    let (rig, (graph, options)) = (subject.rig(3)?, chain()?);
+    let rig = subject.rig(3)?;
+    let (graph, options) = chain()?;
     let network = rig.host.add(
         "main",
         graph,
@@ -59,16 +61,10 @@ fn expect_routes(subject: &Subject, peer: usize, resident: usize) -> Checked {
         network.run(&mut context, &RunOptions::new())?;
         assert_y(&context, &FOURTH_POWERS);
     }
-    let resident = if rig.devices[1].info().keeps_values() {
-        resident
-    } else {
-        0
-    };
-    let peer = if rig.devices[1].info().keeps_values() && rig.devices[1].reaches(&*rig.devices[0]) {
-        peer
-    } else {
-        0
-    };
+    let keeps_values = rig.devices[1].info().keeps_values();
+    let has_peer_route = keeps_values && rig.devices[1].reaches(&*rig.devices[0]);
+    let resident = if keeps_values { resident } else { 0 };
+    let peer = if has_peer_route { peer } else { 0 };
     let counted = [Route::Peer, Route::Resident, Route::Host]
         .map(|route| rig.host.statistics().total.transfers(route));
     assert_eq!(
@@ -80,15 +76,15 @@ fn expect_routes(subject: &Subject, peer: usize, resident: usize) -> Checked {
     Ok(())
 }
 
-fn peer_and_resident_transfers(subject: &Subject) -> Checked {
+fn peer_and_resident_transfers_work_together(subject: &Subject) -> Checked {
     expect_routes(subject, 2, 1)
 }
 
-fn resident_transfers_only(subject: &Subject) -> Checked {
+fn resident_transfers_work_alone(subject: &Subject) -> Checked {
     expect_routes(subject, 0, 1)
 }
 
-fn peer_transfers_only(subject: &Subject) -> Checked {
+fn peer_transfers_work_alone(subject: &Subject) -> Checked {
     expect_routes(subject, 2, 0)
 }
 
@@ -104,7 +100,9 @@ fn slots_are_dealt_over_devices(subject: &Subject) -> Checked {
         .iter()
         .filter(|device| outputs.iter().any(|name| name == device.name()))
         .collect();
-    outputs.iter().for_each(|device| device.runs().close());
+    for device in &outputs {
+        device.runs().close();
+    }
     let pending = submit_many(&network, 50);
     eventually("each device has two slots", || {
         outputs.iter().all(|device| device.runs().held() == 2)
@@ -114,7 +112,8 @@ fn slots_are_dealt_over_devices(subject: &Subject) -> Checked {
 }
 
 fn a_failed_load_undoes_everything(subject: &Subject) -> Checked {
-    let (rig, (graph, options)) = (subject.rig_with_memory(3, 1 << 26)?, chain()?);
+    let rig = subject.rig_with_memory(3, 1 << 26)?;
+    let (graph, options) = chain()?;
     rig.devices[2].set_fault(Some(Fault::Load));
     let failed = rig.host.add("main", graph.clone(), &options);
     assert!(matches!(failed, Err(Error::Device { device, .. }) if device == "device2"));
@@ -124,19 +123,14 @@ fn a_failed_load_undoes_everything(subject: &Subject) -> Checked {
 }
 
 fn a_failure_stops_later_partitions(subject: &Subject) -> Checked {
-    let (rig, (graph, options)) = (subject.rig(3)?, chain()?);
+    let rig = subject.rig(3)?;
+    let (graph, options) = chain()?;
     let network = rig.host.add("main", graph, &options)?;
     rig.devices[1].set_fault(Some(Fault::Run));
-    assert!(
-        matches!(submit(&network, 0).wait().result, Err(Error::Device { device, .. }) if device == "device1")
-    );
-    assert_eq!(
-        (
-            rig.runs(),
-            rig.host.statistics().total.count(Outcome::Failed)
-        ),
-        (vec![1, 1, 0], 1)
-    );
+    let result = submit(&network, 0).wait().result;
+    assert!(matches!(result, Err(Error::Device { device, .. }) if device == "device1"));
+    assert_eq!(rig.runs(), vec![1, 1, 0]);
+    assert_eq!(rig.host.statistics().total.count(Outcome::Failed), 1);
     rig.devices[1].set_fault(None);
     expect(&network, &FOURTH_POWERS)
 }
@@ -150,10 +144,8 @@ fn replicas_of_a_partition_take_turns(subject: &Subject) -> Checked {
             _ => partition,
         },
     );
-    expect_all(
-        submit_many(&rig.host.add("main", square()?, &options)?, 50),
-        &SQUARES,
-    )?;
+    let network = rig.host.add("main", square()?, &options)?;
+    expect_all(submit_many(&network, 50), &SQUARES)?;
     assert_eq!(
         [
             rig.devices[0].runs_by_instance(),
@@ -175,11 +167,10 @@ fn sub_pools(subject: &Subject) -> Checked<Rig> {
 }
 
 fn fetch_one_output(subject: &Subject, priority: i32) -> Checked {
-    let (rig, (graph, options)) = (sub_pools(subject)?, product([3.0, 2.0, -1.0, 0.0])?);
-    let (network, only_y) = (
-        rig.host.add("main", graph, &options)?,
-        RunOptions::new().with_priority(priority).with_fetch(["y"]),
-    );
+    let rig = sub_pools(subject)?;
+    let (graph, options) = product([3.0, 2.0, -1.0, 0.0])?;
+    let network = rig.host.add("main", graph, &options)?;
+    let only_y = RunOptions::new().with_priority(priority).with_fetch(["y"]);
     for (options, runs_so_far) in [(only_y.clone().with_also_run(["z"]), 3), (only_y, 5)] {
         let context = network
             .submit(Context::new(), &options)
@@ -201,7 +192,8 @@ fn an_urgent_request_runs_three_partitions(subject: &Subject) -> Checked {
 }
 
 fn run_from_four_threads(subject: &Subject, priorities: i32) -> Checked {
-    let (rig, (graph, options)) = (sub_pools(subject)?, product([1.0, 2.0, 3.0, 4.0])?);
+    let rig = sub_pools(subject)?;
+    let (graph, options) = product([1.0, 2.0, 3.0, 4.0])?;
     let network = rig.host.add("main", graph, &options)?;
     let client = |thread: usize| {
         let mut context = Context::new();
@@ -239,7 +231,8 @@ fn independent_partitions_overlap_and_an_error_waits_for_both(subject: &Subject)
     });
     let network = rig.host.add("main", diamond()?, &options)?;
     let [left, right] = [1, 2].map(|device| rig.devices[device].runs());
-    [left, right].iter().for_each(|gate| gate.close());
+    left.close();
+    right.close();
     let pending = submit(&network, 0);
     eventually("both branches start", || {
         left.held() == 1 && right.held() == 1
@@ -256,7 +249,8 @@ fn independent_partitions_overlap_and_an_error_waits_for_both(subject: &Subject)
 }
 
 fn successive_requests_overlap(subject: &Subject) -> Checked {
-    let (rig, (graph, options)) = (subject.rig(3)?, chain()?);
+    let rig = subject.rig(3)?;
+    let (graph, options) = chain()?;
     let network = rig.host.add("main", graph, &options)?;
     rig.close_gates();
     let pending = submit_many(&network, 2);
@@ -270,7 +264,8 @@ fn successive_requests_overlap(subject: &Subject) -> Checked {
 }
 
 fn a_failed_copy_fails_the_request(subject: &Subject) -> Checked {
-    let (rig, (graph, options)) = (subject.rig(3)?, chain()?);
+    let rig = subject.rig(3)?;
+    let (graph, options) = chain()?;
     let network = rig
         .host
         .add("main", graph, &options.with_peer_transfers(true))?;

@@ -60,6 +60,7 @@ fn expect_cut(subject: &Subject, network: &Network, nodes: &[usize]) -> Checked 
         .iter()
         .map(|partition| partition.estimated_seconds)
         .sum();
+    // The products cost the same, so a partition's share of the time tells how many it has.
     let shares = partitions
         .iter()
         .map(|partition| (4.0 * partition.estimated_seconds / seconds).round() as usize);
@@ -78,13 +79,9 @@ fn a_graph_is_cut_only_when_it_does_not_fit(subject: &Subject) -> Checked {
         &roomy.host.add("main", products(4)?, &one_slot())?,
         &[4],
     )?;
-    expect_cut(
-        subject,
-        &small_devices(subject, 2)?
-            .host
-            .add("main", products(4)?, &one_slot())?,
-        &[2, 2],
-    )
+    let tight = small_devices(subject, 2)?;
+    let network = tight.host.add("main", products(4)?, &one_slot())?;
+    expect_cut(subject, &network, &[2, 2])
 }
 
 fn too_little_memory_is_an_error(subject: &Subject) -> Checked {
@@ -121,15 +118,9 @@ fn saturation_copies_the_whole_cut(subject: &Subject) -> Checked {
 
 fn balancing_cuts_a_graph_that_fits(subject: &Subject) -> Checked {
     let rig = subject.rig_with_memory(2, 1 << 26)?;
-    expect_cut(
-        subject,
-        &rig.host.add(
-            "main",
-            products(4)?,
-            &one_slot().with_partitioning(Mode::Balanced),
-        )?,
-        &[2, 2],
-    )?;
+    let options = one_slot().with_partitioning(Mode::Balanced);
+    let network = rig.host.add("main", products(4)?, &options)?;
+    expect_cut(subject, &network, &[2, 2])?;
     assert_eq!(rig.runs(), [1, 1]);
     Ok(())
 }
@@ -149,7 +140,8 @@ fn nodes_go_to_the_first_backend_that_takes_them(subject: &Subject) -> Checked {
     let doubled = sketch.add("doubled", x, x)?;
     let squared = sketch.pow("squared", doubled, 2.0)?;
     let y = sketch.add("sum", squared, x)?;
-    let (graph, options) = (sketch.finish(y)?, one_slot().with_denied("A", ["Pow"]));
+    let graph = sketch.finish(y)?;
+    let options = one_slot().with_denied("A", ["Pow"]);
 
     let network = two_backends(subject, 2)?
         .host
@@ -198,35 +190,32 @@ fn limited_memory_needs_every_size(subject: &Subject) -> Checked {
 fn networks_share_limited_memory(subject: &Subject) -> Checked {
     let rig = subject.rig_with_memory(2, footprint(subject, square()?, one_slot())?[0])?;
     let add = |name| square().map(|graph| rig.host.add(name, graph, &one_slot()));
-    let (_, second) = (add("first")??, add("second")??);
+    let _ = add("first")??;
+    let second = add("second")??;
     assert!(matches!(add("third")?, Err(Error::OutOfMemory { .. })));
     rig.host.remove("first")?;
-    [second, add("third")??]
-        .iter()
-        .try_for_each(|network| expect(network, &SQUARES))
+    let third = add("third")??;
+    expect(&second, &SQUARES)?;
+    expect(&third, &SQUARES)
 }
 
 fn a_partition_is_told_sizes_that_its_inputs_lack(subject: &Subject) -> Checked {
     // The interpreter makes a vector of `2 * n` threes, so the backend's only input has a size that
     // is no symbol.
     let (mut sketch, _) = Sketch::with_input([Dim::symbol("n")])?;
-    let (three, shape) = (
-        sketch.0.scalar(tindra_ir::DType::F32, 3.0)?,
-        sketch.0.dims(&[Dim::symbol("n") * Dim::from(2)])?,
-    );
+    let three = sketch.0.scalar(tindra_ir::DType::F32, 3.0)?;
+    let shape = sketch.0.dims(&[Dim::symbol("n") * Dim::from(2)])?;
     let threes = sketch.node("threes", Op::Expand, &[three, shape])?;
     let y = sketch.pow("squared", threes, 2.0)?;
     let interpreter = tindra_runtime::LocalDevice::new(
         "rest",
         std::sync::Arc::new(tindra_interpreter::Interpreter::new()),
     );
-    let devices = subject
-        .rigged(1)
-        .map(|device| device.with_backend_name("A"));
-    let host = devices
-        .fold(two_threads(), |host, device| host.device(device))
-        .device(interpreter)
-        .build()?;
+    let mut builder = two_threads();
+    for device in subject.rigged(1) {
+        builder = builder.device(device.with_backend_name("A"));
+    }
+    let host = builder.device(interpreter).build()?;
     let mut sizes = Bindings::new();
     sizes.set(&Symbol::named("n"), 3)?;
     let network = host.add(

@@ -11,18 +11,20 @@ use crate::fixtures::Sketch;
 use crate::random::Random;
 use crate::rig::{Rig, two_threads};
 
-cases! { "partitions": random_graphs_on_random_devices }
+cases! { "partitions": random_graphs_run_rightly_on_random_devices }
 
 const SEEDS: u64 = 120;
 const ROWS: usize = 3;
 const WIDTH: usize = 8;
 
-fn random_graphs_on_random_devices(subject: &Subject) -> Checked {
+fn random_graphs_run_rightly_on_random_devices(subject: &Subject) -> Checked {
     let mut cut = 0;
     for seed in 0..SEEDS {
-        let partitions =
-            try_one(subject, &mut Random::new(seed)).map_err(|error| format!("seed {seed}: {error}"))?;
-        cut += u64::from(partitions > 1);
+        let partitions = try_one(subject, &mut Random::new(seed))
+            .map_err(|error| format!("seed {seed}: {error}"))?;
+        if partitions > 1 {
+            cut += 1;
+        }
     }
     assert!(
         cut > SEEDS / 4,
@@ -42,15 +44,14 @@ fn try_one(subject: &Subject, random: &mut Random) -> Checked<usize> {
         .with_slots(1 + random.below(3))
         .with_optimize(random.one_in(2));
 
+    // Draw the devices, with memory around what the whole graph needs on one.
     let whole = footprint(subject, graph.clone(), options.clone())?[0];
-    let (count, has_two_backends, is_limited) =
-        (1 + random.below(4), random.one_in(2), random.one_in(2));
+    let count = 1 + random.below(4);
+    let has_two_backends = random.one_in(2);
+    let is_limited = random.one_in(2);
     let devices = subject.rigged(count).enumerate().map(|(index, device)| {
-        let device = device.with_backend_name(if has_two_backends && index % 2 == 1 {
-            "B"
-        } else {
-            "A"
-        });
+        let is_second_backend = has_two_backends && index % 2 == 1;
+        let device = device.with_backend_name(if is_second_backend { "B" } else { "A" });
         let bytes = (whole as f64 * random.between(0.5, 2.5)) as usize;
         if is_limited {
             device.with_info(move |info| info.with_memory(bytes))
@@ -59,6 +60,8 @@ fn try_one(subject: &Subject, random: &mut Random) -> Checked<usize> {
         }
     });
     let rig = Rig::new(two_threads(), devices)?;
+
+    // Draw how the graph is cut and how its values travel.
     let mut options = options
         .with_partitioning(random_mode(random, nodes, count))
         .with_peer_transfers(random.one_in(2))
@@ -69,10 +72,12 @@ fn try_one(subject: &Subject, random: &mut Random) -> Checked<usize> {
         options = options.with_denied("A", [["Add", "Neg", "MatMul"][random.below(3)]]);
     }
 
+    // The host may refuse the graph. If it takes it, the results must be the interpreter's.
     let partitions = match rig.host.add("main", graph.clone(), &options) {
         Err(Error::Partition(_) | Error::OutOfMemory { .. } | Error::Unsupported(_)) => 0,
         added => {
-            let (network, mut context) = (added?, Context::new());
+            let network = added?;
+            let mut context = Context::new();
             for device in rig.host.statistics().devices {
                 assert!(
                     device
@@ -98,18 +103,16 @@ fn random_graph(random: &mut Random, nodes: usize) -> Checked<Graph> {
     let (mut sketch, x) = Sketch::with_input([Dim::symbol("rows"), WIDTH.into()])?;
     let mut values = vec![x];
     for name in (0..nodes).map(|node| node.to_string()) {
-        let (a, b) = (
-            values[values.len() - 1 - random.below(values.len().min(3))],
-            values[random.below(values.len())],
-        );
+        // One operand is among the latest values, so that graphs grow deep.
+        let age = random.below(values.len().min(3));
+        let a = values[values.len() - 1 - age];
+        let b = values[random.below(values.len())];
         values.push(match random.below(4) {
             0 => sketch.node(&name, Op::Unary(UnaryOp::Neg), &[a])?,
             1 => sketch.add(&name, a, b)?,
             _ => {
-                let weights = sketch
-                    .0
-                    .constant(random.floats(&[WIDTH, WIDTH], -0.4, 0.4)?)?;
-                sketch.node(&name, Op::MatMul(Default::default()), &[a, weights])?
+                let weights = sketch.constant(random.floats(&[WIDTH, WIDTH], -0.4, 0.4)?)?;
+                sketch.matmul(&name, a, weights)?
             }
         });
     }
@@ -133,11 +136,12 @@ fn random_mode(random: &mut Random, nodes: usize, devices: usize) -> Mode {
                 PartitionConfig::new(&format!("p{index}"))
                     .with_logical_devices([random.below(devices)])
             };
-            let config = Config::new((0..count).map(partition).collect::<Vec<_>>());
-            let stretches = (0..nodes).fold(config, |config, node| {
-                config.with_node(&node.to_string(), node * count / nodes)
-            });
-            Mode::Configured(stretches)
+            let mut config = Config::new((0..count).map(partition).collect::<Vec<_>>());
+            // Each partition gets a run of consecutive nodes.
+            for node in 0..nodes {
+                config = config.with_node(&node.to_string(), node * count / nodes);
+            }
+            Mode::Configured(config)
         }
     }
 }

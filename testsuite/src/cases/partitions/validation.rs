@@ -1,7 +1,7 @@
 //! Plans that break a rule are refused before anything loads.
 
 use tindra_ir::Graph;
-use tindra_partitioner::{Error as Broken, Outline, validate};
+use tindra_partitioner::{Error as PartitionError, Outline, validate};
 use tindra_runtime::{Error, LoadOptions};
 
 use super::modes::footprint;
@@ -16,7 +16,7 @@ cases! { "partitions":
     peer_inputs_are_limited,
     a_diamond_is_valid,
     a_cycle_is_reported_with_its_members,
-    a_cycle_beside_a_valid_plan_and_an_empty_plan,
+    a_detached_cycle_and_an_empty_plan_are_refused,
     an_isolated_partition_is_reported,
 }
 
@@ -37,11 +37,12 @@ fn refusal(rig: &Rig, graph: Graph, options: &LoadOptions) -> Checked<Error> {
 }
 
 fn logical_devices_need_physical_ones(subject: &Subject) -> Checked {
-    let (rig, graph) = (subject.rig(2)?, powers(3, &[2.0, 2.0])?);
+    let rig = subject.rig(2)?;
+    let graph = powers(3, &[2.0, 2.0])?;
     let on = |last| cut(&[(&["pow0"], &[0]), (&["pow1"], &[1]), (&["output"], &[last])]);
     assert!(matches!(
         refusal(&rig, graph.clone(), &on(2))?,
-        Error::Partition(Broken::Count {
+        Error::Partition(PartitionError::Count {
             needed: 3,
             limit: 2,
             ..
@@ -54,16 +55,12 @@ fn expect_exact_fit(subject: &Subject, options: LoadOptions) -> Checked {
     let options = options.with_slots(2);
     let bytes: usize = footprint(subject, square()?, options.clone())?.iter().sum();
     let error = refusal(&subject.rig_with_memory(1, bytes - 1)?, square()?, &options)?;
-    assert!(
-        matches!(error, Error::OutOfMemory { needed, limit, .. } if (needed, limit) == (bytes, bytes - 1))
-    );
-    expect(
-        &subject
-            .rig_with_memory(1, bytes)?
-            .host
-            .add("main", square()?, &options)?,
-        &SQUARES,
-    )
+    let Error::OutOfMemory { needed, limit, .. } = error else {
+        return Err(error.into());
+    };
+    assert_eq!((needed, limit), (bytes, bytes - 1));
+    let rig = subject.rig_with_memory(1, bytes)?;
+    expect(&rig.host.add("main", square()?, &options)?, &SQUARES)
 }
 
 fn a_footprint_may_fill_its_device(subject: &Subject) -> Checked {
@@ -101,7 +98,7 @@ fn peer_inputs_are_limited(subject: &Subject) -> Checked {
     let error = refusal(&limited()?, sum_of(6)?, &options(6))?;
     assert!(matches!(
         error,
-        Error::Partition(Broken::PeerInputs {
+        Error::Partition(PartitionError::PeerInputs {
             needed: 288,
             limit: 256,
             ..
@@ -131,12 +128,17 @@ fn a_diamond_is_valid(subject: &Subject) -> Checked {
     )
 }
 
-fn is_cycle(error: &Broken, expected: [&str; 2]) -> bool {
-    matches!(error, Broken::Cycle(members) if members.len() == 2 && expected.iter().all(|name| members.iter().any(|m| m == name)))
+fn is_cycle(error: &PartitionError, expected: [&str; 2]) -> bool {
+    let PartitionError::Cycle(members) = error else {
+        return false;
+    };
+    let is_member = |name: &str| members.iter().any(|member| member == name);
+    members.len() == 2 && expected.into_iter().all(is_member)
 }
 
 fn a_cycle_is_reported_with_its_members(subject: &Subject) -> Checked {
-    let (rig, graph) = (subject.rig(1)?, powers(3, &[1.0; 3])?);
+    let rig = subject.rig(1)?;
+    let graph = powers(3, &[1.0; 3])?;
     let behind_an_entry = cut(&[
         (&["pow0"], &[0]),
         (&["pow1", "output"], &[0]),
@@ -161,7 +163,7 @@ fn a_then_b() -> Vec<Outline> {
     ]
 }
 
-fn a_cycle_beside_a_valid_plan_and_an_empty_plan(_: &Subject) -> Checked {
+fn a_detached_cycle_and_an_empty_plan_are_refused(_: &Subject) -> Checked {
     let mut plan = a_then_b();
     validate::shape(&plan)?;
     plan.extend(
@@ -169,7 +171,7 @@ fn a_cycle_beside_a_valid_plan_and_an_empty_plan(_: &Subject) -> Checked {
             .map(|(name, producer)| Outline::new(name, "any").with_producers([producer])),
     );
     assert!(validate::shape(&plan).is_err_and(|error| is_cycle(&error, ["c", "d"])));
-    assert_eq!(validate::shape(&[]), Err(Broken::Empty));
+    assert_eq!(validate::shape(&[]), Err(PartitionError::Empty));
     Ok(())
 }
 
@@ -178,7 +180,7 @@ fn an_isolated_partition_is_reported(_: &Subject) -> Checked {
     plan.push(Outline::new("alone", "any"));
     assert_eq!(
         validate::shape(&plan),
-        Err(Broken::Isolated("alone".into()))
+        Err(PartitionError::Isolated("alone".into()))
     );
     Ok(())
 }

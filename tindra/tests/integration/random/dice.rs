@@ -33,7 +33,9 @@ impl Dice {
     }
 
     pub fn shuffle<T>(&mut self, items: &mut [T]) {
-        for last in 1..items.len() { items.swap(last, self.below(last + 1)); }
+        for last in 1..items.len() {
+            items.swap(last, self.below(last + 1));
+        }
     }
 
     /// Elements between `-bound` and `bound`.

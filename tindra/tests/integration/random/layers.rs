@@ -166,8 +166,11 @@ pub fn sibling_products(g: &mut Grower, x: ValueId) -> Option<ValueId> {
 
 /// `x` if it can be an image, or else a new one.
 fn image(g: &mut Grower, x: ValueId) -> ValueId {
-    if matches!(&g.shape(x)[..], [_, channels, _] | [_, channels, _, _] if channels.size() > Some(0))
-    {
+    let is_image = match &g.shape(x)[..] {
+        [_, channels, _] | [_, channels, _, _] => channels.size() > Some(0),
+        _ => false,
+    };
+    if is_image {
         return x;
     }
     let mut shape = vec![
