@@ -117,7 +117,13 @@ fn measure_fork() -> Result<f64> {
     Ok(times[FORKS / 2].as_secs_f64())
 }
 
-fn load(case: &Path) -> Result<(Box<dyn Runner>, Vec<Value>, Vec<Value>)> {
+struct Workload {
+    runner: Box<dyn Runner>,
+    inputs: Vec<Value>,
+    outputs: Vec<Value>,
+}
+
+fn load(case: &Path) -> Result<Workload> {
     let file = ModelFile::open(case.join("model.onnx"), &ModelLimits::default())?;
     let graph = tindra::optimize(file.import(&ImportOptions::new())?);
     let read = |index: usize| -> Result<Value> {
@@ -130,12 +136,20 @@ fn load(case: &Path) -> Result<(Box<dyn Runner>, Vec<Value>, Vec<Value>)> {
         .collect::<Result<_>>()?;
     let outputs = vec![Value::None; graph.outputs().len()];
     let program = Cpu::new().compile(graph, &CompileOptions::default())?;
-    Ok((program.runner(), inputs, outputs))
+    Ok(Workload {
+        runner: program.runner(),
+        inputs,
+        outputs,
+    })
 }
 
 /// For one thread and then for each of [`THREADS`], each step's operator and best time.
 fn simulate(case: &Path, fork: f64) -> Result<[StepTimes; 3]> {
-    let (mut runner, inputs, mut outputs) = load(case)?;
+    let Workload {
+        mut runner,
+        inputs,
+        mut outputs,
+    } = load(case)?;
     let mut best = [const { Vec::new() }; 3];
     for _ in 0..ROUNDS {
         for (threads, best) in [1].into_iter().chain(THREADS).zip(&mut best) {
