@@ -1,4 +1,4 @@
-//! Models of the shipped pool. The command is in `docs/hosting.md`.
+//! Models of the shipped pool. The command is in `docs/internals/testing.md`.
 #![cfg(loom)]
 #![allow(unsafe_code)]
 
