@@ -1,4 +1,5 @@
-//! Models of the shipped host, executor and parallel device. The command is in `docs/internals/testing.md`.
+//! Models of the shipped host, executor and parallel device. The command is in
+//! `docs/internals/testing.md`.
 //!
 //! Most hosts here have no workers, so a stage runs on the thread that opens its gate.
 #![cfg(loom)]
