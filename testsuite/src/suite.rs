@@ -126,7 +126,7 @@ impl Suite {
     /// declared.
     pub fn failures(&self, pattern: &str) -> Vec<Failure> {
         let mut chosen = cases::all();
-        chosen.retain(|case| matches(pattern, &case.name));
+        chosen.retain(|case| selects(pattern, &case.name));
         let is_unmatched = chosen.is_empty();
 
         let mut failures = Vec::new();
@@ -160,7 +160,7 @@ impl Suite {
         let expectation_patterns = self.expectations.iter().map(|(pattern, _)| pattern);
         let tolerance_patterns = self.tolerances.iter().map(|(pattern, _)| pattern);
         for pattern in expectation_patterns.chain(tolerance_patterns) {
-            if !cases.iter().any(|case| matches(pattern, &case.name)) {
+            if !cases.iter().any(|case| selects(pattern, &case.name)) {
                 return Err(format!(
                     "no case matches {pattern:?}; `-- --list` shows their names"
                 ));
@@ -186,6 +186,16 @@ impl Suite {
             (Err(message), _) => Err(message),
         }
     }
+}
+
+/// Each line has a case's name, and the one that it had in release 0.1.0. Users' patterns may still
+/// spell that.
+const FORMER_NAMES: &str = include_str!("former_names.txt");
+
+/// Whether the pattern matches the case's name, or its former one.
+fn selects(pattern: &str, case: &str) -> bool {
+    let mut renamed = FORMER_NAMES.lines().filter_map(|line| line.split_once(' '));
+    matches(pattern, case) || renamed.any(|(name, former)| name == case && matches(pattern, former))
 }
 
 /// Runs a case on a thread of its own, so that neither a panic nor a hang takes the suite with it.
@@ -218,7 +228,7 @@ fn panic_message(payload: &(dyn Any + Send)) -> Option<&str> {
 fn last_match<T: Clone>(rules: &[(String, T)], name: &str) -> Option<T> {
     rules
         .iter()
-        .rfind(|(pattern, _)| matches(pattern, name))
+        .rfind(|(pattern, _)| selects(pattern, name))
         .map(|(_, rule)| rule.clone())
 }
 
@@ -260,4 +270,17 @@ fn stars_stand_for_any_text() {
     for pattern in ["", "a", "b*", "*b", "a*c*b*", "a::b*b::c"] {
         assert!(!matches(pattern, "a::b::c"), "{pattern}");
     }
+}
+
+#[test]
+fn a_pattern_still_selects_a_case_by_its_former_name() {
+    let cases = cases::all();
+    for (name, former) in FORMER_NAMES.lines().filter_map(|line| line.split_once(' ')) {
+        let selected = cases.iter().filter(|case| selects(former, &case.name));
+        assert_eq!(selected.map(|case| &case.name).collect::<Vec<_>>(), [name]);
+    }
+    assert!(selects(
+        "host::h15_*",
+        "host::removal_lets_accepted_requests_finish"
+    ));
 }
