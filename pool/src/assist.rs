@@ -5,8 +5,9 @@
 //! request keeps every thread between loops.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use crate::clock::Instant;
 use crate::fork::End;
 use crate::shared::{NOBODY, Shared};
 use crate::sync::{Spinner, has_passed};

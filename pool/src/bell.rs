@@ -1,8 +1,8 @@
 //! Where one thread sleeps until it is handed something. The waker decides what the sleeper gets,
 //! so a woken thread never has to compete for it.
 
-use std::time::Instant;
 
+use crate::clock::Instant;
 use crate::sync::{Condvar, Mutex, has_passed, lock, wait};
 
 pub(crate) struct Bell<T> {

@@ -35,7 +35,8 @@ impl Default for PoolBuilder {
 impl PoolBuilder {
     /// The most threads that compute at once, callers included: at most 4096. By default, as many
     /// as the process may use, which respects its cgroup quota and affinity. With 0 there are no
-    /// workers, and callers run everything.
+    /// workers, and callers run everything. That is also the default on a platform without
+    /// threads, such as WebAssembly in a browser.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = Some(threads);
         self
@@ -67,9 +68,18 @@ impl PoolBuilder {
     /// [`InvalidInput`](io::ErrorKind::InvalidInput) if the settings contradict each other, or the
     /// system's error if a thread cannot start.
     pub fn build(self) -> io::Result<Pool> {
-        let workers = self
-            .threads
-            .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+        if let Some(threads) = self.threads {
+            return self.start(threads);
+        }
+        let available = std::thread::available_parallelism().map_or(1, NonZero::get);
+        match self.start(available) {
+            // The platform has no threads, so callers run everything.
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => self.start(0),
+            started => started,
+        }
+    }
+
+    fn start(&self, workers: usize) -> io::Result<Pool> {
         let searchers = self
             .searchers(workers)
             .map_err(|why| io::Error::new(io::ErrorKind::InvalidInput, why))?;

@@ -29,8 +29,11 @@
 mod assist;
 mod bell;
 mod builder;
+mod clock;
 #[allow(unsafe_code)]
 mod fork;
+#[cfg(feature = "backend")]
+mod loading_threads;
 #[allow(unsafe_code)]
 mod os;
 mod places;
@@ -46,6 +49,8 @@ mod sync;
 mod worker;
 
 pub use builder::PoolBuilder;
+#[cfg(feature = "backend")]
+pub use loading_threads::LoadingThreads;
 pub use pool::{Activity, Pool};
 pub use request::Request;
 pub use scope::Scope;

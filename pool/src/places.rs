@@ -8,10 +8,11 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use crate::clock::Instant;
 use crate::bell::Bell;
 use crate::os::current_cpu;
 use crate::ranking::{Ranking, Searcher, Standing, Taken};

@@ -1,8 +1,9 @@
 //! The pool as its owner sees it.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use crate::clock::Instant;
 use crate::builder::PoolBuilder;
 use crate::request::Request;
 use crate::seat::step_aside;

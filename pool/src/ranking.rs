@@ -4,7 +4,8 @@
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::time::Instant;
+
+use crate::clock::Instant;
 
 /// The most inter tasks that one request runs at once.
 pub(crate) const INTER_LIMIT: usize = 10;

@@ -1,8 +1,8 @@
 //! A request's handle on the pool.
 
 use std::sync::Arc;
-use std::time::Instant;
 
+use crate::clock::Instant;
 use crate::places::Task;
 use crate::ranking::{HandleId, Kind, Standing};
 use crate::seat::{Seat, is_in_piece, step_aside};

@@ -2,12 +2,14 @@
 //! the models check the code that ships.
 
 use std::sync::PoisonError;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 #[cfg(loom)]
 use loom as base;
 #[cfg(not(loom))]
 use std as base;
+
+use crate::clock::Instant;
 
 pub(crate) use base::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize, Ordering};
 pub(crate) use base::sync::{Condvar, Mutex, MutexGuard};

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
 
 use tindra_backend::Program;
 use tindra_backend::device::{Datum, Instance, Operands};
 use tindra_ir::{Bindings, Dim, Signature, Symbol};
 use tindra_partitioner::{Outline, Source};
 
+use crate::clock::Instant;
 use crate::context::Ports;
 use crate::devices::{Devices, Reservation};
 use crate::error::{contained, guarded};

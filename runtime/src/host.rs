@@ -37,7 +37,7 @@ impl HostBuilder {
 
     /// The most threads that compute at once, blocking callers included. By default, as many as the
     /// process may use. With 0 there are no workers, and everything runs on the threads that
-    /// submit.
+    /// submit. That is also the default on a platform without threads, such as a browser.
     pub fn threads(self, threads: usize) -> Self {
         Self {
             pool: self.pool.threads(threads),

@@ -28,6 +28,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod clock;
 mod context;
 mod deployment;
 mod devices;
@@ -54,11 +55,12 @@ pub use host::{Host, HostBuilder};
 pub use network::{Network, PartitionInfo};
 pub use options::{LoadOptions, RequestLimits, RunOptions};
 pub use pending::{Completion, Pending, RequestId, Ticket};
-#[doc(hidden)]
-pub use provision::LoadingThreads;
 pub use registry::Registry;
 pub use statistics::{DeviceStatistics, Histogram, Outcome, Route, Statistics, Tally};
 pub use tindra_backend as backend;
 pub use tindra_backend::device::{Device, LocalDevice};
 pub use tindra_ir as ir;
 pub use tindra_partitioner::{Config, Mode, PartitionConfig};
+// Version 0.1.0 of `tindra-remote` imports it from here.
+#[doc(hidden)]
+pub use tindra_pool::LoadingThreads;

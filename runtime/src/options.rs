@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tindra_backend::Observer;
 use tindra_ir::{Bindings, Graph};
 use tindra_partitioner::Mode;
 
+use crate::clock::Instant;
 use crate::{Error, Result};
 
 /// How many requests may run and wait. The rest are refused, unless they

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
 
 use tindra_pool::Pool;
 
+use crate::clock::Instant;
 use crate::RequestId;
 use crate::devices::Devices;
 use crate::directory::{Directory, Effects};

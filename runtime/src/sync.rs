@@ -3,12 +3,13 @@
 //! atomics.
 
 use std::sync::PoisonError;
-use std::time::Instant;
 
 #[cfg(loom)]
 use loom as base;
 #[cfg(not(loom))]
 use std as base;
+
+use crate::clock::Instant;
 
 pub(crate) use base::sync::atomic::AtomicBool;
 pub(crate) use base::sync::{Condvar, Mutex, MutexGuard};

@@ -2,9 +2,10 @@
 //! until the earliest.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
+use crate::clock::Instant;
 use crate::request::Request;
 use crate::sync::thread::{self, JoinHandle};
 use crate::sync::{Condvar, Mutex, is_due, lock, wait};
@@ -33,12 +34,17 @@ impl Timer {
             let thread = thread::Builder::new()
                 .name("tindra-timer".into())
                 .spawn(move || serve(&shared.0, &shared.1));
-            let failed = |error| {
-                Error::Settings(format!(
-                    "cannot start the thread that keeps deadlines: {error}"
-                ))
-            };
-            alarms.thread = Some(thread.map_err(failed)?);
+            match thread {
+                Ok(thread) => alarms.thread = Some(thread),
+                // The platform has no threads. The request then runs on its submitter, which checks
+                // the deadline between pieces.
+                Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(()),
+                Err(error) => {
+                    return Err(Error::Settings(format!(
+                        "cannot start the thread that keeps deadlines: {error}"
+                    )));
+                }
+            }
         }
         alarms
             .due

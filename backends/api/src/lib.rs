@@ -17,6 +17,7 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+mod clock;
 pub mod device;
 mod error;
 mod memory;

@@ -7,13 +7,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use tindra_backend::device::Datum;
 use tracing::Span;
 
 use super::part::{Part, when_settled};
 use super::queue::{Queue, Turn};
+use crate::clock::Instant;
 use crate::error::contained;
 use crate::nesting::{self, DEEPEST_NESTING, nested};
 use crate::sync::{AtomicBool, Condvar, Mutex, has_passed, lock, wait};

@@ -33,7 +33,7 @@ mod variable;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use call::Call;
 use operators::Cache;
@@ -45,6 +45,7 @@ use tindra_backend::device::{Datum, Device};
 use tindra_ir::{Tensor, TensorType};
 pub use variable::Variable;
 
+use crate::clock::Instant;
 use crate::{Error, Host, Result};
 
 /// An ordered list of local or remote devices, which work as one. Clones share its queue.

@@ -3,10 +3,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use super::call::Call;
 use super::part::Part;
+use crate::clock::Instant;
 use crate::devices::HostDevice;
 use crate::shared::Shared;
 use crate::sync::{Condvar, Mutex, MutexGuard, has_passed, lock, wait};

@@ -1,7 +1,7 @@
 //! The steps that calls are made of: runs and copies, each handed to one component's device.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tindra_backend::device::{Datum, Done, Job, Operands, Requester, Work};
 
@@ -9,6 +9,7 @@ use super::call::{Call, Step};
 use super::part::Part;
 use super::program::Loaded;
 use super::queue::Turn;
+use crate::clock::Instant;
 use crate::error::wrong_outputs;
 use crate::lending::lend;
 use crate::sync::lock;

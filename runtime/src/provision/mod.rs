@@ -3,18 +3,17 @@
 //! Each step's product frees itself when dropped, so a failure at any step undoes the ones before
 //! it.
 
-mod loading_threads;
 mod placement;
 mod planning;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-pub use loading_threads::LoadingThreads;
 pub(crate) use planning::supports;
 use tindra_backend::{CompileOptions, Program};
 use tindra_ir::{Graph, Symbol};
 use tindra_partitioner::{Partition, Source};
+use tindra_pool::LoadingThreads;
 
 use crate::context::Ports;
 use crate::deployment::{Deployment, Holdings, Outlet, Reader, Site, Stage};

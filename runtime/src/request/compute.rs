@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tindra_backend::device::{Operands, Requester, Work};
 use tindra_backend::{Observer, Result};
@@ -10,6 +10,7 @@ use tindra_pool::Seat;
 use tracing::Span;
 
 use super::{Reply, Request, take_span};
+use crate::clock::Instant;
 use crate::lending::lend;
 use crate::sync::{has_passed, lock};
 

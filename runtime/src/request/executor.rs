@@ -6,12 +6,13 @@
 //! more is launched.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tindra_backend::device::{Datum, Done, Job, Operands};
 
 use super::flow::{Flow, Launch, Launches, Origin};
 use super::{Answer, Request, State, take_span};
+use crate::clock::Instant;
 use crate::deployment::Slot;
 use crate::devices::HostDevice;
 use crate::directory::Ended;

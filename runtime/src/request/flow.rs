@@ -1,7 +1,6 @@
 //! Where a request's values go: from its inputs, between its stages by their routes, and to its
 //! outputs.
 
-use std::time::Instant;
 
 use smallvec::SmallVec;
 use tindra_backend::device::{Datum, Operands, Resident};
@@ -9,6 +8,7 @@ use tindra_ir::{DType, Tensor, Value};
 
 use super::Request;
 use super::executor::Execution;
+use crate::clock::Instant;
 use crate::context::Want;
 use crate::deployment::{Outlet, Reader};
 use crate::{Context, Route};

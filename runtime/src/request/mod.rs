@@ -13,13 +13,13 @@ mod waiting;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Waker;
-use std::time::Instant;
 
 use executor::Execution;
 use tindra_backend::Observer;
 use tindra_backend::device::Work;
 use tracing::Span;
 
+use crate::clock::Instant;
 use crate::deployment::Deployment;
 use crate::directory::{Admitted, NetworkId};
 use crate::error::contained;

@@ -1,8 +1,9 @@
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Datum;
+use crate::clock::Instant;
 use crate::{Error, Result, Run};
 
 /// What a run reads and writes, in the order of its program's signature.

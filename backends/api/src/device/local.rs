@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
 
 use tindra_ir::Value;
 
 use super::{Datum, Device, DeviceInfo, Done, Instance, Job, Operands, Resident};
+use crate::clock::Instant;
 use crate::{Backend, Error, Program, Result, Run, Runner};
 
 /// Runs a blocking backend on its host's threads.

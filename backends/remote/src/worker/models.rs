@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use tindra_backend::{CompileOptions, Error, Memory, Parallel, PlannedBuffer, Step};
 use tindra_ir::{Bindings, ByteSource, Constant, DType, Dim, Graph, Op, Port, Symbol};
 use tindra_onnx::{ImportOptions, ModelFile, ModelLimits};
-use tindra_runtime::LoadingThreads;
+use tindra_pool::LoadingThreads;
 
 use super::call::Call;
 use super::dispatch::Announcement;
