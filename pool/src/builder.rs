@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::pool::Pool;
 use crate::ranking::Searcher;
-use crate::shared::Shared;
+use crate::shared::SharedPool;
 
 const MAX_THREADS: usize = 4096;
 
@@ -42,7 +42,8 @@ impl PoolBuilder {
         self
     }
 
-    /// How many of the threads take only intra tasks and pieces. None by default.
+    /// How many of the threads take only [intra tasks and pieces](crate#terms), which are short.
+    /// The others are *general*. None by default.
     pub fn intra_threads(mut self, threads: usize) -> Self {
         self.intra_threads = threads;
         self
@@ -79,12 +80,13 @@ impl PoolBuilder {
         }
     }
 
+    /// Makes a pool with this many worker threads.
     fn start(&self, workers: usize) -> io::Result<Pool> {
         let searchers = self
             .searchers(workers)
             .map_err(|why| io::Error::new(io::ErrorKind::InvalidInput, why))?;
         let pool = Pool {
-            shared: Arc::new(Shared::new(searchers, workers > 0, self.handles)),
+            shared: Arc::new(SharedPool::new(searchers, workers > 0, self.handles)),
         };
         for _ in 0..workers {
             pool.shared.lock().start_worker(&pool.shared)?;
@@ -92,7 +94,8 @@ impl PoolBuilder {
         Ok(pool)
     }
 
-    /// One for each place, general ones first.
+    /// Checks the settings, and gives each place its way of searching for tasks: sub-pools first,
+    /// then the other general places, then the intra ones.
     fn searchers(&self, workers: usize) -> Result<Vec<Searcher>, String> {
         if workers > MAX_THREADS {
             return Err(format!(
@@ -102,13 +105,16 @@ impl PoolBuilder {
         if self.handles == 0 {
             return Err("a pool needs at least one handle".into());
         }
-        let (places, intra) = (workers.max(1), self.intra_threads);
+        // A pool without workers still has one place, for its callers.
+        let places = workers.max(1);
+        let intra = self.intra_threads;
         let general = places.saturating_sub(intra);
         if general == 0 {
             return Err(format!(
                 "{intra} intra threads leave no general one among {workers}"
             ));
         }
+
         let mut searchers = Vec::with_capacity(places);
         for (threads, share) in &self.sub_pools {
             if !(0.0 <= share.start && share.start < share.end && share.end <= 1.0) {
@@ -121,13 +127,11 @@ impl PoolBuilder {
                     "the sub-pools have more threads than the {general} general ones"
                 ));
             }
-            searchers.resize(
-                searchers.len() + threads,
-                Searcher::new(true, Some(share.clone())),
-            );
+            let searcher = Searcher::sub_pool(share.clone());
+            searchers.resize(searchers.len() + threads, searcher);
         }
-        searchers.resize(general, Searcher::new(true, None));
-        searchers.resize(places, Searcher::new(false, None));
+        searchers.resize(general, Searcher::general());
+        searchers.resize(places, Searcher::intra());
         Ok(searchers)
     }
 }

@@ -1,10 +1,10 @@
 //! Fork and join, without locks or allocation.
 //!
-//! Each place has a board. The place's holder *opens* a loop on it, others *enter* while it is
-//! open, and everybody claims pieces from one counter. The holder then *closes* the loop and waits
-//! for those inside to leave, which is what lets them call a closure on its stack. A board outlives
-//! every loop, so a leaving helper never touches freed memory, and its hot fields share one cache
-//! line, so a fork moves few lines between cores.
+//! Each place has a [`LoopSlot`]. The place's holder *opens* a loop in it, others *enter* while it
+//! is open, and everybody claims pieces from one counter. The holder then *closes* the loop and
+//! waits for those inside to leave, which is what lets them call a closure on its stack. A slot
+//! outlives every loop, so a leaving helper never touches freed memory, and its hot fields share
+//! one cache line, so a fork moves few lines between cores.
 //!
 //! Pieces are claimed from both ends. Two threads then each get one contiguous run, and much the
 //! same run in the next loop, whose data is still in their own caches.
@@ -17,12 +17,12 @@ use std::time::Duration;
 use crate::sync::{
     AtomicU64, AtomicUsize, Condvar, Mutex, Ordering, Spinner, UnsafeCell, hint, lock, wait,
 };
-use crate::worker::discard;
+use crate::worker::discard_panic;
 
 /// A loop's body, called with a piece and a lane.
-pub(crate) type Body<'a> = dyn Fn(usize, usize) + Sync + 'a;
+pub(crate) type LoopBody<'a> = dyn Fn(usize, usize) + Sync + 'a;
 
-/// The most pieces on a board at once, which leaves both halves of the claim counter room to
+/// The most pieces in a slot at once, which leaves both halves of the claim counter room to
 /// overshoot.
 pub(crate) const MAX_PIECES: usize = 1 << 30;
 
@@ -30,14 +30,16 @@ pub(crate) const MAX_PIECES: usize = 1 << 30;
 /// running.
 const JOIN_SPIN: Duration = Duration::from_micros(250);
 
+// The bits of `LoopSlot::state`.
 const OPEN: usize = 1;
 const HOLDER_ASLEEP: usize = 2;
 const PANICKED: usize = 4;
 /// The bits from here up count the helpers inside.
 const HELPER: usize = 8;
 
+/// The end of a loop's range of pieces that a thread claims from.
 #[derive(Clone, Copy)]
-pub(crate) enum End {
+pub(crate) enum ClaimEnd {
     Front,
     Back,
 }
@@ -56,31 +58,35 @@ impl Claims {
     }
 
     /// The pieces, out of `pieces`, that nobody has claimed.
-    pub(crate) fn left_of(self, pieces: usize) -> std::ops::Range<usize> {
+    pub(crate) fn unclaimed(self, pieces: usize) -> std::ops::Range<usize> {
         self.at_front()..pieces.saturating_sub(self.at_back())
     }
 }
 
+/// Where the holder of a place shares one loop at a time with helpers.
 #[repr(C)]
-pub(crate) struct Board {
+pub(crate) struct LoopSlot {
+    /// The flags above, and the number of helpers inside.
     state: AtomicUsize,
+    /// A [`Claims`].
     claims: AtomicU64,
-    /// Exact for those inside, to whom it is published along with `body`.
+    /// The length of the loop. Only a hint outside, but exact for helpers that have entered,
+    /// because opening publishes it along with `body`.
     pieces: hint::AtomicUsize,
     priority: hint::AtomicI64,
-    body: UnsafeCell<Option<NonNull<Body<'static>>>>,
+    body: UnsafeCell<Option<NonNull<LoopBody<'static>>>>,
     /// A helper's panic. The holder also sleeps on this lock.
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     emptied: Condvar,
 }
 
-// SAFETY: `body` points to a `Sync` closure. It is written only while the board is closed and
+// SAFETY: `body` points to a `Sync` closure. It is written only while the slot is closed and
 // empty, by the one holder of the place, and read only by helpers inside.
-unsafe impl Sync for Board {}
+unsafe impl Sync for LoopSlot {}
 // SAFETY: as above; the pointer owns nothing.
-unsafe impl Send for Board {}
+unsafe impl Send for LoopSlot {}
 
-impl Board {
+impl LoopSlot {
     pub(crate) fn new() -> Self {
         Self {
             state: AtomicUsize::new(0),
@@ -93,34 +99,41 @@ impl Board {
         }
     }
 
-    /// Offers helpers those of the `pieces` that `claims` leaves while `share` runs, and returns
-    /// the claims made by the time that all of them have left. A helper's panic continues here.
+    /// Opens a loop of `pieces` to helpers, runs `own_share` on this thread, and closes the loop.
+    ///
+    /// `claims` tells which pieces have run already, and the result which have run once every
+    /// helper has left. A helper's panic continues here.
     ///
     /// # Safety
-    /// The caller must hold this board's place throughout, and have no other loop open on it.
+    /// The caller must hold this slot's place throughout, and have no other loop open on it.
     pub(crate) unsafe fn offer(
         &self,
         priority: i64,
         pieces: usize,
         claims: Claims,
-        body: &Body<'_>,
-        share: impl FnOnce(),
+        body: &LoopBody<'_>,
+        own_share: impl FnOnce(),
     ) -> Claims {
         // SAFETY: only the lifetime changes, and `close` below outlasts every use of the pointer,
         // even in a panic.
         let body = unsafe {
-            std::mem::transmute::<NonNull<Body<'_>>, NonNull<Body<'static>>>(NonNull::from(body))
+            std::mem::transmute::<NonNull<LoopBody<'_>>, NonNull<LoopBody<'static>>>(NonNull::from(
+                body,
+            ))
         };
-        // SAFETY: the board is closed and empty, and the caller is its only writer.
-        self.body.with_mut(|slot| unsafe { *slot = Some(body) });
+        // SAFETY: the slot is closed and empty, and the caller is its only writer.
+        self.body.with_mut(|cell| unsafe { *cell = Some(body) });
         self.priority.store(priority, Ordering::Relaxed);
         self.pieces.store(pieces, Ordering::Relaxed);
         self.claims.store(claims.0, Ordering::Relaxed);
         self.state.store(OPEN, Ordering::Release);
 
-        let own = catch_unwind(AssertUnwindSafe(share)).inspect_err(|_| self.abandon());
-        let helpers = self.close();
-        if let Some(panic) = own.err().or(helpers) {
+        let own_panic = catch_unwind(AssertUnwindSafe(own_share)).err();
+        if own_panic.is_some() {
+            self.abandon();
+        }
+        let helper_panic = self.close();
+        if let Some(panic) = own_panic.or(helper_panic) {
             resume_unwind(panic);
         }
         Claims(self.claims.load(Ordering::Relaxed))
@@ -129,6 +142,7 @@ impl Board {
     /// Turns new helpers away and waits for those inside. Returns the panic of one of them.
     fn close(&self) -> Option<Box<dyn Any + Send>> {
         let mut state = self.state.fetch_sub(OPEN, Ordering::Acquire);
+        // Helpers are usually in their last piece, so spin before sleeping.
         let mut spinner = Spinner::new();
         while state >= HELPER && spinner.spin(JOIN_SPIN) {
             state = self.state.load(Ordering::Acquire);
@@ -136,6 +150,7 @@ impl Board {
         if state < HELPER && state & PANICKED == 0 {
             return None;
         }
+        // Sleep until the last helper has left.
         let mut panic = lock(&self.panic);
         while self.state.fetch_or(HOLDER_ASLEEP, Ordering::Acquire) >= HELPER {
             panic = wait(&self.emptied, panic, None);
@@ -148,51 +163,54 @@ impl Board {
         self.claims.store(MAX_PIECES as u64, Ordering::Relaxed);
     }
 
-    pub(crate) fn claim(&self, end: End) -> Option<usize> {
+    /// Takes the next piece from one end, unless the two ends have met.
+    pub(crate) fn claim(&self, end: ClaimEnd) -> Option<usize> {
         let step = match end {
-            End::Front => 1,
-            End::Back => 1 << 32,
+            ClaimEnd::Front => 1,
+            ClaimEnd::Back => 1 << 32,
         };
         let before = Claims(self.claims.fetch_add(step, Ordering::Relaxed));
-        let mut left = before.left_of(self.pieces.load(Ordering::Relaxed));
+        let mut left = before.unclaimed(self.pieces.load(Ordering::Relaxed));
         match end {
-            End::Front => left.next(),
-            End::Back => left.next_back(),
+            ClaimEnd::Front => left.next(),
+            ClaimEnd::Back => left.next_back(),
         }
     }
 
+    /// How many pieces are left to claim.
     pub(crate) fn unclaimed(&self) -> usize {
-        Claims(self.claims.load(Ordering::Relaxed))
-            .left_of(self.pieces.load(Ordering::Relaxed))
-            .len()
+        let claims = Claims(self.claims.load(Ordering::Relaxed));
+        let pieces = self.pieces.load(Ordering::Relaxed);
+        claims.unclaimed(pieces).len()
     }
 
     /// The priority of the open loop, if there is one. Like [`unclaimed`](Self::unclaimed), a hint
     /// to those outside.
     pub(crate) fn open_priority(&self) -> Option<i64> {
-        (self.state.load(Ordering::Relaxed) & OPEN != 0)
-            .then(|| self.priority.load(Ordering::Relaxed))
+        let is_open = self.state.load(Ordering::Relaxed) & OPEN != 0;
+        is_open.then(|| self.priority.load(Ordering::Relaxed))
     }
 
     /// Runs pieces of the open loop, if it still is, asking `carry_on` after each. Tells whether it
     /// got any.
-    pub(crate) fn help(&self, lane: usize, end: End, carry_on: impl Fn() -> bool) -> bool {
+    pub(crate) fn help(&self, lane: usize, end: ClaimEnd, carry_on: impl Fn() -> bool) -> bool {
+        // Enter, unless the loop has closed.
         let enter = |state| (state & OPEN != 0).then_some(state + HELPER);
-        if self
+        let entered = self
             .state
-            .fetch_update(Ordering::Acquire, Ordering::Relaxed, enter)
-            .is_err()
-        {
+            .fetch_update(Ordering::Acquire, Ordering::Relaxed, enter);
+        if entered.is_err() {
             return false;
         }
+
         let mut claimed = false;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             // SAFETY: we are inside, so the holder neither writes `body` nor returns from `offer`
             // until we leave.
-            let Some(body) = self
+            let body = self
                 .body
-                .with(|body| unsafe { (*body).map(|body| body.as_ref()) })
-            else {
+                .with(|body| unsafe { (*body).map(|body| body.as_ref()) });
+            let Some(body) = body else {
                 return;
             };
             while let Some(piece) = self.claim(end) {
@@ -204,12 +222,16 @@ impl Board {
             }
         }));
         if let Err(panic) = outcome {
+            // Stop the loop, and leave the panic for the holder to resume.
             self.abandon();
             let earlier = lock(&self.panic).replace(panic);
-            discard(earlier);
+            discard_panic(earlier);
             self.state.fetch_or(PANICKED, Ordering::Relaxed);
         }
-        if self.state.fetch_sub(HELPER, Ordering::Release) & HOLDER_ASLEEP != 0 {
+
+        // Leave, and wake the holder if it sleeps in `close`.
+        let state = self.state.fetch_sub(HELPER, Ordering::Release);
+        if state & HOLDER_ASLEEP != 0 {
             // The holder sets that bit under the lock, so once we have had the lock it is waiting.
             drop(lock(&self.panic));
             self.emptied.notify_one();

@@ -15,7 +15,9 @@
 //! let sum = AtomicUsize::new(0);
 //!
 //! // The caller computes, in one of the two places.
-//! request.run(|seat| seat.for_each(100, &|piece, _lane| _ = sum.fetch_add(piece, Ordering::Relaxed)));
+//! request.run(|seat| {
+//!     seat.for_each(100, &|piece, _lane| _ = sum.fetch_add(piece, Ordering::Relaxed));
+//! });
 //!
 //! // Workers compute, and may borrow from the caller.
 //! request.scope(|scope| {
@@ -25,18 +27,29 @@
 //! assert_eq!(sum.into_inner(), 5000);
 //! # Ok::<(), std::io::Error>(())
 //! ```
+//!
+//! # Terms
+//!
+//! - A *place* is a permit to compute. There are as many as [`PoolBuilder::threads`].
+//! - A *piece* is one iteration of a parallel loop, and its *lane* is the number of the place that
+//!   runs it.
+//! - An *inter task* (from inter-operator parallelism) is a long one, such as running a model. It
+//!   gets a [`Seat`], and may block if it [steps aside](step_aside) first.
+//! - An *intra task* (from intra-operator parallelism) is a short one that never blocks.
+//! - A *general* place takes any work. An *intra* place takes only intra tasks and pieces.
+//! - To *give way* is to be preempted cooperatively, between two pieces.
+//! - A *handle* is a request's entry in the pool. [`PoolBuilder::handles`] limits their number.
 
 mod assist;
-mod bell;
 mod builder;
 mod clock;
 #[allow(unsafe_code)]
 mod fork;
 #[cfg(feature = "backend")]
 mod loading_threads;
+mod mailbox;
 #[allow(unsafe_code)]
 mod os;
-mod places;
 mod pool;
 mod ranking;
 mod request;
@@ -45,6 +58,7 @@ mod scope;
 #[allow(unsafe_code)]
 mod seat;
 mod shared;
+mod state;
 mod sync;
 mod worker;
 

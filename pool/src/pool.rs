@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::clock::Instant;
 use crate::builder::PoolBuilder;
+use crate::clock::Instant;
 use crate::request::Request;
 use crate::seat::step_aside;
-use crate::shared::Shared;
+use crate::shared::SharedPool;
 use crate::sync::{has_passed, lock, wait};
 use crate::worker::{contain_panic, is_serving, run_queued};
 
 /// A set of places to compute in, and the workers that fill them. Dropping it [shuts it
 /// down](Self::shut_down).
 pub struct Pool {
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) shared: Arc<SharedPool>,
 }
 
 /// What a pool was doing at one moment.
@@ -42,7 +42,7 @@ impl Pool {
 
     /// The most threads that compute at once: at least 1.
     pub fn threads(&self) -> usize {
-        self.shared.boards.len()
+        self.shared.loop_slots.len()
     }
 
     /// Takes a handle for a request, waiting for one if all are held. A higher `priority` is more
@@ -57,38 +57,40 @@ impl Pool {
         self.acquire_until(priority, Instant::now().checked_add(timeout))
     }
 
+    /// Takes a handle, or returns `None` if none is free by `deadline`.
     fn acquire_until(&self, priority: i32, deadline: Option<Instant>) -> Option<Request> {
-        // The plain lock will do: a handle without tasks changes nobody's turn.
-        let mut places = lock(&self.shared.places);
-        if !places.has_free_handle() {
-            drop(places);
+        // A new handle has no tasks, so there is nothing to dispatch and the plain lock will do.
+        let mut state = lock(&self.shared.state);
+        if !state.has_free_handle() {
+            // We are about to block, so let the requests that hold the handles make progress.
+            drop(state);
             step_aside();
             run_queued(&self.shared);
-            places = lock(&self.shared.places);
+            state = lock(&self.shared.state);
         }
-        while !places.has_free_handle() {
+        while !state.has_free_handle() {
             if has_passed(deadline) {
                 return None;
             }
-            places.awaiting_handles += 1;
-            places = wait(&self.shared.handle_freed, places, deadline);
-            places.awaiting_handles -= 1;
+            state.awaiting_handles += 1;
+            state = wait(&self.shared.handle_freed, state, deadline);
+            state.awaiting_handles -= 1;
         }
-        let (handle, standing) = places.ranking.acquire(priority);
+        let (handle, urgency) = state.ranking.acquire(priority);
         Some(Request {
             shared: self.shared.clone(),
             handle,
-            standing,
+            urgency,
         })
     }
 
-    /// Runs `errand` soon on a worker that holds no place, so it may block but should not compute.
+    /// Runs `task` soon on a worker that holds no place, so it may block but should not compute.
     /// Without workers, it runs now on this thread.
-    pub fn spawn_blocking(&self, errand: impl FnOnce() + Send + 'static) {
+    pub fn spawn_blocking(&self, task: impl FnOnce() + Send + 'static) {
         if self.shared.has_workers {
-            self.shared.lock().errands.push_back(Box::new(errand));
+            self.shared.lock().blocking_tasks.push_back(Box::new(task));
         } else {
-            contain_panic(errand);
+            contain_panic(task);
         }
     }
 
@@ -101,13 +103,13 @@ impl Pool {
 
     /// What the pool is doing now.
     pub fn activity(&self) -> Activity {
-        let places = lock(&self.shared.places);
+        let state = lock(&self.shared.state);
         Activity {
-            workers: places.workers,
-            parked: places.parked.len(),
-            waiting: places.waiting(),
-            queued: places.ranking.queued(),
-            wake_ups: places.wake_ups,
+            workers: state.workers,
+            parked: state.parked.len(),
+            waiting: state.waiting(),
+            queued: state.ranking.queued(),
+            wake_ups: state.wake_ups,
         }
     }
 

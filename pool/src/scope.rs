@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use crate::places::Task;
-use crate::ranking::Kind;
+use crate::ranking::TaskKind;
 use crate::request::Request;
 use crate::seat::{Seat, step_aside};
+use crate::state::Task;
 use crate::sync::{Condvar, Mutex, lock, wait};
 use crate::worker::run_queued;
 
@@ -16,13 +16,13 @@ use crate::worker::run_queued;
 pub struct Scope<'scope, 'env: 'scope> {
     request: &'env Request,
     /// Shared, because a task is still touching it when the scope may return.
-    progress: Arc<(Mutex<Progress>, Condvar)>,
+    progress: Arc<(Mutex<ScopeProgress>, Condvar)>,
     /// Invariant, as in `std::thread::Scope`.
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
 #[derive(Default)]
-struct Progress {
+struct ScopeProgress {
     unfinished: usize,
     panic: Option<Box<dyn Any + Send>>,
 }
@@ -37,16 +37,17 @@ impl Request {
         &'env self,
         spawner: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> R,
     ) -> R {
-        let progress = Arc::new((Mutex::new(Progress::default()), Condvar::new()));
+        let progress = Arc::new((Mutex::new(ScopeProgress::default()), Condvar::new()));
         let scope = Scope {
             request: self,
             progress,
             lifetimes: PhantomData,
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| spawner(&scope)));
+
+        // The tasks borrow from this stack, so wait for them even if the spawner panicked.
         step_aside();
         run_queued(&self.shared);
-
         let (progress, finished) = &*scope.progress;
         let mut progress = lock(progress);
         while progress.unfinished > 0 {
@@ -64,29 +65,33 @@ impl Request {
 impl<'scope> Scope<'scope, '_> {
     /// Queues an inter task.
     pub fn spawn(&'scope self, task: impl FnOnce(&Seat<'_>) + Send + 'scope) {
-        self.push(Kind::Inter, task);
+        self.push(TaskKind::Inter, task);
     }
 
     /// Queues an intra task.
     pub fn spawn_intra(&'scope self, task: impl FnOnce() + Send + 'scope) {
-        self.push(Kind::Intra, |_| task());
+        self.push(TaskKind::Intra, |_| task());
     }
 
-    fn push(&'scope self, kind: Kind, task: impl FnOnce(&Seat<'_>) + Send + 'scope) {
+    /// Queues `task`, wrapped so that the scope counts it and learns of its end or its panic.
+    fn push(&'scope self, kind: TaskKind, task: impl FnOnce(&Seat<'_>) + Send + 'scope) {
         let shared = self.progress.clone();
         lock(&shared.0).unfinished += 1;
-        // Boxed apart, so that no frame still has the task's borrows as arguments when the scope
-        // learns that it ended.
+        // A reference must stay valid for the whole of a call that has it as an argument, and the
+        // wrapper is still running when the scope may return. So it holds the task in a box.
         let mut task = Box::new(Some(task));
         let counted: Box<dyn FnOnce(&Seat<'_>) + Send + 'scope> = Box::new(move |seat| {
             let outcome = catch_unwind(AssertUnwindSafe(|| task.take().map(|task| task(seat))));
-            // Declared first, so that a panic which is not kept is dropped last.
+            // Declared before the guard, so that a panic which is not kept is dropped unlocked.
             let mut panic = outcome.err();
-            let mut progress = lock(&shared.0);
-            progress.panic = progress.panic.take().or_else(|| panic.take());
+            let (progress, finished) = &*shared;
+            let mut progress = lock(progress);
+            if progress.panic.is_none() {
+                progress.panic = panic.take();
+            }
             progress.unfinished -= 1;
             if progress.unfinished == 0 {
-                shared.1.notify_one();
+                finished.notify_one();
             }
         });
         // SAFETY: only the lifetime changes. `scope` does not return until the task has run and

@@ -6,20 +6,20 @@ use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
 
-use crate::fork::Board;
-use crate::places::Places;
+use crate::fork::LoopSlot;
 use crate::ranking::Searcher;
+use crate::state::PoolState;
 use crate::sync::{AtomicI64, Condvar, Mutex, MutexGuard, Ordering, hint, lock};
 
-/// Lower than every priority.
-pub(crate) const NOBODY: i64 = i64::MIN;
+/// Stands for "no request at all". It is lower than every priority, since those are `i32`.
+pub(crate) const NO_PRIORITY: i64 = i64::MIN;
 
-pub(crate) struct Shared {
-    pub(crate) places: CachePadded<Mutex<Places>>,
+pub(crate) struct SharedPool {
+    pub(crate) state: CachePadded<Mutex<PoolState>>,
     pub(crate) handle_freed: Condvar,
     signals: CachePadded<Signals>,
     /// One for each place: general places first.
-    pub(crate) boards: Box<[CachePadded<Board>]>,
+    pub(crate) loop_slots: Box<[CachePadded<LoopSlot>]>,
     pub(crate) general_places: usize,
     pub(crate) has_workers: bool,
 }
@@ -27,114 +27,119 @@ pub(crate) struct Shared {
 /// Hints, written under the lock. A stale one delays a decision by a piece; decisions themselves
 /// take the lock.
 struct Signals {
-    demand: AtomicI64,
-    intra_demand: hint::AtomicI64,
-    top: hint::AtomicI64,
-    recruitable: hint::AtomicBool,
+    /// The highest priority that waits for a general place.
+    highest_waiting: AtomicI64,
+    /// The highest priority that waits for an intra place.
+    highest_waiting_intra: hint::AtomicI64,
+    highest_running: hint::AtomicI64,
+    can_wake_helper: hint::AtomicBool,
 }
 
-impl Shared {
+impl SharedPool {
     pub(crate) fn new(searchers: Vec<Searcher>, has_workers: bool, handles: usize) -> Self {
         let signals = Signals {
-            demand: AtomicI64::new(NOBODY),
-            intra_demand: NOBODY.into(),
-            top: NOBODY.into(),
-            recruitable: false.into(),
+            highest_waiting: AtomicI64::new(NO_PRIORITY),
+            highest_waiting_intra: NO_PRIORITY.into(),
+            highest_running: NO_PRIORITY.into(),
+            can_wake_helper: false.into(),
         };
         Self {
             handle_freed: Condvar::new(),
             signals: CachePadded::new(signals),
-            boards: searchers
+            loop_slots: searchers
                 .iter()
-                .map(|_| CachePadded::new(Board::new()))
+                .map(|_| CachePadded::new(LoopSlot::new()))
                 .collect(),
             general_places: searchers.iter().filter(|searcher| searcher.general).count(),
             has_workers,
-            places: CachePadded::new(Mutex::new(Places::new(searchers, has_workers, handles))),
+            state: CachePadded::new(Mutex::new(PoolState::new(searchers, has_workers, handles))),
         }
     }
 
-    pub(crate) fn lock(self: &Arc<Self>) -> Locked<'_> {
-        Locked {
+    /// Locks the state for a change. Work is dispatched when the guard is dropped.
+    pub(crate) fn lock(self: &Arc<Self>) -> StateGuard<'_> {
+        StateGuard {
             shared: self,
-            guard: Some(lock(&self.places)),
+            guard: Some(lock(&self.state)),
         }
     }
 
     /// The highest priority that is waiting for a place like `place`.
     #[inline]
-    pub(crate) fn demand(&self, place: usize) -> i64 {
-        match place < self.general_places {
-            true => self.signals.demand.load(Ordering::Relaxed),
-            false => self.signals.intra_demand.load(Ordering::Relaxed),
+    pub(crate) fn highest_waiting(&self, place: usize) -> i64 {
+        if place < self.general_places {
+            self.signals.highest_waiting.load(Ordering::Relaxed)
+        } else {
+            self.signals.highest_waiting_intra.load(Ordering::Relaxed)
         }
     }
 
     /// The highest priority that is computing.
     #[inline]
-    pub(crate) fn top(&self) -> i64 {
-        self.signals.top.load(Ordering::Relaxed)
+    pub(crate) fn highest_running(&self) -> i64 {
+        self.signals.highest_running.load(Ordering::Relaxed)
     }
 
     /// Whether there is both a free place and a parked worker.
     #[inline]
-    pub(crate) fn can_recruit(&self) -> bool {
-        self.signals.recruitable.load(Ordering::Relaxed)
+    pub(crate) fn can_wake_helper(&self) -> bool {
+        self.signals.can_wake_helper.load(Ordering::Relaxed)
     }
 
-    /// Writes only what changed: spinning threads have this cache line.
-    fn publish(&self, places: &Places) {
-        macro_rules! update {
-            ($($signal:ident = $value:expr),*) => {$(
+    /// Brings the signals up to date with `state`. It writes only those that changed, because a
+    /// write takes the cache line away from every spinning thread.
+    fn publish(&self, state: &PoolState) {
+        // A macro, because the atomics are of different types.
+        macro_rules! store_if_changed {
+            ($signal:ident, $value:expr) => {
                 let value = $value;
                 if self.signals.$signal.load(Ordering::Relaxed) != value {
                     self.signals.$signal.store(value, Ordering::Relaxed);
                 }
-            )*};
+            };
         }
-        update!(
-            demand = places.demand(true),
-            intra_demand = places.demand(false)
-        );
-        update!(top = places.top(), recruitable = places.can_recruit());
+        store_if_changed!(highest_waiting, state.highest_waiting(true));
+        store_if_changed!(highest_waiting_intra, state.highest_waiting(false));
+        store_if_changed!(highest_running, state.highest_running());
+        store_if_changed!(can_wake_helper, state.can_wake_helper());
     }
 }
 
-/// The pool's lock. Letting go of it deals out the free places and wakes whoever got one, so no
+/// The pool's lock. Dropping it assigns the free places and wakes whoever got one, so no
 /// change can leave work waiting beside an idle place.
-pub(crate) struct Locked<'a> {
-    shared: &'a Arc<Shared>,
-    guard: Option<MutexGuard<'a, Places>>,
+pub(crate) struct StateGuard<'a> {
+    shared: &'a Arc<SharedPool>,
+    guard: Option<MutexGuard<'a, PoolState>>,
 }
 
-impl Deref for Locked<'_> {
-    type Target = Places;
+impl Deref for StateGuard<'_> {
+    type Target = PoolState;
 
-    fn deref(&self) -> &Places {
+    fn deref(&self) -> &PoolState {
         self.guard.as_ref().expect("held until dropped")
     }
 }
 
-impl DerefMut for Locked<'_> {
-    fn deref_mut(&mut self) -> &mut Places {
+impl DerefMut for StateGuard<'_> {
+    fn deref_mut(&mut self) -> &mut PoolState {
         self.guard.as_mut().expect("held until dropped")
     }
 }
 
-impl Drop for Locked<'_> {
+impl Drop for StateGuard<'_> {
     fn drop(&mut self) {
-        let Some(mut places) = self.guard.take() else {
+        let Some(mut state) = self.guard.take() else {
             return;
         };
-        places.deal(self.shared);
-        self.shared.publish(&places);
-        let has_handle_for_waiter = places.awaiting_handles > 0 && places.has_free_handle();
-        let bells = std::mem::take(&mut places.to_ring);
-        // Ringing is a system call, and the woken thread may displace this one: neither should
+        state.dispatch(self.shared);
+        self.shared.publish(&state);
+        let has_handle_for_waiter = state.awaiting_handles > 0 && state.has_free_handle();
+        let mailboxes = std::mem::take(&mut state.to_wake);
+        // Waking is a system call, and the woken thread may displace this one: neither should
         // happen under the lock.
-        drop(places);
-        for bell in bells {
-            bell.ring();
+        drop(state);
+        for mailbox in mailboxes {
+            mailbox.wake();
         }
         if has_handle_for_waiter {
             self.shared.handle_freed.notify_all();

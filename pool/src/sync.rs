@@ -32,16 +32,13 @@ pub(crate) fn wait<'a, T>(
     guard: MutexGuard<'a, T>,
     deadline: Option<Instant>,
 ) -> MutexGuard<'a, T> {
-    match deadline {
-        None => signal.wait(guard).unwrap_or_else(PoisonError::into_inner),
-        Some(deadline) => {
-            let left = deadline.saturating_duration_since(Instant::now());
-            signal
-                .wait_timeout(guard, left)
-                .unwrap_or_else(PoisonError::into_inner)
-                .0
-        }
-    }
+    let Some(deadline) = deadline else {
+        return signal.wait(guard).unwrap_or_else(PoisonError::into_inner);
+    };
+    let time_left = deadline.saturating_duration_since(Instant::now());
+    let woken = signal.wait_timeout(guard, time_left);
+    let (guard, _timed_out) = woken.unwrap_or_else(PoisonError::into_inner);
+    guard
 }
 
 pub(crate) fn has_passed(deadline: Option<Instant>) -> bool {
@@ -99,6 +96,7 @@ impl Spinner {
             return true;
         }
         let now = Instant::now();
-        now - *self.since.get_or_insert(now) < budget
+        let since = *self.since.get_or_insert(now);
+        now - since < budget
     }
 }

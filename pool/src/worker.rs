@@ -1,4 +1,4 @@
-//! A worker's life: sleep, do as ordered, report back.
+//! A worker thread's main loop, and running tasks on callers where there are no workers.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -6,11 +6,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crate::assist::assist;
-use crate::bell::Bell;
-use crate::places::{Order, Task};
-use crate::ranking::{Kind, Taken};
-use crate::seat::{Doing, Seat, while_doing};
-use crate::shared::{Locked, NOBODY, Shared};
+use crate::mailbox::Mailbox;
+use crate::ranking::{DequeuedTask, TaskKind};
+use crate::seat::{Role, Seat, with_role};
+use crate::shared::{NO_PRIORITY, SharedPool, StateGuard};
+use crate::state::{Command, Task};
 use crate::sync::thread_local;
 
 thread_local! {
@@ -19,91 +19,105 @@ thread_local! {
     static SERVING: Cell<usize> = Cell::new(0);
 }
 
-pub(crate) fn is_serving(shared: &Arc<Shared>) -> bool {
+/// Whether this thread is one of the pool's workers, or is running its tasks in their stead.
+pub(crate) fn is_serving(shared: &Arc<SharedPool>) -> bool {
     SERVING.with(Cell::get) == Arc::as_ptr(shared).addr()
 }
 
-pub(crate) fn serve(shared: &Arc<Shared>, bell: &Arc<Bell<Order>>) {
+/// A worker's main loop: sleep until a command comes, carry it out, and park again.
+pub(crate) fn serve(shared: &Arc<SharedPool>, mailbox: &Arc<Mailbox<Command>>) {
     SERVING.with(|serving| serving.set(Arc::as_ptr(shared).addr()));
     loop {
-        match bell.wait(None) {
-            Some(Order::Run { place, taken }) => {
-                let (mut places, place) = run_task(shared, place, taken);
-                // With nothing else to do, keep the place for a while: the next task or loop is
+        match mailbox.wait(None) {
+            Some(Command::Run { place, dequeued }) => {
+                let (mut state, last_place) = run_task(shared, place, dequeued);
+                // If nothing waits for the place, keep it for a while: the next task or loop is
                 // often close.
-                match place.filter(|&place| places.demand(true) == NOBODY && places.retake(place)) {
-                    Some(place) => {
-                        drop(places);
-                        assist_then_park(shared, place, bell);
-                    }
-                    None => places.parked.push(bell.clone()),
+                if let Some(place) = last_place
+                    && state.highest_waiting(true) == NO_PRIORITY
+                    && state.retake(place)
+                {
+                    drop(state);
+                    assist_then_park(shared, place, mailbox);
+                } else {
+                    state.parked.push(mailbox.clone());
                 }
             }
-            Some(Order::Assist { place }) => assist_then_park(shared, place, bell),
-            Some(Order::Errand(errand)) => {
-                contain_panic(errand);
-                shared.lock().parked.push(bell.clone());
+            Some(Command::Assist { place }) => assist_then_park(shared, place, mailbox),
+            Some(Command::RunBlocking(task)) => {
+                contain_panic(task);
+                shared.lock().parked.push(mailbox.clone());
             }
-            Some(Order::Exit | Order::Resume { .. }) | None => return,
+            Some(Command::Exit | Command::Resume { .. }) | None => return,
         }
     }
 }
 
-fn assist_then_park(shared: &Arc<Shared>, place: usize, bell: &Arc<Bell<Order>>) {
-    while_doing(Doing::Pieces, || assist(shared, place, NOBODY, None));
-    let mut places = shared.lock();
-    places.vacate(place);
-    places.parked.push(bell.clone());
+/// Helps with other threads' loops while there are any, then frees the place and parks.
+fn assist_then_park(shared: &Arc<SharedPool>, place: usize, mailbox: &Arc<Mailbox<Command>>) {
+    with_role(Role::Pieces, || assist(shared, place, NO_PRIORITY, None));
+    let mut state = shared.lock();
+    state.vacate(place);
+    state.parked.push(mailbox.clone());
 }
 
-/// Returns with the lock held and the task's last place vacated, so that the caller can be first in
-/// line for it.
-fn run_task(shared: &Arc<Shared>, place: usize, taken: Taken<Task>) -> (Locked<'_>, Option<usize>) {
-    let seat = Seat::new(shared, taken.standing, Some(place));
-    let seat = match taken.kind {
-        Kind::Inter if taken.sheltered => seat.counted_against(taken.handle).sheltered(),
-        Kind::Inter => seat.counted_against(taken.handle),
-        Kind::Intra => seat.serial(),
+/// Runs a task, starting in `place`. Returns the lock and the place that the task ended in, if any.
+/// That place is vacated but not yet dispatched, so the caller can be first in line for it.
+fn run_task(
+    shared: &Arc<SharedPool>,
+    place: usize,
+    dequeued: DequeuedTask<Task>,
+) -> (StateGuard<'_>, Option<usize>) {
+    let seat = Seat::new(shared, dequeued.urgency, Some(place));
+    let seat = match dequeued.kind {
+        TaskKind::Inter if dequeued.non_preemptible => {
+            seat.counted_against(dequeued.handle).non_preemptible()
+        }
+        TaskKind::Inter => seat.counted_against(dequeued.handle),
+        TaskKind::Intra => seat.serial(),
     };
-    contain_panic(|| match taken.kind {
-        Kind::Inter => seat.occupy(taken.task),
-        Kind::Intra => while_doing(Doing::Pieces, || (taken.task)(&seat)),
+    contain_panic(|| match dequeued.kind {
+        TaskKind::Inter => seat.occupy(dequeued.task),
+        TaskKind::Intra => with_role(Role::Pieces, || (dequeued.task)(&seat)),
     });
-    let mut places = shared.lock();
-    let place = seat.leave(&mut places);
-    (places, place)
+    let mut state = shared.lock();
+    let place = seat.leave(&mut state);
+    (state, place)
 }
 
-/// The panic hook has reported it, and a detached task has nobody else to tell.
+/// Runs `work`, and stops a panic in it here. The panic hook has reported it, and a detached task
+/// has nobody else to tell.
 pub(crate) fn contain_panic(work: impl FnOnce()) {
-    discard(catch_unwind(AssertUnwindSafe(work)).err());
+    discard_panic(catch_unwind(AssertUnwindSafe(work)).err());
 }
 
-/// Drops a panic that nobody will see. That can panic in turn, which must not unwind past a wait
-/// for borrowers.
-pub(crate) fn discard(panic: Option<Box<dyn Any + Send>>) {
+/// Drops the payload of a panic that nobody will see.
+///
+/// Its destructor can panic in turn. That is caught and leaked, because unwinding from here could
+/// skip a wait for threads that borrow from this stack.
+pub(crate) fn discard_panic(panic: Option<Box<dyn Any + Send>>) {
     std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
 }
 
 /// In a pool without workers, runs queued tasks on this thread while the place is free. If it is
 /// not, its holder will.
-pub(crate) fn run_queued(shared: &Arc<Shared>) {
+pub(crate) fn run_queued(shared: &Arc<SharedPool>) {
     if shared.has_workers {
         return;
     }
     let outer = SERVING.with(|serving| serving.replace(Arc::as_ptr(shared).addr()));
     loop {
-        let Some((place, taken)) = shared.lock().take_for_caller() else {
+        let Some((place, dequeued)) = shared.lock().take_for_caller() else {
             break;
         };
-        drop(run_task(shared, place, taken));
+        drop(run_task(shared, place, dequeued));
     }
     SERVING.with(|serving| serving.set(outer));
 }
 
 /// As [`run_queued`], but leaves the tasks to a loop further up this stack, so that a chain of
 /// tasks does not recurse.
-pub(crate) fn run_queued_unless_nested(shared: &Arc<Shared>) {
+pub(crate) fn run_queued_unless_nested(shared: &Arc<SharedPool>) {
     if !shared.has_workers && !is_serving(shared) {
         run_queued(shared);
     }

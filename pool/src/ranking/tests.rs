@@ -13,12 +13,12 @@ fn equal_requests(count: usize, tasks_on: &[usize]) -> Ranking<usize> {
 
 fn push(ranking: &mut Ranking<usize>, ranks: &[usize]) {
     for &rank in ranks {
-        ranking.push(HandleId(rank), Kind::Inter, rank);
+        ranking.push(HandleId(rank), TaskKind::Inter, rank);
     }
 }
 
 fn general() -> Searcher {
-    Searcher::new(true, None)
+    Searcher::general()
 }
 
 fn search(
@@ -26,11 +26,13 @@ fn search(
     searcher: &mut Searcher,
     ranks: Range<usize>,
 ) -> Option<usize> {
-    ranking.search(searcher, ranks).map(|taken| taken.task)
+    ranking
+        .search(searcher, ranks)
+        .map(|dequeued| dequeued.task)
 }
 
 fn take_all(ranking: &mut Ranking<usize>, mut searcher: Searcher) -> Vec<usize> {
-    std::iter::from_fn(|| ranking.take(&mut searcher).map(|taken| taken.task)).collect()
+    std::iter::from_fn(|| ranking.take(&mut searcher).map(|dequeued| dequeued.task)).collect()
 }
 
 #[test]
@@ -39,7 +41,7 @@ fn handles_are_reranked_on_acquire_and_release() {
         ranking
             .ranks
             .iter()
-            .map(|&index| ranking.handles[index].standing.priority)
+            .map(|&index| ranking.handles[index].urgency.priority)
             .collect()
     };
     let mut ranking = Ranking::new();
@@ -53,7 +55,7 @@ fn handles_are_reranked_on_acquire_and_release() {
 
 #[test]
 fn queues_are_first_in_first_out() {
-    for kind in [Kind::Inter, Kind::Intra] {
+    for kind in [TaskKind::Inter, TaskKind::Intra] {
         let mut ranking = equal_requests(1, &[]);
         ranking.push(HandleId(0), kind, 10);
         assert_eq!(ranking.queued(), 1);
@@ -73,21 +75,24 @@ fn equals_take_turns() {
 
 #[test]
 fn a_search_stays_in_its_range() {
-    let (mut ranking, mut worker) = (equal_requests(5, &[3]), general());
+    let mut ranking = equal_requests(5, &[3]);
+    let mut worker = general();
     assert_eq!(search(&mut ranking, &mut worker, 0..3), None);
     assert_eq!(search(&mut ranking, &mut worker, 0..5), Some(3));
 }
 
 #[test]
 fn a_cursor_before_the_range_jumps_to_its_start() {
-    let (mut ranking, mut worker) = (equal_requests(5, &[2, 3]), general());
+    let mut ranking = equal_requests(5, &[2, 3]);
+    let mut worker = general();
     assert_eq!(search(&mut ranking, &mut worker, 3..5), Some(3));
     assert_eq!(search(&mut ranking, &mut worker, 0..5), Some(2));
 }
 
 #[test]
 fn a_cursor_past_the_range_jumps_to_its_start() {
-    let (mut ranking, mut worker) = (equal_requests(5, &[2]), general());
+    let mut ranking = equal_requests(5, &[2]);
+    let mut worker = general();
     assert_eq!(search(&mut ranking, &mut worker, 0..5), Some(2));
     push(&mut ranking, &[2, 3]);
     assert_eq!(search(&mut ranking, &mut worker, 0..3), Some(2));
@@ -96,8 +101,8 @@ fn a_cursor_past_the_range_jumps_to_its_start() {
 
 fn intra_then_inter() -> Ranking<usize> {
     let mut ranking = equal_requests(5, &[]);
-    ranking.push(HandleId(2), Kind::Intra, 10);
-    ranking.push(HandleId(2), Kind::Inter, 20);
+    ranking.push(HandleId(2), TaskKind::Intra, 10);
+    ranking.push(HandleId(2), TaskKind::Inter, 20);
     ranking
 }
 
@@ -108,10 +113,7 @@ fn inter_tasks_come_first() {
 
 #[test]
 fn intra_workers_take_only_intra_tasks() {
-    assert_eq!(
-        take_all(&mut intra_then_inter(), Searcher::new(false, None)),
-        [10]
-    );
+    assert_eq!(take_all(&mut intra_then_inter(), Searcher::intra()), [10]);
 }
 
 #[test]
@@ -120,7 +122,7 @@ fn the_eleventh_inter_task_is_withheld() {
     assert_eq!(take_all(&mut ranking, general()).len(), 10);
     assert!(ranking.best(true).is_none());
     ranking.end_inter_task(HandleId(2));
-    assert_eq!(take_all(&mut ranking, Searcher::new(false, None)), []);
+    assert_eq!(take_all(&mut ranking, Searcher::intra()), []);
     assert_eq!(take_all(&mut ranking, general()), [2]);
 }
 
@@ -128,21 +130,21 @@ fn the_eleventh_inter_task_is_withheld() {
 fn a_sub_pool_serves_its_own_ranks_first() {
     let mut ranking = equal_requests(4, &[0, 0, 1, 1, 2, 2, 3, 3]);
     assert_eq!(
-        take_all(&mut ranking, Searcher::new(true, Some(0.0..0.5))),
+        take_all(&mut ranking, Searcher::sub_pool(0.0..0.5)),
         [0, 1, 0, 1, 2, 2, 3, 3]
     );
 }
 
 #[test]
-fn a_low_sub_pool_shelters_low_priorities() {
+fn a_low_sub_pool_protects_low_priorities_from_preemption() {
     let mut ranking = Ranking::new();
     for priority in [9, 0] {
         let (handle, _) = ranking.acquire(priority);
-        ranking.push(handle, Kind::Inter, priority);
+        ranking.push(handle, TaskKind::Inter, priority);
     }
-    let mut worker = Searcher::new(true, Some(0.5..1.0));
+    let mut worker = Searcher::sub_pool(0.5..1.0);
     let order: Vec<_> = std::iter::from_fn(|| ranking.take(&mut worker))
-        .map(|t| (t.task, t.sheltered))
+        .map(|t| (t.task, t.non_preemptible))
         .collect();
     assert_eq!(order, [(0, true), (9, false)]);
 }

@@ -193,7 +193,7 @@ fn a_panic_that_panics_when_dropped_cuts_no_wait_short() {
 }
 
 #[test]
-fn an_errand_runs_while_every_place_is_taken() {
+fn a_blocking_task_runs_while_every_place_is_taken() {
     let pool = pool(1);
     let (done, ran) = mpsc::channel();
     pool.acquire(0).run(|_| {
