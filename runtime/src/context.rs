@@ -1,6 +1,6 @@
 //! A request's inputs and outputs, and checking them against a network.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use tindra_ir::{Bindings, Port, Signature, Type, Value};
@@ -31,17 +31,14 @@ impl Ports {
         }
     }
 
+    /// The position of the output with this name.
     fn output(&self, name: &str) -> Result<usize> {
-        let unknown = || {
-            no_output(
-                name,
-                format!(
-                    "does not exist; the model gives {}",
-                    list(self.signature.outputs())
-                ),
-            )
-        };
-        self.outputs.get(name).copied().ok_or_else(unknown)
+        if let Some(&position) = self.outputs.get(name) {
+            return Ok(position);
+        }
+        let known = list_names(self.signature.outputs());
+        let problem = format!("does not exist; the model gives {known}");
+        Err(no_output(name, problem))
     }
 }
 
@@ -52,23 +49,23 @@ fn no_output(name: &str, problem: impl Into<String>) -> Error {
     }
 }
 
-fn list(ports: &[Port]) -> String {
+/// The first few names of `ports`, for an error message.
+fn list_names(ports: &[Port]) -> String {
     let names: Vec<_> = ports.iter().take(NAMES_SHOWN).map(Port::name).collect();
-    format!(
-        "{names:?}{}",
-        if ports.len() > NAMES_SHOWN {
-            " and more"
-        } else {
-            ""
-        }
-    )
+    if ports.len() > NAMES_SHOWN {
+        format!("{names:?} and more")
+    } else {
+        format!("{names:?}")
+    }
 }
 
 /// What a request wants of one output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Want {
+pub(crate) enum OutputDemand {
     Nothing,
+    /// It is computed, but the caller cannot read it.
     Run,
+    /// It is computed and returned.
     Fetch,
 }
 
@@ -84,7 +81,7 @@ pub struct Context {
     /// Holds the inputs only from binding until they are handed to the executor.
     pub(crate) bound_inputs: Vec<Value>,
     pub(crate) sizes: Bindings,
-    pub(crate) wants: Vec<Want>,
+    pub(crate) demands: Vec<OutputDemand>,
     pub(crate) outputs: Vec<Value>,
     succeeded: bool,
 }
@@ -149,72 +146,83 @@ impl Context {
     /// The outputs that the last request fetched, in the network's order. There are none if it
     /// failed.
     pub fn outputs(&self) -> impl Iterator<Item = (&str, &Value)> {
-        let ports = self
-            .ports
+        let ports = match &self.ports {
+            Some(ports) if self.succeeded => ports.signature.outputs(),
+            _ => &[],
+        };
+        ports
             .iter()
-            .filter(|_| self.succeeded)
-            .flat_map(|ports| ports.signature.outputs());
-        let all = ports.zip(&self.outputs).zip(&self.wants);
-        all.filter(|(_, want)| **want == Want::Fetch)
+            .zip(&self.outputs)
+            .zip(&self.demands)
+            .filter(|(_, demand)| **demand == OutputDemand::Fetch)
             .map(|((port, value), _)| (port.name(), value))
     }
 
+    /// The position of an output, if the last request succeeded and fetched it.
     fn fetched(&self, name: &str) -> Result<usize> {
-        let ports = self.ports.as_ref().filter(|_| self.succeeded);
-        let at = ports
-            .ok_or_else(|| no_output(name, "is not there: the last request did not succeed"))?
-            .output(name)?;
-        if self.wants[at] == Want::Fetch {
-            Ok(at)
-        } else {
-            Err(no_output(name, "was not fetched"))
+        let ports = match &self.ports {
+            Some(ports) if self.succeeded => ports,
+            _ => {
+                let problem = "is not there: the last request did not succeed";
+                return Err(no_output(name, problem));
+            }
+        };
+        let position = ports.output(name)?;
+        if self.demands[position] != OutputDemand::Fetch {
+            return Err(no_output(name, "was not fetched"));
         }
+        Ok(position)
     }
 
     /// Checks the inputs by name, type and shape, and the names of the outputs that `options` asks
     /// for.
     pub(crate) fn bind(&mut self, ports: &Arc<Ports>, options: &RunOptions) -> Result<()> {
         let signature = &ports.signature;
-        if !self
+        // Earlier outputs are kept for their memory, but only with the same version of a network.
+        let is_same_version = self
             .ports
             .as_ref()
-            .is_some_and(|last| Arc::ptr_eq(last, ports))
-        {
+            .is_some_and(|last| Arc::ptr_eq(last, ports));
+        if !is_same_version {
             self.ports = Some(ports.clone());
             self.outputs.clear();
             self.outputs.resize(signature.outputs().len(), Value::None);
         }
-        self.wants.clear();
-        self.wants.resize(
-            self.outputs.len(),
-            if options.fetch.is_some() {
-                Want::Nothing
-            } else {
-                Want::Fetch
-            },
-        );
-        for name in &options.also_run {
-            let want = &mut self.wants[ports.output(name)?];
-            *want = if *want == Want::Fetch {
-                Want::Fetch
-            } else {
-                Want::Run
-            };
-        }
-        for name in options.fetch.iter().flatten() {
-            self.wants[ports.output(name)?] = Want::Fetch;
-        }
+        self.set_demands(ports, options)?;
         self.order_inputs(signature)?;
         Ok(signature.bind(&self.bound_inputs, &mut self.sizes)?)
     }
 
+    /// Notes what the request wants of each output. Unless it lists some, it fetches all.
+    fn set_demands(&mut self, ports: &Ports, options: &RunOptions) -> Result<()> {
+        let unlisted = match options.fetch {
+            Some(_) => OutputDemand::Nothing,
+            None => OutputDemand::Fetch,
+        };
+        self.demands.clear();
+        self.demands.resize(self.outputs.len(), unlisted);
+        for name in &options.also_run {
+            let demand = &mut self.demands[ports.output(name)?];
+            if *demand == OutputDemand::Nothing {
+                *demand = OutputDemand::Run;
+            }
+        }
+        for name in options.fetch.iter().flatten() {
+            self.demands[ports.output(name)?] = OutputDemand::Fetch;
+        }
+        Ok(())
+    }
+
+    /// Lists the inputs in the signature's order. Fails if one is unknown or missing.
     fn order_inputs(&mut self, signature: &Signature) -> Result<()> {
-        let (mut found, mut missing) = (0, None);
+        let mut found = 0;
+        let mut first_missing = None;
         for port in signature.inputs() {
             let value = self.inputs.get(port.name());
-            found += usize::from(value.is_some());
-            if value.is_none() && !matches!(port.ty(), Type::Optional(_)) {
-                missing.get_or_insert(port);
+            if value.is_some() {
+                found += 1;
+            } else if first_missing.is_none() && !matches!(port.ty(), Type::Optional(_)) {
+                first_missing = Some(port);
             }
             self.bound_inputs
                 .push(value.cloned().unwrap_or(Value::None));
@@ -223,36 +231,32 @@ impl Context {
         if found < self.inputs.len() {
             return Err(self.refuse_extra_input(signature));
         }
-        missing.map_or(Ok(()), |port| {
+        if let Some(port) = first_missing {
             let problem = format!("is missing; the model takes {}", port.ty());
-            Err(Error::input(port.name(), problem))
-        })
-    }
-
-    fn refuse_extra_input(&self, signature: &Signature) -> Error {
-        let mut extra: std::collections::BTreeSet<&str> =
-            self.inputs.keys().map(|name| &**name).collect();
-        signature
-            .inputs()
-            .iter()
-            .for_each(|port| _ = extra.remove(port.name()));
-        let folded: Vec<_> = signature
-            .folded_inputs()
-            .filter(|name| extra.remove(name))
-            .collect();
-        match extra.first() {
-            Some(&name) => {
-                let problem = format!(
-                    "does not exist; the model takes {}",
-                    list(signature.inputs())
-                );
-                Error::input(name, problem)
-            }
-            None => Error::FoldedInput(folded.first().copied().unwrap_or_default().to_owned()),
+            return Err(Error::input(port.name(), problem));
         }
+        Ok(())
     }
 
-    /// Makes it the caller's again.
+    /// The error for a context with inputs that the network does not take. It names one that is
+    /// unknown if there is any, and otherwise one that was folded into a constant.
+    fn refuse_extra_input(&self, signature: &Signature) -> Error {
+        let mut extra: BTreeSet<&str> = self.inputs.keys().map(|name| &**name).collect();
+        for port in signature.inputs() {
+            extra.remove(port.name());
+        }
+        let first_folded = signature.folded_inputs().find(|name| extra.contains(name));
+        for name in signature.folded_inputs() {
+            extra.remove(name);
+        }
+        if let Some(&unknown) = extra.first() {
+            let known = list_names(signature.inputs());
+            return Error::input(unknown, format!("does not exist; the model takes {known}"));
+        }
+        Error::FoldedInput(first_folded.unwrap_or_default().to_owned())
+    }
+
+    /// Records how the request ended, before the context goes back to the caller.
     pub(crate) fn settle(&mut self, succeeded: bool) {
         self.bound_inputs.clear();
         self.succeeded = succeeded;

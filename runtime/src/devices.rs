@@ -8,7 +8,7 @@ use std::time::Duration;
 use tindra_backend::Backend;
 use tindra_backend::device::{Device, DeviceInfo};
 
-use crate::error::guarded;
+use crate::error::catch_panic;
 use crate::sync::{Mutex, lock};
 use crate::{DeviceStatistics, Error, Result};
 
@@ -16,20 +16,25 @@ pub(crate) struct Devices {
     pub(crate) all: Vec<HostDevice>,
     /// One lock for all, so that a network's reservations are made together or not at all.
     pub(crate) reserved: Mutex<Vec<Reserved>>,
+    /// How often [`Self::choose`] has chosen, which serves as its clock.
     choices: AtomicU64,
 }
 
+/// What networks have reserved on one device.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Reserved {
     pub(crate) bytes: usize,
     pub(crate) networks: usize,
 }
 
+/// A device that has started, with the host's counters for it.
 pub(crate) struct HostDevice {
     pub(crate) device: Arc<dyn Device>,
     pub(crate) backend: Arc<dyn Backend>,
     pub(crate) info: DeviceInfo,
+    /// Runs that have begun and not ended.
     outstanding: AtomicUsize,
+    /// The value of [`Devices::choices`] when it was last chosen.
     last_chosen: AtomicU64,
     runs: AtomicU64,
     busy_nanos: AtomicU64,
@@ -40,10 +45,10 @@ impl HostDevice {
         Error::on_device(self.device.name(), cause)
     }
 
-    /// It is asked in the middle of a request's changes of state, which a panic would leave half
-    /// made.
+    /// Whether the device is out of reach. A panic counts as yes: this is asked in the middle of a
+    /// request's changes of state, which unwinding would leave half made.
     pub(crate) fn is_lost(&self) -> bool {
-        guarded(|| Ok(self.device.is_lost())).unwrap_or(true)
+        catch_panic(|| Ok(self.device.is_lost())).unwrap_or(true)
     }
 
     pub(crate) fn run_began(&self) {
@@ -65,19 +70,21 @@ impl HostDevice {
 }
 
 impl Devices {
+    /// Checks that there are devices and that their names differ, and starts each.
     pub(crate) fn start(devices: Vec<Arc<dyn Device>>) -> Result<Self> {
         if devices.is_empty() {
             return Err(Error::Settings("a host needs at least one device".into()));
         }
         let mut names = HashSet::new();
-        if let Some(second) = devices.iter().find(|device| !names.insert(device.name())) {
-            return Err(Error::Settings(format!(
-                "two devices are named {:?}",
-                second.name()
-            )));
+        for device in &devices {
+            let name = device.name();
+            if !names.insert(name) {
+                return Err(Error::Settings(format!("two devices are named {name:?}")));
+            }
         }
+
         let start = |device: Arc<dyn Device>| {
-            guarded(|| device.start()).map_err(|cause| Error::Device {
+            catch_panic(|| device.start()).map_err(|cause| Error::Device {
                 device: device.name().to_owned(),
                 cause,
             })?;
@@ -105,51 +112,57 @@ impl Devices {
         if candidates.len() == 1 {
             return 0;
         }
-        let rank = |host: &HostDevice| {
+        let rank = |device: &HostDevice| {
             (
-                host.is_lost(),
-                host.outstanding.load(Relaxed),
-                host.last_chosen.load(Relaxed),
+                device.is_lost(),
+                device.outstanding.load(Relaxed),
+                device.last_chosen.load(Relaxed),
             )
         };
         let best = candidates
             .map(|device| &self.all[device])
             .enumerate()
             .min_by_key(|(_, device)| rank(device));
-        best.map_or(0, |(position, device)| {
-            device
-                .last_chosen
-                .store(self.choices.fetch_add(1, Relaxed) + 1, Relaxed);
-            position
-        })
+        let Some((position, device)) = best else {
+            return 0;
+        };
+        let choice = self.choices.fetch_add(1, Relaxed) + 1;
+        device.last_chosen.store(choice, Relaxed);
+        position
     }
 
-    /// A copy to a peer is its receiver's work, but a sender that is lost is the cause.
+    /// The error for a failed copy from the device `from` to the device `to`, or else to the host.
     pub(crate) fn copy_error(
         &self,
         from: usize,
         to: Option<usize>,
         cause: tindra_backend::Error,
     ) -> Error {
-        self.all[to.filter(|_| !self.all[from].is_lost()).unwrap_or(from)].error(cause)
+        // A copy to a peer is its receiver's work, but a sender that is lost is the cause.
+        let culprit = match to {
+            Some(receiver) if !self.all[from].is_lost() => receiver,
+            _ => from,
+        };
+        self.all[culprit].error(cause)
     }
 
-    /// Plans leave out lost devices, so a network that finds no place while one is lost may only
-    /// have to wait for it.
-    pub(crate) fn blame_the_lost(&self, error: Error) -> Error {
-        let lacks_a_place = matches!(
+    /// Turns an error that says a network fits nowhere into one that names a lost device, if there
+    /// is one. Plans leave out lost devices, so the network may fit once that is back.
+    pub(crate) fn blame_lost_device(&self, error: Error) -> Error {
+        let fits_nowhere = matches!(
             error,
             Error::OutOfMemory { .. } | Error::Partition(_) | Error::Unsupported(_)
         );
-        match self.all.iter().find(|host| lacks_a_place && host.is_lost()) {
-            Some(lost) => lost.error(tindra_backend::Error::Lost(format!("without it, {error}"))),
-            None => error,
+        if fits_nowhere && let Some(lost) = self.all.iter().find(|device| device.is_lost()) {
+            return lost.error(tindra_backend::Error::Lost(format!("without it, {error}")));
         }
+        error
     }
 
     /// Whether values can go from one device to another without passing through the host.
     pub(crate) fn are_peers(&self, from: usize, to: usize) -> bool {
-        let (sender, receiver) = (&self.all[from], &self.all[to]);
+        let sender = &self.all[from];
+        let receiver = &self.all[to];
         let both_keep_values = sender.info.keeps_values() && receiver.info.keeps_values();
         from != to && both_keep_values && receiver.device.reaches(&*sender.device)
     }
@@ -161,11 +174,14 @@ impl Devices {
         needed: usize,
         what: &str,
     ) -> Result<Reservation> {
-        let (host, mut reserved) = (&self.all[device], lock(&self.reserved));
-        if let Some(limit) = host.free(reserved[device]).filter(|&free| needed > free) {
+        let target = &self.all[device];
+        let mut reserved = lock(&self.reserved);
+        if let Some(limit) = target.free(reserved[device])
+            && needed > limit
+        {
             drop(reserved);
             return Err(Error::OutOfMemory {
-                what: format!("{what} on device {:?}", host.device.name()),
+                what: format!("{what} on device {:?}", target.device.name()),
                 needed,
                 limit,
             });
@@ -173,7 +189,7 @@ impl Devices {
         Ok(self.claim(&mut reserved, vec![(device, needed)]))
     }
 
-    /// Records claims that are known to fit.
+    /// Records claims that are known to fit. Each is a device and a number of bytes.
     pub(crate) fn claim(
         self: &Arc<Self>,
         reserved: &mut [Reserved],
@@ -181,11 +197,10 @@ impl Devices {
     ) -> Reservation {
         for (device, bytes) in &mut claims {
             let reserved = &mut reserved[*device];
+            // On a device without a limit, nothing else keeps the sum from overflowing.
             *bytes = (*bytes).min(usize::MAX - reserved.bytes);
-            *reserved = Reserved {
-                bytes: reserved.bytes + *bytes,
-                networks: reserved.networks + 1,
-            };
+            reserved.bytes += *bytes;
+            reserved.networks += 1;
         }
         Reservation {
             devices: self.clone(),
@@ -195,15 +210,15 @@ impl Devices {
 
     pub(crate) fn statistics(&self) -> Vec<DeviceStatistics> {
         let reserved = lock(&self.reserved).clone();
-        let describe = |(host, reserved): (&HostDevice, Reserved)| DeviceStatistics {
-            name: host.device.name().to_owned(),
-            backend: host.backend.name().to_owned(),
-            memory_limit: host.info.memory(),
+        let describe = |(device, reserved): (&HostDevice, Reserved)| DeviceStatistics {
+            name: device.device.name().to_owned(),
+            backend: device.backend.name().to_owned(),
+            memory_limit: device.info.memory(),
             memory_reserved: reserved.bytes,
-            memory_in_use: host.device.memory_in_use(),
-            outstanding: host.outstanding.load(Relaxed),
-            runs: host.runs.load(Relaxed),
-            busy: Duration::from_nanos(host.busy_nanos.load(Relaxed)),
+            memory_in_use: device.device.memory_in_use(),
+            outstanding: device.outstanding.load(Relaxed),
+            runs: device.runs.load(Relaxed),
+            busy: Duration::from_nanos(device.busy_nanos.load(Relaxed)),
         };
         self.all.iter().zip(reserved).map(describe).collect()
     }

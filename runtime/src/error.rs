@@ -43,7 +43,8 @@ pub enum Error {
     },
     /// A network or a request needs more of a device's memory than it may have.
     #[error(
-        "{what} needs {needed} bytes of device memory, but the limit is {limit}; use more or larger devices, fewer slots or smaller sizes"
+        "{what} needs {needed} bytes of device memory, but the limit is {limit}; \
+         use more or larger devices, fewer slots or smaller sizes"
     )]
     #[non_exhaustive]
     OutOfMemory {
@@ -106,6 +107,7 @@ impl Error {
         )
     }
 
+    /// A backend's error as the host reports it, with the name of the device.
     pub(crate) fn on_device(device: &str, cause: tindra_backend::Error) -> Self {
         match cause {
             tindra_backend::Error::Unsupported(reason) => {
@@ -138,7 +140,7 @@ pub(crate) fn wrong_outputs() -> tindra_backend::Error {
 
 /// Calls code that is not ours, turning its panic into a failure. The panic hook has printed the
 /// message.
-pub(crate) fn guarded<T>(
+pub(crate) fn catch_panic<T>(
     call: impl FnOnce() -> tindra_backend::Result<T>,
 ) -> tindra_backend::Result<T> {
     catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| {
@@ -149,6 +151,6 @@ pub(crate) fn guarded<T>(
 }
 
 /// Calls code that is not ours, where a panic has nobody to be reported to but the panic hook.
-pub(crate) fn contained(call: impl FnOnce()) {
+pub(crate) fn ignore_panic(call: impl FnOnce()) {
     drop(catch_unwind(AssertUnwindSafe(call)));
 }

@@ -11,7 +11,7 @@ use tindra_pool::{Pool, PoolBuilder};
 use crate::devices::Devices;
 use crate::directory::{Directory, NetworkId};
 use crate::provision::provision;
-use crate::shared::Shared;
+use crate::shared::SharedHost;
 use crate::{Error, LoadOptions, Network, RequestLimits, Result, Statistics};
 
 /// Settings for a [`Host`].
@@ -66,6 +66,7 @@ impl HostBuilder {
     /// does not start.
     pub fn build(self) -> Result<Host> {
         let directory = Directory::new(self.limits.check()?);
+        // Starting a device may block.
         tindra_pool::step_aside();
         let devices = Devices::start(self.devices)?;
         // Admission bounds the requests, so the pool need never make one wait for a handle.
@@ -74,7 +75,7 @@ impl HostBuilder {
             Error::Settings(format!("cannot start the host's threads: {error}"))
         })?;
         Ok(Host {
-            shared: Arc::new(Shared::new(directory, pool, devices)),
+            shared: Arc::new(SharedHost::new(directory, pool, devices)),
         })
     }
 }
@@ -85,20 +86,23 @@ impl HostBuilder {
 /// for requests nor disturbs them. To wait, [shut it down](Self::shut_down).
 #[derive(Clone)]
 pub struct Host {
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) shared: Arc<SharedHost>,
 }
 
 /// Names that are claimed while their networks load. Dropping it frees those under which nothing is
 /// published.
-struct Claim<'a> {
-    host: &'a Shared,
+struct NameClaim<'a> {
+    host: &'a SharedHost,
     ids: Vec<NetworkId>,
 }
 
-impl Drop for Claim<'_> {
+impl Drop for NameClaim<'_> {
     fn drop(&mut self) {
-        self.host
-            .update(|directory| self.ids.iter().for_each(|&id| directory.end_claim(id)));
+        self.host.update(|directory| {
+            for &id in &self.ids {
+                directory.end_claim(id);
+            }
+        });
     }
 }
 
@@ -142,15 +146,11 @@ impl Host {
             .map(|(name, graph)| (name.as_ref().into(), graph))
             .unzip();
         let ids = self.shared.directory().claim(&names)?;
-        self.load(
-            Claim {
-                host: &self.shared,
-                ids,
-            },
-            names,
-            graphs,
-            options,
-        )
+        let claim = NameClaim {
+            host: &self.shared,
+            ids,
+        };
+        self.load(claim, names, graphs, options)
     }
 
     /// Loads a graph and then makes it the network under `name`. No request is refused meanwhile,
@@ -161,45 +161,55 @@ impl Host {
     /// If no network is serving under `name`, and otherwise as for [`Self::add`].
     pub fn replace(&self, name: &str, graph: Graph, options: &LoadOptions) -> Result<Network> {
         let id = self.when_not_loading(name, |directory| directory.claim_for_replacement(name))?;
-        let claim = Claim {
+        let claim = NameClaim {
             host: &self.shared,
             ids: vec![id],
         };
-        Ok(self
-            .load(claim, vec![name.into()], vec![graph], options)?
-            .remove(0))
+        let mut networks = self.load(claim, vec![name.into()], vec![graph], options)?;
+        Ok(networks.remove(0))
     }
 
+    /// Loads each graph, and publishes them together under the names that have been claimed.
     fn load(
         &self,
-        claim: Claim<'_>,
+        claim: NameClaim<'_>,
         names: Vec<Arc<str>>,
         graphs: Vec<Graph>,
         options: &LoadOptions,
     ) -> Result<Vec<Network>> {
         let limits = options.limits.check()?;
+
+        // Loading takes long, and may block.
         tindra_pool::step_aside();
-        let loaded = graphs
-            .into_iter()
-            .map(|graph| provision(&self.shared, graph, options).map(Arc::new));
-        let loaded: Vec<_> = loaded.collect::<Result<_>>()?;
+        let mut deployments = Vec::with_capacity(graphs.len());
+        for graph in graphs {
+            deployments.push(Arc::new(provision(&self.shared, graph, options)?));
+        }
+
+        // A network may have been retired, or the host shut down, while it was loading.
         let mut directory = self.shared.directory();
         let mut gone = None;
-        for ((&id, name), deployment) in claim.ids.iter().zip(&names).zip(loaded) {
-            if !directory.publish(id, deployment, limits) {
+        for ((&id, name), deployment) in claim.ids.iter().zip(&names).zip(deployments) {
+            let is_serving = directory.publish(id, deployment, limits);
+            if !is_serving {
                 gone = Some(directory.not_found(name));
             }
         }
         drop(directory);
-        let network = |(&id, name)| Network {
+        if let Some(error) = gone {
+            return Err(error);
+        }
+
+        let networks = claim.ids.iter().zip(names);
+        Ok(networks.map(|(&id, name)| self.handle(id, name)).collect())
+    }
+
+    fn handle(&self, id: NetworkId, name: Arc<str>) -> Network {
+        Network {
             host: self.shared.clone(),
             id,
             name,
-        };
-        gone.map_or_else(
-            || Ok(claim.ids.iter().zip(names).map(network).collect()),
-            Err,
-        )
+        }
     }
 
     /// Waits for a pending add of `name`, stops accepting its requests, lets the accepted ones
@@ -209,20 +219,25 @@ impl Host {
     /// If no network is serving under `name`.
     pub fn remove(&self, name: &str) -> Result<()> {
         let id = self.when_not_loading(name, |directory| {
-            directory.find(name).inspect(|&id| directory.retire(id))
+            let id = directory.find(name)?;
+            directory.retire(id);
+            Ok(id)
         })?;
-        self.shared
-            .update_when(None, |directory| (!directory.contains(id)).then_some(()));
+        self.shared.wait_until(|directory| !directory.contains(id));
         Ok(())
     }
 
+    /// Waits until no add or replacement of `name` is under way, and then makes `change`.
     fn when_not_loading<T>(
         &self,
         name: &str,
         change: impl Fn(&mut Directory) -> Result<T>,
     ) -> Result<T> {
         let changed = self.shared.update_when(None, |directory| {
-            (!directory.is_loading(name)).then(|| change(directory))
+            if directory.is_loading(name) {
+                return None;
+            }
+            Some(change(directory))
         });
         changed.unwrap_or(Err(Error::Timeout))
     }
@@ -233,11 +248,7 @@ impl Host {
     /// If there is none.
     pub fn network(&self, name: &str) -> Result<Network> {
         let id = self.shared.directory().find(name)?;
-        Ok(Network {
-            host: self.shared.clone(),
-            id,
-            name: name.into(),
-        })
+        Ok(self.handle(id, name.into()))
     }
 
     /// The networks that are serving, oldest first.
@@ -245,19 +256,15 @@ impl Host {
         let directory = self.shared.directory();
         directory
             .serving()
-            .map(|(id, name)| Network {
-                host: self.shared.clone(),
-                id,
-                name: name.clone(),
-            })
+            .map(|(id, name)| self.handle(id, name.clone()))
             .collect()
     }
 
     /// Frees the working memory that every network keeps for later requests.
     pub fn release_idle_memory(&self) {
-        self.networks()
-            .iter()
-            .for_each(Network::release_idle_memory);
+        for network in &self.networks() {
+            network.release_idle_memory();
+        }
     }
 
     /// Its requests and devices now.
@@ -274,8 +281,7 @@ impl Host {
     /// ends its threads.
     pub fn shut_down(&self) {
         self.shared.update(Directory::close);
-        self.shared
-            .update_when(None, |directory| directory.is_empty().then_some(()));
+        self.shared.wait_until(Directory::is_empty);
         self.shared.timer.shut_down();
         self.shared.pool.shut_down();
     }

@@ -13,28 +13,32 @@ pub(crate) fn lend(
     observer: Option<&dyn Observer>,
     work: Work,
 ) {
-    let (threads, traced) = (
-        Threads {
-            seat,
-            request,
-            span,
-        },
-        Traced(observer),
-    );
+    let threads = SeatThreads {
+        seat,
+        request,
+        span,
+    };
+    // A span for each operator costs time, so add them only if someone records them.
     let is_traced = !span.is_disabled() && tracing::span_enabled!(tracing::Level::DEBUG);
-    work(&Run::new(&threads).with_observer(if is_traced { Some(&traced) } else { observer }));
+    let tracing_observer = TracingObserver(observer);
+    let observer: Option<&dyn Observer> = if is_traced {
+        Some(&tracing_observer)
+    } else {
+        observer
+    };
+    work(&Run::new(&threads).with_observer(observer));
 }
 
 /// A seat in the pool, as a backend sees it.
-struct Threads<'a, R> {
+struct SeatThreads<'a, R> {
     seat: &'a Seat<'a>,
     request: &'a R,
     span: &'a Span,
 }
 
-impl<R: Requester> Threads<'_, R> {
+impl<R: Requester> SeatThreads<'_, R> {
     #[inline]
-    fn check(&self) -> Result<()> {
+    fn check_not_stopped(&self) -> Result<()> {
         if self.request.is_stopped() {
             Err(Error::Stopped)
         } else {
@@ -43,13 +47,15 @@ impl<R: Requester> Threads<'_, R> {
     }
 }
 
-impl<R: Requester> Parallel for Threads<'_, R> {
+impl<R: Requester> Parallel for SeatThreads<'_, R> {
     fn threads(&self) -> usize {
         self.seat.threads()
     }
 
     fn for_each(&self, pieces: usize, work: &(dyn Fn(usize, usize) + Sync)) -> Result<()> {
-        let (request, parent) = (self.request, (!self.span.is_disabled()).then(Span::current));
+        let request = self.request;
+        // Pieces run on other threads, which have to be told the operator's span.
+        let parent = (!self.span.is_disabled()).then(Span::current);
         self.seat.for_each(pieces, &move |piece, lane| {
             if !request.is_stopped() {
                 let _span = parent
@@ -58,21 +64,22 @@ impl<R: Requester> Parallel for Threads<'_, R> {
                 work(piece, lane);
             }
         });
-        // A request never stops being stopped, so this catches any piece that was skipped.
-        self.check()
+        // A stopped request stays stopped, so this catches any piece that was skipped.
+        self.check_not_stopped()
     }
 
     fn checkpoint(&self) -> Result<()> {
-        self.check()?;
+        self.check_not_stopped()?;
+        // Giving way can take long, so check again afterwards.
         self.seat.checkpoint();
-        self.check()
+        self.check_not_stopped()
     }
 }
 
 /// Puts a span around each step.
-struct Traced<'a>(Option<&'a dyn Observer>);
+struct TracingObserver<'a>(Option<&'a dyn Observer>);
 
-impl Observer for Traced<'_> {
+impl Observer for TracingObserver<'_> {
     fn step(&self, step: &Step, work: &mut dyn FnMut()) {
         let _span =
             tracing::debug_span!("operator", name = step.operator(), node = step.label()).entered();

@@ -17,7 +17,8 @@
 //! let y = builder.binary(BinaryOp::Mul, x, x)?;
 //! builder.output("y", y)?;
 //!
-//! let host = Host::builder().device(LocalDevice::new("main", Arc::new(Interpreter::new()))).build()?;
+//! let device = LocalDevice::new("main", Arc::new(Interpreter::new()));
+//! let host = Host::builder().device(device).build()?;
 //! let square = host.add("square", builder.finish()?, &LoadOptions::new())?;
 //!
 //! let mut context = Context::new();
@@ -26,6 +27,16 @@
 //! assert_eq!(context.output("y")?.tensor()?.as_slice::<f32>()?, [1.0, 4.0, 9.0]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! # Terms
+//!
+//! - A *network* is a graph that is compiled, loaded and served under a name. Replacing it makes a
+//!   new *version*.
+//! - A *partition* is a part of that graph which runs on one device at a time.
+//! - A *replica* is one loaded instance of a partition on a device.
+//! - A *slot* is the set of buffers for one request in flight.
+//! - A value is *resident* if it stays in a device's memory between partitions.
+//! - *Admission* decides whether a request runs now, waits in the queue, or is refused.
 #![forbid(unsafe_code)]
 
 mod clock;

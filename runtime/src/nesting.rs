@@ -4,25 +4,30 @@
 
 use std::cell::Cell;
 
-use crate::error::contained;
+use crate::error::ignore_panic;
 use crate::sync::thread_local;
 
-pub(crate) const DEEPEST_NESTING: usize = 8;
-/// Beyond what launches alone reach, so that an ordinary answer never waits for a thread.
-pub(crate) const DEEPEST_CALLBACK: usize = 2 * DEEPEST_NESTING;
+/// How deeply launches may nest on one stack.
+pub(crate) const MAX_LAUNCH_DEPTH: usize = 8;
+/// The same for callbacks. It is beyond what launches alone reach, so that an ordinary answer never
+/// waits for a thread.
+pub(crate) const MAX_CALLBACK_DEPTH: usize = 2 * MAX_LAUNCH_DEPTH;
 
 thread_local! {
     #[allow(clippy::missing_const_for_thread_local, reason = "loom's macro has no const form")]
     static NESTING: Cell<usize> = Cell::new(0);
 }
 
+/// How many launches and callbacks this thread is inside.
 pub(crate) fn depth() -> usize {
     NESTING.with(Cell::get)
 }
 
-/// A device that panics drops its job or callback, which then reports the failure.
+/// Runs `call` with this thread's depth set to `depth`.
+///
+/// A panic ends here. A device that panics drops its job or callback, and that reports the failure.
 pub(crate) fn nested(depth: usize, call: impl FnOnce()) {
     let outer = NESTING.with(|nesting| nesting.replace(depth));
-    contained(call);
+    ignore_panic(call);
     NESTING.with(|nesting| nesting.set(outer));
 }

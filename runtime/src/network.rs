@@ -9,8 +9,8 @@ use tindra_partitioner::{Outline, Source};
 
 use crate::deployment::Deployment;
 use crate::directory::NetworkId;
-use crate::request::{Reply, Request, Submitted, call_back};
-use crate::shared::Shared;
+use crate::request::{HostRequest, Reply, Submitted, call_back};
+use crate::shared::SharedHost;
 use crate::{Completion, Context, Pending, Result, RunOptions, Ticket};
 
 /// A handle to a network, through which requests are made. It is cheap to clone, and keeps its host
@@ -21,7 +21,7 @@ use crate::{Completion, Context, Pending, Result, RunOptions, Ticket};
 /// nothing.
 #[derive(Clone)]
 pub struct Network {
-    pub(crate) host: Arc<Shared>,
+    pub(crate) host: Arc<SharedHost>,
     pub(crate) id: NetworkId,
     pub(crate) name: Arc<str>,
 }
@@ -59,11 +59,13 @@ impl Network {
     /// If the inputs or the outputs asked for do not suit the network, the network is gone, the
     /// queue is full, the deadline passes, or a device fails. The context keeps its inputs.
     pub fn run(&self, context: &mut Context, options: &RunOptions) -> Result<()> {
-        let completion =
-            match Request::submit(self, std::mem::take(context), options, Reply::Blocking) {
-                Submitted::Accepted(request) => request.wait(),
-                Submitted::Refused(completion, _) => *completion,
-            };
+        // The request owns the context until its answer gives it back.
+        let submitted =
+            HostRequest::submit(self, std::mem::take(context), options, Reply::Blocking);
+        let completion = match submitted {
+            Submitted::Accepted(request) => request.wait(),
+            Submitted::Refused(completion, _) => *completion,
+        };
         *context = completion.context;
         completion.result
     }
@@ -71,7 +73,7 @@ impl Network {
     /// Submits a request, to be waited for or awaited. It waits for neither room nor threads, and
     /// the request runs without being polled.
     pub fn submit(&self, context: Context, options: &RunOptions) -> Pending {
-        match Request::submit(self, context, options, Reply::Held) {
+        match HostRequest::submit(self, context, options, Reply::Held) {
             Submitted::Accepted(request) => Pending::accepted(request),
             Submitted::Refused(completion, _) => Pending::refused(completion),
         }
@@ -88,7 +90,7 @@ impl Network {
         options: &RunOptions,
         callback: impl FnOnce(Completion) + Send + 'static,
     ) -> Ticket {
-        match Request::submit(self, context, options, Reply::Callback(Box::new(callback))) {
+        match HostRequest::submit(self, context, options, Reply::Callback(Box::new(callback))) {
             Submitted::Accepted(request) => Ticket {
                 id: request.id,
                 request: Arc::downgrade(&request),
@@ -119,26 +121,29 @@ impl Network {
     /// # Errors
     /// If the network is gone.
     pub fn partitions(&self) -> Result<Vec<PartitionInfo>> {
-        let (deployment, devices) = (self.current()?, &self.host.devices.all);
-        let described = deployment.stages.iter().enumerate().map(|(index, stage)| {
-            Some(PartitionInfo {
+        let deployment = self.current()?;
+        let devices = &self.host.devices.all;
+        let mut partitions = Vec::new();
+        for (index, stage) in deployment.stages.iter().enumerate() {
+            let Some(program) = deployment.program(index) else {
+                // This version has just been unloaded, so start again with its successor.
+                return self.partitions();
+            };
+            let names = stage
+                .replica_sets
+                .iter()
+                .map(|set| devices[set.device].device.name().to_owned());
+            partitions.push(PartitionInfo {
                 outline: stage.outline.clone(),
                 signature: stage.signature.clone(),
                 sources: stage.sources.clone(),
                 estimated_seconds: stage.estimated_seconds,
-                devices: stage
-                    .sites
-                    .iter()
-                    .map(|site| devices[site.device].device.name().to_owned())
-                    .collect(),
+                devices: names.collect(),
                 bytes: stage.reserved_bytes,
-                program: deployment.program(index)?,
-            })
-        });
-        // Failing means that this version has just been unloaded.
-        described
-            .collect::<Option<_>>()
-            .map_or_else(|| self.partitions(), Ok)
+                program,
+            });
+        }
+        Ok(partitions)
     }
 
     /// Frees the working memory that is kept for later requests. Those then take it again as they
@@ -155,6 +160,7 @@ impl Network {
         self.host.update(|directory| directory.retire(self.id));
     }
 
+    /// The version that takes new requests.
     fn current(&self) -> Result<Arc<Deployment>> {
         let directory = self.host.directory();
         directory

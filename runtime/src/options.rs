@@ -53,12 +53,12 @@ impl RequestLimits {
     }
 
     pub(crate) fn check(self) -> Result<Self> {
-        match self.max_active {
-            0 => Err(Error::Settings(
+        if self.max_active == 0 {
+            return Err(Error::Settings(
                 "the limits must let at least one request run".into(),
-            )),
-            _ => Ok(self),
+            ));
         }
+        Ok(self)
     }
 }
 
@@ -144,8 +144,9 @@ impl LoadOptions {
         Self { limits, ..self }
     }
 
-    /// How many of its requests can be in flight, from 1 to 4096; the rest wait. By default slots
-    /// are made on demand, or number 2 where device memory is limited or a transfer mode is on.
+    /// How many of its requests can be in flight, from 1 to 4096; the rest wait. A *slot* is the
+    /// set of buffers for one of them. By default slots are made on demand, or number 2 where
+    /// device memory is limited or a transfer mode is on.
     pub fn with_slots(self, slots: usize) -> Self {
         Self {
             slots: Some(slots),
@@ -209,8 +210,8 @@ impl LoadOptions {
         }
     }
 
-    /// Whether to measure and reserve whole footprints even where memory is unlimited. That needs
-    /// every size.
+    /// Whether to measure and reserve each partition's *footprint*, which is its weights and the
+    /// memory of its slots, even where memory is unlimited. That needs every size.
     pub fn with_measured_footprints(self, measure: bool) -> Self {
         Self { measure, ..self }
     }
@@ -316,12 +317,16 @@ impl RunOptions {
         }
     }
 
+    /// The deadline of a request that is submitted at this time: the earlier of the two settings.
     pub(crate) fn deadline_from(&self, submitted: Instant) -> Option<Instant> {
-        self.timeout
-            .and_then(|timeout| submitted.checked_add(timeout))
-            .into_iter()
-            .chain(self.deadline)
-            .min()
+        // A timeout too long for the clock is as good as none.
+        let from_timeout = self
+            .timeout
+            .and_then(|timeout| submitted.checked_add(timeout));
+        match (from_timeout, self.deadline) {
+            (Some(from_timeout), Some(deadline)) => Some(from_timeout.min(deadline)),
+            _ => from_timeout.or(self.deadline),
+        }
     }
 }
 

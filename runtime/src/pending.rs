@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{self, Poll};
 
-use crate::request::Request;
+use crate::request::HostRequest;
 use crate::{Context, Error, Result};
 
 /// A request's number, unique within its host.
@@ -52,7 +52,7 @@ impl Completion {
 #[derive(Clone)]
 pub struct Ticket {
     pub(crate) id: RequestId,
-    pub(crate) request: Weak<Request>,
+    pub(crate) request: Weak<HostRequest>,
 }
 
 impl Ticket {
@@ -81,33 +81,33 @@ impl fmt::Debug for Ticket {
 #[must_use = "dropping it cancels the request"]
 pub struct Pending {
     id: RequestId,
-    progress: Progress,
+    state: PendingState,
 }
 
-enum Progress {
-    Accepted(Arc<Request>),
+enum PendingState {
+    Accepted(Arc<HostRequest>),
     Refused(Box<Completion>),
     Collected,
 }
 
 impl Pending {
-    pub(crate) fn accepted(request: Arc<Request>) -> Self {
+    pub(crate) fn accepted(request: Arc<HostRequest>) -> Self {
         Self {
             id: request.id,
-            progress: Progress::Accepted(request),
+            state: PendingState::Accepted(request),
         }
     }
 
     pub(crate) fn refused(completion: Box<Completion>) -> Self {
         Self {
             id: completion.id,
-            progress: Progress::Refused(completion),
+            state: PendingState::Refused(completion),
         }
     }
 
     /// A way to cancel the request and still collect its answer.
     pub fn ticket(&self) -> Ticket {
-        let request = if let Progress::Accepted(request) = &self.progress {
+        let request = if let PendingState::Accepted(request) = &self.state {
             Arc::downgrade(request)
         } else {
             Weak::new()
@@ -120,7 +120,10 @@ impl Pending {
 
     /// Whether the answer is there.
     pub fn is_finished(&self) -> bool {
-        !matches!(&self.progress, Progress::Accepted(request) if !request.has_completion())
+        match &self.state {
+            PendingState::Accepted(request) => request.has_completion(),
+            PendingState::Refused(_) | PendingState::Collected => true,
+        }
     }
 
     /// Blocks until the answer.
@@ -128,10 +131,10 @@ impl Pending {
     /// # Panics
     /// If it has already been awaited to its end.
     pub fn wait(mut self) -> Completion {
-        match std::mem::replace(&mut self.progress, Progress::Collected) {
-            Progress::Accepted(request) => request.wait(),
-            Progress::Refused(completion) => *completion,
-            Progress::Collected => panic!("the answer has been collected"),
+        match std::mem::replace(&mut self.state, PendingState::Collected) {
+            PendingState::Accepted(request) => request.wait(),
+            PendingState::Refused(completion) => *completion,
+            PendingState::Collected => panic!("the answer has been collected"),
         }
     }
 }
@@ -140,23 +143,23 @@ impl Future for Pending {
     type Output = Completion;
 
     fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Completion> {
-        match std::mem::replace(&mut self.progress, Progress::Collected) {
-            Progress::Accepted(request) => {
+        match std::mem::replace(&mut self.state, PendingState::Collected) {
+            PendingState::Accepted(request) => {
                 let polled = request.poll(task.waker());
                 if polled.is_pending() {
-                    self.progress = Progress::Accepted(request);
+                    self.state = PendingState::Accepted(request);
                 }
                 polled
             }
-            Progress::Refused(completion) => Poll::Ready(*completion),
-            Progress::Collected => Poll::Pending,
+            PendingState::Refused(completion) => Poll::Ready(*completion),
+            PendingState::Collected => Poll::Pending,
         }
     }
 }
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        if let Progress::Accepted(request) = &self.progress {
+        if let PendingState::Accepted(request) = &self.state {
             request.stop(Error::Cancelled);
         }
     }

@@ -2,11 +2,11 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::Host;
-use crate::shared::Shared;
+use crate::shared::SharedHost;
 
 /// Finds hosts by name, for monitoring code that does not own them. It keeps none of them alive.
 #[derive(Debug, Default)]
-pub struct Registry(Mutex<BTreeMap<String, Weak<Shared>>>);
+pub struct Registry(Mutex<BTreeMap<String, Weak<SharedHost>>>);
 
 impl Registry {
     /// An empty registry.
@@ -28,10 +28,8 @@ impl Registry {
 
     /// The host under `name`, if it still exists.
     pub fn get(&self, name: &str) -> Option<Host> {
-        self.living()
-            .get(name)?
-            .upgrade()
-            .map(|shared| Host { shared })
+        let shared = self.living().get(name)?.upgrade()?;
+        Some(Host { shared })
     }
 
     /// The hosts that still exist, by name.
@@ -39,17 +37,14 @@ impl Registry {
         self.living()
             .iter()
             .filter_map(|(name, host)| {
-                Some((
-                    name.clone(),
-                    Host {
-                        shared: host.upgrade()?,
-                    },
-                ))
+                let shared = host.upgrade()?;
+                Some((name.clone(), Host { shared }))
             })
             .collect()
     }
 
-    fn living(&self) -> MutexGuard<'_, BTreeMap<String, Weak<Shared>>> {
+    /// Locks the list, and forgets the hosts that are gone.
+    fn living(&self) -> MutexGuard<'_, BTreeMap<String, Weak<SharedHost>>> {
         let mut hosts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         hosts.retain(|_, host| host.strong_count() > 0);
         hosts

@@ -5,32 +5,33 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tindra_pool::Pool;
 
-use crate::clock::Instant;
 use crate::RequestId;
+use crate::clock::Instant;
 use crate::devices::Devices;
-use crate::directory::{Directory, Effects};
+use crate::directory::{DeferredWork, Directory};
 use crate::sync::{Condvar, Mutex, MutexGuard, has_passed, lock, wait};
 use crate::timer::Timer;
 
-pub(crate) struct Shared {
+pub(crate) struct SharedHost {
     directory: Mutex<Directory>,
+    /// Signalled after a change of the directory.
     changed: Condvar,
+    /// How many requests have been submitted.
     requests: AtomicU64,
     pub(crate) timer: Timer,
     pub(crate) pool: Pool,
     pub(crate) devices: Arc<Devices>,
 }
 
-impl Shared {
+impl SharedHost {
     pub(crate) fn new(directory: Directory, pool: Pool, devices: Devices) -> Self {
-        let (directory, devices) = (Mutex::new(directory), Arc::new(devices));
         Self {
-            directory,
+            directory: Mutex::new(directory),
             changed: Condvar::new(),
             requests: AtomicU64::new(0),
             timer: Timer::new(),
             pool,
-            devices,
+            devices: Arc::new(devices),
         }
     }
 
@@ -38,16 +39,17 @@ impl Shared {
         RequestId(self.requests.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// For looking, and for changes that can neither make room nor end anything.
+    /// Locks the directory, to read it or for a change that can neither make room for a request nor
+    /// end a network. Other changes go through [`Self::update`].
     pub(crate) fn directory(&self) -> MutexGuard<'_, Directory> {
         lock(&self.directory)
     }
 
-    /// Changes the directory and then, without the lock, does what that calls for.
+    /// Changes the directory and then, without the lock, does the work that the change calls for.
     pub(crate) fn update<R>(&self, change: impl FnOnce(&mut Directory) -> R) -> R {
         let mut directory = self.directory();
         let result = change(&mut directory);
-        self.release(directory);
+        self.unlock_and_follow_up(directory);
         result
     }
 
@@ -61,23 +63,32 @@ impl Shared {
         if let Some(result) = self.update(&mut change) {
             return Some(result);
         }
+        // The first try failed, so this thread has to block.
         self.pool.before_waiting();
         let mut directory = self.directory();
         let result = loop {
-            match change(&mut directory) {
-                None if !has_passed(deadline) => {}
-                result => break result,
+            let result = change(&mut directory);
+            if result.is_some() || has_passed(deadline) {
+                break result;
             }
             directory.watchers += 1;
             directory = wait(&self.changed, directory, deadline);
             directory.watchers -= 1;
         };
-        self.release(directory);
+        self.unlock_and_follow_up(directory);
         result
     }
 
-    fn release(&self, mut directory: MutexGuard<'_, Directory>) {
-        let Effects { start, unload } = std::mem::take(&mut directory.effects);
+    /// Blocks until `condition` holds.
+    pub(crate) fn wait_until(&self, condition: impl Fn(&Directory) -> bool) {
+        self.update_when(None, |directory| condition(directory).then_some(()));
+    }
+
+    /// Unlocks the directory, and does the work that was deferred until then: it wakes the
+    /// watchers, starts the requests that now have room, and unloads the versions that nobody
+    /// needs.
+    fn unlock_and_follow_up(&self, mut directory: MutexGuard<'_, Directory>) {
+        let DeferredWork { start, unload } = std::mem::take(&mut directory.deferred);
         let is_watched = directory.watchers > 0;
         drop(directory);
         if is_watched {

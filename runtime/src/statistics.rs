@@ -60,8 +60,11 @@ pub struct Histogram {
 
 impl Histogram {
     pub(crate) fn record(&mut self, duration: Duration) {
+        // Bucket `n` holds the durations whose microseconds take `n` bits, and the last all longer
+        // ones.
         let bits = u128::BITS - duration.as_micros().leading_zeros();
-        self.counts[(bits as usize).min(self.counts.len() - 1)] += 1;
+        let bucket = (bits as usize).min(self.counts.len() - 1);
+        self.counts[bucket] += 1;
         self.sum = self.sum.saturating_add(duration);
     }
 

@@ -29,8 +29,10 @@ pub(crate) fn wait<'a, T>(
     let Some(deadline) = deadline else {
         return signal.wait(guard).unwrap_or_else(PoisonError::into_inner);
     };
-    let woken = signal.wait_timeout(guard, deadline.saturating_duration_since(Instant::now()));
-    woken.unwrap_or_else(PoisonError::into_inner).0
+    let time_left = deadline.saturating_duration_since(Instant::now());
+    let woken = signal.wait_timeout(guard, time_left);
+    let (guard, _timed_out) = woken.unwrap_or_else(PoisonError::into_inner);
+    guard
 }
 
 /// Whether the timer should ring. Loom has no clock: there every alarm is due, and so races with

@@ -1,6 +1,8 @@
 use std::ops::{Range, RangeInclusive};
 
 /// The memory that a program needs, beside its requests' inputs and outputs.
+///
+/// The *arena* is the one block of memory in which a request keeps its intermediates and scratch.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Memory {
     constants: usize,

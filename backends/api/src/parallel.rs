@@ -2,6 +2,8 @@ use crate::Result;
 
 /// The threads that a request may use, lent to a backend for one run.
 ///
+/// A *piece* is one iteration of a parallel loop, and its *lane* numbers the thread that runs it.
+///
 /// Cut work into pieces of about 50 to 200 µs: threads turn to more urgent requests only between
 /// pieces. Results must not depend on the number of threads, or on which one runs a piece.
 ///
@@ -36,7 +38,9 @@ impl Parallel for Serial {
     }
 
     fn for_each(&self, pieces: usize, work: &(dyn Fn(usize, usize) + Sync)) -> Result<()> {
-        (0..pieces).for_each(|piece| work(piece, 0));
+        for piece in 0..pieces {
+            work(piece, 0);
+        }
         Ok(())
     }
 }

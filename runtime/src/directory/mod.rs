@@ -3,19 +3,19 @@
 //!
 //! A name is claimed before its network loads, and freed only after its memory is. A request is
 //! *accepted* against the current version of a network, which then stays loaded until that request
-//! lets go, whatever happens to the name.
+//! releases it, whatever happens to the name.
 
 mod admission;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-pub(crate) use admission::{Admitted, Ended};
-use admission::{Load, Turn};
+pub(crate) use admission::{Admitted, RunReport};
+use admission::{Occupancy, QueueKey};
 use smallvec::SmallVec;
 
 use crate::deployment::Deployment;
-use crate::request::Request;
+use crate::request::HostRequest;
 use crate::{Error, RequestLimits, Result, Tally};
 
 /// Identifies one network for good, where its name may come to mean another.
@@ -23,46 +23,54 @@ pub(crate) type NetworkId = u64;
 
 pub(crate) struct Directory {
     names: HashMap<Arc<str>, NetworkId>,
-    entries: BTreeMap<NetworkId, Entry>,
-    next_id: NetworkId,
+    entries: BTreeMap<NetworkId, NetworkEntry>,
+    last_id: NetworkId,
     /// The networks that have waiters.
     backlogged: BTreeSet<NetworkId>,
-    load: Load,
+    /// Over all networks.
+    occupancy: Occupancy,
+    /// Whether the host has been shut down.
     closed: bool,
     /// Threads that wait for a change.
     pub(crate) watchers: usize,
-    pub(crate) effects: Effects,
+    pub(crate) deferred: DeferredWork,
 }
 
 /// What a change calls for, which is done after the lock is released.
 #[derive(Default)]
-pub(crate) struct Effects {
-    pub(crate) start: SmallVec<[Arc<Request>; 1]>,
+pub(crate) struct DeferredWork {
+    pub(crate) start: SmallVec<[Arc<HostRequest>; 1]>,
     pub(crate) unload: Vec<(NetworkId, Arc<Deployment>)>,
 }
 
-struct Entry {
+struct NetworkEntry {
     name: Arc<str>,
     /// Whether an add or a replacement is under way.
     loading: bool,
     removing: bool,
     /// The last is the current one, unless the network is being removed.
-    versions: Vec<Version>,
+    versions: Vec<NetworkVersion>,
+    /// Versions that have left `versions`, but whose memory is not free yet.
     unloading: usize,
-    load: Load,
+    occupancy: Occupancy,
 }
 
-struct Version {
+struct NetworkVersion {
     deployment: Arc<Deployment>,
-    /// Requests that have not let go of it.
+    /// Requests that have not released it.
     accepted: usize,
+    /// Those of them that are running, and so have a slot.
     active: usize,
-    waiters: BTreeMap<Turn, Arc<Request>>,
+    waiters: BTreeMap<QueueKey, Arc<HostRequest>>,
 }
 
-impl Entry {
-    fn current(&self) -> Option<&Version> {
-        self.versions.last().filter(|_| !self.removing)
+impl NetworkEntry {
+    /// The version that takes new requests.
+    fn current(&self) -> Option<&NetworkVersion> {
+        if self.removing {
+            return None;
+        }
+        self.versions.last()
     }
 }
 
@@ -71,12 +79,12 @@ impl Directory {
         Self {
             names: HashMap::new(),
             entries: BTreeMap::new(),
-            next_id: 0,
+            last_id: 0,
             backlogged: BTreeSet::new(),
-            load: Load::new(limits),
+            occupancy: Occupancy::new(limits),
             closed: false,
             watchers: 0,
-            effects: Effects::default(),
+            deferred: DeferredWork::default(),
         }
     }
 
@@ -84,6 +92,7 @@ impl Directory {
         self.closed
     }
 
+    /// The error for a name under which nothing is serving.
     pub(crate) fn not_found(&self, name: &str) -> Error {
         if self.closed {
             Error::ShutDown
@@ -94,11 +103,10 @@ impl Directory {
 
     /// The network that is serving under `name`.
     pub(crate) fn find(&self, name: &str) -> Result<NetworkId> {
-        self.names
-            .get(name)
-            .copied()
-            .filter(|&id| self.current(id).is_some())
-            .ok_or_else(|| self.not_found(name))
+        match self.names.get(name) {
+            Some(&id) if self.current(id).is_some() => Ok(id),
+            _ => Err(self.not_found(name)),
+        }
     }
 
     pub(crate) fn current(&self, id: NetworkId) -> Option<&Arc<Deployment>> {
@@ -132,36 +140,38 @@ impl Directory {
             return Err(Error::ShutDown);
         }
         let mut seen = BTreeSet::new();
-        if let Some(taken) = names
-            .iter()
-            .find(|&name| self.names.contains_key(name) || !seen.insert(name))
-        {
-            return Err(Error::Duplicate(taken.to_string()));
+        for name in names {
+            let is_repeated = !seen.insert(name);
+            if is_repeated || self.names.contains_key(name) {
+                return Err(Error::Duplicate(name.to_string()));
+            }
         }
-        let claim = |name: &Arc<str>| {
-            self.next_id += 1;
-            self.names.insert(name.clone(), self.next_id);
-            let (name, versions, load) = (name.clone(), Vec::new(), Load::new(RequestLimits::NONE));
-            let entry = Entry {
-                name,
+
+        let mut ids = Vec::with_capacity(names.len());
+        for name in names {
+            self.last_id += 1;
+            let id = self.last_id;
+            let entry = NetworkEntry {
+                name: name.clone(),
                 loading: true,
                 removing: false,
-                versions,
+                versions: Vec::new(),
                 unloading: 0,
-                load,
+                occupancy: Occupancy::new(RequestLimits::NONE),
             };
-            self.entries.insert(self.next_id, entry);
-            self.next_id
-        };
-        Ok(names.iter().map(claim).collect())
+            self.names.insert(name.clone(), id);
+            self.entries.insert(id, entry);
+            ids.push(id);
+        }
+        Ok(ids)
     }
 
     /// Marks the network under `name` as being replaced. Nothing else may be loading for it.
     pub(crate) fn claim_for_replacement(&mut self, name: &str) -> Result<NetworkId> {
         let id = self.find(name)?;
-        self.entries
-            .entry(id)
-            .and_modify(|entry| entry.loading = true);
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.loading = true;
+        }
         Ok(id)
     }
 
@@ -176,43 +186,47 @@ impl Directory {
         let Some(entry) = self.entries.get_mut(&id) else {
             return false;
         };
-        entry.versions.push(Version {
+        entry.versions.push(NetworkVersion {
             deployment,
             accepted: 0,
             active: 0,
             waiters: BTreeMap::new(),
         });
-        entry.load.limits = limits;
+        entry.occupancy.limits = limits;
         !entry.removing
     }
 
     /// Ends a claim, whether or not anything was published.
     pub(crate) fn end_claim(&mut self, id: NetworkId) {
-        self.entries
-            .entry(id)
-            .and_modify(|entry| entry.loading = false);
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.loading = false;
+        }
         self.sweep(id);
         self.start_waiters();
     }
 
-    /// Stops accepting requests for a network. It goes once those that it has accepted let go.
+    /// Stops accepting requests for a network. It goes once those that it has accepted end.
     pub(crate) fn retire(&mut self, id: NetworkId) {
-        self.entries
-            .entry(id)
-            .and_modify(|entry| entry.removing = true);
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.removing = true;
+        }
         self.sweep(id);
     }
 
+    /// Retires every network, and refuses new ones.
     pub(crate) fn close(&mut self) {
         self.closed = true;
         let ids: Vec<_> = self.entries.keys().copied().collect();
-        ids.into_iter().for_each(|id| self.retire(id));
+        for id in ids {
+            self.retire(id);
+        }
     }
 
+    /// Notes that the memory of one of a network's versions has been freed.
     pub(crate) fn unloaded(&mut self, id: NetworkId) {
-        self.entries
-            .entry(id)
-            .and_modify(|entry| entry.unloading -= 1);
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.unloading -= 1;
+        }
         self.sweep(id);
     }
 
@@ -221,16 +235,18 @@ impl Directory {
         let Some(entry) = self.entries.get_mut(&id) else {
             return;
         };
-        let outdated = entry
+        // Every version but the last is outdated, and that one too if the network is being removed.
+        let outdated = if entry.removing {
+            entry.versions.len()
+        } else {
+            entry.versions.len().saturating_sub(1)
+        };
+        let unused = entry
             .versions
-            .len()
-            .saturating_sub(usize::from(!entry.removing));
-        for version in entry
-            .versions
-            .extract_if(..outdated, |version| version.accepted == 0)
-        {
+            .extract_if(..outdated, |version| version.accepted == 0);
+        for version in unused {
             entry.unloading += 1;
-            self.effects.unload.push((id, version.deployment));
+            self.deferred.unload.push((id, version.deployment));
         }
         if entry.versions.is_empty() && entry.unloading == 0 && !entry.loading {
             self.names.remove(&entry.name);
@@ -238,16 +254,14 @@ impl Directory {
         }
     }
 
+    /// The statistics of the whole host, and of each network that has a version loaded.
     pub(crate) fn tallies(&self) -> (Tally, BTreeMap<String, Tally>) {
-        let loaded = self
+        let by_network = self
             .entries
             .values()
-            .filter(|entry| !entry.versions.is_empty());
-        (
-            self.load.tally.clone(),
-            loaded
-                .map(|entry| (entry.name.to_string(), entry.load.tally.clone()))
-                .collect(),
-        )
+            .filter(|entry| !entry.versions.is_empty())
+            .map(|entry| (entry.name.to_string(), entry.occupancy.tally.clone()))
+            .collect();
+        (self.occupancy.tally.clone(), by_network)
     }
 }

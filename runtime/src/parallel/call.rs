@@ -1,8 +1,8 @@
 //! One call on a parallel device: steps that fail together.
 //!
-//! A step is a run or a copy on one component. It starts when its operands are settled, on the
-//! thread that settled the last, and always settles its own results. The first failure is kept and
-//! stops the call's other steps, whose results then get that failure rather than their own
+//! A step is a run or a copy on one component. It starts when its operands are resolved, on the
+//! thread that resolved the last, and always resolves its own results. The first failure is kept
+//! and stops the call's other steps, whose results then get that failure rather than their own
 //! cancellation; so do the results of any call that reads them.
 
 use std::sync::Arc;
@@ -11,108 +11,113 @@ use std::sync::atomic::Ordering::Relaxed;
 use tindra_backend::device::Datum;
 use tracing::Span;
 
-use super::part::{Part, when_settled};
-use super::queue::{Queue, Turn};
+use super::future::{FutureDatum, when_resolved};
+use super::queue::{CallQueue, RunTurn};
 use crate::clock::Instant;
-use crate::error::contained;
-use crate::nesting::{self, DEEPEST_NESTING, nested};
+use crate::error::ignore_panic;
+use crate::nesting::{self, MAX_LAUNCH_DEPTH, nested};
 use crate::sync::{AtomicBool, Condvar, Mutex, has_passed, lock, wait};
 use crate::{Error, Result};
 
-pub(super) struct Call {
-    pub(super) queue: Arc<Queue>,
+/// Shared by its steps. It leaves the queue when the last of them drops it.
+pub(super) struct ParallelCall {
+    pub(super) queue: Arc<CallQueue>,
     number: u64,
     pub(super) priority: i32,
     pub(super) deadline: Option<Instant>,
     pub(super) span: Span,
     stopped: AtomicBool,
-    state: Mutex<State>,
+    state: Mutex<CallState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct CallState {
     failure: Option<Error>,
     stop_hooks: Vec<Box<dyn FnOnce() + Send>>,
     /// What the caller is waiting to read.
     answer: Option<Vec<Datum>>,
 }
 
-/// A step that has started, and so the duty to settle its results.
-pub(super) struct Step {
-    pub(super) results: Vec<Part>,
-    turn_ended: Option<Part>,
-    pub(super) call: Arc<Call>,
+/// A step that has started, and so the duty to resolve its results.
+pub(super) struct CallStep {
+    pub(super) results: Vec<FutureDatum>,
+    /// For a run: what the component's next run waits for.
+    turn_ended: Option<FutureDatum>,
+    pub(super) call: Arc<ParallelCall>,
 }
 
-impl Step {
-    /// Takes a value for each result.
+impl CallStep {
+    /// Resolves the step's results, with a value each or else with the call's first failure, and
+    /// lets the component's next run start.
     pub(super) fn end(&self, outcome: Result<Vec<Datum>>) {
-        match self.call.check().and(outcome) {
-            Ok(values) => self
-                .results
-                .iter()
-                .zip(values)
-                .for_each(|(part, value)| part.settle(Ok(value))),
+        match self.call.check_not_stopped().and(outcome) {
+            Ok(values) => {
+                for (result, value) in self.results.iter().zip(values) {
+                    result.resolve(Ok(value));
+                }
+            }
             Err(error) => {
                 let cause = self.call.fail(error);
-                self.results
-                    .iter()
-                    .for_each(|part| part.settle(Err(cause.clone())));
+                for result in &self.results {
+                    result.resolve(Err(cause.clone()));
+                }
             }
         }
         if let Some(turn) = &self.turn_ended {
-            turn.settle(Ok(Datum::default()));
+            turn.resolve(Ok(Datum::default()));
         }
     }
 }
 
-impl Call {
+impl ParallelCall {
     pub(super) fn new(
-        queue: Arc<Queue>,
+        queue: Arc<CallQueue>,
         number: u64,
         priority: i32,
         deadline: Option<Instant>,
         span: Span,
     ) -> Self {
-        let (stopped, state, changed) = (AtomicBool::new(false), Mutex::default(), Condvar::new());
         Self {
             queue,
             number,
             priority,
             deadline,
             span,
-            stopped,
-            state,
-            changed,
+            stopped: AtomicBool::new(false),
+            state: Mutex::default(),
+            changed: Condvar::new(),
         }
     }
 
-    /// Adds a step with this many results, which `start` is given with the values of its operands.
+    /// Adds a step, and returns its results. Once `operands` are resolved and its `turn` has come,
+    /// `start` is called with their values, and must see to it that the step [ends](CallStep::end).
+    /// If the call has stopped or an operand has failed, the step ends without starting.
     pub(super) fn step(
         self: &Arc<Self>,
-        operands: Vec<Part>,
-        turn: Option<Turn>,
-        results: usize,
-        start: impl FnOnce(Step, Vec<Datum>) + Send + 'static,
-    ) -> Vec<Part> {
-        let (after, turn_ended) = turn.map_or((None, None), |turn| (turn.after, Some(turn.ended)));
-        let results: Vec<_> = (0..results).map(|_| Part::awaited()).collect();
-        let (call, step) = (
-            self.clone(),
-            Step {
-                call: self.clone(),
-                results: results.clone(),
-                turn_ended,
-            },
-        );
-        when_settled(operands, after, move |values| {
-            call.go_on(move || {
-                match step
-                    .call
-                    .check()
-                    .and(values.map_err(|cause| step.call.inherit(cause)))
-                {
+        operands: Vec<FutureDatum>,
+        turn: Option<RunTurn>,
+        result_count: usize,
+        start: impl FnOnce(CallStep, Vec<Datum>) + Send + 'static,
+    ) -> Vec<FutureDatum> {
+        let (previous_run, turn_ended) = match turn {
+            Some(turn) => (turn.after, Some(turn.ended)),
+            None => (None, None),
+        };
+        let results: Vec<_> = (0..result_count)
+            .map(|_| FutureDatum::unresolved())
+            .collect();
+        let step = CallStep {
+            call: self.clone(),
+            results: results.clone(),
+            turn_ended,
+        };
+        let call = self.clone();
+        when_resolved(operands, previous_run, move |values| {
+            call.run_nested(move || {
+                let not_stopped = step.call.check_not_stopped();
+                let values = values.map_err(|cause| step.call.inherit(cause));
+                match not_stopped.and(values) {
                     Ok(values) => start(step, values),
                     Err(error) => step.end(Err(error)),
                 }
@@ -121,37 +126,36 @@ impl Call {
         results
     }
 
-    fn go_on(self: Arc<Self>, next: impl FnOnce() + Send + 'static) {
+    /// Runs `next` now, or on the pool if a chain of steps has already made this stack deep.
+    fn run_nested(self: Arc<Self>, next: impl FnOnce() + Send + 'static) {
         let depth = nesting::depth();
-        if depth >= DEEPEST_NESTING {
-            return self
-                .queue
-                .host
-                .pool
-                .acquire(self.priority)
-                .spawn(move |_| nested(0, next));
+        if depth >= MAX_LAUNCH_DEPTH {
+            let pool_request = self.queue.host.pool.acquire(self.priority);
+            pool_request.spawn(move |_| nested(0, next));
+            return;
         }
+        // The call must be able to leave the queue while the steps that `next` sets off are
+        // running.
         drop(self);
         nested(depth + 1, next);
     }
 
-    /// Blocks until all of `parts` have values, or the call fails.
-    pub(super) fn wait_for(self: &Arc<Self>, parts: Vec<Part>) -> Result<Vec<Datum>> {
-        self.step(parts, None, 0, |step, values| {
+    /// Blocks until all of `futures` have values, or the call fails.
+    pub(super) fn wait_for(self: &Arc<Self>, futures: Vec<FutureDatum>) -> Result<Vec<Datum>> {
+        self.step(futures, None, 0, |step, values| {
             lock(&step.call.state).answer = Some(values);
             step.call.changed.notify_one();
         });
         self.queue.host.pool.before_waiting();
         let mut state = lock(&self.state);
         loop {
-            if let Some(answer) = state
-                .answer
-                .take()
-                .map(Ok)
-                .or_else(|| state.failure.clone().map(Err))
-            {
-                return answer;
-            } else if has_passed(self.deadline) {
+            if let Some(answer) = state.answer.take() {
+                return Ok(answer);
+            }
+            if let Some(failure) = &state.failure {
+                return Err(failure.clone());
+            }
+            if has_passed(self.deadline) {
                 drop(state);
                 return Err(self.fail(Error::Timeout));
             }
@@ -164,8 +168,9 @@ impl Call {
         self.stopped.load(Relaxed) || has_passed(self.deadline)
     }
 
-    fn check(&self) -> Result<()> {
-        // A failure that came first is kept, so this counts only if the deadline is the reason.
+    /// Gives the call's first failure if it has stopped.
+    fn check_not_stopped(&self) -> Result<()> {
+        // `fail` keeps an earlier failure, so this is a timeout only if there was none.
         if self.is_stopped() {
             Err(self.fail(Error::Timeout))
         } else {
@@ -173,10 +178,12 @@ impl Call {
         }
     }
 
+    /// Has `hook` called when the call fails, or now if it has.
     pub(super) fn on_stop(&self, hook: Box<dyn FnOnce() + Send>) {
         let mut state = lock(&self.state);
         if state.failure.is_none() {
-            return state.stop_hooks.push(hook);
+            state.stop_hooks.push(hook);
+            return;
         }
         drop(state);
         hook();
@@ -192,6 +199,8 @@ impl Call {
         self.stop(cause, |_| ())
     }
 
+    /// Returns the call's first failure. If that is `error`, it also shows it to `if_first`, wakes
+    /// the caller and tells the devices.
     fn stop(&self, error: Error, if_first: impl FnOnce(&Error)) -> Error {
         let mut state = lock(&self.state);
         if let Some(first) = &state.failure {
@@ -203,12 +212,14 @@ impl Call {
         let hooks = std::mem::take(&mut state.stop_hooks);
         drop(state);
         self.changed.notify_one();
-        hooks.into_iter().for_each(contained);
+        for hook in hooks {
+            ignore_panic(hook);
+        }
         error
     }
 }
 
-impl Drop for Call {
+impl Drop for ParallelCall {
     fn drop(&mut self) {
         self.queue.end(self.number);
     }

@@ -17,13 +17,14 @@
 //! let v = both.pack([Tensor::scalar(3f32), Tensor::scalar(-2f32)])?;
 //! let squares = both.binary(BinaryOp::Mul, &v, &v)?;
 //! assert_eq!(both.unpack(&squares)?, [Tensor::scalar(9f32), Tensor::scalar(4f32)]);
-//! assert_eq!(both.unpack(&both.sum(&squares)?)?, [Tensor::scalar(13f32), Tensor::scalar(13f32)]);
+//! let total = both.sum(&squares)?;
+//! assert_eq!(both.unpack(&total)?, [Tensor::scalar(13f32), Tensor::scalar(13f32)]);
 //! # Ok::<(), tindra_runtime::Error>(())
 //! ```
 
 mod call;
+mod future;
 mod operators;
-mod part;
 mod program;
 mod queue;
 mod steps;
@@ -35,11 +36,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use call::Call;
-use operators::Cache;
-use part::Part;
+use call::ParallelCall;
+use future::FutureDatum;
+use operators::OperatorCache;
 pub use program::ParallelProgram;
-use queue::Queue;
+use queue::CallQueue;
 pub use tensor::{Operand, ParallelTensor};
 use tindra_backend::device::{Datum, Device};
 use tindra_ir::{Tensor, TensorType};
@@ -61,8 +62,8 @@ use crate::{Error, Host, Result};
 #[derive(Clone)]
 pub struct ParallelDevice {
     /// One for each component.
-    caches: Arc<[Cache]>,
-    queue: Arc<Queue>,
+    caches: Arc<[OperatorCache]>,
+    queue: Arc<CallQueue>,
     priority: i32,
     timeout: Option<Duration>,
 }
@@ -74,21 +75,15 @@ impl ParallelDevice {
     /// # Errors
     /// If there are no names, or one is unknown or repeated.
     pub fn new(host: &Host, devices: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
-        let (names, mut positions): (Vec<_>, _) = (
-            host.devices().map(|device| device.name()).collect(),
-            Vec::new(),
-        );
+        let names: Vec<_> = host.devices().map(|device| device.name()).collect();
+        let mut positions = Vec::new();
         for name in devices {
             let name = name.as_ref();
-            let unknown = || {
-                Error::Settings(format!(
+            let Some(position) = names.iter().position(|known| *known == name) else {
+                return Err(Error::Settings(format!(
                     "there is no device named {name:?}; the host has {names:?}"
-                ))
+                )));
             };
-            let position = names
-                .iter()
-                .position(|known| *known == name)
-                .ok_or_else(unknown)?;
             if positions.contains(&position) {
                 return Err(Error::Settings(format!("device {name:?} is listed twice")));
             }
@@ -99,10 +94,10 @@ impl ParallelDevice {
                 "a parallel device needs at least one device".into(),
             ));
         }
-        let caches = positions.iter().map(|_| Cache::default()).collect();
+        let caches = positions.iter().map(|_| OperatorCache::default()).collect();
         Ok(Self {
             caches,
-            queue: Arc::new(Queue::new(host.shared.clone(), positions)),
+            queue: Arc::new(CallQueue::new(host.shared.clone(), positions)),
             priority: 0,
             timeout: None,
         })
@@ -146,7 +141,8 @@ impl ParallelDevice {
             .into_iter()
             .map(|tensor| plain(tensor.into()))
             .collect::<Result<_>>()?;
-        let (wanted, given) = (self.components().len(), tensors.len());
+        let wanted = self.components().len();
+        let given = tensors.len();
         if given != wanted {
             return Err(Error::invalid(format!(
                 "pack takes a tensor for each of {wanted} devices, but got {given}"
@@ -162,14 +158,15 @@ impl ParallelDevice {
                 "pack takes tensors of one element type, but got {dtype} and {other}"
             )));
         }
+
         let call = self.call()?;
-        let upload = |(component, tensor)| {
-            (
-                TensorType::from(&tensor),
-                call.upload(component, Part::on_host(tensor)),
-            )
-        };
-        Ok(self.tensor(tensors.into_iter().enumerate().map(upload).collect()))
+        let mut components = Vec::with_capacity(tensors.len());
+        for (component, tensor) in tensors.into_iter().enumerate() {
+            let ty = TensorType::from(&tensor);
+            let uploaded = call.upload(component, FutureDatum::on_host(tensor));
+            components.push((ty, uploaded));
+        }
+        Ok(self.tensor(components))
     }
 
     /// Places the same tensor on each device. A plain operand is sent anew by each call; this sends
@@ -193,7 +190,7 @@ impl ParallelDevice {
         let call = self.call()?;
         let copies = self
             .components()
-            .map(|component| call.download(component, tensor.part(component)))
+            .map(|component| call.download(component, tensor.future(component)))
             .collect();
         let read = |datum| match datum {
             Datum::Host(value) => Ok(value.into_tensor()?),
@@ -215,28 +212,33 @@ impl ParallelDevice {
 
     /// Unloads the single operators that are kept for later calls.
     pub fn release_idle_memory(&self) {
-        self.caches.iter().for_each(|cache| cache.truncate(0));
+        for cache in self.caches.iter() {
+            cache.truncate(0);
+        }
     }
 
     fn components(&self) -> Range<usize> {
         0..self.queue.devices.len()
     }
 
+    /// The deadline of a call that is made now.
     fn deadline(&self) -> Option<Instant> {
         Instant::now().checked_add(self.timeout?)
     }
 
-    fn call(&self) -> Result<Arc<Call>> {
+    /// Waits for room in the queue, and begins a call with this handle's priority and timeout.
+    fn call(&self) -> Result<Arc<ParallelCall>> {
         self.queue.accept(self.priority, self.deadline())
     }
 
-    fn tensor(&self, components: Vec<(TensorType, Part)>) -> ParallelTensor {
+    fn tensor(&self, components: Vec<(TensorType, FutureDatum)>) -> ParallelTensor {
         ParallelTensor {
             components: components.into(),
             queue: self.queue.clone(),
         }
     }
 
+    /// Converts operands, and refuses those of another parallel device.
     fn operands(
         &self,
         operands: impl IntoIterator<Item = impl Into<Operand>>,
@@ -248,25 +250,20 @@ impl ParallelDevice {
         operands.into_iter().map(Into::into).map(checked).collect()
     }
 
+    /// Refuses a tensor that another parallel device made.
     fn check_owns(&self, tensor: &ParallelTensor) -> Result<()> {
-        match Arc::ptr_eq(&self.queue, &tensor.queue) {
-            true => Ok(()),
-            false => Err(Error::invalid(
+        if !Arc::ptr_eq(&self.queue, &tensor.queue) {
+            return Err(Error::invalid(
                 "the tensor belongs to another parallel device; unpack it there first",
-            )),
+            ));
         }
+        Ok(())
     }
 }
 
 impl fmt::Debug for ParallelDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ParallelDevice")
-            .field(
-                &self
-                    .devices()
-                    .map(|device| device.name())
-                    .collect::<Vec<_>>(),
-            )
-            .finish()
+        let names: Vec<_> = self.devices().map(|device| device.name()).collect();
+        f.debug_tuple("ParallelDevice").field(&names).finish()
     }
 }

@@ -7,44 +7,47 @@ use std::sync::Arc;
 use tindra_ir::op::BinaryOp;
 use tindra_ir::{Builder, Dim, Graph, Op, Tensor, TensorType};
 
-use super::program::{Loaded, output_types};
+use super::program::{ComponentProgram, output_types};
 use super::{Operand, ParallelDevice, ParallelTensor};
 use crate::sync::{Mutex, lock};
 use crate::{Error, LoadOptions, Result};
 
 /// The small graphs that stay loaded on one component.
-const MOST_KEPT: usize = 64;
+const MAX_CACHED_GRAPHS: usize = 64;
 
 /// The most elements of a plain operand that may be compiled in.
-const LONGEST_CONSTANT: usize = 64;
+const MAX_CONSTANT_LEN: usize = 64;
 
-/// What decides a small graph.
+/// Everything that determines a small graph, and so its key in the cache.
 #[derive(PartialEq)]
-enum Recipe {
-    Operator(Op, Vec<Known>),
+enum GraphKey {
+    Operator(Op, Vec<OperandSpec>),
+    /// The sum of this many terms of one type.
     Sum(TensorType, usize),
 }
 
+/// What a graph knows of an operand: its type if it is an input, or its value if it is compiled in.
 #[derive(PartialEq)]
-enum Known {
+enum OperandSpec {
     Type(TensorType),
     Value(Tensor),
 }
 
-impl Recipe {
+impl GraphKey {
+    /// Builds the graph.
     fn graph(&self) -> tindra_ir::Result<Graph> {
         let mut builder = Builder::new();
         let results = match self {
-            Self::Operator(op, operands) => {
-                let add = |(index, known): (usize, &Known)| match known {
-                    Known::Type(ty) => builder.input(&format!("operand {index}"), ty.clone()),
-                    Known::Value(tensor) => builder.constant(tensor.clone()),
-                };
-                let operands: Vec<_> = operands
-                    .iter()
-                    .enumerate()
-                    .map(add)
-                    .collect::<tindra_ir::Result<_>>()?;
+            Self::Operator(op, specs) => {
+                let mut operands = Vec::with_capacity(specs.len());
+                for (index, spec) in specs.iter().enumerate() {
+                    operands.push(match spec {
+                        OperandSpec::Type(ty) => {
+                            builder.input(&format!("operand {index}"), ty.clone())?
+                        }
+                        OperandSpec::Value(tensor) => builder.constant(tensor.clone())?,
+                    });
+                }
                 let node = builder
                     .node(op.clone(), &operands)
                     .map_err(|error| error.at(op.name()))?;
@@ -68,34 +71,35 @@ impl Recipe {
         builder.finish()
     }
 
+    /// Whether the graph is valid, and every size of every result is known without running it.
     fn gives_fixed_shapes(&self) -> bool {
-        let is_fixed = |shape: &[Dim]| shape.iter().all(|dim| dim.size().is_some());
-        let outputs = |graph: Graph| {
-            graph
-                .signature()
-                .outputs()
-                .iter()
-                .all(|port| port.ty().shape().is_some_and(is_fixed))
+        let Ok(graph) = self.graph() else {
+            return false;
         };
-        self.graph().is_ok_and(outputs)
+        let is_fixed = |shape: &[Dim]| shape.iter().all(|dim| dim.size().is_some());
+        let outputs = graph.signature().outputs();
+        outputs
+            .iter()
+            .all(|port| port.ty().shape().is_some_and(is_fixed))
     }
 }
 
 /// One component's small graphs, the latest used first.
 #[derive(Default)]
-pub(super) struct Cache(Mutex<VecDeque<(Recipe, Arc<Loaded>)>>);
+pub(super) struct OperatorCache(Mutex<VecDeque<(GraphKey, Arc<ComponentProgram>)>>);
 
-impl Cache {
-    fn get(&self, recipe: &Recipe) -> Option<Arc<Loaded>> {
+impl OperatorCache {
+    /// Finds a graph, and marks it as the latest used.
+    fn get(&self, key: &GraphKey) -> Option<Arc<ComponentProgram>> {
         let mut kept = lock(&self.0);
-        let position = kept.iter().position(|(other, _)| other == recipe)?;
+        let position = kept.iter().position(|(other, _)| other == key)?;
         let entry = kept.remove(position)?;
         let loaded = entry.1.clone();
         kept.push_front(entry);
         Some(loaded)
     }
 
-    /// Unloads all but the latest, outside the lock.
+    /// Unloads all but the `length` graphs that were used last. That happens outside the lock.
     pub(super) fn truncate(&self, length: usize) {
         let mut kept = lock(&self.0);
         let length = length.min(kept.len());
@@ -117,25 +121,29 @@ impl ParallelDevice {
         operands: impl IntoIterator<Item = impl Into<Operand>>,
     ) -> Result<Vec<ParallelTensor>> {
         let mut operands = self.operands(operands)?;
-        let short = |operand: &Operand| match operand {
-            Operand::Plain(tensor) if tensor.len() <= LONGEST_CONSTANT => Some(tensor.clone()),
-            _ => None,
-        };
-        let recipe = |component: usize, has_constants: bool| {
-            let known = |operand: &Operand| match short(operand).filter(|_| has_constants) {
-                Some(tensor) => Known::Value(tensor),
-                None => Known::Type(operand.ty(component)),
+        let key = |component: usize, with_constants: bool| {
+            let spec = |operand: &Operand| match as_short_constant(operand) {
+                Some(tensor) if with_constants => OperandSpec::Value(tensor.clone()),
+                _ => OperandSpec::Type(operand.ty(component)),
             };
-            Recipe::Operator(op.clone(), operands.iter().map(known).collect())
+            GraphKey::Operator(op.clone(), operands.iter().map(spec).collect())
         };
-        let has_constants = operands.iter().any(|operand| short(operand).is_some())
-            && !matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Where)
-            && !recipe(0, false).gives_fixed_shapes();
-        let programs = self
-            .components()
-            .map(|component| self.loaded(component, recipe(component, has_constants)));
-        let programs: Vec<_> = programs.collect::<Result<_>>()?;
-        operands.retain(|operand| !has_constants || short(operand).is_none());
+
+        // Each new constant needs a new graph, so compile them in only if the shapes need that.
+        let has_short_operand = operands
+            .iter()
+            .any(|operand| as_short_constant(operand).is_some());
+        let is_element_wise = matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Where);
+        let with_constants =
+            has_short_operand && !is_element_wise && !key(0, false).gives_fixed_shapes();
+
+        let mut programs = Vec::with_capacity(self.components().len());
+        for component in self.components() {
+            programs.push(self.cached_program(component, key(component, with_constants))?);
+        }
+        if with_constants {
+            operands.retain(|operand| as_short_constant(operand).is_none());
+        }
         self.run(&programs, &operands)
     }
 
@@ -172,48 +180,54 @@ impl ParallelDevice {
                 "a sum needs components of one shape and known rank, not {tensor:?}"
             )));
         }
-        let adder = self.loaded(0, Recipe::Sum(types[0].clone(), types.len()))?;
+        let adder = self.cached_program(0, GraphKey::Sum(types[0].clone(), types.len()))?;
         let ty = output_types(&adder.signature, &types)?.remove(0);
 
         let call = self.call()?;
-        let gather = |from| match from {
-            0 => tensor.part(0),
-            _ => call
-                .send(from, 0, tensor.part(from))
-                .unwrap_or_else(|| call.download(from, tensor.part(from))),
-        };
-        let terms = self.components().map(gather).collect();
-        let total = call
-            .run(0, adder, terms, self.queue.take_turns(1).remove(0))
-            .remove(0);
+
+        // Gather the terms on the first device. A run takes operands from host memory too.
+        let mut terms = Vec::with_capacity(types.len());
+        terms.push(tensor.future(0));
+        for from in self.components().skip(1) {
+            let sent = call.send(from, 0, tensor.future(from));
+            terms.push(sent.unwrap_or_else(|| call.download(from, tensor.future(from))));
+        }
+
+        let turn = self.queue.take_turns(1).remove(0);
+        let total = call.run(0, adder, terms, turn).remove(0);
+
+        // Spread the total. The devices that the first does not reach share one download.
+        let mut components = Vec::with_capacity(types.len());
+        components.push((ty.clone(), total.clone()));
         let mut on_host = None;
-        let mut spread = |to| match to {
-            0 => total.clone(),
-            _ => call.send(0, to, total.clone()).unwrap_or_else(|| {
-                call.upload(
-                    to,
-                    on_host
-                        .get_or_insert_with(|| call.download(0, total.clone()))
-                        .clone(),
-                )
-            }),
-        };
-        Ok(self.tensor(
-            self.components()
-                .map(|to| (ty.clone(), spread(to)))
-                .collect(),
-        ))
+        for to in self.components().skip(1) {
+            let copy = call.send(0, to, total.clone()).unwrap_or_else(|| {
+                let on_host = on_host.get_or_insert_with(|| call.download(0, total.clone()));
+                call.upload(to, on_host.clone())
+            });
+            components.push((ty.clone(), copy));
+        }
+        Ok(self.tensor(components))
     }
 
-    fn loaded(&self, component: usize, recipe: Recipe) -> Result<Arc<Loaded>> {
+    /// A small graph on one component: from its cache, or else compiled and loaded now.
+    fn cached_program(&self, component: usize, key: GraphKey) -> Result<Arc<ComponentProgram>> {
         let cache = &self.caches[component];
-        if let Some(loaded) = cache.get(&recipe) {
+        if let Some(loaded) = cache.get(&key) {
             return Ok(loaded);
         }
-        let compiled = self.compile_for(component, recipe.graph()?, &LoadOptions::new())?;
+        let compiled = self.compile_for(component, key.graph()?, &LoadOptions::new())?;
         let loaded = self.load(component, &compiled, None)?;
-        lock(&cache.0).push_front((recipe, loaded.clone()));
-        cache.truncate(MOST_KEPT);
+        lock(&cache.0).push_front((key, loaded.clone()));
+        cache.truncate(MAX_CACHED_GRAPHS);
         Ok(loaded)
+    }
+}
+
+/// The operand's tensor, if it is plain and short enough to be compiled in.
+fn as_short_constant(operand: &Operand) -> Option<&Tensor> {
+    match operand {
+        Operand::Plain(tensor) if tensor.len() <= MAX_CONSTANT_LEN => Some(tensor),
+        _ => None,
     }
 }

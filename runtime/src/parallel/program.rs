@@ -10,7 +10,7 @@ use tindra_ir::{Bindings, Dim, Graph, Op, Port, Signature, TensorType};
 
 use super::{Operand, ParallelDevice, ParallelTensor};
 use crate::devices::Reservation;
-use crate::error::{contained, guarded};
+use crate::error::{catch_panic, ignore_panic};
 use crate::provision::{compile, supports};
 use crate::{Error, LoadOptions, Result};
 
@@ -19,25 +19,25 @@ use crate::{Error, LoadOptions, Result};
 #[derive(Clone)]
 pub struct ParallelProgram {
     device: ParallelDevice,
-    components: Vec<Arc<Loaded>>,
+    components: Vec<Arc<ComponentProgram>>,
 }
 
-pub(super) struct Compiled {
+pub(super) struct CompiledGraph {
     program: Arc<dyn Program>,
     /// With any sizes that were compiled in.
     signature: Signature,
 }
 
 /// A graph on one component.
-pub(super) struct Loaded {
+pub(super) struct ComponentProgram {
     pub(super) instance: Box<dyn Instance>,
     pub(super) signature: Signature,
     _reservation: Option<Reservation>,
 }
 
-impl Drop for Loaded {
+impl Drop for ComponentProgram {
     fn drop(&mut self) {
-        contained(|| self.instance.evict());
+        ignore_panic(|| self.instance.evict());
     }
 }
 
@@ -84,8 +84,9 @@ impl ParallelDevice {
             Some(rewrite) => (rewrite.0)(graph)?,
             None => graph,
         };
-        let (mut by_backend, mut components, weights) =
-            (HashMap::new(), Vec::new(), graph.constant_bytes());
+        let weights = graph.constant_bytes();
+        let mut by_backend = HashMap::new();
+        let mut components = Vec::new();
         for (component, &device) in self.queue.devices.iter().enumerate() {
             let reservation = self
                 .queue
@@ -94,10 +95,8 @@ impl ParallelDevice {
                 .reserve(device, weights, "the graph")?;
             let backend = self.queue.device(component).backend.name();
             if !by_backend.contains_key(backend) {
-                by_backend.insert(
-                    backend,
-                    self.compile_for(component, graph.clone(), options)?,
-                );
+                let compiled = self.compile_for(component, graph.clone(), options)?;
+                by_backend.insert(backend, compiled);
             }
             components.push(self.load(component, &by_backend[backend], Some(reservation))?);
         }
@@ -107,96 +106,95 @@ impl ParallelDevice {
         })
     }
 
+    /// Checks that a component's device can run the whole graph, and compiles it for that.
     pub(super) fn compile_for(
         &self,
         component: usize,
         graph: Graph,
         options: &LoadOptions,
-    ) -> Result<Compiled> {
-        let (device, signature) = (self.queue.device(component), graph.signature());
-        if let Some(port) = signature
-            .inputs()
-            .iter()
-            .chain(signature.outputs())
-            .find(|port| port.ty().tensor().is_err())
-        {
-            let (name, ty) = (port.name(), port.ty());
+    ) -> Result<CompiledGraph> {
+        let device = self.queue.device(component);
+        let signature = graph.signature();
+        let mut ports = signature.inputs().iter().chain(signature.outputs());
+        if let Some(port) = ports.find(|port| port.ty().tensor().is_err()) {
+            let name = port.name();
+            let ty = port.ty();
             return Err(Error::Unsupported(format!(
                 "{name:?} is {ty}, but a parallel device holds only tensors"
             )));
         }
+
+        // Asking a backend and compiling take long, and may block.
         tindra_pool::step_aside();
-        for node in graph
-            .nodes()
-            .filter(|&node| !matches!(graph.op(node), Op::Constant(_) | Op::Dims(_)))
-        {
+        for node in graph.nodes() {
+            if matches!(graph.op(node), Op::Constant(_) | Op::Dims(_)) {
+                continue;
+            }
             supports(&*device.backend, &graph, node, &options.sizes).map_err(|reason| {
-                let (name, node) = (device.device.name(), graph.describe(node));
+                let name = device.device.name();
+                let node = graph.describe(node);
                 Error::Unsupported(format!("device {name:?} cannot run {node}: {reason}"))
             })?;
         }
+
+        // Set the sizes here already, so that the signature shows them.
         let graph = if device.backend.wants_fixed_shapes() {
             graph.with_sizes(&options.sizes)?
         } else {
             graph
         };
         let signature = graph.signature().clone();
-        Ok(Compiled {
+        Ok(CompiledGraph {
             program: compile(&self.queue.host, device, graph, options, &mut Vec::new())?,
             signature,
         })
     }
 
+    /// Loads a compiled graph on a component. `reservation` lasts until it is unloaded.
     pub(super) fn load(
         &self,
         component: usize,
-        compiled: &Compiled,
-        claim: Option<Reservation>,
-    ) -> Result<Arc<Loaded>> {
+        compiled: &CompiledGraph,
+        reservation: Option<Reservation>,
+    ) -> Result<Arc<ComponentProgram>> {
         let device = self.queue.device(component);
-        let instance = guarded(|| device.device.load(&compiled.program))
+        let instance = catch_panic(|| device.device.load(&compiled.program))
             .map_err(|cause| device.error(cause))?;
-        Ok(Arc::new(Loaded {
+        Ok(Arc::new(ComponentProgram {
             instance,
             signature: compiled.signature.clone(),
-            _reservation: claim,
+            _reservation: reservation,
         }))
     }
 
     /// Queues one program on each component. Nothing is queued unless the operands suit them all.
     pub(super) fn run(
         &self,
-        programs: &[Arc<Loaded>],
+        programs: &[Arc<ComponentProgram>],
         operands: &[Operand],
     ) -> Result<Vec<ParallelTensor>> {
-        let typed = programs.iter().enumerate().map(|(component, loaded)| {
-            output_types(
-                &loaded.signature,
-                &operands
-                    .iter()
-                    .map(|operand| operand.ty(component))
-                    .collect::<Vec<_>>(),
-            )
-        });
-        let types: Vec<_> = typed.collect::<Result<_>>()?;
+        let mut result_types = Vec::with_capacity(programs.len());
+        for (component, program) in programs.iter().enumerate() {
+            let input_types: Vec<_> = operands
+                .iter()
+                .map(|operand| operand.ty(component))
+                .collect();
+            result_types.push(output_types(&program.signature, &input_types)?);
+        }
+
+        // Each run gives one component of every result.
         let call = self.call()?;
-        let mut results = vec![Vec::new(); types[0].len()];
-        for (component, (turn, types)) in self
-            .queue
-            .take_turns(programs.len())
-            .into_iter()
-            .zip(types)
-            .enumerate()
-        {
+        let mut results = vec![Vec::new(); result_types[0].len()];
+        let turns = self.queue.take_turns(programs.len());
+        for (component, (turn, types)) in turns.into_iter().zip(result_types).enumerate() {
             let inputs = operands
                 .iter()
-                .map(|operand| operand.part(component))
+                .map(|operand| operand.future(component))
                 .collect();
-            let parts = call.run(component, programs[component].clone(), inputs, turn);
-            results
-                .iter_mut()
-                .zip(types.into_iter().zip(parts))
-                .for_each(|(result, typed)| result.push(typed));
+            let outputs = call.run(component, programs[component].clone(), inputs, turn);
+            for (result, typed_output) in results.iter_mut().zip(types.into_iter().zip(outputs)) {
+                result.push(typed_output);
+            }
         }
         Ok(results
             .into_iter()
@@ -205,8 +203,8 @@ impl ParallelDevice {
     }
 }
 
-/// Checks inputs as far as their types are known. The device checks the rest when it has the
-/// values.
+/// The types of a graph's outputs, given those of its inputs. It checks the inputs as far as their
+/// types are known; the device checks the rest when it has the values.
 pub(super) fn output_types(
     signature: &Signature,
     inputs: &[TensorType],
@@ -219,11 +217,9 @@ pub(super) fn output_types(
         )));
     }
     let mut sizes = Bindings::new();
-    signature
-        .inputs()
-        .iter()
-        .zip(inputs)
-        .try_for_each(|(port, given)| bind(port, given, &mut sizes))?;
+    for (port, given) in signature.inputs().iter().zip(inputs) {
+        bind(port, given, &mut sizes)?;
+    }
     let resolve = |_, dim: &Dim| sizes.size(dim).map_or(Dim::UNKNOWN, Dim::from);
     signature
         .outputs()
@@ -232,19 +228,20 @@ pub(super) fn output_types(
         .collect()
 }
 
+/// Checks one input's type against its port, and adds the sizes that it gives symbols to `sizes`.
 fn bind(port: &Port, given: &TensorType, sizes: &mut Bindings) -> Result<()> {
     let wanted = port.ty().tensor()?;
     let mut agrees = wanted.dtype() == given.dtype();
     if let Some((wanted, given)) = wanted.shape().zip(given.shape()) {
         agrees &= wanted.len() == given.len();
-        for (dim, size) in wanted
-            .iter()
-            .zip(given)
-            .filter_map(|(dim, size)| Some((dim, size.size()?)))
-        {
+        for (dim, given_dim) in wanted.iter().zip(given) {
+            let Some(size) = given_dim.size() else {
+                continue;
+            };
             match (sizes.size(dim), dim.as_symbol()) {
                 (Ok(expected), _) => agrees &= size == expected,
                 (Err(_), Some(symbol)) => sizes.set(symbol, size)?,
+                // An expression in symbols that have no size yet is left for the device to check.
                 (Err(_), None) => {}
             }
         }

@@ -4,45 +4,48 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use super::call::Call;
-use super::part::Part;
+use super::call::ParallelCall;
+use super::future::FutureDatum;
 use crate::clock::Instant;
 use crate::devices::HostDevice;
-use crate::shared::Shared;
+use crate::shared::SharedHost;
 use crate::sync::{Condvar, Mutex, MutexGuard, has_passed, lock, wait};
 use crate::{Error, Result};
 
 /// Beyond this many unfinished calls, a caller waits.
-const MOST_CALLS: usize = 256;
+const MAX_CALLS: usize = 256;
 
-pub(super) struct Queue {
-    pub(super) host: Arc<Shared>,
+pub(super) struct CallQueue {
+    pub(super) host: Arc<SharedHost>,
     /// For each component, its position among the host's devices.
     pub(super) devices: Vec<usize>,
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
     call_ended: Condvar,
 }
 
-struct State {
-    calls: BTreeMap<u64, Weak<Call>>,
+struct QueueState {
+    calls: BTreeMap<u64, Weak<ParallelCall>>,
     next_number: u64,
-    /// For each component, what its latest run settles when it ends.
-    latest_runs: Vec<Option<Part>>,
+    /// For each component, what its latest run resolves when it ends.
+    latest_runs: Vec<Option<FutureDatum>>,
     /// The first since the last synchronisation.
     failure: Option<Error>,
+    /// Threads that wait for a call to end.
     watchers: usize,
 }
 
 /// A run's place in its component's order.
-pub(super) struct Turn {
-    pub(super) after: Option<Part>,
-    pub(super) ended: Part,
+pub(super) struct RunTurn {
+    /// Resolved when the previous run ends.
+    pub(super) after: Option<FutureDatum>,
+    /// For this run to resolve when it ends.
+    pub(super) ended: FutureDatum,
 }
 
-impl Queue {
-    pub(super) fn new(host: Arc<Shared>, devices: Vec<usize>) -> Self {
+impl CallQueue {
+    pub(super) fn new(host: Arc<SharedHost>, devices: Vec<usize>) -> Self {
         let latest_runs = vec![None; devices.len()];
-        let state = State {
+        let state = QueueState {
             calls: BTreeMap::new(),
             next_number: 0,
             latest_runs,
@@ -66,19 +69,26 @@ impl Queue {
         self: &Arc<Self>,
         priority: i32,
         deadline: Option<Instant>,
-    ) -> Result<Arc<Call>> {
+    ) -> Result<Arc<ParallelCall>> {
         if self.host.directory().is_closed() {
             return Err(Error::ShutDown);
         }
         let span = tracing::info_span!("call", priority);
-        let mut state = self.wait_until(deadline, |state| state.calls.len() < MOST_CALLS)?;
+        let mut state = self.wait_until(deadline, |state| state.calls.len() < MAX_CALLS)?;
         let number = state.next_number;
-        let call = Arc::new(Call::new(self.clone(), number, priority, deadline, span));
+        let call = Arc::new(ParallelCall::new(
+            self.clone(),
+            number,
+            priority,
+            deadline,
+            span,
+        ));
         state.next_number += 1;
         state.calls.insert(number, Arc::downgrade(&call));
         Ok(call)
     }
 
+    /// Removes a call that has been dropped, and wakes the threads that wait for that.
     pub(super) fn end(&self, number: u64) {
         let mut state = lock(&self.state);
         state.calls.remove(&number);
@@ -89,34 +99,34 @@ impl Queue {
 
     /// The next turn on each of the first components. They are taken together, so calls from
     /// several threads have the same order everywhere.
-    pub(super) fn take_turns(&self, components: usize) -> Vec<Turn> {
-        let next = |latest: &mut Option<Part>| {
-            let ended = Part::awaited();
-            Turn {
-                after: latest.replace(ended.clone()),
-                ended,
-            }
-        };
-        lock(&self.state).latest_runs[..components]
-            .iter_mut()
-            .map(next)
-            .collect()
+    pub(super) fn take_turns(&self, components: usize) -> Vec<RunTurn> {
+        let mut turns = Vec::with_capacity(components);
+        let mut state = lock(&self.state);
+        for latest in &mut state.latest_runs[..components] {
+            let ended = FutureDatum::unresolved();
+            let after = latest.replace(ended.clone());
+            turns.push(RunTurn { after, ended });
+        }
+        turns
     }
 
+    /// Keeps `error` for the next [`Self::synchronize`], unless an earlier one is kept.
     pub(super) fn note_failure(&self, error: &Error) {
         lock(&self.state)
             .failure
             .get_or_insert_with(|| error.clone());
     }
 
+    /// Waits for the calls that have been accepted so far, and takes the failure that is kept.
     pub(super) fn synchronize(&self, deadline: Option<Instant>) -> Result<()> {
-        let later = lock(&self.state).next_number;
+        let first_later_call = lock(&self.state).next_number;
         let mut state = self.wait_until(deadline, |state| {
-            state.calls.range(..later).next().is_none()
+            state.calls.range(..first_later_call).next().is_none()
         })?;
         state.failure.take().map_or(Ok(()), Err)
     }
 
+    /// Fails every unfinished call.
     pub(super) fn cancel(&self) {
         let calls: Vec<_> = lock(&self.state)
             .calls
@@ -124,17 +134,17 @@ impl Queue {
             .filter_map(Weak::upgrade)
             .collect();
         // Last first, so that stopping one does not start the next.
-        calls
-            .into_iter()
-            .rev()
-            .for_each(|call| _ = call.fail(Error::Cancelled));
+        for call in calls.into_iter().rev() {
+            call.fail(Error::Cancelled);
+        }
     }
 
+    /// Blocks until a condition `holds`, looking again whenever a call ends, and returns the lock.
     fn wait_until(
         &self,
         deadline: Option<Instant>,
-        holds: impl Fn(&State) -> bool,
-    ) -> Result<MutexGuard<'_, State>> {
+        holds: impl Fn(&QueueState) -> bool,
+    ) -> Result<MutexGuard<'_, QueueState>> {
         let mut state = lock(&self.state);
         if !holds(&state) {
             drop(state);

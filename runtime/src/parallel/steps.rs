@@ -5,113 +5,108 @@ use std::time::Duration;
 
 use tindra_backend::device::{Datum, Done, Job, Operands, Requester, Work};
 
-use super::call::{Call, Step};
-use super::part::Part;
-use super::program::Loaded;
-use super::queue::Turn;
+use super::call::{CallStep, ParallelCall};
+use super::future::FutureDatum;
+use super::program::ComponentProgram;
+use super::queue::RunTurn;
 use crate::clock::Instant;
 use crate::error::wrong_outputs;
 use crate::lending::lend;
 use crate::sync::lock;
 
-impl Call {
+impl ParallelCall {
     /// Runs a program in its turn. Its results stay on the device if they can.
     pub(super) fn run(
         self: &Arc<Self>,
         component: usize,
-        loaded: Arc<Loaded>,
-        inputs: Vec<Part>,
-        turn: Turn,
-    ) -> Vec<Part> {
-        self.step(
-            inputs,
-            Some(turn),
-            loaded.signature.outputs().len(),
-            move |step, inputs| {
-                let (host, device) = (&step.call.queue.host, step.call.queue.devices[component]);
-                let mut operands = Operands::new(inputs, step.results.len());
-                operands
-                    .stays
-                    .fill(host.devices.all[device].info.keeps_values());
-                let free = host.devices.all[device].free(lock(&host.devices.reserved)[device]);
-                host.devices.all[device].run_began();
-                let running = Running {
-                    _loaded: loaded.clone(),
-                    step,
-                    launched: Instant::now(),
-                };
-                let job = Job::new(Arc::new(running), component, operands);
-                loaded
-                    .instance
-                    .run(job.with_memory_limit(free.unwrap_or(usize::MAX)));
-            },
-        )
+        loaded: Arc<ComponentProgram>,
+        inputs: Vec<FutureDatum>,
+        turn: RunTurn,
+    ) -> Vec<FutureDatum> {
+        let result_count = loaded.signature.outputs().len();
+        self.step(inputs, Some(turn), result_count, move |step, inputs| {
+            let queue = &step.call.queue;
+            let device = queue.device(component);
+            let mut operands = Operands::new(inputs, result_count);
+            operands.stays.fill(device.info.keeps_values());
+            // The run may use whatever memory has not been reserved on its device.
+            let reserved = lock(&queue.host.devices.reserved)[queue.devices[component]];
+            let memory_limit = device.free(reserved).unwrap_or(usize::MAX);
+
+            device.run_began();
+            let run = ComponentRun {
+                _loaded: loaded.clone(),
+                step,
+                launched: Instant::now(),
+            };
+            let job = Job::new(Arc::new(run), component, operands);
+            loaded.instance.run(job.with_memory_limit(memory_limit));
+        })
     }
 
-    /// A part of `component`, in host memory.
-    pub(super) fn download(self: &Arc<Self>, component: usize, part: Part) -> Part {
-        self.copy(part, move |step, datum| match datum {
+    /// Copies a value of `component` to host memory, unless it is there already.
+    pub(super) fn download(self: &Arc<Self>, component: usize, future: FutureDatum) -> FutureDatum {
+        self.copy(future, move |step, datum| match datum {
             Datum::Device(value) => {
                 let queue = step.call.queue.clone();
-                queue
-                    .device(component)
-                    .device
-                    .download(&value, step.when_copied(component, None, Datum::Host));
+                let done = step.when_copied(component, None, Datum::Host);
+                queue.device(component).device.download(&value, done);
             }
             on_host => step.end(Ok(vec![on_host])),
         })
     }
 
-    /// A part that is in host memory, on `component` if that keeps values.
-    pub(super) fn upload(self: &Arc<Self>, component: usize, part: Part) -> Part {
-        self.copy(part, move |step, datum| match datum {
+    /// Copies a value from host memory to `component`, if that device keeps values.
+    pub(super) fn upload(self: &Arc<Self>, component: usize, future: FutureDatum) -> FutureDatum {
+        self.copy(future, move |step, datum| match datum {
             Datum::Host(value) if step.call.queue.device(component).info.keeps_values() => {
                 let queue = step.call.queue.clone();
-                queue
-                    .device(component)
-                    .device
-                    .upload(value, step.when_copied(component, None, Datum::Device));
+                let done = step.when_copied(component, None, Datum::Device);
+                queue.device(component).device.upload(value, done);
             }
             stays => step.end(Ok(vec![stays])),
         })
     }
 
-    /// A part of one component, on another. It is `None` if the two do not reach each other.
-    pub(super) fn send(self: &Arc<Self>, from: usize, to: usize, part: Part) -> Option<Part> {
-        let start = move |step: Step, datum| match datum {
+    /// Copies a value from one component directly to another. Returns `None` if the two do not
+    /// reach each other.
+    pub(super) fn send(
+        self: &Arc<Self>,
+        from: usize,
+        to: usize,
+        future: FutureDatum,
+    ) -> Option<FutureDatum> {
+        let positions = &self.queue.devices;
+        let devices = &self.queue.host.devices;
+        if !devices.are_peers(positions[from], positions[to]) {
+            return None;
+        }
+        let start = move |step: CallStep, datum| match datum {
             Datum::Device(value) => {
-                let (queue, done) = (
-                    step.call.queue.clone(),
-                    step.when_copied(from, Some(to), Datum::Device),
-                );
-                queue
-                    .device(to)
-                    .device
-                    .copy_from_peer(&*queue.device(from).device, &value, done);
+                let queue = step.call.queue.clone();
+                let sender = &*queue.device(from).device;
+                let done = step.when_copied(from, Some(to), Datum::Device);
+                queue.device(to).device.copy_from_peer(sender, &value, done);
             }
             on_host => step.end(Ok(vec![on_host])),
         };
-        let devices = &self.queue.devices;
-        self.queue
-            .host
-            .devices
-            .are_peers(devices[from], devices[to])
-            .then(|| self.copy(part, start))
+        Some(self.copy(future, start))
     }
 
+    /// Adds a step with one operand and one result. Copies need not wait for their turn.
     fn copy(
         self: &Arc<Self>,
-        part: Part,
-        start: impl FnOnce(Step, Datum) + Send + 'static,
-    ) -> Part {
-        self.step(vec![part], None, 1, |step, mut values| {
-            start(step, values.remove(0))
-        })
-        .remove(0)
+        future: FutureDatum,
+        start: impl FnOnce(CallStep, Datum) + Send + 'static,
+    ) -> FutureDatum {
+        let start = |step, mut values: Vec<Datum>| start(step, values.remove(0));
+        self.step(vec![future], None, 1, start).remove(0)
     }
 }
 
-impl Step {
+impl CallStep {
+    /// A callback that ends this step with the result of a copy, made into a datum by `wrap`. A
+    /// failure names `component`, or the `peer` that was to receive the value.
     fn when_copied<T: 'static>(
         self,
         component: usize,
@@ -120,27 +115,26 @@ impl Step {
     ) -> Done<T> {
         Done::new(move |copy| {
             let queue = &self.call.queue;
-            let (device, peer) = (
-                queue.devices[component],
-                peer.map(|peer| queue.devices[peer]),
-            );
-            self.end(
-                copy.map(|copy| vec![wrap(copy)])
-                    .map_err(|cause| queue.host.devices.copy_error(device, peer, cause)),
-            );
+            let device = queue.devices[component];
+            let peer = peer.map(|peer| queue.devices[peer]);
+            let outcome = match copy {
+                Ok(copy) => Ok(vec![wrap(copy)]),
+                Err(cause) => Err(queue.host.devices.copy_error(device, peer, cause)),
+            };
+            self.end(outcome);
         })
     }
 }
 
 /// A run that a device has been given. Its job's tag is the component.
-struct Running {
+struct ComponentRun {
     /// Keeps the program from being evicted.
-    _loaded: Arc<Loaded>,
-    step: Step,
+    _loaded: Arc<ComponentProgram>,
+    step: CallStep,
     launched: Instant,
 }
 
-impl Requester for Running {
+impl Requester for ComponentRun {
     fn priority(&self) -> i32 {
         self.step.call.priority
     }
@@ -159,16 +153,15 @@ impl Requester for Running {
     }
 
     fn compute(self: Arc<Self>, component: usize, work: Work) {
-        let threads = self.step.call.queue.host.pool.acquire(self.priority());
-        self.deadline()
-            .into_iter()
-            .fold(threads, tindra_pool::Request::with_deadline)
-            .spawn(move |seat| {
-                let span =
-                    tracing::info_span!(parent: &self.step.call.span, "component", component)
-                        .entered();
-                lend(seat, &*self, &span, None, work);
-            });
+        let mut pool_request = self.step.call.queue.host.pool.acquire(self.priority());
+        if let Some(deadline) = self.deadline() {
+            pool_request = pool_request.with_deadline(deadline);
+        }
+        pool_request.spawn(move |seat| {
+            let parent = &self.step.call.span;
+            let span = tracing::info_span!(parent: parent, "component", component).entered();
+            lend(seat, &*self, &span, None, work);
+        });
     }
 
     fn finished(
@@ -183,9 +176,14 @@ impl Requester for Running {
         let Operands {
             inputs, outputs, ..
         } = operands;
+        // Free the inputs first: ending the step may start the next run on this thread.
         drop(inputs);
-        let is_whole = outputs.len() == self.step.results.len();
-        let outputs = result.and_then(|()| is_whole.then_some(outputs).ok_or_else(wrong_outputs));
-        self.step.end(outputs.map_err(|cause| device.error(cause)));
+        let outcome = result.and_then(|()| {
+            if outputs.len() != self.step.results.len() {
+                return Err(wrong_outputs());
+            }
+            Ok(outputs)
+        });
+        self.step.end(outcome.map_err(|cause| device.error(cause)));
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tindra_ir::{DType, Tensor, TensorType};
 
-use super::part::Part;
-use super::queue::Queue;
+use super::future::FutureDatum;
+use super::queue::CallQueue;
 
 /// A tensor with one component on each device of a [`ParallelDevice`](super::ParallelDevice). The
 /// components have one element type, and may differ in shape.
@@ -15,8 +15,8 @@ use super::queue::Queue;
 /// the components.
 #[derive(Clone)]
 pub struct ParallelTensor {
-    pub(super) components: Arc<[(TensorType, Part)]>,
-    pub(super) queue: Arc<Queue>,
+    pub(super) components: Arc<[(TensorType, FutureDatum)]>,
+    pub(super) queue: Arc<CallQueue>,
 }
 
 impl ParallelTensor {
@@ -31,7 +31,7 @@ impl ParallelTensor {
         self.components.iter().map(|(ty, _)| ty)
     }
 
-    pub(super) fn part(&self, component: usize) -> Part {
+    pub(super) fn future(&self, component: usize) -> FutureDatum {
         self.components[component].1.clone()
     }
 }
@@ -61,10 +61,10 @@ impl Operand {
         }
     }
 
-    pub(super) fn part(&self, component: usize) -> Part {
+    pub(super) fn future(&self, component: usize) -> FutureDatum {
         match self {
-            Self::Plain(tensor) => Part::on_host(tensor.clone()),
-            Self::Parallel(tensor) => tensor.part(component),
+            Self::Plain(tensor) => FutureDatum::on_host(tensor.clone()),
+            Self::Parallel(tensor) => tensor.future(component),
         }
     }
 }

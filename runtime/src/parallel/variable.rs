@@ -23,6 +23,7 @@ impl ParallelDevice {
         })
     }
 
+    /// Makes a tensor of this device out of an operand: a plain one is broadcast.
     fn place(&self, operand: Operand) -> Result<ParallelTensor> {
         match operand {
             Operand::Plain(tensor) => self.broadcast(tensor),
@@ -40,7 +41,8 @@ impl Variable {
     /// Gives it another value, of any shape.
     pub fn assign(&mut self, value: impl Into<Operand>) -> Result<()> {
         let value = value.into();
-        let (held, given) = (self.value.dtype(), value.ty(0).dtype());
+        let held = self.value.dtype();
+        let given = value.ty(0).dtype();
         if given != held {
             return Err(Error::invalid(format!(
                 "a variable of {held} cannot be assigned {given}; cast the value first"

@@ -12,115 +12,140 @@ use std::sync::atomic::AtomicUsize;
 pub(crate) use planning::supports;
 use tindra_backend::{CompileOptions, Program};
 use tindra_ir::{Graph, Symbol};
-use tindra_partitioner::{Partition, Source};
+use tindra_partitioner::{Partition, Plan, Source};
 use tindra_pool::LoadingThreads;
 
 use crate::context::Ports;
-use crate::deployment::{Deployment, Holdings, Outlet, Reader, Site, Stage};
+use crate::deployment::{Consumers, Deployment, DeviceResources, ReplicaSet, Stage, StageInput};
 use crate::devices::{Devices, HostDevice};
-use crate::error::guarded;
-use crate::shared::Shared;
+use crate::error::catch_panic;
+use crate::shared::SharedHost;
 use crate::sync::Mutex;
 use crate::{Error, LoadOptions, Result};
 
 /// The most slots, and the most replicas of a partition.
-const MOST_COPIES: usize = 4096;
+const MAX_COPIES: usize = 4096;
 
-pub(crate) fn provision(host: &Shared, graph: Graph, options: &LoadOptions) -> Result<Deployment> {
-    let blame = |error| host.devices.blame_the_lost(error);
+/// Partitions a graph over the host's devices, reserves their memory, and compiles and loads each
+/// partition.
+pub(crate) fn provision(
+    host: &SharedHost,
+    graph: Graph,
+    options: &LoadOptions,
+) -> Result<Deployment> {
+    let blame = |error| host.devices.blame_lost_device(error);
     let plan = planning::plan(&host.devices, host.pool.threads(), graph, options).map_err(blame)?;
-    let replications = plan
-        .partitions()
-        .iter()
-        .map(|partition| partition.outline().replication());
-    if let Some(count) = replications
-        .chain(plan.slots())
-        .find(|&count| count > MOST_COPIES)
-    {
-        return Err(Error::Settings(format!(
-            "there can be at most {MOST_COPIES} slots or replicas, not {count}"
-        )));
-    }
+    check_copies(&plan)?;
     let (reservation, placements) = placement::reserve(&host.devices, &plan).map_err(blame)?;
 
-    let mut deployment = Deployment {
-        ports: Arc::new(Ports::new(plan.signature())),
-        stages: Vec::new(),
-        inputs: vec![Outlet::default(); plan.signature().inputs().len()],
-        size_readers: Vec::new(),
-        sizes: options.sizes.clone(),
-        fixed_symbols: Vec::new(),
-        resident: options.resident,
-        peer: options.peer,
-        max_slots: plan.slots().unwrap_or(usize::MAX),
-        idle_slots: Mutex::default(),
-        holdings: Mutex::new(None),
-    };
-    let (results, mut programs) = (plan.outputs().to_vec(), Vec::new());
+    // Make a stage of each partition.
+    let mut deployment = Deployment::without_stages(&plan, options);
+    let results = plan.outputs().to_vec();
+    let mut programs = Vec::new();
     for (partition, placement) in plan.into_partitions().into_iter().zip(placements) {
         let mut stage = deployment.wire(&partition, &placement, &host.devices)?;
+        // A partition's devices all have the same backend, so any of them can compile it.
         let compiler = &host.devices.all[placement.devices[0]];
+        let graph = partition.into_graph();
         let program = compile(
             host,
             compiler,
-            partition.into_graph(),
+            graph,
             options,
             &mut deployment.fixed_symbols,
         )?;
-        let load = |&device| load(&host.devices, device, &program, stage.outline.replication());
-        stage.sites = placement.devices.iter().map(load).collect::<Result<_>>()?;
+        for &device in &placement.devices {
+            let replicas = load(&host.devices, device, &program, stage.outline.replication())?;
+            stage.replica_sets.push(replicas);
+        }
         deployment.stages.push(stage);
         programs.push(program);
     }
+
+    // Connect the network's outputs to their sources.
     for (result, source) in results.iter().enumerate() {
-        deployment.outlet(source)?.results.push(result);
+        deployment.consumers(source)?.results.push(result);
     }
+    // Bound slots are all made now, so that they are spread over the devices. Others are made on
+    // demand.
     if deployment.binds_slots() {
-        deployment.idle_slots = Mutex::new(
-            (0..deployment.max_slots)
-                .map(|slot| deployment.new_slot(slot))
-                .collect(),
-        );
+        let slots = (0..deployment.max_slots).map(|number| deployment.new_slot(number));
+        deployment.idle_slots = Mutex::new(slots.collect());
     }
-    deployment.holdings = Mutex::new(Some(Holdings {
+    deployment.resources = Mutex::new(Some(DeviceResources {
         programs,
         _reservation: reservation,
     }));
     Ok(deployment)
 }
 
+/// Refuses a plan with too many slots, or too many replicas of a partition.
+fn check_copies(plan: &Plan) -> Result<()> {
+    let replications = plan
+        .partitions()
+        .iter()
+        .map(|partition| partition.outline().replication());
+    for count in replications.chain(plan.slots()) {
+        if count > MAX_COPIES {
+            return Err(Error::Settings(format!(
+                "there can be at most {MAX_COPIES} slots or replicas, not {count}"
+            )));
+        }
+    }
+    Ok(())
+}
+
 impl Deployment {
+    fn without_stages(plan: &Plan, options: &LoadOptions) -> Self {
+        Self {
+            ports: Arc::new(Ports::new(plan.signature())),
+            stages: Vec::new(),
+            inputs: vec![Consumers::default(); plan.signature().inputs().len()],
+            size_readers: Vec::new(),
+            sizes: options.sizes.clone(),
+            fixed_symbols: Vec::new(),
+            resident: options.resident,
+            peer: options.peer,
+            max_slots: plan.slots().unwrap_or(usize::MAX),
+            idle_slots: Mutex::default(),
+            resources: Mutex::new(None),
+        }
+    }
+
     /// Connects the next stage to its sources, and describes it. It is not yet loaded anywhere.
     fn wire(
         &mut self,
         partition: &Partition,
-        placement: &placement::Placement,
+        placement: &placement::PartitionPlacement,
         devices: &Devices,
     ) -> Result<Stage> {
         for (input, source) in partition.inputs().iter().enumerate() {
-            let reader = Reader {
+            let reader = StageInput {
                 stage: self.stages.len(),
                 input,
             };
             match source {
                 Source::Size(symbol) => self.size_readers.push((symbol.clone(), reader)),
-                source => self.outlet(source)?.readers.push(reader),
+                source => self.consumers(source)?.readers.push(reader),
             }
         }
-        let (graph, outline) = (partition.graph(), partition.outline());
-        let is_limited = placement
+
+        let graph = partition.graph();
+        let outline = partition.outline();
+        let has_memory_limit = placement
             .devices
             .iter()
             .any(|&device| devices.all[device].info.memory().is_some());
+        let slot_bytes = match outline.footprint() {
+            Some(footprint) if has_memory_limit => Some(footprint.per_slot()),
+            _ => None,
+        };
         Ok(Stage {
-            sites: Vec::new(),
+            replica_sets: Vec::new(),
             awaited: outline.producers().len(),
-            outputs: vec![Outlet::default(); graph.outputs().len()],
+            outputs: vec![Consumers::default(); graph.outputs().len()],
             has_effect: graph.nodes().any(|node| graph.op(node).has_effect()),
-            slot_bytes: outline
-                .footprint()
-                .filter(|_| is_limited)
-                .map(|footprint| footprint.per_slot()),
+            slot_bytes,
             reserved_bytes: placement.bytes,
             outline: outline.clone(),
             signature: Arc::new(graph.signature().clone()),
@@ -129,7 +154,8 @@ impl Deployment {
         })
     }
 
-    fn outlet(&mut self, source: &Source) -> Result<&mut Outlet> {
+    /// The consumers of a network's input or of an earlier stage's output, to add one to them.
+    fn consumers(&mut self, source: &Source) -> Result<&mut Consumers> {
         match *source {
             Source::Input(input) => Ok(&mut self.inputs[input]),
             Source::Output { partition, output } => Ok(&mut self.stages[partition].outputs[output]),
@@ -143,7 +169,7 @@ impl Deployment {
 /// Compiles a partition once, for all its devices. Symbols that get compiled in are added to
 /// `fixed`.
 pub(crate) fn compile(
-    host: &Shared,
+    host: &SharedHost,
     device: &HostDevice,
     mut graph: Graph,
     options: &LoadOptions,
@@ -156,7 +182,9 @@ pub(crate) fn compile(
             .iter()
             .filter_map(|port| port.ty().shape())
             .flatten();
-        dims.for_each(|dim| dim.visit_symbols(&mut |symbol| fixed.push(symbol.clone())));
+        for dim in dims {
+            dim.visit_symbols(&mut |symbol| fixed.push(symbol.clone()));
+        }
         fixed.sort_unstable();
         fixed.dedup();
         graph = graph
@@ -165,18 +193,20 @@ pub(crate) fn compile(
     }
     let threads = LoadingThreads(&host.pool);
     let options = options.for_compiling().with_parallel(&threads);
-    guarded(|| device.backend.compile(graph, &options)).map_err(|cause| device.error(cause))
+    catch_panic(|| device.backend.compile(graph, &options)).map_err(|cause| device.error(cause))
 }
 
+/// Loads `replication` instances of a program on the device at `index`.
 fn load(
     devices: &Devices,
     index: usize,
     program: &Arc<dyn Program>,
     replication: usize,
-) -> Result<Site> {
-    let host = &devices.all[index];
-    let replica = |_| guarded(|| host.device.load(program)).map_err(|cause| host.error(cause));
-    Ok(Site {
+) -> Result<ReplicaSet> {
+    let target = &devices.all[index];
+    let replica =
+        |_| catch_panic(|| target.device.load(program)).map_err(|cause| target.error(cause));
+    Ok(ReplicaSet {
         device: index,
         replicas: (0..replication).map(replica).collect::<Result<_>>()?,
         turn: AtomicUsize::new(0),
@@ -187,12 +217,14 @@ fn load(
 }
 
 impl LoadOptions {
+    /// Those of the options that concern a backend.
     fn for_compiling<'a>(&self) -> CompileOptions<'a> {
         let options = CompileOptions::default()
             .with_optimize(self.optimize)
             .with_sizes(self.sizes.clone());
-        self.largest_tensor
-            .into_iter()
-            .fold(options, CompileOptions::with_largest_tensor)
+        match self.largest_tensor {
+            Some(bytes) => options.with_largest_tensor(bytes),
+            None => options,
+        }
     }
 }

@@ -6,22 +6,39 @@ use std::sync::Arc;
 
 use tindra_partitioner::{Partition, Plan};
 
-use crate::devices::{Devices, Reservation};
+use crate::devices::{Devices, HostDevice, Reservation};
 use crate::sync::lock;
 use crate::{Error, Result};
 
 /// Where one partition goes.
-pub(super) struct Placement {
+pub(super) struct PartitionPlacement {
     /// One for each of its logical devices.
     pub(super) devices: Vec<usize>,
     /// On each of them.
     pub(super) bytes: usize,
 }
 
-struct Logical<'a> {
+/// A device as a plan imagines it, with what all its partitions need of the real one.
+struct LogicalDevice<'a> {
     backend: &'a str,
+    /// The name of the device that it must be, if a partition gives one.
     pinned: Option<&'a str>,
     bytes: usize,
+}
+
+impl LogicalDevice<'_> {
+    /// The positions of the reachable devices that could be this one, if they have the memory.
+    fn candidates(&self, devices: &Devices) -> Vec<usize> {
+        let suits = |candidate: &HostDevice| {
+            let has_name = self
+                .pinned
+                .is_none_or(|name| name == candidate.device.name());
+            candidate.backend.name() == self.backend && has_name && !candidate.is_lost()
+        };
+        (0..devices.all.len())
+            .filter(|&index| suits(&devices.all[index]))
+            .collect()
+    }
 }
 
 /// Gives each logical device, largest first, the emptiest device that fits and that this plan has
@@ -32,45 +49,31 @@ struct Logical<'a> {
 pub(super) fn reserve(
     devices: &Arc<Devices>,
     plan: &Plan,
-) -> Result<(Reservation, Vec<Placement>)> {
-    let bytes: Vec<usize> = plan
+) -> Result<(Reservation, Vec<PartitionPlacement>)> {
+    let partition_bytes: Vec<usize> = plan
         .partitions()
         .iter()
         .map(|partition| bytes_of(partition, plan.slots()))
         .collect();
-    let mut logical = BTreeMap::new();
-    for (outline, &bytes) in plan.partitions().iter().map(Partition::outline).zip(&bytes) {
-        for &id in outline.logical_devices() {
-            let tenant = logical.entry(id).or_insert(Logical {
-                backend: outline.backend(),
-                pinned: None,
-                bytes: 0,
-            });
-            tenant.pinned = tenant.pinned.or(outline.device());
-            tenant.bytes = tenant.bytes.saturating_add(bytes);
-        }
-    }
-    let mut logical: Vec<_> = logical.into_iter().collect();
-    logical.sort_by_key(|(_, tenant)| (tenant.pinned.is_none(), Reverse(tenant.bytes)));
-    let suitable = |tenant: &Logical<'_>| -> Vec<usize> {
-        let suits = |&device: &usize| {
-            let host = &devices.all[device];
-            let is_named = tenant.pinned.is_none_or(|name| name == host.device.name());
-            host.backend.name() == tenant.backend && is_named && !host.is_lost()
-        };
-        (0..devices.all.len()).filter(suits).collect()
-    };
-    let candidates: Vec<_> = logical.iter().map(|(_, tenant)| suitable(tenant)).collect();
+    let logical_devices = logical_devices(plan, &partition_bytes);
+    // This calls the devices' own code, so it comes before the lock.
+    let candidates: Vec<_> = logical_devices
+        .iter()
+        .map(|(_, logical)| logical.candidates(devices))
+        .collect();
 
+    // Choose and reserve under one lock, so that no other network takes the room in between.
     let mut reserved = lock(&devices.reserved);
-    let (mut physical, mut claims) = (BTreeMap::new(), Vec::new());
+    let mut physical = BTreeMap::new();
+    let mut claims = Vec::new();
     let mut taken = vec![false; devices.all.len()];
-    for ((id, tenant), candidates) in logical.iter().zip(candidates) {
+    for ((id, logical), candidates) in logical_devices.iter().zip(candidates) {
         let free = |device: usize| {
             devices.all[device]
                 .free(reserved[device])
                 .unwrap_or(usize::MAX)
         };
+        // Devices without a limit have equally much free, and then what is on them decides.
         let fullness = |&device: &usize| {
             (
                 Reverse(free(device)),
@@ -82,41 +85,63 @@ pub(super) fn reserve(
             .into_iter()
             .filter(|&device| !taken[device])
             .min_by_key(fullness);
-        let Some(device) = emptiest.filter(|&device| free(device) >= tenant.bytes) else {
-            let what = format!("logical device {id} of backend {:?}", tenant.backend);
-            return Err(Error::OutOfMemory {
-                what,
-                needed: tenant.bytes,
-                limit: emptiest.map_or(0, free),
-            });
+        let device = match emptiest {
+            Some(device) if free(device) >= logical.bytes => device,
+            _ => {
+                return Err(Error::OutOfMemory {
+                    what: format!("logical device {id} of backend {:?}", logical.backend),
+                    needed: logical.bytes,
+                    limit: emptiest.map_or(0, free),
+                });
+            }
         };
         taken[device] = true;
         physical.insert(*id, device);
-        claims.push((device, tenant.bytes));
+        claims.push((device, logical.bytes));
     }
     let reservation = devices.claim(&mut reserved, claims);
     drop(reserved);
 
-    let place = |(partition, bytes): (&Partition, usize)| Placement {
-        devices: partition
-            .outline()
-            .logical_devices()
-            .iter()
-            .map(|id| physical[id])
-            .collect(),
-        bytes,
-    };
-    Ok((
-        reservation,
-        plan.partitions().iter().zip(bytes).map(place).collect(),
-    ))
+    let mut placements = Vec::new();
+    for (partition, bytes) in plan.partitions().iter().zip(partition_bytes) {
+        let ids = partition.outline().logical_devices();
+        let devices = ids.iter().map(|id| physical[id]).collect();
+        placements.push(PartitionPlacement { devices, bytes });
+    }
+    Ok((reservation, placements))
 }
 
-/// The footprint if it was measured. Otherwise memory is unlimited, and the weights serve to spread
-/// networks out.
+/// A plan's logical devices with their ids, in the order in which they choose: the pinned ones
+/// first, and then the largest.
+fn logical_devices<'a>(
+    plan: &'a Plan,
+    partition_bytes: &[usize],
+) -> Vec<(usize, LogicalDevice<'a>)> {
+    let mut by_id = BTreeMap::new();
+    for (partition, &bytes) in plan.partitions().iter().zip(partition_bytes) {
+        let outline = partition.outline();
+        for &id in outline.logical_devices() {
+            let logical = by_id.entry(id).or_insert(LogicalDevice {
+                backend: outline.backend(),
+                pinned: None,
+                bytes: 0,
+            });
+            logical.pinned = logical.pinned.or(outline.device());
+            logical.bytes = logical.bytes.saturating_add(bytes);
+        }
+    }
+    let mut sorted: Vec<_> = by_id.into_iter().collect();
+    sorted.sort_by_key(|(_, logical)| (logical.pinned.is_none(), Reverse(logical.bytes)));
+    sorted
+}
+
+/// The bytes to reserve for a partition on each of its devices.
 fn bytes_of(partition: &Partition, slots: Option<usize>) -> usize {
-    let (outline, weights) = (partition.outline(), || partition.graph().constant_bytes());
-    outline.footprint().map_or_else(weights, |footprint| {
-        footprint.bytes(slots.unwrap_or(1), outline.replication())
-    })
+    let outline = partition.outline();
+    match outline.footprint() {
+        Some(footprint) => footprint.bytes(slots.unwrap_or(1), outline.replication()),
+        // Nothing was measured because memory is unlimited. The weights still serve to spread
+        // networks over the devices.
+        None => partition.graph().constant_bytes(),
+    }
 }

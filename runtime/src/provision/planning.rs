@@ -7,7 +7,7 @@ use tindra_ir::{Bindings, Graph, NodeId};
 use tindra_partitioner::{self as partitioner, Capabilities, Cost, Memory, Partitioner, Plan};
 
 use crate::devices::{Devices, HostDevice};
-use crate::error::guarded;
+use crate::error::catch_panic;
 use crate::sync::lock;
 use crate::{Error, LoadOptions, Result};
 
@@ -22,38 +22,8 @@ pub(super) fn plan(
     graph: Graph,
     options: &LoadOptions,
 ) -> Result<Plan> {
-    let is_known = |name: &str| {
-        devices
-            .all
-            .iter()
-            .any(|device| device.backend.name() == name)
-    };
-    if let Some((name, _)) = options
-        .allowed
-        .iter()
-        .chain(&options.denied)
-        .find(|(name, _)| !is_known(name))
-    {
-        return Err(Error::Settings(format!(
-            "operators are listed for backend {name:?}, which no device has"
-        )));
-    }
-    let reserved = lock(&devices.reserved).clone();
-    let usable = devices
-        .all
-        .iter()
-        .zip(reserved)
-        .filter(|(host, _)| !host.is_lost());
-    let described = usable.map(|(host, reserved)| {
-        let device = partitioner::DeviceSpec::new(
-            host.device.name(),
-            &describe_backend(host, threads, options),
-        );
-        host.free(reserved)
-            .into_iter()
-            .fold(device, partitioner::DeviceSpec::with_memory)
-    });
-
+    check_backend_names(devices, options)?;
+    let described = describe_devices(devices, threads, options);
     let mut partitioner = Partitioner::new(described)
         .with_mode(options.mode.clone())
         .with_sizes(options.sizes.clone())
@@ -66,21 +36,61 @@ pub(super) fn plan(
     if let Some(most_devices) = options.saturation {
         partitioner = partitioner.with_saturation_up_to(most_devices);
     }
-    Ok(match &options.rewrite {
-        Some(rewrite) => partitioner.partition_with(graph, |graph| (rewrite.0)(graph)),
-        None => partitioner.partition(graph),
-    }?)
+    let plan = match &options.rewrite {
+        Some(rewrite) => partitioner.partition_with(graph, |graph| (rewrite.0)(graph))?,
+        None => partitioner.partition(graph)?,
+    };
+    Ok(plan)
 }
 
+/// Refuses lists of allowed or denied operators for a backend that no device has.
+fn check_backend_names(devices: &Devices, options: &LoadOptions) -> Result<()> {
+    for name in options.allowed.keys().chain(options.denied.keys()) {
+        let is_known = devices
+            .all
+            .iter()
+            .any(|device| device.backend.name() == name);
+        if !is_known {
+            return Err(Error::Settings(format!(
+                "operators are listed for backend {name:?}, which no device has"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Describes each reachable device, with the memory that is not reserved yet.
+fn describe_devices(
+    devices: &Devices,
+    threads: usize,
+    options: &LoadOptions,
+) -> Vec<partitioner::DeviceSpec> {
+    let reserved = lock(&devices.reserved).clone();
+    let mut described = Vec::new();
+    for (device, reserved) in devices.all.iter().zip(reserved) {
+        if device.is_lost() {
+            continue;
+        }
+        let backend = describe_backend(device, threads, options);
+        let mut spec = partitioner::DeviceSpec::new(device.device.name(), &backend);
+        if let Some(free) = device.free(reserved) {
+            spec = spec.with_memory(free);
+        }
+        described.push(spec);
+    }
+    described
+}
+
+/// Describes a device's backend: what it supports, what it may be given, and how fast it is.
 fn describe_backend(
-    host: &HostDevice,
+    device: &HostDevice,
     threads: usize,
     options: &LoadOptions,
 ) -> partitioner::BackendSpec {
-    let name = host.backend.name();
-    let capabilities = Arc::new(Asker {
-        backend: host.backend.clone(),
-        threads: Lanes(threads),
+    let name = device.backend.name();
+    let capabilities = Arc::new(BackendCapabilities {
+        backend: device.backend.clone(),
+        threads: SerialWithLanes(threads),
         options: options.clone(),
     });
     let mut backend = partitioner::BackendSpec::new(name).with_capabilities(capabilities);
@@ -90,13 +100,13 @@ fn describe_backend(
     if let Some(operators) = options.denied.get(name) {
         backend = backend.with_denied(operators);
     }
-    if let Some((operations, bytes)) = host.info.speed() {
+    if let Some((operations, bytes)) = device.info.speed() {
         backend = backend.with_speed(operations, bytes);
     }
-    host.info
-        .peer_inputs()
-        .into_iter()
-        .fold(backend, partitioner::BackendSpec::with_peer_inputs)
+    if let Some(limit) = device.info.peer_inputs() {
+        backend = backend.with_peer_inputs(limit);
+    }
+    backend
 }
 
 /// Whether a backend runs a node, given the sizes that would be set if it wants fixed shapes.
@@ -106,10 +116,12 @@ pub(crate) fn supports(
     node: NodeId,
     sizes: &Bindings,
 ) -> Result<(), String> {
-    guarded(|| Ok(backend.supports(graph, node))).map_err(|error| error.to_string())??;
+    catch_panic(|| Ok(backend.supports(graph, node)))
+        .unwrap_or_else(|panicked| Err(panicked.to_string()))?;
     if !backend.wants_fixed_shapes() {
         return Ok(());
     }
+    // A value's shape is fixed if its size in bytes follows from `sizes`.
     let unfixed = |reason: &dyn std::fmt::Display| format!("it needs fixed shapes, but {reason}");
     for &value in graph.operands(node).iter().chain(graph.results(node)) {
         let ty = graph
@@ -123,17 +135,17 @@ pub(crate) fn supports(
 }
 
 /// Puts the partitioner's questions to a backend.
-struct Asker {
+struct BackendCapabilities {
     backend: Arc<dyn Backend>,
-    threads: Lanes,
+    threads: SerialWithLanes,
     options: LoadOptions,
 }
 
 /// Has the host's number of threads, on which scratch memory depends, but runs everything on the
 /// caller.
-struct Lanes(usize);
+struct SerialWithLanes(usize);
 
-impl Parallel for Lanes {
+impl Parallel for SerialWithLanes {
     fn threads(&self) -> usize {
         self.0
     }
@@ -147,7 +159,7 @@ impl Parallel for Lanes {
     }
 }
 
-impl Capabilities for Asker {
+impl Capabilities for BackendCapabilities {
     fn supports(&self, graph: &Graph, node: NodeId) -> Result<(), String> {
         supports(&*self.backend, graph, node, &self.options.sizes)
     }
@@ -158,11 +170,13 @@ impl Capabilities for Asker {
             .for_compiling()
             .with_sizes(sizes.clone())
             .with_parallel(&self.threads);
-        let memory = guarded(|| match self.backend.wants_fixed_shapes() {
-            true => self
-                .backend
-                .estimate_memory(&graph.with_sizes(sizes)?, &options),
-            false => self.backend.estimate_memory(graph, &options),
+        let memory = catch_panic(|| {
+            if self.backend.wants_fixed_shapes() {
+                self.backend
+                    .estimate_memory(&graph.with_sizes(sizes)?, &options)
+            } else {
+                self.backend.estimate_memory(graph, &options)
+            }
         });
         memory
             .map(|memory| Memory::new(memory.constants(), memory.arena()))
@@ -170,8 +184,9 @@ impl Capabilities for Asker {
     }
 
     fn cost(&self, graph: &Graph, node: NodeId, estimate: Cost) -> Cost {
-        let (operations, bytes) =
-            guarded(|| Ok(self.backend.cost_factors(graph, node))).unwrap_or((1.0, 1.0));
+        // A backend that panics, or gives a meaningless factor, leaves the estimate as it is.
+        let (operations_factor, bytes_factor) =
+            catch_panic(|| Ok(self.backend.cost_factors(graph, node))).unwrap_or((1.0, 1.0));
         let scaled = |plain: f64, factor: f64| {
             if factor.is_finite() && factor >= 0.0 {
                 plain * factor
@@ -180,8 +195,8 @@ impl Capabilities for Asker {
             }
         };
         Cost::new(
-            scaled(estimate.operations(), operations),
-            scaled(estimate.bytes(), bytes),
+            scaled(estimate.operations(), operations_factor),
+            scaled(estimate.bytes(), bytes_factor),
         )
     }
 }

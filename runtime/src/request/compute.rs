@@ -9,12 +9,12 @@ use tindra_backend::{Observer, Result};
 use tindra_pool::Seat;
 use tracing::Span;
 
-use super::{Reply, Request, take_span};
+use super::{HostRequest, Reply, take_span};
 use crate::clock::Instant;
 use crate::lending::lend;
 use crate::sync::{has_passed, lock};
 
-impl Requester for Request {
+impl Requester for HostRequest {
     fn priority(&self) -> i32 {
         self.priority
     }
@@ -30,8 +30,9 @@ impl Requester for Request {
 
     fn on_stop(&self, hook: Box<dyn FnOnce() + Send>) {
         let mut state = lock(&self.state);
-        if state.context.is_some() {
-            return state.stop_hooks.push(hook);
+        if !state.is_answered() {
+            state.stop_hooks.push(hook);
+            return;
         }
         drop(state);
         hook();
@@ -39,25 +40,25 @@ impl Requester for Request {
 
     fn compute(self: Arc<Self>, stage: usize, work: Work) {
         let mut state = lock(&self.state);
-        // A submitter inside a run that cannot stop could not be answered on time.
+        // Give the stage to a blocking submitter if that is idle, which spares waking a worker. But
+        // inside a run that cannot stop, the submitter could not return by its deadline.
         let can_return_on_time =
             self.deadline.is_none() || state.device(&self, stage).info.can_stop();
-        if matches!(state.reply, Reply::Blocking)
-            && state.callers_stage.is_none()
-            && can_return_on_time
-        {
+        let caller_is_idle =
+            matches!(state.reply, Reply::Blocking) && state.callers_stage.is_none();
+        if caller_is_idle && can_return_on_time {
             state.callers_stage = Some(stage);
             state.callers_work = Some(work);
             return self.notify(state);
         }
-        let (threads, span, queued) = (
-            state.threads(),
-            state.span.clone(),
-            take_span(&mut state.queue_span),
-        );
+
+        // Otherwise it is a task for the pool.
+        let pool_request = state.pool_request();
+        let span = state.span.clone();
+        let queue_span = take_span(&mut state.queue_span);
         drop(state);
-        threads.spawn(move |seat| {
-            drop(queued);
+        pool_request.spawn(move |seat| {
+            drop(queue_span);
             self.compute_in(seat, stage, work, &span);
         });
     }
@@ -73,7 +74,8 @@ impl Requester for Request {
     }
 }
 
-impl Request {
+impl HostRequest {
+    /// Does a stage's work on this thread, lending it the pool's threads through `seat`.
     pub(super) fn compute_in(
         &self,
         seat: &Seat<'_>,

@@ -8,62 +8,65 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tindra_backend::device::{Datum, Done, Job, Operands};
+use tindra_backend::device::{Datum, Done, Job, Operands, Resident};
 
-use super::flow::{Flow, Launch, Launches, Origin};
-use super::{Answer, Request, State, take_span};
+use super::answer::Answer;
+use super::flow::{Dataflow, Launch, Launches, StageOutput};
+use super::{HostRequest, RequestState, take_span};
 use crate::clock::Instant;
 use crate::deployment::Slot;
 use crate::devices::HostDevice;
-use crate::directory::Ended;
+use crate::directory::RunReport;
 use crate::error::wrong_outputs;
-use crate::nesting::{self, DEEPEST_NESTING, nested};
+use crate::nesting::{self, MAX_LAUNCH_DEPTH, nested};
 use crate::statistics::RouteCounts;
 use crate::sync::{MutexGuard, has_passed, lock};
 use crate::{Error, Outcome};
 
+/// The state of a request that has started.
 pub(super) struct Execution {
     pub(super) slot: Slot,
-    threads: Arc<tindra_pool::Request>,
+    /// Its handle on the pool, through which its stages get threads.
+    pool_request: Arc<tindra_pool::Request>,
     started: Instant,
+    /// The stages and copies that have been launched and have not ended. Starting counts as one.
     in_flight: usize,
     error: Option<Error>,
     pub(super) routes: RouteCounts,
 }
 
-impl State {
+impl RequestState {
     fn execution(&self) -> &Execution {
         self.execution
             .as_ref()
             .expect("an execution lasts while anything is in flight")
     }
 
-    pub(super) fn threads(&self) -> Arc<tindra_pool::Request> {
-        self.execution().threads.clone()
+    pub(super) fn pool_request(&self) -> Arc<tindra_pool::Request> {
+        self.execution().pool_request.clone()
     }
 
-    pub(super) fn device<'a>(&self, request: &'a Request, stage: usize) -> &'a HostDevice {
-        &request.host.devices.all[request
-            .deployment
-            .site(&self.execution().slot, stage)
-            .device]
+    /// The device on which `request`, whose state this is, runs `stage`.
+    pub(super) fn device<'a>(&self, request: &'a HostRequest, stage: usize) -> &'a HostDevice {
+        let slot = &self.execution().slot;
+        let device = request.deployment.replica_set(slot, stage).device;
+        &request.host.devices.all[device]
     }
 }
 
-impl Request {
-    /// Starts a request that has been given its place among the active ones.
+impl HostRequest {
+    /// Starts a request that admission has let run.
     pub(crate) fn start(self: &Arc<Self>, started: Instant) {
-        let threads = self.host.pool.acquire(self.priority);
-        let threads = Arc::new(
-            self.deadline
-                .into_iter()
-                .fold(threads, tindra_pool::Request::with_deadline),
-        );
+        let mut pool_request = self.host.pool.acquire(self.priority);
+        if let Some(deadline) = self.deadline {
+            pool_request = pool_request.with_deadline(deadline);
+        }
+        let pool_request = Arc::new(pool_request);
         let slot = self.deployment.take_slot(&self.host.devices);
         let mut state = lock(&self.state);
         state.execution = Some(Execution {
             slot,
-            threads,
+            pool_request,
             started,
             in_flight: 1,
             error: None,
@@ -72,6 +75,7 @@ impl Request {
         self.advance(state, |flow| flow.begin());
     }
 
+    /// Takes a stage's operands back from its device, and passes on its outputs if it succeeded.
     pub(super) fn stage_ended(
         self: &Arc<Self>,
         stage: usize,
@@ -79,59 +83,70 @@ impl Request {
         result: tindra_backend::Result<()>,
         busy: Option<Duration>,
     ) {
+        let input_count = self.deployment.stages[stage].sources.len();
+        let output_count = self.deployment.stages[stage].outputs.len();
+        // Drop the inputs before locking, since that may run a device's code.
         operands.inputs.clear();
-        operands.inputs.resize(
-            self.deployment.stages[stage].sources.len(),
-            Datum::default(),
-        );
+        operands.inputs.resize(input_count, Datum::default());
+
         let mut state = lock(&self.state);
-        state.callers_stage.take_if(|given| *given == stage);
+        if state.callers_stage == Some(stage) {
+            state.callers_stage = None;
+        }
         let device = state.device(self, stage);
         if let Some(execution) = &mut state.execution {
-            let berth = &mut execution.slot[stage];
-            device.run_ended(
-                busy.or_else(|| Some(berth.launched?.elapsed()))
-                    .unwrap_or_default(),
-            );
-            let outputs = self.deployment.stages[stage].outputs.len();
-            let is_whole = operands.outputs.len() == outputs && operands.stays.len() == outputs;
-            berth.operands = if is_whole {
+            let stage_state = &mut execution.slot[stage];
+            let since_launch = || stage_state.launched.map(|launched| launched.elapsed());
+            device.run_ended(busy.or_else(since_launch).unwrap_or_default());
+
+            // The slot is used again, so its lists must keep their lengths whatever the device did.
+            let is_intact =
+                operands.outputs.len() == output_count && operands.stays.len() == output_count;
+            stage_state.operands = if is_intact {
                 operands
             } else {
-                Operands::new(operands.inputs, outputs)
+                Operands::new(operands.inputs, output_count)
             };
-            let result = result.and_then(|()| is_whole.then_some(()).ok_or_else(wrong_outputs));
-            execution.fail_if(result.map_err(|cause| device.error(cause)));
+            if let Err(cause) = result {
+                execution.fail(device.error(cause));
+            } else if !is_intact {
+                execution.fail(device.error(wrong_outputs()));
+            }
         }
         self.advance(state, |flow| flow.pass_on(stage));
     }
 
+    /// Hands out a stage's output that has been copied from the device `from` to the device `to`,
+    /// or else to the host.
     fn copy_ended(
         self: &Arc<Self>,
-        origin: Origin,
+        origin: StageOutput,
         from: usize,
         to: Option<usize>,
         copy: tindra_backend::Result<Datum>,
     ) {
         let copy = copy.map_err(|cause| self.host.devices.copy_error(from, to, cause));
         let mut state = lock(&self.state);
-        let copy = state
-            .execution
-            .as_mut()
-            .and_then(|execution| execution.fail_if(copy));
-        self.advance(state, |flow| {
-            copy.iter().for_each(|copy| flow.hand_out(origin, copy, to))
-        });
+        match copy {
+            Ok(copy) => self.advance(state, |flow| flow.hand_out(origin, &copy, to)),
+            Err(error) => {
+                if let Some(execution) = &mut state.execution {
+                    execution.fail(error);
+                }
+                self.advance(state, |_| ());
+            }
+        }
     }
 
-    /// Ends one thing in flight. Unless the request has failed or stopped, `step` says what follows
-    /// from that.
+    /// Notes that one thing in flight has ended, and launches whatever `step` finds to follow from
+    /// that. `step` is skipped if the request has failed or stopped. If nothing is then in flight,
+    /// the request is concluded.
     fn advance(
         self: &Arc<Self>,
-        mut state: MutexGuard<'_, State>,
-        step: impl FnOnce(&mut Flow<'_>),
+        mut state: MutexGuard<'_, RequestState>,
+        step: impl FnOnce(&mut Dataflow<'_>),
     ) {
-        let State {
+        let RequestState {
             execution: Some(execution),
             context,
             ..
@@ -143,8 +158,11 @@ impl Request {
         if has_passed(self.deadline) {
             execution.error = Some(Error::Timeout);
         }
-        if let Some(context) = context.as_mut().filter(|_| execution.error.is_none()) {
-            step(&mut Flow {
+        // A request that was stopped has no context any more.
+        if execution.error.is_none()
+            && let Some(context) = context
+        {
+            step(&mut Dataflow {
                 request: self,
                 execution,
                 context,
@@ -155,109 +173,117 @@ impl Request {
         if execution.in_flight == 0 {
             return self.conclude(state);
         }
+
+        // Launch without the lock, since a device may finish at once and come back here. If the
+        // stack is already deep in such calls, launch from the pool instead.
         let depth = nesting::depth();
-        let elsewhere = (depth >= DEEPEST_NESTING).then(|| state.threads());
+        let via_pool = (depth >= MAX_LAUNCH_DEPTH).then(|| state.pool_request());
         drop(state);
         for launch in launches {
-            if let Some(threads) = &elsewhere {
+            if let Some(pool_request) = &via_pool {
                 let request = self.clone();
-                threads.spawn(move |_| request.launch(launch, 0));
+                pool_request.spawn(move |_| request.launch(launch, 0));
             } else {
                 self.launch(launch, depth + 1);
             }
         }
     }
 
+    /// Hands a run or a copy to its device. `depth` is how deeply launches nest on this stack.
     fn launch(self: &Arc<Self>, launch: Launch, depth: usize) {
-        let devices = &self.host.devices.all;
         nested(depth, || match launch {
             Launch::Stage {
-                stage: index,
-                site,
+                stage,
+                replica_set,
                 operands,
-            } => {
-                let stage = &self.deployment.stages[index];
-                let limit = stage.slot_bytes.unwrap_or(usize::MAX);
-                stage.sites[site]
-                    .next_replica()
-                    .run(Job::new(self.clone(), index, operands).with_memory_limit(limit));
-            }
+            } => self.launch_stage(stage, replica_set, operands),
             Launch::Copy {
                 origin,
                 value,
                 from,
                 to,
-            } => {
-                let (request, source) = (self.clone(), &*devices[from].device);
-                let ended = move |copy| request.copy_ended(origin, from, to, copy);
-                match to {
-                    Some(to) => {
-                        let done = Done::new(move |copy| ended(copy.map(Datum::Device)));
-                        devices[to].device.copy_from_peer(source, &value, done);
-                    }
-                    None => {
-                        source.download(&value, Done::new(move |copy| ended(copy.map(Datum::Host))))
-                    }
-                }
-            }
+            } => self.launch_copy(origin, &value, from, to),
         });
     }
 
-    /// Lets go of everything and then answers, so that a completion finds room to submit again.
-    fn conclude(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
-        let Some(Execution {
-            mut slot,
-            threads,
-            started,
-            error,
-            routes,
-            ..
-        }) = state.execution.take()
-        else {
+    fn launch_stage(self: &Arc<Self>, index: usize, replica_set: usize, operands: Operands) {
+        let stage = &self.deployment.stages[index];
+        let memory_limit = stage.slot_bytes.unwrap_or(usize::MAX);
+        let replica = stage.replica_sets[replica_set].next_replica();
+        let job = Job::new(self.clone(), index, operands).with_memory_limit(memory_limit);
+        replica.run(job);
+    }
+
+    /// Copies `value` from the device `from` to the device `to`, or else to the host.
+    fn launch_copy(
+        self: &Arc<Self>,
+        origin: StageOutput,
+        value: &Resident,
+        from: usize,
+        to: Option<usize>,
+    ) {
+        let devices = &self.host.devices.all;
+        let sender = &*devices[from].device;
+        let request = self.clone();
+        let ended = move |copy| request.copy_ended(origin, from, to, copy);
+        if let Some(to) = to {
+            let done = Done::new(move |copy| ended(copy.map(Datum::Device)));
+            devices[to].device.copy_from_peer(sender, value, done);
+        } else {
+            let done = Done::new(move |copy| ended(copy.map(Datum::Host)));
+            sender.download(value, done);
+        }
+    }
+
+    /// Ends a request that has nothing in flight. It gives everything back before it answers, so
+    /// that a callback finds room to submit again.
+    fn conclude(self: &Arc<Self>, mut state: MutexGuard<'_, RequestState>) {
+        let Some(execution) = state.execution.take() else {
             return;
         };
         let answer = self.claim_answer(&mut state);
-        let queued = take_span(&mut state.queue_span);
+        let queue_span = take_span(&mut state.queue_span);
         drop(state);
-        drop((queued, threads));
-        for (berth, stage) in slot.iter_mut().zip(&self.deployment.stages) {
-            berth.operands.inputs.fill(Datum::default());
-            // Values between stages are kept for their memory. Results belong to the caller alone.
-            for (output, outlet) in berth.operands.outputs.iter_mut().zip(&stage.outputs) {
-                if !outlet.results.is_empty() || matches!(output, Datum::Device(_)) {
-                    *output = Datum::default();
-                }
-            }
-        }
-        self.deployment.return_slot(slot);
+        drop(queue_span);
+        drop(execution.pool_request);
+        self.deployment.return_slot(execution.slot);
 
-        let result = error.map_or(Ok(()), Err);
-        let ended = Ended {
-            waited: started - self.submitted,
-            ran: started.elapsed(),
-            routes,
+        let result = match execution.error {
+            Some(error) => Err(error),
+            None => Ok(()),
+        };
+        let report = RunReport {
+            waited: execution.started - self.submitted,
+            ran: execution.started.elapsed(),
+            routes: execution.routes,
         };
         // Ending starts the next waiter, which concludes at once if it is overdue, and so on down
-        // the queue.
+        // the queue. So move to a fresh stack when this one is deep.
         let depth = nesting::depth();
-        if depth > DEEPEST_NESTING {
+        if depth > MAX_LAUNCH_DEPTH {
             let request = self.clone();
-            return self
-                .host
-                .pool
-                .acquire(self.priority)
-                .spawn(move |_| request.end(&ended, answer, result, 0));
+            let pool_request = self.host.pool.acquire(self.priority);
+            pool_request.spawn(move |_| request.end(&report, answer, result, 0));
+        } else {
+            self.end(&report, answer, result, depth + 1);
         }
-        self.end(&ended, answer, result, depth + 1);
     }
 
-    fn end(&self, ended: &Ended, answer: Option<Answer>, result: crate::Result<()>, depth: usize) {
+    /// Makes room for the next request, and then delivers the answer. There is none to deliver, and
+    /// no outcome to count, if the request was stopped earlier.
+    fn end(
+        &self,
+        report: &RunReport,
+        answer: Option<Answer>,
+        result: crate::Result<()>,
+        depth: usize,
+    ) {
         nested(depth, || {
             self.host.update(|directory| {
                 if answer.is_some() {
                     directory.count(self.network, Outcome::of(&result));
                 }
-                directory.end(self, ended);
+                directory.end(self, report);
             });
         });
         if let Some(answer) = answer {
@@ -267,10 +293,8 @@ impl Request {
 }
 
 impl Execution {
-    /// Keeps the first error.
-    fn fail_if<T>(&mut self, result: crate::Result<T>) -> Option<T> {
-        result
-            .map_err(|error| _ = self.error.get_or_insert(error))
-            .ok()
+    /// Records an error, unless there has been an earlier one.
+    fn fail(&mut self, error: Error) {
+        self.error.get_or_insert(error);
     }
 }

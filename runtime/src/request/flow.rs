@@ -1,34 +1,34 @@
 //! Where a request's values go: from its inputs, between its stages by their routes, and to its
 //! outputs.
 
-
 use smallvec::SmallVec;
 use tindra_backend::device::{Datum, Operands, Resident};
 use tindra_ir::{DType, Tensor, Value};
 
-use super::Request;
+use super::HostRequest;
 use super::executor::Execution;
 use crate::clock::Instant;
-use crate::context::Want;
-use crate::deployment::{Outlet, Reader};
+use crate::context::OutputDemand;
+use crate::deployment::{Consumers, StageInput};
 use crate::{Context, Route};
 
 /// One output of one stage.
 #[derive(Clone, Copy)]
-pub(super) struct Origin {
+pub(super) struct StageOutput {
     stage: usize,
     output: usize,
 }
 
+/// Work for a device. It is listed under the request's lock, and handed over after that.
 pub(super) enum Launch {
     Stage {
         stage: usize,
-        site: usize,
+        replica_set: usize,
         operands: Operands,
     },
     /// From one device to another, or else to the host.
     Copy {
-        origin: Origin,
+        origin: StageOutput,
         value: Resident,
         from: usize,
         to: Option<usize>,
@@ -37,123 +37,147 @@ pub(super) enum Launch {
 
 pub(super) type Launches = SmallVec<[Launch; 1]>;
 
-/// A request that is still going, under its lock.
-pub(super) struct Flow<'a> {
-    pub(super) request: &'a Request,
+/// Moves the values of a request that is still going, under its lock, and lists what can then be
+/// launched.
+pub(super) struct Dataflow<'a> {
+    pub(super) request: &'a HostRequest,
     pub(super) execution: &'a mut Execution,
     pub(super) context: &'a mut Context,
     pub(super) launches: &'a mut Launches,
 }
 
-impl<'a> Flow<'a> {
-    /// Finds the stages that are needed, gives out the inputs, and launches those stages that wait
-    /// for no other.
+impl<'a> Dataflow<'a> {
+    /// Sets up the slot for a new request, and launches the stages that wait for no other.
     pub(super) fn begin(&mut self) {
-        let deployment = &self.request.deployment;
-        for (index, stage) in deployment.stages.iter().enumerate().rev() {
-            let needed =
-                stage.has_effect || stage.outputs.iter().any(|outlet| self.is_needed(outlet));
-            let berth = &mut self.execution.slot[index];
-            (berth.needed, berth.missing_inputs) = (needed, stage.awaited);
-        }
-        for (input, outlet) in deployment.inputs.iter().enumerate() {
-            let value = std::mem::replace(&mut self.context.bound_inputs[input], Value::None);
-            for reader in &outlet.readers {
-                self.execution.slot[reader.stage].operands.inputs[reader.input] =
-                    Datum::Host(value.clone());
-            }
-            self.fetch(outlet, &value);
-        }
-        for (symbol, reader) in &deployment.size_readers {
-            // An empty tensor can always be made; failing that, the stage would refuse the missing
-            // input.
-            let carrier = self
-                .context
-                .sizes
-                .get(symbol)
-                .and_then(|size| Tensor::zeros(DType::F32, &[0, size]).ok());
-            self.execution.slot[reader.stage].operands.inputs[reader.input] =
-                Datum::Host(carrier.map_or(Value::None, Value::from));
-        }
-        for (index, stage) in deployment.stages.iter().enumerate() {
+        self.mark_needed_stages();
+        self.hand_out_inputs();
+        self.hand_out_sizes();
+        for (index, stage) in self.request.deployment.stages.iter().enumerate() {
             if stage.awaited == 0 && self.execution.slot[index].needed {
                 self.launch(index);
             }
         }
     }
 
-    fn is_needed(&self, outlet: &Outlet) -> bool {
-        outlet
-            .results
-            .iter()
-            .any(|&result| self.context.wants[result] != Want::Nothing)
-            || self.readers(outlet).next().is_some()
+    /// Finds the stages that this request has to run. It goes backwards, because a stage is needed
+    /// if one that reads from it is.
+    fn mark_needed_stages(&mut self) {
+        for (index, stage) in self.request.deployment.stages.iter().enumerate().rev() {
+            let needed =
+                stage.has_effect || stage.outputs.iter().any(|output| self.is_needed(output));
+            let state = &mut self.execution.slot[index];
+            state.needed = needed;
+            state.missing_inputs = stage.awaited;
+        }
     }
 
-    fn is_fetched(&self, outlet: &Outlet) -> bool {
-        outlet
-            .results
-            .iter()
-            .any(|&result| self.context.wants[result] == Want::Fetch)
+    /// Gives the request's inputs to the stages that read them, and to outputs that return them.
+    fn hand_out_inputs(&mut self) {
+        for (input, consumers) in self.request.deployment.inputs.iter().enumerate() {
+            let value = std::mem::replace(&mut self.context.bound_inputs[input], Value::None);
+            for &reader in &consumers.readers {
+                self.set_input(reader, Datum::Host(value.clone()));
+            }
+            self.store_results(consumers, &value);
+        }
     }
 
-    fn readers(&self, outlet: &Outlet) -> impl Iterator<Item = Reader> {
-        outlet
+    /// Tells stages the sizes of symbols that their other inputs do not show. Each size travels as
+    /// an empty tensor of shape `[0, size]`.
+    fn hand_out_sizes(&mut self) {
+        for (symbol, reader) in &self.request.deployment.size_readers {
+            // An empty tensor can always be made; failing that, the stage refuses the missing
+            // input.
+            let size = self.context.sizes.get(symbol);
+            let carrier = size.and_then(|size| Tensor::zeros(DType::F32, &[0, size]).ok());
+            let value = carrier.map_or(Value::None, Value::from);
+            self.set_input(*reader, Datum::Host(value));
+        }
+    }
+
+    fn set_input(&mut self, reader: StageInput, datum: Datum) {
+        self.execution.slot[reader.stage].operands.inputs[reader.input] = datum;
+    }
+
+    /// Whether a value has to be computed, for the caller or for a stage that is needed.
+    fn is_needed(&self, consumers: &Consumers) -> bool {
+        let is_demanded = |&result: &usize| self.context.demands[result] != OutputDemand::Nothing;
+        consumers.results.iter().any(is_demanded) || self.needed_readers(consumers).next().is_some()
+    }
+
+    /// Whether the caller wants a value back.
+    fn is_fetched(&self, consumers: &Consumers) -> bool {
+        consumers
+            .results
+            .iter()
+            .any(|&result| self.context.demands[result] == OutputDemand::Fetch)
+    }
+
+    /// The readers of a value among the stages that are needed.
+    fn needed_readers(&self, consumers: &Consumers) -> impl Iterator<Item = StageInput> {
+        consumers
             .readers
             .iter()
             .copied()
             .filter(|reader| self.execution.slot[reader.stage].needed)
     }
 
-    fn outlet(&self, origin: Origin) -> &'a Outlet {
+    fn consumers(&self, origin: StageOutput) -> &'a Consumers {
         &self.request.deployment.stages[origin.stage].outputs[origin.output]
     }
 
+    /// The position of the device that runs `stage` for this request.
     fn device(&self, stage: usize) -> usize {
+        let slot = &self.execution.slot;
+        self.request.deployment.replica_set(slot, stage).device
+    }
+
+    /// How a value gets from the stage `from` to `reader`.
+    fn route(&self, from: usize, reader: StageInput) -> Route {
+        let devices = &self.request.host.devices;
+        let slot = &self.execution.slot;
         self.request
             .deployment
-            .site(&self.execution.slot, stage)
-            .device
+            .route(devices, slot, from, reader.stage)
     }
 
-    /// The route to a reader, and the device that it must find the value on; `None` for the host.
-    fn route(&self, from: usize, reader: Reader) -> (Route, Option<usize>) {
-        let route = self.request.deployment.route(
-            &self.request.host.devices,
-            &self.execution.slot,
-            from,
-            reader.stage,
-        );
-        (
-            route,
-            (route != Route::Host).then(|| self.device(reader.stage)),
-        )
+    /// The device on which `reader` expects a value that comes by `route`; `None` for the host.
+    fn destination(&self, route: Route, reader: StageInput) -> Option<usize> {
+        if route == Route::Host {
+            return None;
+        }
+        Some(self.device(reader.stage))
     }
 
+    /// Lists a stage for launching, now that all its inputs are there.
     fn launch(&mut self, index: usize) {
-        let (deployment, devices) = (&self.request.deployment, &self.request.host.devices);
+        let deployment = &self.request.deployment;
+        let devices = &self.request.host.devices;
         let stage = &deployment.stages[index];
         if !deployment.binds_slots() {
-            self.execution.slot[index].site =
-                devices.choose(stage.sites.iter().map(|site| site.device));
+            self.execution.slot[index].replica_set = stage.choose_replica_set(devices);
         }
+
         let mut operands = std::mem::take(&mut self.execution.slot[index].operands);
-        for (output, outlet) in stage.outputs.iter().enumerate() {
+        for (output, consumers) in stage.outputs.iter().enumerate() {
+            // An output stays on the device if some reader takes it from there.
             operands.stays[output] = self
-                .readers(outlet)
-                .any(|reader| self.route(index, reader).0 != Route::Host);
-            // The last result's memory is offered for reuse, which needs it to have no other owner.
-            for &result in outlet.results.iter().rev() {
+                .needed_readers(consumers)
+                .any(|reader| self.route(index, reader) != Route::Host);
+            // Offer the memory of the context's previous result for reuse. That needs it to have no
+            // other owner, so take it out of every output that returned it.
+            for &result in consumers.results.iter().rev() {
                 let earlier = std::mem::replace(&mut self.context.outputs[result], Value::None);
                 operands.outputs[output] = Datum::Host(earlier);
             }
         }
+
         devices.all[self.device(index)].run_began();
-        let berth = &mut self.execution.slot[index];
-        berth.launched = Some(Instant::now());
+        let state = &mut self.execution.slot[index];
+        state.launched = Some(Instant::now());
         self.launches.push(Launch::Stage {
             stage: index,
-            site: berth.site,
+            replica_set: state.replica_set,
             operands,
         });
     }
@@ -162,25 +186,20 @@ impl<'a> Flow<'a> {
     pub(super) fn pass_on(&mut self, stage: usize) {
         let from = self.device(stage);
         for output in 0..self.request.deployment.stages[stage].outputs.len() {
-            let origin = Origin { stage, output };
-            let datum = std::mem::take(&mut self.execution.slot[stage].operands.outputs[output]);
-            // A device may leave in host memory what it was asked to keep. Every reader then takes
-            // it from there.
-            self.execution.slot[stage].operands.stays[output] = matches!(datum, Datum::Device(_));
+            let origin = StageOutput { stage, output };
+            let operands = &mut self.execution.slot[stage].operands;
+            let datum = std::mem::take(&mut operands.outputs[output]);
+            // Record what really happened: a device may put in host memory what it was asked to
+            // keep. Every reader then takes it from there.
+            operands.stays[output] = matches!(datum, Datum::Device(_));
+
             let Datum::Device(value) = &datum else {
                 self.hand_out(origin, &datum, None);
+                // The slot keeps the value, so that the next run can reuse its memory.
                 self.execution.slot[stage].operands.outputs[output] = datum;
                 continue;
             };
-            let outlet = self.outlet(origin);
-            let mut places: SmallVec<[_; 4]> = self
-                .readers(outlet)
-                .map(|reader| self.route(stage, reader).1)
-                .collect();
-            places.extend(self.is_fetched(outlet).then_some(None));
-            places.sort_unstable();
-            places.dedup();
-            for to in places {
+            for to in self.destinations(origin) {
                 if to == Some(from) {
                     self.hand_out(origin, &datum, to);
                 } else {
@@ -195,30 +214,60 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// Gives a value to everyone who waits for it on that device, or else on the host.
-    pub(super) fn hand_out(&mut self, origin: Origin, datum: &Datum, place: Option<usize>) {
-        let outlet = self.outlet(origin);
+    /// Each device on which an output is wanted, once; `None` stands for the host.
+    fn destinations(&self, origin: StageOutput) -> SmallVec<[Option<usize>; 4]> {
+        let consumers = self.consumers(origin);
+        let mut destinations = SmallVec::new();
+        for reader in self.needed_readers(consumers) {
+            let route = self.route(origin.stage, reader);
+            destinations.push(self.destination(route, reader));
+        }
+        if self.is_fetched(consumers) {
+            destinations.push(None);
+        }
+        destinations.sort_unstable();
+        destinations.dedup();
+        destinations
+    }
+
+    /// Gives an output that has arrived on a device, or else on the host, to everyone who waits for
+    /// it there, and launches the stages that then have all their inputs.
+    pub(super) fn hand_out(
+        &mut self,
+        origin: StageOutput,
+        datum: &Datum,
+        arrived_on: Option<usize>,
+    ) {
+        let consumers = self.consumers(origin);
         let stayed = self.execution.slot[origin.stage].operands.stays[origin.output];
-        for &reader in &outlet.readers {
-            let (route, wanted) = self.route(origin.stage, reader);
-            let berth = &mut self.execution.slot[reader.stage];
-            if berth.needed && (wanted == place || !stayed) {
-                self.execution.routes
-                    [if place.is_none() { Route::Host } else { route } as usize] += 1;
-                berth.operands.inputs[reader.input] = datum.clone();
-                berth.missing_inputs -= 1;
-                if berth.missing_inputs == 0 {
-                    self.launch(reader.stage);
-                }
+        for &reader in &consumers.readers {
+            let planned_route = self.route(origin.stage, reader);
+            // An output that did not stay on its device serves every reader from host memory.
+            let waits_here = !stayed || self.destination(planned_route, reader) == arrived_on;
+            let state = &mut self.execution.slot[reader.stage];
+            if !state.needed || !waits_here {
+                continue;
+            }
+            let route = if arrived_on.is_some() {
+                planned_route
+            } else {
+                Route::Host
+            };
+            self.execution.routes[route as usize] += 1;
+            state.operands.inputs[reader.input] = datum.clone();
+            state.missing_inputs -= 1;
+            if state.missing_inputs == 0 {
+                self.launch(reader.stage);
             }
         }
         if let Datum::Host(value) = datum {
-            self.fetch(outlet, value);
+            self.store_results(consumers, value);
         }
     }
 
-    fn fetch(&mut self, outlet: &Outlet, value: &Value) {
-        for &result in &outlet.results {
+    /// Puts a value in the context, as each of the network's outputs that returns it.
+    fn store_results(&mut self, consumers: &Consumers, value: &Value) {
+        for &result in &consumers.results {
             self.context.outputs[result] = value.clone();
         }
     }

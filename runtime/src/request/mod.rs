@@ -1,19 +1,24 @@
 //! A request, from submission to its one answer.
 //!
+//! 1. It is *accepted* against the current version of its network, and its inputs are checked.
+//! 2. Admission lets it run, queues it or refuses it.
+//! 3. [`executor`] launches its stages, and [`flow`] moves values between them.
+//! 4. It is *answered*, in [`answer`]: its context goes back to the submitter, with a result.
+//!
 //! Finishing, cancellation and expiry race to take the context out of the request's state, and
-//! whoever gets it answers. Being answered and letting go are separate: a stopped request is
-//! answered at once, and keeps its slot and its place among the active ones until its devices have
-//! returned its buffers.
+//! whoever gets it answers. A stopped request is answered at once, but it keeps its slot, and
+//! counts as active, until its devices have returned its buffers.
 
+mod answer;
 mod compute;
 mod executor;
 mod flow;
 mod waiting;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::Waker;
 
+pub(crate) use answer::call_back;
 use executor::Execution;
 use tindra_backend::Observer;
 use tindra_backend::device::Work;
@@ -22,39 +27,40 @@ use tracing::Span;
 use crate::clock::Instant;
 use crate::deployment::Deployment;
 use crate::directory::{Admitted, NetworkId};
-use crate::error::contained;
-use crate::nesting::{self, DEEPEST_CALLBACK, nested};
-use crate::shared::Shared;
+use crate::shared::SharedHost;
 use crate::sync::{AtomicBool, Condvar, Mutex, MutexGuard, lock};
 use crate::{Completion, Context, Error, Network, Outcome, RequestId, Result, RunOptions};
 
 /// How the submitter wants its answer.
 pub(crate) enum Reply {
-    /// It blocks, keeps the deadline itself, and will compute.
+    /// It blocks in `Network::run`, where it computes stages and watches the deadline itself.
     Blocking,
-    /// It will collect the answer.
+    /// The answer is kept in the request until a `Pending` collects it.
     Held,
+    /// The thread that ends the request calls this.
     Callback(Callback),
 }
 
 type Callback = Box<dyn FnOnce(Completion) + Send>;
 
-pub(crate) struct Request {
+/// One run of a network, shared by its submitter, the queue, the timer and its devices.
+pub(crate) struct HostRequest {
     pub(crate) id: RequestId,
     pub(crate) priority: i32,
     pub(crate) network: NetworkId,
     pub(crate) deployment: Arc<Deployment>,
-    host: Arc<Shared>,
+    host: Arc<SharedHost>,
     submitted: Instant,
     deadline: Option<Instant>,
     observer: Option<Arc<dyn Observer + Send>>,
+    /// Set when it is cancelled or expires. Kernels read it between pieces, without the lock.
     stopped: AtomicBool,
-    state: Mutex<State>,
+    state: Mutex<RequestState>,
     changed: Condvar,
 }
 
-struct State {
-    /// Until the request is answered.
+struct RequestState {
+    /// Taken by whoever answers the request, so `None` means that it has been answered.
     context: Option<Context>,
     reply: Reply,
     /// An answer that waits to be collected.
@@ -62,55 +68,31 @@ struct State {
     waker: Option<Waker>,
     /// Whether a thread waits on `changed`.
     is_watched: bool,
+    /// Whether the timer watches its deadline.
     has_alarm: bool,
+    /// What devices want called when it is stopped.
     stop_hooks: Vec<Box<dyn FnOnce() + Send>>,
+    /// Present from its start until nothing is in flight.
     execution: Option<Execution>,
-    /// The stage that a blocking submitter has been given, until that ends, and its work until it
-    /// is picked up.
+    /// The stage that a blocking submitter has been given to compute, until that stage ends.
     callers_stage: Option<usize>,
+    /// That stage's work, until the submitter picks it up.
     callers_work: Option<Work>,
     span: Span,
     /// Open until the first stage starts.
     queue_span: Span,
 }
 
-/// The sole right to answer a request.
-#[must_use]
-struct Answer {
-    context: Context,
-    reply: Reply,
-}
-
 /// What became of a submission.
 pub(crate) enum Submitted {
-    Accepted(Arc<Request>),
-    /// The reply has not been made.
+    Accepted(Arc<HostRequest>),
+    /// The network is gone, or the inputs do not suit it. The caller has to deliver the answer.
     Refused(Box<Completion>, Reply),
 }
 
-impl Request {
-    pub(crate) fn submit(
-        network: &Network,
-        mut context: Context,
-        options: &RunOptions,
-        reply: Reply,
-    ) -> Submitted {
-        let (host, submitted) = (&network.host, Instant::now());
-        let (id, priority) = (host.next_request_id(), options.priority);
-        let deployment = match accept(network, &mut context, options) {
-            Ok(deployment) => deployment,
-            Err(error) => {
-                return Submitted::Refused(
-                    Box::new(Completion::new(id, context, Err(error))),
-                    reply,
-                );
-            }
-        };
-        let span =
-            tracing::info_span!("request", network = network.name(), id = id.get(), priority);
-        let blocks_for_room = options.wait_for_room && matches!(reply, Reply::Callback(_));
-        let needs_alarm = !matches!(reply, Reply::Blocking);
-        let state = State {
+impl RequestState {
+    fn new(context: Context, reply: Reply, span: Span) -> Self {
+        Self {
             context: Some(context),
             reply,
             completion: None,
@@ -123,7 +105,42 @@ impl Request {
             callers_work: None,
             queue_span: tracing::info_span!(parent: &span, "queued"),
             span,
+        }
+    }
+
+    fn is_answered(&self) -> bool {
+        self.context.is_none()
+    }
+}
+
+impl HostRequest {
+    /// Makes a request, and starts it if there is room. An accepted request is answered through
+    /// `reply`, even if the queue turns it away.
+    pub(crate) fn submit(
+        network: &Network,
+        mut context: Context,
+        options: &RunOptions,
+        reply: Reply,
+    ) -> Submitted {
+        let host = &network.host;
+        let submitted = Instant::now();
+        let id = host.next_request_id();
+        let priority = options.priority;
+        let deployment = match accept(network, &mut context, options) {
+            Ok(deployment) => deployment,
+            Err(error) => {
+                let completion = Completion::new(id, context, Err(error));
+                return Submitted::Refused(Box::new(completion), reply);
+            }
         };
+
+        let span =
+            tracing::info_span!("request", network = network.name(), id = id.get(), priority);
+        // Nothing else would slow down a submitter with a callback, so that one blocks for room.
+        let blocks_for_room = options.wait_for_room && matches!(reply, Reply::Callback(_));
+        // A blocking submitter watches the deadline itself.
+        let needs_alarm = !matches!(reply, Reply::Blocking);
+        let state = RequestState::new(context, reply, span);
         let request = Arc::new(Self {
             id,
             priority,
@@ -141,14 +158,16 @@ impl Request {
         match request.seek_admission(options.wait_for_room, blocks_for_room) {
             Ok(admitted) => {
                 if needs_alarm {
-                    request.arm();
+                    request.set_alarm();
                 }
                 if admitted == Admitted::Running {
-                    request.start(if blocks_for_room {
+                    // Unless we blocked, no time worth another reading of the clock has passed.
+                    let started = if blocks_for_room {
                         Instant::now()
                     } else {
                         submitted
-                    });
+                    };
+                    request.start(started);
                 }
             }
             Err(error) => request.refuse(error),
@@ -156,123 +175,58 @@ impl Request {
         Submitted::Accepted(request)
     }
 
+    /// Asks to run or to be queued. If the queue is full, the request is refused, unless this
+    /// thread `blocks` until there is room or `wait_for_room` lets it queue beyond the limit.
     fn seek_admission(self: &Arc<Self>, wait_for_room: bool, blocks: bool) -> Result<Admitted> {
-        let granted = |admitted| Some(admitted).filter(|&admitted| admitted != Admitted::No);
-        if self
+        let is_overdue = self
             .deadline
-            .is_some_and(|deadline| deadline <= self.submitted)
-        {
-            Err(Error::Timeout)
-        } else if blocks {
-            self.host
-                .update_when(self.deadline, |directory| {
-                    granted(directory.admit(self, false))
-                })
-                .ok_or(Error::Timeout)
-        } else {
-            granted(self.host.directory().admit(self, wait_for_room)).ok_or(Error::QueueFull)
+            .is_some_and(|deadline| deadline <= self.submitted);
+        if is_overdue {
+            return Err(Error::Timeout);
         }
+        if blocks {
+            let admitted = self
+                .host
+                .update_when(self.deadline, |directory| directory.admit(self, false));
+            return admitted.ok_or(Error::Timeout);
+        }
+        let admitted = self.host.directory().admit(self, wait_for_room);
+        admitted.ok_or(Error::QueueFull)
     }
 
+    /// Answers a request that was accepted but not admitted.
     fn refuse(&self, error: Error) {
         let result = Err(error);
         let answer = self.claim_answer(&mut lock(&self.state));
         self.host.update(|directory| {
             directory.count(self.network, Outcome::of(&result));
-            directory.let_go(self.network, &self.deployment);
+            directory.release_version(self.network, &self.deployment);
         });
         if let Some(answer) = answer {
             self.deliver(answer, result);
         }
     }
 
-    fn arm(self: &Arc<Self>) {
+    /// Has the timer expire the request at its deadline, if it has one.
+    fn set_alarm(self: &Arc<Self>) {
         let Some(deadline) = self.deadline else {
             return;
         };
-        // Under the lock, so that an alarm is never left behind by a request that has been
-        // answered.
+        // Under the lock, so that a request that has been answered never leaves an alarm behind.
         let mut state = lock(&self.state);
-        if state.context.is_some() {
-            let armed = self.host.timer.arm(deadline, self);
-            state.has_alarm = armed.is_ok();
-            drop(state);
-            armed.unwrap_or_else(|error| self.stop(error));
+        if state.is_answered() {
+            return;
         }
-    }
-
-    /// Answers with `reason` now, unless there has been an answer, and has the work stop.
-    pub(crate) fn stop(&self, reason: Error) {
-        if let Some(answer) = self.halt(&reason) {
-            self.deliver(answer, Err(reason));
-        }
-    }
-
-    /// As [`Self::stop`], for the timer, whose thread a callback must not hold.
-    pub(crate) fn expire(self: Arc<Self>) {
-        match self.halt(&Error::Timeout) {
-            Some(answer) if matches!(answer.reply, Reply::Callback(_)) => {
-                let request = self.clone();
-                self.host
-                    .pool
-                    .spawn_blocking(move || request.deliver(answer, Err(Error::Timeout)));
-            }
-            Some(answer) => self.deliver(answer, Err(Error::Timeout)),
-            None => {}
-        }
-    }
-
-    fn halt(&self, reason: &Error) -> Option<Answer> {
-        let mut state = lock(&self.state);
-        let hooks = std::mem::take(&mut state.stop_hooks);
-        let answer = self.claim_answer(&mut state)?;
-        self.stopped.store(true, Ordering::Relaxed);
+        let armed = self.host.timer.arm(deadline, self);
+        state.has_alarm = armed.is_ok();
         drop(state);
-        self.host.update(|directory| {
-            directory.count(self.network, Outcome::of(&Err(reason.clone())));
-            directory.withdraw(self, self.submitted.elapsed());
-        });
-        hooks.into_iter().for_each(contained);
-        Some(answer)
-    }
-
-    fn claim_answer(&self, state: &mut State) -> Option<Answer> {
-        let context = state.context.take()?;
-        if let Some(deadline) = self.deadline.filter(|_| state.has_alarm) {
-            self.host.timer.disarm(deadline, self.id);
-        }
-        Some(Answer {
-            context,
-            reply: std::mem::replace(&mut state.reply, Reply::Held),
-        })
-    }
-
-    /// No lock is held.
-    fn deliver(&self, answer: Answer, result: Result<()>) {
-        let completion = Completion::new(self.id, answer.context, result);
-        let mut state = lock(&self.state);
-        // Dropping these runs other people's code, so it waits until the lock is released.
-        let ended = (
-            take_span(&mut state.queue_span),
-            take_span(&mut state.span),
-            std::mem::take(&mut state.stop_hooks),
-        );
-        if let Reply::Callback(callback) = answer.reply {
-            drop(state);
-            drop(ended);
-            return call_back(&self.host, self.priority, callback, completion);
-        }
-        state.completion = Some(completion);
-        let waker = state.waker.take();
-        self.notify(state);
-        drop(ended);
-        if let Some(waker) = waker {
-            contained(|| waker.wake());
+        if let Err(error) = armed {
+            self.stop(error);
         }
     }
 
     /// Unlocks, and wakes the thread that waits for this request, if there is one.
-    fn notify(&self, state: MutexGuard<'_, State>) {
+    fn notify(&self, state: MutexGuard<'_, RequestState>) {
         let is_watched = state.is_watched;
         drop(state);
         if is_watched {
@@ -281,7 +235,8 @@ impl Request {
     }
 }
 
-/// Ties a request to the network's current version, if its inputs suit that.
+/// Ties a request to the network's current version, which then stays loaded for it, and checks the
+/// request's inputs and outputs against that version.
 fn accept(
     network: &Network,
     context: &mut Context,
@@ -299,25 +254,11 @@ fn accept(
     if let Err(error) = bound {
         network.host.update(|directory| {
             directory.count(network.id, Outcome::Invalid);
-            directory.let_go(network.id, &deployment);
+            directory.release_version(network.id, &deployment);
         });
         return Err(error);
     }
     Ok(deployment)
-}
-
-/// A callback may submit a request that is refused at once, whose callback submits the next, and so
-/// on without end. So past a limit the chain goes on from a fresh stack.
-pub(crate) fn call_back(host: &Shared, priority: i32, callback: Callback, completion: Completion) {
-    let call = move |depth| {
-        // The callback may block, and must then hold nothing but its thread.
-        tindra_pool::step_aside();
-        nested(depth, || callback(completion));
-    };
-    match nesting::depth() {
-        depth if depth < DEEPEST_CALLBACK => call(depth + 1),
-        _ => host.pool.acquire(priority).spawn(move |_| call(0)),
-    }
 }
 
 fn take_span(span: &mut Span) -> Span {

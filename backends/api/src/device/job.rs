@@ -141,14 +141,13 @@ impl Job {
     /// the job back, to finish it, with a [`Run`] that splits loops over those threads and notices
     /// when the request stops.
     pub fn compute(self, work: impl FnOnce(Self, &Run<'_>) + Send + 'static) {
-        let (Some(requester), tag, limit) = (self.requester.clone(), self.tag, self.memory_limit)
-        else {
+        let Some(requester) = self.requester.clone() else {
             return;
         };
-        requester.compute(
-            tag,
-            Box::new(move |run| work(self, &run.with_memory_limit(limit))),
-        );
+        let tag = self.tag;
+        let memory_limit = self.memory_limit;
+        let work: Work = Box::new(move |run| work(self, &run.with_memory_limit(memory_limit)));
+        requester.compute(tag, work);
     }
 
     /// Says how long the device worked on the job. Otherwise all the time since it was submitted
@@ -163,14 +162,12 @@ impl Job {
         self.end(|| result);
     }
 
+    /// Reports to the requester, unless the job has ended already. `result` is lazy so that
+    /// dropping a finished job makes no error.
     fn end(&mut self, result: impl FnOnce() -> Result<()>) {
         if let Some(requester) = self.requester.take() {
-            requester.finished(
-                self.tag,
-                std::mem::take(&mut self.operands),
-                result(),
-                self.busy,
-            );
+            let operands = std::mem::take(&mut self.operands);
+            requester.finished(self.tag, operands, result(), self.busy);
         }
     }
 }

@@ -20,14 +20,21 @@ pub struct LocalDevice {
     name: String,
     backend: Arc<dyn Backend>,
     info: DeviceInfo,
-    ledger: Arc<Ledger>,
+    usage: Arc<MemoryUsage>,
 }
 
+/// What a device holds, for [`Device::memory_in_use`].
 #[derive(Default)]
-struct Ledger {
-    /// By a program's address: its replicas here, and the bytes of its weights.
-    programs: Mutex<HashMap<usize, (usize, usize)>>,
+struct MemoryUsage {
+    /// By each program's address.
+    programs: Mutex<HashMap<usize, ProgramUsage>>,
     resident_bytes: AtomicUsize,
+}
+
+/// A program that is loaded on a device. Its replicas share one copy of the weights.
+struct ProgramUsage {
+    replicas: usize,
+    weight_bytes: usize,
 }
 
 /// No backend code runs under these locks, so poisoning carries no information.
@@ -43,7 +50,7 @@ impl LocalDevice {
             name: name.to_owned(),
             backend,
             info,
-            ledger: Arc::default(),
+            usage: Arc::default(),
         }
     }
 
@@ -77,36 +84,40 @@ impl Device for LocalDevice {
     }
 
     fn load(&self, program: &Arc<dyn Program>) -> Result<Box<dyn Instance>> {
-        let weights = program.constant_bytes();
-        lock(&self.ledger.programs)
-            .entry(address(program))
-            .or_insert((0, weights))
-            .0 += 1;
-        let stock = Mutex::new(Stock {
+        let unused = ProgramUsage {
+            replicas: 0,
+            weight_bytes: program.constant_bytes(),
+        };
+        let mut programs = lock(&self.usage.programs);
+        programs.entry(address(program)).or_insert(unused).replicas += 1;
+        drop(programs);
+
+        let runners = RunnerPool {
             program: Some(program.clone()),
             idle: Vec::new(),
-        });
-        Ok(Box::new(LocalInstance(Arc::new(Loaded {
-            stock,
-            ledger: self.ledger.clone(),
-        }))))
+        };
+        let instance = SharedInstance {
+            runners: Mutex::new(runners),
+            usage: self.usage.clone(),
+        };
+        Ok(Box::new(LocalInstance(Arc::new(instance))))
     }
 
     /// Counts resident values, and each program's [weights](Program::constant_bytes) once.
     fn memory_in_use(&self) -> usize {
-        let weights: usize = lock(&self.ledger.programs)
+        let weights: usize = lock(&self.usage.programs)
             .values()
-            .map(|&(_, bytes)| bytes)
+            .map(|program| program.weight_bytes)
             .sum();
-        weights + self.ledger.resident_bytes.load(Ordering::Relaxed)
+        weights + self.usage.resident_bytes.load(Ordering::Relaxed)
     }
 
     fn upload(&self, value: Value, done: Done<Resident>) {
-        done.finish(Ok(Kept::resident(value, &self.ledger)));
+        done.finish(Ok(ResidentValue::resident(value, &self.usage)));
     }
 
     fn download(&self, value: &Resident, done: Done<Value>) {
-        done.finish(Kept::value(value));
+        done.finish(ResidentValue::value(value));
     }
 
     fn reaches(&self, peer: &dyn Device) -> bool {
@@ -114,7 +125,9 @@ impl Device for LocalDevice {
     }
 
     fn copy_from_peer(&self, _peer: &dyn Device, value: &Resident, done: Done<Resident>) {
-        done.finish(Kept::value(value).map(|value| Kept::resident(value, &self.ledger)));
+        done.finish(
+            ResidentValue::value(value).map(|value| ResidentValue::resident(value, &self.usage)),
+        );
     }
 }
 
@@ -127,23 +140,24 @@ impl std::fmt::Debug for LocalDevice {
     }
 }
 
+/// Identifies a program for as long as it is loaded.
 fn address(program: &Arc<dyn Program>) -> usize {
     Arc::as_ptr(program).cast::<()>().addr()
 }
 
-/// A resident value, which is in the ledger for as long as it lives.
-struct Kept {
+/// A resident value, which counts as memory in use for as long as it lives.
+struct ResidentValue {
     value: Value,
-    ledger: Arc<Ledger>,
+    usage: Arc<MemoryUsage>,
 }
 
-impl Kept {
-    fn resident(value: Value, ledger: &Arc<Ledger>) -> Resident {
+impl ResidentValue {
+    fn resident(value: Value, usage: &Arc<MemoryUsage>) -> Resident {
         let kept = Self {
             value,
-            ledger: ledger.clone(),
+            usage: usage.clone(),
         };
-        ledger
+        usage
             .resident_bytes
             .fetch_add(kept.bytes(), Ordering::Relaxed);
         Resident::new(kept)
@@ -153,44 +167,42 @@ impl Kept {
         resident.record::<Self>().map(|kept| kept.value.clone())
     }
 
+    /// The size of the tensor, or of all those in the sequence.
     fn bytes(&self) -> usize {
-        let tensors = self
-            .value
-            .tensor()
-            .map(std::slice::from_ref)
-            .or_else(|_| self.value.sequence());
-        tensors
-            .unwrap_or_default()
-            .iter()
-            .map(|tensor| tensor.bytes().len())
-            .sum()
+        if let Ok(tensor) = self.value.tensor() {
+            return tensor.bytes().len();
+        }
+        let tensors = self.value.sequence().unwrap_or_default();
+        tensors.iter().map(|tensor| tensor.bytes().len()).sum()
     }
 }
 
-impl Drop for Kept {
+impl Drop for ResidentValue {
     fn drop(&mut self) {
-        self.ledger
+        self.usage
             .resident_bytes
             .fetch_sub(self.bytes(), Ordering::Relaxed);
     }
 }
 
-struct LocalInstance(Arc<Loaded>);
+struct LocalInstance(Arc<SharedInstance>);
 
-struct Loaded {
-    stock: Mutex<Stock>,
-    ledger: Arc<Ledger>,
+/// The part of an instance that its runs in flight share.
+struct SharedInstance {
+    runners: Mutex<RunnerPool>,
+    usage: Arc<MemoryUsage>,
 }
 
-struct Stock {
+/// The runners that no run is using, and the program that makes more.
+struct RunnerPool {
     /// `None` once evicted.
     program: Option<Arc<dyn Program>>,
     /// The last one used is the next: its memory is warmest.
-    idle: Vec<Worker>,
+    idle: Vec<PooledRunner>,
 }
 
 /// A runner, with lists for its operands that are empty between runs.
-struct Worker {
+struct PooledRunner {
     runner: Box<dyn Runner>,
     inputs: Vec<Value>,
     outputs: Vec<Value>,
@@ -198,29 +210,34 @@ struct Worker {
 
 impl Instance for LocalInstance {
     fn run(&self, job: Job) {
-        let loaded = self.0.clone();
+        let instance = self.0.clone();
         job.compute(move |mut job, run| {
             let started = Instant::now();
-            let result = catch_unwind(AssertUnwindSafe(|| loaded.run(job.operands(), run)));
+            let result = catch_unwind(AssertUnwindSafe(|| instance.run(job.operands(), run)));
             job.report_busy_time(started.elapsed());
             job.finish(result.unwrap_or_else(|panic| Err(describe_panic(&*panic))));
         });
     }
 
     fn release_idle_memory(&self) {
-        let idle = std::mem::take(&mut lock(&self.0.stock).idle);
+        // Runners are backend code, so they are dropped after the lock is released.
+        let idle = std::mem::take(&mut lock(&self.0.runners).idle);
         drop(idle);
     }
 
     fn evict(&self) {
         self.release_idle_memory();
-        let Some(program) = lock(&self.0.stock).program.take() else {
+        let Some(program) = lock(&self.0.runners).program.take() else {
             return;
         };
-        let mut programs = lock(&self.0.ledger.programs);
-        match programs.get_mut(&address(&program)) {
-            Some((replicas, _)) if *replicas > 1 => *replicas -= 1,
-            _ => _ = programs.remove(&address(&program)),
+        let mut programs = lock(&self.0.usage.programs);
+        let key = address(&program);
+        if let Some(usage) = programs.get_mut(&key)
+            && usage.replicas > 1
+        {
+            usage.replicas -= 1;
+        } else {
+            programs.remove(&key);
         }
     }
 }
@@ -231,46 +248,45 @@ impl Drop for LocalInstance {
     }
 }
 
-impl Loaded {
-    /// A worker that panics is dropped on the way out, since its state may be broken.
+impl SharedInstance {
+    /// Runs the program once. A runner that panics is dropped on the way out, since its state may
+    /// be broken.
     fn run(&self, operands: &mut Operands, run: &Run<'_>) -> Result<()> {
         run.parallel().checkpoint()?;
-        let mut worker = self.worker()?;
+        let mut pooled = self.take_runner()?;
         for input in &mut operands.inputs {
-            worker.inputs.push(take_value(input)?);
+            pooled.inputs.push(take_value(input)?);
         }
+        // The outputs hold earlier results, whose memory the runner may reuse.
         for output in &mut operands.outputs {
-            worker.outputs.push(take_value(output)?);
+            pooled.outputs.push(take_value(output)?);
         }
-        let result = worker.runner.run(&worker.inputs, &mut worker.outputs, run);
-        worker.inputs.clear();
-        for ((value, output), &stays) in worker
-            .outputs
-            .drain(..)
-            .zip(&mut operands.outputs)
-            .zip(&operands.stays)
-        {
+        let result = pooled.runner.run(&pooled.inputs, &mut pooled.outputs, run);
+        pooled.inputs.clear();
+        let destinations = operands.outputs.iter_mut().zip(&operands.stays);
+        for (value, (output, &stays)) in pooled.outputs.drain(..).zip(destinations) {
             *output = if stays {
-                Datum::Device(Kept::resident(value, &self.ledger))
+                Datum::Device(ResidentValue::resident(value, &self.usage))
             } else {
                 Datum::Host(value)
             };
         }
-        lock(&self.stock).idle.push(worker);
+        lock(&self.runners).idle.push(pooled);
         result
     }
 
-    fn worker(&self) -> Result<Worker> {
-        let mut stock = lock(&self.stock);
-        if let Some(worker) = stock.idle.pop() {
-            return Ok(worker);
+    /// Takes an idle runner, or makes one.
+    fn take_runner(&self) -> Result<PooledRunner> {
+        let mut runners = lock(&self.runners);
+        if let Some(pooled) = runners.idle.pop() {
+            return Ok(pooled);
         }
-        let program = stock
+        let program = runners
             .program
             .clone()
             .ok_or_else(|| Error::Failed("the program has been evicted".into()))?;
-        drop(stock);
-        Ok(Worker {
+        drop(runners);
+        Ok(PooledRunner {
             runner: program.runner(),
             inputs: Vec::new(),
             outputs: Vec::new(),
@@ -278,13 +294,15 @@ impl Loaded {
     }
 }
 
+/// Takes the value out of an operand, wherever it is.
 fn take_value(datum: &mut Datum) -> Result<Value> {
     match std::mem::take(datum) {
         Datum::Host(value) => Ok(value),
-        Datum::Device(resident) => Kept::value(&resident),
+        Datum::Device(resident) => ResidentValue::value(&resident),
     }
 }
 
+/// The error for a kernel's panic, with its message if the payload is a string.
 fn describe_panic(panic: &(dyn Any + Send)) -> Error {
     let message = panic
         .downcast_ref::<String>()
