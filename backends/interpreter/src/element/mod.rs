@@ -192,10 +192,8 @@ pub fn encode(dtype: DType, value: f64, saturate: bool) -> u64 {
     match dtype {
         DType::F32 => (value as f32).to_bits().into(),
         DType::F64 => value.to_bits(),
-        // By way of `f32`, as other runtimes do. `from_f64` drops bits that decide near a tie, on
-        // some processors.
-        DType::F16 => f16::from_f32(value as f32).to_bits().into(),
-        DType::BF16 => bf16::from_f32(value as f32).to_bits().into(),
+        DType::F16 => f16::from_f32(round_to_odd(value)).to_bits().into(),
+        DType::BF16 => bf16::from_f32(round_to_odd(value)).to_bits().into(),
         DType::F8E8M0 => minifloat::encode_power(value, saturate).into(),
         DType::Bool => u64::from(value != 0.0),
         other => match Minifloat::of(other) {
@@ -208,12 +206,27 @@ pub fn encode(dtype: DType, value: f64, saturate: bool) -> u64 {
     }
 }
 
+/// Narrows to `f32` on the way to a 16-bit float, so that the second rounding is as right as a
+/// single one: an inexact result gets an odd last bit, and so never looks like a tie. `half`'s own
+/// `from_f64` drops the bits that decide near one.
+fn round_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    let is_exact = f64::from(nearest) == value || value.is_nan();
+    if is_exact || nearest.to_bits() & 1 == 1 {
+        nearest
+    } else if f64::from(nearest) < value {
+        nearest.next_up()
+    } else {
+        nearest.next_down()
+    }
+}
+
 /// The nearest value of a float type of 16 bits or more.
 pub fn round_to(dtype: DType, value: f64) -> f64 {
     match dtype {
         DType::F32 => (value as f32).into(),
-        DType::F16 => f16::from_f32(value as f32).into(),
-        DType::BF16 => bf16::from_f32(value as f32).into(),
+        DType::F16 => f16::from_f32(round_to_odd(value)).into(),
+        DType::BF16 => bf16::from_f32(round_to_odd(value)).into(),
         _ => value,
     }
 }
@@ -240,5 +253,16 @@ fn a_number_just_above_a_tie_rounds_up() {
             encode(dtype, tie.next_up().into(), false),
             encode(dtype, above, false)
         );
+    }
+}
+
+#[test]
+fn a_double_is_rounded_only_once() {
+    let tiny = 2f64.powi(-40);
+    for (dtype, step) in [(DType::F16, 2f64.powi(-10)), (DType::BF16, 2f64.powi(-7))] {
+        assert_eq!(round_to(dtype, 1.0 + 0.5 * step + tiny), 1.0 + step);
+        assert_eq!(round_to(dtype, -1.0 - 1.5 * step + tiny), -1.0 - step);
+        assert_eq!(round_to(dtype, 1e300), f64::INFINITY);
+        assert_eq!(round_to(dtype, 1e-300), 0.0);
     }
 }
