@@ -113,19 +113,22 @@ impl Pool {
         }
     }
 
-    /// Lets the workers finish the queued tasks and end, and waits for that unless it is called by
-    /// one of them. A request that outlives this still works, with a thread started for each task.
+    /// Tells the workers to exit once the queued tasks are done, and waits until they have. Called
+    /// from a worker, it does not wait, because a thread cannot join itself.
+    ///
+    /// A request that outlives this still works, with a thread started for each task.
     pub fn shut_down(&self) {
         self.shared.lock().closing = true;
         if is_serving(&self.shared) {
             return;
         }
+        // Joining blocks. If the caller is a task, let other work compute in its stead.
         step_aside();
         loop {
             let Some(thread) = self.shared.lock().threads.pop() else {
                 return;
             };
-            // Workers contain their tasks' panics.
+            // Workers catch their tasks' panics, so there is no error to pass on.
             drop(thread.join());
         }
     }

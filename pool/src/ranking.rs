@@ -277,7 +277,9 @@ impl<T> Ranking<T> {
         self.dequeue(self.ranks[rank], kind)
     }
 
-    /// Takes the oldest task of a kind from the handle at `index`.
+    /// Takes the oldest task of a kind from the handle at `index`, which holds one request's
+    /// queues. An inter task counts as running from now on, which keeps its handle from being
+    /// reused.
     fn dequeue(&mut self, index: usize, kind: TaskKind) -> Option<DequeuedTask<T>> {
         let handle = &mut self.handles[index];
         let task = match kind {

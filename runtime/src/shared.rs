@@ -53,8 +53,8 @@ impl SharedHost {
         result
     }
 
-    /// As [`Self::update`], but tries `change` again after every other change until it gives
-    /// something or `deadline` passes.
+    /// As [`Self::update`], but blocks until `change` returns `Some`. It tries again each time that
+    /// another thread has updated the directory, and returns `None` once `deadline` has passed.
     pub(crate) fn update_when<R>(
         &self,
         deadline: Option<Instant>,

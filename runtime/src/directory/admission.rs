@@ -128,7 +128,7 @@ impl Directory {
         entry.versions[at].accepted -= 1;
         let is_replaced = at + 1 < entry.versions.len();
         if entry.removing || is_replaced {
-            self.sweep(id);
+            self.drop_unused_versions(id);
         }
     }
 

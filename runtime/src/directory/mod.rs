@@ -201,7 +201,7 @@ impl Directory {
         if let Some(entry) = self.entries.get_mut(&id) {
             entry.loading = false;
         }
-        self.sweep(id);
+        self.drop_unused_versions(id);
         self.start_waiters();
     }
 
@@ -210,7 +210,7 @@ impl Directory {
         if let Some(entry) = self.entries.get_mut(&id) {
             entry.removing = true;
         }
-        self.sweep(id);
+        self.drop_unused_versions(id);
     }
 
     /// Retires every network, and refuses new ones.
@@ -227,11 +227,12 @@ impl Directory {
         if let Some(entry) = self.entries.get_mut(&id) {
             entry.unloading -= 1;
         }
-        self.sweep(id);
+        self.drop_unused_versions(id);
     }
 
-    /// Has versions unloaded that nobody needs any more, and frees the name once nothing is left.
-    fn sweep(&mut self, id: NetworkId) {
+    /// Queues a network's outdated versions for unloading, except those that a request still holds.
+    /// Once no version is left, loading or unloading, it forgets the network and frees its name.
+    fn drop_unused_versions(&mut self, id: NetworkId) {
         let Some(entry) = self.entries.get_mut(&id) else {
             return;
         };

@@ -48,8 +48,11 @@ pub(super) struct CallStep {
 }
 
 impl CallStep {
-    /// Resolves the step's results, with a value each or else with the call's first failure, and
-    /// lets the component's next run start.
+    /// Resolves the step's results. Each gets its value, unless the step failed or the call has
+    /// been stopped: then all get the call's first failure.
+    ///
+    /// A device does its runs one at a time. If this step is a run, the next may now start,
+    /// whatever the outcome.
     pub(super) fn end(&self, outcome: Result<Vec<Datum>>) {
         match self.call.check_not_stopped().and(outcome) {
             Ok(values) => {

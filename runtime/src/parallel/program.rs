@@ -218,7 +218,7 @@ pub(super) fn output_types(
     }
     let mut sizes = Bindings::new();
     for (port, given) in signature.inputs().iter().zip(inputs) {
-        bind(port, given, &mut sizes)?;
+        check_and_bind(port, given, &mut sizes)?;
     }
     let resolve = |_, dim: &Dim| sizes.size(dim).map_or(Dim::UNKNOWN, Dim::from);
     signature
@@ -228,8 +228,11 @@ pub(super) fn output_types(
         .collect()
 }
 
-/// Checks one input's type against its port, and adds the sizes that it gives symbols to `sizes`.
-fn bind(port: &Port, given: &TensorType, sizes: &mut Bindings) -> Result<()> {
+/// Checks one input's type against the type that the graph declares for it in `port`.
+///
+/// `sizes` holds the symbols that earlier inputs have bound. This input must agree with those, and
+/// binds any others: `f32[3, 4]` given for `f32[n, 4]` sets `n` to 3.
+fn check_and_bind(port: &Port, given: &TensorType, sizes: &mut Bindings) -> Result<()> {
     let wanted = port.ty().tensor()?;
     let mut agrees = wanted.dtype() == given.dtype();
     if let Some((wanted, given)) = wanted.shape().zip(given.shape()) {
@@ -240,6 +243,7 @@ fn bind(port: &Port, given: &TensorType, sizes: &mut Bindings) -> Result<()> {
             };
             match (sizes.size(dim), dim.as_symbol()) {
                 (Ok(expected), _) => agrees &= size == expected,
+                // The first axis that has a symbol binds it.
                 (Err(_), Some(symbol)) => sizes.set(symbol, size)?,
                 // An expression in symbols that have no size yet is left for the device to check.
                 (Err(_), None) => {}

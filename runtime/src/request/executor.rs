@@ -271,6 +271,9 @@ impl HostRequest {
 
     /// Makes room for the next request, and then delivers the answer. There is none to deliver, and
     /// no outcome to count, if the request was stopped earlier.
+    ///
+    /// Making room can start and end the next request on this same stack. `depth` is how deeply
+    /// such calls are nested by then; see [`nesting`].
     fn end(
         &self,
         report: &RunReport,

@@ -58,7 +58,7 @@ impl Lowering<'_, '_> {
         Ok(true)
     }
 
-    /// Has each request check that the query, the key and the value fit together.
+    /// Adds run-time checks that the shapes of the query, the key and the value fit together.
     fn expect_attention_shapes(&mut self, operands: [ValueId; 3], batch: &Dim) {
         let [query, key, value] = operands.map(|operand| self.shape(operand));
         for shape in [query, key, value] {
@@ -68,7 +68,8 @@ impl Lowering<'_, '_> {
         self.expect_equal(&key[POSITIONS], &value[POSITIONS]);
         self.expect_equal(&query[FEATURES], &key[FEATURES]);
 
-        // Each key head serves the same number of query heads.
+        // Each key head serves the same number of query heads. `greater` is a maximum, which keeps
+        // the divisor from being 0.
         let group_size = query[HEADS].div_floor(&key[HEADS].greater(&1.into()));
         self.expect_equal(&query[HEADS], &(group_size * &key[HEADS]));
     }

@@ -39,8 +39,8 @@ fn is_likely_channels_last(graph: &Graph, value: ValueId, depth: usize) -> bool 
     }
 }
 
-/// If a norm stands between two reshapes, of which the second undoes the first: the image before
-/// the first, and the second reshape.
+/// Matches `image -> reshape -> norm -> reshape`, where the second reshape restores the image's
+/// shape and is the norm's only reader. Returns the image and the second reshape.
 fn reshapes_around(compiler: &Compiler<'_>, norm: NodeId) -> Option<(ValueId, NodeId)> {
     let graph = compiler.graph;
     let is_reshape_in_segment = |node: NodeId| {

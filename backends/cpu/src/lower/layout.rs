@@ -89,7 +89,11 @@ impl Lowering<'_, '_> {
         self.allocate_nested(value, dtype, order, suits, 0)
     }
 
-    /// [`Self::allocate`], for a value that is reached through `depth` concatenations already.
+    /// Does the work of [`Self::allocate`]: puts the value in its slice of a concatenation's
+    /// result if the kernel can write there (`suits`), and otherwise in a new buffer.
+    ///
+    /// That result may itself lie in another concatenation's, and so on. `depth` counts those
+    /// levels, to bound the recursion.
     fn allocate_nested(
         &mut self,
         value: ValueId,

@@ -148,7 +148,8 @@ impl Chain {
         true
     }
 
-    /// Absorbs `result op other` before the activation, as a scale, a bias or a residual.
+    /// Absorbs `result op other` before the activation, as a scale, a bias or a residual. Returns
+    /// whether it fitted into the epilogue.
     fn absorb_binary(
         &mut self,
         compiler: &mut Compiler<'_>,
@@ -158,7 +159,8 @@ impl Chain {
         use BinaryOp::{Add, Div, Mul, Sub};
         let graph = compiler.graph;
 
-        // A scale or a bias would move from after the rounding to before it.
+        // The chain already rounds to 8 bits. The epilogue applies its scale and bias before that
+        // rounding, whereas this node comes after it.
         if self.quantization.rounding.is_some() {
             return Ok(false);
         }
@@ -171,7 +173,8 @@ impl Chain {
             return Ok(op == Add && self.absorb_residual(compiler, other));
         }
 
-        // Numbers that are computed at run time each need a part of the epilogue to themselves.
+        // Numbers that are computed at run time cannot be folded into others while compiling, so
+        // they need a scale, a bias or a residual that is still unused.
         if !compiler.stages.is_constant(graph, other) {
             return Ok(match op {
                 Mul => self.absorb_computed_scale(other),
@@ -191,7 +194,8 @@ impl Chain {
         })
     }
 
-    /// Absorbs the addition of a term that has the result's shape, or that is one whole row of it.
+    /// Absorbs `result + term` as the residual, if there is none yet, and returns whether it did.
+    /// The term must have the result's shape, or be one row that is added to every row.
     fn absorb_residual(&mut self, compiler: &Compiler<'_>, term: ValueId) -> bool {
         let graph = compiler.graph;
         let is_row = self.is_per_column(graph, term) && graph.fact(term).scalar().is_none();

@@ -58,7 +58,8 @@ pub struct Chain {
 }
 
 impl Chain {
-    /// A chain of these nodes, whose epilogue has at most a scale and a bias so far.
+    /// A chain of these nodes, head first, whose epilogue has at most a scale and a bias so far.
+    /// The last node's result has `columns` columns (or channels), along `column_axis`.
     pub fn new(
         nodes: Vec<NodeId>,
         graph: &Graph,

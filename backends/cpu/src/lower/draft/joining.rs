@@ -79,10 +79,11 @@ impl Draft {
         self.steps = steps.into_iter().flatten().collect();
     }
 
-    /// The step that hands `image` to step number `own`, or takes it from that step.
+    /// The step at the other end of `image` from step number `own`: its writer if `own` reads it,
+    /// and its reader if `own` writes it. `users` is from [`Self::users`].
     ///
-    /// The image must be the first output of the one and the first input of the other. Both must
-    /// see all of its buffer in the same way, and no third operand may lie there.
+    /// The image must be the writer's first output and the reader's first input. Both must see its
+    /// whole buffer as dense, with the same channels, and no third operand may lie in that buffer.
     fn neighbour_through(
         &self,
         image: &View,
