@@ -16,7 +16,8 @@
 //! builder.output("y", y)?;
 //!
 //! let program = tindra_cpu::Cpu::new().compile(builder.finish()?, &CompileOptions::default())?;
-//! let (input, mut outputs) = (Tensor::from_vec(&[2, 2], vec![1.0f32, 2.0, 3.0, 4.0])?, [Value::None]);
+//! let input = Tensor::from_vec(&[2, 2], vec![1.0f32, 2.0, 3.0, 4.0])?;
+//! let mut outputs = [Value::None];
 //! program.runner().run(&[input.into()], &mut outputs, &Run::default())?;
 //! assert_eq!(outputs[0].tensor()?.as_slice::<f32>()?, [12.0, 34.0]);
 //! # Ok::<(), tindra_backend::Error>(())

@@ -15,7 +15,8 @@
 //! Each kernel states the operands that it takes, inputs before outputs. Lowering establishes their
 //! types, their layouts and the relations between their sizes. Binding checks that each lies within
 //! its buffer. Every unsafe function here also requires that:
-//! - pointers are aligned for their type, and what is written overlaps nothing else that the
+//! - pointers are aligned for their type, unless only vectors load and store through them;
+//! - what is written overlaps nothing else that the
 //!   function uses, unless it says so;
 //! - if it is generic over a [`Vector`](crate::simd::Vector), the processor has that vector's
 //!   instructions. `dispatch!` sees to that, since an [`Isa`](crate::simd::Isa) exists only for

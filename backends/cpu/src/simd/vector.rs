@@ -10,8 +10,8 @@ pub const MAX_LANES: usize = 16;
 /// # Safety of the unsafe methods
 /// A method that makes a vector, or takes none, requires that the processor has the vector's
 /// instructions. A vector that exists thus shows that it does, which is why arithmetic is safe.
-/// Pointers need no alignment beyond their type's. A partial load or store touches no memory beyond
-/// the elements that it names.
+/// Loads and stores must accept any address, since int8 kernels pass pointers to bytes. A partial
+/// load or store touches no memory beyond the elements that it names.
 pub trait Vector: Lanewise {
     const LANES: usize;
     const BYTES: usize = 4 * Self::LANES;

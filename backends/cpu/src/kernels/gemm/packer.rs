@@ -145,10 +145,6 @@ impl<'a> Packer<'a> {
             } else {
                 kernel.panel_width(columns)
             };
-            // Weights of 16 bits are mostly those of decoders, which wait for memory.
-            if kernel.block_bytes < size_of::<f32>() {
-                self.store.insist_on_huge_pages();
-            }
             let block = self
                 .store
                 .allocate(groups * kernel.bytes(k_len, padded(kernel)))?;
@@ -165,6 +161,10 @@ impl<'a> Packer<'a> {
                 || weights.bytes() == 0
                 || self.fill(constant, matrix, &weights)?
             {
+                // Large matrices of 16 bits are mostly those of decoders, which wait for memory.
+                if kernel.block_bytes < size_of::<f32>() && weights.bytes() >= 256 << 10 {
+                    self.store.insist_on_huge_pages();
+                }
                 return Ok(weights);
             }
             self.store.give_back(weights.block);

@@ -151,9 +151,13 @@ impl Vector for Portable {
 
     #[inline(never)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {
-        Self(from_fn(
-            |lane| if lane < count { *from.add(lane) } else { 0.0 },
-        ))
+        Self(from_fn(|lane| {
+            if lane < count {
+                from.add(lane).read_unaligned()
+            } else {
+                0.0
+            }
+        }))
     }
 
     #[inline(never)]
