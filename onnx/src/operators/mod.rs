@@ -216,3 +216,12 @@ impl fmt::Debug for Operator {
         write!(f, "{}.{}", self.domain, self.name)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_operator_has_two_rows() {
+        let rows: usize = super::TABLES.iter().map(|table| table.len()).sum();
+        assert_eq!(super::BY_NAME.len(), rows);
+    }
+}

@@ -150,7 +150,7 @@ impl RemoteRun {
             let idle = lock(&resources.program.idle_arenas).pop();
             idle.unwrap_or_else(|| device.budget.empty_charge())
         });
-        // An arena never shrinks.
+        // A smaller run may keep the larger arena, so the charge does not shrink.
         device.resize(arena_charge, arena_bytes.max(arena_charge.bytes()))
     }
 

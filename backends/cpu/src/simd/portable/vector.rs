@@ -162,7 +162,8 @@ impl Vector for Portable {
 
     #[inline(never)]
     unsafe fn store_first(self, to: *mut f32, count: usize) {
-        to.copy_from_nonoverlapping(self.0.as_ptr(), count);
+        let lanes = self.0.as_ptr().cast::<u8>();
+        lanes.copy_to_nonoverlapping(to.cast(), count * size_of::<f32>());
     }
 
     #[inline(never)]
