@@ -50,6 +50,7 @@ mod cost;
 mod cut;
 mod device;
 mod error;
+mod measure;
 mod modes;
 mod outline;
 mod partitioner;

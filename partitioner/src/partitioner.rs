@@ -1,8 +1,8 @@
 //! The settings, and the steps that every mode shares: cut, measure, validate, saturate.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use tindra_ir::{Bindings, Dim, Graph};
+use tindra_ir::{Bindings, Dim, Graph, Symbol};
 
 use crate::cost::Costs;
 use crate::cut::{Cut, input_dims};
@@ -44,6 +44,9 @@ pub struct Partitioner {
     saturation: Option<usize>,
     peer_transfers: bool,
     always_measures: bool,
+    /// The symbols in the inputs of the graph that is being cut. Any other symbol in a partition's
+    /// inputs stands for a size that depends on data.
+    pub(crate) input_symbols: BTreeSet<Symbol>,
 }
 
 impl Partitioner {
@@ -58,6 +61,7 @@ impl Partitioner {
             saturation: None,
             peer_transfers: false,
             always_measures: false,
+            input_symbols: BTreeSet::new(),
         }
     }
 
@@ -67,7 +71,8 @@ impl Partitioner {
         Self { mode, ..self }
     }
 
-    /// Sets the largest size of each symbol. Where memory is limited, every symbol needs one.
+    /// Sets the largest size of each symbol. Where memory is limited, every symbol of the inputs
+    /// needs one.
     #[must_use]
     pub fn with_sizes(self, sizes: Bindings) -> Self {
         Self { sizes, ..self }
@@ -141,6 +146,15 @@ impl Partitioner {
         mut rewrite: impl FnMut(Graph) -> tindra_ir::Result<Graph>,
     ) -> Result<Plan> {
         self.check_settings()?;
+        let symbols = input_dims(&graph).filter_map(Dim::as_symbol);
+        let for_graph = Self {
+            input_symbols: symbols.cloned().collect(),
+            ..self.clone()
+        };
+        for_graph.plan(graph, &mut rewrite)
+    }
+
+    fn plan(&self, graph: Graph, rewrite: Rewrite<'_>) -> Result<Plan> {
         let graph = if matches!(self.mode, Mode::Configured(_)) {
             graph
         } else {
@@ -151,7 +165,7 @@ impl Partitioner {
         let (partitions, outputs) = match &self.mode {
             Mode::Automatic => self.assemble(graph, modes::automatic)?,
             Mode::Balanced => self.assemble(graph, modes::balanced)?,
-            Mode::Configured(config) => modes::configured(self, graph, config, &mut rewrite)?,
+            Mode::Configured(config) => modes::configured(self, graph, config, rewrite)?,
         };
         let mut plan = Plan {
             signature,
@@ -285,36 +299,6 @@ impl Partitioner {
         devices_of(&self.devices, backend.name())
             .iter()
             .any(|device| device.memory().is_some())
-    }
-
-    /// The footprint of `graph` on `backend`, at the largest sizes.
-    pub(crate) fn measure(&self, graph: &Graph, backend: &BackendSpec) -> Result<Footprint> {
-        for symbol in input_dims(graph).filter_map(Dim::as_symbol) {
-            if self.sizes.get(symbol).is_none() {
-                let name = symbol.name().unwrap_or_default();
-                return Err(Error::Unbounded(name.to_owned()));
-            }
-        }
-        let unmeasurable = |reason: String| Error::Unmeasurable {
-            backend: backend.name().to_owned(),
-            reason,
-        };
-
-        // Each slot holds the inputs and outputs, as well as the backend's arena.
-        let signature = graph.signature();
-        let mut port_bytes = 0usize;
-        for port in signature.inputs().iter().chain(signature.outputs()) {
-            match port.ty().tensor().and_then(|ty| ty.bytes(&self.sizes)) {
-                Ok(bytes) => port_bytes = port_bytes.saturating_add(bytes),
-                Err(error) => return Err(unmeasurable(format!("{:?}: {error}", port.name()))),
-            }
-        }
-        let memory = backend
-            .capabilities
-            .memory(graph, &self.sizes)
-            .map_err(unmeasurable)?;
-        let per_slot = port_bytes.saturating_add(memory.arena());
-        Ok(Footprint::new(memory.constants(), per_slot))
     }
 
     /// Copies the plan as often as it stays valid. If its logical devices are below L, then copy k

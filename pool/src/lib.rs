@@ -48,6 +48,9 @@ mod fork;
 #[cfg(feature = "backend")]
 mod loading_threads;
 mod mailbox;
+#[cfg(feature = "backend")]
+#[doc(hidden)]
+pub mod memory;
 #[allow(unsafe_code)]
 mod os;
 mod pool;
@@ -69,3 +72,5 @@ pub use pool::{Activity, Pool};
 pub use request::Request;
 pub use scope::Scope;
 pub use seat::{Seat, step_aside};
+#[doc(hidden)]
+pub use worker::delegate_tasks;

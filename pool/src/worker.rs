@@ -10,13 +10,26 @@ use crate::mailbox::Mailbox;
 use crate::ranking::{DequeuedTask, TaskKind};
 use crate::seat::{Role, Seat, with_role};
 use crate::shared::{NO_PRIORITY, SharedPool, StateGuard};
-use crate::state::{Command, Task};
+use crate::state::{BlockingTask, Command, Task};
 use crate::sync::thread_local;
 
 thread_local! {
     /// The address of the pool that this thread is running tasks for.
     #[allow(clippy::missing_const_for_thread_local, reason = "loom's macro has no const form")]
     static SERVING: Cell<usize> = Cell::new(0);
+}
+
+thread_local! {
+    /// See [`delegate_tasks`].
+    #[allow(clippy::missing_const_for_thread_local, reason = "loom's macro has no const form")]
+    static DELEGATE: Cell<Option<fn(BlockingTask)>> = Cell::new(None);
+}
+
+/// Keeps this thread from running the tasks of a pool without workers when it queues one. It hands
+/// that work to `delegate`, which must find it another thread. This is for a thread that tasks may
+/// wait for, such as one that serves a network connection.
+pub fn delegate_tasks(delegate: fn(Box<dyn FnOnce() + Send>)) {
+    DELEGATE.with(|slot| slot.set(Some(delegate)));
 }
 
 /// Whether this thread is one of the pool's workers, or is running its tasks in their stead.
@@ -118,7 +131,14 @@ pub(crate) fn run_queued(shared: &Arc<SharedPool>) {
 /// As [`run_queued`], but leaves the tasks to a loop further up this stack, so that a chain of
 /// tasks does not recurse.
 pub(crate) fn run_queued_unless_nested(shared: &Arc<SharedPool>) {
-    if !shared.has_workers && !is_serving(shared) {
-        run_queued(shared);
+    if shared.has_workers || is_serving(shared) {
+        return;
+    }
+    match DELEGATE.with(Cell::get) {
+        Some(delegate) => {
+            let shared = shared.clone();
+            delegate(Box::new(move || run_queued(&shared)));
+        }
+        None => run_queued(shared),
     }
 }

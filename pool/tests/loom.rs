@@ -133,3 +133,41 @@ fn releasing_a_handle_against_waiting_for_one() {
         assert_eq!(ran.add(), 1);
     });
 }
+
+/// Two runs each insist on nearly all of a budget, while a third gives up waiting.
+#[cfg(feature = "backend")]
+#[test]
+fn loans_never_overlap_and_every_waiter_is_answered_once() {
+    use tindra_backend::ir::Builder;
+    use tindra_pool::memory::{Borrowed, Loan, MemoryBudget, MemoryHistory};
+
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound.get_or_insert(3);
+    model.check(|| {
+        let budget = MemoryBudget::new(100);
+        let history = MemoryHistory::new(&Builder::new().finish().unwrap(), true, 100);
+        let demand = history.demand(0, 60);
+        let memory = Arc::new(Plain::default());
+        let answers = Arc::new(std::sync::atomic::AtomicUsize::new(0));
+        let run = |gives_up: bool| {
+            let (budget, memory, answers) = (budget.clone(), memory.clone(), answers.clone());
+            let answer = move |loan: tindra_backend::Result<Loan>| {
+                assert!(loan.is_ok() || gives_up);
+                if loan.is_ok() {
+                    memory.add();
+                }
+                answers.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+            };
+            thread::spawn(move || match budget.borrow(demand, answer.clone()) {
+                Borrowed::Now(loan) => answer(loan),
+                Borrowed::Later(id) if gives_up => budget.withdraw(id),
+                Borrowed::Later(_) => {}
+            })
+        };
+        for thread in [run(false), run(false), run(true)] {
+            thread.join().unwrap();
+        }
+        assert_eq!(answers.load(std::sync::atomic::Ordering::Relaxed), 3);
+        assert_eq!(budget.used(), 0);
+    });
+}

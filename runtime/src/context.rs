@@ -193,6 +193,14 @@ impl Context {
         Ok(signature.bind(&self.bound_inputs, &mut self.sizes)?)
     }
 
+    /// Checks a request against a graph that is not loaded, and gives the sizes of its symbols.
+    #[doc(hidden)]
+    pub fn check(&self, signature: &Signature, options: &RunOptions) -> Result<Bindings> {
+        let mut trial: Self = self.inputs().map(|(name, x)| (name, x.clone())).collect();
+        trial.bind(&Arc::new(Ports::new(signature)), options)?;
+        Ok(trial.sizes)
+    }
+
     /// Notes what the request wants of each output. Unless it lists some, it fetches all.
     fn set_demands(&mut self, ports: &Ports, options: &RunOptions) -> Result<()> {
         let unlisted = match options.fetch {

@@ -13,6 +13,7 @@ use crate::clock::Instant;
 use crate::context::Ports;
 use crate::devices::{Devices, Reservation};
 use crate::error::{catch_panic, ignore_panic};
+use crate::metering::MemoryPlan;
 use crate::sync::{Mutex, lock};
 use crate::{Error, Result, Route};
 
@@ -61,7 +62,7 @@ pub(crate) struct Stage {
     /// Whether it must run even if nobody reads its outputs.
     pub(crate) has_effect: bool,
     /// What one request may take on a device, if that is limited.
-    pub(crate) slot_bytes: Option<usize>,
+    pub(crate) memory: Option<Arc<MemoryPlan>>,
     pub(crate) reserved_bytes: usize,
     pub(crate) estimated_seconds: f64,
 }
@@ -92,7 +93,7 @@ impl Stage {
 /// The replicas of a stage on one device.
 pub(crate) struct ReplicaSet {
     pub(crate) device: usize,
-    pub(crate) replicas: Vec<Box<dyn Instance>>,
+    pub(crate) replicas: Vec<Arc<dyn Instance>>,
     /// Counts runs, so that the replicas take turns.
     pub(crate) turn: AtomicUsize,
     /// For each of the host's devices, whether this one can copy values from it.
@@ -101,12 +102,12 @@ pub(crate) struct ReplicaSet {
 
 impl ReplicaSet {
     /// The replica for the next run, round-robin.
-    pub(crate) fn next_replica(&self) -> &dyn Instance {
+    pub(crate) fn next_replica(&self) -> &Arc<dyn Instance> {
         if let [only] = &self.replicas[..] {
-            return &**only;
+            return only;
         }
         let turn = self.turn.fetch_add(1, Ordering::Relaxed);
-        &*self.replicas[turn % self.replicas.len()]
+        &self.replicas[turn % self.replicas.len()]
     }
 }
 
@@ -193,10 +194,14 @@ impl Deployment {
         for (state, stage) in slot.iter_mut().zip(&self.stages) {
             state.operands.inputs.fill(Datum::default());
             // Host values between stages are kept, so that the next run can reuse their memory.
-            // Results belong to the caller alone.
+            // Results belong to the caller alone, and a slot has no room for unplanned sizes.
+            let is_planned = stage
+                .memory
+                .as_ref()
+                .is_none_or(|plan| plan.history.is_planned());
             for (output, consumers) in state.operands.outputs.iter_mut().zip(&stage.outputs) {
                 let is_result = !consumers.results.is_empty();
-                if is_result || matches!(output, Datum::Device(_)) {
+                if is_result || !is_planned || matches!(output, Datum::Device(_)) {
                     *output = Datum::default();
                 }
             }
@@ -267,7 +272,7 @@ impl Deployment {
     /// Refuses sizes at which some stage would need more memory than a slot has.
     fn check_memory(&self, sizes: &Bindings) -> Result<()> {
         for (index, stage) in self.stages.iter().enumerate() {
-            if let Some(limit) = stage.slot_bytes
+            if let Some(limit) = stage.memory.as_ref().map(|plan| plan.slot_bytes)
                 && let Some(program) = self.program(index)
                 && let Some(needed) = stage.slot_bytes_at(&*program, sizes)
                 && needed > limit

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tindra_backend::Backend;
 use tindra_backend::device::{Device, DeviceInfo};
+use tindra_pool::memory::{Charge, MemoryBudget};
 
 use crate::error::catch_panic;
 use crate::sync::{Mutex, lock};
@@ -32,6 +33,8 @@ pub(crate) struct HostDevice {
     pub(crate) device: Arc<dyn Device>,
     pub(crate) backend: Arc<dyn Backend>,
     pub(crate) info: DeviceInfo,
+    /// Present if its memory is limited. It counts what networks reserve and what runs borrow.
+    pub(crate) budget: Option<Arc<MemoryBudget>>,
     /// Runs that have begun and not ended.
     outstanding: AtomicUsize,
     /// The value of [`Devices::choices`] when it was last chosen.
@@ -62,10 +65,8 @@ impl HostDevice {
     }
 
     /// The bytes that are still to be had, if memory is limited.
-    pub(crate) fn free(&self, reserved: Reserved) -> Option<usize> {
-        self.info
-            .memory()
-            .map(|limit| limit.saturating_sub(reserved.bytes))
+    pub(crate) fn free(&self) -> Option<usize> {
+        self.budget.as_ref().map(|budget| budget.free())
     }
 }
 
@@ -88,9 +89,12 @@ impl Devices {
                 device: device.name().to_owned(),
                 cause,
             })?;
+            let backend = device.backend();
+            let info = device.info();
             Ok(HostDevice {
-                backend: device.backend(),
-                info: device.info(),
+                backend,
+                budget: info.memory().map(MemoryBudget::new),
+                info,
                 device,
                 outstanding: AtomicUsize::new(0),
                 last_chosen: AtomicU64::new(0),
@@ -176,7 +180,7 @@ impl Devices {
     ) -> Result<Reservation> {
         let target = &self.all[device];
         let mut reserved = lock(&self.reserved);
-        if let Some(limit) = target.free(reserved[device])
+        if let Some(limit) = target.free()
             && needed > limit
         {
             drop(reserved);
@@ -186,15 +190,23 @@ impl Devices {
                 limit,
             });
         }
-        Ok(self.claim(&mut reserved, vec![(device, needed)]))
+        self.claim(&mut reserved, vec![(device, needed)])
     }
 
-    /// Records claims that are known to fit. Each is a device and a number of bytes.
+    /// Records claims, each of a device and a number of bytes. They fitted a moment ago, so this
+    /// fails only if a run has borrowed the memory since.
     pub(crate) fn claim(
         self: &Arc<Self>,
         reserved: &mut [Reserved],
         mut claims: Vec<(usize, usize)>,
-    ) -> Reservation {
+    ) -> Result<Reservation> {
+        let mut charges = Vec::new();
+        for &(device, bytes) in &claims {
+            let device = &self.all[device];
+            if let Some(budget) = &device.budget {
+                charges.push(budget.charge(bytes).map_err(|cause| device.error(cause))?);
+            }
+        }
         for (device, bytes) in &mut claims {
             let reserved = &mut reserved[*device];
             // On a device without a limit, nothing else keeps the sum from overflowing.
@@ -202,10 +214,11 @@ impl Devices {
             reserved.bytes += *bytes;
             reserved.networks += 1;
         }
-        Reservation {
+        Ok(Reservation {
             devices: self.clone(),
             claims,
-        }
+            _charges: charges,
+        })
     }
 
     pub(crate) fn statistics(&self) -> Vec<DeviceStatistics> {
@@ -229,6 +242,7 @@ pub(crate) struct Reservation {
     devices: Arc<Devices>,
     /// Devices and their bytes.
     claims: Vec<(usize, usize)>,
+    _charges: Vec<Charge>,
 }
 
 impl Drop for Reservation {

@@ -47,6 +47,7 @@ mod directory;
 mod error;
 mod host;
 mod lending;
+mod metering;
 mod nesting;
 mod network;
 mod options;
@@ -67,6 +68,8 @@ pub use network::{Network, PartitionInfo};
 pub use options::{LoadOptions, RequestLimits, RunOptions};
 pub use pending::{Completion, Pending, RequestId, Ticket};
 pub use registry::Registry;
+#[doc(hidden)]
+pub use request::Deferred;
 pub use statistics::{DeviceStatistics, Histogram, Outcome, Route, Statistics, Tally};
 pub use tindra_backend as backend;
 pub use tindra_backend::device::{Device, LocalDevice};

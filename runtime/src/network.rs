@@ -161,7 +161,7 @@ impl Network {
     }
 
     /// The version that takes new requests.
-    fn current(&self) -> Result<Arc<Deployment>> {
+    pub(crate) fn current(&self) -> Result<Arc<Deployment>> {
         let directory = self.host.directory();
         directory
             .current(self.id)

@@ -125,8 +125,8 @@ impl LoadOptions {
     }
 
     /// The sizes of symbols to plan for, which are also the most that a request may have. Limited
-    /// memory needs them all. So does a backend that wants fixed shapes, and requests must then
-    /// have exactly these.
+    /// memory needs all those of the inputs. So does a backend that wants fixed shapes, and
+    /// requests must then have exactly these.
     pub fn with_sizes(self, sizes: Bindings) -> Self {
         Self { sizes, ..self }
     }
@@ -251,6 +251,8 @@ pub struct RunOptions {
     deadline: Option<Instant>,
     timeout: Option<Duration>,
     pub(crate) wait_for_room: bool,
+    /// Whether even a request with a callback waits for room beyond the end of the queue.
+    pub(crate) never_blocks: bool,
     pub(crate) fetch: Option<Vec<String>>,
     pub(crate) also_run: Vec<String>,
     pub(crate) observer: Option<Arc<dyn Observer + Send>>,
@@ -314,6 +316,16 @@ impl RunOptions {
         Self {
             observer: Some(observer),
             ..self
+        }
+    }
+
+    /// The same options, with a timeout that counts from now.
+    #[doc(hidden)]
+    pub fn starting_now(&self) -> Self {
+        Self {
+            deadline: self.deadline_from(Instant::now()),
+            timeout: None,
+            ..self.clone()
         }
     }
 

@@ -234,6 +234,25 @@ fn completion_races_with_expiry() {
     });
 }
 
+#[test]
+fn passing_on_a_deferred_request_races_with_cancellation() {
+    model(3, || {
+        let (host, [_device]) = host(0, RequestLimits::default());
+        let network = host.add("main", graph(), &LoadOptions::new()).unwrap();
+        let (pending, deferred) = network.defer(context(), &RunOptions::new());
+        let compiler = spawn(move || deferred.unwrap().submit_to(&network, |_| ()));
+        pending.ticket().cancel();
+        let answer = pending.wait();
+        assert!(answer.context.input("x").is_some());
+        assert!(matches!(checked(answer), Ok(()) | Err(Error::Cancelled)));
+        compiler.join().unwrap();
+
+        let total = host.statistics().total;
+        let counted = total.count(Outcome::Succeeded) + total.count(Outcome::Cancelled);
+        assert_eq!((counted, total.active()), (1, 0));
+    });
+}
+
 /// Two branches, on devices of their own, end on different threads. Returns how often the sum was
 /// started.
 fn two_branches(left_fault: Option<Fault>, expect: fn(Result<(), Error>)) -> usize {

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use tindra_ir::{Graph, NodeId};
+use tindra_ir::{Dim, Graph, NodeId};
 
 use super::{Draft, choose_backends, depth_first, runs};
 use crate::cost::Costs;
@@ -18,6 +18,9 @@ use crate::{BackendSpec, Error, Footprint, Partitioner, Result};
 /// A cut is *narrow* if few bytes cross it. This many of the narrowest places are tried before a
 /// cut stays where it is.
 const NARROWING_TRIES: usize = 8;
+
+/// What a value whose size depends on data counts as, so that a cut avoids it if it can.
+const UNKNOWN_BYTES: i128 = 1 << 40;
 
 /// Which device a run that fits several goes to.
 #[derive(Clone, Copy, PartialEq)]
@@ -147,8 +150,7 @@ impl Cutter<'_> {
         Ok(self.settings.bytes(footprint))
     }
 
-    /// Like [`Self::need`], but `None` for a cut that cannot be made because a size there depends
-    /// on data.
+    /// Like [`Self::need`], but `None` for a stretch that the backend cannot measure.
     fn need_if_known(&mut self, nodes: Range<usize>, backend: usize) -> Result<Option<usize>> {
         match self.need(nodes, backend) {
             Err(Error::Unbounded(_) | Error::Unmeasurable { .. }) => Ok(None),
@@ -386,7 +388,12 @@ impl Cutter<'_> {
                 }
                 let readers = graph.readers(value).iter();
                 let last = readers.map(|reader| positions[reader.index()]).max();
-                let bytes = i128::from(costs.bytes(value) as u64);
+                let shape = graph.fact(value).shape();
+                let bytes = if shape.is_some_and(|dims| dims.iter().all(Dim::follows_from_inputs)) {
+                    i128::from(costs.bytes(value) as u64)
+                } else {
+                    UNKNOWN_BYTES
+                };
                 crossing[position + 1] += bytes;
                 crossing[last.unwrap_or(position) + 1] -= bytes;
             }

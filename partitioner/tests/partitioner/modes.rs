@@ -253,3 +253,34 @@ fn bad_settings_are_errors() {
         ));
     }
 }
+
+#[test]
+fn a_size_that_depends_on_data_is_left_out_and_may_cross_a_cut() {
+    use tindra_ir::{Builder, DType, Op, Tensor, TensorType};
+
+    // The indices of the nonzero elements, times two matrices that no one device has room for.
+    let mut builder = Builder::new();
+    let x = builder
+        .input("x", TensorType::new(DType::F32, [64]))
+        .unwrap();
+    let indices = builder.add(Op::NonZero, &[x]).unwrap();
+    let indices = builder.cast(indices, DType::F32).unwrap();
+    let mut y = builder.transpose(indices, &[1, 0]).unwrap();
+    for shape in [[1, 64], [64, 64], [64, 64]] {
+        let weights = Tensor::zeros(DType::F32, &shape).unwrap();
+        let weights = builder.constant(weights).unwrap();
+        y = builder.matmul(y, weights).unwrap();
+    }
+    builder.output("y", y).unwrap();
+    let graph = builder.finish().unwrap();
+
+    let whole = crate::fixtures::devices_of(&[40_000])
+        .partition(graph.clone())
+        .unwrap();
+    let footprint = whole.partitions()[0].outline().footprint().unwrap();
+    assert_eq!((footprint.constants(), footprint.per_slot()), (33_024, 256));
+    let cut = crate::fixtures::devices_of(&[20_000; 2])
+        .partition(graph)
+        .unwrap();
+    assert_eq!(cut.partitions().len(), 2);
+}

@@ -13,7 +13,7 @@ use super::{Directory, NetworkEntry, NetworkId, NetworkVersion};
 use crate::deployment::Deployment;
 use crate::request::HostRequest;
 use crate::statistics::RouteCounts;
-use crate::{Outcome, RequestId, RequestLimits, Tally};
+use crate::{Error, Outcome, RequestId, RequestLimits, Result, Tally};
 
 /// Sorts by priority, then arrival.
 pub(super) type QueueKey = (Reverse<i32>, RequestId);
@@ -173,6 +173,21 @@ impl Directory {
             .insert(queue_key(request), request.clone());
         self.backlogged.insert(request.network);
         Some(Admitted::Waiting)
+    }
+
+    /// Lets a request wait for a network to be compiled, if fewer do so than the host could admit
+    /// afterwards. With `overflow` there is always room.
+    pub(crate) fn defer(&mut self, overflow: bool) -> Result<()> {
+        let limits = self.occupancy.limits;
+        if !overflow && self.deferrals >= limits.max_active.saturating_add(limits.max_queue) {
+            return Err(Error::QueueFull);
+        }
+        self.deferrals += 1;
+        Ok(())
+    }
+
+    pub(crate) fn end_deferral(&mut self) {
+        self.deferrals -= 1;
     }
 
     /// Counts a request as running: on the host, in its network and in its version.

@@ -29,6 +29,8 @@ pub(crate) struct Directory {
     backlogged: BTreeSet<NetworkId>,
     /// Over all networks.
     occupancy: Occupancy,
+    /// The requests that wait for a network to be compiled.
+    deferrals: usize,
     /// Whether the host has been shut down.
     closed: bool,
     /// Threads that wait for a change.
@@ -82,6 +84,7 @@ impl Directory {
             last_id: 0,
             backlogged: BTreeSet::new(),
             occupancy: Occupancy::new(limits),
+            deferrals: 0,
             closed: false,
             watchers: 0,
             deferred: DeferredWork::default(),

@@ -7,10 +7,12 @@ use std::sync::Arc;
 use tindra_backend::Program;
 use tindra_backend::device::Instance;
 use tindra_ir::{Bindings, Dim, Graph, Op, Port, Signature, TensorType};
+use tindra_pool::memory::MemoryHistory;
 
 use super::{Operand, ParallelDevice, ParallelTensor};
 use crate::devices::Reservation;
 use crate::error::{catch_panic, ignore_panic};
+use crate::metering::MemoryPlan;
 use crate::provision::{compile, supports};
 use crate::{Error, LoadOptions, Result};
 
@@ -26,11 +28,14 @@ pub(super) struct CompiledGraph {
     program: Arc<dyn Program>,
     /// With any sizes that were compiled in.
     signature: Signature,
+    memory: Option<Arc<MemoryPlan>>,
 }
 
 /// A graph on one component.
 pub(super) struct ComponentProgram {
-    pub(super) instance: Box<dyn Instance>,
+    pub(super) instance: Arc<dyn Instance>,
+    /// Present if some component's memory is limited.
+    pub(super) memory: Option<Arc<MemoryPlan>>,
     pub(super) signature: Signature,
     _reservation: Option<Reservation>,
 }
@@ -144,7 +149,20 @@ impl ParallelDevice {
             graph
         };
         let signature = graph.signature().clone();
+
+        // Nothing is reserved for a run, so it borrows all that it uses.
+        let components = 0..self.queue.devices.len();
+        let limits = components.filter_map(|at| self.queue.device(at).info.memory());
+        let memory = limits.min().map(|limit| {
+            Arc::new(MemoryPlan {
+                slot_bytes: 0,
+                port_bytes: 0,
+                signature: None,
+                history: MemoryHistory::new(&graph, false, limit),
+            })
+        });
         Ok(CompiledGraph {
+            memory,
             program: compile(&self.queue.host, device, graph, options, &mut Vec::new())?,
             signature,
         })
@@ -161,7 +179,8 @@ impl ParallelDevice {
         let instance = catch_panic(|| device.device.load(&compiled.program))
             .map_err(|cause| device.error(cause))?;
         Ok(Arc::new(ComponentProgram {
-            instance,
+            instance: instance.into(),
+            memory: compiled.memory.clone(),
             signature: compiled.signature.clone(),
             _reservation: reservation,
         }))

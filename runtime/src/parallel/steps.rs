@@ -12,7 +12,7 @@ use super::queue::RunTurn;
 use crate::clock::Instant;
 use crate::error::wrong_outputs;
 use crate::lending::lend;
-use crate::sync::lock;
+use crate::metering::MeteredJob;
 
 impl ParallelCall {
     /// Runs a program in its turn. Its results stay on the device if they can.
@@ -29,9 +29,7 @@ impl ParallelCall {
             let device = queue.device(component);
             let mut operands = Operands::new(inputs, result_count);
             operands.stays.fill(device.info.keeps_values());
-            // The run may use whatever memory has not been reserved on its device.
-            let reserved = lock(&queue.host.devices.reserved)[queue.devices[component]];
-            let memory_limit = device.free(reserved).unwrap_or(usize::MAX);
+            let budget = device.budget.clone();
 
             device.run_began();
             let run = ComponentRun {
@@ -39,8 +37,21 @@ impl ParallelCall {
                 step,
                 launched: Instant::now(),
             };
-            let job = Job::new(Arc::new(run), component, operands);
-            loaded.instance.run(job.with_memory_limit(memory_limit));
+            let (Some(budget), Some(plan)) = (budget, loaded.memory.clone()) else {
+                return loaded
+                    .instance
+                    .run(Job::new(Arc::new(run), component, operands));
+            };
+            let job = MeteredJob {
+                requester: Arc::new(run),
+                tag: component,
+                instance: loaded.instance.clone(),
+                budget,
+                plan,
+                // A parallel device's tensors are not counted.
+                keep_charge: Box::new(drop),
+            };
+            job.start(operands);
         })
     }
 

@@ -11,14 +11,16 @@ use std::sync::atomic::AtomicUsize;
 
 pub(crate) use planning::supports;
 use tindra_backend::{CompileOptions, Program};
-use tindra_ir::{Graph, Symbol};
+use tindra_ir::{Graph, Port, Symbol};
 use tindra_partitioner::{Partition, Plan, Source};
 use tindra_pool::LoadingThreads;
+use tindra_pool::memory::{MemoryHistory, has_unplanned_memory};
 
 use crate::context::Ports;
 use crate::deployment::{Consumers, Deployment, DeviceResources, ReplicaSet, Stage, StageInput};
 use crate::devices::{Devices, HostDevice};
 use crate::error::catch_panic;
+use crate::metering::{MemoryPlan, known_bytes};
 use crate::shared::SharedHost;
 use crate::sync::Mutex;
 use crate::{Error, LoadOptions, Result};
@@ -132,26 +134,44 @@ impl Deployment {
 
         let graph = partition.graph();
         let outline = partition.outline();
-        let has_memory_limit = placement
-            .devices
-            .iter()
-            .any(|&device| devices.all[device].info.memory().is_some());
-        let slot_bytes = match outline.footprint() {
-            Some(footprint) if has_memory_limit => Some(footprint.per_slot()),
-            _ => None,
-        };
+        let limits = placement.devices.iter();
+        let limit = limits
+            .filter_map(|&device| devices.all[device].info.memory())
+            .min();
+        let memory = outline.footprint().zip(limit).map(|(footprint, limit)| {
+            Arc::new(self.plan_memory(graph, footprint.per_slot(), limit))
+        });
         Ok(Stage {
             replica_sets: Vec::new(),
             awaited: outline.producers().len(),
             outputs: vec![Consumers::default(); graph.outputs().len()],
             has_effect: graph.nodes().any(|node| graph.op(node).has_effect()),
-            slot_bytes,
+            memory,
             reserved_bytes: placement.bytes,
             outline: outline.clone(),
             signature: Arc::new(graph.signature().clone()),
             sources: partition.inputs().to_vec(),
             estimated_seconds: partition.estimated_seconds(),
         })
+    }
+
+    /// What the runs of a partition may use, on a device that has `device_bytes`.
+    fn plan_memory(&self, graph: &Graph, slot_bytes: usize, device_bytes: usize) -> MemoryPlan {
+        let signature = graph.signature();
+        let has_known_size = |port: &Port| {
+            let ty = port.ty().tensor();
+            ty.is_ok_and(|ty| ty.bytes(&self.sizes).is_ok())
+        };
+        let is_planned =
+            signature.inputs().iter().all(has_known_size) && !has_unplanned_memory(graph);
+        let input_bytes = known_bytes(signature.inputs(), &self.sizes);
+        let output_bytes = known_bytes(signature.outputs(), &self.sizes);
+        MemoryPlan {
+            slot_bytes,
+            port_bytes: input_bytes.saturating_add(output_bytes),
+            signature: (!is_planned).then(|| Arc::new(signature.clone())),
+            history: MemoryHistory::new(graph, is_planned, device_bytes),
+        }
     }
 
     /// The consumers of a network's input or of an earlier stage's output, to add one to them.
@@ -204,8 +224,10 @@ fn load(
     replication: usize,
 ) -> Result<ReplicaSet> {
     let target = &devices.all[index];
-    let replica =
-        |_| catch_panic(|| target.device.load(program)).map_err(|cause| target.error(cause));
+    let replica = |_| match catch_panic(|| target.device.load(program)) {
+        Ok(instance) => Ok(instance.into()),
+        Err(cause) => Err(target.error(cause)),
+    };
     Ok(ReplicaSet {
         device: index,
         replicas: (0..replication).map(replica).collect::<Result<_>>()?,

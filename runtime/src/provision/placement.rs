@@ -44,8 +44,8 @@ impl LogicalDevice<'_> {
 /// Gives each logical device, largest first, the emptiest device that fits and that this plan has
 /// not taken.
 ///
-/// The plan fitted when it was made, so this fails only if another network has taken the room
-/// since.
+/// The plan fitted when it was made, so this fails only if another network or a run has taken the
+/// room since.
 pub(super) fn reserve(
     devices: &Arc<Devices>,
     plan: &Plan,
@@ -68,11 +68,7 @@ pub(super) fn reserve(
     let mut claims = Vec::new();
     let mut taken = vec![false; devices.all.len()];
     for ((id, logical), candidates) in logical_devices.iter().zip(candidates) {
-        let free = |device: usize| {
-            devices.all[device]
-                .free(reserved[device])
-                .unwrap_or(usize::MAX)
-        };
+        let free = |device: usize| devices.all[device].free().unwrap_or(usize::MAX);
         // Devices without a limit have equally much free, and then what is on them decides.
         let fullness = |&device: &usize| {
             (
@@ -99,7 +95,7 @@ pub(super) fn reserve(
         physical.insert(*id, device);
         claims.push((device, logical.bytes));
     }
-    let reservation = devices.claim(&mut reserved, claims);
+    let reservation = devices.claim(&mut reserved, claims)?;
     drop(reserved);
 
     let mut placements = Vec::new();

@@ -8,7 +8,6 @@ use tindra_partitioner::{self as partitioner, Capabilities, Cost, Memory, Partit
 
 use crate::devices::{Devices, HostDevice};
 use crate::error::catch_panic;
-use crate::sync::lock;
 use crate::{Error, LoadOptions, Result};
 
 /// The slots with resident transfers, unless set. The partitioner chooses the same in the other
@@ -59,21 +58,20 @@ fn check_backend_names(devices: &Devices, options: &LoadOptions) -> Result<()> {
     Ok(())
 }
 
-/// Describes each reachable device, with the memory that is not reserved yet.
+/// Describes each reachable device, with the memory that is neither reserved nor lent.
 fn describe_devices(
     devices: &Devices,
     threads: usize,
     options: &LoadOptions,
 ) -> Vec<partitioner::DeviceSpec> {
-    let reserved = lock(&devices.reserved).clone();
     let mut described = Vec::new();
-    for (device, reserved) in devices.all.iter().zip(reserved) {
+    for device in &devices.all {
         if device.is_lost() {
             continue;
         }
         let backend = describe_backend(device, threads, options);
         let mut spec = partitioner::DeviceSpec::new(device.device.name(), &backend);
-        if let Some(free) = device.free(reserved) {
+        if let Some(free) = device.free() {
             spec = spec.with_memory(free);
         }
         described.push(spec);

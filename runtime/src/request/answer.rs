@@ -17,6 +17,13 @@ pub(super) struct Answer {
     reply: Reply,
 }
 
+impl Answer {
+    /// Gives back this context rather than the one that was submitted.
+    pub(super) fn with_context(self, context: Context) -> Self {
+        Self { context, ..self }
+    }
+}
+
 impl HostRequest {
     /// Answers with `reason` now, unless there has been an answer, and has the work stop.
     pub(crate) fn stop(&self, reason: Error) {
@@ -47,11 +54,15 @@ impl HostRequest {
         let hooks = std::mem::take(&mut state.stop_hooks);
         let answer = self.claim_answer(&mut state)?;
         self.stopped.store(true, Ordering::Relaxed);
+        let is_passed_on = state.is_passed_on;
         drop(state);
-        self.host.update(|directory| {
-            directory.count(self.network, Outcome::of(&Err(reason.clone())));
-            directory.withdraw(self, self.submitted.elapsed());
-        });
+        // The request that runs in another's stead is the one that counts.
+        if !is_passed_on {
+            self.host.update(|directory| {
+                directory.count(self.network, Outcome::of(&Err(reason.clone())));
+                directory.withdraw(self, self.submitted.elapsed());
+            });
+        }
         for hook in hooks {
             ignore_panic(hook);
         }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tindra_backend::device::{Datum, Done, Job, Operands, Resident};
+use tindra_pool::memory::Charge;
 
 use super::answer::Answer;
 use super::flow::{Dataflow, Launch, Launches, StageOutput};
@@ -18,6 +19,7 @@ use crate::deployment::Slot;
 use crate::devices::HostDevice;
 use crate::directory::RunReport;
 use crate::error::wrong_outputs;
+use crate::metering::MeteredJob;
 use crate::nesting::{self, MAX_LAUNCH_DEPTH, nested};
 use crate::statistics::RouteCounts;
 use crate::sync::{MutexGuard, has_passed, lock};
@@ -33,6 +35,8 @@ pub(super) struct Execution {
     in_flight: usize,
     error: Option<Error>,
     pub(super) routes: RouteCounts,
+    /// For the outputs that its stages made with borrowed memory.
+    charges: Vec<Charge>,
 }
 
 impl RequestState {
@@ -71,6 +75,7 @@ impl HostRequest {
             in_flight: 1,
             error: None,
             routes: [0; 3],
+            charges: Vec::new(),
         });
         self.advance(state, |flow| flow.begin());
     }
@@ -208,10 +213,27 @@ impl HostRequest {
 
     fn launch_stage(self: &Arc<Self>, index: usize, replica_set: usize, operands: Operands) {
         let stage = &self.deployment.stages[index];
-        let memory_limit = stage.slot_bytes.unwrap_or(usize::MAX);
-        let replica = stage.replica_sets[replica_set].next_replica();
-        let job = Job::new(self.clone(), index, operands).with_memory_limit(memory_limit);
-        replica.run(job);
+        let replica_set = &stage.replica_sets[replica_set];
+        let replica = replica_set.next_replica();
+        let budget = &self.host.devices.all[replica_set.device].budget;
+        let (Some(budget), Some(plan)) = (budget, &stage.memory) else {
+            return replica.run(Job::new(self.clone(), index, operands));
+        };
+        let request = self.clone();
+        let keep_charge = move |charge| {
+            if let Some(execution) = &mut lock(&request.state).execution {
+                execution.charges.push(charge);
+            }
+        };
+        let job = MeteredJob {
+            requester: self.clone(),
+            tag: index,
+            instance: replica.clone(),
+            budget: budget.clone(),
+            plan: plan.clone(),
+            keep_charge: Box::new(keep_charge),
+        };
+        job.start(operands);
     }
 
     /// Copies `value` from the device `from` to the device `to`, or else to the host.
@@ -247,6 +269,7 @@ impl HostRequest {
         drop(queue_span);
         drop(execution.pool_request);
         self.deployment.return_slot(execution.slot);
+        drop(execution.charges);
 
         let result = match execution.error {
             Some(error) => Err(error),

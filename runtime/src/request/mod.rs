@@ -11,6 +11,7 @@
 
 mod answer;
 mod compute;
+mod deferred;
 mod executor;
 mod flow;
 mod waiting;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 pub(crate) use answer::call_back;
+pub use deferred::Deferred;
 use executor::Execution;
 use tindra_backend::Observer;
 use tindra_backend::device::Work;
@@ -70,6 +72,8 @@ struct RequestState {
     is_watched: bool,
     /// Whether the timer watches its deadline.
     has_alarm: bool,
+    /// Whether it was [deferred](deferred), and another request now runs in its stead.
+    is_passed_on: bool,
     /// What devices want called when it is stopped.
     stop_hooks: Vec<Box<dyn FnOnce() + Send>>,
     /// Present from its start until nothing is in flight.
@@ -99,6 +103,7 @@ impl RequestState {
             waker: None,
             is_watched: false,
             has_alarm: false,
+            is_passed_on: false,
             stop_hooks: Vec::new(),
             execution: None,
             callers_stage: None,
@@ -114,6 +119,33 @@ impl RequestState {
 }
 
 impl HostRequest {
+    fn new(
+        network: &Network,
+        deployment: Arc<Deployment>,
+        id: RequestId,
+        submitted: Instant,
+        options: &RunOptions,
+        context: Context,
+        reply: Reply,
+    ) -> Arc<Self> {
+        let priority = options.priority;
+        let span =
+            tracing::info_span!("request", network = network.name(), id = id.get(), priority);
+        Arc::new(Self {
+            id,
+            priority,
+            network: network.id,
+            deployment,
+            host: network.host.clone(),
+            submitted,
+            deadline: options.deadline_from(submitted),
+            observer: options.observer.clone(),
+            stopped: AtomicBool::new(false),
+            state: Mutex::new(RequestState::new(context, reply, span)),
+            changed: Condvar::new(),
+        })
+    }
+
     /// Makes a request, and starts it if there is room. An accepted request is answered through
     /// `reply`, even if the queue turns it away.
     pub(crate) fn submit(
@@ -125,7 +157,6 @@ impl HostRequest {
         let host = &network.host;
         let submitted = Instant::now();
         let id = host.next_request_id();
-        let priority = options.priority;
         let deployment = match accept(network, &mut context, options) {
             Ok(deployment) => deployment,
             Err(error) => {
@@ -134,26 +165,12 @@ impl HostRequest {
             }
         };
 
-        let span =
-            tracing::info_span!("request", network = network.name(), id = id.get(), priority);
         // Nothing else would slow down a submitter with a callback, so that one blocks for room.
-        let blocks_for_room = options.wait_for_room && matches!(reply, Reply::Callback(_));
+        let blocks_for_room =
+            options.wait_for_room && !options.never_blocks && matches!(reply, Reply::Callback(_));
         // A blocking submitter watches the deadline itself.
         let needs_alarm = !matches!(reply, Reply::Blocking);
-        let state = RequestState::new(context, reply, span);
-        let request = Arc::new(Self {
-            id,
-            priority,
-            network: network.id,
-            deployment,
-            host: host.clone(),
-            submitted,
-            deadline: options.deadline_from(submitted),
-            observer: options.observer.clone(),
-            stopped: AtomicBool::new(false),
-            state: Mutex::new(state),
-            changed: Condvar::new(),
-        });
+        let request = Self::new(network, deployment, id, submitted, options, context, reply);
 
         match request.seek_admission(options.wait_for_room, blocks_for_room) {
             Ok(admitted) => {
