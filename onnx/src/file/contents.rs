@@ -65,7 +65,7 @@ impl ModelFile {
     }
 
     /// The locations of all external tensors, wherever in the model they are.
-    fn locations(&self) -> BTreeSet<Cow<'_, str>> {
+    pub(super) fn locations(&self) -> BTreeSet<Cow<'_, str>> {
         let of_nodes = self.all_nodes().flat_map(|node| &node.attribute);
         let functions = self.proto.functions.iter();
         let defaults = functions.flat_map(|function| &function.attribute_proto);

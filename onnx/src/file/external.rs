@@ -23,6 +23,8 @@ enum DataLookup {
     Resolver(Resolver),
     /// A location is an index into these, and no file is opened.
     Weights(Vec<Constant>),
+    /// Only the files that have been found already. Another may be newer than the model.
+    Closed,
 }
 
 pub struct ExternalData {
@@ -68,6 +70,33 @@ impl ExternalData {
         )))
     }
 
+    /// The files at these locations, [closed](Source::closed). `None` if locations are no paths.
+    pub fn closed(
+        &self,
+        locations: impl IntoIterator<Item: AsRef<str>>,
+        memory_left: &mut u64,
+    ) -> Option<Self> {
+        if !matches!(self.lookup, DataLookup::Directories(_)) {
+            return None;
+        }
+        let mut found = HashMap::new();
+        for location in locations {
+            let location = location.as_ref();
+            if let Ok(source) = self.open(location) {
+                found.insert(location.to_owned(), source.closed(memory_left));
+            }
+        }
+        Some(Self {
+            lookup: DataLookup::Closed,
+            opened: Mutex::new(found),
+        })
+    }
+
+    pub fn check_unchanged(&self) -> Result<()> {
+        let opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
+        opened.values().try_for_each(Source::check_unchanged)
+    }
+
     /// The path that a location stands for, if locations are paths.
     pub fn path(&self, location: &str) -> Option<PathBuf> {
         let DataLookup::Directories(directories) = &self.lookup else {
@@ -107,6 +136,12 @@ impl ExternalData {
                 return Err(invalid!(
                     "its data is in the file {location:?}; load the model from a path, or give a \
                      directory or resolver"
+                ));
+            }
+            DataLookup::Closed => {
+                return Err(invalid!(
+                    "its data is in the file {location:?}, which could not be read when the model \
+                     was loaded"
                 ));
             }
             DataLookup::Resolver(resolver) => {

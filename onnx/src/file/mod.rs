@@ -1,6 +1,7 @@
 //! A model's file: its structure decoded, its weights left where they are.
 
 mod contents;
+mod decoding_memory;
 mod external;
 mod recognise;
 mod skim;
@@ -24,7 +25,8 @@ use crate::{ImportOptions, Metadata, ModelLimits};
 ///
 /// It keeps its files open, and so do the graphs imported from it until their constants are read. A
 /// file that is replaced meanwhile does no harm; reading from one that was overwritten in place is
-/// an error.
+/// an error. Once the process has 64 such files open, further ones are opened anew for each read,
+/// which is an error if they have been replaced too.
 #[derive(Clone)]
 pub struct ModelFile {
     pub(crate) proto: Arc<ModelProto>,
@@ -96,6 +98,31 @@ impl ModelFile {
     pub fn with_weights(mut self, weights: Vec<Constant>) -> Self {
         self.storage.external = Arc::new(ExternalData::among(weights));
         self
+    }
+
+    /// The same model, without an open file. Small files are now in memory. Others are opened for
+    /// each read, which fails unless they are still the very same.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn closed(&self) -> Self {
+        let mut closed = self.clone();
+        let mut memory_left = source::KEPT_IN_MEMORY;
+        closed.storage.own = self.storage.own.closed(&mut memory_left);
+        if let Some(external) = self
+            .storage
+            .external
+            .closed(self.locations(), &mut memory_left)
+        {
+            closed.storage.external = Arc::new(external);
+        }
+        closed
+    }
+
+    /// Fails if a file that has been read from has changed or is gone.
+    #[doc(hidden)]
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.storage.own.check_unchanged()?;
+        self.storage.external.check_unchanged()
     }
 
     fn read(source: Source, external: ExternalData, limits: &ModelLimits) -> Result<Self> {

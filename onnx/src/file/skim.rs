@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::proto::{RAW_DATA_FIELD, Span};
 
 /// Shorter runs cost less to copy than to come back for.
-const SHORTEST_SKIPPED: u64 = 1025;
+pub const SHORTEST_SKIPPED: u64 = 1025;
 const BUFFER_BYTES: u64 = 8192;
 const FLOAT_DATA_FIELD: u32 = 4;
 /// The field of a tensor that holds its [`Span`]. It has the highest number that protobuf allows.

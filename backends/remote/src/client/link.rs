@@ -62,6 +62,9 @@ impl Link {
         let (report, reported) = mpsc::channel();
         let run_thread = move || {
             IS_LINK.set(true);
+            // On a host without threads, passing on a reply would otherwise run whatever is queued,
+            // which may wait for the next reply.
+            tindra_pool::delegate_tasks(off_the_link);
             // The name is that of the blocking threads, which run the callers' callbacks.
             let runtime = runtime::Builder::new_current_thread()
                 .thread_name("tindra-reply")

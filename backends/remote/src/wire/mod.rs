@@ -48,6 +48,10 @@ impl Keepalive {
             timeout: patience - patience / 4,
         }
     }
+
+    pub fn patience(&self) -> Duration {
+        self.interval + self.timeout
+    }
 }
 
 /// A size from the wire. One that cannot be addressed exceeds every limit anyway.

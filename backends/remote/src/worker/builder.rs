@@ -6,13 +6,14 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use tindra_backend::device::Device;
-use tindra_ir::{Graph, Op, Value};
+use tindra_ir::Graph;
 use tindra_pool::PoolBuilder;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 
 use super::Worker;
-use super::budget::machine_memory;
 use super::device::ServedDevice;
+use super::import::without_folding;
+use super::machine::machine_memory;
 use super::peers::Peers;
 use super::server::{Listener, Rewrite, WorkerState};
 use crate::connector::authorization;
@@ -42,7 +43,7 @@ impl Default for WorkerBuilder {
         Self {
             devices: Vec::new(),
             pool: PoolBuilder::default(),
-            rewrite: Box::new(|graph| tindra_ir::rewrite(graph, &|_: &Op, _: &[Value]| None)),
+            rewrite: Box::new(without_folding),
             identity: None,
             token: None,
             peers: Vec::new(),
@@ -75,7 +76,7 @@ impl WorkerBuilder {
     }
 
     /// How graphs are rewritten before compiling; `tindra::optimize` suits. The default folds no
-    /// constants.
+    /// constants, and is also used for a model whose folded constants would not fit.
     pub fn rewrite(self, rewrite: impl Fn(Graph) -> Graph + Send + Sync + 'static) -> Self {
         Self {
             rewrite: Box::new(rewrite),
@@ -170,6 +171,7 @@ impl WorkerBuilder {
             worker: state.clone(),
             server,
             authorization,
+            patience: Keepalive::within(self.patience).patience(),
             drain_limit: self.drain_limit,
             drains_on_signal: self.drains_on_signal,
         };

@@ -4,11 +4,14 @@ use std::sync::{Arc, Weak};
 
 use tindra_backend::device::{Device, DeviceInfo};
 use tindra_backend::{Backend, Result};
+use tindra_pool::memory::{Charge, MemoryBudget, release_freed_memory};
 
-use super::budget::{Charge, MemoryBudget};
 use super::program::ServedProgram;
 use crate::sync::{Mutex, lock};
 use crate::wire::proto;
+
+/// How much freed memory the allocator may keep, beyond a device's limit.
+const ALLOCATOR_SLACK: usize = 8 << 20;
 
 pub struct ServedDevice {
     pub inner: Arc<dyn Device>,
@@ -37,6 +40,11 @@ impl ServedDevice {
         }))
     }
 
+    /// Whether it states a limit of its own.
+    pub fn is_limited(&self) -> bool {
+        self.info.memory().is_some()
+    }
+
     pub fn describe(&self) -> proto::Device {
         let (operations_per_second, bytes_per_second) = self.info.speed().unwrap_or_default();
         proto::Device {
@@ -61,22 +69,31 @@ impl ServedDevice {
     }
 
     pub fn charge(&self, bytes: usize) -> Result<Charge> {
-        let mut charge = self.budget.empty_charge();
-        self.resize(&mut charge, bytes)?;
+        let charge = self.budget.charge(bytes)?;
+        self.make_room();
         Ok(charge)
     }
 
-    /// Resizes a charge. If memory is short, frees the programs' idle arenas and tries again.
     pub fn resize(&self, charge: &mut Charge, bytes: usize) -> Result<()> {
-        let first_try = charge.resize(bytes);
-        let can_never_fit = bytes > self.budget.limit;
-        if first_try.is_ok() || can_never_fit {
-            return first_try;
+        let grows = bytes > charge.bytes();
+        charge.resize(bytes)?;
+        if grows {
+            self.make_room();
         }
-        let programs = lock(&self.programs).clone();
-        for program in programs.iter().filter_map(Weak::upgrade) {
-            program.trim();
+        Ok(())
+    }
+
+    /// Makes sure that what has just been charged or lent is really free, by taking back the
+    /// programs' idle arenas and what the allocator has kept.
+    pub fn make_room(&self) {
+        if self.budget.is_overdrawn() {
+            let programs = lock(&self.programs).clone();
+            for program in programs.iter().filter_map(Weak::upgrade) {
+                program.trim();
+            }
         }
-        charge.resize(bytes)
+        if self.budget.is_time_to_release(ALLOCATOR_SLACK) {
+            release_freed_memory();
+        }
     }
 }

@@ -239,8 +239,7 @@ pub struct Announcement {
     pub manifest: Manifest,
     /// How many things it lists. Each takes a record, even if it is no tensor.
     pub entries: usize,
-    /// How many of the manifest's bytes are a model's structure. They count as bookkeeping, and
-    /// not as the device's memory.
+    /// How many of the manifest's bytes are a model's structure. They count as bookkeeping.
     pub structure_bytes: usize,
 }
 
@@ -275,7 +274,7 @@ fn charge_and_allocate(
     // The request itself takes one record.
     let record_count = 1 + entries.max(manifest.tensors());
     let record_bytes = kind.encoded_len() + structure_bytes;
-    let records = session.worker.charge_records(record_count, record_bytes)?;
+    let records = session.charge_records(record_count, record_bytes)?;
     let memory = session.device.charge(manifest.bytes() - structure_bytes)?;
     Ok((manifest.allocate()?, TensorCharges { memory, records }))
 }

@@ -7,17 +7,22 @@
 //! A request comes from `server` to `dispatch`, which passes it to `runs`, `models` or `peers`.
 //! They keep their results in the client's `session`, and answer through the request's `call`.
 
-mod budget;
 mod builder;
 mod call;
 mod device;
 mod dispatch;
+mod import;
+mod loading_memory;
+mod machine;
 mod models;
+mod operands;
 mod peers;
 mod program;
 mod runs;
 mod server;
 mod session;
+mod sockets;
+mod upload;
 mod values;
 
 use std::fmt;

@@ -1,19 +1,22 @@
-//! Importing, measuring and loading a client's model, away from the network thread.
+//! Measuring and loading a client's model, away from the network thread.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use tindra_backend::{CompileOptions, Error, Memory, Parallel, PlannedBuffer, Step};
-use tindra_ir::{Bindings, ByteSource, Constant, DType, Dim, Graph, Op, Port, Symbol};
-use tindra_onnx::{ImportOptions, ModelFile, ModelLimits};
+use tindra_backend::{Error, Memory, Parallel, PlannedBuffer, Step};
+use tindra_ir::{Bindings, ByteSource, Constant, DType, Dim, Graph, Op, Port};
 use tindra_pool::LoadingThreads;
+use tindra_pool::memory::{Charge, MemoryHistory, has_unplanned_memory};
 
 use super::call::Call;
 use super::dispatch::Announcement;
+use super::import::{PreparedGraph, computed_nodes, count_nodes, prepare};
+use super::loading_memory::CompilingMemory;
 use super::program::ServedProgram;
+use super::upload::Upload;
 use super::values::TensorCharges;
-use crate::wire::proto::{self, Failure, reply};
+use crate::wire::proto::{self, Failure, failure::Code, reply};
 use crate::wire::{Manifest, Unpacker, layout, size};
 
 /// A protobuf up to this size counts as structure. A longer one holds weights, which are the
@@ -92,90 +95,6 @@ impl Parallel for Call {
     }
 }
 
-/// Imports and rewrites a model, and checks that the backend supports all of it.
-///
-/// `tensors` are the protobuf and then the weights, unless `stand_ins` take their place.
-/// `fixes_sizes` says whether a backend that wants fixed shapes gets them.
-fn prepare<'a>(
-    call: &'a Call,
-    model: &proto::Model,
-    mut tensors: Unpacker,
-    stand_ins: Option<Vec<Constant>>,
-    fixes_sizes: bool,
-) -> Result<(Graph, CompileOptions<'a>), Failure> {
-    let device = &call.session.device;
-
-    // Import.
-    let onnx: Vec<u8> = match tensors.next() {
-        Some(protobuf) => protobuf.into_vec()?,
-        None => Vec::new(),
-    };
-    let (weights, largest_constant) = match stand_ins {
-        // A model that is only measured may well be too large for this device.
-        Some(stand_ins) => (stand_ins, device.budget.limit.max(STAND_IN_BYTES)),
-        None => (tensors.map(Constant::from).collect(), device.budget.limit),
-    };
-    let limits = ModelLimits::default().with_largest_constant(largest_constant);
-    let file = ModelFile::from_bytes(onnx, &limits)?.with_weights(weights);
-    let mut graph = file.import(&ImportOptions::new())?;
-    // The graph must be the weights' only owner, so that packing can free them.
-    drop(file);
-
-    // Rewrite.
-    let sizes = given_sizes(model)?;
-    if device.backend.wants_fixed_shapes() && fixes_sizes {
-        graph = graph.with_sizes(&sizes)?;
-    }
-    if !model.as_written {
-        graph = (call.session.worker.rewrite)(graph);
-    }
-
-    for node in computed_nodes(&graph) {
-        let refused = |reason| Error::Unsupported(reason).at(graph.describe(node));
-        device.backend.supports(&graph, node).map_err(refused)?;
-    }
-    let wanted_largest = model.largest_tensor.map_or(usize::MAX, size);
-    let options = CompileOptions::default()
-        .with_optimize(!model.as_written)
-        .with_largest_tensor(wanted_largest.min(largest_constant))
-        .with_sizes(sizes)
-        .with_parallel(call);
-    Ok((graph, options))
-}
-
-fn given_sizes(model: &proto::Model) -> Result<Bindings, Failure> {
-    let mut named: Vec<_> = model
-        .sizes
-        .iter()
-        .map(|(name, &number)| (Symbol::named(name), size(number)))
-        .collect();
-    // They arrive in a hash map, whose order must not decide which error is reported.
-    named.sort_unstable();
-    let mut sizes = Bindings::new();
-    for (symbol, size) in &named {
-        sizes.set(symbol, *size)?;
-    }
-    Ok(sizes)
-}
-
-fn computed_nodes(graph: &Graph) -> impl Iterator<Item = tindra_ir::NodeId> {
-    graph
-        .nodes()
-        .filter(|&node| !matches!(graph.op(node), Op::Constant(_)))
-}
-
-/// With those of nested graphs.
-fn count_nodes(graph: &Graph) -> usize {
-    let mut count = 0;
-    for node in graph.nodes() {
-        count += 1;
-        for body in graph.op(node).bodies() {
-            count += count_nodes(body);
-        }
-    }
-    count
-}
-
 /// The sizes that were given, and 1 for the other symbols: enough to learn what the weights take.
 fn complete_sizes(sizes: &Bindings, graph: &Graph) -> Result<Bindings, Failure> {
     let mut complete = sizes.clone();
@@ -190,37 +109,97 @@ fn complete_sizes(sizes: &Bindings, graph: &Graph) -> Result<Bindings, Failure> 
     Ok(complete)
 }
 
+/// A graph for whose compilation there is room.
+struct Compilable<'a> {
+    prepared: PreparedGraph<'a>,
+    /// With a size for every symbol.
+    sizes: Bindings,
+    temporary: Charge,
+}
+
+/// Prepares a model, and turns `memory`, the charge for it as it was sent, into one for compiling
+/// it. The upload must be dropped before compiling, so that packing can free each weight.
+fn make_room<'a>(
+    call: &'a Call,
+    model: &proto::Model,
+    upload: &Upload,
+    memory: &mut Charge,
+) -> Result<Compilable<'a>, Failure> {
+    let device = &call.session.device;
+    let mut prepared = prepare(call, model, upload, device.budget.limit(), true)?;
+    let graph = &prepared.graph;
+    let sizes = complete_sizes(prepared.options.sizes(), graph)?;
+    let sized_options = prepared.options.clone().with_sizes(sizes.clone());
+    let packed_bytes = match device.backend.estimate_memory(graph, &sized_options) {
+        Ok(estimate) => estimate.constants(),
+        Err(_) => graph.constant_bytes(),
+    };
+
+    // Weights that lie in the protobuf keep all of it until the last is packed.
+    let compiling = CompilingMemory::of(graph, packed_bytes);
+    let protobuf_bytes = match upload.protobuf_bytes() {
+        ..=LARGEST_STRUCTURE => 0,
+        long => long,
+    };
+    let peak_bytes = compiling.weights.saturating_add(protobuf_bytes);
+    drop(prepared.folded.take());
+    device.resize(memory, peak_bytes.max(memory.bytes()))?;
+    let temporary = call.session.charge_bookkeeping(compiling.temporary)?;
+    Ok(Compilable {
+        prepared,
+        sizes,
+        temporary,
+    })
+}
+
+/// As [`make_room`], with the model in temporary files if it does not fit otherwise.
+fn make_room_or_spool<'a>(
+    call: &'a Call,
+    model: &proto::Model,
+    mut upload: Upload,
+    memory: &mut Charge,
+) -> Result<Compilable<'a>, Failure> {
+    let shortage = match make_room(call, model, &upload, memory) {
+        Err(failure) if failure.code() == Code::OutOfMemory => failure,
+        result => return result,
+    };
+    if upload.spool().is_err() {
+        return Err(shortage);
+    }
+    call.session.device.resize(memory, 0)?;
+    make_room(call, model, &upload, memory)
+}
+
 /// Compiles a model, loads it onto the session's device, and keeps it under a new handle.
 pub fn load(call: Call, load: proto::Load, tensors: Unpacker, charges: TensorCharges) {
-    let TensorCharges {
-        mut memory,
-        records,
-    } = charges;
     in_turn(call, move |call| {
+        let TensorCharges {
+            mut memory,
+            records: _request_records,
+        } = charges;
         let session = &call.session;
         let device = &session.device;
-        let (graph, options) = prepare(call, &load.model.unwrap_or_default(), tensors, None, true)?;
+        let model = load.model.unwrap_or_default();
+        let Compilable {
+            prepared,
+            sizes,
+            temporary,
+        } = make_room_or_spool(call, &model, Upload::new(tensors), &mut memory)?;
 
-        // Charge for compiling. Packing frees each weight as it goes, so what must fit is the
-        // larger of the weights as sent and as packed.
+        // Compile, and correct the charges to what the program really holds.
+        let graph = prepared.graph;
         let node_count = count_nodes(&graph);
-        let records = session.worker.charge_records(node_count, records.bytes())?;
-        let sizes = complete_sizes(options.sizes(), &graph)?;
-        let sized_options = options.clone().with_sizes(sizes.clone());
-        let packed_bytes = match device.backend.estimate_memory(&graph, &sized_options) {
-            Ok(estimate) => estimate.constants(),
-            Err(_) => graph.constant_bytes(),
-        };
-        let peak_bytes = memory.bytes().max(packed_bytes);
-        device.resize(&mut memory, peak_bytes)?;
-
-        // Compile, and correct the charge to what the program really holds.
         let signature = graph.signature().clone();
         let has_steady_time = has_steady_time(&graph);
-        let program = device.backend.compile(graph, &options)?;
+        let is_planned = !has_unplanned_memory(&graph);
+        let history = MemoryHistory::new(&graph, is_planned, device.budget.limit());
+        let program = device.backend.compile(graph, &prepared.options)?;
+        drop(temporary);
+        drop(prepared.structure);
+        let records = session.charge_records(node_count, 0)?;
         let (constant_bytes, arena_bytes) = match program.memory(&sizes) {
             Ok(planned) => (planned.constants(), planned.arena()),
-            Err(_) => (peak_bytes, 0),
+            Err(_) => (memory.bytes(), 0),
         };
         device.resize(&mut memory, constant_bytes)?;
         let instance = device.inner.load(&program)?;
@@ -241,6 +220,7 @@ pub fn load(call: Call, load: proto::Load, tensors: Unpacker, charges: TensorCha
             signature,
             arena_bytes,
             has_steady_time,
+            history,
             charges,
         );
         Ok(reply::Kind::Loaded(proto::Loaded {
@@ -280,15 +260,8 @@ fn describe_buffer(buffer: &PlannedBuffer) -> proto::Buffer {
 
 /// Whether the inputs' shapes alone decide how long a run takes.
 fn has_steady_time(graph: &Graph) -> bool {
-    let is_sized = |value| {
-        graph
-            .fact(value)
-            .shape()
-            .is_some_and(|dims| dims.iter().all(Dim::follows_from_inputs))
-    };
-    let is_plain =
-        |op: &Op| op.bodies().is_empty() && !matches!(op, Op::RoiPool(_) | Op::Custom(_));
-    graph.values().all(is_sized) && graph.nodes().all(|node| is_plain(graph.op(node)))
+    let is_plain = |node| !matches!(graph.op(node), Op::RoiPool(_) | Op::Custom(_));
+    !has_unplanned_memory(graph) && graph.nodes().all(is_plain)
 }
 
 /// Zeros in place of the weights that were not sent. A client can claim weights of any size at no
@@ -319,27 +292,31 @@ pub fn examine(call: Call, examine: proto::Examine, tensors: Unpacker, charges: 
         let device = &call.session.device;
         let model = examine.model.unwrap_or_default();
 
+        // A model that is only measured may well be too large for this device.
+        let largest_constant = device.budget.limit().max(STAND_IN_BYTES);
         let zeros = Arc::new(StandIns {
-            bytes_left: device.budget.limit.max(STAND_IN_BYTES).into(),
+            bytes_left: largest_constant.into(),
         });
-        let mut stand_ins = Vec::new();
+        let mut upload = Upload::new(tensors);
         for weight in &model.weights {
             let (dtype, shape, _) = layout(weight)?;
-            stand_ins.push(Constant::deferred(dtype, &shape, zeros.clone(), 0)?);
+            let stand_in = Constant::deferred(dtype, &shape, zeros.clone(), 0)?;
+            upload.weights.push(stand_in);
         }
-        let (graph, options) = prepare(call, &model, tensors, Some(stand_ins), examine.measure)?;
+        let prepared = prepare(call, &model, &upload, largest_constant, examine.measure)?;
+        let graph = &prepared.graph;
 
         // Cost factors belong to one node, so only a graph of one node has them.
-        let nodes: Vec<_> = computed_nodes(&graph)
+        let nodes: Vec<_> = computed_nodes(graph)
             .filter(|&node| !matches!(graph.op(node), Op::Dims(_)))
             .take(2)
             .collect();
         let (operations_factor, bytes_factor) = match nodes[..] {
-            [only] => device.backend.cost_factors(&graph, only),
+            [only] => device.backend.cost_factors(graph, only),
             _ => (1.0, 1.0),
         };
         let memory = if examine.measure {
-            device.backend.estimate_memory(&graph, &options)?
+            device.backend.estimate_memory(graph, &prepared.options)?
         } else {
             Memory::default()
         };

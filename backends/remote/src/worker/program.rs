@@ -6,8 +6,8 @@ use std::time::Duration;
 use tindra_backend::Program;
 use tindra_backend::device::Instance;
 use tindra_ir::{Bindings, Signature};
+use tindra_pool::memory::{Charge, MemoryHistory};
 
-use super::budget::Charge;
 use super::values::TensorCharges;
 use crate::sync::{Mutex, lock};
 
@@ -23,6 +23,7 @@ pub struct ServedProgram {
     pub planned_arena: usize,
     /// Whether the inputs' shapes alone decide how long a run takes.
     has_steady_time: bool,
+    pub history: MemoryHistory,
     /// The sizes of the last run, and what a run of those sizes needs.
     last_run: Mutex<Option<(Bindings, RunNeeds)>>,
     /// The charges for the arenas that the device holds for later runs.
@@ -30,11 +31,10 @@ pub struct ServedProgram {
     _charges: TensorCharges,
 }
 
-/// What a run takes, at one set of sizes.
+/// What a run is known to take, at one set of sizes. What depends on data is left out.
 #[derive(Clone, Copy)]
 pub struct RunNeeds {
-    /// `None` where it depends on data.
-    pub arena_bytes: Option<usize>,
+    pub arena_bytes: usize,
     pub output_bytes: usize,
     /// Whether it is expected to take less than [`QUICK`].
     pub is_quick: bool,
@@ -47,6 +47,7 @@ impl ServedProgram {
         signature: Signature,
         planned_arena: usize,
         has_steady_time: bool,
+        history: MemoryHistory,
         charges: TensorCharges,
     ) -> Self {
         Self {
@@ -55,6 +56,7 @@ impl ServedProgram {
             signature,
             planned_arena,
             has_steady_time,
+            history,
             last_run: Mutex::default(),
             idle_arenas: Mutex::default(),
             _charges: charges,
@@ -63,8 +65,17 @@ impl ServedProgram {
 
     /// Frees the arenas that no run is using.
     pub fn trim(&self) {
+        // An arena that becomes idle in between is then freed but charged, and not the reverse.
+        let charges = std::mem::take(&mut *lock(&self.idle_arenas));
         self.instance.release_idle_memory();
-        lock(&self.idle_arenas).clear();
+        drop(charges);
+    }
+
+    /// Takes the charge for what the device may have kept of a run's working memory.
+    pub fn keep_idle(&self, charge: Charge) {
+        if charge.bytes() > 0 {
+            lock(&self.idle_arenas).push(charge);
+        }
     }
 
     /// The needs of a run, if the last one had the same sizes.
@@ -79,14 +90,16 @@ impl ServedProgram {
         if let Some(needs) = self.cached_needs(sizes) {
             return needs;
         }
-        // An output whose size depends on data is charged only once it exists.
         let output_bytes = self
             .signature
             .outputs()
             .iter()
             .filter_map(|port| port.ty().tensor().ok()?.bytes(sizes).ok())
             .fold(0, usize::saturating_add);
-        let arena_bytes = self.program.memory(sizes).ok().map(|memory| memory.arena());
+        let arena_bytes = self
+            .program
+            .memory(sizes)
+            .map_or(0, |memory| memory.arena());
         let needs = RunNeeds {
             arena_bytes,
             output_bytes,

@@ -1,7 +1,8 @@
 //! One run of a program, from its request to its reply.
 //!
-//! A run's inputs are charged as they arrive. Its arena and outputs are charged only when a thread
-//! takes it up, so that a long queue costs little.
+//! A run's inputs are charged as they arrive. It borrows the memory for its arena and outputs only
+//! when a thread takes it up, so that a long queue costs little. It may have to wait for that
+//! memory, or start again with more; see [`tindra_pool::memory`].
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,18 +11,20 @@ use tindra_backend::device::{Datum, Job, Operands, Requester, Work};
 use tindra_backend::{Error, Parallel, Result, Run, Serial};
 use tindra_ir::{Bindings, Value};
 use tindra_pool::Seat;
+use tindra_pool::memory::{Borrowed, Demand, Loan, WaiterId};
+use tokio::runtime::Handle;
 
-use super::budget::Charge;
-use super::call::{Call, PackedReply};
-use super::program::ServedProgram;
+use super::call::Call;
+use super::operands::{BoundInputs, bind, deliver, host_values};
+use super::program::{RunNeeds, ServedProgram};
 use super::session::Session;
-use super::values::{KeptValue, TensorCharges, bytes_of, tensors_of};
+use super::values::{KeptValue, TensorCharges, bytes_of_all};
 use crate::stop::StopSignal;
 use crate::sync::{Mutex, lock};
-use crate::wire::proto::{self, Failure, reply, value};
-use crate::wire::{Packer, Unpacker, size};
+use crate::wire::proto;
+use crate::wire::{Unpacker, size};
 
-/// Hands a run to its program's device, which calls [`RemoteRun::finished`] at the end.
+/// Starts a run, whose device calls [`RemoteRun::finished`] at the end of each attempt.
 pub fn start(call: Call, run: proto::Run, tensors: Unpacker, input_charges: TensorCharges) {
     let BoundInputs {
         program,
@@ -32,69 +35,37 @@ pub fn start(call: Call, run: proto::Run, tensors: Unpacker, input_charges: Tens
         Ok(bound) => bound,
         Err(failure) => return call.answer(Err(failure)),
     };
-    let budget = &call.session.device.budget;
     let timeout = run.timeout_micros.map(Duration::from_micros);
-    // The client's limit is raised to the planned arena, but never beyond the device's memory.
+    // The client's limit is raised to the planned arena.
     let wanted_limit = run.memory_limit.map_or(usize::MAX, size);
-    let memory_limit = wanted_limit.max(program.planned_arena).min(budget.limit);
-    let output_charge = budget.empty_charge();
+    let is_quick = program
+        .cached_needs(&sizes)
+        .is_some_and(|needs| needs.is_quick);
 
-    let requester = RemoteRun {
+    let run = Arc::new(RemoteRun {
         session: call.session.clone(),
         stop: call.stop.clone(),
         priority: run.priority,
         deadline: timeout.and_then(|timeout| call.arrived.checked_add(timeout)),
+        memory_limit: wanted_limit.max(program.planned_arena),
         sizes,
+        network_thread: Handle::current(),
         resources: Mutex::new(Some(RunResources {
             call,
-            program: program.clone(),
+            program,
             keep: run.keep,
+            inputs,
             input_charges,
             kept_inputs,
-            arena_charge: None,
-            output_charge,
+            attempt: None,
         })),
-    };
-    let inputs = inputs.into_iter().map(Datum::Host).collect();
-    let operands = Operands::new(inputs, program.signature.outputs().len());
-    let job = Job::new(Arc::new(requester), 0, operands).with_memory_limit(memory_limit);
-    program.instance.run(job);
-}
-
-/// A program, with inputs that fit its signature.
-struct BoundInputs {
-    program: Arc<ServedProgram>,
-    inputs: Vec<Value>,
-    sizes: Bindings,
-    /// The inputs that were named by handles.
-    kept_inputs: Vec<Arc<KeptValue>>,
-}
-
-fn bind(
-    session: &Session,
-    run: &proto::Run,
-    mut tensors: Unpacker,
-) -> Result<BoundInputs, Failure> {
-    let program = session.program(run.program)?;
-    let mut inputs = Vec::with_capacity(run.inputs.len());
-    let mut kept_inputs = Vec::new();
-    for input in &run.inputs {
-        if let Some(value::Kind::Kept(proto::Kept { handle, .. })) = input.kind {
-            let kept = session.value(handle)?;
-            inputs.push(kept.value.clone());
-            kept_inputs.push(kept);
-        } else {
-            inputs.push(tensors.value(input)?);
-        }
+        hand_over: Mutex::new(HandOver::Closed),
+    });
+    if is_quick {
+        run.borrow(None, None);
+    } else {
+        run.spawn(|run, seat| run.borrow(Some(seat), None));
     }
-    let mut sizes = Bindings::new();
-    program.signature.bind(&inputs, &mut sizes)?;
-    Ok(BoundInputs {
-        program,
-        inputs,
-        sizes,
-        kept_inputs,
-    })
 }
 
 /// A client's run. To the device it is what a host is: it lends threads, and takes the result.
@@ -103,9 +74,13 @@ struct RemoteRun {
     stop: Arc<StopSignal>,
     priority: i32,
     deadline: Option<Instant>,
+    /// The most working memory that the client allows.
+    memory_limit: usize,
     sizes: Bindings,
+    network_thread: Handle,
     /// Taken when the run ends, so that its memory is free before the client hears of it.
     resources: Mutex<Option<RunResources>>,
+    hand_over: Mutex<HandOver>,
 }
 
 /// What a run holds until it ends.
@@ -114,12 +89,19 @@ struct RunResources {
     program: Arc<ServedProgram>,
     /// For each output, whether it stays on the worker.
     keep: Vec<bool>,
+    inputs: Vec<Value>,
     input_charges: TensorCharges,
     /// These stay charged even if the client releases them meanwhile.
     kept_inputs: Vec<Arc<KeptValue>>,
-    /// `None` until a thread takes the run up, and if the arena's size depends on data.
-    arena_charge: Option<Charge>,
-    output_charge: Charge,
+    /// Present while the device has the job.
+    attempt: Option<(Loan, RunNeeds)>,
+}
+
+/// The thread that launches a job already has a seat, so it does the work that the device asks for.
+enum HandOver {
+    Closed,
+    Open,
+    Taken(Work),
 }
 
 impl RemoteRun {
@@ -131,98 +113,126 @@ impl RemoteRun {
         }
     }
 
-    /// Charges for the outputs and the arena, as far as their sizes are known.
-    fn reserve(&self) -> Result<()> {
-        self.check_not_stopped()?;
-        let device = &self.session.device;
-        let mut guard = lock(&self.resources);
-        let Some(resources) = &mut *guard else {
-            return Ok(());
-        };
-        let needs = resources.program.needs(&self.sizes);
-        device.resize(&mut resources.output_charge, needs.output_bytes)?;
-        let Some(arena_bytes) = needs.arena_bytes else {
-            return Ok(());
-        };
+    fn program(&self) -> Arc<ServedProgram> {
+        let resources = lock(&self.resources);
+        let resources = resources.as_ref().expect("nothing follows a run's end");
+        resources.program.clone()
+    }
 
-        // The device reuses an idle arena if it has one, so the run takes over that arena's charge.
-        let arena_charge = resources.arena_charge.get_or_insert_with(|| {
-            let idle = lock(&resources.program.idle_arenas).pop();
-            idle.unwrap_or_else(|| device.budget.empty_charge())
-        });
-        // A smaller run may keep the larger arena, so the charge does not shrink.
-        device.resize(arena_charge, arena_bytes.max(arena_charge.bytes()))
+    /// Continues on the pool, at the run's priority.
+    fn spawn(self: Arc<Self>, task: impl FnOnce(Arc<Self>, &Seat<'_>) + Send + 'static) {
+        let mut request = self.session.worker.pool.acquire(self.priority);
+        if let Some(deadline) = self.deadline {
+            request = request.with_deadline(deadline);
+        }
+        request.spawn(move |seat| task(self, seat));
+    }
+
+    /// Gets the memory for an attempt, and launches it. The first attempt has no `demand` yet.
+    fn borrow(self: Arc<Self>, seat: Option<&Seat<'_>>, demand: Option<Demand>) {
+        if let Err(stopped) = self.check_not_stopped() {
+            return self.fail(stopped);
+        }
+        let program = self.program();
+        let needs = program.needs(&self.sizes);
+        let least = needs.arena_bytes.saturating_add(needs.output_bytes);
+        let demand = demand.unwrap_or_else(|| program.history.demand(self.priority, least));
+        let demand = demand.at_most(self.memory_limit.saturating_add(needs.output_bytes));
+        drop(program);
+
+        let waiter = self.clone();
+        let later = move |loan| waiter.spawn(move |run, seat| run.launch(Some(seat), loan, needs));
+        match self.session.device.budget.borrow(demand, later) {
+            Borrowed::Now(loan) => self.launch(seat, loan, needs),
+            Borrowed::Later(id) => self.withdraw_when_stopped(id),
+        }
+    }
+
+    fn withdraw_when_stopped(&self, id: WaiterId) {
+        let budget = self.session.device.budget.clone();
+        let withdraw = move || budget.withdraw(id);
+        if let Some(deadline) = self.deadline {
+            let withdraw = withdraw.clone();
+            self.network_thread.spawn(async move {
+                tokio::time::sleep_until(deadline.into()).await;
+                withdraw();
+            });
+        }
+        self.stop.on_set(Box::new(withdraw));
+    }
+
+    /// Hands the device a job that may use `loan`.
+    fn launch(self: Arc<Self>, seat: Option<&Seat<'_>>, loan: Result<Loan>, needs: RunNeeds) {
+        let mut loan = match loan {
+            Ok(loan) => loan,
+            Err(error) => return self.fail(error),
+        };
+        // The device reuses an idle arena if it has one, and may keep all of it for a smaller run.
+        let program = self.program();
+        let idle = lock(&program.idle_arenas).pop();
+        if idle.is_some_and(|idle| !loan.cover(idle.bytes().saturating_add(needs.output_bytes))) {
+            program.trim();
+        }
+        self.session.device.make_room();
+
+        let memory_limit = self.memory_limit.min(loan.bytes() - needs.output_bytes);
+        let mut guard = lock(&self.resources);
+        let resources = guard.as_mut().expect("nothing follows a run's end");
+        resources.attempt = Some((loan, needs));
+        let inputs = resources.inputs.iter().cloned().map(Datum::Host).collect();
+        drop(guard);
+        let operands = Operands::new(inputs, program.signature.outputs().len());
+        let job = Job::new(self.clone(), 0, operands).with_memory_limit(memory_limit);
+
+        *lock(&self.hand_over) = HandOver::Open;
+        program.instance.run(job);
+        drop(program);
+        let handed = std::mem::replace(&mut *lock(&self.hand_over), HandOver::Closed);
+        if let HandOver::Taken(work) = handed {
+            self.compute_on(seat, work);
+        }
     }
 
     /// Without a seat in the pool, the work is done on this thread alone.
     fn compute_on(&self, seat: Option<&Seat<'_>>, work: Work) {
-        let threads = RunThreads {
-            seat,
-            run: self,
-            reservation: self.reserve(),
-        };
-        work(&Run::new(&threads));
+        work(&Run::new(&RunThreads { seat, run: self }));
     }
 
-    /// Keeps some of the outputs and sends the rest. Nothing is kept unless all can be charged.
-    fn deliver(
-        &self,
-        outputs: Vec<Datum>,
-        keep: &[bool],
-        mut memory: Charge,
-        busy: Duration,
-    ) -> Result<PackedReply, Failure> {
-        let session = &self.session;
-        let on_host = |output| match output {
-            Datum::Host(value) => Ok(value),
-            Datum::Device(_) => Err(Error::Failed(
-                "the device kept an output that it was to hand over".into(),
-            )),
-        };
-        let values: Vec<Value> = outputs.into_iter().map(on_host).collect::<Result<_>>()?;
+    /// Frees all that can be freed before the client hears of the end, and asks for more. Gives
+    /// what it takes to answer.
+    fn end(&self) -> (Call, Vec<bool>) {
+        let resources = lock(&self.resources).take();
+        let resources = resources.expect("a run ends once");
+        drop(resources.program);
+        drop(resources.inputs);
+        drop(resources.input_charges);
+        drop(resources.kept_inputs);
+        (resources.call, resources.keep)
+    }
 
-        // Charge for the outputs as they turned out.
-        let bytes = values.iter().map(bytes_of).fold(0, usize::saturating_add);
-        session.device.resize(&mut memory, bytes)?;
-        let mut all_records = Vec::with_capacity(values.len());
-        for value in &values {
-            let count = 1 + tensors_of(value).len();
-            all_records.push(session.worker.charge_records(count, 0)?);
+    fn fail(&self, error: Error) {
+        let (call, _) = self.end();
+        call.answer(Err(error.into()));
+    }
+
+    /// Starts again if more memory may help, and otherwise reports the error.
+    fn attempt_failed(self: Arc<Self>, error: Error, loan: Loan, needs: RunNeeds) {
+        let program = self.program();
+        let is_at_clients_limit = loan.bytes() - needs.output_bytes >= self.memory_limit;
+        let next = program.history.next_demand(&loan, &error);
+        if matches!(error, Error::OutOfMemory { .. }) {
+            program.trim();
+            drop(loan);
+        } else {
+            drop(loan.settle(needs.output_bytes, |idle| program.keep_idle(idle)));
         }
-
-        // Each output takes its part of the charge along, into the session or into the reply.
-        let mut packer = Packer::default();
-        let mut outputs = Vec::new();
-        let mut sent_charges = Vec::new();
-        for (index, (value, records)) in values.into_iter().zip(all_records).enumerate() {
-            let charges = TensorCharges {
-                memory: memory.split(bytes_of(&value)),
-                records,
-            };
-            if keep.get(index) == Some(&true) {
-                outputs.push(session.keep_value(KeptValue { value, charges }));
-            } else {
-                sent_charges.push(charges);
-                outputs.push(packer.value(&value)?);
+        drop(program);
+        match next {
+            Some(next) if !is_at_clients_limit => {
+                self.spawn(move |run, seat| run.borrow(Some(seat), Some(next)));
             }
+            _ => self.fail(error),
         }
-        let kind = reply::Kind::Ran(proto::Ran {
-            outputs,
-            busy_nanos: busy.as_nanos() as u64,
-        });
-        Ok(PackedReply {
-            kind,
-            packer,
-            held: Some(Box::new(sent_charges)),
-        })
-    }
-
-    fn is_expected_to_be_quick(&self) -> bool {
-        let Some(resources) = &*lock(&self.resources) else {
-            return false;
-        };
-        let needs = resources.program.cached_needs(&self.sizes);
-        needs.is_some_and(|needs| needs.is_quick)
     }
 }
 
@@ -245,14 +255,13 @@ impl Requester for RemoteRun {
     }
 
     fn compute(self: Arc<Self>, _: usize, work: Work) {
-        if self.is_expected_to_be_quick() {
-            return self.compute_on(None, work);
+        let mut hand_over = lock(&self.hand_over);
+        if matches!(*hand_over, HandOver::Open) {
+            *hand_over = HandOver::Taken(work);
+            return;
         }
-        let mut request = self.session.worker.pool.acquire(self.priority);
-        if let Some(deadline) = self.deadline {
-            request = request.with_deadline(deadline);
-        }
-        request.spawn(move |seat| self.compute_on(Some(seat), work));
+        drop(hand_over);
+        self.spawn(|run, seat| run.compute_on(Some(seat), work));
     }
 
     fn finished(
@@ -262,40 +271,32 @@ impl Requester for RemoteRun {
         result: Result<()>,
         busy: Option<Duration>,
     ) {
-        let Some(resources) = lock(&self.resources).take() else {
-            return;
-        };
-        let call = resources.call;
-        let program = resources.program;
-        let busy = busy.unwrap_or_else(|| call.arrived.elapsed());
-        if result.is_ok() {
-            program.note_time(&self.sizes, busy);
-        }
+        let mut guard = lock(&self.resources);
+        let resources = guard.as_mut().expect("nothing follows a run's end");
+        let (loan, needs) = resources.attempt.take().expect("a job ends once");
+        let busy = busy.unwrap_or_else(|| resources.call.arrived.elapsed());
+        drop(guard);
 
-        // The device keeps the arena for later runs. One that could not be charged must not stay.
-        if let Some(charge) = resources.arena_charge {
-            lock(&program.idle_arenas).push(charge);
-        } else if let Some(needs) = program.cached_needs(&self.sizes)
-            && needs.arena_bytes.is_none()
-        {
+        drop(operands.inputs);
+        let outputs = match result.and(host_values(operands.outputs)) {
+            Ok(outputs) => outputs,
+            Err(error) => return self.attempt_failed(error, loan, needs),
+        };
+
+        // The outputs stay charged, and so does the arena, which the device keeps for later runs.
+        let program = self.program();
+        program.note_time(&self.sizes, busy);
+        program.history.note_success(&loan);
+        let output_bytes = bytes_of_all(&outputs);
+        let covers_arena = output_bytes.saturating_add(needs.arena_bytes) <= loan.bytes();
+        if !covers_arena {
             program.trim();
         }
-
-        // Free all that can be freed before the client hears of the end, and asks for more.
+        let memory = loan.settle(output_bytes, |idle| program.keep_idle(idle));
         drop(program);
-        drop(resources.input_charges);
-        drop(resources.kept_inputs);
-        drop(operands.inputs);
-        let output_charge = resources.output_charge;
-        let answer = match result {
-            Ok(()) => self.deliver(operands.outputs, &resources.keep, output_charge, busy),
-            Err(error) => {
-                drop(operands.outputs);
-                drop(output_charge);
-                Err(error.into())
-            }
-        };
-        call.answer(answer);
+
+        let (call, keep) = self.end();
+        call.answer(deliver(&self.session, outputs, &keep, memory, busy));
     }
 }
 
@@ -303,8 +304,6 @@ impl Requester for RemoteRun {
 struct RunThreads<'a> {
     seat: Option<&'a Seat<'a>>,
     run: &'a RemoteRun,
-    /// Whether the run's memory could be charged. If not, it fails at its first checkpoint.
-    reservation: Result<()>,
 }
 
 impl Parallel for RunThreads<'_> {
@@ -328,7 +327,6 @@ impl Parallel for RunThreads<'_> {
     }
 
     fn checkpoint(&self) -> Result<()> {
-        self.reservation.clone()?;
         if let Some(seat) = self.seat {
             seat.checkpoint();
         }

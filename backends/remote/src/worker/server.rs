@@ -10,32 +10,31 @@ use std::time::Duration;
 use subtle::ConstantTimeEq;
 use tindra_ir::Graph;
 use tindra_pool::Pool;
+use tindra_pool::memory::MemoryBudget;
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::timeout;
 use tokio_stream::{Stream, StreamExt};
 use tonic::metadata::{Ascii, MetadataValue};
 use tonic::service::InterceptorLayer;
 use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 use tonic::{Response, Status, Streaming};
 use tonic_health::ServingStatus;
 
-use super::budget::{Charge, MemoryBudget};
 use super::device::ServedDevice;
-use super::dispatch;
 use super::peers::{self, Peers};
 use super::session::Session;
+use super::{dispatch, sockets};
 use crate::sync::Mutex;
 use crate::wire::proto::worker_server::{self, SERVICE_NAME, WorkerServer};
-use crate::wire::proto::{self, Failure, Reply, Request, failure::Code};
+use crate::wire::proto::{self, Reply, Request};
 use crate::wire::{LARGEST_REQUEST, Outbox};
 
 const MOST_SESSIONS: u32 = 1024;
 const MOST_LOADS: usize = 4;
-/// The budget for the records of requests, tensors and nodes, which are in no device's memory.
+/// The allowance for what is neither tensors nor arenas, beside the devices' memory. It is small if
+/// each device was given a limit, since the process is then meant to stay near their sum.
 const BOOKKEEPING: usize = 2 << 30;
-/// What one such record counts as.
-const RECORD_BYTES: usize = 1024;
+const LIMITED_BOOKKEEPING: usize = 32 << 20;
 /// How long requests that were sent before the notice of draining have to arrive.
 const GRACE: Duration = Duration::from_millis(500);
 /// Importing recurses into nested graphs and functions.
@@ -64,8 +63,10 @@ pub struct WorkerState {
     pub peers: Peers,
     pub sessions: Mutex<HashMap<SessionKey, Weak<Session>>>,
     pub load_permits: Arc<Semaphore>,
+    /// Held while a model is imported.
+    pub importing: Mutex<()>,
     session_permits: Arc<Semaphore>,
-    bookkeeping: Arc<MemoryBudget>,
+    pub bookkeeping: Arc<MemoryBudget>,
     phase: watch::Sender<Phase>,
 }
 
@@ -76,6 +77,11 @@ impl WorkerState {
         rewrite: Rewrite,
         peers: Peers,
     ) -> Self {
+        let bookkeeping = if devices.iter().all(|device| device.is_limited()) {
+            LIMITED_BOOKKEEPING
+        } else {
+            BOOKKEEPING
+        };
         Self {
             devices,
             pool,
@@ -84,7 +90,8 @@ impl WorkerState {
             sessions: Mutex::default(),
             load_permits: Arc::new(Semaphore::new(MOST_LOADS)),
             session_permits: Arc::new(Semaphore::new(MOST_SESSIONS as usize)),
-            bookkeeping: MemoryBudget::new(BOOKKEEPING),
+            bookkeeping: MemoryBudget::new(bookkeeping),
+            importing: Mutex::default(),
             phase: watch::Sender::new(Phase::Serving),
         }
     }
@@ -113,21 +120,6 @@ impl WorkerState {
             devices,
             peers: self.peers.patterns.clone(),
         }
-    }
-
-    /// Charges for the records of `count` requests, tensors or nodes, and for `extra_bytes`.
-    pub fn charge_records(&self, count: usize, extra_bytes: usize) -> Result<Charge, Failure> {
-        let bytes = count
-            .saturating_mul(RECORD_BYTES)
-            .saturating_add(extra_bytes);
-        let mut charge = self.bookkeeping.empty_charge();
-        if charge.resize(bytes).is_err() {
-            return Err(Failure::new(
-                Code::TooLarge,
-                "the worker holds too many requests, tensors and nodes",
-            ));
-        }
-        Ok(charge)
     }
 }
 
@@ -195,6 +187,7 @@ pub struct Listener {
     pub worker: Arc<WorkerState>,
     pub server: Server,
     pub authorization: Option<MetadataValue<Ascii>>,
+    pub patience: Duration,
     pub drain_limit: Duration,
     pub drains_on_signal: bool,
 }
@@ -225,12 +218,13 @@ impl Listener {
             worker,
             server,
             authorization,
+            patience,
             drain_limit,
             drains_on_signal,
         } = self;
         socket.set_nonblocking(true)?;
         let socket = tokio::net::TcpListener::from_std(socket)?;
-        let incoming = TcpIncoming::from(socket).with_nodelay(Some(true));
+        let incoming = sockets::accept(socket, patience);
         if drains_on_signal {
             tokio::spawn(obey_signals(worker.clone())?);
         }

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
+use tindra_pool::memory::Charge;
 use tokio::sync::Notify;
 use tonic::Status;
 
@@ -17,8 +18,11 @@ use super::server::WorkerState;
 use super::values::{KeptValue, TensorCharges};
 use crate::stop::StopSignal;
 use crate::sync::{Mutex, lock};
-use crate::wire::proto::{self, Failure, Reply};
+use crate::wire::proto::{self, Failure, Reply, failure::Code};
 use crate::wire::{Outbox, OutgoingMessage, Urgency};
+
+/// What the record of a request, a tensor or a node counts as.
+const RECORD_BYTES: usize = 1024;
 
 /// One client's use of one device. Each open request holds the session, so what it keeps is freed
 /// when the stream and the last request have ended.
@@ -62,11 +66,37 @@ impl Session {
         }
     }
 
+    /// Charges for memory that is neither tensors nor arenas: to the worker's allowance for that
+    /// while there is room, and then to the device.
+    pub fn charge_bookkeeping(&self, bytes: usize) -> tindra_backend::Result<Charge> {
+        let allowed = self.worker.bookkeeping.charge(bytes);
+        allowed.or_else(|_| self.device.charge(bytes))
+    }
+
+    /// The most that [`Self::charge_bookkeeping`] could charge now.
+    pub fn free_for_bookkeeping(&self) -> usize {
+        self.worker
+            .bookkeeping
+            .free()
+            .max(self.device.budget.free())
+    }
+
+    /// Charges for the records of `count` requests, tensors or nodes, and for `extra_bytes`.
+    pub fn charge_records(&self, count: usize, extra_bytes: usize) -> Result<Charge, Failure> {
+        let bytes = count
+            .saturating_mul(RECORD_BYTES)
+            .saturating_add(extra_bytes);
+        self.charge_bookkeeping(bytes).map_err(|_| {
+            let problem = "the worker holds too many requests, tensors and nodes";
+            Failure::new(Code::TooLarge, problem)
+        })
+    }
+
     /// Charges for so many `tensors` that take `bytes` together. One more record is charged for the
     /// request or handle that they belong to.
     pub fn charge_tensors(&self, tensors: usize, bytes: usize) -> Result<TensorCharges, Failure> {
         Ok(TensorCharges {
-            records: self.worker.charge_records(1 + tensors, 0)?,
+            records: self.charge_records(1 + tensors, 0)?,
             memory: self.device.charge(bytes)?,
         })
     }

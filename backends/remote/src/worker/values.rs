@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use tindra_ir::{Tensor, Value};
+use tindra_pool::memory::{Charge, value_bytes};
 
-use super::budget::Charge;
 use super::call::PackedReply;
 use crate::wire::Packer;
 use crate::wire::proto::{Failure, reply};
@@ -19,7 +19,7 @@ pub struct KeptValue {
 pub struct TensorCharges {
     /// Their bytes, against the device's budget.
     pub memory: Charge,
-    /// Their records, against the worker's budget for bookkeeping.
+    /// Their records, as [bookkeeping](super::session::Session::charge_bookkeeping).
     pub records: Charge,
 }
 
@@ -44,9 +44,9 @@ pub fn tensors_of(value: &Value) -> &[Tensor] {
     }
 }
 
-pub fn bytes_of(value: &Value) -> usize {
-    tensors_of(value)
+pub fn bytes_of_all(values: &[Value]) -> usize {
+    values
         .iter()
-        .map(|tensor| tensor.bytes().len())
-        .sum()
+        .map(value_bytes)
+        .fold(0, usize::saturating_add)
 }

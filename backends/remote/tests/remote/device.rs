@@ -147,9 +147,43 @@ fn a_completion_may_wait_for_the_same_worker() {
     }
 }
 
+#[test]
+fn on_a_host_without_threads_a_local_completion_may_wait_for_a_worker() {
+    let recorder = Recorder::default();
+    let worker = serving(recorder.clone()).listen(LOOPBACK).unwrap();
+    let host = Host::builder()
+        .threads(0)
+        .device(connect(&worker))
+        .device(interpreter())
+        .build()
+        .unwrap();
+    let remote = host.add("remote", square(), &LoadOptions::new()).unwrap();
+    // Its first partition is remote and its second local, so it ends on whichever thread passes on
+    // the worker's reply.
+    let graph = of_a_pair(|builder, x| {
+        let negative = builder.unary(UnaryOp::Neg, x)?;
+        builder.unary(UnaryOp::Abs, negative)
+    });
+    let options = LoadOptions::new().with_denied("remote-interpreter", ["Abs"]);
+    let mixed = host.add("mixed", graph, &options).unwrap();
+
+    let (answer, answered) = mpsc::channel();
+    mixed.submit_with(with_x(counting(1, 2)), &RunOptions::new(), move |_| {
+        answer.send(run(&remote, counting(3, 2))).unwrap();
+    });
+    for _ in 0..2 {
+        eventually("a run arrives", || !recorder.0.lock().unwrap().is_empty());
+        let mut job = recorder.0.lock().unwrap().remove(0);
+        job.operands().outputs[0] = job.operands().inputs[0].clone();
+        job.finish(Ok(()));
+    }
+    let answer = answered.recv_timeout(Duration::from_secs(60));
+    assert_eq!(answer, Ok(Ok(counting(3, 2))));
+}
+
 /// Keeps each job for the test to look at.
 #[derive(Clone, Default)]
-struct Recorder(Arc<Mutex<Vec<Job>>>);
+pub struct Recorder(pub Arc<Mutex<Vec<Job>>>);
 
 impl Device for Recorder {
     fn name(&self) -> &str {

@@ -4,6 +4,7 @@
 mod access;
 mod compatibility;
 mod device;
+mod memory;
 mod protocol;
 mod session;
 

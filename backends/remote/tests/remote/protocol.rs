@@ -335,3 +335,26 @@ async fn draining_finishes_open_requests_and_takes_no_new_ones() {
     );
     ending.join().unwrap();
 }
+
+#[test]
+fn a_connection_that_stays_silent_is_closed() {
+    use std::io::{Read, Write};
+
+    let builder = crate::serving(crate::interpreter());
+    let builder = builder.patience(std::time::Duration::from_millis(100));
+    let worker = builder.listen(crate::LOOPBACK).unwrap();
+    let preface = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+    for sent in [0, 5, preface.len()] {
+        let mut socket = std::net::TcpStream::connect(worker.address()).unwrap();
+        socket.write_all(&preface[..sent]).unwrap();
+        let patience = std::time::Duration::from_secs(60);
+        socket.set_read_timeout(Some(patience)).unwrap();
+        let end = socket
+            .read_to_end(&mut Vec::new())
+            .map_err(|error| error.kind());
+        assert!(
+            matches!(end, Ok(_) | Err(std::io::ErrorKind::ConnectionReset)),
+            "{end:?}"
+        );
+    }
+}
