@@ -7,8 +7,11 @@ use tindra_ir::{Bindings, Symbol};
 use tindra_onnx::{ImportOptions, ModelFile, ModelLimits};
 use tindra_runtime::{Device, Host, LoadOptions, LocalDevice};
 
-use crate::variants::ModelSource;
+use crate::source::ModelSource;
 use crate::{Cpu, CustomOperator, Error, Model, Result};
+
+/// How many variants a model keeps, unless set.
+const DEFAULT_VARIANTS: usize = 4;
 
 /// Settings for loading a [`Model`].
 ///
@@ -22,6 +25,7 @@ pub struct ModelBuilder {
     devices: Vec<Arc<dyn Device>>,
     is_unoptimized: bool,
     dims: Vec<(String, usize)>,
+    variants: Option<usize>,
     import: ImportOptions,
     load: LoadOptions,
 }
@@ -70,6 +74,16 @@ impl ModelBuilder {
     pub fn dim(mut self, name: &str, size: usize) -> Self {
         self.dims.push((name.to_owned(), size));
         self
+    }
+
+    /// The most [variants](Model#variants) that the model keeps, each with its own copy of the
+    /// weights. The default is 4. With 0 none is ever compiled, and a request that would need one
+    /// is refused.
+    pub fn variants(self, most: usize) -> Self {
+        Self {
+            variants: Some(most),
+            ..self
+        }
     }
 
     /// Makes the intermediate value of this name a further output.
@@ -140,13 +154,14 @@ impl ModelBuilder {
             load = load.with_rewrite(|graph| Ok(crate::optimize(graph)));
         }
 
-        Model::new(ModelSource {
+        let source = ModelSource {
             file,
             host,
             import: self.import,
             load,
             sizes,
-        })
+        };
+        Model::new(source, self.variants.unwrap_or(DEFAULT_VARIANTS))
     }
 }
 

@@ -41,6 +41,33 @@ impl Error {
         )
     }
 
+    /// The error for a request that the base network answered with `refusal`, and for which an
+    /// operator of a variant fails. That is probably due to sizes that disagree, if any do.
+    pub(crate) fn in_variant(
+        refusal: Option<tindra_runtime::Error>,
+        cause: tindra_runtime::Error,
+    ) -> Self {
+        match refusal {
+            Some(mismatch @ tindra_runtime::Error::Ir(tindra_ir::Error::SymbolMismatch { .. })) => {
+                Self::Disagreement {
+                    mismatch: Box::new(mismatch),
+                    cause: Box::new(cause.into()),
+                }
+            }
+            _ => cause.into(),
+        }
+    }
+
+    /// The nearest error that a host can answer a request with.
+    pub(crate) fn for_host(&self) -> tindra_runtime::Error {
+        match self {
+            Self::Runtime(error) => error.clone(),
+            Self::Ir(error) => error.clone().into(),
+            _ if self.is_unsupported() => tindra_runtime::Error::Unsupported(self.to_string()),
+            _ => tindra_ir::Error::Invalid(self.to_string()).into(),
+        }
+    }
+
     pub(crate) fn settings(message: impl Into<String>) -> Self {
         tindra_runtime::Error::Settings(message.into()).into()
     }

@@ -36,6 +36,7 @@ mod optimize;
 mod outputs;
 #[cfg(feature = "quantizer")]
 mod quantize;
+mod source;
 mod variants;
 
 pub use builder::ModelBuilder;

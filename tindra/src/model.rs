@@ -6,17 +6,24 @@ use tindra_ir::{Port, Value};
 use tindra_onnx::Metadata;
 use tindra_runtime::{self as runtime, Context, Host, Network, Pending, RunOptions};
 
-use crate::variants::{CompiledNetwork, ModelSource, Variants};
+use crate::source::{CompiledNetwork, ModelSource};
+use crate::variants::{Route, Variants};
 use crate::{Error, ModelBuilder, Outputs, Result};
 
 /// A compiled model on a host. It is cheap to clone, and any number of threads can run it at once.
 ///
 /// Dropping the last clone never blocks: the model goes once its requests have finished.
 ///
+/// # Variants
+///
 /// A request may feed an input that has a default, or give different sizes to axes that the file
 /// gives one name. Either needs a *variant*: the model, compiled again for requests of that kind.
-/// The first such request waits for the compilation, and the four variants used last are kept. A
-/// model that may need a variant keeps its file open, or its bytes in memory.
+/// That happens on another thread, while the first such requests wait until their deadlines. A
+/// request whose shapes show that it cannot succeed is refused instead. The four variants used last
+/// are kept, unless [set otherwise](ModelBuilder::variants).
+///
+/// A model keeps no file open. If its file has changed or is gone by the time that a variant is
+/// needed, those requests may fail. A model that was loaded from bytes keeps them for its variants.
 #[derive(Clone)]
 pub struct Model(Arc<ModelState>);
 
@@ -25,9 +32,16 @@ struct ModelState {
     base: CompiledNetwork,
     host: Host,
     metadata: Metadata,
-    /// `None` if no request can need one. The file is then closed, and bytes that were handed over
-    /// are freed.
-    variants: Option<Variants>,
+    /// `None` if no request can have one. Bytes that were handed over are then freed.
+    variants: Option<Arc<Variants>>,
+}
+
+impl Drop for ModelState {
+    fn drop(&mut self) {
+        if let Some(variants) = &self.variants {
+            variants.close();
+        }
+    }
 }
 
 impl Model {
@@ -52,11 +66,13 @@ impl Model {
         ModelBuilder::default()
     }
 
-    pub(crate) fn new(source: ModelSource) -> Result<Self> {
-        let base = source.compile()?;
+    pub(crate) fn new(source: ModelSource, most_variants: usize) -> Result<Self> {
+        let (base, is_quick_to_import) = source.compile()?;
         let host = source.host.clone();
         let metadata = source.file.metadata().clone();
-        let variants = Variants::if_needed(source, &base.signature);
+        let variants =
+            Variants::if_needed(source, &base.signature, most_variants, is_quick_to_import)
+                .map(Arc::new);
         Ok(Self(Arc::new(ModelState {
             base,
             host,
@@ -125,41 +141,54 @@ impl Model {
             runtime::Error::Ir(tindra_ir::Error::SymbolMismatch { .. })
         );
         let feeds_default = matches!(refusal, runtime::Error::FoldedInput(_));
-        if !sizes_disagree && !feeds_default {
-            return Err(refusal.into());
-        }
-
-        let Some(variant) = self.variant(context)? else {
-            return Err(refusal.into());
+        let variants = match &self.0.variants {
+            Some(variants) if sizes_disagree || feeds_default => variants,
+            _ => return Err(refusal.into()),
         };
-        match variant.network.run(context, options) {
-            // An operator's failure is probably due to the sizes, so the error names both.
-            Err(cause @ runtime::Error::Device { .. }) if sizes_disagree => {
-                Err(Error::Disagreement {
-                    mismatch: Box::new(refusal),
-                    cause: Box::new(cause.into()),
-                })
+
+        let result = match variants.route(context) {
+            Route::Base => return Err(refusal.into()),
+            Route::Variant(variant) => variant.network.run(context, options),
+            Route::Later => {
+                let options = options.starting_now();
+                variants.screen_quickly(context, &options)?;
+                let inputs = std::mem::take(context);
+                let (pending, failure) = variants.defer(self.network(), inputs, &options);
+                let completion = pending.wait();
+                *context = completion.context;
+                if let Some(error) = failure.get() {
+                    return Err(error.clone());
+                }
+                completion.result
             }
-            result => Ok(result?),
-        }
+        };
+        result.map_err(|error| match error {
+            runtime::Error::Device { .. } => Error::in_variant(Some(refusal), error),
+            error => error.into(),
+        })
     }
 
     /// Submits a request, to be waited for or awaited under any async runtime. Dropping the answer
     /// cancels it.
     ///
-    /// This blocks, or fails, only if a variant has to be compiled.
+    /// This does not wait for a variant to be compiled, and never fails: every error comes as the
+    /// answer.
     pub fn submit(&self, context: Context, options: &RunOptions) -> Result<Pending> {
-        let variant = self.variant(&context)?;
-        let compiled = variant.as_deref().unwrap_or(&self.0.base);
-        Ok(compiled.network.submit(context, options))
-    }
-
-    /// The variant that these inputs need, or `None` if the base network serves them.
-    fn variant(&self, context: &Context) -> Result<Option<Arc<CompiledNetwork>>> {
-        match &self.0.variants {
-            Some(variants) => variants.for_request(&self.0.base.signature, context),
-            None => Ok(None),
-        }
+        let base = self.network();
+        let Some(variants) = &self.0.variants else {
+            return Ok(base.submit(context, options));
+        };
+        Ok(match variants.route(&context) {
+            Route::Base => base.submit(context, options),
+            Route::Variant(variant) => variant.network.submit(context, options),
+            Route::Later => {
+                let options = options.starting_now();
+                match variants.screen_quickly(&context, &options) {
+                    Ok(()) => variants.defer(base, context, &options).0,
+                    Err(error) => base.refuse(context, error.for_host()),
+                }
+            }
+        })
     }
 }
 

@@ -12,7 +12,7 @@ use tindra_quantizer::{
 };
 use tindra_runtime::{Context, Host, LoadOptions, RunOptions};
 
-use crate::variants::CompiledNetwork;
+use crate::source::CompiledNetwork;
 use crate::{Error, Result};
 
 /// Profiles a `.onnx` file on the samples, and writes it to `out` in int8. [`ModelQuantizer`] has

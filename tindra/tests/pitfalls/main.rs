@@ -6,4 +6,5 @@ mod guards;
 mod harness;
 mod operators;
 mod rewrites;
+mod variants;
 mod writer;
