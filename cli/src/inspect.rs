@@ -12,7 +12,7 @@ use tindra::onnx::{self, ImportOptions, ModelFile, ModelLimits};
 
 use crate::model;
 use crate::options::CompileFlags;
-use crate::terminal::printable;
+use crate::terminal::{printable, printable_dot};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,7 +45,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         let text = if args.ir {
             graph.to_string()
         } else {
-            graph.to_dot()
+            printable_dot(&graph.to_dot())
         };
         return Ok(write!(out, "{text}")?);
     }

@@ -16,6 +16,7 @@ mod terminal;
 mod trace;
 mod worker;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -49,8 +50,9 @@ enum Command {
 const JSON_VERSION: u32 = 1;
 
 fn main() -> ExitCode {
-    let out = &mut io::stdout();
-    let result = match Command::parse() {
+    let command = Command::try_parse().unwrap_or_else(|error| exit_with_usage(&error));
+    let out = &mut terminal::Terminal(io::stdout());
+    let result = match command {
         Command::Run(args) => run::run(&args, out),
         Command::Check(args) => check::run(&args, out),
         Command::Bench(args) => bench::run(&args, out),
@@ -70,4 +72,16 @@ fn main() -> ExitCode {
         _ = writeln!(io::stderr(), "error: {}", terminal::explain(&error));
     }
     ExitCode::FAILURE
+}
+
+/// Prints a usage error, or the help that was asked for, and exits.
+///
+/// The message may quote an argument, such as the name of a file that a wildcard matched. So it is
+/// made again from arguments that are safe to print.
+fn exit_with_usage(error: &clap::Error) -> ! {
+    let printable = |argument: OsString| terminal::printable(&argument.to_string_lossy());
+    match Command::try_parse_from(std::env::args_os().map(printable)) {
+        Err(error) => error.exit(),
+        Ok(_) => clap::Error::new(error.kind()).exit(),
+    }
 }

@@ -53,7 +53,7 @@ pub struct DeviceFlags {
     devices: usize,
     /// The memory of each device, such as 64MB or 1GiB [default: unlimited]
     #[arg(long, value_name = "SIZE", value_parser = bytes)]
-    device_memory: Option<usize>,
+    pub device_memory: Option<usize>,
 }
 
 #[derive(clap::Args)]
@@ -83,6 +83,10 @@ pub struct Options {
     /// --peer-transfers]
     #[arg(long, value_name = "N", value_parser = count(1, 4096))]
     pub slots: Option<usize>,
+    /// How many variants to keep, for requests that feed a default or disagree on a named size; 0
+    /// refuses such requests [default: 4]
+    #[arg(long, value_name = "N", value_parser = count(0, 4096))]
+    variants: Option<usize>,
     /// Cut the model so that all devices are equally busy
     #[arg(long, conflicts_with = "partitions")]
     pub balance: bool,
@@ -232,6 +236,9 @@ impl Options {
             .host(host)
             .optimize(!self.compiling.no_optimize)
             .load_options(load);
+        if let Some(most) = self.variants {
+            builder = builder.variants(most);
+        }
         for (name, size) in &self.dims {
             builder = builder.dim(name, *size);
         }

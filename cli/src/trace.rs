@@ -17,6 +17,8 @@ use tracing::span::{Attributes, Id};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::terminal::printable_json;
+
 #[derive(Clone)]
 pub struct Trace {
     start: Instant,
@@ -43,9 +45,10 @@ impl Trace {
         Ok(trace)
     }
 
-    pub fn write(&self, writer: impl Write) -> Result<()> {
+    pub fn write(&self, mut writer: impl Write) -> Result<()> {
         let events = self.events.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(serde_json::to_writer(writer, &*events)?)
+        let json = serde_json::to_string(&*events)?;
+        Ok(writer.write_all(printable_json(&json).as_bytes())?)
     }
 
     fn microseconds(&self) -> f64 {

@@ -46,6 +46,10 @@ fn peer(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
+    // Memory that the allocator kept for reuse would come on top of the limit.
+    if args.machine.device_memory.is_some() {
+        tindra::pool::memory::release_freed_memory_eagerly();
+    }
     let mut builder = Worker::builder()
         .devices(args.machine.devices(&args.engine)?)
         .rewrite(tindra::optimize);

@@ -16,6 +16,7 @@ use tindra::RunOptions;
 use workload::Workload;
 
 use crate::options::{Options, seconds};
+use crate::terminal::printable_json;
 
 const FEWEST_REQUESTS: usize = 5;
 /// Bounds the memory that the times take.
@@ -62,7 +63,8 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     }
     let figures = measure(args)?;
     if args.json {
-        writeln!(out, "{}", figures.to_json(&args.options))?;
+        let json = figures.to_json(&args.options).to_string();
+        writeln!(out, "{}", printable_json(&json))?;
         return Ok(());
     }
     figures.print(&args.options, out)

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::files::{check_destination, write_whole};
 use crate::options::Options;
-use crate::terminal::printable;
+use crate::terminal::{printable, printable_json};
 use report::{Cut, PartitionReport, PlanReport};
 
 #[derive(clap::Args)]
@@ -51,7 +51,8 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         write_whole(path, |file| Ok(picture::draw(&report, &title, file)?))?;
     }
     if args.json {
-        writeln!(out, "{:#}", to_json(&report))?
+        let json = format!("{:#}", to_json(&report));
+        writeln!(out, "{}", printable_json(&json))?
     } else {
         print(&report, out)?
     }

@@ -14,6 +14,7 @@ use tindra::quantizer::{Method, Profile, QuantizeOptions, Samples, Scheme};
 use tindra::runtime::LocalDevice;
 use tindra::{Cpu, Host, ModelQuantizer};
 
+use crate::terminal::{printable, printable_json};
 use crate::{files, model};
 
 #[derive(clap::Args)]
@@ -180,7 +181,7 @@ fn progress_bar() -> Result<impl Fn(&str, usize, usize) + Send + Sync + 'static>
     Ok(move |stage: &str, done: usize, steps: usize| {
         bar.set_length(steps as u64);
         bar.set_position(done as u64);
-        bar.set_message(stage.to_owned());
+        bar.set_message(printable(stage));
     })
 }
 
@@ -226,7 +227,7 @@ fn profile(
         && !is_reused
     {
         files::write_whole(path, |file| {
-            Ok(file.write_all(profile.to_json().as_bytes())?)
+            Ok(file.write_all(printable_json(&profile.to_json()).as_bytes())?)
         })?;
     }
     Ok((profile, is_reused))

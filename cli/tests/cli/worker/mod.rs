@@ -2,6 +2,8 @@
 
 mod faults;
 mod process;
+#[cfg(target_os = "linux")]
+mod resources;
 
 use process::Process;
 

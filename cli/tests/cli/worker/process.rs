@@ -15,7 +15,11 @@ impl Process {
     }
 
     pub fn start_at(address: &str, flags: &[&str]) -> Self {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tindra"));
+        Self::start_by(Command::new(env!("CARGO_BIN_EXE_tindra")), address, flags)
+    }
+
+    /// `command` is the program, or something that runs it with the arguments that are added here.
+    pub fn start_by(mut command: Command, address: &str, flags: &[&str]) -> Self {
         command
             .args(["worker", "--listen", address])
             .args(flags)
