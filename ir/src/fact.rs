@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::{DType, Dim, Tensor, TensorType, Type};
+use crate::{Bindings, DType, Dim, Tensor, TensorType, Type};
 
 /// Integer tensors up to this long have their elements followed symbolically.
 pub(crate) const MOST_TRACKED_ELEMENTS: usize = 64;
@@ -104,6 +104,31 @@ impl Fact {
             return None;
         }
         Some(tensor.to_floats().ok()?[0])
+    }
+
+    /// The sizes and the symbolic elements.
+    pub(crate) fn dims(&self) -> impl Iterator<Item = &Dim> {
+        let elements = match &self.content {
+            Content::Symbolic(elements) => &elements[..],
+            _ => &[],
+        };
+        self.shape().unwrap_or_default().iter().chain(elements)
+    }
+
+    /// The same fact with its sizes and elements evaluated. `None` if a size is undefined or
+    /// negative.
+    pub(crate) fn at(&self, sizes: &Bindings) -> Option<Self> {
+        let set = |dim: &Dim| dim.substitute(&|symbol| sizes.get(symbol).map(Dim::from));
+        let ty = self.ty.clone().map_dims(|_, dim| set(dim));
+        let is_impossible = |dim: &Dim| dim.is_unknown() || dim.is_below(&0.into());
+        if ty.shape().unwrap_or_default().iter().any(is_impossible) {
+            return None;
+        }
+        let content = match &self.content {
+            Content::Symbolic(elements) => Content::Symbolic(elements.iter().map(set).collect()),
+            other => other.clone(),
+        };
+        Some(Self { ty, content })
     }
 
     pub(crate) fn map_dims(self, new: impl FnMut(usize, &Dim) -> Dim) -> Self {

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use crate::error::{Error, Result, ensure};
+use crate::graph::Assumptions;
 use crate::{Bindings, Dim, Tensor, TensorType, Type, Value};
 
 /// One named input or output of a graph.
@@ -103,8 +104,9 @@ impl Port {
         let (Some(wanted), Value::Tensor(tensor)) = (self.ty.shape(), value) else {
             return Ok(());
         };
-        let agrees =
-            |(dim, &size): (&Dim, &usize)| dim.as_symbol().is_some() || sizes.size(dim) == Ok(size);
+        let agrees = |(dim, &size): (&Dim, &usize)| {
+            dim.as_symbol().is_some() || sizes.value(dim) == i64::try_from(size).ok()
+        };
         if wanted.iter().zip(tensor.shape()).all(agrees) {
             Ok(())
         } else {
@@ -119,6 +121,7 @@ pub struct Signature {
     pub(crate) inputs: Vec<Port>,
     pub(crate) outputs: Vec<Port>,
     pub(crate) folded_inputs: Vec<Arc<str>>,
+    pub(crate) assumptions: Assumptions,
 }
 
 impl Signature {
@@ -140,7 +143,8 @@ impl Signature {
 
     /// Checks one value for each input, in order, and replaces `sizes` by those that they give the
     /// symbols. A value of the wrong type or shape is an [`Error::Input`], and two sizes for one
-    /// symbol an [`Error::SymbolMismatch`].
+    /// symbol an [`Error::SymbolMismatch`]. Sizes at which the graph's types would be wrong (see
+    /// [`Op::Reshape`](crate::Op::Reshape)) are an [`Error::Invalid`].
     pub fn bind(&self, values: &[Value], sizes: &mut Bindings) -> Result<()> {
         ensure!(
             values.len() == self.inputs.len(),
@@ -155,6 +159,6 @@ impl Signature {
         for (port, value) in self.inputs.iter().zip(values) {
             port.check_compound_sizes(value, sizes)?;
         }
-        Ok(())
+        self.assumptions.check(sizes)
     }
 }

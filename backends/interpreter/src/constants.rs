@@ -31,6 +31,7 @@ impl ConstantLoader {
     /// A copy of the graph whose constants are all in memory.
     pub fn graph(&mut self, graph: &Graph) -> Result<Graph> {
         let mut builder = Builder::new();
+        builder.inherit_assumptions(graph);
         let mut copies: HashMap<ValueId, ValueId> = HashMap::new();
         for (port, &input) in graph.signature().inputs().iter().zip(graph.inputs()) {
             copies.insert(input, builder.input(port.name(), port.ty().clone())?);

@@ -39,8 +39,8 @@ pub fn execute(
             .collect();
         let node_run = Run::new(run.parallel()).with_memory_limit(memory_limit(graph, node, run));
         let work = || evaluate(graph.op(node), &operands, &sizes, largest_tensor, &node_run);
-        let results =
-            observed(graph, node, run, &work).map_err(|error| error.at(graph.describe(node)))?;
+        let results = observed(graph, node, run, &work)
+            .map_err(|error| explained(graph, node, &sizes, error))?;
         for (&id, result) in graph.results(node).iter().zip(results) {
             live += held(id, &result);
             values[id.index()] = result;
@@ -59,6 +59,16 @@ pub fn execute(
         .iter()
         .map(|id| values[id.index()].clone())
         .collect())
+}
+
+/// A node's error, with its place. If one of the inputs' sizes is at fault, it says so.
+fn explained(graph: &Graph, node: NodeId, sizes: &Bindings, mut error: Error) -> Error {
+    if let Error::Ir(tindra_ir::Error::Invalid(reason)) = &mut error
+        && let Some(advice) = graph.advise(node, sizes)
+    {
+        *reason = format!("{advice} ({reason})");
+    }
+    error.at(graph.describe(node))
 }
 
 /// The limit is on intermediates, so a node that only gives outputs is free of it.

@@ -52,7 +52,13 @@ impl Bindings {
 
     /// The value of an expression. The error names a symbol that has no size.
     pub fn evaluate(&self, dim: &Dim) -> Result<i64> {
-        polynomial::evaluate(dim, &|symbol| self.get(symbol)).ok_or_else(|| self.why_undefined(dim))
+        self.value(dim).ok_or_else(|| self.why_undefined(dim))
+    }
+
+    /// As [`Self::evaluate`], without the cost of explaining a failure.
+    #[doc(hidden)]
+    pub fn value(&self, dim: &Dim) -> Option<i64> {
+        polynomial::evaluate(dim, &|symbol| self.get(symbol))
     }
 
     fn why_undefined(&self, dim: &Dim) -> Error {

@@ -2,6 +2,7 @@
 //! are equal by algebra compare equal, and division, minimum, maximum and broadcast are opaque
 //! factors within it.
 
+mod advice;
 mod bindings;
 mod interval;
 mod polynomial;

@@ -1,7 +1,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::{Graph, NodeData, NodeId, ValueData, ValueId};
+use super::{Assumptions, Graph, NodeData, NodeId, ValueData, ValueId};
 use crate::error::{Error, Result, ensure, invalid};
 use crate::{Dim, Fact, Op, Port, Signature, Symbol, TensorType, Type};
 
@@ -28,6 +28,7 @@ impl Default for Builder {
             inputs: Vec::new(),
             outputs: Vec::new(),
             folded_inputs: Vec::new(),
+            assumptions: Assumptions::default(),
         };
         let graph = Graph {
             nodes: Vec::new(),
@@ -144,6 +145,10 @@ impl Builder {
 
     fn push_node(&mut self, op: Op, operands: &[ValueId], facts: Vec<Fact>) -> NodeId {
         let node = NodeId(self.graph.nodes.len() as u32);
+        if let (Op::Reshape { zero_copies: true }, &[x, target]) = (&op, operands) {
+            let [x, target] = [x, target].map(|id| &self.graph.values[id.index()].fact);
+            self.graph.signature.assumptions.add_reshape(x, target);
+        }
         for operand in operands {
             let readers = &mut self.graph.values[operand.index()].readers;
             if readers.last() != Some(&node) {
@@ -191,6 +196,17 @@ impl Builder {
     /// Names a value.
     pub fn name_value(&mut self, value: ValueId, name: &str) {
         self.graph.values[value.index()].name = Some(name.into());
+    }
+
+    /// Makes this copy of a graph refuse the same sizes as the original; see [`Op::Reshape`].
+    #[doc(hidden)]
+    pub fn inherit_assumptions(&mut self, source: &Graph) {
+        let inherited = &source.signature.assumptions;
+        self.assumptions().inherit(inherited, Dim::clone);
+    }
+
+    pub(crate) fn assumptions(&mut self) -> &mut Assumptions {
+        &mut self.graph.signature.assumptions
     }
 
     /// Gives a node that has no name that of another graph's node.

@@ -1,6 +1,6 @@
 use super::{Builder, Graph, ValueId};
 use crate::Dim;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 
 /// What each value of a graph has become in a copy of it.
 pub(crate) struct Copies(Vec<Option<ValueId>>);
@@ -18,6 +18,10 @@ impl Copies {
             let ty = port.ty().clone().map_dims(|_, dim| size(dim));
             copies.set(input, builder.input(port.name(), ty)?);
         }
+        let is_inherited = builder
+            .assumptions()
+            .inherit(&source.signature.assumptions, size);
+        ensure!(is_inherited, "a Reshape's target is undefined");
         Ok((copies, builder))
     }
 

@@ -1,5 +1,6 @@
 //! A graph is two arenas, nodes and values, that refer to each other by typed index.
 
+mod assumptions;
 mod builder;
 mod copies;
 mod dot;
@@ -12,6 +13,7 @@ mod verify;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub(crate) use assumptions::Assumptions;
 pub use builder::Builder;
 pub(crate) use copies::Copies;
 use smallvec::SmallVec;

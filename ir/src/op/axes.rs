@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use crate::error::{Result, ensure, invalid};
 
 /// The position of an axis that counts from the back if negative. Fails if there is no such axis.
@@ -21,4 +23,17 @@ pub fn resolve_axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
         positions.push(position);
     }
     Ok(positions)
+}
+
+/// The positions of a set of axes, ascending. An axis that is repeated counts once.
+pub(super) fn resolve_axis_set(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let positions = axes.iter().map(|&axis| resolve_axis(axis, rank));
+    let positions: BTreeSet<usize> = positions.collect::<Result<_>>()?;
+    Ok(positions.into_iter().collect())
+}
+
+/// The rank without a set of axes of which only the list's length may be known. In a list of
+/// several, some may be repeated.
+pub(super) fn rank_without(rank: usize, listed: Option<usize>) -> Option<usize> {
+    rank.checked_sub(listed.filter(|&count| count <= 1)?)
 }

@@ -98,7 +98,8 @@ pub enum Op {
     /// `(x, shape)`: the same elements under another shape, in which one size may be -1.
     Reshape {
         /// Whether a size of 0 stands for `x`'s size on that axis. Types and rewrites take a size
-        /// that is an expression in symbols as it is, even where it comes to 0.
+        /// that is an expression in symbols as it is. Where one that follows from the inputs comes
+        /// to 0 and so means another, [`Signature::bind`](crate::Signature::bind) fails.
         zero_copies: bool,
     },
     /// `(x)`: a matrix whose rows are indexed by the axes before `axis`.

@@ -47,7 +47,12 @@ impl AxisSlice {
             let start = clamp(start, &zero, size);
             (start.clone(), clamp(end, &zero, size) - start)
         } else {
-            let start = clamp(start, &zero, &(size - 1));
+            // The last element needs no clamp, so a reversed axis keeps the plain form of its size.
+            let start = if start.is(-1) {
+                size - 1
+            } else {
+                clamp(start, &zero, &(size - 1))
+            };
             (start.clone(), start - clamp(end, &(-1).into(), &(size - 1)))
         };
         let span = span.greater(&zero);

@@ -1,5 +1,6 @@
 //! Reductions and running totals.
 
+use super::axes::{rank_without, resolve_axis_set};
 use super::checks::{axis_count, axis_of, expect_float, expect_number, like, of_rank, required};
 use super::properties::Schema;
 use crate::{DType, Dim, Fact, Result, TensorType};
@@ -55,14 +56,12 @@ impl Reduce {
         }
     }
 
-    /// The positions that are reduced, ascending, given the `axes` operand if there is one. Fails
-    /// as [`resolve_axes`](super::resolve_axes) does.
+    /// The positions that are reduced, ascending, given the `axes` operand if there is one. An
+    /// axis that is listed twice counts once. Fails if one is out of range.
     pub fn axes(&self, listed: Option<&[i64]>, rank: usize) -> crate::Result<Vec<usize>> {
         match listed {
             Some(axes) if !(axes.is_empty() && self.empty_means_all) => {
-                let mut positions = super::resolve_axes(axes, rank)?;
-                positions.sort_unstable();
-                Ok(positions)
+                resolve_axis_set(axes, rank)
             }
             _ => Ok((0..rank).collect()),
         }
@@ -159,7 +158,7 @@ fn reduce(reduce: &Reduce, operands: &[&Fact]) -> Result<Fact> {
         let result_rank = if reduce.keep_dims {
             Some(rank)
         } else {
-            axis_count.and_then(|count| rank.checked_sub(count))
+            rank_without(rank, axis_count)
         };
         return Ok(of_rank(dtype, result_rank));
     }

@@ -123,6 +123,9 @@ struct NewSize {
     scale: Option<f64>,
 }
 
+/// A position this close to halfway between two elements is a tie that rounding has moved.
+const TIE_TOLERANCE: f64 = 1e-6;
+
 /// A scale that is a multiple of `1 / SCALE_STEPS` gives sizes by exact, symbolic arithmetic.
 const SCALE_STEPS: f64 = 256.0;
 
@@ -267,7 +270,8 @@ impl Resize {
         Ok(changed)
     }
 
-    /// Where an index of the result lies in the input. `round` sets the precision of each step.
+    /// Where an index of the result lies in the input. `round` sets the precision of the steps,
+    /// which are ONNX Runtime's.
     fn position(&self, along: &AxisResize, index: usize, round: fn(f64) -> f64) -> f64 {
         let i = index as f64;
         let last_in = along.input as f64 - 1.0;
@@ -278,14 +282,19 @@ impl Resize {
             Coordinates::PytorchHalfPixel | Coordinates::AlignCorners if along.output == 1 => 0.0,
             Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => shrunk(i + 0.5) - 0.5,
             Coordinates::HalfPixelSymmetric => {
-                (along.input as f64 - along.output as f64 / along.scale) / 2.0 + shrunk(i + 0.5)
-                    - 0.5
+                let input = along.input as f64;
+                let covered = round(along.output as f64 / round(round(along.scale) * input));
+                let offset = round(input / 2.0 * round(1.0 - covered));
+                offset + (i + 0.5) / round(along.scale) - 0.5
             }
             Coordinates::HalfPixelForNearest => shrunk(i + 0.5),
             Coordinates::AlignCorners => i * last_in / last_out,
             Coordinates::Asymmetric => shrunk(i),
-            Coordinates::CropAndResize(_) if along.output == 1 => (from + to) / 2.0 * last_in,
-            Coordinates::CropAndResize(_) => from * last_in + i * (to - from) * last_in / last_out,
+            Coordinates::CropAndResize(_) if along.output == 1 => round(from + to) / 2.0 * last_in,
+            Coordinates::CropAndResize(_) => {
+                let span = round(round(i * round(to - from)) * last_in);
+                round(from * last_in) + round(span / last_out)
+            }
         })
     }
 
@@ -305,8 +314,8 @@ impl Resize {
             Interpolation::Cubic(_) => 2.0,
             Interpolation::Nearest(rounding) => {
                 let nearest = match rounding {
-                    Rounding::HalfDown => (single - 0.5).ceil(),
-                    Rounding::HalfUp => (single + 0.5).floor(),
+                    Rounding::HalfDown => (single - 0.5 - TIE_TOLERANCE).ceil(),
+                    Rounding::HalfUp => (single + 0.5 + TIE_TOLERANCE).floor(),
                     Rounding::Down => single.floor(),
                     Rounding::Up => single.ceil(),
                 };

@@ -1,6 +1,7 @@
 //! The operators that make a tensor without reading another's elements one by one: constants,
 //! sizes and ranges, and the same elements under another shape.
 
+use super::axes::{rank_without, resolve_axis_set};
 use super::checks::{
     axis_count, expect_number, list_length, of_rank, required, same_dtype, single_element,
 };
@@ -158,10 +159,9 @@ fn range([start, limit, step]: [&Fact; 3]) -> Result<Fact> {
     let [start, limit, step] = [start, limit, step].map(single_element);
     let count = match numbers {
         [Some(start), Some(limit), Some(step)] if !matches!(dtype, DType::I64 | DType::I32) => {
-            // The quotient is rounded as the element type rounds it, or 0.3 / 0.1 would count one
-            // too many.
+            // As in ONNX Runtime, the difference is rounded to `f32` and the quotient is not.
             let steps = match dtype {
-                DType::F32 => f64::from((limit as f32 - start as f32) / step as f32),
+                DType::F32 => f64::from(limit as f32 - start as f32) / step,
                 _ => (limit - start) / step,
             };
             ensure!(
@@ -251,10 +251,9 @@ fn squeeze(operands: &[&Fact]) -> Result<Fact> {
     };
     let removed = if let Some(axes) = axes {
         let Some(axes) = axes.ints() else {
-            let rank = axis_count.and_then(|count| shape.len().checked_sub(count));
-            return Ok(of_rank(x.dtype(), rank));
+            return Ok(of_rank(x.dtype(), rank_without(shape.len(), axis_count)));
         };
-        resolve_axes(&axes, shape.len())?
+        resolve_axis_set(&axes, shape.len())?
     } else {
         // Every axis of size 1 goes, and a symbolic size may or may not be 1.
         if shape.iter().any(|size| size.fixed().is_none()) {

@@ -3,7 +3,7 @@
 use super::pattern::either_order;
 use super::sweep::{NodeView, Sweep};
 use crate::op::{BinaryOp, UnaryOp, resolve_axis, resolve_slices};
-use crate::{DType, Dim, Fact, Op, ValueId};
+use crate::{DType, Dim, Fact, Graph, Op, ValueId};
 
 /// Removes a conversion, reshape, broadcast or transpose that changes nothing.
 pub fn same_value(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<ValueId> {
@@ -43,13 +43,28 @@ pub fn neutral_operand(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option
     };
     let without = |x, other| {
         let x = keeps_type(x)?;
-        (sweep.fill_value(other)? == neutral).then_some(x)
+        let number = sweep.fill_value(other)?;
+        // `-0 + 0` is 0, and a division or an angle can tell that from -0.
+        let clears_sign = match function {
+            BinaryOp::Add => number.is_sign_positive(),
+            BinaryOp::Sub => number.is_sign_negative(),
+            _ => false,
+        };
+        let changes_x = clears_sign && may_be_negative_zero(sweep, x);
+        (number == neutral && !changes_x).then_some(x)
     };
     if function.is_commutative() {
         either_order([a, b], without)
     } else {
         without(a, b)
     }
+}
+
+/// Whether a value can hold a zero whose sign is defined, and negative. That of a sum of products
+/// is left to rounding.
+fn may_be_negative_zero(graph: &Graph, x: ValueId) -> bool {
+    let sums_products = |op: &Op| matches!(op, Op::MatMul(_) | Op::Conv(_) | Op::ConvTranspose(_));
+    graph.fact(x).dtype().is_float() && graph.first_operand_if(x, sums_products).is_none()
 }
 
 /// Removes a slice that keeps everything in order.

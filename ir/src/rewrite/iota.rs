@@ -40,7 +40,7 @@ pub fn never_negative(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Option<
 }
 
 /// The first element, if it is not negative and each of the others is one more than that before it.
-fn non_negative_start(graph: &Graph, value: ValueId) -> Option<Dim> {
+pub fn non_negative_start(graph: &Graph, value: ValueId) -> Option<Dim> {
     let Progression { start, step } = progression(graph, value, FARTHEST)?;
     let is_suitable = step == 1 && start.follows_from_inputs() && Dim::from(0).is_at_most(&start);
     is_suitable.then_some(start)

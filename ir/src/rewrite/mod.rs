@@ -21,6 +21,7 @@ mod sweep;
 mod views;
 
 use fold::ConstantFolder;
+pub(crate) use iota::non_negative_start;
 use sweep::{NodeView, Sweep};
 
 use crate::{Graph, Op, Value, ValueId};

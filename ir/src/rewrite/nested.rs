@@ -62,6 +62,9 @@ fn taken_branch(sweep: &mut Sweep<'_, '_>, op: &Op, operands: &[ValueId]) -> Opt
     let translate = |dim: &Dim| {
         dim.substitute(&|symbol| Some(sizes.get(symbol).cloned().unwrap_or(Dim::UNKNOWN)))
     };
+    if !sweep.inherit_assumptions(branch, &translate) {
+        return None;
+    }
     sweep.copy_nodes(
         branch,
         &mut copies,

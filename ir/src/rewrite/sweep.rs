@@ -76,7 +76,18 @@ impl<'a, 'e> Sweep<'a, 'e> {
             depth: 0,
         };
         sweep.copy_nodes(source, &mut copies, copy)?;
+        sweep.builder.assumptions().detach();
         copies.finish(source, sweep.builder).ok()
+    }
+
+    /// Takes over what an inlined graph assumes of its sizes, if `translate` can express that.
+    pub fn inherit_assumptions(
+        &mut self,
+        inlined: &Graph,
+        translate: &dyn Fn(&Dim) -> Dim,
+    ) -> bool {
+        let source = &inlined.signature().assumptions;
+        self.builder.assumptions().inherit(source, translate)
     }
 
     pub fn copy_nodes(

@@ -35,7 +35,7 @@ fn sizes_that_a_node_cannot_take_are_refused() -> Result<()> {
         .to_string();
     assert_eq!(
         error,
-        "Add (node 0) where n = 3: shapes [3] and [4] do not broadcast"
+        "Add (node 0): `n` is 3, but the model needs a size such as 4"
     );
     Ok(())
 }

@@ -5,5 +5,6 @@ mod cases;
 mod export;
 mod mutation;
 mod names;
+mod sizes;
 mod table;
 mod wire;

@@ -1,7 +1,7 @@
 //! Operators that only move elements. Most of them become views, and emit no step.
 
 use tindra_ir::op::{resolve_axis, resolve_slices};
-use tindra_ir::{Dim, ValueId};
+use tindra_ir::{Dim, Op, ValueId};
 
 use super::segment::{Lowered, Lowering};
 use super::stages::known_elements;
@@ -59,8 +59,26 @@ impl Lowering<'_, '_> {
         let view = self.view(x)?;
         let shape = self.shape(result);
         self.expect_equal(&view.count(), &shape.iter().product());
+        if let Some((Op::Reshape { zero_copies: true }, _)) = self.graph.definition(result) {
+            self.expect_no_copying_zero(&view.shape, shape_or_axes[0]);
+        }
         let reshaped = self.fit_or_copy(&view, view.dtype, |view| view.reshape(shape))?;
         self.define(result, reshaped)
+    }
+
+    /// A size of 0 in a reshape's `target` stands for the operand's, which the result's type does
+    /// not foresee. The signature checks the sizes that follow from the inputs, and this the rest.
+    fn expect_no_copying_zero(&mut self, operand_shape: &[Dim], target: ValueId) {
+        let target = self.graph.fact(target).elements().unwrap_or_default();
+        for (size, own) in target.iter().zip(operand_shape) {
+            if !size.follows_from_inputs() && size != own {
+                let is_zero = (Dim::from(1) - size).greater(&0.into());
+                let meant = size + own * is_zero;
+                if !meant.is_unknown() {
+                    self.expect_equal(size, &meant);
+                }
+            }
+        }
     }
 
     /// Without `axes`, a transpose reverses them all.

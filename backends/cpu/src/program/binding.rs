@@ -36,13 +36,22 @@ impl Expectation {
                 .evaluate(dim)
                 .map_err(|error| Error::from(error).at(&self.place))
         };
-        match (evaluate(&self.size)?, evaluate(&self.wanted)?) {
-            (size, wanted) if size == wanted || (self.may_be_one && size == 1) => Ok(()),
-            (size, wanted) => Err(Error::invalid(format!(
-                "{}: size {} is {size} and does not fit size {}, which is {wanted}",
-                self.place, self.size, self.wanted
-            ))),
+        let holds = |sizes: &Bindings| match (sizes.value(&self.size), sizes.value(&self.wanted)) {
+            (Some(size), Some(wanted)) => size == wanted || (self.may_be_one && size == 1),
+            _ => false,
+        };
+        if holds(sizes) {
+            return Ok(());
         }
+        if let Some(advice) = sizes.advise(&[&self.size, &self.wanted], &holds) {
+            return Err(Error::invalid(advice).at(&self.place));
+        }
+        let size = evaluate(&self.size)?;
+        let wanted = evaluate(&self.wanted)?;
+        Err(Error::invalid(format!(
+            "{}: size {} is {size} and does not fit size {}, which is {wanted}",
+            self.place, self.size, self.wanted
+        )))
     }
 }
 
@@ -62,7 +71,7 @@ impl SegmentBinding {
         let mut is_current = std::mem::take(&mut self.threads) == threads;
         self.sizes.resize(segment.sizes.len(), 0);
         for (size, dim) in self.sizes.iter_mut().zip(&segment.sizes) {
-            let new = sizes.size(dim)?;
+            let new = sizes.size_or_advice(dim)?;
             is_current &= *size == new;
             *size = new;
         }
