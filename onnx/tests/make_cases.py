@@ -2,7 +2,8 @@
 
 They hold what ONNX's own operator cases do not: the files of ONNX Runtime's optimiser and
 quantizers, old opsets, and shapes that change between runs. Needs `onnx`, `onnxruntime` and
-`numpy`. Usage: `python make_cases.py`."""
+`numpy`, and an x86 processor without AVX-512, on which blocks have 8 channels.
+Usage: `python make_cases.py`."""
 
 import json
 import shutil
@@ -29,18 +30,26 @@ def noise(*shape: int) -> Any:
     return RANDOM.standard_normal(shape).astype(np.float32)
 
 
-def session(model: onnx.ModelProto, extended: Path | None = None) -> Any:
+def session(model: onnx.ModelProto, optimized: Path | None = None, level: str = "EXTENDED") -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = 1
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if extended:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        options.optimized_model_filepath = str(extended)
+    if optimized:
+        levels = ort.GraphOptimizationLevel
+        options.graph_optimization_level = getattr(levels, f"ORT_ENABLE_{level}")
+        options.optimized_model_filepath = str(optimized)
     return ort.InferenceSession(model.SerializeToString(), options)
 
 
-def write(name: str, model: onnx.ModelProto, feeds: list[Feed], atol: float = 2e-5) -> None:
+def write(
+    name: str,
+    model: onnx.ModelProto,
+    feeds: list[Feed],
+    atol: float = 2e-5,
+    equivalent: onnx.ModelProto | None = None,
+) -> None:
+    """The outputs are those of `equivalent`, if there is one."""
     folder = HERE / "cases" / name
     folder.mkdir(parents=True)
     del model.graph.value_info[:]
@@ -48,7 +57,7 @@ def write(name: str, model: onnx.ModelProto, feeds: list[Feed], atol: float = 2e
     (folder / "data.json").write_text(json.dumps({"rtol": 1e-3, "atol": atol}) + "\n")
     # ONNX Runtime lacks the newest opsets, so there ONNX's own reference decides.
     is_newest = any(opset.version > 27 for opset in model.opset_import)
-    running = ReferenceEvaluator(model) if is_newest else session(model)
+    running = ReferenceEvaluator(model) if is_newest else session(equivalent or model)
     defaults = {initializer.name for initializer in model.graph.initializer}
     for number, feed in enumerate(feeds):
         data = folder / f"test_data_set_{number}"
@@ -65,19 +74,33 @@ def write(name: str, model: onnx.ModelProto, feeds: list[Feed], atol: float = 2e
     print(name, sorted({node.op_type for node in model.graph.node if node.domain}))
 
 
+def random_weights(kind: int, shape: list[int]) -> Any:
+    if kind == TensorProto.FLOAT:
+        return noise(*shape) / 2
+    # ONNX Runtime's products of bytes saturate on AVX2, unless the signed ones have only 7 bits.
+    ranges: dict[int, tuple[int, int]] = {
+        TensorProto.UINT8: (0, 256),
+        TensorProto.INT4: (-8, 8),
+        TensorProto.UINT4: (0, 16),
+    }
+    low, high = ranges.get(kind, (-64, 64))
+    return RANDOM.integers(low, high, shape).astype(helper.tensor_dtype_to_np_dtype(kind))
+
+
 def source(name: str) -> onnx.ModelProto:
     """A graph in ONNX's text form. Its inputs named `w_...` become random weights."""
     model = parser.parse_model((HERE / "graphs" / f"{name}.txt").read_text())
     for port in [port for port in model.graph.input if port.name.startswith("w_")]:
         shape = [dim.dim_value for dim in port.type.tensor_type.shape.dim]
-        model.graph.initializer.append(numpy_helper.from_array(noise(*shape) / 2, port.name))
+        weights = random_weights(port.type.tensor_type.elem_type, shape)
+        model.graph.initializer.append(numpy_helper.from_array(weights, port.name))
         model.graph.input.remove(port)
     return model
 
 
 def feed(model: onnx.ModelProto, **sizes: int) -> Feed:
-    """Random floats, small integers, and for a `mask` ones with zeros at the end of the last
-    row."""
+    """Random floats, small integers, any bytes for `pixels`, and for a `mask` ones with zeros at
+    the end of the last row."""
     values: Feed = {}
     for port in model.graph.input:
         kind = port.type.tensor_type
@@ -85,6 +108,8 @@ def feed(model: onnx.ModelProto, **sizes: int) -> Feed:
         value = (
             noise(*shape) if kind.elem_type == TensorProto.FLOAT else RANDOM.integers(0, 2, shape)
         )
+        if port.name == "pixels":
+            value = RANDOM.integers(0, 256, shape)
         if port.name == "mask":
             value = np.ones(shape)
             value[-1, -2:] = 0
@@ -180,6 +205,52 @@ def through_tools(scratch: Path) -> None:
         write(f"image_int8_{name}", onnx.load(after), feeds(image))
 
 
+def with_channels_first(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same model, with each node of another domain as its usual self between transposes."""
+    nodes = []
+    for node in model.graph.node:
+        if not node.domain:
+            nodes.append(node)
+            continue
+        usual = onnx.NodeProto()
+        usual.CopyFrom(node)
+        usual.op_type = node.op_type.removeprefix("Nhwc")
+        usual.domain = node.domain if usual.op_type == "FusedConv" else ""
+        usual.input[:] = ["x_first" if name == "x" else name for name in node.input]
+        usual.output[0] += "_first"
+        nodes += [usual, helper.make_node("Transpose", usual.output, node.output, perm=[0, 2, 3, 1])]
+    first = helper.make_node("Transpose", ["x"], ["x_first"], perm=[0, 3, 1, 2])
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    del result.graph.node[:]
+    result.graph.node.extend([first, *nodes])
+    return result
+
+
+def other_layouts(scratch: Path) -> None:
+    after = scratch / "after.onnx"
+    for name, model in (
+        ("image_blocked", gathered(source("blocked"))),
+        ("image_int8_channels_last", onnx.load(HERE / "cases/image_int8_operators/model.onnx")),
+    ):
+        session(model, after, "ALL")
+        write(name, onnx.load(after), feeds(model), 1e-4)
+    model = gathered(source("channels_last"))
+    write("channels_last", model, feeds(model), equivalent=with_channels_first(model))
+
+
+def quantized_recurrence(scratch: Path) -> None:
+    before, after = scratch / "before.onnx", scratch / "after.onnx"
+    model = gathered(source("recurrent"))
+    onnx.save(model, before)
+    quantization.quantize_dynamic(before, after, op_types_to_quantize=["LSTM"], reduce_range=True)
+    quantizer = MatMulNBitsQuantizer(
+        onnx.load(after), block_size=16, op_types_to_quantize=("Gather",)
+    )
+    quantizer.process()
+    write("recurrent_int8", quantizer.model.model, feeds(model), 1e-4)
+
+
 def main() -> None:
     shutil.rmtree(HERE / "cases", ignore_errors=True)
     for name in ("opset_7", "opset_10", "opset_22", "opset_29", "control", "contrib"):
@@ -187,6 +258,11 @@ def main() -> None:
         write(name, model, feeds(model))
     with tempfile.TemporaryDirectory() as scratch:
         through_tools(Path(scratch))
+        other_layouts(Path(scratch))
+        quantized_recurrence(Path(scratch))
+    for name in ("opset_8", "edges", "contrib_caches", "contrib_floats", "contrib_integers"):
+        model = gathered(source(name))
+        write(name, model, feeds(model), 1e-4)
 
 
 if __name__ == "__main__":

@@ -90,6 +90,7 @@ impl<'a> Node<'_, 'a> {
     }
 
     pub(super) fn slot(&self, index: usize) -> InputSlot<'a> {
+        self.reads.borrow_mut().inputs.insert(index);
         InputSlot {
             emitter: self.emitter,
             index,

@@ -12,8 +12,9 @@ mod scope;
 mod survey;
 mod term;
 mod types;
+mod unread;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -41,6 +42,7 @@ pub struct Importer<'a> {
     opsets: Opsets<'a>,
     /// A function's or a nested graph's tensors are met many times, and must be one constant.
     constants: RefCell<HashMap<*const TensorProto, Constant>>,
+    channel_block: OnceCell<i64>,
 }
 
 impl<'a> Importer<'a> {
@@ -67,6 +69,7 @@ pub fn import(file: &ModelFile, options: &ImportOptions) -> Result<Graph> {
         functions: Functions::of(&file.proto),
         opsets: Opsets::of(&file.proto),
         constants: RefCell::default(),
+        channel_block: OnceCell::new(),
     };
     survey::survey(&importer)?;
     let emitter = Emitter::new(&file.storage.limits);

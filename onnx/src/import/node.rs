@@ -1,12 +1,14 @@
 //! One ONNX node, as its lowering sees it. As with terms, a missing input or a mistyped attribute
 //! fails the emitter, and what is returned in its place does not matter.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use tindra_ir::{Constant, DType, Op, Type};
 
 use super::scope::{CallFrame, Scope};
+use super::unread::Reads;
 use super::{Emitter, Term, declared, order};
 use crate::error::{Result, ensure, invalid, unsupported};
 use crate::file::element_type;
@@ -24,6 +26,7 @@ pub struct Node<'m, 'a> {
     pub(super) attributes: Vec<(&'m str, &'m AttributeProto)>,
     /// The values that the node's graphs read from around it.
     pub(super) captures: BTreeMap<&'m str, Option<Term<'a>>>,
+    pub(super) reads: RefCell<Reads<'m>>,
 }
 
 impl<'a> Deref for Node<'_, 'a> {
@@ -38,6 +41,13 @@ impl<'m, 'a> Node<'m, 'a> {
     /// Adds the IR operator `op`, and passes this node's inputs to it as they are.
     pub fn pass(&self, op: Op) -> Result<Term<'a>> {
         Ok(self.apply(op, &self.inputs()))
+    }
+
+    /// The block size of the NCHWc layout, which `find` works out once, from the main graph.
+    pub fn channel_block(&self, find: fn(&GraphProto) -> i64) -> i64 {
+        let importer = self.frame.importer;
+        let find = || find(importer.file.graph());
+        *importer.channel_block.get_or_init(find)
     }
 
     /// The number of outputs, with those left out.
@@ -61,7 +71,8 @@ impl<'m, 'a> Node<'m, 'a> {
     }
 
     pub(super) fn attribute(&self, name: &str, kind: Kind) -> Option<&'m AttributeProto> {
-        let (_, attribute) = self.attributes.iter().find(|(other, _)| *other == name)?;
+        let (name, attribute) = self.attributes.iter().find(|(other, _)| *other == name)?;
+        self.reads.borrow_mut().attributes.insert(name);
         if attribute.kind != kind as i32 {
             self.fail(invalid!("attribute {name:?} must be of type {kind:?}"));
         }
@@ -86,6 +97,14 @@ impl<'m, 'a> Node<'m, 'a> {
 
     pub fn flag(&self, name: &str, default: bool) -> bool {
         self.int(name).map_or(default, |value| value != 0)
+    }
+
+    /// Refuses the node if it sets this attribute, whose meaning the lowering lacks.
+    pub fn refuse_flag(&self, name: &str) -> Result<()> {
+        if self.flag(name, false) {
+            return Err(unsupported!("attribute {name:?}"));
+        }
+        Ok(())
     }
 
     pub fn axis(&self, default: i64) -> i64 {

@@ -17,7 +17,10 @@ impl<'a> Opsets<'a> {
         let mut versions = HashMap::new();
         for (owner, imports) in functions.chain([(ptr::null(), &model.opset_import)]) {
             for set in imports {
-                versions.insert((owner, standard_as(&set.domain)), set.version);
+                // Of a domain that is imported twice, the highest version holds.
+                let key = (owner, standard_as(&set.domain));
+                let version = versions.entry(key).or_insert(set.version);
+                *version = set.version.max(*version);
             }
         }
         Self(versions)

@@ -152,6 +152,7 @@ impl<'m, 'e> Scope<'m, 'e> {
             inputs,
             attributes,
             captures,
+            reads: Default::default(),
         };
         // The user's operators go before the model's functions, and those before the built-in ones.
         let results = if let Some(operator) = importer.custom(proto) {

@@ -123,11 +123,15 @@ impl<'a> Term<'a> {
     }
 
     binary_methods! {
+        and => And,
+        at_least => GreaterOrEqual,
+        at_most => LessOrEqual,
         equals => Equal,
         greater => Greater,
         less => Less,
         max => Max,
         min => Min,
+        or => Or,
         pow => Pow,
     }
 
@@ -185,6 +189,11 @@ impl<'a> Term<'a> {
     /// Adds a node whose first operand this is.
     pub fn apply(self, op: Op, others: &[Self]) -> Self {
         self.emitter.apply(op, &[&[self], others].concat())
+    }
+
+    /// Adds a node whose only operand this is, and gives all its results; none after an error.
+    pub fn results(self, op: Op) -> Vec<Self> {
+        self.emitter.node(op, &[self])
     }
 
     /// As [`apply`](Self::apply), with a last operand that may be left out.

@@ -4,7 +4,9 @@ use tindra_ir::op::{Conv, ReduceOp, UnaryOp, Window};
 use tindra_ir::{DType, Op};
 
 use super::control::counted_loop;
-use super::heads::{AttentionBuilder, head_count, merge_heads, repeat_heads, rotate, split_heads};
+use super::heads::{
+    AttentionBuilder, first_rows, head_count, merge_heads, repeat_heads, rotate, split_heads,
+};
 use super::{Operator, many, one};
 use crate::error::{Result, ensure, unsupported};
 use crate::import::{Node, Term, list};
@@ -16,26 +18,30 @@ pub const TABLE: &[Operator] = &[
          right_window_size scale softcap softmax_precision",
         attention,
     )
-    .since(23),
+    .since(23)
+    .ignoring("kv_num_heads q_num_heads softmax_precision"),
     many("CausalConvWithState", "activation dilation", causal_conv).since(27),
     one(
         "FlexAttention",
         "prob_mod scale score_mod softmax_precision",
         flex_attention,
     )
-    .of("ai.onnx.preview"),
+    .of("ai.onnx.preview")
+    .ignoring("softmax_precision"),
     many(
         "LinearAttention",
         "chunk_size kv_num_heads q_num_heads scale update_rule v_num_heads",
         linear_attention,
     )
-    .since(27),
+    .since(27)
+    .ignoring("chunk_size"),
     one(
         "RotaryEmbedding",
         "interleaved num_heads rotary_embedding_dim",
         rotary_embedding,
     )
-    .since(23),
+    .since(23)
+    .ignoring("num_heads"),
 ];
 
 fn attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
@@ -55,11 +61,10 @@ fn attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
     let mut attention = AttentionBuilder::new([query, key, value], n.float("scale"));
 
     // The queries' positions follow those of the cached keys.
-    let mut first_query = n.number(DType::I64, 0.0);
     if past_key.is_given() || past_value.is_given() {
         attention.prepend_past(n, past_key.required(), past_value.required());
-        first_query = past_key.required().size(2);
     }
+    let mut first_query = attention.past_length;
     let present_key = attention.key;
     let present_value = attention.value;
     attention.value = attention.value.cast(attention.query.dtype());
@@ -74,7 +79,9 @@ fn attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
             "it cannot have both past keys and nonpad_kv_seqlen"
         );
         let lengths = nonpad_kv_seqlen.reshape(list![-1, 1, 1, 1]);
-        attention.allow_only(attention.key_positions().less(lengths), f64::NEG_INFINITY);
+        attention.hide_unless(attention.key_positions.less(lengths));
+        attention.key = first_rows(attention.key, lengths);
+        attention.value = first_rows(attention.value, lengths);
         first_query = lengths - attention.query.size(2);
     }
     let window_size = |name: &str| n.int(name).filter(|&size| size >= 0);
@@ -84,13 +91,15 @@ fn attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
         right_window = Some(0);
     }
     attention.limit_window(first_query, left_window, right_window);
+    // With more queries than keys, a late query's window can lie beyond the last key.
+    attention.may_hide_all |= left_window.is_some();
 
     // The IR's operator can neither cap the scores nor return them.
     let softcap = n.float_or("softcap", 0.0);
     let output_mode = n.count("qk_matmul_output_mode").unwrap_or(0);
     ensure!(output_mode < 4, "qk_matmul_output_mode is {output_mode}");
     let (y, qk_matmul_output) = if softcap > 0.0 || n.uses_outputs_from(3) {
-        let (y, stages) = attention.unfused(softcap);
+        let (y, stages) = attention.unfused(softcap, None);
         (y, Some(stages[output_mode].cast(y.dtype())))
     } else {
         (attention.fused(), None)

@@ -17,7 +17,7 @@ pub const TABLE: &[Operator] = &[
     one("ConstantOfShape", "value", constant_of_shape),
     one("EyeLike", "dtype k", eye_like),
     one("OneHot", "axis", one_hot),
-    one("Range", "stash_type", |n| n.pass(Op::Range)),
+    one("Range", "stash_type", |n| n.pass(Op::Range)).ignoring("stash_type"),
     one("Trilu", "upper", trilu),
 ];
 
@@ -66,7 +66,7 @@ fn eye_like<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     Ok(is_on_diagonal.cast(n.dtype("dtype")?.unwrap_or(x.dtype())))
 }
 
-fn trilu<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
+pub fn trilu<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let ([x], [k]) = n.required_and_optional();
     let k = match k {
         Some(k) => k.reshape(&[]),

@@ -22,7 +22,8 @@ pub const TABLE: &[Operator] = &[
             OptionalOp::Empty(n.declared_type("type")?)
         };
         n.pass(Op::Optional(op))
-    }),
+    })
+    .ignoring("type"),
     one("OptionalGetElement", "", |n| {
         n.pass(Op::Optional(OptionalOp::GetElement))
     }),
@@ -50,7 +51,7 @@ pub const TABLE: &[Operator] = &[
     one("SequenceLength", "", |n| {
         n.pass(Op::Sequence(SequenceOp::Length))
     }),
-    one("SplitToSequence", "axis keepdims", split),
+    one("SplitToSequence", "axis keepdims", split).ignoring("keepdims"),
 ];
 
 fn split<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {

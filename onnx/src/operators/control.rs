@@ -8,7 +8,7 @@ use crate::error::{Result, ensure, unsupported};
 use crate::import::{BuildSubgraph, Node, Operand, Subgraph, Term, declared, emit_if, emit_loop};
 
 pub const TABLE: &[Operator] = &[
-    many("If", "else_branch then_branch", lower_if),
+    many("If", "else_branch then_branch", lower_if).ignoring("else_branch then_branch"),
     many("Loop", "body", lower_loop),
     many(
         "Scan",
@@ -117,7 +117,7 @@ fn scan<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
     // Opset 8 scans each entry of a batch.
     let [sequence_lens, first_input] = n.input_slots();
     if sequence_lens.is_given() {
-        return Err(unsupported!("sequence_lens"));
+        return Err(unsupported!("input \"sequence_lens\""));
     }
     let inputs = n.inputs_from(1);
     let batch_size = first_input.required().size(0);

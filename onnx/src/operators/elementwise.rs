@@ -23,6 +23,7 @@ macro_rules! binary {
             let [a, b] = legacy_operands(n);
             Ok(a.binary(BinaryOp::$op, b))
         })
+        .ignoring("broadcast")
     };
 }
 
@@ -88,13 +89,10 @@ pub const TABLE: &[Operator] = &[
     })
     .but(CAST_CAVEAT),
     one("Celu", "alpha", |n| {
-        let alpha = n.float_or("alpha", 1.0);
-        Ok(formula(n.first_input(), |x| {
-            (x / alpha).unary(UnaryOp::Elu { alpha: 1.0 }).scaled(alpha)
-        }))
+        Ok(celu(n.first_input(), n.float_or("alpha", 1.0)))
     }),
     one("Clip", "max min", clip),
-    one("Div", "axis broadcast", divide),
+    one("Div", "axis broadcast", divide).ignoring("broadcast"),
     one("Elu", "alpha", |n| {
         let alpha = n.float("alpha").unwrap_or(1.0);
         n.pass(Op::Unary(UnaryOp::Elu { alpha }))
@@ -152,12 +150,13 @@ pub const TABLE: &[Operator] = &[
         Ok(swish(n.first_input(), n.float_or("alpha", 1.0)))
     }),
     one("ThresholdedRelu", "alpha", |n| {
-        Ok(formula(n.first_input(), |x| {
-            x.when(x.greater(n.float_or("alpha", 1.0)), 0)
-        }))
+        Ok(thresholded_relu(n.first_input(), n.float_or("alpha", 1.0)))
     }),
     one("Where", "", |n| n.pass(Op::Where)),
 ];
+
+pub const SELU_ALPHA: f32 = 1.673_263_2;
+pub const SELU_GAMMA: f32 = 1.050_701;
 
 const CAST_CAVEAT: &str = "no strings; to `float8e8m0` only with `round_mode` `up`";
 
@@ -172,6 +171,20 @@ pub fn swish(x: Term<'_>, alpha: f64) -> Term<'_> {
     } else {
         formula(x, |x| x * (x * alpha).sigmoid())
     }
+}
+
+pub fn celu(x: Term<'_>, alpha: f64) -> Term<'_> {
+    formula(x, |x| {
+        if alpha > 0.0 {
+            return (x / alpha).unary(UnaryOp::Elu { alpha: 1.0 }).scaled(alpha);
+        }
+        // Here `x / alpha` has the other sign, so `Elu` would bend the wrong half.
+        x.max(0) + ((x / alpha).unary(UnaryOp::Expm1) * alpha).min(0)
+    })
+}
+
+pub fn thresholded_relu(x: Term<'_>, alpha: f64) -> Term<'_> {
+    formula(x, |x| x.when(x.greater(alpha), 0))
 }
 
 fn gelu(n: &Node<'_, '_>) -> Result<UnaryOp> {
@@ -192,13 +205,15 @@ fn prelu<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 
 fn selu<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     // Opset 6 gave the defaults more digits.
-    let default_alpha = if n.opset < 6 { 1.6732 } else { 1.673_263_2 };
-    let default_gamma = if n.opset < 6 { 1.0507 } else { 1.050_701 };
+    let default_alpha = if n.opset < 6 { 1.6732 } else { SELU_ALPHA };
+    let default_gamma = if n.opset < 6 { 1.0507 } else { SELU_GAMMA };
     let alpha = n.float("alpha").unwrap_or(default_alpha);
     let gamma = n.float_or("gamma", default_gamma);
-    Ok(formula(n.first_input(), |x| {
-        x.unary(UnaryOp::Elu { alpha }).scaled(gamma)
-    }))
+    Ok(scaled_elu(n.first_input(), alpha, gamma))
+}
+
+pub fn scaled_elu(x: Term<'_>, alpha: f32, gamma: f64) -> Term<'_> {
+    formula(x, |x| x.unary(UnaryOp::Elu { alpha }).scaled(gamma))
 }
 
 fn shrink<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {

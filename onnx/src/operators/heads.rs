@@ -1,7 +1,7 @@
 //! What the attention operators of all domains share: splitting into heads, masks, and rotary
 //! embeddings.
 
-use tindra_ir::op::{Attention, BinaryOp};
+use tindra_ir::op::{Attention, ReduceOp};
 use tindra_ir::{DType, Op};
 
 use crate::error::{Result, ensure};
@@ -38,11 +38,27 @@ pub fn repeat_heads<'a>(x: Term<'a>, wanted: Term<'a>) -> Term<'a> {
     x.gather(new_heads / repeats, 1)
 }
 
+/// A cache `[batch, heads, rows, depth]`, with zeros after the first `counts` rows of each sequence.
+///
+/// A mask alone cannot keep unused rows out of attention, since they may hold anything: NaN
+/// survives both an added infinity and a weight of 0.
+pub fn first_rows<'a>(cache: Term<'a>, counts: Term<'a>) -> Term<'a> {
+    let rows = cache.size(2).range_from(0).unsqueeze(&[1]);
+    let zero = cache.number(cache.dtype(), 0.0);
+    cache.when(rows.less(counts.reshape(list![-1, 1, 1, 1])), zero)
+}
+
 /// Attention on `[batch, heads, steps, depth]`, whose mask is built up step by step.
 pub struct AttentionBuilder<'a> {
     pub query: Term<'a>,
     pub key: Term<'a>,
     pub value: Term<'a>,
+    /// The position of each key in its sequence, along the last axis.
+    pub key_positions: Term<'a>,
+    /// The number of keys that come from earlier steps.
+    pub past_length: Term<'a>,
+    /// Whether the mask can hide every key from a query, which then gives zeros.
+    pub may_hide_all: bool,
     scale: f32,
     mask: Option<Term<'a>>,
 }
@@ -63,6 +79,9 @@ impl<'a> AttentionBuilder<'a> {
             query,
             key,
             value,
+            key_positions: key.size(2).range_from(0),
+            past_length: key.number(DType::I64, 0.0),
+            may_hide_all: false,
             scale,
             mask: None,
         }
@@ -72,46 +91,54 @@ impl<'a> AttentionBuilder<'a> {
     pub fn prepend_past(&mut self, n: &Node<'_, 'a>, past_key: Term<'a>, past_value: Term<'a>) {
         self.key = n.concat(&[past_key, self.key], 2);
         self.value = n.concat(&[past_value, self.value], 2);
+        self.key_positions = self.key.size(2).range_from(0);
+        self.past_length = past_key.size(2);
     }
 
     pub fn add_to_scores(&mut self, bias: Term<'a>) {
         self.mask = Some(bias.cast(self.query.dtype()).plus(self.mask));
+        self.may_hide_all = true;
     }
 
     /// Adds `penalty` to the scores that are not allowed.
-    pub fn allow_only(&mut self, is_allowed: Term<'a>, penalty: f64) {
+    pub fn penalize_unless(&mut self, is_allowed: Term<'a>, penalty: f64) {
         let zero = is_allowed.number(self.query.dtype(), 0.0);
-        self.add_to_scores(zero.when(is_allowed, penalty));
+        self.mask = Some(zero.when(is_allowed, penalty).plus(self.mask));
+        self.may_hide_all |= penalty == f64::NEG_INFINITY;
     }
 
-    /// The position of each key.
-    pub fn key_positions(&self) -> Term<'a> {
-        self.key.size(2).range_from(0)
+    /// Hides the keys that are not allowed, whatever was added to their scores so far.
+    pub fn hide_unless(&mut self, is_allowed: Term<'a>) {
+        self.restrict(is_allowed);
+        self.may_hide_all = true;
+    }
+
+    /// As [`Self::hide_unless`], for a rule that leaves each query some key.
+    pub fn restrict(&mut self, is_allowed: Term<'a>) {
+        let zero = || is_allowed.number(self.query.dtype(), 0.0);
+        let mask = self.mask.unwrap_or_else(zero);
+        self.mask = Some(mask.when(is_allowed, f64::NEG_INFINITY));
     }
 
     /// How far each key lies after each query, if the first query is at position `first`.
     pub fn distances(&self, first: impl Operand<'a>) -> Term<'a> {
-        self.key_positions() - (self.query.size(2).range_from(0).unsqueeze(&[1]) + first)
+        self.key_positions - (self.query.size(2).range_from(0).unsqueeze(&[1]) + first)
     }
 
     /// Hides the keys that lie more than `before` positions before a query, or `after` after it.
     pub fn limit_window(&mut self, first: Term<'a>, before: Option<i64>, after: Option<i64>) {
         if let Some(before) = before {
-            let is_near = self
-                .distances(first)
-                .binary(BinaryOp::GreaterOrEqual, -before);
-            self.allow_only(is_near, f64::NEG_INFINITY);
+            self.restrict(self.distances(first).at_least(-before));
         }
         if let Some(after) = after {
-            let is_near = self.distances(first).binary(BinaryOp::LessOrEqual, after);
-            self.allow_only(is_near, f64::NEG_INFINITY);
+            self.restrict(self.distances(first).at_most(after));
         }
     }
 
     /// The result, by the IR's own operator. A query that may see no key gives zeros.
     pub fn fused(&self) -> Term<'a> {
         let mut attention = Attention::new(self.scale);
-        attention.nan_to_zero = self.mask.is_some();
+        attention.nan_to_zero = self.may_hide_all;
         let op = Op::Attention(attention);
         self.query
             .apply_with_optional(op, &[self.key, self.value], self.mask)
@@ -135,8 +162,8 @@ impl<'a> AttentionBuilder<'a> {
     }
 
     /// The result, by elementary operators, and four stages of the scores: raw, capped, masked and
-    /// after the softmax.
-    pub fn unfused(&self, softcap: f64) -> (Term<'a>, [Term<'a>; 4]) {
+    /// after the softmax. A `sink` is the score of a further key, whose value is zero.
+    pub fn unfused(&self, softcap: f64, sink: Option<Term<'a>>) -> (Term<'a>, [Term<'a>; 4]) {
         let scores = self.scores();
         let capped = if softcap > 0.0 {
             (scores / softcap).tanh() * softcap
@@ -144,10 +171,21 @@ impl<'a> AttentionBuilder<'a> {
             scores
         };
         let masked = capped.plus(self.mask.map(Term::widened));
-        let mut weights = masked.apply(Op::Softmax { axis: -1 }, &[]);
-        if self.mask.is_some() {
-            // A row that is wholly masked gives NaN, which alone differs from itself.
-            weights = weights.when(weights.equals(weights), 0);
+        let softmax = |scores: Term<'a>| scores.apply(Op::Softmax { axis: -1 }, &[]);
+        let mut weights = match sink {
+            Some(sink) => {
+                let column = sink.cast(masked.dtype());
+                let column = column.expand(list![masked.sizes(0, 3), 1]);
+                let extended = masked.apply(Op::Concat { axis: 3 }, &[column]);
+                softmax(extended).slice(3, 0, masked.size(3))
+            }
+            None => softmax(masked),
+        };
+        if self.may_hide_all {
+            // Only a row that is wholly masked gives zeros. Any other NaN stays.
+            let greatest = masked.reduce(ReduceOp::Max, &[-1], true);
+            let zero = weights.number(weights.dtype(), 0.0);
+            weights = zero.when(greatest.equals(f64::NEG_INFINITY), weights);
         }
         let y = self.weigh_values(weights);
         (y, [scores, capped, masked, weights])

@@ -18,6 +18,8 @@ pub const TABLE: &[Operator] = &[
     one("Compress", "axis", |n| {
         let (x, axis) = along_or_flat(n);
         let [_input, condition] = n.required_inputs();
+        // As in ONNX Runtime, a condition may be longer than the axis.
+        let condition = condition.slice(0, 0, x.size(axis));
         let selected = condition.apply(Op::NonZero, &[]).squeeze(&[0]);
         Ok(x.gather(selected, axis))
     }),
@@ -51,7 +53,7 @@ pub const TABLE: &[Operator] = &[
         })
     }),
     one("TensorScatter", "axis mode", tensor_scatter),
-    many("TopK", "axis k largest sorted", top_k),
+    many("TopK", "axis k largest sorted", top_k).ignoring("sorted"),
     many("Unique", "axis sorted", |n| {
         let (x, axis) = along_or_flat(n);
         let sorted = n.flag("sorted", true);

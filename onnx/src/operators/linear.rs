@@ -10,7 +10,7 @@ use crate::import::{Node, Term};
 pub const TABLE: &[Operator] = &[
     one("Det", "", |n| n.pass(Op::Det)),
     one("Einsum", "equation", super::einsum::einsum),
-    one("Gemm", "alpha beta broadcast transA transB", gemm),
+    one("Gemm", "alpha beta broadcast transA transB", gemm).ignoring("broadcast"),
     one("GroupedMatMul", "transB", grouped_matmul),
     one("MatMul", "", |n| n.pass(Op::MatMul(MatMul::default()))),
 ];

@@ -3,7 +3,8 @@
 //!
 //! A lowering gets the ONNX node as `n`. It binds the inputs to the names in the operator's schema
 //! (in snake case), reads the attributes, and computes the outputs with the methods of [`Term`],
-//! each of which adds nodes to the graph.
+//! each of which adds nodes to the graph. A node is refused if it has an input or an attribute that
+//! its lowering did not ask for, so nothing is ignored unless the row says so.
 
 mod attention;
 mod constants;
@@ -13,6 +14,7 @@ mod einsum;
 mod elementwise;
 mod heads;
 mod indexing;
+mod legacy;
 mod linear;
 mod losses;
 mod microsoft;
@@ -23,6 +25,7 @@ mod random;
 mod recurrent;
 mod reductions;
 mod sampling;
+pub(crate) mod schema;
 mod shapes;
 mod signal;
 pub(crate) mod spellings;
@@ -33,9 +36,10 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
+use self::schema::Schema;
 use crate::error::Result;
 use crate::import::{Node, Term};
-use crate::proto::{NodeProto, PRIVATE, STANDARD};
+use crate::proto::{AttributeProto, NodeProto, PRIVATE, STANDARD};
 
 /// The newest version of the standard operator set. A newer one may change what an operator means,
 /// and is refused.
@@ -48,10 +52,17 @@ const TABLES: &[&[Operator]] = &[
     control::TABLE,
     elementwise::TABLE,
     indexing::TABLE,
+    legacy::TABLE,
     linear::TABLE,
     losses::TABLE,
+    microsoft::aliases::TABLE,
     microsoft::attention::TABLE,
+    microsoft::channels_last::TABLE,
     microsoft::fused::TABLE,
+    microsoft::group_query::TABLE,
+    microsoft::lstm::TABLE,
+    microsoft::nchwc::TABLE,
+    microsoft::packed::TABLE,
     microsoft::quantized::TABLE,
     norms::TABLE,
     patches::TABLE,
@@ -101,6 +112,7 @@ pub struct Operator {
     name: &'static str,
     oldest_opset: i64,
     attributes: &'static str,
+    ignorable: &'static str,
     caveat: &'static str,
     lowering: Lowering,
 }
@@ -112,6 +124,7 @@ const fn one(name: &'static str, attributes: &'static str, lower: LowerOne) -> O
         name,
         oldest_opset: 1,
         attributes,
+        ignorable: "",
         caveat: "",
         lowering: Lowering::One(lower),
     }
@@ -124,6 +137,7 @@ const fn many(name: &'static str, attributes: &'static str, lower: LowerMany) ->
         name,
         oldest_opset: 1,
         attributes,
+        ignorable: "",
         caveat: "",
         lowering: Lowering::Many(lower),
     }
@@ -143,6 +157,12 @@ impl Operator {
         Self { domain, ..self }
     }
 
+    /// Names the attributes that the lowering need not read: hints, and those that have no meaning
+    /// in some forms of the node.
+    const fn ignoring(self, ignorable: &'static str) -> Self {
+        Self { ignorable, ..self }
+    }
+
     /// Notes what is refused or done differently, for the list of supported operators.
     const fn but(self, caveat: &'static str) -> Self {
         Self { caveat, ..self }
@@ -160,7 +180,7 @@ impl Operator {
 
     /// The versions of its domain in which it is accepted.
     pub fn opsets(&self) -> RangeInclusive<i64> {
-        let newest = if self.domain == STANDARD {
+        let newest = if [STANDARD, microsoft::channels_last::NHWC].contains(&self.domain) {
             NEWEST_OPSET
         } else {
             1
@@ -168,7 +188,8 @@ impl Operator {
         self.oldest_opset..=newest
     }
 
-    /// The attributes that it has in any version. A node with another is refused.
+    /// The attributes that it has in any version. A node with another is refused, unless that has
+    /// its default value.
     pub fn attributes(&self) -> impl Iterator<Item = &'static str> {
         self.attributes.split_ascii_whitespace()
     }
@@ -187,27 +208,39 @@ impl Operator {
                 self.opsets().end()
             ));
         }
-        // Names with an underscore first are tools' own notes, and `consumed_inputs` was a hint
-        // about memory.
-        let is_known = |name: &str| {
-            name.starts_with('_')
-                || name == "consumed_inputs"
-                || self.attributes().any(|known| known == name)
+        let is_known = |attribute: &AttributeProto| {
+            let name = attribute.name.as_str();
+            self.attributes().any(|known| known == name)
+                || (node.domain == PRIVATE && spellings::PRIVATE_ATTRIBUTES.contains(&name))
+                || self.may_ignore(name, attribute, opset)
         };
-        let is_private =
-            |name: &str| node.domain == PRIVATE && spellings::PRIVATE_ATTRIBUTES.contains(&name);
-        let unknown = node
-            .attribute
-            .iter()
-            .find(|attribute| !is_known(&attribute.name) && !is_private(&attribute.name))?;
+        let unknown = node.attribute.iter().find(|each| !is_known(each))?;
         Some(format!(" with attribute {:?}", unknown.name))
     }
 
+    /// Whether the node means the same without this attribute.
+    pub(crate) fn may_ignore(&self, name: &str, value: &AttributeProto, opset: i64) -> bool {
+        // Names with an underscore first are tools' own notes, and `consumed_inputs` was a hint
+        // about memory.
+        name.starts_with('_')
+            || name == "consumed_inputs"
+            || self.ignorable.split(' ').any(|other| other == name)
+            || self
+                .schema(opset)
+                .is_some_and(|schema| schema.is_default(name, value))
+    }
+
+    pub(crate) fn schema(&self, opset: i64) -> Option<Schema> {
+        Schema::find(self.domain, self.name, opset)
+    }
+
     pub(crate) fn lower<'a>(&self, node: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
-        match self.lowering {
-            Lowering::One(lower) => Ok(vec![lower(node)?]),
-            Lowering::Many(lower) => lower(node),
-        }
+        let results = match self.lowering {
+            Lowering::One(lower) => vec![lower(node)?],
+            Lowering::Many(lower) => lower(node)?,
+        };
+        node.refuse_unread(self, results.len())?;
+        Ok(results)
     }
 }
 

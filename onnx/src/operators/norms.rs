@@ -5,7 +5,7 @@ use tindra_ir::{DType, Op};
 
 use super::elementwise::formula;
 use super::{Operator, many, one};
-use crate::error::{Result, ensure, unsupported};
+use crate::error::{Result, ensure};
 use crate::import::{Node, Term, list};
 
 pub const TABLE: &[Operator] = &[
@@ -14,30 +14,33 @@ pub const TABLE: &[Operator] = &[
         "epsilon is_test momentum spatial training_mode",
         batch_norm,
     )
-    .but("training outputs only from opset 14"),
+    .ignoring("is_test momentum spatial")
+    .but("not the outputs `mean`, `var`, `saved_mean` and `saved_var` of opsets before 14"),
     one(
         "GroupNormalization",
         "epsilon num_groups stash_type",
         group_norm,
-    ),
+    )
+    .ignoring("stash_type"),
     one("InstanceNormalization", "epsilon", |n| {
         let [x, scale, bias] = n.required_inputs();
         let op = Op::LayerNorm(norm(n, 2));
         Ok(x.apply(op, &[scale.aligned(x, 1), bias.aligned(x, 1)]))
     }),
-    many("LayerNormalization", "axis epsilon stash_type", layer_norm),
+    many("LayerNormalization", "axis epsilon stash_type", layer_norm).ignoring("stash_type"),
     one("LpNormalization", "axis p", lp_norm),
     one(
         "MeanVarianceNormalization",
-        "axes epsilon",
+        "across_channels axes epsilon normalize_variance",
         mean_variance_norm,
     ),
-    one("RMSNormalization", "axis epsilon stash_type", rms_norm),
-    one(
+    one("RMSNormalization", "axis epsilon stash_type", rms_norm).ignoring("stash_type"),
+    many(
         "SimplifiedLayerNormalization",
         "axis epsilon stash_type",
-        rms_norm,
+        simplified_layer_norm,
     )
+    .ignoring("stash_type")
     .but("ONNX Runtime's name for RMSNormalization"),
 ];
 
@@ -67,7 +70,9 @@ fn batch_norm<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
     // In training, the batch is normalised by its own statistics, which update the running ones.
     let mut running = Vec::new();
     if n.flag("training_mode", false) {
-        let planes = x.cast(wide).reshape(list![x.sizes(0, 2), -1]);
+        let planes = x
+            .cast(wide)
+            .reshape(list![x.sizes(0, 2), x.sizes(2, i64::MAX).product()]);
         let (batch_mean, batch_variance) = moments(planes, &[0, 2]);
         let momentum = n.float_or("momentum", 0.9);
         let blend = |old: Term<'a>, new: Term<'a>| old * momentum + new * (1.0 - momentum);
@@ -79,8 +84,6 @@ fn batch_norm<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
         let batch_variance = batch_variance.squeeze(&[0, 2]);
         running.push(blend(variance, batch_variance).cast(input_var.dtype()));
         variance = batch_variance;
-    } else if n.uses_outputs_from(1) {
-        return Err(unsupported!("the outputs for training"));
     }
 
     // Both are small and constant, so that they can be folded into a convolution before them.
@@ -123,12 +126,31 @@ fn layer_norm<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
 
     // The IR's operator does not return its statistics, so they are computed again.
     let stash_type = n.dtype("stash_type")?.unwrap_or(DType::F32);
-    let (mean, variance) = moments(x.widened().flatten(axis), &[1]);
-    let shape = n.join(list![x.sizes(0, axis), x.ones_from(axis)]);
-    let inv_std_dev = (variance + n.float_or("epsilon", 1e-5)).sqrt().recip();
-    let mean = mean.reshape(list![shape]).cast(stash_type);
-    let inv_std_dev = inv_std_dev.reshape(list![shape]).cast(stash_type);
+    let [mean, inv_std_dev] = statistics(x, &norm(n, axis), true).map(|x| x.cast(stash_type));
     Ok(vec![y, mean, inv_std_dev])
+}
+
+/// The mean, and the factor by which a norm scales. One that is not centred has a mean of 0.
+pub fn statistics<'a>(x: Term<'a>, norm: &Norm, is_centred: bool) -> [Term<'a>; 2] {
+    let rows = x.widened().flatten(norm.axis);
+    let (mean, variance) = if is_centred {
+        moments(rows, &[1])
+    } else {
+        let mean_square = (rows * rows).reduce(ReduceOp::Mean, &[1], true);
+        (mean_square.zeros(list![mean_square.shape()]), mean_square)
+    };
+    let inv_std_dev = (variance + f64::from(norm.epsilon)).sqrt().recip();
+    let [outer, ones] = [x.sizes(0, norm.axis), x.ones_from(norm.axis)];
+    [mean, inv_std_dev].map(|statistic| statistic.reshape(list![outer, ones]))
+}
+
+fn simplified_layer_norm<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
+    let mut outputs = vec![rms_norm(n)?];
+    if n.uses_output(1) {
+        let [_, inv_std_var] = statistics(n.first_input(), &norm(n, n.axis(-1)), false);
+        outputs.push(inv_std_var.cast(n.dtype("stash_type")?.unwrap_or(DType::F32)));
+    }
+    Ok(outputs)
 }
 
 fn rms_norm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
@@ -155,12 +177,23 @@ fn lp_norm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 }
 
 fn mean_variance_norm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let axes = match n.ints("axes").unwrap_or(&[0, 2, 3]) {
+    // These two flags are from before opset 9, when the operator was an experiment.
+    let usual_axes: &[i64] = if n.flag("across_channels", false) {
+        &[0, 1, 2, 3]
+    } else {
+        &[0, 2, 3]
+    };
+    let normalize_variance = n.flag("normalize_variance", true);
+    let epsilon = n.float_or("epsilon", 1e-9);
+    let axes = match n.ints("axes").unwrap_or(usual_axes) {
         [] => (0..n.first_input().known_rank()?).collect(),
         axes => axes.to_vec(),
     };
     Ok(formula(n.first_input(), |x| {
         let (mean, variance) = moments(x, &axes);
-        (x - mean) / (variance.sqrt() + n.float_or("epsilon", 1e-9))
+        if !normalize_variance {
+            return x - mean;
+        }
+        (x - mean) / (variance.sqrt() + epsilon)
     }))
 }

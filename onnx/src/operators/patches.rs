@@ -16,7 +16,8 @@ pub const TABLE: &[Operator] = &[
         "DeformConv",
         "dilations group kernel_shape offset_group pads strides",
         deform_conv,
-    ),
+    )
+    .ignoring("kernel_shape"),
     one("MaxUnpool", "kernel_shape pads strides", max_unpool),
 ];
 

@@ -27,7 +27,9 @@ pub const TABLE: &[Operator] = &[
     one("MatMulInteger", "", |n| {
         Ok(n.apply(Op::MatMulInteger, &with_zero_points(n)))
     }),
-    one("QLinearConv", CONV_ATTRIBUTES, qlinear_conv),
+    one("QLinearConv", CONV_ATTRIBUTES, |n| {
+        qlinear_conv(n, n.first_input())
+    }),
     one("QLinearMatMul", "", qlinear_matmul),
     one(
         "QuantizeLinear",
@@ -91,7 +93,15 @@ pub fn dequantize_linear<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 
 /// The real values of a quantized input. A list of scales runs along `axis`.
 pub fn dequantize([x, scale, zero_point]: [InputSlot<'_>; 3], axis: i64) -> Term<'_> {
-    let x = x.required();
+    dequantize_by(x.required(), [scale, zero_point], axis)
+}
+
+/// As [`dequantize`], for a value that is not itself an input.
+pub fn dequantize_by<'a>(
+    x: Term<'a>,
+    [scale, zero_point]: [InputSlot<'a>; 2],
+    axis: i64,
+) -> Term<'a> {
     let scale = scale.required().cast(DType::F32);
     let zero_point = zero_point_or_zero(zero_point.optional(), x);
     x.apply(
@@ -107,8 +117,12 @@ pub fn dequantize_bias<'a>(
     [input_scale, weight_scale]: [InputSlot<'a>; 2],
     axis: i64,
 ) -> Option<Term<'a>> {
-    let bias = bias.optional()?;
+    let mut bias = bias.optional()?;
     let scale = input_scale.required().reshape(list![]) * weight_scale.required();
+    // One number may serve columns whose scales differ.
+    if scale.rank() == Some(1) && bias.fixed_size(-1) != scale.fixed_size(0) {
+        bias = bias.expand(list![scale.shape()]);
+    }
     let zero_point = bias.number(DType::I32, 0.0);
     Some(bias.apply(
         Op::Dequantize(Quantization::along(axis)),
@@ -127,10 +141,11 @@ pub fn requantize<'a>(
     y.apply(Op::Quantize(Quantization::along(1)), &[scale, zero_point])
 }
 
-fn qlinear_conv<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let [x, x_scale, x_zero_point, w, w_scale, w_zero_point] = n.input_slots();
+/// `x` is the first input, with its channels first.
+pub fn qlinear_conv<'a>(n: &Node<'_, 'a>, x: Term<'a>) -> Result<Term<'a>> {
+    let [x_scale, x_zero_point, w, w_scale, w_zero_point] = n.input_slots_from(1);
     let [y_scale, y_zero_point, b] = n.input_slots_from(6);
-    let input = dequantize([x, x_scale, x_zero_point], 1);
+    let input = dequantize_by(x, [x_scale, x_zero_point], 1);
     let weights = dequantize([w, w_scale, w_zero_point], 0);
     let bias = dequantize_bias(b, [x_scale, w_scale], 0);
     let y = input.apply_with_optional(Op::Conv(conv(n, w.required())?), &[weights], bias);

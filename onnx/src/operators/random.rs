@@ -14,7 +14,7 @@ pub const TABLE: &[Operator] = &[
         let draws = draw(n, Distribution::Uniform, chances.dtype(), chances.shape());
         Ok(draws.less(chances).cast(dtype_like_input(n)?))
     }),
-    many("Dropout", "is_test ratio seed", dropout),
+    many("Dropout", "is_test ratio seed", dropout).ignoring("is_test ratio seed"),
     one("Multinomial", "dtype sample_size seed", multinomial),
     one("RandomNormal", "dtype mean scale seed shape", |n| {
         Ok(normal(n, type_from_attributes(n)?))

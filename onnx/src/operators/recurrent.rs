@@ -6,7 +6,7 @@ use tindra_ir::op::{Cell, Recurrent, UnaryOp};
 
 use super::spellings::{DIRECTIONS, PRIVATE_ACTIVATIONS};
 use super::{Operator, many};
-use crate::error::{Result, invalid, unsupported};
+use crate::error::{Result, ensure, invalid, unsupported};
 use crate::import::{Node, Term, list};
 use crate::proto::PRIVATE;
 
@@ -20,7 +20,8 @@ macro_rules! attributes {
     };
 }
 
-const CAVEAT: &str = "not the activations Affine, ScaledTanh, Softsign and ThresholdedRelu";
+const IGNORABLE: &str = "output_sequence";
+pub const CAVEAT: &str = "not the activations Affine, ScaledTanh, Softsign and ThresholdedRelu";
 
 pub const TABLE: &[Operator] = &[
     many("GRU", attributes!(" linear_before_reset"), |n| {
@@ -32,13 +33,17 @@ pub const TABLE: &[Operator] = &[
             },
         )
     })
+    .ignoring(IGNORABLE)
     .but(CAVEAT),
     many("LSTM", attributes!(" input_forget"), |n| {
         let coupled = n.flag("input_forget", false);
         layer(n, Cell::Lstm { coupled })
     })
+    .ignoring(IGNORABLE)
     .but(CAVEAT),
-    many("RNN", attributes!(""), |n| layer(n, Cell::Rnn)).but(CAVEAT),
+    many("RNN", attributes!(""), |n| layer(n, Cell::Rnn))
+        .ignoring(IGNORABLE)
+        .but(CAVEAT),
 ];
 
 /// The function of this name. One that has parameters takes the next of each list, or else its
@@ -87,13 +92,27 @@ fn named_activations(n: &Node<'_, '_>, names: &[String], count: usize) -> Result
     Ok(activations)
 }
 
-fn layer<'a>(n: &Node<'_, 'a>, cell: Cell) -> Result<Vec<Term<'a>>> {
+/// The layer that the node's attributes describe. `hidden` is its size, as far as the weights tell.
+pub fn settings(n: &Node<'_, '_>, cell: Cell, hidden: Option<i64>) -> Result<Recurrent> {
+    if let (Some(stated), Some(hidden)) = (n.int("hidden_size"), hidden) {
+        ensure!(
+            stated == hidden,
+            "hidden_size is {stated}, but the weights are for {hidden}"
+        );
+    }
     let mut layer = Recurrent::new(cell, n.choice("direction", DIRECTIONS)?);
     layer.clip = n.float("clip");
     let names = n.texts("activations").unwrap_or_default();
-    if !names.is_empty() {
-        layer.activations = named_activations(n, &names, layer.activations.len())?;
+    let named = named_activations(n, &names, layer.activations.len())?;
+    if !named.is_empty() {
+        layer.activations = named;
     }
+    Ok(layer)
+}
+
+fn layer<'a>(n: &Node<'_, 'a>, cell: Cell) -> Result<Vec<Term<'a>>> {
+    let ([x, w, r], [b, sequence_lens, initial_h]) = n.required_and_optional();
+    let layer = settings(n, cell, r.fixed_size(2))?;
     let is_batch_first = n.flag("layout", false);
     let swap_batch = |x: Term<'a>| {
         if is_batch_first {
@@ -104,7 +123,6 @@ fn layer<'a>(n: &Node<'_, 'a>, cell: Cell) -> Result<Vec<Term<'a>>> {
     };
 
     // By default biases and states are zero, and every sequence has the full length.
-    let ([x, w, r], [b, sequence_lens, initial_h, initial_c, p]) = n.required_and_optional();
     let x = swap_batch(x);
     let directions = layer.direction.count() as i64;
     let b = b.unwrap_or_else(|| x.zeros(list![directions, r.size(1) * 2]));
@@ -115,8 +133,9 @@ fn layer<'a>(n: &Node<'_, 'a>, cell: Cell) -> Result<Vec<Term<'a>>> {
     };
     let mut operands = vec![x, w, r, b, sequence_lens, state_or_zeros(initial_h)];
     if matches!(cell, Cell::Lstm { .. }) {
-        operands.push(state_or_zeros(initial_c));
-        operands.extend(p);
+        let [initial_c, p] = n.input_slots_from(6);
+        operands.push(state_or_zeros(initial_c.optional()));
+        operands.extend(p.optional());
     }
 
     // The results are the outputs of all steps, and then the last states.

@@ -60,9 +60,7 @@ pub const TABLE: &[Operator] = &[
         let data = n.first_input();
         Ok(reduce(n, ReduceOp::Sum, data * data))
     }),
-    one("Softmax", "axis", |n| {
-        along_axis(n, |x, axis| x.apply(Op::Softmax { axis }, &[]))
-    }),
+    one("Softmax", "axis", |n| along_axis(n, softmax)),
 ];
 
 /// Reduces `x` along the node's axes.
@@ -105,9 +103,23 @@ fn hardmax(x: Term<'_>, axis: i64) -> Term<'_> {
         greatest: true,
         last: false,
     };
-    let first_greatest = x.apply(argmax, &[]);
+    // An empty axis has no greatest element. One more at its end is never the first of equals.
+    let searched = match x.fixed_size(axis) {
+        Some(1..) => x,
+        _ => {
+            let lowest = x.number(x.dtype(), f64::NEG_INFINITY);
+            let after = x.sizes(axis, i64::MAX).slice(0, 1, i64::MAX);
+            let lowest = lowest.expand(list![x.sizes(0, axis), 1, after]);
+            x.apply(Op::Concat { axis }, &[lowest])
+        }
+    };
+    let first_greatest = searched.apply(argmax, &[]);
     let positions = x.size(axis).range_from(0).aligned(x, axis);
     first_greatest.equals(positions).cast(x.dtype())
+}
+
+pub fn softmax(x: Term<'_>, axis: i64) -> Term<'_> {
+    x.apply(Op::Softmax { axis }, &[])
 }
 
 pub fn log_softmax(x: Term<'_>, axis: i64) -> Term<'_> {
@@ -117,14 +129,20 @@ pub fn log_softmax(x: Term<'_>, axis: i64) -> Term<'_> {
     })
 }
 
-/// Before opset 13, the axis and all after it counted as one.
-fn along_axis<'a>(n: &Node<'_, 'a>, function: fn(Term<'a>, i64) -> Term<'a>) -> Result<Term<'a>> {
-    let x = n.first_input();
+/// A function along one axis, such as [`softmax`].
+type AxisFunction<'a> = fn(Term<'a>, i64) -> Term<'a>;
+
+fn along_axis<'a>(n: &Node<'_, 'a>, function: AxisFunction<'a>) -> Result<Term<'a>> {
     let axis = n.axis(if n.opset < 13 { 1 } else { -1 });
+    Ok(as_in_opset(n.opset, function, n.first_input(), axis))
+}
+
+/// Before opset 13, the axis and all after it counted as one.
+pub fn as_in_opset<'a>(opset: i64, function: AxisFunction<'a>, x: Term<'a>, axis: i64) -> Term<'a> {
     let is_last = axis == -1 || x.rank().is_some_and(|rank| rank as i64 - 1 == axis);
-    Ok(if n.opset >= 13 || is_last {
+    if opset >= 13 || is_last {
         function(x, axis)
     } else {
         function(x.flatten(axis), 1).reshape(list![x.shape()])
-    })
+    }
 }

@@ -20,7 +20,8 @@ pub const TABLE: &[Operator] = &[
         "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside \
          extrapolation_value keep_aspect_ratio_policy mode nearest_mode",
         |n| if n.opset < 11 { upsample(n) } else { resize(n) },
-    ),
+    )
+    .ignoring("cubic_coeff_a keep_aspect_ratio_policy"),
     one(
         "RoiAlign",
         "coordinate_transformation_mode mode output_height output_width sampling_ratio \
@@ -105,7 +106,7 @@ fn resize<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
         .apply_with_optional(Op::Resize(resize), &[sizes_or_scales], roi))
 }
 
-fn grid_sample<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
+pub fn grid_sample<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let interpolation = interpolation(n, "linear", Rounding::HalfDown)?;
     let padding = n.choice("padding_mode", GRID_PADDINGS)?;
     let align_corners = n.flag("align_corners", false);

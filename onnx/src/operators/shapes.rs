@@ -44,14 +44,7 @@ pub const TABLE: &[Operator] = &[
     one("Slice", "axes ends starts", slice),
     one("SpaceToDepth", "blocksize mode", space_to_depth),
     many("Split", "axis num_outputs split", split).since(2),
-    one("Squeeze", "axes", |n| {
-        let [data, axes] = n.input_slots();
-        // Runtimes read an empty list as no list, and files rely on it.
-        let axes = n
-            .input_or_ints(axes, "axes")
-            .filter(|axes| !axes.is_empty_list());
-        Ok(data.required().apply(Op::Squeeze, axes.as_slice()))
-    }),
+    one("Squeeze", "axes", squeeze),
     one("Tile", "", |n| n.pass(Op::Tile)).since(6),
     one("Transpose", "perm", |n| {
         n.pass(Op::Transpose(n.counts("perm").unwrap_or_default()))
@@ -70,7 +63,25 @@ fn required_list<'a>(n: &Node<'_, 'a>, input: InputSlot<'a>, name: &str) -> Term
         .unwrap_or_else(|| n.fail(invalid!("{name:?} is missing")))
 }
 
-fn slice<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
+/// Runtimes read an empty list of axes as no list, and files rely on it.
+fn squeeze<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
+    let [data, axes] = n.input_slots();
+    let data = data.required();
+    let axes = n.input_or_ints(axes, "axes");
+    let Some(mut axes) = axes.filter(|axes| !axes.is_empty_list()) else {
+        return Ok(data.apply(Op::Squeeze, &[]));
+    };
+    if axes.rank() != Some(0) && axes.fixed_size(0).is_none() {
+        // If the list turns out to be empty, every axis of size 1 joins it.
+        let is_empty = axes.shape().product().equals(0);
+        let is_squeezed = data.shape().equals(1).and(is_empty);
+        let implied = is_squeezed.apply(Op::NonZero, &[]);
+        axes = n.join(list![axes, implied]);
+    }
+    Ok(data.apply(Op::Squeeze, &[axes]))
+}
+
+pub fn slice<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let [data, starts, ends, axes, steps] = n.input_slots();
     let starts = required_list(n, starts, "starts");
     let ends = required_list(n, ends, "ends");

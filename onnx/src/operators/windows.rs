@@ -50,7 +50,8 @@ pub const TABLE: &[Operator] = &[
         "MaxPool",
         "auto_pad ceil_mode dilations kernel_shape pads storage_order strides",
         max_pool,
-    ),
+    )
+    .ignoring("storage_order"),
 ];
 
 /// The strides, dilations and padding that the node's attributes give.
@@ -91,7 +92,7 @@ pub fn conv(n: &Node<'_, '_>, weights: Term<'_>) -> Result<Conv> {
     Ok(Conv::new(window(n)?, n.count("group").unwrap_or(1)))
 }
 
-fn pool(n: &Node<'_, '_>, op: PoolOp) -> Result<Pool> {
+pub fn pool(n: &Node<'_, '_>, op: PoolOp) -> Result<Pool> {
     let kernel_shape = n.required("kernel_shape", Node::counts);
     Ok(Pool::new(op, &kernel_shape, window(n)?))
 }

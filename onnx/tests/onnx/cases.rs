@@ -114,7 +114,7 @@ fn with_every_value(graph: &tindra_ir::Graph) -> tindra_ir::Graph {
 #[test]
 fn every_case_matches_onnx_runtime() {
     let cases = own_folders();
-    assert!(cases.len() >= 16, "the cases are missing");
+    assert!(cases.len() >= 25, "the cases are missing");
     let failures: Vec<_> = cases
         .iter()
         .filter_map(|case| Some(format!("{case:?}: {}", check(case).err()?)))

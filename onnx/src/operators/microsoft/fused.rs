@@ -3,11 +3,15 @@
 use tindra_ir::op::{Norm, ReduceOp, UnaryOp};
 use tindra_ir::{DType, Op};
 
-use super::{DOMAIN, refuse_beyond};
-use crate::error::{Result, ensure, invalid, unsupported};
+use super::DOMAIN;
+use crate::error::{Result, ensure, invalid};
 use crate::import::{Node, Term, list};
-use crate::operators::elementwise::swish;
+use crate::operators::elementwise::{
+    SELU_ALPHA, SELU_GAMMA, celu, formula, scaled_elu, swish, thresholded_relu,
+};
+use crate::operators::legacy::{parametric_softplus, scaled_tanh};
 use crate::operators::linear::{gemm, swap_last_two};
+use crate::operators::norms::statistics;
 use crate::operators::recurrent::activation;
 use crate::operators::windows::conv;
 use crate::operators::{Operator, many, one};
@@ -19,31 +23,27 @@ pub const TABLE: &[Operator] = &[
     })
     .of(DOMAIN),
     many("EmbedLayerNormalization", "epsilon mask_index_type", |n| {
-        refuse_beyond(n, 9, 3, &[])?;
         let [position_ids] = n.input_slots_from(8);
         embed_layer_norm(n, &|_, x| x, position_ids.optional())
     })
-    .of(DOMAIN),
+    .of(DOMAIN)
+    .ignoring("mask_index_type"),
     one("FastGelu", "", |n| {
         let ([x], [bias]) = n.required_and_optional();
         Ok(x.plus(bias).unary(UnaryOp::GeluTanh))
     })
     .of(DOMAIN),
-    one(
-        "FusedConv",
-        "activation activation_params auto_pad dilations group kernel_shape pads strides",
-        fused_conv,
-    )
+    one("FusedConv", FUSED_CONV_ATTRIBUTES, |n| {
+        let ([x, w], [b, z]) = n.required_and_optional();
+        fused_conv(n, [x, w], [b, z])
+    })
     .of(DOMAIN),
     one(
         "FusedGemm",
-        "activation activation_alpha activation_beta alpha beta transA transB",
+        "activation activation_alpha activation_beta activation_gamma alpha beta transA transB",
         |n| {
-            let y = gemm(n)?;
-            let mut parameters = Vec::new();
-            parameters.extend(n.float("activation_alpha"));
-            parameters.extend(n.float("activation_beta"));
-            activated(n, y, &parameters)
+            let names = ["activation_alpha", "activation_beta", "activation_gamma"];
+            activated(n, gemm(n)?, names.map(|name| n.float(name)))
         },
     )
     .of(DOMAIN),
@@ -59,42 +59,27 @@ pub const TABLE: &[Operator] = &[
     })
     .of(DOMAIN),
     many("SkipLayerNormalization", "epsilon", |n| {
-        let op = Op::LayerNorm(norm(n));
-        refuse_beyond(n, 5, 4, &[])?;
-        refuse_statistics(n)?;
         let ([input, skip, gamma], [beta, bias]) = n.required_and_optional();
         let sum = skip_sum(input, skip, bias);
-        Ok(skip_outputs(
-            sum.apply_with_optional(op, &[gamma], beta),
-            sum,
-        ))
+        let output = sum.apply_with_optional(Op::LayerNorm(norm(n)), &[gamma], beta);
+        Ok(skip_outputs(n, output, sum, true))
     })
-    .of(DOMAIN)
-    .but(STATISTICS),
+    .of(DOMAIN),
     many("SkipSimplifiedLayerNormalization", "epsilon", |n| {
-        let op = Op::RmsNorm(norm(n));
-        refuse_beyond(n, 4, 4, &[])?;
-        refuse_statistics(n)?;
         let ([input, skip, gamma], [bias]) = n.required_and_optional();
         let sum = skip_sum(input, skip, bias);
-        Ok(skip_outputs(sum.apply(op, &[gamma]), sum))
+        let output = sum.apply(Op::RmsNorm(norm(n)), &[gamma]);
+        Ok(skip_outputs(n, output, sum, false))
     })
-    .of(DOMAIN)
-    .but(STATISTICS),
+    .of(DOMAIN),
+    one("TransposeMatMul", "alpha transA transB", fused_matmul).of(DOMAIN),
 ];
 
-const STATISTICS: &str = "not the outputs `mean` and `inv_std_var`";
+pub const FUSED_CONV_ATTRIBUTES: &str =
+    "activation activation_params auto_pad dilations group kernel_shape pads strides";
 
 fn norm(n: &Node<'_, '_>) -> Norm {
     Norm::new(-1, n.float("epsilon").unwrap_or(1e-12))
-}
-
-/// Refuses a skip normalisation whose second or third output is used.
-fn refuse_statistics(n: &Node<'_, '_>) -> Result<()> {
-    if n.uses_output(1) || n.uses_output(2) {
-        return Err(unsupported!("the outputs mean and inv_std_var"));
-    }
-    Ok(())
 }
 
 fn skip_sum<'a>(input: Term<'a>, skip: Term<'a>, bias: Option<Term<'a>>) -> Term<'a> {
@@ -102,9 +87,20 @@ fn skip_sum<'a>(input: Term<'a>, skip: Term<'a>, bias: Option<Term<'a>>) -> Term
     input.plus(bias) + skip
 }
 
-/// The sum is the fourth output. It also fills the places of the two that are never used.
-fn skip_outputs<'a>(output: Term<'a>, sum: Term<'a>) -> Vec<Term<'a>> {
-    vec![output, sum, sum, sum]
+/// The output, the mean, the inverse of the standard deviation, and the sum.
+fn skip_outputs<'a>(
+    n: &Node<'_, 'a>,
+    output: Term<'a>,
+    sum: Term<'a>,
+    is_centred: bool,
+) -> Vec<Term<'a>> {
+    // Hardly any model reads the statistics, and any term can hold their places.
+    let [mean, inv_std_var] = if n.uses_output(1) || n.uses_output(2) {
+        statistics(sum, &norm(n), is_centred).map(|x| x.cast(DType::F32))
+    } else {
+        [sum; 2]
+    };
+    vec![output, mean, inv_std_var, sum]
 }
 
 /// The learned inputs of `EmbedLayerNormalization`, in the order of its schema.
@@ -153,27 +149,46 @@ pub fn embed_layer_norm<'a>(
 }
 
 /// Applies the function that the attribute `activation` names, if any.
-fn activated<'a>(n: &Node<'_, 'a>, y: Term<'a>, parameters: &[f32]) -> Result<Term<'a>> {
-    let op = match (n.text("activation").as_deref(), parameters) {
-        (None | Some(""), _) => return Ok(y),
-        (Some("Clip"), &[min, max]) => UnaryOp::Clip { min, max },
-        (Some("Clip"), _) => return Err(invalid!("Clip needs two parameters")),
-        (Some(name), _) => {
-            let mut alphas = parameters.iter();
-            let mut betas = parameters.iter().skip(1);
-            activation(name, &mut alphas, &mut betas)?
-        }
+fn activated<'a>(
+    n: &Node<'_, 'a>,
+    y: Term<'a>,
+    [alpha, beta, gamma]: [Option<f32>; 3],
+) -> Result<Term<'a>> {
+    let name = n.text("activation").unwrap_or_default();
+    let alpha_or = |default: f32| f64::from(alpha.unwrap_or(default));
+    let both = || {
+        let both = alpha.zip(beta);
+        both.ok_or_else(|| invalid!("the activation {name} needs two parameters"))
     };
-    Ok(y.unary(op))
+    Ok(match name.as_str() {
+        "" => y,
+        "Celu" => celu(y, alpha_or(1.0)),
+        "Clip" => {
+            let (min, max) = both()?;
+            y.unary(UnaryOp::Clip { min, max })
+        }
+        "HardSwish" => y.unary(UnaryOp::HardSwish),
+        "ParametricSoftplus" => parametric_softplus(y, both()?),
+        "ScaledTanh" => scaled_tanh(y, both()?),
+        "Selu" => {
+            let gamma = gamma.unwrap_or(SELU_GAMMA);
+            scaled_elu(y, alpha.unwrap_or(SELU_ALPHA), gamma.into())
+        }
+        "Softsign" => formula(y, |y| y / (y.abs() + 1)),
+        "ThresholdedRelu" => thresholded_relu(y, alpha_or(1.0)),
+        _ => y.unary(activation(&name, &mut alpha.iter(), &mut beta.iter())?),
+    })
 }
 
-fn fused_conv<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    refuse_beyond(n, 4, 1, &[])?;
-    let ([x, w], [b, z]) = n.required_and_optional();
-    let y = x
-        .apply_with_optional(Op::Conv(conv(n, w)?), &[w], b)
-        .plus(z);
-    activated(n, y, n.floats("activation_params").unwrap_or_default())
+/// A convolution with the bias `b`, plus `z`, and then activated.
+pub fn fused_conv<'a>(
+    n: &Node<'_, 'a>,
+    [x, w]: [Term<'a>; 2],
+    [b, z]: [Option<Term<'a>>; 2],
+) -> Result<Term<'a>> {
+    let y = x.apply_with_optional(Op::Conv(conv(n, w)?), &[w], b);
+    let parameters = n.floats("activation_params").unwrap_or_default();
+    activated(n, y.plus(z), [0, 1, 2].map(|k| parameters.get(k).copied()))
 }
 
 fn fused_matmul<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {

@@ -1,36 +1,33 @@
 //! ONNX Runtime's operators on quantized tensors.
 
-use std::{io, sync::Arc};
-
 use tindra_ir::op::{BinaryOp, Quantization, ReduceOp, UnaryOp};
-use tindra_ir::{ByteSource, Constant, DType, Op};
+use tindra_ir::{DType, Op};
 
+use super::DOMAIN;
+use super::channels_last::in_layout;
 use super::fused::{EmbedWeight, embed_layer_norm};
-use super::{DOMAIN, refuse_beyond};
-use crate::error::{Result, ensure, unsupported};
-use crate::import::{Node, Term, list};
+use crate::error::Result;
+use crate::import::{InputSlot, Node, Term};
 use crate::operators::quantized::{
-    dequantize, dequantize_bias, dequantize_linear, quantize_linear, requantize, zero_point_or_zero,
+    dequantize, dequantize_bias, dequantize_by, dequantize_linear, qlinear_conv, quantize_linear,
+    requantize, zero_point_or_zero,
 };
+use crate::operators::reductions::{as_in_opset, softmax};
 use crate::operators::windows::{average_pool, global_pool};
 use crate::operators::{Operator, many, one};
-
-const CHANNELS_FIRST: &str = "not `channels_last`";
 
 pub const TABLE: &[Operator] = &[
     one("DequantizeLinear", "axis", dequantize_linear).of(DOMAIN),
     one("DynamicQuantizeMatMul", "", dynamic_quantize_matmul).of(DOMAIN),
+    one("MatMulInteger16", "", |n| {
+        let [a, b] = n.required_inputs();
+        // The sums are signed unless both factors are unsigned.
+        let is_unsigned = a.dtype() == DType::U16 && b.dtype() == DType::U16;
+        let dtype = if is_unsigned { DType::U32 } else { DType::I32 };
+        Ok(a.cast(dtype).matmul(b.cast(dtype)))
+    })
+    .of(DOMAIN),
     one("MatMulIntegerToFloat", "", matmul_integer_to_float).of(DOMAIN),
-    one(
-        "MatMulNBits",
-        "K N accuracy_level bits block_size weight_prepacked",
-        matmul_n_bits,
-    )
-    .of(DOMAIN)
-    .but(
-        "constant weights of 2, 4 or 8 bits, without `g_idx`; computed in floats at any \
-         `accuracy_level`",
-    ),
     many("QEmbedLayerNormalization", "epsilon", quantized_embed).of(DOMAIN),
     one("QGemm", "alpha transA transB", qgemm).of(DOMAIN),
     one("QLinearAdd", "", |n| qlinear_binary(n, BinaryOp::Add)).of(DOMAIN),
@@ -38,40 +35,68 @@ pub const TABLE: &[Operator] = &[
         "QLinearAveragePool",
         "auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides",
         |n| {
-            refuse_beyond(n, 5, 1, &["channels_last"])?;
-            qlinear_unary(n, |x| Ok(x.apply(Op::Pool(average_pool(n)?), &[])))
+            let pool = Op::Pool(average_pool(n)?);
+            in_layout(n, |x| Ok(qlinear_unary(n, x, |x| x.apply(pool, &[]))))
         },
     )
-    .of(DOMAIN)
-    .but(CHANNELS_FIRST),
+    .of(DOMAIN),
     one("QLinearConcat", "axis", qlinear_concat).of(DOMAIN),
+    one(
+        "QLinearConv",
+        "auto_pad channels_last dilations group kernel_shape pads strides",
+        |n| in_layout(n, |x| qlinear_conv(n, x)),
+    )
+    .of(DOMAIN),
     one("QLinearGlobalAveragePool", "channels_last", |n| {
-        refuse_beyond(n, 5, 1, &["channels_last"])?;
-        qlinear_unary(n, |x| Ok(global_pool(n, ReduceOp::Mean, x)))
+        let mean = |x| global_pool(n, ReduceOp::Mean, x);
+        in_layout(n, |x| Ok(qlinear_unary(n, x, mean)))
     })
-    .of(DOMAIN)
-    .but(CHANNELS_FIRST),
+    .of(DOMAIN),
     one("QLinearLeakyRelu", "alpha", |n| {
         let alpha = n.float("alpha").unwrap_or(0.01);
-        qlinear_unary(n, |x| Ok(x.unary(UnaryOp::LeakyRelu { alpha })))
+        let leaky_relu = UnaryOp::LeakyRelu { alpha };
+        Ok(qlinear_unary(n, n.first_input(), |x| x.unary(leaky_relu)))
     })
     .of(DOMAIN),
     one("QLinearMul", "", |n| qlinear_binary(n, BinaryOp::Mul)).of(DOMAIN),
     one("QLinearSigmoid", "", |n| {
-        qlinear_unary(n, |x| Ok(x.sigmoid()))
+        Ok(qlinear_unary(n, n.first_input(), Term::sigmoid))
     })
     .of(DOMAIN),
+    one("QLinearSoftmax", "axis opset", qlinear_softmax).of(DOMAIN),
+    one("QLinearWhere", "", qlinear_where).of(DOMAIN),
     one("QuantizeLinear", "axis", quantize_linear).of(DOMAIN),
 ];
 
-/// Dequantizes the input, applies `function`, and quantizes the result.
+/// Dequantizes `x`, applies `function`, and quantizes the result.
 fn qlinear_unary<'a>(
     n: &Node<'_, 'a>,
-    function: impl FnOnce(Term<'a>) -> Result<Term<'a>>,
-) -> Result<Term<'a>> {
-    let [x, x_scale, x_zero_point, y_scale, y_zero_point] = n.input_slots();
-    let y = function(dequantize([x, x_scale, x_zero_point], 1))?;
-    Ok(requantize(n, y, [y_scale, y_zero_point]))
+    x: Term<'a>,
+    function: impl FnOnce(Term<'a>) -> Term<'a>,
+) -> Term<'a> {
+    let [x_scale, x_zero_point, y_scale, y_zero_point] = n.input_slots_from(1);
+    let y = function(dequantize_by(x, [x_scale, x_zero_point], 1));
+    requantize(n, y, [y_scale, y_zero_point])
+}
+
+fn qlinear_softmax<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
+    let [y_scale, y_zero_point] = n.input_slots_from(3).map(InputSlot::required);
+    let x = dequantize(n.input_slots(), 1);
+    let y = as_in_opset(n.required("opset", Node::int), softmax, x, n.axis(-1));
+    // ONNX Runtime multiplies by the scale's inverse, which it rounds down to a whole number.
+    let y_scale = y_scale.recip().unary(UnaryOp::Floor).recip();
+    Ok(y.apply(
+        Op::Quantize(Quantization::along(1)),
+        &[y_scale, y_zero_point],
+    ))
+}
+
+fn qlinear_where<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
+    let condition = n.first_input();
+    let x = dequantize(n.input_slots_from(1), 1);
+    let y = dequantize(n.input_slots_from(4), 1);
+    let [z_scale, z_zero_point] = n.input_slots_from(7);
+    Ok(requantize(n, x.when(condition, y), [z_scale, z_zero_point]))
 }
 
 fn qlinear_binary<'a>(n: &Node<'_, 'a>, op: BinaryOp) -> Result<Term<'a>> {
@@ -166,85 +191,4 @@ fn qgemm<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
         return Ok(y);
     }
     Ok(requantize(n, y, [y_scale, y_zero_point]))
-}
-
-/// The bytes of a constant, as the source of one of another type.
-struct ConstantBytes(Constant);
-
-impl ByteSource for ConstantBytes {
-    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        self.0.read(offset as usize, into).map_err(io::Error::other)
-    }
-}
-
-/// Constant bytes as `rows` rows of narrower elements, without reading them.
-fn unpacked<'a>(n: &Node<'_, 'a>, bytes: Term<'a>, dtype: DType, rows: usize) -> Result<Term<'a>> {
-    let bytes = bytes
-        .constant()
-        .ok_or_else(|| unsupported!("packed weights or zero points that are not constant"))?;
-    let length = bytes.byte_length();
-    ensure!(
-        bytes.dtype() == DType::U8 && length.is_multiple_of(rows),
-        "{bytes:?} is not {rows} rows of bytes"
-    );
-    let columns = length / rows * 8 / dtype.bits();
-    let source = Arc::new(ConstantBytes(bytes));
-    Ok(n.constant(Constant::deferred(dtype, &[rows, columns], source, 0)?))
-}
-
-/// `A` times the transpose of an `[N, K]` matrix that is quantized in blocks along K.
-fn matmul_n_bits<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    refuse_beyond(n, 6, 1, &["weight_prepacked"])?;
-    let [a, b, scales, zero_points, g_idx, bias] = n.input_slots();
-    let depth = n.required("K", Node::count);
-    let rows = n.required("N", Node::count);
-    let block_size = n.required("block_size", Node::count);
-    ensure!(
-        rows > 0 && block_size > 0,
-        "N and block_size must be positive"
-    );
-    let bits = n.int("bits").unwrap_or(4);
-    if g_idx.is_given() {
-        return Err(unsupported!("the input g_idx"));
-    }
-    let dtype = match bits {
-        2 => DType::U2,
-        4 => DType::U4,
-        8 => DType::U8,
-        _ => return Err(unsupported!("weights of {bits} bits")),
-    };
-
-    // Rows are padded to whole blocks, and rows of zero points to whole bytes.
-    let unpack_rows = |bytes: Term<'a>, length: usize| -> Result<Term<'a>> {
-        let padded = unpacked(n, bytes, dtype, rows)?;
-        if padded.fixed_size(1) == Some(length as i64) {
-            return Ok(padded);
-        }
-        Ok(padded.slice(1, 0, length as i64))
-    };
-    let blocks = depth.div_ceil(block_size);
-    let per_block = |x: Term<'a>| x.reshape(list![rows as i64, blocks as i64]);
-    let quantized = unpack_rows(b.required(), depth)?;
-    let scales = per_block(scales.required());
-
-    let quantization = Quantization::blocked(1, block_size);
-    let dequantized =
-        |zero: Term<'a>| quantized.apply(Op::Dequantize(quantization), &[scales, zero]);
-    let weights = match zero_points.optional() {
-        None => {
-            let middle = f64::from(1 << (dtype.bits() - 1));
-            dequantized(n.number(dtype, middle))
-        }
-        Some(packed) if packed.dtype() == DType::U8 => dequantized(unpack_rows(packed, blocks)?),
-        // `Dequantize` takes no zero points that are floats, so they are subtracted afterwards.
-        Some(floats) => {
-            let block_shifts = per_block(floats) * scales;
-            let block_of_column = quantized.size(1).range_from(0) / block_size as i64;
-            let shifts = block_shifts.gather(block_of_column, 1);
-            dequantized(n.number(dtype, 0.0)) - shifts
-        }
-    };
-    Ok(a.required()
-        .matmul_transposed(weights)
-        .plus(bias.optional()))
 }
