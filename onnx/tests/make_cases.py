@@ -218,7 +218,8 @@ def with_channels_first(model: onnx.ModelProto) -> onnx.ModelProto:
         usual.domain = node.domain if usual.op_type == "FusedConv" else ""
         usual.input[:] = ["x_first" if name == "x" else name for name in node.input]
         usual.output[0] += "_first"
-        nodes += [usual, helper.make_node("Transpose", usual.output, node.output, perm=[0, 2, 3, 1])]
+        last = helper.make_node("Transpose", usual.output, node.output, perm=[0, 2, 3, 1])
+        nodes += [usual, last]
     first = helper.make_node("Transpose", ["x"], ["x_first"], perm=[0, 3, 1, 2])
     result = onnx.ModelProto()
     result.CopyFrom(model)

@@ -38,7 +38,7 @@ pub fn repeat_heads<'a>(x: Term<'a>, wanted: Term<'a>) -> Term<'a> {
     x.gather(new_heads / repeats, 1)
 }
 
-/// A cache `[batch, heads, rows, depth]`, with zeros after the first `counts` rows of each sequence.
+/// A cache `[batch, heads, rows, depth]`, with zeros after each sequence's first `counts` rows.
 ///
 /// A mask alone cannot keep unused rows out of attention, since they may hold anything: NaN
 /// survives both an added infinity and a weight of 0.

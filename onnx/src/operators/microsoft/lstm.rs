@@ -175,8 +175,8 @@ impl<'a> Pass<'a> {
                     scale: body.capture(self.recurrence.scale),
                     zero_point: body.capture(self.recurrence.zero_point),
                 };
-                // ONNX Runtime reads the state back from `Y`, or else from `Y_h`. So a sequence that
-                // has ended counts in the batch's scale as it stands there.
+                // ONNX Runtime reads the state back from `Y`, or else from `Y_h`. So a sequence
+                // that has ended counts in the batch's scale as it stands there.
                 let visible_h = match lengths {
                     Some(lengths) if n.uses_output(0) => h.when(step.at_most(lengths), 0),
                     Some(lengths) => h.when(step.min(1).at_most(lengths), 0),

@@ -311,7 +311,7 @@ fn gather_block_quantized<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     if gather_axis == quantize_axis {
         parameter_indices = indices / block_size;
     } else if scales.fixed_size(gather_axis) == Some(1) {
-        parameter_indices = indices * 0;
+        parameter_indices = indices.zeros(list![indices.shape()]);
     }
     let picked_scales = scales.gather(parameter_indices, gather_axis);
     let spread = |parameters: Term<'a>| {

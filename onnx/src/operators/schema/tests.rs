@@ -287,8 +287,8 @@ fn the_docs_name_every_operator_that_is_refused() {
     for &(domain, name) in SCHEMAS.keys() {
         let is_whole_domain_refused =
             domain != STANDARD && operators().all(|each| each.domain() != domain);
-        let is_accounted_for = find(domain, name).is_some() || is_named(name);
-        if !is_accounted_for && !(is_whole_domain_refused && is_named(domain)) {
+        let is_documented = is_named(name) || (is_whole_domain_refused && is_named(domain));
+        if find(domain, name).is_none() && !is_documented {
             unnamed.insert(name);
         }
     }
