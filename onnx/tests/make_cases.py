@@ -228,6 +228,17 @@ def with_channels_first(model: onnx.ModelProto) -> onnx.ModelProto:
     return result
 
 
+def with_clean_caches(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same model with zeros for the values `nan` and `infinity`. They fill unused rows of
+    caches, some of which ONNX Runtime reads."""
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    for node in result.graph.node:
+        if node.op_type == "Div" and node.output[0] in ("nan", "infinity"):
+            node.op_type = "Mul"
+    return result
+
+
 def other_layouts(scratch: Path) -> None:
     after = scratch / "after.onnx"
     for name, model in (
@@ -263,7 +274,7 @@ def main() -> None:
         quantized_recurrence(Path(scratch))
     for name in ("opset_8", "edges", "contrib_caches", "contrib_floats", "contrib_integers"):
         model = gathered(source(name))
-        write(name, model, feeds(model), 1e-4)
+        write(name, model, feeds(model), 1e-4, with_clean_caches(model))
 
 
 if __name__ == "__main__":

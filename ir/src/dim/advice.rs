@@ -5,7 +5,6 @@
 //! tried at other sizes of one symbol at a time, and the sizes that pass are then described.
 
 use super::{Bindings, Dim, LARGEST_SIZE, Symbol};
-use crate::error::{Error, Result};
 
 /// Every size up to this one is tried, and every size within this distance of the request's.
 const NEAR: usize = 1024;
@@ -83,14 +82,14 @@ impl Bindings {
         Some(in_words(&best, &others))
     }
 
-    /// As [`Self::size`], but a failure gives advice if it can, which takes far longer.
+    /// Gives advice on sizes of which one is negative or undefined.
     #[doc(hidden)]
-    pub fn size_or_advice(&self, dim: &Dim) -> Result<usize> {
-        let is_filled = |sizes: &Self| sizes.value(dim).is_some_and(|size| size > 0);
-        self.size(dim).map_err(|error| {
-            self.advise(&[dim], &is_filled)
-                .map_or(error, Error::Invalid)
-        })
+    pub fn advise_on_sizes(&self, dims: &[Dim]) -> Option<String> {
+        // A product of sizes would mislead, since two negative factors also make it positive.
+        let failing = dims.iter().filter(|dim| self.size(dim).is_err());
+        let simplest = failing.min_by_key(|dim| self.named_symbols(&[dim]).len())?;
+        let is_filled = |sizes: &Self| sizes.value(simplest).is_some_and(|size| size > 0);
+        self.advise(&[simplest], &is_filled)
     }
 
     /// The symbols in `dims` that the inputs give, with their sizes.

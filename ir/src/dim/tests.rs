@@ -67,3 +67,14 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn advice_names_the_factor_that_is_negative() {
+    let [height, width] = ["height", "width"].map(|name| Dim::symbol(name) - 6);
+    let mut sizes = Bindings::new();
+    sizes.set(&Symbol::named("height"), 9).unwrap();
+    sizes.set(&Symbol::named("width"), 3).unwrap();
+    let advice = sizes.advise_on_sizes(&[&height * &width, height, width]);
+    let expected = "`width` is 3, but the model needs at least 7";
+    assert_eq!(advice.as_deref(), Some(expected));
+}

@@ -77,7 +77,9 @@ fn check(case: &Path) -> Result<(), Box<dyn std::error::Error>> {
                 .zip(expected.to_floats()?)
                 .enumerate();
             let wrong: Vec<_> = pairs
-                .filter(|(_, (a, e))| a.is_nan() || (a - e).abs() > atol + rtol * e.abs())
+                .filter(|(_, (a, e))| {
+                    a.is_nan() || e.is_nan() || (a - e).abs() > atol + rtol * e.abs()
+                })
                 .collect();
             if !wrong.is_empty()
                 || (actual.dtype(), actual.shape()) != (expected.dtype(), expected.shape())

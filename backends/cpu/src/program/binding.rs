@@ -71,7 +71,10 @@ impl SegmentBinding {
         let mut is_current = std::mem::take(&mut self.threads) == threads;
         self.sizes.resize(segment.sizes.len(), 0);
         for (size, dim) in self.sizes.iter_mut().zip(&segment.sizes) {
-            let new = sizes.size_or_advice(dim)?;
+            let new = sizes.size(dim).map_err(|error| {
+                let advice = sizes.advise_on_sizes(&segment.sizes);
+                advice.map_or(error.into(), Error::invalid)
+            })?;
             is_current &= *size == new;
             *size = new;
         }
