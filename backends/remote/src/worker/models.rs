@@ -264,13 +264,18 @@ fn has_steady_time(graph: &Graph) -> bool {
     !has_unplanned_memory(graph) && graph.nodes().all(is_plain)
 }
 
-/// Zeros in place of the weights that were not sent. A client can claim weights of any size at no
-/// cost, so only so many bytes may be read.
-struct StandIns {
-    bytes_left: AtomicUsize,
+/// Repeated, this byte makes a small number that is not round, in every type of float. A backend
+/// may plan differently for weights that are all zeros, or otherwise exact.
+const FLOAT_STAND_IN: u8 = 0x3b;
+
+/// One byte, repeated in place of a weight that was not sent. A client can claim weights of any
+/// size at no cost, so only so many bytes may be read of them all.
+struct StandIn {
+    byte: u8,
+    bytes_left: Arc<AtomicUsize>,
 }
 
-impl ByteSource for StandIns {
+impl ByteSource for StandIn {
     fn read_at(&self, _: u64, into: &mut [u8]) -> io::Result<()> {
         let spend = |left: usize| left.checked_sub(into.len());
         let spent = self.bytes_left.fetch_update(Relaxed, Relaxed, spend);
@@ -279,7 +284,7 @@ impl ByteSource for StandIns {
                 "they are too large for the worker to measure",
             ));
         }
-        into.fill(0);
+        into.fill(self.byte);
         Ok(())
     }
 }
@@ -294,13 +299,15 @@ pub fn examine(call: Call, examine: proto::Examine, tensors: Unpacker, charges: 
 
         // A model that is only measured may well be too large for this device.
         let largest_constant = device.budget.limit().max(STAND_IN_BYTES);
-        let zeros = Arc::new(StandIns {
-            bytes_left: largest_constant.into(),
-        });
+        let bytes_left = Arc::new(AtomicUsize::new(largest_constant));
         let mut upload = Upload::new(tensors);
         for weight in &model.weights {
             let (dtype, shape, _) = layout(weight)?;
-            let stand_in = Constant::deferred(dtype, &shape, zeros.clone(), 0)?;
+            let source = Arc::new(StandIn {
+                byte: if dtype.is_float() { FLOAT_STAND_IN } else { 0 },
+                bytes_left: bytes_left.clone(),
+            });
+            let stand_in = Constant::deferred(dtype, &shape, source, 0)?;
             upload.weights.push(stand_in);
         }
         let prepared = prepare(call, &model, &upload, largest_constant, examine.measure)?;
