@@ -43,6 +43,8 @@ pub use half::{bf16, f16};
 pub use op::Op;
 pub use rewrite::{Evaluator, rewrite};
 pub use signature::{Port, Signature};
+#[doc(hidden)]
+pub use tensor::free_gradually;
 pub use tensor::{ByteSource, Constant, DType, Element, Tensor};
 pub use types::{TensorType, Type};
 pub use value::Value;

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, Result, ensure};
 use crate::graph::Assumptions;
-use crate::{Bindings, Dim, Tensor, TensorType, Type, Value};
+use crate::{Bindings, DType, Dim, Tensor, TensorType, Type, Value};
 
 /// One named input or output of a graph.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,15 +41,7 @@ impl Port {
     fn bind(&self, ty: &Type, value: &Value, sizes: &mut Bindings) -> Result<()> {
         match (ty, value) {
             (Type::Tensor(ty), Value::Tensor(tensor)) => self.bind_tensor(ty, tensor, sizes),
-            (Type::Sequence(wanted), Value::Sequence(dtype, tensors)) => {
-                let mut dtypes = tensors.iter().map(Tensor::dtype).chain([*dtype]);
-                match dtypes.find(|given| given != wanted) {
-                    Some(given) => Err(self.refuse(format!(
-                        "has elements of type {given}, but the model takes {ty}"
-                    ))),
-                    None => Ok(()),
-                }
-            }
+            (Type::Sequence(_), Value::Sequence(dtype, _)) => self.check_member(*dtype),
             (Type::Optional(_), Value::None) => Ok(()),
             (Type::Optional(inner), value) => self.bind(inner, value, sizes),
             _ => Err(self.refuse(format!(
@@ -58,6 +50,17 @@ impl Port {
                 self.ty
             ))),
         }
+    }
+
+    /// Checks the type of a sequence's elements.
+    fn check_member(&self, given: DType) -> Result<()> {
+        if given == self.ty.dtype() {
+            return Ok(());
+        }
+        Err(self.refuse(format!(
+            "has elements of type {given}, but the model takes {}",
+            self.ty
+        )))
     }
 
     fn bind_tensor(&self, ty: &TensorType, tensor: &Tensor, sizes: &mut Bindings) -> Result<()> {
@@ -146,6 +149,21 @@ impl Signature {
     /// symbol an [`Error::SymbolMismatch`]. Sizes at which the graph's types would be wrong (see
     /// [`Op::Reshape`](crate::Op::Reshape)) are an [`Error::Invalid`].
     pub fn bind(&self, values: &[Value], sizes: &mut Bindings) -> Result<()> {
+        self.bind_arguments(values, sizes)?;
+        for (port, value) in self.inputs.iter().zip(values) {
+            if let Value::Sequence(_, tensors) = value {
+                for tensor in tensors.iter() {
+                    port.check_member(tensor.dtype())?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// As [`Self::bind`], but trusts that a sequence holds what it says. Checking that in each
+    /// iteration of a loop would take quadratic time.
+    #[doc(hidden)]
+    pub fn bind_arguments(&self, values: &[Value], sizes: &mut Bindings) -> Result<()> {
         ensure!(
             values.len() == self.inputs.len(),
             "expected {} inputs, but got {}",

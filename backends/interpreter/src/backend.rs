@@ -1,10 +1,10 @@
 use std::sync::Arc;
 
 use tindra_backend::{Backend, CompileOptions, Memory, Program, Result, Run, Runner, Step};
-use tindra_ir::{Bindings, Dim, Graph, NodeId, Type, Value, ValueId};
+use tindra_ir::{Bindings, Graph, NodeId, Value, ValueId};
 
 use crate::constants::ConstantLoader;
-use crate::execute::{execute, is_intermediate, is_last_read, step};
+use crate::execute::{execute, has_foreseeable_size, is_intermediate, is_last_read, step};
 
 /// The backend that runs each node as written, on the calling thread.
 #[derive(Clone, Debug, Default)]
@@ -81,23 +81,20 @@ impl Runner for InterpretedRunner {
             outputs.len()
         );
         outputs.fill(Value::None);
-        let mut results = execute(graph, inputs, *largest_tensor, run)?;
-        outputs.swap_with_slice(&mut results);
-        Ok(())
+        execute(graph, inputs, outputs, *largest_tensor, run)
     }
 }
 
-/// The most bytes of intermediates alive at once. Those whose size depends on data are left to the
-/// run's limit.
+/// The most bytes of intermediates alive at once. Those whose size depends on data, and the kernels'
+/// working memory, are left to the run's limit.
 fn memory(graph: &Graph, sizes: &Bindings) -> Result<Memory> {
-    let is_foreseeable = |shape: &[Dim]| shape.iter().all(Dim::follows_from_inputs);
-    let bytes = |value: ValueId| match graph.fact(value).ty() {
-        Type::Tensor(ty)
-            if is_intermediate(graph, value) && ty.shape().is_some_and(is_foreseeable) =>
-        {
-            ty.bytes(sizes)
+    let bytes = |value: ValueId| {
+        let ty = graph.fact(value).ty();
+        if is_intermediate(graph, value) && has_foreseeable_size(ty) {
+            ty.tensor()?.bytes(sizes)
+        } else {
+            Ok(0)
         }
-        _ => Ok(0),
     };
     let mut held = vec![0; graph.values().len()];
     let mut live = 0usize;

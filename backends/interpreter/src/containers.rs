@@ -1,45 +1,54 @@
-//! The operators on sequences and optionals.
+//! The operators on sequences and optionals. Reading or appending a tensor takes constant time.
 
 use std::sync::Arc;
 
 use tindra_backend::Result;
 use tindra_ir::op::{OptionalOp, SequenceOp, resolve_axis};
-use tindra_ir::{Op, Tensor, Value};
+use tindra_ir::{DType, Tensor, Value};
 
-use crate::context::{NodeContext, scratch};
-use crate::dispatch::{on_tensors, unknown};
-use crate::walk::position;
+use crate::context::{NodeContext, take, too_large};
+use crate::dispatch::unknown;
+use crate::element::{Input, Output};
+use crate::kernels::movement;
+use crate::walk::{AxisView, position};
 
-/// What a tensor in a sequence costs beside its elements.
-pub const TENSOR_OVERHEAD: usize = 128;
+/// What a tensor in a sequence costs beside its elements, in bytes.
+const TENSOR_OVERHEAD: usize = 256;
 
-pub fn optional(op: &OptionalOp, operands: &[Value]) -> Result<Value> {
+/// What making or moving one tensor counts as, for [`NodeContext::tick`].
+const TENSOR_WORK: usize = 16;
+
+pub fn optional(op: &OptionalOp, operands: &mut [Value]) -> Result<Value> {
     Ok(match op {
         OptionalOp::Empty(_) => Value::None,
-        OptionalOp::Wrap => operands[0].clone(),
+        OptionalOp::Wrap => take(&mut operands[0]),
         OptionalOp::HasElement => Tensor::scalar(!matches!(operands[0], Value::None)).into(),
         OptionalOp::GetElement => {
             ensure!(
                 !matches!(operands[0], Value::None),
                 "the optional holds nothing"
             );
-            operands[0].clone()
+            take(&mut operands[0])
         }
         other => return Err(unknown(other.name())),
     })
 }
 
-pub fn sequence(cx: &NodeContext<'_>, op: SequenceOp, operands: &[Value]) -> Result<Value> {
+pub fn sequence(cx: &NodeContext<'_>, op: SequenceOp, operands: &mut [Value]) -> Result<Value> {
     match op {
         SequenceOp::Construct(dtype) => {
             let tensors = operands.iter().map(|x| x.tensor().cloned());
             let tensors = tensors.collect::<Result<_, _>>()?;
             Ok(Value::Sequence(dtype, Arc::new(tensors)))
         }
-        SequenceOp::Insert => edited(&operands[0], |tensors| {
-            insert(tensors, &operands[1], operands.get(2))
+        SequenceOp::Insert => edited(cx, take(&mut operands[0]), |tensors| {
+            insert(cx, tensors, operands[1].tensor()?, operands.get(2))
         }),
-        SequenceOp::Erase => edited(&operands[0], |tensors| erase(tensors, operands.get(1))),
+        SequenceOp::Erase => edited(cx, take(&mut operands[0]), |tensors| {
+            let at = operands.get(1).map_or(Ok(-1), integer)?;
+            cx.release(tensors.remove(position(at, tensors.len())?).into());
+            Ok(())
+        }),
         SequenceOp::At => {
             let tensors = operands[0].sequence()?;
             let at = position(integer(&operands[1])?, tensors.len())?;
@@ -60,79 +69,200 @@ pub fn sequence(cx: &NodeContext<'_>, op: SequenceOp, operands: &[Value]) -> Res
 
 /// The one element of an integer tensor.
 fn integer(value: &Value) -> Result<i128> {
-    Ok(value.tensor()?.to_ints()?[0].into())
+    Ok(Input::new(value.tensor()?).int(0))
 }
 
-/// A copy of a sequence, after `edit`.
-fn edited(sequence: &Value, edit: impl FnOnce(&mut Vec<Tensor>) -> Result<()>) -> Result<Value> {
-    let mut tensors = sequence.sequence()?.to_vec();
-    let &Value::Sequence(dtype, _) = sequence else {
+/// The sequence after `edit`. It is copied first only if something else still holds it.
+fn edited(
+    cx: &NodeContext<'_>,
+    sequence: Value,
+    edit: impl FnOnce(&mut Vec<Tensor>) -> Result<()>,
+) -> Result<Value> {
+    sequence.sequence()?;
+    let Value::Sequence(dtype, mut tensors) = sequence else {
         unreachable!("only a sequence has tensors");
     };
-    edit(&mut tensors)?;
-    Ok(Value::Sequence(dtype, Arc::new(tensors)))
+    if Arc::get_mut(&mut tensors).is_none() {
+        let mut copy = Vec::new();
+        reserve(&mut copy, tensors.len() + 1, 0)?;
+        for tensor in tensors.iter() {
+            cx.tick(TENSOR_WORK)?;
+            copy.push(tensor.clone());
+        }
+        tensors = Arc::new(copy);
+    }
+    edit(Arc::get_mut(&mut tensors).expect("it has one owner by now"))?;
+    Ok(Value::Sequence(dtype, tensors))
 }
 
-fn insert(tensors: &mut Vec<Tensor>, tensor: &Value, at: Option<&Value>) -> Result<()> {
+/// Makes room for `more` tensors of about `bytes_each`.
+///
+/// Making a tensor takes a few small allocations, which abort the process if they fail. So this
+/// first asks for the memory of all of them at once, which can fail with an error instead.
+fn reserve(tensors: &mut Vec<Tensor>, more: usize, bytes_each: usize) -> Result<()> {
+    let bytes = more.saturating_mul(TENSOR_OVERHEAD + bytes_each.min(TENSOR_OVERHEAD));
+    let mut trial = Vec::<u8>::new();
+    let outcome = tensors
+        .try_reserve_exact(more)
+        .and_then(|()| trial.try_reserve_exact(bytes));
+    // An allocation that is never used could be optimised away.
+    std::hint::black_box(&trial);
+    let length = tensors.len().saturating_add(more);
+    outcome.map_err(|_| too_large(format!("cannot allocate a sequence of {length} tensors")))
+}
+
+fn insert(
+    cx: &NodeContext<'_>,
+    tensors: &mut Vec<Tensor>,
+    tensor: &Tensor,
+    at: Option<&Value>,
+) -> Result<()> {
     let end = tensors.len();
     let at = match at.map(integer).transpose()? {
         Some(at) if at != end as i128 => position(at, end)?,
         _ => end,
     };
-    tensors.insert(at, tensor.tensor()?.clone());
+    cx.check_size(end * TENSOR_OVERHEAD, "the sequence")?;
+    if end == tensors.capacity() {
+        reserve(tensors, end / 2 + 4, tensor.bytes().len())?;
+    }
+    tensors.insert(at, tensor.clone());
     Ok(())
-}
-
-fn erase(tensors: &mut Vec<Tensor>, at: Option<&Value>) -> Result<()> {
-    let at = at.map_or(Ok(-1), integer)?;
-    tensors.remove(position(at, tensors.len())?);
-    Ok(())
-}
-
-fn apply(cx: &NodeContext<'_>, op: &Op, operands: &[&Tensor]) -> Result<Tensor> {
-    Ok(on_tensors(cx, op, operands)?.remove(0))
 }
 
 fn split(cx: &NodeContext<'_>, axis: i64, x: &Tensor, lengths: Option<&Tensor>) -> Result<Value> {
-    let size = x.shape()[resolve_axis(axis, x.shape().len())?] as i64;
-    let mut parts = lengths.map_or(Ok(vec![1]), Tensor::to_ints)?;
+    let view = AxisView::new(x.shape(), axis)?;
+    let axis = resolve_axis(axis, x.shape().len())?;
+    let size = view.size as i64;
+
     // A scalar is the length of every part but the last.
-    if lengths.is_none_or(|lengths| lengths.shape().is_empty()) {
-        let length = parts[0];
+    let listed = lengths.map_or(Ok(vec![1]), Tensor::to_ints)?;
+    let is_uniform = lengths.is_none_or(|lengths| lengths.shape().is_empty());
+    let count = if is_uniform {
+        let length = listed[0];
         ensure!(length > 0, "cannot split into parts of length {length}");
-        let count = (size as u64).div_ceil(length as u64) as usize;
-        cx.check_size(count.saturating_mul(TENSOR_OVERHEAD), "the sequence")?;
-        parts = scratch(count, |k| length.min(size - k as i64 * length))?;
+        (size as u64).div_ceil(length as u64) as usize
+    } else {
+        let total = listed.iter().copied().try_fold(0, i64::checked_add);
+        ensure!(
+            total == Some(size) && listed.iter().all(|&part| part >= 0),
+            "lengths {listed:?} do not add up to {size}"
+        );
+        listed.len()
+    };
+    cx.check_size(count.saturating_mul(TENSOR_OVERHEAD), "the sequence")?;
+    let mut tensors = Vec::new();
+    reserve(&mut tensors, count, x.bytes().len() / count.max(1))?;
+
+    let mut shape = x.shape().to_vec();
+    if lengths.is_none() {
+        shape.remove(axis);
     }
-    let total = parts.iter().copied().try_fold(0, i64::checked_add);
-    ensure!(
-        total == Some(size) && parts.iter().all(|&part| part >= 0),
-        "lengths {parts:?} do not add up to {size}"
-    );
-    let mut tensors = scratch(parts.len(), |_| x.clone())?;
     let mut start = 0;
-    for (tensor, part) in tensors.iter_mut().zip(parts) {
-        cx.checkpoint()?;
-        let [from, to, axes] = [start, start + part, axis].map(|bound| Tensor::vector(vec![bound]));
-        *tensor = apply(cx, &Op::Slice, &[x, &from, &to, &axes])?;
-        if lengths.is_none() {
-            *tensor = apply(cx, &Op::Squeeze, &[tensor, &axes])?;
+    for part in 0..count {
+        cx.tick(TENSOR_WORK)?;
+        let length = listed[if is_uniform { 0 } else { part }].min(size - start as i64) as usize;
+        if lengths.is_some() {
+            shape[axis] = length;
         }
-        start += part;
+        let mut tensor = cx.zeros(x.dtype(), &shape)?;
+        // The other axes of an empty tensor may be of any size, so no loop may run over them.
+        if !tensor.is_empty() {
+            let mut y = Output::new(cx, &mut tensor)?;
+            let columns = length * view.inner;
+            for row in 0..view.outer {
+                let from = (row * view.size + start) * view.inner;
+                y.copy(row * columns, Input::new(x), from, columns)?;
+            }
+        }
+        tensors.push(tensor);
+        start += length;
     }
     Ok(Value::Sequence(x.dtype(), Arc::new(tensors)))
 }
 
-pub fn concat(cx: &NodeContext<'_>, axis: i64, stack: bool, tensors: &[Tensor]) -> Result<Tensor> {
+fn concat(cx: &NodeContext<'_>, axis: i64, stack: bool, tensors: &[Tensor]) -> Result<Tensor> {
     ensure!(!tensors.is_empty(), "the sequence is empty");
-    let axes = Tensor::vector(vec![axis]);
-    let part = |x: &Tensor| {
-        if stack {
-            apply(cx, &Op::Unsqueeze, &[x, &axes])
-        } else {
-            Ok(x.clone())
+    let first = tensors[0].shape();
+    let axis = resolve_axis(axis, first.len() + usize::from(stack))?;
+
+    // Find the result's shape. The tensors must agree along all other axes.
+    let mut size = 0usize;
+    for tensor in tensors {
+        cx.tick(TENSOR_WORK)?;
+        let own = tensor.shape();
+        let agrees = |k: usize| own[k] == first[k] || (k == axis && !stack);
+        ensure!(
+            own.len() == first.len() && (0..own.len()).all(agrees),
+            "cannot join shapes {first:?} and {own:?} along axis {axis}"
+        );
+        size = size.saturating_add(if stack { 1 } else { own[axis] });
+    }
+    let mut shape = first.to_vec();
+    if stack {
+        shape.insert(axis, size);
+    } else {
+        shape[axis] = size;
+    }
+
+    let mut result = cx.zeros(tensors[0].dtype(), &shape)?;
+    if !result.is_empty() {
+        let y = &mut Output::new(cx, &mut result)?;
+        movement::concat(axis as i64, tensors.iter().map(Input::new), y)?;
+    }
+    Ok(result)
+}
+
+/// Appends the elements of `source` to `vector`, which has one axis and the same type.
+pub fn append(cx: &NodeContext<'_>, vector: &mut Tensor, source: &Tensor) -> Result<()> {
+    // Growing fills with zeros, which must not take long either.
+    const AT_ONCE: usize = 64 << 10;
+    for start in (0..source.len()).step_by(AT_ONCE) {
+        let count = AT_ONCE.min(source.len() - start);
+        let end = vector.len();
+        cx.grow(vector, &[end + count])?;
+        Output::new(cx, vector)?.copy(end, Input::new(source), start, count)?;
+    }
+    Ok(())
+}
+
+/// A loop's scan output: tensors of one shape, whose elements are stored one after another.
+pub struct Stack {
+    elements: Tensor,
+    /// The number of tensors, and then their shape. It is empty until there is one.
+    shape: Vec<usize>,
+}
+
+impl Stack {
+    pub fn new(dtype: DType) -> Result<Self> {
+        Ok(Self {
+            elements: Tensor::zeros(dtype, &[0])?,
+            shape: Vec::new(),
+        })
+    }
+
+    pub fn push(&mut self, cx: &NodeContext<'_>, tensor: &Tensor) -> Result<()> {
+        if self.shape.is_empty() {
+            self.shape = [&[0], tensor.shape()].concat();
         }
-    };
-    let parts = tensors.iter().map(part).collect::<Result<Vec<_>>>()?;
-    apply(cx, &Op::Concat { axis }, &parts.iter().collect::<Vec<_>>())
+        ensure!(
+            tensor.dtype() == self.elements.dtype() && tensor.shape() == &self.shape[1..],
+            "iteration {} gives {}{:?} to stack, but the first gave {}{:?}",
+            self.shape[0],
+            tensor.dtype(),
+            tensor.shape(),
+            self.elements.dtype(),
+            &self.shape[1..]
+        );
+        self.shape[0] += 1;
+        append(cx, &mut self.elements, tensor).map_err(|error| error.at("a scan output"))
+    }
+
+    /// The tensors along a new first axis, or `None` if there were none.
+    pub fn finish(self) -> Result<Option<Tensor>> {
+        if self.shape.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(self.elements.reshape(&self.shape)?))
+    }
 }

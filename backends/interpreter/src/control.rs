@@ -1,85 +1,113 @@
 //! The operators that run nested graphs.
+//!
+//! Values are moved into a nested graph, not cloned. One that nothing else holds can therefore be
+//! updated in place, so that an iteration costs only as much as it changes.
 
-use tindra_backend::Result;
-use tindra_ir::{Bindings, Graph, Tensor, Type, Value};
+use tindra_backend::{Error, Result};
+use tindra_ir::op::family::{Control, Family};
+use tindra_ir::{Bindings, Graph, Op, Tensor, Type, Value};
 
-use crate::containers::{TENSOR_OVERHEAD, concat};
-use crate::context::NodeContext;
+use crate::containers::Stack;
+use crate::context::{NodeContext, take};
 
-/// Runs the nested graph at an index of [`Op::bodies`](tindra_ir::Op::bodies) on some arguments.
-pub type Call<'a> = &'a mut dyn FnMut(usize, &[Value]) -> Result<Vec<Value>>;
+/// `call(k, arguments, results)` runs the nested graph `op.bodies()[k]`, and may take the arguments.
+/// `results` has a place for each of its outputs, and may hold old values whose memory can be
+/// reused.
+pub type Call<'a> = &'a mut dyn FnMut(usize, &mut [Value], &mut [Value]) -> Result<()>;
 
-fn truth(condition: &Value) -> Result<bool> {
-    let tensor = condition.tensor()?;
+/// Runs an `If` or a `Loop` whose operands suit it, and may take them.
+pub fn run_control(
+    cx: &NodeContext<'_>,
+    op: &Op,
+    operands: &mut [Value],
+    call: Call<'_>,
+) -> Result<Vec<Value>> {
+    match op.family() {
+        Family::Control(Control::If { then, .. }) => branch(then.outputs().len(), operands, call),
+        Family::Control(Control::Loop { body, carried }) => {
+            repeat(cx, body, carried, operands, call)
+        }
+        _ => Err(Error::invalid(format!("{} has no nested graph", op.name()))),
+    }
+}
+
+fn single<T: tindra_ir::Element>(what: &str, value: &Value) -> Result<T> {
+    let tensor = value.tensor()?;
     ensure!(
         tensor.len() == 1,
-        "the condition must be one bool, not {tensor:?}"
+        "{what} must be one {}, not {tensor:?}",
+        T::DTYPE
     );
-    Ok(tensor.as_slice::<bool>()?[0])
+    Ok(tensor.as_slice()?[0])
 }
 
-pub fn branch(operands: &[Value], call: Call<'_>) -> Result<Vec<Value>> {
-    let condition = &operands[0];
-    let arguments = &operands[1..];
+fn branch(result_count: usize, operands: &mut [Value], call: Call<'_>) -> Result<Vec<Value>> {
     // The bodies are `[then, otherwise]`.
-    let body = if truth(condition)? { 0 } else { 1 };
-    call(body, arguments)
+    let holds: bool = single("the condition", &operands[0])?;
+    let body = if holds { 0 } else { 1 };
+    let mut results = vec![Value::None; result_count];
+    call(body, &mut operands[1..], &mut results)?;
+    Ok(results)
 }
 
-pub fn repeat(
+fn repeat(
     cx: &NodeContext<'_>,
     body: &Graph,
     carried: usize,
-    operands: &[Value],
+    operands: &mut [Value],
     call: Call<'_>,
 ) -> Result<Vec<Value>> {
-    let [count, condition, initial @ ..] = operands else {
-        unreachable!("the type rule demands a count and a condition");
-    };
-    let count = count.tensor()?.to_ints()?[0];
-    let mut goes_on = truth(condition)?;
+    let count: i64 = single("the count", &operands[0])?;
+    let mut goes_on: bool = single("the condition", &operands[1])?;
+    let (initial, captured) = operands[2..].split_at_mut(carried);
+
     // The body takes the index, the condition, the carried values and the captured ones.
-    let mut arguments = vec![Tensor::scalar(0i64).into(), Tensor::scalar(true).into()];
-    arguments.extend_from_slice(initial);
+    let mut index = Tensor::scalar(0i64);
+    let condition = Value::from(Tensor::scalar(true));
+    let mut arguments = vec![index.clone().into(), condition.clone()];
+    arguments.extend(initial.iter_mut().map(take));
+    arguments.extend_from_slice(captured);
+
     // It gives the condition, the carried values, and further results that are stacked.
+    let mut results = vec![Value::None; body.outputs().len()];
     let further = &body.signature().outputs()[1 + carried..];
-    let mut stacks = vec![Vec::new(); further.len()];
-    let mut stacked_bytes = 0usize;
-    let mut index = 0;
-    while goes_on && index < count {
+    let stacks = further.iter().map(|port| Stack::new(port.ty().dtype()));
+    let mut stacks = stacks.collect::<Result<Vec<_>>>()?;
+
+    let mut iteration = 0;
+    while goes_on && iteration < count {
         cx.checkpoint()?;
-        arguments[0] = Tensor::scalar(index).into();
-        let mut results = call(0, &arguments)?;
-        ensure!(
-            results.len() == body.outputs().len(),
-            "the body gave {} results",
-            results.len()
-        );
-        goes_on = truth(&results[0])?;
-        arguments[2..2 + carried].swap_with_slice(&mut results[1..=carried]);
-        for (stack, result) in stacks.iter_mut().zip(&results[1 + carried..]) {
-            stacked_bytes += result.tensor()?.bytes().len() + TENSOR_OVERHEAD;
-            stack.push(result.tensor()?.clone());
+        index.as_mut_slice()?[0] = iteration;
+        arguments[0] = index.clone().into();
+        arguments[1] = condition.clone();
+        arguments[2 + carried..].clone_from_slice(captured);
+        call(0, &mut arguments, &mut results)?;
+
+        goes_on = single("the condition", &results[0])?;
+        for (argument, result) in arguments[2..].iter_mut().zip(&mut results[1..=carried]) {
+            *argument = take(result);
         }
-        cx.check_size(stacked_bytes, "what the loop has collected")?;
-        index += 1;
+        for (stack, result) in stacks.iter_mut().zip(&mut results[1 + carried..]) {
+            // It may share its elements with a carried value, which could then not be updated.
+            stack.push(cx, take(result).tensor()?)?;
+        }
+        iteration += 1;
     }
-    let mut results = arguments[2..2 + carried].to_vec();
-    for (stack, port) in stacks.iter().zip(further) {
-        let tensor = if index > 0 {
-            concat(cx, 0, true, stack)
-        } else {
-            nothing_stacked(body, &arguments, port.ty())
-        };
-        results.push(tensor?.into());
+
+    let mut stacked = Vec::new();
+    for (stack, port) in stacks.into_iter().zip(further) {
+        stacked.push(Value::from(match stack.finish()? {
+            Some(tensor) => tensor,
+            None => nothing_stacked(body, &arguments, port.ty())?,
+        }));
     }
-    Ok(results)
+    Ok(arguments.drain(2..2 + carried).chain(stacked).collect())
 }
 
 /// An empty stack still has the shape of what it would hold, as far as the arguments tell.
 fn nothing_stacked(body: &Graph, arguments: &[Value], ty: &Type) -> Result<Tensor> {
     let mut sizes = Bindings::new();
-    body.signature().bind(arguments, &mut sizes)?;
+    body.signature().bind_arguments(arguments, &mut sizes)?;
     let mut shape = vec![0];
     for dim in ty.shape().unwrap_or_default() {
         shape.push(sizes.size(dim).unwrap_or(0));

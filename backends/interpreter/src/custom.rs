@@ -4,8 +4,10 @@ use tindra_backend::Result;
 use tindra_ir::op::Custom;
 use tindra_ir::{Dim, Fact, Type, Value};
 
-pub fn run(custom: &Custom, operands: &[Value], promised: &[Fact]) -> Result<Vec<Value>> {
-    let results = custom.operator().run(custom.attributes(), operands)?;
+use crate::context::NodeContext;
+
+pub fn run(cx: &NodeContext<'_>, custom: &Custom, operands: &[Value], promised: &[Fact]) -> Result<Vec<Value>> {
+    let mut results = custom.operator().run(custom.attributes(), operands)?;
     ensure!(
         results.len() == promised.len(),
         "it gave {} results, but promised {}",
@@ -18,6 +20,16 @@ pub fn run(custom: &Custom, operands: &[Value], promised: &[Fact]) -> Result<Vec
             "result {index} is {result:?}, but it promised {}",
             fact.ty()
         );
+    }
+
+    // The operator allocates for itself, so its results can only be counted afterwards.
+    for result in &mut results {
+        if let Value::Tensor(tensor) = result
+            && tensor.is_exclusive()
+        {
+            let shape = tensor.shape().to_vec();
+            cx.grow(tensor, &shape)?;
+        }
     }
     Ok(results)
 }

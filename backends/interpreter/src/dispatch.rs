@@ -1,14 +1,15 @@
 //! From an operator to its kernel: check the operands by the type rule, and find the family.
 
 use tindra_backend::{Error, Result, Run};
-use tindra_ir::op::family::{Control, Family};
+use tindra_ir::op::family::Family;
 use tindra_ir::{Bindings, DType, Fact, Op, Tensor, TensorType, Type, Value};
 
-use crate::context::NodeContext;
+use crate::budget::Budget;
+use crate::context::{NodeContext, take};
 use crate::element::Input;
-use crate::execute::execute;
+use crate::execute::execute_body;
 use crate::kernels::{self, KernelCall};
-use crate::{containers, control, custom};
+use crate::{containers, control, custom, in_place};
 
 /// Computes one operator's results. Operands that break its rules are an error, whatever their
 /// source.
@@ -24,23 +25,37 @@ pub fn evaluate(
     largest_tensor: usize,
     run: &Run<'_>,
 ) -> Result<Vec<Value>> {
-    let cx = &NodeContext {
-        largest_tensor,
-        run: *run,
-    };
-    match (op, operands) {
+    if !op.bodies().is_empty() {
+        infer_from_values(op, operands)?;
+    }
+    let budget = Budget::new(run.memory_limit());
+    let cx = NodeContext::new(largest_tensor, *run, &budget);
+    evaluate_owned(&cx, op, &mut operands.to_vec(), sizes)
+}
+
+/// As [`evaluate`] for a node of a graph, but may take the operands. One that nothing else holds
+/// may then be updated in place.
+pub fn evaluate_owned(
+    cx: &NodeContext<'_>,
+    op: &Op,
+    operands: &mut [Value],
+    sizes: &Bindings,
+) -> Result<Vec<Value>> {
+    match (op, &mut *operands) {
         (Op::Constant(constant), []) => Ok(vec![constant.load()?.into()]),
         (Op::Dims(dims), []) => Ok(vec![dims.evaluate(sizes)?.into()]),
-        (Op::Identity, [x]) => Ok(vec![x.clone()]),
+        (Op::Identity, [x]) => Ok(vec![take(x)]),
         _ if matches!(op.family(), Family::Control(_)) => {
-            // A profile shows the whole node as one step.
-            let unobserved = run.with_observer(None);
-            run_nested(op, operands, largest_tensor, run, &mut |body, arguments| {
-                execute(op.bodies()[body], arguments, largest_tensor, &unobserved)
+            let bodies = op.bodies();
+            control::run_control(cx, op, operands, &mut |body, arguments, results| {
+                execute_body(cx, bodies[body], arguments, results)
             })
         }
         _ if !op.takes_only_tensors() => on_values(cx, op, operands),
         _ => {
+            if let Some(updated) = in_place::update(cx, op, operands)? {
+                return Ok(vec![updated.into()]);
+            }
             let tensors = operands
                 .iter()
                 .map(Value::tensor)
@@ -66,17 +81,19 @@ pub fn run_nested(
     call: &mut dyn FnMut(usize, &[Value]) -> Result<Vec<Value>>,
 ) -> Result<Vec<Value>> {
     infer_from_values(op, operands)?;
-    let Family::Control(control) = op.family() else {
-        return Err(Error::invalid(format!("{} has no nested graph", op.name())));
+    let budget = Budget::new(run.memory_limit());
+    let cx = NodeContext::new(largest_tensor, *run, &budget);
+    let mut call_and_check = |body: usize, arguments: &mut [Value], results: &mut [Value]| {
+        let mut given = call(body, arguments)?;
+        ensure!(
+            given.len() == results.len(),
+            "the body gave {} results",
+            given.len()
+        );
+        results.swap_with_slice(&mut given);
+        Ok(())
     };
-    let cx = &NodeContext {
-        largest_tensor,
-        run: *run,
-    };
-    match control {
-        Control::If { .. } => control::branch(operands, call),
-        Control::Loop { body, carried } => control::repeat(cx, body, carried, operands, call),
-    }
+    control::run_control(&cx, op, &mut operands.to_vec(), &mut call_and_check)
 }
 
 /// Applies the type rule to operands of any kind.
@@ -104,12 +121,12 @@ fn infer_from_values(op: &Op, operands: &[Value]) -> Result<Vec<Fact>> {
 }
 
 /// Computes an operator that may take sequences and optionals.
-fn on_values(cx: &NodeContext<'_>, op: &Op, operands: &[Value]) -> Result<Vec<Value>> {
+fn on_values(cx: &NodeContext<'_>, op: &Op, operands: &mut [Value]) -> Result<Vec<Value>> {
     let results = infer_from_values(op, operands)?;
     match op {
         Op::Sequence(op) => Ok(vec![containers::sequence(cx, *op, operands)?]),
         Op::Optional(op) => Ok(vec![containers::optional(op, operands)?]),
-        Op::Custom(op) => custom::run(op, operands, &results),
+        Op::Custom(op) => custom::run(cx, op, operands, &results),
         _ => Err(unknown(op.name())),
     }
 }

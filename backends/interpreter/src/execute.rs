@@ -1,64 +1,86 @@
 //! Runs a graph's nodes in order, and drops each value after its last reader.
 
 use tindra_backend::{Error, Result, Run, Step};
-use tindra_ir::{Bindings, Graph, NodeId, Op, Value, ValueId};
+use tindra_ir::{Bindings, Dim, Graph, NodeId, Op, Type, Value, ValueId};
 
-use crate::context::NodeContext;
-use crate::evaluate;
+use crate::budget::Budget;
+use crate::context::{NodeContext, take};
+use crate::dispatch::evaluate_owned;
 
+/// Runs a model's graph. `outputs` has a place for each of its outputs.
 pub fn execute(
     graph: &Graph,
     inputs: &[Value],
+    outputs: &mut [Value],
     largest_tensor: usize,
     run: &Run<'_>,
-) -> Result<Vec<Value>> {
+) -> Result<()> {
     let mut sizes = Bindings::new();
     graph.signature().bind(inputs, &mut sizes)?;
+    let budget = Budget::new(run.memory_limit());
+    let cx = NodeContext::new(largest_tensor, *run, &budget);
+    let inputs = &mut inputs.to_vec();
+    run_nodes(&cx, graph, &sizes, inputs, outputs, false)
+}
+
+/// Runs a nested graph, and takes its arguments.
+pub fn execute_body(
+    cx: &NodeContext<'_>,
+    graph: &Graph,
+    arguments: &mut [Value],
+    results: &mut [Value],
+) -> Result<()> {
+    let mut sizes = Bindings::new();
+    graph.signature().bind_arguments(arguments, &mut sizes)?;
+    // A profile shows the node that holds the graph as one step.
+    let cx = NodeContext::new(cx.largest_tensor, cx.run.with_observer(None), cx.budget);
+    run_nodes(&cx, graph, &sizes, arguments, results, true)
+}
+
+fn run_nodes(
+    cx: &NodeContext<'_>,
+    graph: &Graph,
+    sizes: &Bindings,
+    inputs: &mut [Value],
+    outputs: &mut [Value],
+    is_nested: bool,
+) -> Result<()> {
     let mut values = vec![Value::None; graph.values().len()];
     for (input, value) in graph.inputs().iter().zip(inputs) {
-        values[input.index()] = value.clone();
+        values[input.index()] = take(value);
     }
-    let held = |id: ValueId, value: &Value| {
-        if is_intermediate(graph, id) {
-            bytes(value)
-        } else {
-            0
-        }
+    // The caller can plan for such an output, so it is outside the limit.
+    let is_planned = |&id: &ValueId| {
+        !is_nested && graph.is_output(id) && has_foreseeable_size(graph.fact(id).ty())
     };
-    let cx = NodeContext {
-        largest_tensor,
-        run: *run,
-    };
-    let mut live = 0;
+
+    let mut operands = Vec::new();
     for node in graph.nodes() {
-        run.parallel().checkpoint()?;
-        let operands: Vec<Value> = graph
-            .operands(node)
-            .iter()
-            .map(|id| values[id.index()].clone())
-            .collect();
-        let node_run = Run::new(run.parallel()).with_memory_limit(memory_limit(graph, node, run));
-        let work = || evaluate(graph.op(node), &operands, &sizes, largest_tensor, &node_run);
-        let results = observed(graph, node, run, &work)
-            .map_err(|error| explained(graph, node, &sizes, error))?;
-        for (&id, result) in graph.results(node).iter().zip(results) {
-            live += held(id, &result);
-            values[id.index()] = result;
+        cx.checkpoint()?;
+        // The node gets the only reference to what it reads last, and so may update it in place.
+        let ids = graph.operands(node);
+        operands.extend(ids.iter().map(|id| values[id.index()].clone()));
+        for &id in ids.iter().filter(|&&id| is_last_read(graph, node, id)) {
+            values[id.index()] = Value::None;
         }
-        cx.check_memory(live)?;
-        // Drop what no later node reads.
-        for &id in graph.operands(node).iter().chain(graph.results(node)) {
-            if is_last_read(graph, node, id) {
-                let value = std::mem::replace(&mut values[id.index()], Value::None);
-                live -= held(id, &value);
+
+        let node_cx = cx.counting_results(!graph.results(node).iter().all(is_planned));
+        let work = &mut || evaluate_owned(&node_cx, graph.op(node), &mut operands, sizes);
+        let results = observed(graph, node, &cx.run, work)
+            .map_err(|error| explained(graph, node, sizes, error))?;
+        for (&id, result) in graph.results(node).iter().zip(results) {
+            if !is_last_read(graph, node, id) {
+                values[id.index()] = result;
             }
         }
+        for operand in operands.drain(..) {
+            cx.release(operand);
+        }
     }
-    Ok(graph
-        .outputs()
-        .iter()
-        .map(|id| values[id.index()].clone())
-        .collect())
+    for (output, id) in outputs.iter_mut().zip(graph.outputs()) {
+        *output = values[id.index()].clone();
+    }
+    Ok(())
 }
 
 /// A node's error, with its place. If one of the inputs' sizes is at fault, it says so.
@@ -71,16 +93,10 @@ fn explained(graph: &Graph, node: NodeId, sizes: &Bindings, mut error: Error) ->
     error.at(graph.describe(node))
 }
 
-/// The limit is on intermediates, so a node that only gives outputs is free of it.
-fn memory_limit(graph: &Graph, node: NodeId, run: &Run<'_>) -> usize {
-    let results = graph.results(node);
-    let gives_intermediates = results.iter().any(|&id| is_intermediate(graph, id));
-    let has_nested_graphs = !graph.op(node).bodies().is_empty();
-    if gives_intermediates || has_nested_graphs {
-        run.memory_limit()
-    } else {
-        usize::MAX
-    }
+/// Whether it is a tensor whose size follows from the shapes of the graph's inputs.
+pub fn has_foreseeable_size(ty: &Type) -> bool {
+    ty.shape()
+        .is_some_and(|shape| shape.iter().all(Dim::follows_from_inputs))
 }
 
 /// Does a node's work, as a step of the run's observer if it has one.
@@ -88,7 +104,7 @@ fn observed(
     graph: &Graph,
     node: NodeId,
     run: &Run<'_>,
-    work: &dyn Fn() -> Result<Vec<Value>>,
+    work: &mut dyn FnMut() -> Result<Vec<Value>>,
 ) -> Result<Vec<Value>> {
     let Some(observer) = run.observer() else {
         return work();
@@ -121,12 +137,4 @@ pub fn is_last_read(graph: &Graph, node: NodeId, value: ValueId) -> bool {
             .readers(value)
             .last()
             .is_none_or(|&reader| reader == node)
-}
-
-fn bytes(value: &Value) -> usize {
-    match value {
-        Value::Tensor(tensor) => tensor.bytes().len(),
-        Value::Sequence(_, tensors) => tensors.iter().map(|tensor| tensor.bytes().len()).sum(),
-        _ => 0,
-    }
 }

@@ -30,6 +30,7 @@ macro_rules! ensure {
 }
 
 mod backend;
+mod budget;
 mod constants;
 mod containers;
 mod context;
@@ -38,8 +39,21 @@ mod custom;
 mod dispatch;
 mod element;
 mod execute;
+mod in_place;
 mod kernels;
 mod walk;
 
 pub use backend::Interpreter;
 pub use dispatch::{evaluate, run_nested};
+
+/// What Tindra's CPU backend shares with the interpreter. It is not part of the public API.
+#[doc(hidden)]
+pub mod shared {
+    pub use crate::budget::{Budget, Charge};
+    pub use crate::context::{NodeContext, Scratch, take};
+    pub use crate::control::run_control;
+    pub use crate::dispatch::evaluate_owned;
+    pub use crate::execute::has_foreseeable_size;
+    pub use crate::kernels::random::next_seed;
+    pub use crate::kernels::scalar::{binary_float, binary_int, unary_float};
+}

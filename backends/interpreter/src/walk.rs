@@ -14,6 +14,7 @@ pub fn strides(shape: &[usize]) -> Vec<isize> {
 
 /// The offsets `start + coordinates · strides`, for all coordinates within a shape in row-major
 /// order.
+#[derive(Clone)]
 pub struct Offsets {
     /// The size, stride and present coordinate of each axis, innermost first.
     axes: Vec<(usize, isize, usize)>,

@@ -2,12 +2,14 @@
 
 mod constant;
 mod dtype;
+mod reuse;
 mod storage;
 
 use std::{fmt, sync::Arc};
 
 pub use constant::{ByteSource, Constant};
 pub use dtype::{DType, Element};
+pub use reuse::free_gradually;
 use smallvec::SmallVec;
 use storage::{Buffer, Storage};
 
@@ -53,7 +55,7 @@ impl Tensor {
 
     /// Takes over a vector without copying it. Fails if the shape has another number of elements.
     pub fn from_vec<T: Element>(shape: &[usize], elements: Vec<T>) -> Result<Self> {
-        Self::with_storage(T::DTYPE, shape, Storage::Owned(T::into_buffer(elements)))
+        Self::with_storage(T::DTYPE, shape, Storage::owned(T::into_buffer(elements)))
     }
 
     /// Shares a buffer, such as an `Arc<[f32]>` or a `&'static [i64]`, without copying it. Fails if
@@ -97,7 +99,7 @@ impl Tensor {
                 "cannot allocate {bytes} bytes for {dtype}{shape:?}"
             ))
         })?;
-        Self::with_storage(dtype, shape, Storage::Owned(buffer))
+        Self::with_storage(dtype, shape, Storage::owned(buffer))
     }
 
     /// A tensor of rank 0.
@@ -114,7 +116,7 @@ impl Tensor {
         Self {
             dtype: T::DTYPE,
             shape,
-            storage: Arc::new(Storage::Owned(T::into_buffer(elements))),
+            storage: Arc::new(Storage::owned(T::into_buffer(elements))),
         }
     }
 
@@ -158,7 +160,7 @@ impl Tensor {
     /// The buffer, if no other tensor and no caller shares it.
     fn sole_buffer(&mut self) -> Option<&mut Buffer> {
         match Arc::get_mut(&mut self.storage)? {
-            Storage::Owned(buffer) => Some(buffer),
+            Storage::Owned(buffer, _) => Some(buffer),
             Storage::Shared(_) => None,
         }
     }

@@ -1,10 +1,11 @@
 //! The memory behind a tensor: a vector that it owns, or a buffer that a caller shares.
 
+use std::any::Any;
 use std::marker::PhantomData;
 
 use bytemuck::allocation::try_zeroed_vec;
 
-use super::{DType, Element};
+use super::{DType, Element, free_gradually};
 
 /// A vector of words as wide as the elements, so that any `Vec<T>` converts without a copy and
 /// stays aligned.
@@ -48,7 +49,16 @@ impl Buffer {
 
     /// Changes the length without giving up the allocation, unless most of it would lie idle.
     pub fn try_resize(&mut self, bytes: usize) -> bool {
-        with_words!(self, words => resize(words, bytes))
+        with_words!(self, words => !is_mostly_idle(words, bytes) && set_length(words, bytes))
+    }
+
+    /// Changes the length. Words that are added are zero.
+    pub fn try_set_length(&mut self, bytes: usize) -> bool {
+        with_words!(self, words => set_length(words, bytes))
+    }
+
+    pub fn free_gradually(&mut self, pause: &dyn Fn()) {
+        with_words!(self, words => free_gradually(words, pause));
     }
 
     pub fn into_vec<T: Element + bytemuck::Pod>(self) -> Vec<T> {
@@ -56,12 +66,13 @@ impl Buffer {
     }
 }
 
-fn resize<W: bytemuck::Pod>(words: &mut Vec<W>, bytes: usize) -> bool {
+fn is_mostly_idle<W>(words: &Vec<W>, bytes: usize) -> bool {
     const IDLE_WORDS_ALLOWED: usize = 1024;
+    words.capacity() / 4 > bytes / size_of::<W>() + IDLE_WORDS_ALLOWED / 4
+}
+
+fn set_length<W: bytemuck::Pod>(words: &mut Vec<W>, bytes: usize) -> bool {
     let length = bytes / size_of::<W>();
-    if words.capacity() > 4 * length + IDLE_WORDS_ALLOWED {
-        return false;
-    }
     if words
         .try_reserve(length.saturating_sub(words.len()))
         .is_err()
@@ -73,18 +84,23 @@ fn resize<W: bytemuck::Pod>(words: &mut Vec<W>, bytes: usize) -> bool {
 }
 
 pub enum Storage {
-    Owned(Buffer),
+    /// With something to drop when the buffer is.
+    Owned(Buffer, Option<Box<dyn Any + Send + Sync>>),
     Shared(Box<dyn SharedBytes>),
 }
 
 impl Storage {
+    pub fn owned(buffer: Buffer) -> Self {
+        Self::Owned(buffer, None)
+    }
+
     pub fn shared<T: Element>(owner: impl AsRef<[T]> + Send + Sync + 'static) -> Self {
         Self::Shared(Box::new(SharedElements(owner, PhantomData)))
     }
 
     pub fn bytes(&self) -> &[u8] {
         match self {
-            Self::Owned(buffer) => buffer.bytes(),
+            Self::Owned(buffer, _) => buffer.bytes(),
             Self::Shared(owner) => owner.bytes(),
         }
     }

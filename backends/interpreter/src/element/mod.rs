@@ -8,7 +8,7 @@ use minifloat::Minifloat;
 use tindra_backend::Result;
 use tindra_ir::{DType, Fact, Tensor};
 
-use crate::context::scratch;
+use crate::context::{NodeContext, Scratch};
 use crate::walk::Offsets;
 
 /// An operand.
@@ -86,8 +86,8 @@ impl<'a> Input<'a> {
         }
     }
 
-    pub fn floats(&self) -> Result<Vec<f64>> {
-        scratch(self.len(), |index| self.float(index))
+    pub fn floats<'c>(&self, cx: &NodeContext<'c>) -> Result<Scratch<'c, f64>> {
+        cx.scratch(self.len(), |index| self.float(index))
     }
 
     /// The elements, repeated as broadcasting to `shape` repeats them.
@@ -103,14 +103,16 @@ impl<'a> Input<'a> {
 
 /// A result that is being written.
 pub struct Output<'a> {
+    pub cx: &'a NodeContext<'a>,
     pub dtype: DType,
     pub shape: Vec<usize>,
     bytes: &'a mut [u8],
 }
 
 impl<'a> Output<'a> {
-    pub fn new(tensor: &'a mut Tensor) -> Result<Self> {
+    pub fn new(cx: &'a NodeContext<'a>, tensor: &'a mut Tensor) -> Result<Self> {
         Ok(Self {
+            cx,
             dtype: tensor.dtype(),
             shape: tensor.shape().to_vec(),
             bytes: tensor.bytes_mut()?,
@@ -166,23 +168,33 @@ impl<'a> Output<'a> {
     }
 
     /// Stores floats one after another, from `start` on.
-    pub fn set_floats(&mut self, start: usize, values: &[f64]) {
+    pub fn set_floats(&mut self, start: usize, values: &[f64]) -> Result<()> {
         for (k, &value) in values.iter().enumerate() {
+            self.cx.tick(1)?;
             self.set_float(start + k, value);
         }
+        Ok(())
     }
 
     /// Copies `count` elements of the same type, from `source[from..]` to `self[to..]`.
-    pub fn copy(&mut self, to: usize, source: Input<'_>, from: usize, count: usize) {
+    pub fn copy(&mut self, to: usize, source: Input<'_>, from: usize, count: usize) -> Result<()> {
+        const AT_ONCE: usize = 16 << 10;
         if self.dtype.bits() < 8 {
             for k in 0..count {
+                self.cx.tick(1)?;
                 self.set_bits(to + k, source.bits(from + k));
             }
-            return;
+            return Ok(());
         }
         let width = self.dtype.bits() / 8;
-        let bytes = &source.bytes[from * width..][..count * width];
-        self.bytes[to * width..][..count * width].copy_from_slice(bytes);
+        let sources = source.bytes[from * width..][..count * width].chunks(AT_ONCE);
+        let targets = self.bytes[to * width..][..count * width].chunks_mut(AT_ONCE);
+        self.cx.tick(4)?;
+        for (source, target) in sources.zip(targets) {
+            self.cx.tick(source.len() / 16)?;
+            target.copy_from_slice(source);
+        }
+        Ok(())
     }
 }
 

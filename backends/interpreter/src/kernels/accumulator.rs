@@ -5,7 +5,7 @@ use std::ops::{AddAssign, Mul};
 
 use tindra_backend::Result;
 
-use crate::context::scratch;
+use crate::context::{NodeContext, Scratch};
 use crate::element::{Input, Output};
 
 /// The type in which products are summed: `f64` for floats, and for integers one that wraps as they
@@ -14,8 +14,8 @@ pub trait Accumulator: Copy + Default + AddAssign + Mul<Output = Self> {
     fn read(x: Input<'_>, index: usize) -> Self;
     fn write(self, y: &mut Output<'_>, index: usize);
 
-    fn read_all(x: Input<'_>) -> Result<Vec<Self>> {
-        scratch(x.len(), |index| Self::read(x, index))
+    fn read_all<'c>(cx: &NodeContext<'c>, x: Input<'_>) -> Result<Scratch<'c, Self>> {
+        cx.scratch(x.len(), |index| Self::read(x, index))
     }
 }
 

@@ -6,7 +6,6 @@ use tindra_ir::{DType, Tensor};
 
 use super::KernelCall;
 use super::normalization::softmax_in_place;
-use crate::context::scratch;
 use crate::element::Output;
 
 pub fn run(call: &KernelCall<'_>, op: &Attention) -> Result<Vec<Tensor>> {
@@ -14,6 +13,7 @@ pub fn run(call: &KernelCall<'_>, op: &Attention) -> Result<Vec<Tensor>> {
 }
 
 fn attention(call: &KernelCall<'_>, attention: &Attention, y: &mut Output<'_>) -> Result<()> {
+    let cx = call.cx;
     let [query, key, value] = call.required();
     let mask = call.optional(3);
     let [batch, heads, queries, depth] = std::array::from_fn(|axis| query.shape[axis]);
@@ -24,27 +24,28 @@ fn attention(call: &KernelCall<'_>, attention: &Attention, y: &mut Output<'_>) -
         "scores of shape {scores_shape:?} are too many"
     );
     let mut mask = mask.map(|mask| mask.broadcast_floats(&scores_shape));
-    let query = query.floats()?;
-    let key = key.floats()?;
-    let value = value.floats()?;
-    let mut weights = scratch(keys, |_| 0.0)?;
-    let mut sums = scratch(value_depth, |_| 0.0)?;
+    let query = query.floats(cx)?;
+    let key = key.floats(cx)?;
+    let value = value.floats(cx)?;
+    let mut weights = cx.scratch(keys, |_| 0.0)?;
+    let mut sums = cx.scratch(value_depth, |_| 0.0)?;
     for row in 0..batch * heads * queries {
-        call.cx.checkpoint()?;
         // Score the query against each key of the head that it shares with its group.
         let query_row = &query[row * depth..][..depth];
         let first_key = row / queries / (heads / key_heads) * keys;
         for (k, weight) in weights.iter_mut().enumerate() {
+cx.tick(1 + depth / 2)?;
             let key_row = &key[(first_key + k) * depth..];
             let dot: f64 = query_row.iter().zip(key_row).map(|(q, k)| q * k).sum();
             let bias = mask.as_mut().and_then(Iterator::next).unwrap_or(0.0);
             *weight = dot * f64::from(attention.scale) + bias;
         }
-        softmax_in_place(&mut weights);
+        softmax_in_place(cx, &mut weights)?;
 
         // Sum the values by those weights.
         sums.fill(0.0);
         for (k, &weight) in weights.iter().enumerate() {
+cx.tick(1 + value_depth / 4)?;
             let is_dropped = attention.nan_to_zero && weight.is_nan();
             let weight = if is_dropped { 0.0 } else { weight };
             let value_row = &value[(first_key + k) * value_depth..];
@@ -52,7 +53,7 @@ fn attention(call: &KernelCall<'_>, attention: &Attention, y: &mut Output<'_>) -
                 *sum += weight * element;
             }
         }
-        y.set_floats(row * value_depth, &sums);
+        y.set_floats(row * value_depth, &sums)?;
     }
     Ok(())
 }

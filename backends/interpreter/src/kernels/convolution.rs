@@ -1,7 +1,7 @@
 //! Convolutions of images of any rank.
 
 use tindra_backend::Result;
-use tindra_ir::Tensor;
+use tindra_ir::{DType, Tensor};
 use tindra_ir::op::family::Convolution;
 use tindra_ir::op::{Conv, ConvTranspose, Quantization};
 
@@ -9,7 +9,7 @@ use super::KernelCall;
 use super::accumulator::{Accumulator, Integer};
 use super::quantization::per_element;
 use super::window::Windows;
-use crate::context::{NodeContext, scratch};
+use crate::context::NodeContext;
 use crate::element::{Input, Output};
 
 pub fn run(call: &KernelCall<'_>, op: Convolution<'_>) -> Result<Vec<Tensor>> {
@@ -32,16 +32,20 @@ fn conv(call: &KernelCall<'_>, conv: &Conv, y: &mut Output<'_>) -> Result<()> {
 
 fn conv_integer(call: &KernelCall<'_>, conv: &Conv, y: &mut Output<'_>) -> Result<()> {
     let [x, weights, x_zero, weights_zero] = call.required();
-    let x = less_zero_points(x, x_zero, 1)?;
-    let weights = less_zero_points(weights, weights_zero, 0)?;
+    let x = less_zero_points(call.cx, x, x_zero, 1)?;
+    let weights = less_zero_points(call.cx, weights, weights_zero, 0)?;
     correlate::<Integer>(call.cx, conv, [&x, &weights].map(Input::new), None, y)
 }
 
 /// An 8-bit operand less its zero points, which may vary along `axis`, as `i16`.
-fn less_zero_points(x: Input<'_>, zero: Input<'_>, axis: i64) -> Result<Tensor> {
+fn less_zero_points(cx: &NodeContext<'_>, x: Input<'_>, zero: Input<'_>, axis: i64) -> Result<Tensor> {
     let zero = per_element(&Quantization::along(axis), x, zero)?;
-    let elements = scratch(x.len(), |index| (x.float(index) - zero(index)) as i16)?;
-    Ok(Tensor::from_vec(x.shape, elements)?)
+    let mut result = cx.counting_results(true).zeros(DType::I16, x.shape)?;
+    for (index, element) in result.as_mut_slice::<i16>()?.iter_mut().enumerate() {
+        cx.tick(2)?;
+        *element = (x.float(index) - zero(index)) as i16;
+    }
+    Ok(result)
 }
 
 fn correlate<T: Accumulator>(
@@ -61,14 +65,14 @@ fn correlate<T: Accumulator>(
 
     // Reorder the weights to `[channel, tap, filter]`, so the innermost loop runs along memory.
     let filter_length = group_channels * taps;
-    let weights = scratch(weights.len(), |index| {
+    let weights = y.cx.scratch(weights.len(), |index| {
         T::read(weights, index % filters * filter_length + index / filters)
     })?;
 
-    let mut sums = scratch(filters, |_| T::default())?;
+    let mut sums = y.cx.scratch(filters, |_| T::default())?;
     for image in 0..x.shape[0] {
         for window in 0..windows.len() {
-            cx.checkpoint()?;
+            cx.tick(32 + 2 * filters)?;
             for (filter, sum) in sums.iter_mut().enumerate() {
                 *sum = bias.map_or(T::default(), |bias| T::read(bias, filter));
             }
@@ -76,6 +80,7 @@ fn correlate<T: Accumulator>(
             // Without channels the weights are empty, and the taps may be countless.
             for (pixel, tap) in in_image.zip(in_kernel()).take_while(|_| channels > 0) {
                 for channel in 0..channels {
+y.cx.tick(1 + group_filters / 4)?;
                     let value = T::read(x, (image * channels + channel) * pixels + pixel);
                     let first_filter = channel / group_channels * group_filters;
                     let row = channel % group_channels * taps + tap;
@@ -108,7 +113,7 @@ fn conv_transpose(call: &KernelCall<'_>, conv: &ConvTranspose, y: &mut Output<'_
 
     // The weights are reordered to `[channel, tap, filter]` and the sums are `[pixel, filter]`, so
     // that the innermost loop runs along memory.
-    let weights = scratch(weights.len(), |index| {
+    let weights = y.cx.scratch(weights.len(), |index| {
         let filter = index % group_filters;
         let tap = index / group_filters % taps;
         let channel = index / group_filters / taps;
@@ -117,13 +122,14 @@ fn conv_transpose(call: &KernelCall<'_>, conv: &ConvTranspose, y: &mut Output<'_
     let initial_sum = |index: usize| bias.map_or(0.0, |bias| bias.float(index % filters));
 
     for image in 0..x.shape[0] {
-        let mut sums = scratch(pixels * filters, initial_sum)?;
+        let mut sums = y.cx.scratch(pixels * filters, initial_sum)?;
         // Without channels `x` is empty, and the windows may be countless.
         for window in (0..windows.len()).take_while(|_| channels > 0) {
-            call.cx.checkpoint()?;
+            call.cx.tick(32)?;
             let (in_result, in_kernel) = windows.taps(window);
             for (pixel, tap) in in_result.zip(in_kernel()) {
                 for channel in 0..channels {
+y.cx.tick(1 + group_filters / 4)?;
                     let value = x.float((image * channels + channel) * windows.len() + window);
                     let first_sum = pixel * filters + channel / group_channels * group_filters;
                     let row = channel * taps + tap;
@@ -134,7 +140,8 @@ fn conv_transpose(call: &KernelCall<'_>, conv: &ConvTranspose, y: &mut Output<'_
                 }
             }
         }
-        for (index, sum) in sums.into_iter().enumerate() {
+        for (index, sum) in sums.iter().copied().enumerate() {
+y.cx.tick(2)?;
             let plane = image * filters + index % filters;
             y.set_float(plane * pixels + index / filters, sum);
         }

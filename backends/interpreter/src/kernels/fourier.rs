@@ -6,7 +6,7 @@ use tindra_backend::Result;
 use tindra_ir::op::resolve_axis;
 
 use super::KernelCall;
-use crate::context::{NodeContext, scratch};
+use crate::context::{NodeContext, Scratch};
 use crate::element::Output;
 use crate::walk::AxisView;
 
@@ -14,11 +14,11 @@ type Complex = (f64, f64);
 
 /// Cooley and Tukey's algorithm, which splits by the least factor of the length. `roots` are the
 /// powers of a root of unity whose order is a multiple of the length.
-fn transform(
-    cx: &NodeContext<'_>,
-    signal: Vec<Complex>,
+fn transform<'c>(
+    cx: &NodeContext<'c>,
+    signal: Scratch<'c, Complex>,
     roots: &[Complex],
-) -> Result<Vec<Complex>> {
+) -> Result<Scratch<'c, Complex>> {
     let length = signal.len();
     if length == 1 {
         return Ok(signal);
@@ -26,14 +26,15 @@ fn transform(
     let factor = (2..=length.isqrt())
         .find(|&factor| length.is_multiple_of(factor))
         .unwrap_or(length);
-    let mut spectrum = scratch(length, |_| (0.0, 0.0))?;
+    let mut spectrum = cx.scratch(length, |_| (0.0, 0.0))?;
     for phase in 0..factor {
-        cx.checkpoint()?;
+        cx.tick(8)?;
         // Transform every `factor`th element from `phase` on, and add it with its twiddle factors.
-        let decimated = scratch(length / factor, |k| signal[k * factor + phase])?;
+        let decimated = cx.scratch(length / factor, |k| signal[k * factor + phase])?;
         let part = transform(cx, decimated, roots)?;
         let mut power = 0;
         for (sum, (re, im)) in spectrum.iter_mut().zip(part.iter().cycle()) {
+cx.tick(2)?;
             let (cos, sin) = roots[power * (roots.len() / length)];
             *sum = (sum.0 + re * cos - im * sin, sum.1 + re * sin + im * cos);
             power = (power + phase) % length;
@@ -43,6 +44,7 @@ fn transform(
 }
 
 pub fn dft(call: &KernelCall<'_>, inverse: bool, onesided: bool, y: &mut Output<'_>) -> Result<()> {
+    let cx = call.cx;
     let [x, axis] = call.required();
     let length = call.optional(2);
     // The last axis holds the parts of each number: the real one, and maybe the imaginary one.
@@ -59,8 +61,8 @@ pub fn dft(call: &KernelCall<'_>, inverse: bool, onesided: bool, y: &mut Output<
     };
     let turn = if inverse { TAU } else { -TAU };
     let divisor = if inverse { length as f64 } else { 1.0 };
-    let angles = scratch(length, |k| turn * k as f64 / length as f64)?;
-    let roots = scratch(length, |k| (angles[k].cos(), angles[k].sin()))?;
+    let angles = cx.scratch(length, |k| turn * k as f64 / length as f64)?;
+    let roots = cx.scratch(length, |k| (angles[k].cos(), angles[k].sin()))?;
     for line in 0..from.lines() {
         let read = |k: usize, part: usize| {
             if k < from.size && part < parts_in {
@@ -77,10 +79,10 @@ pub fn dft(call: &KernelCall<'_>, inverse: bool, onesided: bool, y: &mut Output<
                 (read(k, 0), read(k, 1))
             }
         };
-        let spectrum = transform(call.cx, scratch(length, element)?, &roots)?;
-        for (index, (re, im)) in to.line(line).zip(spectrum) {
+        let spectrum = transform(cx, cx.scratch(length, element)?, &roots)?;
+        for (index, (re, im)) in to.line(line).zip(spectrum.iter()) {
             let parts = [re / divisor, im / divisor];
-            y.set_floats(index * parts_out, &parts[..parts_out]);
+            y.set_floats(index * parts_out, &parts[..parts_out])?;
         }
     }
     Ok(())

@@ -1,7 +1,8 @@
 //! One plain loop for each operator, in a file for each of the IR's families of operators.
 //!
 //! A family's `run` is handed operands that have passed the type rule. Most kernels then write
-//! their one result, `y`, through [`KernelCall::fill`].
+//! their one result, `y`, through [`KernelCall::fill`]. Their loops count their work with
+//! [`NodeContext::tick`], which lets urgent requests overtake and deadlines stop them.
 // All kernels have one return type, whether or not they can fail.
 #![allow(clippy::unnecessary_wraps)]
 
@@ -21,9 +22,10 @@ pub mod recurrent;
 pub mod reduction;
 pub mod resize;
 pub mod sampling;
-mod scalar;
+pub mod scalar;
 pub mod selection;
 pub mod shaping;
+mod sort;
 mod window;
 
 use tindra_backend::Result;
@@ -68,14 +70,14 @@ impl<'a> KernelCall<'a> {
             .collect::<Result<Vec<_>>>()?;
         // The other axes of an empty tensor may be of any size, so no loop may run over them.
         if !results.iter().all(Tensor::is_empty) {
-            let outputs = results.iter_mut().map(Output::new);
+            let outputs = results.iter_mut().map(|y| Output::new(self.cx, y));
             kernel(&mut outputs.collect::<Result<Vec<_>>>()?)?;
         }
         Ok(results)
     }
 }
 
-fn fixed_shape(fact: &Fact) -> Result<Vec<usize>> {
+pub fn fixed_shape(fact: &Fact) -> Result<Vec<usize>> {
     let too_large =
         || tindra_ir::Error::TooLarge(format!("a result of type {} is too large", fact.ty()));
     Ok(fact.ty().tensor()?.fixed_shape().ok_or_else(too_large)?)

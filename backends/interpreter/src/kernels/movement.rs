@@ -6,7 +6,6 @@ use tindra_ir::op::{PadMode, resolve_pads, resolve_slices};
 use tindra_ir::{Bindings, Dim, Fact, Tensor};
 
 use super::KernelCall;
-use crate::context::scratch;
 use crate::element::{Input, Output};
 use crate::walk::{AxisView, Offsets, strides};
 
@@ -16,7 +15,7 @@ pub fn run(call: &KernelCall<'_>, op: Movement<'_>) -> Result<Vec<Tensor>> {
         Movement::Transpose(permutation) => transpose(permutation, x, y),
         Movement::Expand => expand(x, y),
         Movement::Slice => slice(x, &call.operands[1..], y),
-        Movement::Concat { axis } => concat(axis, call.operands, y),
+        Movement::Concat { axis } => concat(axis, call.operands.iter().copied(), y),
         Movement::Pad(mode) => pad(call, mode, y),
         Movement::Tile => tile(x, y),
     })
@@ -25,6 +24,7 @@ pub fn run(call: &KernelCall<'_>, op: Movement<'_>) -> Result<Vec<Tensor>> {
 /// Fills `y` with the elements of `x` at these offsets.
 fn pick(x: Input<'_>, offsets: Offsets, y: &mut Output<'_>) -> Result<()> {
     for (index, offset) in offsets.enumerate() {
+y.cx.tick(2)?;
         y.set_bits(index, x.bits(offset));
     }
     Ok(())
@@ -62,7 +62,7 @@ fn slice(x: Input<'_>, bounds: &[Input<'_>], y: &mut Output<'_>) -> Result<()> {
     pick(x, Offsets::new(&y.shape, &steps, start), y)
 }
 
-fn concat(axis: i64, operands: &[Input<'_>], y: &mut Output<'_>) -> Result<()> {
+pub fn concat<'a>(axis: i64, operands: impl Iterator<Item = Input<'a>>, y: &mut Output<'_>) -> Result<()> {
     // Seen as matrices whose columns start at the axis, the operands lie side by side.
     let AxisView {
         outer: rows,
@@ -70,10 +70,10 @@ fn concat(axis: i64, operands: &[Input<'_>], y: &mut Output<'_>) -> Result<()> {
         inner,
     } = AxisView::new(&y.shape, axis)?;
     let mut first_column = 0;
-    for &x in operands {
+    for x in operands {
         let columns = x.len() / rows;
         for row in 0..rows {
-            y.copy(row * size * inner + first_column, x, row * columns, columns);
+            y.copy(row * size * inner + first_column, x, row * columns, columns)?;
         }
         first_column += columns;
     }
@@ -126,7 +126,7 @@ fn pad(call: &KernelCall<'_>, mode: PadMode, y: &mut Output<'_>) -> Result<()> {
             let among_kept = padded_source(mode, at as i128 - before.max(0), kept)?;
             Some((among_kept - before.min(0)) as usize)
         };
-        sources.push(scratch(y.shape[axis], source)?);
+        sources.push(y.cx.scratch(y.shape[axis], source)?);
     }
 
     let strides = strides(x.shape);
@@ -139,6 +139,7 @@ fn pad(call: &KernelCall<'_>, mode: PadMode, y: &mut Output<'_>) -> Result<()> {
         Some(offset)
     };
     for index in 0..y.len() {
+y.cx.tick(4)?;
         match source_offset(index) {
             Some(offset) => y.set_bits(index, x.bits(offset)),
             None => y.set_bits(index, value.bits(0)),

@@ -6,7 +6,7 @@ use tindra_ir::op::family::Normalization;
 use tindra_ir::op::{Norm, resolve_axis};
 
 use super::{KernelCall, scalar};
-use crate::context::scratch;
+use crate::context::NodeContext;
 use crate::element::{Input, Output};
 use crate::walk::AxisView;
 
@@ -19,23 +19,41 @@ pub fn run(call: &KernelCall<'_>, op: Normalization<'_>) -> Result<Vec<Tensor>> 
 }
 
 /// Scores that are all `-inf`, or of which one is NaN, all become NaN.
-pub fn softmax_in_place(scores: &mut [f64]) {
-    let greatest = scores.iter().copied().fold(f64::NEG_INFINITY, scalar::max);
-    for score in scores.iter_mut() {
-        *score = (*score - greatest).exp();
+pub fn softmax_in_place(cx: &NodeContext<'_>, scores: &mut [f64]) -> Result<()> {
+    let mut greatest = f64::NEG_INFINITY;
+    for &score in scores.iter() {
+        cx.tick(1)?;
+        greatest = scalar::max(greatest, score);
     }
-    let sum: f64 = scores.iter().sum();
+    let mut sum = 0.0;
+    for score in scores.iter_mut() {
+        cx.tick(2)?;
+        *score = (*score - greatest).exp();
+        sum += *score;
+    }
     for score in scores {
+        cx.tick(1)?;
         *score /= sum;
     }
+    Ok(())
+}
+
+fn sum(cx: &NodeContext<'_>, terms: impl Iterator<Item = f64>) -> Result<f64> {
+    let mut sum = -0.0;
+    for term in terms {
+        cx.tick(1)?;
+        sum += term;
+    }
+    Ok(sum)
 }
 
 fn softmax(axis: i64, [x]: [Input<'_>; 1], y: &mut Output<'_>) -> Result<()> {
     let view = AxisView::new(x.shape, axis)?;
     for line in 0..view.lines() {
-        let mut scores = scratch(view.size, |position| x.float(view.at(line, position)))?;
-        softmax_in_place(&mut scores);
-        for (index, weight) in view.line(line).zip(scores) {
+        let mut scores = y.cx.scratch(view.size, |position| x.float(view.at(line, position)))?;
+        softmax_in_place(y.cx, &mut scores)?;
+        for (index, &weight) in view.line(line).zip(scores.iter()) {
+y.cx.tick(2)?;
             y.set_float(index, weight);
         }
     }
@@ -59,14 +77,15 @@ fn norm(
     for start in (0..x.len()).step_by(size) {
         let row = (start..start + size).map(|index| x.float(index));
         let mean = if subtracts_mean {
-            row.clone().sum::<f64>() / size as f64
+            sum(y.cx, row.clone())? / size as f64
         } else {
             0.0
         };
         let squares = row.clone().map(|value| (value - mean) * (value - mean));
-        let variance = squares.sum::<f64>() / size as f64;
+        let variance = sum(y.cx, squares)? / size as f64;
         let deviation = (variance + f64::from(norm.epsilon)).sqrt();
         for (k, value) in row.enumerate() {
+y.cx.tick(3)?;
             let scale = scales.as_mut().and_then(Iterator::next).unwrap_or(1.0);
             // Adding -0 changes nothing, whereas adding 0 would turn -0 into 0.
             let bias = biases.as_mut().and_then(Iterator::next).unwrap_or(-0.0);

@@ -23,25 +23,38 @@ fn pool(call: &KernelCall<'_>, pool: &Pool, y: &mut Output<'_>) -> Result<()> {
     let windows = Windows::new(&pool.window, &x.shape[2..], &pool.kernel)?;
     let pixels: usize = x.shape[2..].iter().product();
     for window in 0..windows.len() {
-        call.cx.checkpoint()?;
+        call.cx.tick(64)?;
         let (inside, _) = windows.taps(window);
-        let inside: Vec<usize> = inside.collect();
         let padded = windows.taps_within(window, |axis| 0..axis.before + axis.input + axis.after);
         let padded_count: f64 = padded.iter().map(|(_, taps)| taps.len() as f64).product();
         for plane in 0..x.shape[0] * x.shape[1] {
+            call.cx.tick(8)?;
             let index = plane * windows.len() + window;
-            let taps = inside.iter().map(|pixel| plane * pixels + pixel);
+            let taps = inside.clone().map(|pixel| plane * pixels + pixel);
             if pool.op == PoolOp::Max && !x.dtype.is_float() {
-                let (least, _) = integer_range(x.dtype);
-                y.set_int(index, taps.map(|tap| x.int(tap)).fold(least, i128::max));
+                let (mut greatest, _) = integer_range(x.dtype);
+                for tap in taps {
+                    call.cx.tick(2)?;
+                    greatest = greatest.max(x.int(tap));
+                }
+                y.set_int(index, greatest);
                 continue;
             }
-            let elements = taps.map(|tap| x.float(tap));
+
+            let mut greatest = f64::NEG_INFINITY;
+            let mut sum = -0.0;
+            let mut count = 0.0;
+            for tap in taps {
+                call.cx.tick(2)?;
+                greatest = scalar::max(greatest, x.float(tap));
+                sum += x.float(tap);
+                count += 1.0;
+            }
             let value = match pool.op {
-                PoolOp::Max => elements.fold(f64::NEG_INFINITY, scalar::max),
-                PoolOp::Average => elements.sum::<f64>() / inside.len() as f64,
-                PoolOp::AverageWithPadding => elements.sum::<f64>() / padded_count,
-                PoolOp::Sum => elements.sum(),
+                PoolOp::Max => greatest,
+                PoolOp::Average => sum / count,
+                PoolOp::AverageWithPadding => sum / padded_count,
+                PoolOp::Sum => sum,
                 other => return Err(unknown(other.name())),
             };
             y.set_float(index, value);
@@ -63,7 +76,7 @@ fn arg_max_pool(
     // The first NaN beats everything.
     let beats = |new: f64, old: f64| !old.is_nan() && (new.is_nan() || new > old);
     for index in 0..y.len() {
-        call.cx.checkpoint()?;
+        call.cx.tick(64)?;
         let plane_start = index / windows.len() * pixels;
         let element = |pixel: usize| x.float(plane_start + pixel);
         let (mut taps, _) = windows.taps(index % windows.len());
@@ -72,6 +85,7 @@ fn arg_max_pool(
             continue;
         };
         for pixel in taps {
+call.cx.tick(2)?;
             if beats(element(pixel), element(best)) {
                 best = pixel;
             }

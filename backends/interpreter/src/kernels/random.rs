@@ -21,12 +21,17 @@ fn mix(bits: u64) -> u64 {
     SplitMix64::seed_from_u64(bits).next_u64()
 }
 
-fn draw(random: &Random, y: &mut Output<'_>) -> Result<()> {
+/// The seed of the SplitMix64 generator for the stream's next tensor.
+pub fn next_seed(random: &Random) -> u64 {
     let seed = match random.seed {
         Some(seed) => seed.to_bits().into(),
         None => RandomState::new().hash_one(0),
     };
-    let mut generator = SplitMix64::seed_from_u64(mix(mix(seed) ^ random.next_draw()));
+    mix(mix(seed) ^ random.next_draw())
+}
+
+fn draw(random: &Random, y: &mut Output<'_>) -> Result<()> {
+    let mut generator = SplitMix64::seed_from_u64(next_seed(random));
     // No more bits than the result holds, so that none rounds up to 1.
     let bits = match y.dtype {
         DType::F32 => f32::MANTISSA_DIGITS,
@@ -34,6 +39,7 @@ fn draw(random: &Random, y: &mut Output<'_>) -> Result<()> {
     };
     let mut uniform = || (generator.next_u64() >> (64 - bits)) as f64 / (1u64 << bits) as f64;
     for index in 0..y.len() {
+y.cx.tick(8)?;
         let value = match random.distribution {
             Distribution::Normal => {
                 // The Box-Muller transform.

@@ -5,7 +5,7 @@ use tindra_ir::Tensor;
 use tindra_ir::op::{Cell, Direction, Recurrent, UnaryOp};
 
 use super::{KernelCall, scalar};
-use crate::context::scratch;
+use crate::context::NodeContext;
 use crate::dispatch::unknown;
 use crate::element::{Input, Output};
 
@@ -15,6 +15,7 @@ pub fn run(call: &KernelCall<'_>, layer: &Recurrent) -> Result<Vec<Tensor>> {
 
 /// One direction's parameters.
 struct DirectionParams<'a> {
+    cx: &'a NodeContext<'a>,
     layer: &'a Recurrent,
     hidden: usize,
     weights: &'a [f64],
@@ -54,6 +55,8 @@ impl DirectionParams<'_> {
 
     /// Clips a gate's sum, and applies the first or the second activation.
     fn activate(&self, activation: usize, sum: f64) -> Result<f64> {
+        // Each sum took a row of each matrix.
+        self.cx.tick(8 + (self.weights.len() + self.recurrence.len()) / self.bias.len())?;
         let bound = self.layer.clip.map_or(f64::INFINITY, f64::from);
         scalar::unary_float(self.activations[activation], sum.clamp(-bound, bound))
     }
@@ -133,17 +136,18 @@ fn recurrent(call: &KernelCall<'_>, layer: &Recurrent, results: &mut [Output<'_>
         unreachable!("the type rule gives at least two results");
     };
     let [steps, directions, batch, hidden] = std::array::from_fn(|axis| every_h.shape[axis]);
-    let x = x.floats()?;
-    let weights = weights.floats()?;
-    let recurrence = recurrence.floats()?;
-    let bias = bias.floats()?;
+    let x = x.floats(call.cx)?;
+    let weights = weights.floats(call.cx)?;
+    let recurrence = recurrence.floats(call.cx)?;
+    let bias = bias.floats(call.cx)?;
     let peepholes = match peepholes {
-        Some(peepholes) => peepholes.floats()?,
-        None => Vec::new(),
+        Some(peepholes) => peepholes.floats(call.cx)?,
+        None => call.cx.scratch_with_capacity(0)?,
     };
     for direction in 0..directions {
         let is_reversed = direction == 1 || layer.direction == Direction::Reverse;
         let pass = DirectionParams {
+            cx: call.cx,
             layer,
             hidden,
             weights: part(&weights, direction, directions),
@@ -161,23 +165,23 @@ fn recurrent(call: &KernelCall<'_>, layer: &Recurrent, results: &mut [Output<'_>
             let length = length as usize;
             let state_offset = (direction * batch + sequence) * hidden;
             let read_state = |state: Option<Input<'_>>| {
-                scratch(hidden, |k| {
+                call.cx.scratch(hidden, |k| {
                     state.map_or(0.0, |state| state.float(state_offset + k))
                 })
             };
             let mut h = read_state(Some(initial_h))?;
             let mut c = read_state(initial_c)?;
             for done in 0..length {
-                call.cx.checkpoint()?;
+call.cx.tick(16)?;
                 let step = if is_reversed { length - 1 - done } else { done };
                 let features = part(&x, step * batch + sequence, steps * batch);
-                h = pass.step(features, &h, &mut c)?;
-                every_h.set_floats(step * directions * batch * hidden + state_offset, &h);
+                *h = pass.step(features, &h, &mut c)?;
+                every_h.set_floats(step * directions * batch * hidden + state_offset, &h)?;
             }
             // The last states of a sequence without steps stay zero.
             if length > 0 {
                 for (result, state) in last_states.iter_mut().zip([h, c]) {
-                    result.set_floats(state_offset, &state);
+                    result.set_floats(state_offset, &state)?;
                 }
             }
         }

@@ -7,7 +7,6 @@ use tindra_ir::op::{BinaryOp, Cumulate, CumulateOp, Reduce, ReduceOp};
 
 use super::KernelCall;
 use super::scalar::{binary_float, binary_int};
-use crate::context::scratch;
 use crate::dispatch::unknown;
 use crate::element::{Input, Output, integer_range};
 use crate::walk::{AxisView, Offsets};
@@ -44,20 +43,24 @@ fn reduce(call: &KernelCall<'_>, reduce: &Reduce, y: &mut Output<'_>) -> Result<
         other => return Err(unknown(other.name())),
     };
     if x.dtype.is_float() {
-        let mut totals = scratch(y.len(), |_| start)?;
+        let mut totals = y.cx.scratch(y.len(), |_| start)?;
         for (index, target) in targets {
+y.cx.tick(2)?;
             totals[target] = binary_float(op, totals[target], x.float(index))?;
         }
-        for (index, total) in totals.into_iter().enumerate() {
+        for (index, total) in totals.iter().copied().enumerate() {
+y.cx.tick(2)?;
             y.set_float(index, total / divisor as f64);
         }
     } else {
         let (least, greatest) = integer_range(x.dtype);
-        let mut totals = scratch(y.len(), |_| (start as i128).clamp(least, greatest))?;
+        let mut totals = y.cx.scratch(y.len(), |_| (start as i128).clamp(least, greatest))?;
         for (index, target) in targets {
+y.cx.tick(2)?;
             totals[target] = binary_int(op, totals[target], x.int(index))?;
         }
-        for (index, total) in totals.into_iter().enumerate() {
+        for (index, total) in totals.iter().copied().enumerate() {
+y.cx.tick(2)?;
             y.set_int(index, binary_int(BinaryOp::Div, total, divisor as i128)?);
         }
     }
@@ -76,6 +79,7 @@ fn cumulate(cumulate: &Cumulate, [x, axis]: [Input<'_>; 2], y: &mut Output<'_>) 
         let mut float_total = start;
         let mut int_total = start as i128;
         for done in 0..view.size {
+y.cx.tick(4)?;
             let position = if cumulate.reverse {
                 view.size - 1 - done
             } else {

@@ -5,7 +5,7 @@ use tindra_ir::Tensor;
 use tindra_ir::op::{AxisResize, Coordinates, Interpolation, Resize};
 
 use super::KernelCall;
-use crate::context::{NodeContext, scratch};
+use crate::context::{NodeContext, Scratch};
 use crate::element::Output;
 use crate::walk::AxisView;
 
@@ -26,10 +26,11 @@ fn resize(call: &KernelCall<'_>, resize: &Resize, y: &mut Output<'_>) -> Result<
 
     // Resizing the elements' offsets, and then copying their bits, is exact for every type.
     if matches!(resize.interpolation, Interpolation::Nearest(_)) {
-        let offsets = scratch(x.len(), Some)?;
+        let offsets = call.cx.scratch(x.len(), Some)?;
         let only_tap: Blend<'_, usize> = &|taps, read| read(taps[0].0);
         let sources = by_axis(call.cx, resize, &axes, x.shape, offsets, only_tap)?;
-        for (index, source) in sources.into_iter().enumerate() {
+        for (index, source) in sources.iter().copied().enumerate() {
+y.cx.tick(1)?;
             match source {
                 Some(source) => y.set_bits(index, x.bits(source)),
                 None => y.set_float(index, outside),
@@ -43,9 +44,10 @@ fn resize(call: &KernelCall<'_>, resize: &Resize, y: &mut Output<'_>) -> Result<
             .map(|&(tap, weight)| Some(read(tap)? * weight))
             .sum()
     };
-    let elements = scratch(x.len(), |index| Some(x.float(index)))?;
+    let elements = call.cx.scratch(x.len(), |index| Some(x.float(index)))?;
     let values = by_axis(call.cx, resize, &axes, x.shape, elements, weighted_sum)?;
-    for (index, value) in values.into_iter().enumerate() {
+    for (index, value) in values.iter().enumerate() {
+y.cx.tick(1)?;
         let mut value = value.unwrap_or(outside);
         if !y.dtype.is_float() {
             value = value.round_ties_even();
@@ -59,14 +61,14 @@ fn resize(call: &KernelCall<'_>, resize: &Resize, y: &mut Output<'_>) -> Result<
 type Blend<'a, T> = &'a dyn Fn(&[(usize, f64)], &dyn Fn(usize) -> Option<T>) -> Option<T>;
 
 /// Resizes an array of this shape along each of `axes` in turn.
-fn by_axis<T: Copy>(
-    cx: &NodeContext<'_>,
+fn by_axis<'c, T: Copy>(
+    cx: &NodeContext<'c>,
     resize: &Resize,
     axes: &[AxisResize],
     shape: &[usize],
-    mut values: Vec<Option<T>>,
+    mut values: Scratch<'c, Option<T>>,
     blend: Blend<'_, T>,
-) -> Result<Vec<Option<T>>> {
+) -> Result<Scratch<'c, Option<T>>> {
     let mut shape = shape.to_vec();
     for along in axes {
         let from = AxisView::new(&shape, along.axis as i64)?;
@@ -74,13 +76,14 @@ fn by_axis<T: Copy>(
             size: along.output,
             ..from
         };
-        let mut resized = scratch(to.lines() * to.size, |_| None)?;
+        let mut resized = cx.scratch(to.lines() * to.size, |_| None)?;
         for position in 0..to.size {
-            cx.checkpoint()?;
+            cx.tick(16)?;
             let Some(taps) = resize.taps(along, position) else {
                 continue;
             };
             for line in 0..to.lines() {
+cx.tick(2 + 2 * taps.len())?;
                 resized[to.at(line, position)] = blend(&taps, &|tap| values[from.at(line, tap)]);
             }
         }

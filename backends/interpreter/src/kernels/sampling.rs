@@ -77,7 +77,7 @@ fn grid_sample(call: &KernelCall<'_>, sample: &GridSample, y: &mut Output<'_>) -
         "cannot sample along more than 8 axes"
     );
     for point in 0..x.shape[0] * points {
-        call.cx.checkpoint()?;
+        call.cx.tick(64)?;
         let mut taps = vec![(0, 1.0)];
         for (axis, &size) in image_shape.iter().enumerate() {
             // The grid lists the last axis first.
@@ -86,6 +86,7 @@ fn grid_sample(call: &KernelCall<'_>, sample: &GridSample, y: &mut Output<'_>) -
         }
         let image = point / points;
         for channel in 0..channels {
+call.cx.tick(2 + taps.len())?;
             let plane = image * channels + channel;
             let mut sum = 0.0;
             for &(pixel, weight) in &taps {
@@ -162,13 +163,16 @@ fn roi_pool(call: &KernelCall<'_>, pool: &RoiPool, y: &mut Output<'_>) -> Result
             [0, 1, 2, 3].map(|k| f64::from(regions.float(region * 4 + k) as f32 * pool.scale));
         let rows = bin_samples(pool, (top, bottom), bin / bins_across, bins_down, height)?;
         let columns = bin_samples(pool, (left, right), bin % bins_across, bins_across, width)?;
+        call.cx.tick(8 * (rows.len() + columns.len()))?;
         for channel in 0..channels {
+            call.cx.tick(2)?;
             let plane = (image * channels + channel) * height * width;
             let mut sum = 0.0;
             let mut greatest = None;
             for row in &rows {
-                call.cx.checkpoint()?;
+call.cx.tick(1)?;
                 for column in &columns {
+call.cx.tick(8)?;
                     let corners = row.iter().flat_map(|&(i, a)| {
                         column.iter().map(move |&(j, b)| (i * width + j, a * b))
                     });

@@ -21,6 +21,7 @@ fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
 
+/// A function of a float.
 pub fn unary_float(op: UnaryOp, x: f64) -> Result<f64> {
     Ok(match op {
         UnaryOp::Abs => x.abs(),
@@ -95,6 +96,7 @@ fn compare<T: PartialOrd>(op: BinaryOp, a: T, b: T) -> Result<bool> {
     })
 }
 
+/// A function of two floats. Truth is 1.
 #[inline]
 pub fn binary_float(op: BinaryOp, a: f64, b: f64) -> Result<f64> {
     Ok(match op {

@@ -8,7 +8,7 @@ use tindra_ir::op::family::Selection;
 use tindra_ir::{DType, Op, Tensor};
 
 use super::KernelCall;
-use crate::context::scratch;
+use super::sort::sort;
 use crate::dispatch::on_tensors;
 use crate::element::{Input, Output};
 use crate::walk::{AxisView, coordinates};
@@ -49,8 +49,10 @@ fn arg_extreme(
     let view = AxisView::new(x.shape, axis)?;
     ensure!(view.size > 0, "axis {axis} is empty");
     for line in 0..view.lines() {
+y.cx.tick(1)?;
         let mut best = 0;
         for candidate in 1..view.size {
+y.cx.tick(4)?;
             let new = view.at(line, candidate);
             let old = view.at(line, best);
             // A NaN wins even where the least is sought.
@@ -74,19 +76,15 @@ fn top_k(axis: i64, greatest: bool, [x]: [Input<'_>; 1], results: &mut [Output<'
     };
     let from = AxisView::new(x.shape, axis)?;
     let to = AxisView::new(&values.shape, axis)?;
-    let k = to.size;
+    let cx = values.cx;
     for line in 0..from.lines() {
-        let order = |&a: &usize, &b: &usize| {
-            let mut by_value = compare(x, from.at(line, a), from.at(line, b));
-            if greatest {
-                by_value = by_value.reverse();
-            }
-            by_value.then(a.cmp(&b))
-        };
-        let mut positions = scratch(from.size, |position| position)?;
-        positions.select_nth_unstable_by(k - 1, order);
-        positions[..k].sort_unstable_by(order);
-        for (index, position) in to.line(line).zip(positions) {
+        let mut positions = cx.scratch(from.size, |position| position)?;
+        sort(cx, &mut positions, 4, |a, b| {
+            let order = compare(x, from.at(line, a), from.at(line, b));
+            Ok(if greatest { order.reverse() } else { order })
+        })?;
+        for (index, &position) in to.line(line).zip(positions.iter()) {
+            cx.tick(4)?;
             values.set_bits(index, x.bits(from.at(line, position)));
             indices.set_int(index, position as i128);
         }
@@ -97,45 +95,75 @@ fn top_k(axis: i64, greatest: bool, [x]: [Input<'_>; 1], results: &mut [Output<'
 fn unique(call: &KernelCall<'_>, axis: i64, sorted: bool) -> Result<Vec<Tensor>> {
     let [x] = call.required();
     let view = AxisView::new(x.shape, axis)?;
+    let cx = call.cx;
     let index_bytes = view.size.saturating_mul(size_of::<i64>());
-    call.cx.check_size(index_bytes, "the indices")?;
+    cx.check_size(index_bytes, "the indices")?;
 
     // Sort the slices lexicographically, so that equal ones form a group.
-    let order = |&a: &usize, &b: &usize| {
-        (0..view.lines())
-            .map(|line| compare(x, view.at(line, a), view.at(line, b)))
-            .find(|order| order.is_ne())
-            .unwrap_or(Ordering::Equal)
+    let order = |a: usize, b: usize| {
+        for line in 0..view.lines() {
+            cx.tick(4)?;
+            let order = compare(x, view.at(line, a), view.at(line, b));
+            if order.is_ne() {
+                return Ok(order);
+            }
+        }
+        Ok(Ordering::Equal)
     };
-    let mut positions = scratch(view.size, |position| position)?;
-    positions.sort_unstable_by(|a, b| order(a, b).then(a.cmp(b)));
-    let mut groups: Vec<&[usize]> = positions.chunk_by(|a, b| order(a, b).is_eq()).collect();
-    if !sorted {
-        groups.sort_unstable_by_key(|group| group[0]);
-    }
+    let mut positions = cx.scratch(view.size, |position| position)?;
+    sort(cx, &mut positions, 1, order)?;
 
-    let mut inverse = scratch(view.size, |_| 0)?;
-    for (number, &group) in (0i64..).zip(&groups) {
-        for &position in group {
-            inverse[position] = number;
+    // List where each group starts among the sorted slices, and where the last ends.
+    let mut starts = cx.scratch_with_capacity(view.size + 1)?;
+    for k in 0..view.size {
+        cx.tick(1)?;
+        if k == 0 || order(positions[k - 1], positions[k])?.is_ne() {
+            starts.push(k);
         }
     }
-    let firsts = Tensor::vector(scratch(groups.len(), |k| groups[k][0] as i64)?);
-    let mut results = on_tensors(call.cx, &Op::Gather { axis }, &[x.tensor, &firsts])?;
-    let counts = scratch(groups.len(), |k| groups[k].len() as i64)?;
-    results.extend([firsts, Tensor::vector(inverse), Tensor::vector(counts)]);
+    let mut groups = cx.scratch(starts.len(), |group| group)?;
+    starts.push(view.size);
+    let members = |group: usize| &positions[starts[group]..starts[group + 1]];
+    if !sorted {
+        sort(cx, &mut groups, 2, |a, b| Ok(members(a)[0].cmp(&members(b)[0])))?;
+    }
+
+    let mut firsts = cx.zeros(DType::I64, &[groups.len()])?;
+    let mut inverse = cx.zeros(DType::I64, &[view.size])?;
+    let mut counts = cx.zeros(DType::I64, &[groups.len()])?;
+    let first_of = firsts.as_mut_slice()?;
+    let group_of = inverse.as_mut_slice()?;
+    let count_of = counts.as_mut_slice()?;
+    for (number, &group) in groups.iter().enumerate() {
+        first_of[number] = members(group)[0] as i64;
+        count_of[number] = members(group).len() as i64;
+        for &position in members(group) {
+            cx.tick(4)?;
+            group_of[position] = number as i64;
+        }
+    }
+    let mut results = on_tensors(cx, &Op::Gather { axis }, &[x.tensor, &firsts])?;
+    results.extend([firsts, inverse, counts]);
     Ok(results)
 }
 
 fn non_zero(call: &KernelCall<'_>) -> Result<Tensor> {
     let [x] = call.required();
-    let found = (0..x.len()).filter(|&index| x.float(index) != 0.0);
-    let count = found.clone().count();
+    let mut count = 0;
+    for index in 0..x.len() {
+        call.cx.tick(1)?;
+        count += usize::from(x.float(index) != 0.0);
+    }
     let mut result = call.cx.zeros(DType::I64, &[x.shape.len(), count])?;
     let rows = result.as_mut_slice::<i64>()?;
-    for (column, index) in found.enumerate() {
-        for (axis, coordinate) in coordinates(index, x.shape).into_iter().enumerate() {
-            rows[axis * count + column] = coordinate as i64;
+    let mut column = 0;
+    for index in 0..x.len() {
+        call.cx.tick(8)?;
+        if x.float(index) != 0.0 {
+            for (axis, coordinate) in coordinates(index, x.shape).into_iter().enumerate() {
+                rows[axis * count + column] = coordinate as i64;
+            }
+            column += 1;
         }
     }
     Ok(result)
@@ -174,33 +202,44 @@ fn non_max_suppression(call: &KernelCall<'_>, centred: bool) -> Result<Tensor> {
     let overlap = overlap.float(0) as f32;
     let classes = scores.shape[1];
     let box_count = scores.shape[2];
-    let mut selected = Vec::new();
+    let cx = call.cx;
+    let mut selected = Tensor::zeros(DType::I64, &[0, 3])?;
     // A row of the scores is one class in one image.
     for row in 0..scores.len().checked_div(box_count).unwrap_or(0) {
         let image = row / classes;
         let class = row % classes;
         let first_score = row * box_count;
-        let passes =
-            |&k: &usize| threshold.is_none_or(|least| scores.float(first_score + k) > least);
-        let mut candidates: Vec<usize> = (0..box_count).filter(passes).collect();
-        candidates.sort_by(|a, b| compare(scores, first_score + b, first_score + a));
+        let mut candidates = cx.scratch_with_capacity(box_count)?;
+        for k in 0..box_count {
+            cx.tick(2)?;
+            if threshold.is_none_or(|least| scores.float(first_score + k) > least) {
+                candidates.push(k);
+            }
+        }
+        sort(cx, &mut candidates, 2, |a, b| {
+            Ok(compare(scores, first_score + b, first_score + a))
+        })?;
 
         // From the best down, keep each box that no kept one overlaps too much.
-        let mut kept = Vec::new();
-        for candidate in candidates {
+        let mut kept = cx.scratch_with_capacity(candidates.len())?;
+        'candidates: for &candidate in candidates.iter() {
             if kept.len() as i128 >= most {
                 break;
             }
-            call.cx.checkpoint()?;
+            cx.tick(16)?;
             let own = read_box(boxes, image * box_count + candidate, centred);
-            let suppresses = |&better: &Rectangle| intersection_over_union(own, better) > overlap;
-            if !kept.iter().any(suppresses) {
-                kept.push(own);
-                selected.extend([image, class, candidate].map(|index| index as i64));
+            for &better in kept.iter() {
+                cx.tick(2)?;
+                if intersection_over_union(own, better) > overlap {
+                    continue 'candidates;
+                }
             }
+            kept.push(own);
+            let count = selected.shape()[0];
+            cx.grow(&mut selected, &[count + 1, 3])?;
+            let entry = [image, class, candidate].map(|index| index as i64);
+            selected.as_mut_slice()?[3 * count..].copy_from_slice(&entry);
         }
-        call.cx
-            .check_size(size_of_val(selected.as_slice()), "the selection")?;
     }
-    Ok(Tensor::from_vec(&[selected.len() / 3, 3], selected)?)
+    Ok(selected)
 }
