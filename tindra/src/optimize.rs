@@ -34,9 +34,12 @@ fn fold(op: &Op, operands: &[Value], extra_left: &Cell<usize>) -> Option<Vec<Val
     let largest_result = operand_bytes.max(MIN_FOLD_BYTES);
 
     let extra = extra_left.get().min(EXTRA_CHECKPOINTS_EACH);
-    let work = WorkLimit(AtomicUsize::new(extra + operand_bytes / BYTES_PER_CHECKPOINT));
+    let work = WorkLimit(AtomicUsize::new(
+        extra + operand_bytes / BYTES_PER_CHECKPOINT,
+    ));
     let run = Run::new(&work);
-    let results = tindra_interpreter::evaluate(op, operands, &Bindings::new(), largest_result, &run);
+    let results =
+        tindra_interpreter::evaluate(op, operands, &Bindings::new(), largest_result, &run);
     let extra_used = extra.saturating_sub(work.0.into_inner());
     extra_left.set(extra_left.get() - extra_used);
     results.ok()

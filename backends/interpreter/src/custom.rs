@@ -6,7 +6,12 @@ use tindra_ir::{Dim, Fact, Type, Value};
 
 use crate::context::NodeContext;
 
-pub fn run(cx: &NodeContext<'_>, custom: &Custom, operands: &[Value], promised: &[Fact]) -> Result<Vec<Value>> {
+pub fn run(
+    cx: &NodeContext<'_>,
+    custom: &Custom,
+    operands: &[Value],
+    promised: &[Fact],
+) -> Result<Vec<Value>> {
     let mut results = custom.operator().run(custom.attributes(), operands)?;
     ensure!(
         results.len() == promised.len(),

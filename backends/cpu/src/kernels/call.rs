@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tindra_backend::{Result, Run};
+use tindra_interpreter::shared::Budget;
 use tindra_ir::Bindings;
 
-use super::cuts::{PIECE_ELEMENTS, piece_count, share};
+use super::cuts::{CHUNK, PIECE_ELEMENTS, by_owner, chunk_count, piece_count, share};
 use crate::memory::REDZONE;
 use crate::pieces::for_each_once;
 use crate::simd::Isa;
@@ -78,6 +79,20 @@ impl<T> Rows<T> {
 }
 
 impl<'a> Operands<'a> {
+    pub const NONE: Self = Self {
+        extents: &[],
+        numbers: &[],
+        buffers: &[],
+    };
+
+    /// Those at these positions.
+    pub fn part(self, positions: Range<usize>) -> Self {
+        Self {
+            extents: &self.extents[positions],
+            ..self
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.extents.len()
     }
@@ -171,6 +186,19 @@ pub struct Scratch {
 }
 
 impl Scratch {
+    /// Shared room for a `T` for each [chunk](CHUNK) of each row, unless rows have only one.
+    pub fn for_chunks<T>([rows, length]: [usize; 2]) -> Self {
+        let chunks = chunk_count(length);
+        Self {
+            shared: if chunks > 1 {
+                rows * chunks * size_of::<T>()
+            } else {
+                0
+            },
+            per_lane: 0,
+        }
+    }
+
     /// Each part starts on a cache line of its own.
     pub fn aligned(self) -> Self {
         let align = |bytes: usize| {
@@ -215,6 +243,7 @@ impl Drop for HeldLane<'_> {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub isa: Isa,
     pub operands: Operands<'a>,
@@ -226,6 +255,8 @@ pub struct Call<'a> {
     pub scratch: Scratch,
     pub sizes: &'a Bindings,
     pub run: &'a Run<'a>,
+    /// For the few kernels that allocate.
+    pub budget: &'a Budget,
 }
 
 impl<'a> Call<'a> {
@@ -308,6 +339,57 @@ impl<'a> Call<'a> {
         }
         Ok(())
     }
+
+    /// Calls `work(item, range)` for ranges that cover `0..length` of each item, in order. That
+    /// suits work that is sequential within an item, and may be too long for one piece.
+    ///
+    /// # Safety
+    /// No item may write what another reads or writes.
+    #[inline]
+    pub unsafe fn in_phases(
+        &self,
+        items: usize,
+        length: usize,
+        elements_each: usize,
+        work: impl Fn(usize, Range<usize>),
+    ) -> Result<()> {
+        let step = (2 * PIECE_ELEMENTS / elements_each.max(1)).max(1);
+        for start in (0..length.max(1)).step_by(step) {
+            let range = start..length.min(start + step);
+            self.run.parallel().checkpoint()?;
+            self.for_ranges(items, range.len() * elements_each + 8, |items, _| {
+                for item in items {
+                    work(item, range.clone());
+                }
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Cuts each row into [chunks](chunk_count), and calls `work(row, chunk, range)` for them in any
+    /// order. The cuts do not depend on the threads.
+    ///
+    /// # Safety
+    /// No chunk may write what another reads or writes.
+    #[inline]
+    pub unsafe fn for_chunks(
+        &self,
+        rows: usize,
+        length: usize,
+        elements_each: usize,
+        work: impl Fn(usize, usize, Range<usize>),
+    ) -> Result<()> {
+        let chunks = chunk_count(length);
+        let cost = length.min(CHUNK) * elements_each + 8;
+        self.run.parallel().checkpoint()?;
+        self.for_ranges(rows * chunks, cost, |items, _| {
+            for (row, own) in by_owner(items, chunks) {
+                for chunk in own {
+                    work(row, chunk, chunk * CHUNK..length.min((chunk + 1) * CHUNK));
+                }
+            }
+        })
+    }
 }
 
 #[cfg(test)]
@@ -343,17 +425,14 @@ mod tests {
         let (parallel, second_ran) = (OneLane(Barrier::new(2)), AtomicBool::new(false));
         let call = Call {
             isa: Isa::PORTABLE,
-            operands: Operands {
-                extents: &[],
-                numbers: &[],
-                buffers: &[],
-            },
+            operands: Operands::NONE,
             threads: 2,
             lanes: &[LaneLock::default(), LaneLock::default()],
             scratch_start: std::ptr::null_mut(),
             scratch: Scratch::default(),
             sizes: &Bindings::new(),
             run: &Run::new(&parallel),
+            budget: &Budget::new(usize::MAX),
         };
         let work = |piece, _| match piece {
             0 => (0..2).for_each(|_| _ = parallel.0.wait()),

@@ -1,10 +1,10 @@
-//! Conversions between a strided run of any plain element type and a contiguous one of `f32` or
-//! `i64`.
+//! Conversions between a strided run of any plain element type and a contiguous one of `f32`,
+//! `f64` or `i64`.
 
 use half::{bf16, f16};
 use tindra_ir::DType;
 
-/// Whether elements of this type can be read as `f32`, with the result of a cast.
+/// Whether elements of this type can be read as `f32` or `f64`, with the result of a cast.
 pub fn reads_as_float(dtype: DType) -> bool {
     is_float(dtype) || is_integer(dtype) || dtype == DType::F64
 }
@@ -18,7 +18,14 @@ pub fn is_float(dtype: DType) -> bool {
 pub fn is_integer(dtype: DType) -> bool {
     matches!(
         dtype,
-        DType::I64 | DType::I32 | DType::I16 | DType::I8 | DType::U8 | DType::U16 | DType::Bool
+        DType::I64
+            | DType::I32
+            | DType::I16
+            | DType::I8
+            | DType::U8
+            | DType::U16
+            | DType::U32
+            | DType::Bool
     )
 }
 
@@ -72,6 +79,7 @@ pub unsafe fn read_floats(
         DType::F64 => |x: f64| x as f32,
         DType::I64 => |x: i64| x as f32,
         DType::I32 => |x: i32| x as f32,
+        DType::U32 => |x: u32| x as f32,
         DType::I16 => |x: i16| f32::from(x),
         DType::U16 => |x: u16| f32::from(x),
         DType::I8 => |x: i8| f32::from(x),
@@ -99,11 +107,63 @@ pub unsafe fn write_floats(
         DType::F64 => |x: f32| f64::from(x),
         DType::I64 => |x: f32| x as i64,
         DType::I32 => |x: f32| x as i32,
+        DType::U32 => |x: f32| x as u32,
         DType::I16 => |x: f32| x as i16,
         DType::U16 => |x: f32| x as u16,
         DType::I8 => |x: f32| x as i8,
         DType::U8 => |x: f32| x as u8,
         DType::Bool => |x: f32| x != 0.0,
+    }
+}
+
+/// Converts elements of `dtype` to `f64`.
+///
+/// # Safety
+/// As for [`read_floats`].
+pub unsafe fn read_doubles(
+    dtype: DType,
+    from: *const u8,
+    stride: usize,
+    to: *mut f64,
+    count: usize,
+) {
+    convert! { dtype, from, stride, to, 1, count;
+        DType::F64 => |x: f64| x,
+        DType::F32 => |x: f32| f64::from(x),
+        DType::F16 => f16::to_f64_const,
+        DType::BF16 => bf16::to_f64_const,
+        DType::I64 => |x: i64| x as f64,
+        DType::I32 => |x: i32| f64::from(x),
+        DType::U32 => |x: u32| f64::from(x),
+        DType::I16 => |x: i16| f64::from(x),
+        DType::U16 => |x: u16| f64::from(x),
+        DType::I8 => |x: i8| f64::from(x),
+        DType::U8 | DType::Bool => |x: u8| f64::from(x),
+    }
+}
+
+/// Converts doubles to `dtype`, as a cast does. It must not be a 16-bit float.
+///
+/// # Safety
+/// As for [`write_floats`].
+pub unsafe fn write_doubles(
+    dtype: DType,
+    from: *const f64,
+    to: *mut u8,
+    stride: usize,
+    count: usize,
+) {
+    convert! { dtype, from, 1, to, stride, count;
+        DType::F64 => |x: f64| x,
+        DType::F32 => |x: f64| x as f32,
+        DType::I64 => |x: f64| x as i64,
+        DType::I32 => |x: f64| x as i32,
+        DType::U32 => |x: f64| x as u32,
+        DType::I16 => |x: f64| x as i16,
+        DType::U16 => |x: f64| x as u16,
+        DType::I8 => |x: f64| x as i8,
+        DType::U8 => |x: f64| x as u8,
+        DType::Bool => |x: f64| x != 0.0,
     }
 }
 
@@ -122,6 +182,7 @@ pub unsafe fn read_integers(
     convert! { dtype, from, stride, to, 1, count;
         DType::I64 => |x: i64| x,
         DType::I32 => |x: i32| i64::from(x),
+        DType::U32 => |x: u32| i64::from(x),
         DType::I16 => |x: i16| i64::from(x),
         DType::U16 => |x: u16| i64::from(x),
         DType::I8 => |x: i8| i64::from(x),
@@ -143,7 +204,7 @@ pub unsafe fn write_integers(
 ) {
     convert! { dtype, from, 1, to, stride, count;
         DType::I64 => |x: i64| x,
-        DType::I32 => |x: i64| x as i32,
+        DType::I32 | DType::U32 => |x: i64| x as i32,
         DType::I16 | DType::U16 => |x: i64| x as i16,
         DType::I8 | DType::U8 => |x: i64| x as i8,
         DType::Bool => |x: i64| x != 0,

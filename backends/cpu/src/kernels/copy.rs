@@ -35,8 +35,13 @@ impl<T> Plane<T> {
 impl Kernel for Copy {
     /// # Safety
     /// Both operands have elements of the same size: 1, 2, 4 or 8 bytes. Each axis of the source
-    /// has the target's size or 1. No element of the target is also one of the source.
+    /// has the target's size or 1. No element of the target is also one of the source, unless it
+    /// lies exactly over it.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
+        // An output that took over an input has this part already.
+        if call.operand(0).start::<u8>() == call.operand(1).start() {
+            return Ok(());
+        }
         match call.operand(0).element_bytes {
             1 => copy::<u8>(call),
             2 => copy::<u16>(call),
@@ -44,6 +49,28 @@ impl Kernel for Copy {
             _ => copy::<u64>(call),
         }
     }
+}
+
+/// Copies contiguous bytes, in pieces.
+///
+/// # Safety
+/// Both pointers must be valid for `length` bytes, and their ranges apart or the same.
+pub unsafe fn copy_bytes(
+    call: &Call<'_>,
+    from: *const u8,
+    to: *mut u8,
+    length: usize,
+) -> Result<()> {
+    const PAGE: usize = 4096;
+    if from == to || length == 0 {
+        return Ok(());
+    }
+    call.for_ranges(length.div_ceil(PAGE), PAGE / 8, |pages, _| {
+        let start = pages.start * PAGE;
+        let count = length.min(pages.end * PAGE) - start;
+        to.add(start)
+            .copy_from_nonoverlapping(from.add(start), count);
+    })
 }
 
 unsafe fn copy<T: std::marker::Copy>(call: &Call<'_>) -> Result<()> {

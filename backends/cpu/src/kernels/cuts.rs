@@ -5,6 +5,15 @@ use std::ops::Range;
 /// The elements that a simple pass handles in a piece.
 pub const PIECE_ELEMENTS: usize = 48 << 10;
 
+/// A longer row is cut into *chunks* of this many elements, which can go to different pieces.
+pub const CHUNK: usize = 32 << 10;
+
+/// The chunks in a row. An empty row has one.
+#[inline]
+pub fn chunk_count(length: usize) -> usize {
+    length.div_ceil(CHUNK).max(1)
+}
+
 /// Cuts `0..total` into `parts` ranges whose lengths differ by at most one, and gives one of them.
 #[inline]
 pub fn share(total: usize, parts: usize, part: usize) -> Range<usize> {

@@ -1,8 +1,10 @@
 //! Hands a node whose shapes are known, but for which there is no kernel, to the interpreter.
 
 use tindra_backend::{Error, Result};
+use tindra_interpreter::shared::{NodeContext, evaluate_owned};
 use tindra_ir::{DType, Op, Tensor, Value};
 
+use super::copy::copy_bytes;
 use super::{Call, Kernel};
 
 /// `(those of the node's operands that are not constants..., its results...)`, all contiguous.
@@ -22,6 +24,12 @@ impl Kernel for Fallback {
     /// Every operand is contiguous. There is an input of its type for each [`Argument::Operand`].
     /// The outputs' shapes and sizes are checked here.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
+        // The observer has been told of this step already.
+        let quiet = call.run.with_observer(None);
+        let cx = &NodeContext::new(self.largest_tensor, quiet, call.budget);
+        // An input may be larger than a computed tensor can be.
+        let input_cx = &NodeContext::new(usize::MAX, quiet, call.budget);
+
         // Copy the inputs into tensors.
         let mut operands = (0..call.operands.len()).map(|index| call.operand(index));
         let mut arguments = Vec::with_capacity(self.arguments.len());
@@ -30,26 +38,15 @@ impl Kernel for Fallback {
                 Argument::Constant(tensor) => tensor.clone(),
                 Argument::Operand(dtype) => {
                     let operand = operands.next().expect("lowering lists each one");
-                    let length = operand.count() * operand.element_bytes;
-                    let bytes = if length == 0 {
-                        &[]
-                    } else {
-                        std::slice::from_raw_parts(operand.start(), length)
-                    };
-                    Tensor::from_bytes(*dtype, operand.shape, bytes)?
+                    let mut tensor = input_cx.zeros(*dtype, operand.shape)?;
+                    let bytes = tensor.bytes_mut()?;
+                    copy_bytes(call, operand.start(), bytes.as_mut_ptr(), bytes.len())?;
+                    tensor
                 }
             }));
         }
 
-        // Evaluate the node, without reporting it to the observer as a further step.
-        let quiet = call.run.with_observer(None);
-        let results = tindra_interpreter::evaluate(
-            &self.op,
-            &arguments,
-            call.sizes,
-            self.largest_tensor,
-            &quiet,
-        )?;
+        let results = evaluate_owned(cx, &self.op, &mut arguments, call.sizes)?;
 
         // Copy the results into the remaining operands.
         for (result, output) in results.iter().zip(operands) {
@@ -62,11 +59,10 @@ impl Kernel for Fallback {
                     output.shape
                 )));
             }
-            if !bytes.is_empty() {
-                output
-                    .start::<u8>()
-                    .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
-            }
+            copy_bytes(call, bytes.as_ptr(), output.start(), bytes.len())?;
+        }
+        for value in arguments.into_iter().chain(results) {
+            cx.release(value);
         }
         Ok(())
     }

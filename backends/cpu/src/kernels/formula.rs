@@ -28,13 +28,6 @@ pub struct Formula {
 }
 
 impl Formula {
-    /// The value of its only input.
-    pub fn identity() -> Self {
-        let mut formula = Self::default();
-        formula.push(Function::Copy, &[Slot::Input(0)]);
-        formula
-    }
-
     pub fn number(&mut self, value: f32) -> Slot {
         self.numbers.push([value; MAX_LANES]);
         Slot::Number(self.numbers.len() - 1)

@@ -70,6 +70,8 @@ impl Function {
             Self::Unary(U::Relu | U::LeakyRelu { .. } | U::Elu { .. } | U::Softplus) => true,
             Self::Unary(U::Sigmoid | U::HardSigmoid { .. } | U::Silu | U::HardSwish) => true,
             Self::Unary(U::Gelu | U::GeluTanh) => true,
+            Self::Unary(U::Tan | U::Atan | U::Asin | U::Acos) => true,
+            Self::Unary(U::Sinh | U::Cosh | U::Atanh) => true,
             Self::Unary(_) => false,
             Self::Binary(B::Add | B::Sub | B::Mul | B::Div | B::Pow) => true,
             Self::Binary(B::Min | B::Max | B::PRelu | B::And | B::Or | B::Xor) => true,
@@ -85,6 +87,7 @@ impl Function {
             Self::Unary(U::Exp | U::Log | U::Erf | U::Sin | U::Cos | U::Tanh) => 3,
             Self::Unary(U::Sigmoid | U::Silu | U::Gelu | U::GeluTanh) => 3,
             Self::Unary(U::Expm1 | U::Log1p | U::Softplus | U::Elu { .. }) => 4,
+            Self::Unary(U::Tan | U::Atan | U::Asin | U::Acos | U::Sinh | U::Cosh | U::Atanh) => 6,
             _ => 1,
         }
     }
@@ -239,6 +242,19 @@ unsafe fn unary<V: Vector>(op: UnaryOp, block: &FunctionBlock) {
         UnaryOp::Erf => map_long!(block, |x| math::erf(x)),
         UnaryOp::Sin => map!(block, |x| mend_large_angles(math::sin(x), x, f32::sin)),
         UnaryOp::Cos => map!(block, |x| mend_large_angles(math::cos(x), x, f32::cos)),
+        UnaryOp::Tan => map!(block, |x| mend_large_angles(
+            math::sin(x) / math::cos(x),
+            x,
+            f32::tan
+        )),
+        UnaryOp::Atan => map!(block, |x| math::atan(x)),
+        UnaryOp::Asin => map!(block, |x| math::atan(x / ((one - x) * (one + x)).sqrt())),
+        UnaryOp::Acos => map!(block, |x| math::atan(((one - x) / (one + x)).sqrt())
+            * V::splat(2.0)),
+        UnaryOp::Sinh => map!(block, |x| math::sinh_and_cosh(x).0),
+        UnaryOp::Cosh => map!(block, |x| math::sinh_and_cosh(x).1),
+        UnaryOp::Atanh => map!(block, |x| (math::log1p(x) - math::log1p(x.negate()))
+            * V::splat(0.5)),
         UnaryOp::Tanh => map_long!(block, |x| math::tanh(x)),
         UnaryOp::Sigmoid => map_long!(block, |x| math::sigmoid(x)),
         UnaryOp::Silu => map_long!(block, |x| math::times_sigmoid(x, x)),

@@ -1,61 +1,14 @@
-//! Copies the slices that indices pick. Indices are checked before anything is read.
+//! Copies the elements or slices that `i64` indices pick. Each is checked before it is followed.
 
-use tindra_backend::{Error, Result};
+use std::ops::Range;
 
+use tindra_backend::Result;
+
+use super::cuts::by_owner;
 use super::gemm::Weights;
-use super::{Call, Kernel, Operand};
-
-/// Contiguous `i32` or `i64` indices. Each method requires that they are readable, and that a
-/// position is less than their count.
-#[derive(Clone, Copy)]
-struct Indices<'a>(Operand<'a>);
-
-impl Indices<'_> {
-    /// An index as it is stored, which may count from the end.
-    #[inline(always)]
-    unsafe fn raw(&self, position: usize) -> i64 {
-        if self.0.element_bytes == 8 {
-            *self.0.start::<i64>().add(position)
-        } else {
-            (*self.0.start::<i32>().add(position)).into()
-        }
-    }
-
-    /// Checks each index against its axis, where the indices take `sizes` in turn.
-    unsafe fn check(&self, sizes: &[usize]) -> Result<()> {
-        for (position, &size) in (0..self.0.count()).zip(sizes.iter().cycle()) {
-            let index = self.raw(position);
-            if index < -(size as i64) || index >= size as i64 {
-                return Err(Error::invalid(format!(
-                    "index {index} is out of range for an axis of size {size}"
-                )));
-            }
-        }
-        Ok(())
-    }
-
-    /// A checked index, counted from the start of an axis of this size.
-    #[inline(always)]
-    unsafe fn get(&self, position: usize, size: usize) -> usize {
-        let index = self.raw(position);
-        (if index < 0 {
-            index + size as i64
-        } else {
-            index
-        }) as usize
-    }
-}
-
-#[inline(always)]
-unsafe fn copy_bytes(from: *const u8, to: *mut u8, bytes: usize) {
-    // Single elements are common, and must not cost a call each.
-    match bytes {
-        1 => *to = *from,
-        4 => to.copy_from_nonoverlapping(from, 4),
-        8 => to.copy_from_nonoverlapping(from, 8),
-        _ => to.copy_from_nonoverlapping(from, bytes),
-    }
-}
+use super::indices::{IndexCheck, by_width};
+use super::walk::Walk;
+use super::{Call, Kernel};
 
 /// `(data [outer, size, inner], indices [count], output [outer, count, inner])`, contiguous in
 /// their last axes.
@@ -64,34 +17,74 @@ pub struct Gather;
 impl Kernel for Gather {
     /// # Safety
     /// The data and the output have elements of one size, agree in `outer` and `inner`, and do not
-    /// overlap. The indices are `i32` or `i64`, and may have any values.
+    /// overlap. The indices may have any values.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let data = call.operand(0);
-        let indices = Indices(call.operand(1));
+        let indices = call.operand(1).start::<i64>();
         let output = call.operand(2);
         let [outer, count, inner] = output.sizes();
-        let size = data.shape[1];
-        let element_bytes = data.element_bytes;
-        indices.check(&[size])?;
-        call.for_ranges(outer * count, inner + 4, |slices, _| {
-            let mut row = slices.start / count;
-            let mut position = slices.start % count;
-            for _ in slices {
-                let from = row * data.strides[0] + indices.get(position, size) * data.strides[1];
-                let to = row * output.strides[0] + position * output.strides[1];
-                copy_bytes(
-                    data.start::<u8>().add(from * element_bytes),
-                    output.start::<u8>().add(to * element_bytes),
-                    inner * element_bytes,
-                );
-                position += 1;
-                if position == count {
-                    row += 1;
-                    position = 0;
+        let check = &IndexCheck::default();
+        if inner == 1 {
+            call.for_ranges(outer * count, 2, |items, _| {
+                for (row, picks) in by_owner(items, count) {
+                    by_width!(data.element_bytes, pick_in_row(call, check, row, picks));
                 }
-            }
-        })
+            })?;
+            return check.outcome();
+        }
+        copy_slices(call, outer * count, |slice| {
+            let row = slice / count;
+            let pick = slice % count;
+            let position = check.position(*indices.add(pick), data.shape[1])?;
+            let from = row * data.strides[0] + position * data.strides[1];
+            Some((from, row * output.strides[0] + pick * output.strides[1]))
+        })?;
+        check.outcome()
     }
+}
+
+/// Does some of one row's `picks` for [`Gather`], where each is a single element.
+unsafe fn pick_in_row<T: Copy>(
+    call: &Call<'_>,
+    check: &IndexCheck,
+    row: usize,
+    picks: Range<usize>,
+) {
+    let [data, indices, output] = [0, 1, 2].map(|k| call.operand(k));
+    let from = data.start::<T>().wrapping_add(row * data.strides[0]);
+    let to = output.start::<T>().add(row * output.strides[0]);
+    let (size, read, write) = (data.shape[1], data.strides[1], output.strides[1]);
+    for pick in picks {
+        let Some(position) = check.position(*indices.start::<i64>().add(pick), size) else {
+            return;
+        };
+        *to.add(pick * write) = *from.add(position * read);
+    }
+}
+
+/// Copies `slices` runs, each as long as the last axis of the call's output. `locate` gives the
+/// offsets of one in the data and in the output.
+unsafe fn copy_slices(
+    call: &Call<'_>,
+    slices: usize,
+    locate: impl Fn(usize) -> Option<(usize, usize)>,
+) -> Result<()> {
+    let data = call.operand(0);
+    let output = call.operand(2);
+    let width = data.element_bytes;
+    call.for_chunks(slices, output.shape[2], 1, |slice, _, part| {
+        let Some((from, to)) = locate(slice) else {
+            return;
+        };
+        let from = data.start::<u8>().add((from + part.start) * width);
+        let to = output.start::<u8>().add((to + part.start) * width);
+        // Single elements are common, and must not cost a call each.
+        match part.len() * width {
+            4 => to.copy_from_nonoverlapping(from, 4),
+            8 => to.copy_from_nonoverlapping(from, 8),
+            bytes => to.copy_from_nonoverlapping(from, bytes),
+        }
+    })
 }
 
 /// `(data [batch, sizes..., inner], indices [batch, count, sizes.len()], output [batch, count,
@@ -101,30 +94,89 @@ pub struct GatherNd;
 impl Kernel for GatherNd {
     /// # Safety
     /// The data and the output have elements of one size, agree in `batch` and `inner`, and do not
-    /// overlap. The indices are `i32` or `i64`, and may have any values.
+    /// overlap. The indices may have any values.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let data = call.operand(0);
-        let indices = Indices(call.operand(1));
-        let output = call.operand(2);
-        let [batch, count, inner] = output.sizes();
-        let element_bytes = data.element_bytes;
+        let indices = call.operand(1).start::<i64>();
+        let [batch, count, inner] = call.operand(2).sizes();
         let sizes = &data.shape[1..data.shape.len() - 1];
-        indices.check(sizes)?;
-        call.for_ranges(batch * count, inner + 4 * sizes.len(), |slices, _| {
-            for slice in slices {
-                let mut from = slice / count * data.strides[0];
-                for (axis, &size) in sizes.iter().enumerate() {
-                    let index = indices.get(slice * sizes.len() + axis, size);
-                    from += index * data.strides[1 + axis];
-                }
-                copy_bytes(
-                    data.start::<u8>().add(from * element_bytes),
-                    output.start::<u8>().add(slice * inner * element_bytes),
-                    inner * element_bytes,
-                );
+        let check = IndexCheck::default();
+        copy_slices(call, batch * count, |slice| {
+            let mut from = if batch == 1 {
+                0
+            } else {
+                slice / count * data.strides[0]
+            };
+            for (axis, &size) in sizes.iter().enumerate() {
+                let index = *indices.add(slice * sizes.len() + axis);
+                from += check.position(index, size)? * data.strides[1 + axis];
             }
-        })
+            Some((from, slice * inner))
+        })?;
+        check.outcome()
     }
+}
+
+/// `(data, lines, indices, output)`, of one rank. The output's axes go from outer to inner.
+///
+/// `lines` is the data again, in the shape of the indices and with a stride of 0 along `axis`. So
+/// it leads to the start of the line that each index counts along.
+pub struct GatherElements {
+    pub axis: usize,
+}
+
+impl Kernel for GatherElements {
+    /// # Safety
+    /// The data and the output have elements of one size, and do not overlap. Along all other axes,
+    /// the indices are no larger than the data. They may have any values.
+    unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
+        by_width!(
+            call.operand(0).element_bytes,
+            pick_elements(call, self.axis)
+        )
+    }
+}
+
+unsafe fn pick_elements<T: Copy>(call: &Call<'_>, axis: usize) -> Result<()> {
+    const BLOCK: usize = 2048;
+    let [data, lines, indices, output] = [0, 1, 2, 3].map(|k| call.operand(k));
+    let size = data.shape[axis];
+    let step = data.strides[axis];
+    let walk = Walk::new(call.operands.part(1..4));
+    let columns = walk.columns().min(BLOCK);
+    let tiling = walk.tiling(BLOCK / columns, columns);
+    let check = IndexCheck::default();
+    call.for_ranges(
+        tiling.count,
+        2 * tiling.rows * tiling.columns,
+        |blocks, _| {
+            walk.visit(tiling, blocks, |patch| {
+                let [line_step, index_step, write] = [0, 1, 2].map(|k| walk.column_stride(k));
+                for row in 0..patch.rows {
+                    let offset = |k: usize| patch.offsets[k] + row * walk.row_stride(k);
+                    let from = lines.start::<T>().wrapping_add(offset(0));
+                    let index = indices.start::<i64>().add(offset(1));
+                    let to = output.start::<T>().add(offset(2));
+
+                    // One index for a whole row is how PyTorch gathers slices.
+                    if [line_step, index_step, write] == [1, 0, 1] {
+                        if let Some(position) = check.position(*index, size) {
+                            to.copy_from_nonoverlapping(from.add(position * step), patch.columns);
+                        }
+                        continue;
+                    }
+                    for column in 0..patch.columns {
+                        let Some(position) = check.position(*index.add(column * index_step), size)
+                        else {
+                            return;
+                        };
+                        *to.add(column * write) = *from.add(column * line_step + position * step);
+                    }
+                }
+            });
+        },
+    )?;
+    check.outcome()
 }
 
 /// `(indices [count], output [count, k_len])`, contiguous. Looks embeddings up in the packed
@@ -133,18 +185,19 @@ pub struct GatherColumns(pub Weights);
 
 impl Kernel for GatherColumns {
     /// # Safety
-    /// The output is `f32`, with a row of the weights' `k_len` for each index. The indices are
-    /// `i32` or `i64`, and may have any values.
+    /// The output is `f32`, with a row of the weights' `k_len` for each index. The indices may have
+    /// any values.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let indices = Indices(call.operand(0));
+        let indices = call.operand(0).start::<i64>();
         let output = call.operand(1);
-        let size = self.0.columns;
-        indices.check(&[size])?;
+        let check = IndexCheck::default();
         call.for_ranges(output.shape[0], 16 * self.0.k_len, |rows, _| {
             for row in rows {
-                let column = indices.get(row, size);
-                self.0.unpack_column(column, output.rows().at(row, 0));
+                if let Some(column) = check.position(*indices.add(row), self.0.columns) {
+                    self.0.unpack_column(column, output.rows().at(row, 0));
+                }
             }
-        })
+        })?;
+        check.outcome()
     }
 }

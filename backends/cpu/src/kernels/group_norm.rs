@@ -25,7 +25,8 @@ impl Kernel for GroupNorm {
     fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
         let [batch, pixels, channels] = operands.get(0).sizes();
         Scratch {
-            shared: batch * (pixels.div_ceil(RUN) + 1) * 2 * channels * size_of::<f32>(),
+            shared: batch * self.groups * size_of::<[f64; 2]>()
+                + batch * (pixels.div_ceil(RUN) + 1) * 2 * channels * size_of::<f32>(),
             per_lane: 0,
         }
     }
@@ -44,10 +45,13 @@ impl Kernel for GroupNorm {
         let runs = pixels.div_ceil(RUN);
         let group_channels = channels / self.groups;
 
-        // The scratch has a column for each channel. Each run has two rows: its means, and its sums
+        // The scratch starts with two totals for each group.
+        let totals = call.shared_scratch::<[f64; 2]>();
+
+        // The rest has a column for each channel. Each run has two rows: its means, and its sums
         // of squares. After those, each image has two: its means, and its normalizing factors.
         let table = Rows {
-            start: call.shared_scratch::<f32>(),
+            start: totals.add(batch * self.groups).cast::<f32>(),
             stride: channels,
         };
         let run_statistics = |run: usize| table.from(2 * run, 0);
@@ -68,34 +72,46 @@ impl Kernel for GroupNorm {
             }
         })?;
 
-        // Merge the runs and channels of each group.
-        call.for_ranges(batch * self.groups, 8 * runs * group_channels, |part, _| {
-            for item in part {
+        // Merge the runs and channels of each group. Distances count from the first mean.
+        call.in_phases(
+            batch * self.groups,
+            runs,
+            8 * group_channels,
+            |item, own_runs| {
                 let image = item / self.groups;
                 let first = item % self.groups * group_channels;
-                let parts = (image * runs..(image + 1) * runs).flat_map(|run| {
+                let origin = f64::from(*run_statistics(image * runs).at(0, first));
+                let [mut sum, mut squares] = if own_runs.start == 0 {
+                    [0.0; 2]
+                } else {
+                    *totals.add(item)
+                };
+                for run in own_runs.clone().map(|run| image * runs + run) {
                     let count = pixels_of(run).1 as f64;
                     let statistics = run_statistics(run);
-                    (first..first + group_channels).map(move |channel| {
-                        let mean = f64::from(*statistics.at(0, channel));
-                        let squares = f64::from(*statistics.at(1, channel));
-                        (count, mean, squares)
-                    })
-                });
+                    for channel in first..first + group_channels {
+                        let distance = f64::from(*statistics.at(0, channel)) - origin;
+                        sum += count * distance;
+                        squares +=
+                            f64::from(*statistics.at(1, channel)) + count * distance * distance;
+                    }
+                }
+                *totals.add(item) = [sum, squares];
+                if own_runs.end < runs {
+                    return;
+                }
+
                 let total = (pixels * group_channels) as f64;
-                let sum: f64 = parts.clone().map(|(count, mean, _)| count * mean).sum();
-                let mean = sum / total;
-                let squares: f64 = parts
-                    .map(|(count, own, squares)| squares + count * (own - mean) * (own - mean))
-                    .sum();
-                let factor = 1.0 / (squares / total + f64::from(self.epsilon)).sqrt();
+                let shift = sum / total;
+                let variance = (squares / total - shift * shift).abs();
+                let factor = 1.0 / (variance + f64::from(self.epsilon)).sqrt();
                 let statistics = image_statistics(image);
                 for channel in first..first + group_channels {
-                    *statistics.at(0, channel) = mean as f32;
+                    *statistics.at(0, channel) = (origin + shift) as f32;
                     *statistics.at(1, channel) = factor as f32;
                 }
-            }
-        })?;
+            },
+        )?;
 
         // Normalize each run.
         let epilogue = self.epilogue.bind(call.operands);

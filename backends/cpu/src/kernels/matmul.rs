@@ -83,6 +83,8 @@ pub struct MatMul {
 const MAX_BLOCK_TILES: usize = 16;
 /// About how many bytes each thread packs before they are used.
 const WAVE_BYTES: usize = 384 << 10;
+/// The most steps of K in one piece.
+const LONGEST_K: usize = 4096;
 
 /// The panels of all right sides are numbered consecutively. They are packed and used a *wave* at a
 /// time: as many as fit the cache.
@@ -164,16 +166,20 @@ impl Kernel for MatMul {
         };
         let Panels {
             kernel,
-            k_len: depth,
+            k_len,
             width,
             ..
         } = waves.packed;
         let panels_each = waves.packed.count();
         let total = waves.matrices * panels_each;
         let tiles = waves.rows.div_ceil(kernel.tiles.rows());
-        let slabs = depth.div_ceil(self.isa.floats.max_k).max(1);
 
-        for start in (0..total).step_by(waves.panels_per_wave) {
+        let starts = (0..total).step_by(waves.panels_per_wave);
+        let k_starts = (0..k_len.max(1)).step_by(LONGEST_K);
+        for (start, first_k) in starts.flat_map(|start| k_starts.clone().map(move |k| (start, k))) {
+            call.run.parallel().checkpoint()?;
+            let depth = LONGEST_K.min(k_len - first_k);
+            let slabs = depth.div_ceil(self.isa.floats.max_k).max(1);
             let count = waves.panels_per_wave.min(total - start);
             let by_matrix =
                 |part: Range<usize>| by_owner(start + part.start..start + part.end, panels_each);
@@ -184,14 +190,20 @@ impl Kernel for MatMul {
                     let from = matrix_of(&b, matrix);
                     let packed = waves.panels_of(matrix, start, call.shared_scratch());
                     for panel in panels {
+                        let k_range = first_k..first_k + depth;
                         if self.is_transposed {
                             let from = Rows {
                                 stride: b.strides[batch.len() + 1],
                                 ..from
                             };
-                            packed.pack_transposed(call.isa, panel, from.from(panel * width, 0));
+                            packed.pack_transposed(
+                                call.isa,
+                                panel,
+                                k_range,
+                                from.from(panel * width, first_k),
+                            );
                         } else {
-                            packed.pack(panel, 0..depth, from.from(0, panel * width), false);
+                            packed.pack(panel, k_range, from.from(first_k, panel * width), false);
                         }
                     }
                 }
@@ -216,12 +228,14 @@ impl Kernel for MatMul {
                 for (block, part) in by_owner(share(blocks * count, pieces, piece), count) {
                     let rows = share_tiles(waves.rows, kernel.tiles.rows(), blocks, block);
                     for (matrix, panels) in by_matrix(part) {
-                        let lhs = matrix_of(&a, matrix).from(rows.start, 0);
+                        let lhs = matrix_of(&a, matrix).from(rows.start, first_k);
                         let lhs = Lhs::of_rows(lhs, rows.len(), depth, call.lane_scratch(lane));
                         let packed = waves.panels_of(matrix, start, call.shared_scratch());
                         let target = matrix_of(&output, matrix).from(rows.start, 0);
                         let whole = GemmBlock {
                             panels,
+                            first_k,
+                            addend: if first_k > 0 { target } else { Rows::NONE },
                             ..GemmBlock::new(lhs, rows.len(), packed, target)
                         };
                         multiply_by_slabs(call.isa, whole, slabs);
@@ -236,11 +250,12 @@ impl Kernel for MatMul {
 /// As [`multiply`], with the same requirements, but takes K in this many slabs.
 unsafe fn multiply_by_slabs(isa: Isa, mut block: GemmBlock, slabs: usize) {
     let depth = block.lhs.depth;
+    let first_k = block.first_k;
     for slab in 0..slabs {
         let k_range = share(depth, slabs, slab);
         block.lhs.offset = k_range.start;
         block.lhs.depth = k_range.len();
-        block.first_k = k_range.start;
+        block.first_k = first_k + k_range.start;
         multiply(isa, &block);
         block.addend = block.target;
     }

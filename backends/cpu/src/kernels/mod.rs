@@ -30,34 +30,53 @@
 
 pub mod attention;
 mod call;
+pub mod computed;
 pub mod conv;
 pub mod convert;
 pub mod copy;
 mod cuts;
+pub mod direct;
 pub mod elementwise;
 pub mod epilogue;
 pub mod fallback;
 pub mod formula;
+pub mod fourier;
 pub mod function;
 pub mod gather;
 pub mod gemm;
 pub mod generate;
+pub mod grid_sample;
 pub mod group_norm;
+mod indices;
 pub mod int8;
-pub mod integer;
 pub mod matmul;
 pub mod norm;
+pub mod number;
+pub mod random;
 pub mod recurrent;
 pub mod reduce;
 pub mod resize;
+pub mod roi_pool;
+pub mod scalars;
+pub mod scatter;
 pub mod search;
 pub mod softmax;
+mod sort;
+pub mod top_k;
+pub mod totals;
 mod transpose;
 mod walk;
+pub mod wide_matmul;
 
 pub use call::{Call, Extent, LaneLock, Operand, Operands, Rows, Scratch};
 use tindra_backend::Result;
 pub use walk::{MAX_OPERANDS, MAX_RANK};
+
+/// Whether a weight is a multiple of 1/256. If all of a layer's are, someone chose them, and may rely
+/// on its sums being exact. Trained weights never are.
+pub fn is_round(weight: f32) -> bool {
+    (weight * 256.0).fract() == 0.0
+}
 
 /// One step of a compiled program. It is `Any` because lowering looks at a kernel's type to fuse it
 /// with its neighbours.

@@ -26,18 +26,22 @@ const LENGTHS: usize = 1;
 const FIRST_INITIAL_STATE: usize = 2;
 
 /// One direction's parameters.
+#[derive(Clone)]
 pub struct RecurrentDirection {
     pub is_reversed: bool,
     /// For the gates that read the hidden state as it is: all, or a GRU's first two.
     pub weights: Weights,
     /// For a GRU's last gate, with its bias.
     pub candidate: Option<(Weights, StoreBlock)>,
+    /// For an LSTM's first three gates: what each unit's `c` is multiplied by and added to it.
+    pub peepholes: Option<StoreBlock>,
     pub activations: Vec<UnaryOp>,
 }
 
 /// `(gates [steps * batch, directions * gates * hidden], lengths, states..., each step's h, last
 /// states...)`, all contiguous and, but for the first, shaped as for the IR's operator. The states
 /// are `h`, and `c` for an LSTM.
+#[derive(Clone)]
 pub struct Recurrent {
     pub cell: Cell,
     pub clip: Option<f32>,
@@ -238,12 +242,29 @@ impl Recurrent {
                 let blend = |kept: f32, new: f32, old: f32| (1.0 - kept) * new + kept * old;
                 update!(update_gate, candidate, h, blend);
             }
-            (Cell::Lstm { .. }, _) => {
+            (Cell::Lstm { coupled }, _) => {
                 let input_gate = gate(0);
                 let output_gate = gate(1);
                 let forget_gate = gate(2);
                 let candidate = gate(3);
-                self.activate(call, activations[0], sums, batch, 3 * hidden);
+                let peep = |index: usize, c: Rows, peepholes: &StoreBlock| {
+                    let weights = Rows {
+                        start: peepholes.start::<f32>().add(index * hidden),
+                        stride: 0,
+                    };
+                    update!(gate(index), weights, c, |sum: f32, weight: f32, c: f32| sum
+                        + weight * c);
+                    self.activate(call, activations[0], gate(index), batch, hidden);
+                };
+                if let Some(peepholes) = &parameters.peepholes {
+                    peep(0, c, peepholes);
+                    peep(2, c, peepholes);
+                } else {
+                    self.activate(call, activations[0], sums, batch, 3 * hidden);
+                }
+                if coupled {
+                    update!(forget_gate, input_gate, c, |_, input: f32, _| 1.0 - input);
+                }
                 self.activate(call, activations[1], candidate, batch, hidden);
 
                 // The next `c` takes the candidate's place.
@@ -251,6 +272,9 @@ impl Recurrent {
                 let admit = |new: f32, input: f32, kept: f32| new * input + kept;
                 update!(candidate, input_gate, forget_gate, admit);
                 let next_c = candidate;
+                if let Some(peepholes) = &parameters.peepholes {
+                    peep(1, next_c, peepholes);
+                }
 
                 // The next `h` takes the input gate's place.
                 let next_h = input_gate;

@@ -3,7 +3,8 @@
 use tindra_backend::Result;
 use tindra_ir::op::ReduceOp;
 
-use super::{Call, Kernel, Operands, Rows};
+use super::cuts::CHUNK;
+use super::{Call, Kernel, Operands, Rows, Scratch};
 use crate::simd::{MAX_LANES, Vector, dispatch};
 
 /// Sums are taken over this many vectors at a time, and those sums added, so that long ones lose
@@ -23,7 +24,119 @@ impl Reduce {
     }
 }
 
+/// A reduction of `[outer, reduced, inner]`.
+#[derive(Clone, Copy)]
+struct Reduction {
+    op: ReduceOp,
+    from: *const f32,
+    sizes: [usize; 3],
+    /// Of the first two axes.
+    strides: [usize; 2],
+    /// What a sum is divided by.
+    divisor: f32,
+}
+
+impl Reduction {
+    fn new(op: ReduceOp, operands: Operands<'_>) -> Self {
+        let input = operands.get(0);
+        Self {
+            op,
+            from: input.start(),
+            sizes: input.sizes(),
+            strides: [input.strides[0], input.strides[1]],
+            divisor: if op == ReduceOp::Mean {
+                input.shape[1] as f32
+            } else {
+                1.0
+            },
+        }
+    }
+
+    fn is_along_rows(&self) -> bool {
+        self.sizes[2] == 1 && (self.strides[1] == 1 || self.sizes[1] <= 1)
+    }
+
+    /// The most steps of the reduced axis in one piece. A longer axis is reduced in parts, and
+    /// their results are then reduced again.
+    fn longest_part(&self) -> usize {
+        if self.is_along_rows() {
+            2 * CHUNK
+        } else {
+            8 * RUN
+        }
+    }
+
+    /// The reduction of the parts' results, which lie at `from`. `None` if there is only one part.
+    fn of_parts(&self, from: *const f32) -> Option<Self> {
+        let [outer, reduced, inner] = self.sizes;
+        let parts = reduced.div_ceil(self.longest_part());
+        (parts > 1).then_some(Self {
+            from,
+            sizes: [outer, parts, inner],
+            strides: [parts * inner, inner],
+            ..*self
+        })
+    }
+
+    /// Reduces each of `parts` parts of the axis, to a row of `to` for each part of each outer index.
+    unsafe fn run(&self, call: &Call<'_>, parts: usize, to: Rows) -> Result<()> {
+        let [outer, reduced, inner] = self.sizes;
+        let longest = self.longest_part().min(reduced);
+        let divisor = if parts == 1 { self.divisor } else { 1.0 };
+        let op = self.op;
+        // Where a row of `to` starts in the input, and how many steps it covers.
+        let part_of = |row: usize| {
+            let (index, first) = if parts == 1 {
+                (row, 0)
+            } else {
+                (row / parts, row % parts * longest)
+            };
+            let offset = index * self.strides[0] + first * self.strides[1];
+            (self.from.wrapping_add(offset), longest.min(reduced - first))
+        };
+
+        // If the reduced axis is contiguous, each row gives one element.
+        if self.is_along_rows() {
+            return call.for_ranges(outer * parts, longest + MAX_LANES, |rows, _| {
+                dispatch!(call.isa, along_rows(op, &part_of, divisor, to, rows));
+            });
+        }
+
+        // Otherwise an item of work is a strip of columns, four vectors wide.
+        let strip = 4 * call.isa.lanes();
+        let strips = inner.div_ceil(strip);
+        call.for_ranges(outer * parts * strips, longest * strip, |items, _| {
+            for item in items {
+                let row = item / strips;
+                let column = item % strips * strip;
+                let (start, steps) = part_of(row);
+                let from = Rows {
+                    start: start.cast_mut().wrapping_add(column),
+                    stride: self.strides[1],
+                };
+                let to = to.at(row, column);
+                dispatch!(
+                    call.isa,
+                    down_columns(op, from, divisor, to, steps, inner - column)
+                );
+            }
+        })
+    }
+}
+
 impl Kernel for Reduce {
+    fn scratch(&self, operands: Operands<'_>, _: usize) -> Scratch {
+        let first = Reduction::new(self.0, operands);
+        let rounds = std::iter::successors(Some(first), |it| it.of_parts(it.from)).skip(1);
+        let floats: usize = rounds
+            .map(|round| round.sizes.iter().product::<usize>())
+            .sum();
+        Scratch {
+            shared: floats * size_of::<f32>(),
+            per_lane: 0,
+        }
+    }
+
     fn operations(&self, operands: Operands<'_>) -> usize {
         operands.get(0).count()
     }
@@ -32,44 +145,31 @@ impl Kernel for Reduce {
     /// Both operands are `f32` and do not overlap, and the operator is one that it
     /// [supports](Self::supports).
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
-        let input = call.operand(0);
-        let output = call.operand(1).rows();
-        let op = self.0;
-        let [outer, reduced, inner] = input.sizes();
-
-        // If the reduced axis is contiguous, each row gives one element.
-        if inner == 1 && (input.strides[1] == 1 || reduced <= 1) {
-            return call.for_ranges(outer, reduced + MAX_LANES, |rows, _| {
-                let from = Rows {
-                    start: input.start(),
-                    stride: input.strides[0],
-                };
-
-                dispatch!(call.isa, along_rows(op, from, output, rows, reduced));
-            });
+        let mut reduction = Reduction::new(self.0, call.operands);
+        let mut start = call.shared_scratch::<f32>();
+        while let Some(next) = reduction.of_parts(start) {
+            let [outer, parts, inner] = next.sizes;
+            reduction.run(
+                call,
+                parts,
+                Rows {
+                    start,
+                    stride: inner,
+                },
+            )?;
+            start = start.add(outer * parts * inner);
+            reduction = next;
         }
-
-        // Otherwise an item of work is a strip of columns, four vectors wide.
-        let strip = 4 * call.isa.lanes();
-        let strips = inner.div_ceil(strip);
-        call.for_ranges(outer * strips, reduced * strip, |items, _| {
-            for item in items {
-                let row = item / strips;
-                let column = item % strips * strip;
-                let from = Rows {
-                    start: input
-                        .start::<f32>()
-                        .wrapping_add(row * input.strides[0] + column),
-                    stride: input.strides[1],
-                };
-                let to = output.at(row, column);
-                dispatch!(
-                    call.isa,
-                    down_columns(op, from, to, reduced, inner - column)
-                );
-            }
-        })
+        reduction.run(call, 1, call.operand(1).rows())
     }
+}
+
+/// Adds up the sums of a row's chunks.
+///
+/// # Safety
+/// `sums` must be readable for `chunks` floats.
+pub unsafe fn sum_of_chunks(sums: *const f32, chunks: usize) -> f64 {
+    (0..chunks).map(|chunk| f64::from(*sums.add(chunk))).sum()
 }
 
 /// The sum of `x - centre` over a row, or of its square.
@@ -131,21 +231,19 @@ fn combine<V: Vector>(op: ReduceOp, a: V, b: V) -> V {
     }
 }
 
-/// Reduces each of these `rows` of `from`, which have `length` floats, to the first float of that
-/// row of `to`.
+/// Writes the first float of each of these `rows` of `to`. `part_of` says which floats it stands for.
 #[inline(always)]
 unsafe fn along_rows<V: Vector>(
     op: ReduceOp,
-    from: Rows,
+    part_of: &impl Fn(usize) -> (*const f32, usize),
+    divisor: f32,
     to: Rows,
     rows: std::ops::Range<usize>,
-    length: usize,
 ) {
     for row in rows {
-        let start = from.at(row, 0);
+        let (start, length) = part_of(row);
         *to.at(row, 0) = match op {
-            ReduceOp::Sum => sum_of::<V, false>(start, length, 0.0),
-            ReduceOp::Mean => sum_of::<V, false>(start, length, 0.0) / length as f32,
+            ReduceOp::Sum | ReduceOp::Mean => sum_of::<V, false>(start, length, 0.0) / divisor,
             _ => {
                 let mut best = V::splat(neutral(op));
                 for at in (0..length).step_by(V::LANES) {
@@ -167,6 +265,7 @@ unsafe fn along_rows<V: Vector>(
 unsafe fn down_columns<V: Vector>(
     op: ReduceOp,
     from: Rows,
+    divisor: f32,
     to: *mut f32,
     rows: usize,
     remaining: usize,
@@ -192,7 +291,7 @@ unsafe fn down_columns<V: Vector>(
     for j in 0..4 {
         if j * V::LANES < remaining {
             let result = if op == ReduceOp::Mean {
-                totals[j] / V::splat(rows as f32)
+                totals[j] / V::splat(divisor)
             } else {
                 totals[j]
             };

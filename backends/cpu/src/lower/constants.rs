@@ -40,6 +40,7 @@ pub struct Constants<'a> {
 }
 
 /// The constants that are in a store already, in each form that a kernel asked for.
+#[derive(Clone)]
 pub struct ConstantCache<K> {
     copies: HashMap<K, StoreBlock>,
     packed: HashMap<(K, WeightMatrix), Weights>,
@@ -126,6 +127,10 @@ impl<'a> Constants<'a> {
             is_body: true,
             ..self
         }
+    }
+
+    pub fn is_constant(&self, value: ValueId) -> bool {
+        self.is_constant[value.index()]
     }
 
     /// The constant that `value` is, or that the nodes before it compute from constants.

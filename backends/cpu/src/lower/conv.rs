@@ -10,9 +10,11 @@ use tindra_ir::{DType, Dim, Graph, NodeId, Op, ValueId};
 
 use super::chain::Chain;
 use super::segment::Lowering;
+use super::sensitivity::{Sensitivity, is_trained};
 use super::view::{View, row_major, with_innermost};
 use crate::kernels::conv::{Conv, Depthwise, Stencil};
 use crate::kernels::gemm::WeightMatrix;
+use crate::memory::StoreBlock;
 
 /// With fewer channels than this, a tap is too short a run of memory, and a whole row of the window
 /// becomes one tap.
@@ -31,7 +33,7 @@ pub fn channels_last(rank: usize) -> Vec<usize> {
 }
 
 /// `[batch, channels, spatial axes…]` as `[batch, depth, height, width, channels]`.
-fn as_image(view: &View) -> View {
+pub fn as_image(view: &View) -> View {
     view.permute(&channels_last(view.rank())).with_rank(1, 5)
 }
 
@@ -95,6 +97,8 @@ pub struct ConvShape {
     /// The window's size, as the model gives it.
     kernel: Vec<usize>,
     pub stencil: Stencil,
+    /// Whether the sums must be those of the plain algorithm.
+    is_plain: bool,
 }
 
 impl ConvShape {
@@ -108,6 +112,7 @@ impl ConvShape {
             group_channels: sizes[1],
             kernel: kernel.to_vec(),
             stencil: stencil(&conv.window, kernel),
+            is_plain: false,
         }
     }
 
@@ -117,12 +122,13 @@ impl ConvShape {
     }
 
     pub fn suits_winograd(&self) -> bool {
-        Conv::suits_winograd(
-            &self.stencil,
-            self.groups,
-            self.group_channels,
-            self.filters,
-        )
+        !self.is_plain
+            && Conv::suits_winograd(
+                &self.stencil,
+                self.groups,
+                self.group_channels,
+                self.filters,
+            )
     }
 
     /// The weights as a GEMM's: for each group, a matrix with a column for each filter.
@@ -186,6 +192,7 @@ impl Lowering<'_, '_> {
             unreachable!("a convolution has an input and weights");
         };
         let mut shape = ConvShape::new(conv, self.shape(weights));
+        shape.is_plain = shape.suits_winograd() && self.needs_plain_sums(chain, weights)?;
         let mut inputs = vec![self.conv_image(x, &mut shape, None)?];
 
         // Taps that fall outside the image read one pixel of zeros.
@@ -201,20 +208,33 @@ impl Lowering<'_, '_> {
 
         let name = chain.name(graph, &shape.name());
         let suits_winograd = shape.suits_winograd();
-        let constants = &mut self.compiler.constants;
+        let is_computed = !self.is_constant(weights);
+        let mut blocks = Vec::new();
         if shape.is_depthwise() {
-            let weights = constants.floats(graph, weights)?;
-            let arranged = Depthwise::arrange(constants.packer.isa, &weights, matrix.k_len);
-            let weights = constants.packer.store.copy(&arranged)?;
+            let weights = if is_computed {
+                let weights = self.view(weights)?;
+                blocks.push(self.arrange_computed(&weights, matrix.groups, matrix.k_len)?);
+                StoreBlock::placeholder(0)
+            } else {
+                let constants = &mut self.compiler.constants;
+                let weights = constants.floats(graph, weights)?;
+                let arranged = Depthwise::arrange(constants.packer.isa, &weights, matrix.k_len);
+                constants.packer.store.copy(&arranged)?
+            };
             let kernel = Depthwise {
                 stencil: shape.stencil,
                 weights,
                 zeros,
                 epilogue,
             };
-            self.emit(&name, kernel, inputs, output);
+            self.emit_weighted(&name, kernel, blocks, inputs, vec![output]);
         } else {
-            let weights = constants.weights(graph, weights, matrix)?;
+            let weights = if is_computed {
+                let weights = self.view(weights)?;
+                self.pack_computed(&weights, matrix, &mut blocks)?
+            } else {
+                self.compiler.constants.weights(graph, weights, matrix)?
+            };
             let kernel = Conv {
                 stencil: shape.stencil,
                 weights,
@@ -222,15 +242,27 @@ impl Lowering<'_, '_> {
                 epilogue,
                 suits_winograd,
             };
-            self.emit(&name, kernel, inputs, output);
+            self.emit_weighted(&name, kernel, blocks, inputs, vec![output]);
         }
 
-        // A convolution whose Winograd sums are not all finite is done again the plain way, which
-        // needs the residual a second time.
-        if !suits_winograd {
+        // What Winograd's algorithm cannot do is done again the plain way, which needs the residual
+        // a second time.
+        if !suits_winograd && !is_computed {
             self.allow_overwriting_residual(&epilogue, input_count);
         }
         Ok(())
+    }
+
+    /// Whether Winograd's rounding could show: in what reads the result, or because the weights were
+    /// chosen so that sums are exact.
+    fn needs_plain_sums(&mut self, chain: &Chain, weights: ValueId) -> Result<bool> {
+        let is_compared = self.compiler.sensitivity(chain.result) >= Sensitivity::Compared;
+        if is_compared || !self.compiler.options.optimize() {
+            return Ok(true);
+        }
+        // Weights that are computed are looked at by each request.
+        let is_constant = self.is_constant(weights);
+        Ok(is_constant && !is_trained(self.graph, &mut self.compiler.constants, weights)?)
     }
 
     /// Makes each row of the window a single tap, if that is possible, and changes `stencil` to

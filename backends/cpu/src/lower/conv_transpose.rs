@@ -13,10 +13,10 @@ use tindra_ir::{DType, Dim, Tensor, ValueId};
 use super::conv::{channels_last, stencil};
 use super::segment::{Lowered, Lowering};
 use super::view::{View, position_in, row_major};
-use crate::kernels::conv::{Conv, Stencil};
+use crate::kernels::conv::{Conv, PhasedConv, Stencil};
 use crate::kernels::convert::is_float;
 use crate::kernels::epilogue::Epilogue;
-use crate::kernels::gemm::WeightMatrix;
+use crate::kernels::gemm::{WeightMatrix, Weights};
 
 /// The most that strides and dilations may enlarge the weights by.
 const MAX_GROWTH: usize = 16;
@@ -159,6 +159,11 @@ impl PlainConv {
         Some(index)
     }
 
+    /// [`Self::kernel_index`] for each tap, and within that for each phase.
+    fn kernel_indices(&self) -> impl Iterator<Item = Option<usize>> {
+        (0..self.taps * self.phases).map(|k| self.kernel_index(k % self.phases, k / self.phases))
+    }
+
     /// For each group, a matrix with a row for each tap and channel, and a column for each phase
     /// and filter.
     fn matrix(&self) -> WeightMatrix {
@@ -237,9 +242,7 @@ impl Lowering<'_, '_> {
         let weight_shape = self.fixed_shape(weights);
         let result_shape = self.shape(result);
 
-        let is_packable = self.is_constant(weights)
-            && !weight_shape.contains(&0)
-            && bias.is_none_or(|bias| self.is_constant(bias));
+        let is_packable = !weight_shape.contains(&0);
         // Interleaving takes two axes for each spatial one, and one more if there are groups. A
         // kernel's operand has at most eight.
         let highest_rank = if op.groups == 1 { 5 } else { 4 };
@@ -254,20 +257,22 @@ impl Lowering<'_, '_> {
         };
 
         // Pack the plain convolution's weights. Taps outside the image read one pixel of zeros.
-        let constants = &mut self.compiler.constants;
-        let weights = Tensor::vector(plain.weights(&constants.floats(graph, weights)?));
-        let weights = constants.packer.pack(&weights.into(), plain.matrix())?;
-        let zeros = constants
-            .packer
-            .store
-            .allocate(plain.channels * size_of::<f32>())?;
+        let mut blocks = Vec::new();
+        let weights = if self.is_constant(weights) {
+            let constants = &mut self.compiler.constants;
+            let weights = Tensor::vector(plain.weights(&constants.floats(graph, weights)?));
+            constants.packer.pack(&weights.into(), plain.matrix())?
+        } else {
+            self.computed_phase_weights(&plain, weights, &mut blocks)?
+        };
+        let store = &mut self.compiler.constants.packer.store;
+        let zeros = store.allocate(plain.channels * size_of::<f32>())?;
 
         // Emit it.
         self.expect_equal(&input_shape[1], &plain.channels.into());
         let mut inputs = vec![self.image(x)?];
         if let Some(bias) = bias {
-            let bias = self.compiler.constants.floats(graph, bias)?;
-            inputs.push(self.new_constant(&plain.bias(&bias))?);
+            inputs.push(self.phase_bias(&plain, bias)?);
         }
         let epilogue = Epilogue {
             has_bias: bias.is_some(),
@@ -276,14 +281,22 @@ impl Lowering<'_, '_> {
         let output_shape = plain.output_shape(&input_shape[0]);
         let output = self.new_buffer(DType::F32, &output_shape, &row_major(output_shape.len()));
         let pixels = output.merge(&[1 + plain.axes.len()]).expect("it is dense");
-        let kernel = Conv {
+        let conv = Conv {
             stencil: plain.stencil(),
             weights,
             zeros,
             epilogue,
             suits_winograd: false,
         };
-        self.emit("ConvTranspose", kernel, inputs, pixels);
+        let kernel = PhasedConv {
+            conv,
+            phases: plain.phases,
+            has_tap: plain
+                .kernel_indices()
+                .map(|index| index.is_some())
+                .collect(),
+        };
+        self.emit_weighted("ConvTranspose", kernel, blocks, inputs, vec![pixels]);
 
         // Interleave the phases, crop, and move the channels back to axis 1.
         let mut image = self.interleave_phases(&plain, &output)?;
@@ -295,6 +308,58 @@ impl Lowering<'_, '_> {
             .map(|axis| position_in(&order, axis))
             .collect();
         self.define_checked(result, image.permute(&inverse))
+    }
+
+    /// Emits the steps that do for computed weights what [`PlainConv::weights`] does, and pack them.
+    fn computed_phase_weights(
+        &mut self,
+        plain: &PlainConv,
+        weights: ValueId,
+        blocks: &mut Vec<View>,
+    ) -> Result<Weights> {
+        // Give each kernel one more element, a zero, and pick each phase's taps from it.
+        let sizes = [
+            plain.groups,
+            plain.channels / plain.groups,
+            plain.group_filters,
+        ];
+        let by_kernel = [&sizes[..], &[plain.kernel]].concat();
+        let by_kernel: Vec<Dim> = by_kernel.into_iter().map(Dim::from).collect();
+        let weights = self.view(weights)?;
+        let weights = self.fit_or_copy(&weights, DType::F32, |view| view.reshape(&by_kernel))?;
+        let margins = [0, 0, 0, 1].map(|after: usize| (Dim::from(0), Dim::from(after)));
+        let zero = self.new_constant(&[0.0f32])?;
+        let padded = self.padded(&weights, &margins, &zero, &row_major(4));
+        let indices = plain
+            .kernel_indices()
+            .map(|index| index.unwrap_or(plain.kernel) as i64);
+        let indices = self.new_constant(&indices.collect::<Vec<_>>())?;
+        let picked = self.gather_along(&padded, 3, indices)?;
+
+        // `[group, channel, filter, tap, phase]` becomes `[group, phase, filter, channel, tap]`.
+        let by_phase = [&by_kernel[..3], &[plain.taps.into(), plain.phases.into()]].concat();
+        let picked = self.fit_or_copy(&picked, DType::F32, |view| view.reshape(&by_phase))?;
+        let matrix = WeightMatrix {
+            transposed_taps: Some(plain.taps),
+            ..plain.matrix()
+        };
+        self.pack_computed(&picked.permute(&[0, 4, 2, 1, 3]), matrix, blocks)
+    }
+
+    /// The bias, with each group's part repeated for each phase.
+    fn phase_bias(&mut self, plain: &PlainConv, bias: ValueId) -> Result<View> {
+        if self.is_constant(bias) {
+            let bias = self.compiler.constants.floats(self.graph, bias)?;
+            return self.new_constant(&plain.bias(&bias));
+        }
+        let bias = self.view(bias)?;
+        self.expect_equal(&bias.count(), &(plain.groups * plain.group_filters).into());
+        let by_group = [plain.groups, 1, plain.group_filters].map(Dim::from);
+        let bias = self.fit_or_copy(&bias, DType::F32, |view| view.reshape(&by_group))?;
+        let shape = [plain.groups, plain.phases, plain.group_filters].map(Dim::from);
+        let repeated = self.new_buffer(DType::F32, &shape, &[0, 1, 2]);
+        self.copy(&bias, &repeated);
+        Ok(repeated.merge(&[]).expect("it is dense"))
     }
 
     /// Turns `[batch, outputs…, group, phases…, filter]` into `[batch, sizes…, channels]`,

@@ -7,17 +7,18 @@ use tindra_backend::Result;
 use tindra_ir::op::{BinaryOp, UnaryOp};
 use tindra_ir::{DType, Graph, NodeId, Op, ValueId};
 
+use super::Compiler;
 use super::quantization::conversion;
 use super::segment::{Lowered, Lowering};
+use super::sensitivity::Sensitivity;
 use super::view::{View, row_major};
-use crate::kernels::convert::{is_float, is_integer, reads_as_float};
+use crate::kernels::convert::{is_float, reads_as_float};
 use crate::kernels::elementwise::{Elementwise, Flat};
 use crate::kernels::formula::{Formula, Slot};
 use crate::kernels::function::Function;
-use crate::kernels::integer::Integer;
 
 /// The kernels' name for an element-wise operator.
-fn function_of(op: &Op) -> Option<Function> {
+pub fn function_of(op: &Op) -> Option<Function> {
     match op {
         Op::Unary(op) => Some(Function::Unary(*op)),
         Op::Binary(op) => Some(Function::Binary(*op)),
@@ -73,6 +74,10 @@ fn is_float_exponent(graph: &Graph, exponent: ValueId) -> bool {
     }
 }
 
+fn is_cube(graph: &Graph, power: NodeId) -> bool {
+    graph.fact(graph.operands(power)[1]).scalar() == Some(3.0)
+}
+
 /// Whether the node's result is right as an `f32` within a formula. A cast to another type rounds
 /// only when it is stored.
 pub fn can_stay_in_register(graph: &Graph, node: NodeId) -> bool {
@@ -84,34 +89,27 @@ pub fn is_number(graph: &Graph, value: ValueId) -> bool {
     graph.fact(value).scalar().is_some()
 }
 
-impl Lowering<'_, '_> {
-    /// Lowers one element-wise node: as a formula if it can be one, or else in integers.
-    pub fn lower_elementwise(&mut self, node: NodeId) -> Lowered {
-        let graph = self.graph;
-        if float_function(graph, node).is_some() {
-            self.lower_formula(&[node])?;
-            return Ok(true);
-        }
+impl Compiler<'_> {
+    /// Whether a node is a logarithm or an exponential that must be right to its last bit, as the
+    /// polynomials are not. `Floor(Log(1000) / Log(10))` depends on that.
+    pub fn needs_doubles(&self, node: NodeId) -> bool {
+        matches!(self.graph.op(node), Op::Unary(UnaryOp::Log | UnaryOp::Exp))
+            && self.sensitivity(self.graph.results(node)[0]) == Sensitivity::Rounded
+    }
 
-        let Some(function) = function_of(graph.op(node)) else {
-            return Ok(false);
-        };
-        let operands = graph.operands(node);
-        let result = graph.results(node)[0];
-        let all_are_integers = operands
-            .iter()
-            .chain([&result])
-            .all(|&value| is_integer(graph.fact(value).dtype()));
-        if !Integer::supports(function) || !all_are_integers {
-            return Ok(false);
+    /// Whether a node can be part of a formula.
+    pub fn fits_formula(&self, node: NodeId) -> bool {
+        float_function(self.graph, node).is_some() && !self.needs_doubles(node)
+    }
+}
+
+impl Lowering<'_, '_> {
+    /// Lowers one element-wise node: as a formula if it can be one, or else in wider numbers.
+    pub fn lower_elementwise(&mut self, node: NodeId) -> Lowered {
+        if !self.compiler.fits_formula(node) {
+            return self.lower_scalars(node);
         }
-        let views = self.views_of(operands)?;
-        let (inputs, output) = self.align(views, result, graph.fact(result).dtype())?;
-        let kernel = Integer {
-            function,
-            dtypes: dtypes_of(&inputs, &output),
-        };
-        self.emit(graph.op(node).name(), kernel, inputs, output);
+        self.lower_formula(&[node])?;
         Ok(true)
     }
 
@@ -135,6 +133,11 @@ impl Lowering<'_, '_> {
             let slot = match float_function(graph, node).expect("only such nodes are grouped") {
                 // Within a formula everything is `f32`, so a cast has nothing to do.
                 Function::Copy if node != last => arguments[0],
+                Function::Binary(BinaryOp::Pow) if is_cube(graph, node) => {
+                    let multiply = Function::Binary(BinaryOp::Mul);
+                    let square = formula.push(multiply, &[arguments[0]; 2]);
+                    formula.push(multiply, &[square, arguments[0]])
+                }
                 function => formula.push(function, &arguments),
             };
             slots.insert(graph.results(node)[0], slot);
@@ -207,7 +210,7 @@ impl Lowering<'_, '_> {
 
     /// Allocates the result of an element-wise step. Returns the step's inputs and its output, all
     /// of one rank, with their axes permuted to the order of the result's memory.
-    fn align(
+    pub fn align(
         &mut self,
         operands: Vec<View>,
         result: ValueId,
@@ -252,7 +255,7 @@ impl Lowering<'_, '_> {
 }
 
 /// The element types of a step's inputs, and then of its output.
-fn dtypes_of(inputs: &[View], output: &View) -> Vec<DType> {
+pub fn dtypes_of(inputs: &[View], output: &View) -> Vec<DType> {
     inputs
         .iter()
         .chain([output])

@@ -11,7 +11,7 @@ use tindra_backend::Result;
 use tindra_ir::{Graph, NodeId, Op, ValueId};
 
 use super::chain::Chain;
-use super::elementwise::{can_stay_in_register, float_function, is_number};
+use super::elementwise::{can_stay_in_register, is_number};
 use super::stages::NodeStage;
 use super::{Compiler, group_norm};
 use crate::kernels::MAX_OPERANDS;
@@ -88,7 +88,7 @@ impl Fusion {
         let mut group_of = HashMap::<NodeId, usize>::new();
         for node in graph.nodes().rev() {
             let is_in_segment = matches!(compiler.stages.of(node), NodeStage::Segment(_));
-            if !is_in_segment || !self.is_free(node) || float_function(graph, node).is_none() {
+            if !is_in_segment || !self.is_free(node) || !compiler.fits_formula(node) {
                 continue;
             }
             let readers = graph.readers(graph.results(node)[0]);

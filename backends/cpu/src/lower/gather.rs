@@ -75,7 +75,7 @@ impl Lowering<'_, '_> {
     /// Indices of any shape, as one contiguous vector.
     fn index_vector(&mut self, indices: ValueId) -> Result<View> {
         Ok(self
-            .plain_view(indices)?
+            .row_major_view(indices, DType::I64)?
             .merge(&[])
             .expect("it is row-major"))
     }
@@ -95,10 +95,18 @@ impl Lowering<'_, '_> {
 
     /// The slices along `axis` at a vector of indices, laid out as `view` is.
     pub fn gather_along(&mut self, view: &View, axis: usize, indices: View) -> Result<View> {
-        self.resample_along(view, view.dtype, axis, vec![indices], "Gather", Gather)
+        let count = indices.shape[0].clone();
+        self.resample_along(
+            view,
+            view.dtype,
+            (axis, &count),
+            vec![indices],
+            "Gather",
+            Gather,
+        )
     }
 
-    /// Emits a kernel that replaces one axis of `view` by an axis as long as the `tables`. The
+    /// Emits a kernel that replaces one axis of `view` by an axis of another size. The
     /// result has elements of `dtype`, and is laid out as `view` is.
     ///
     /// The kernel takes the view as `[outer, axis, inner]`, and then the tables.
@@ -106,7 +114,7 @@ impl Lowering<'_, '_> {
         &mut self,
         view: &View,
         dtype: DType,
-        axis: usize,
+        (axis, size): (usize, &Dim),
         tables: Vec<View>,
         name: &str,
         kernel: impl Kernel + 'static,
@@ -115,7 +123,7 @@ impl Lowering<'_, '_> {
         let position = position_in(&order, axis);
         let as_three_axes = |view: &View| view.merge(&[position, position + 1]);
         let mut shape = view.shape.clone();
-        shape[axis] = tables[0].shape[0].clone();
+        shape[axis] = size.clone();
 
         let mut inputs = vec![self.fit_or_copy(&view.permute(&order), dtype, as_three_axes)?];
         inputs.extend(tables);
@@ -135,7 +143,7 @@ impl Lowering<'_, '_> {
             return Ok(false);
         };
         let x = self.view(x)?;
-        let indices = self.plain_view(indices)?;
+        let indices = self.row_major_view(indices, DType::I64)?;
         // The indices' last axis holds a coordinate for each axis of `x` that is indexed.
         let last = indices.rank() - 1;
         let Some(indexed_axes) = indices.shape[last].size() else {

@@ -2,14 +2,17 @@
 //! and any other right side for each request.
 
 use tindra_backend::Result;
+use tindra_ir::op::BinaryOp;
 use tindra_ir::{DType, Dim, NodeId, Op, ValueId};
 
 use super::chain::Chain;
+use super::scalars::number_type;
 use super::segment::{Lowered, Lowering};
 use super::view::{View, row_major, with_innermost};
-use crate::kernels::convert::is_float;
+use crate::kernels::function::Function;
 use crate::kernels::gemm::WeightMatrix;
 use crate::kernels::matmul::{Linear, MatMul};
+use crate::kernels::wide_matmul::WideMatMul;
 
 /// Whether an operator is a `MatMul` whose right side is given as `[N, K]`.
 pub fn transposes_b(op: &Op) -> bool {
@@ -37,10 +40,67 @@ impl Lowering<'_, '_> {
             self.lower_chain(&chain)?;
             return Ok(true);
         }
-        let (Op::MatMul(matmul), &[a, b]) = (self.graph.op(node), self.graph.operands(node)) else {
-            return Ok(false);
-        };
-        self.lower_matmul(a, b, matmul.transpose_b, self.graph.results(node)[0])
+        let result = self.graph.results(node)[0];
+        match (self.graph.op(node), self.graph.operands(node)) {
+            (Op::MatMul(matmul), &[a, b]) => {
+                let Some(dtype) = number_type(self.graph.fact(result).dtype()) else {
+                    return Ok(false);
+                };
+                let a = if dtype == self.stored_dtype(a) {
+                    self.contiguous_along(a, self.shape(a).len() - 1)?
+                } else {
+                    self.row_major_view(a, dtype)?
+                };
+                let b = self.view(b)?;
+                let product = self.multiply(a, b, matmul.transpose_b, self.shape(result))?;
+                self.define_converted(result, &product)
+            }
+            (Op::MatMulInteger, &[a, b, a_zero, b_zero]) => {
+                self.lower_matmul_integer([a, b], [a_zero, b_zero], result)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// Lowers a `MatMulInteger` that the int8 kernels cannot do, in floats that hold its sums exactly.
+    fn lower_matmul_integer(
+        &mut self,
+        [a, b]: [ValueId; 2],
+        [a_zero, b_zero]: [ValueId; 2],
+        result: ValueId,
+    ) -> Lowered {
+        const LONGEST_EXACT_IN_F32: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
+        let [a, b, mut a_zero, b_zero] = [
+            self.view(a)?,
+            self.view(b)?,
+            self.view(a_zero)?,
+            self.view(b_zero)?,
+        ];
+        let depth = &a.shape[a.rank() - 1];
+        let is_short = depth.is_at_most(&LONGEST_EXACT_IN_F32.into());
+        let dtype = if is_short { DType::F32 } else { DType::F64 };
+
+        // A vector of zero points for `a` has one for each row, so it broadcasts as a column.
+        if a_zero.rank() == 1 && a.rank() >= 2 {
+            a_zero = a_zero.with_rank(1, 2);
+        }
+        let [a, b] = [(a, a_zero), (b, b_zero)].map(|(x, zero)| {
+            self.expect_broadcast(&zero.shape, &x.shape);
+            let centred = self.new_buffer(dtype, &x.shape, &row_major(x.rank()));
+            self.compute(
+                "Sub",
+                Function::Binary(BinaryOp::Sub),
+                &[&x, &zero],
+                &centred,
+            );
+            centred
+        });
+        let mut product = self.multiply(a, b, false, self.shape(result))?;
+        // A sum that overflows wraps, as it does only from a wider integer.
+        if !is_short {
+            product = self.copy_of(&product, DType::I64, &row_major(product.rank()))?;
+        }
+        self.define_converted(result, &product)
     }
 
     /// The left side of a GEMM as an `[M, K]` matrix, where `k_axis` becomes K and the others M.
@@ -82,20 +142,10 @@ impl Lowering<'_, '_> {
         Ok(())
     }
 
-    /// Lowers a `MatMul` whose right side is computed, or is not a single matrix.
-    fn lower_matmul(
-        &mut self,
-        a: ValueId,
-        b: ValueId,
-        transpose_b: bool,
-        result: ValueId,
-    ) -> Lowered {
-        if !is_float(self.graph.fact(result).dtype()) {
-            return Ok(false);
-        }
-        let shape = self.shape(result);
-        let a = self.contiguous_along(a, self.shape(a).len() - 1)?;
-        let b = self.view(b)?;
+    /// Emits a product of this `shape`, whose right side is computed or is not a single matrix. `a` is
+    /// of the type to compute in, and has contiguous rows.
+    fn multiply(&mut self, a: View, b: View, transpose_b: bool, shape: &[Dim]) -> Result<View> {
+        let dtype = a.dtype;
 
         // Make the sides `[batch…, M, K]` and `[batch…, K, N]`. A vector is one row on the left
         // or one column on the right, and the result lacks that axis.
@@ -116,7 +166,7 @@ impl Lowering<'_, '_> {
             let is_packable = b.is_contiguous_along(column_axis) || b.is_contiguous_along(row_axis);
             is_packable.then(|| b.clone())
         };
-        b = self.fit_or_copy(&b, DType::F32, if_packable)?;
+        b = self.fit_or_copy(&b, dtype, if_packable)?;
         let batch = &shape[..batch_rank];
         self.expect_equal(&a.shape[column_axis], &b.shape[row_axis]);
         self.expect_broadcast(&a.shape[..batch_rank], batch);
@@ -124,7 +174,7 @@ impl Lowering<'_, '_> {
 
         let mut output_shape = batch.to_vec();
         output_shape.extend([a.shape[row_axis].clone(), b.shape[column_axis].clone()]);
-        let mut output = self.new_buffer(DType::F32, &output_shape, &row_major(rank));
+        let mut output = self.new_buffer(dtype, &output_shape, &row_major(rank));
         let result_view = output
             .reshape(shape)
             .expect("a dense buffer takes any shape");
@@ -141,7 +191,11 @@ impl Lowering<'_, '_> {
             isa: self.compiler.isa,
             is_transposed,
         };
-        self.emit("MatMul", kernel, vec![a, b], output);
-        self.define(result, result_view)
+        match dtype {
+            DType::F32 => self.emit("MatMul", kernel, vec![a, b], output),
+            DType::F64 => self.emit("MatMul", WideMatMul::<f64>::default(), vec![a, b], output),
+            _ => self.emit("MatMul", WideMatMul::<i64>::default(), vec![a, b], output),
+        }
+        Ok(result_view)
     }
 }

@@ -12,8 +12,7 @@ use super::stages::NodeStage;
 use super::view::{View, row_major, with_innermost};
 use crate::kernels::convert::is_float;
 use crate::kernels::copy::Copy;
-use crate::kernels::elementwise::Elementwise;
-use crate::kernels::formula::Formula;
+use crate::kernels::function::Function;
 
 /// How many concatenations deep a result is written into place.
 const DEEPEST_NESTING: usize = 16;
@@ -228,16 +227,13 @@ impl Lowering<'_, '_> {
 
     /// Copies `source`, which broadcasts, to `target`, and converts its elements if need be.
     pub fn copy(&mut self, source: &View, target: &View) {
+        if source.dtype != target.dtype {
+            return self.compute("Cast", Function::Copy, &[source], target);
+        }
         // The kernel goes through the elements in the order of the target's memory.
         let order = self.order_of(target);
         let source = source.clone().with_rank(0, target.rank()).permute(&order);
-        let target = target.permute(&order);
-        if source.dtype == target.dtype {
-            self.emit("Copy", Copy, vec![source], target);
-        } else {
-            let kernel = Elementwise::new(Formula::identity(), vec![source.dtype, target.dtype]);
-            self.emit("Cast", kernel, vec![source], target);
-        }
+        self.emit("Copy", Copy, vec![source], target.permute(&order));
     }
 
     /// A dense copy with the axes in `order`.

@@ -1,8 +1,8 @@
 //! Lowering: from a graph to a program.
 //!
 //! 1. [`stages`] cuts the graph into *segments*, whose sizes are all known before they start, and
-//!    the *boundaries* between them. Most models are one segment.
-//! 2. [`fusion`] chooses the nodes that share a step.
+//!    the *boundaries* between them. Most models are one segment. [`boundary`] compiles those.
+//! 2. [`fusion`] chooses the nodes that share a step, as far as their [`sensitivity`] allows.
 //! 3. [`segment`] goes through a segment's nodes. It gives each value a [`view`] of a buffer, and
 //!    emits a *step* (one call of a kernel) for each node or fused group that computes something.
 //!    The `lower_…` functions for the operators lie in the other modules.
@@ -13,7 +13,9 @@
 //! `[0, 1, 2, 3]` is row-major, and `[0, 2, 3, 1]` is an image with its channels last.
 
 mod attention;
+mod boundary;
 mod chain;
+mod computed;
 mod constants;
 mod conv;
 mod conv_transpose;
@@ -32,23 +34,45 @@ mod quantization;
 mod recurrent;
 mod resize;
 mod rows;
+mod sampling;
+mod scalars;
+mod scatter;
 mod segment;
+mod sensitivity;
+mod series;
 mod stages;
+mod template;
 mod view;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use constants::{ConstantCache, Constants};
 pub use conv::suits_winograd;
 use fusion::Fusion;
 use segment::Lowering;
+use sensitivity::Sensitivity;
 use stages::{NodeStage, Stages};
-use tindra_backend::{CompileOptions, Result, Step};
-use tindra_ir::{Graph, NodeId, Op, Value, ValueId};
+pub use template::{Template, VariantKey};
+use tindra_backend::{CompileOptions, Result};
+use tindra_ir::{Graph, Op, Value, ValueId};
 
-use crate::program::{Boundary, CpuProgram, Source, Stage};
+use crate::program::{CpuProgram, Source, Stage};
 use crate::simd::Isa;
+
+/// How deep templates may lie within the variants of templates.
+const DEEPEST_DEFERRAL: usize = 8;
+
+/// How one graph is compiled, beside the caller's options.
+#[derive(Clone, Copy)]
+struct Settings {
+    isa: Isa,
+    /// Whether no weights are packed, since the program serves only to report its memory.
+    only_counts: bool,
+    /// How much the rounding of the graph's outputs matters.
+    outputs: Sensitivity,
+    /// How many more levels of [templates](template) there may be.
+    deferrals_left: usize,
+}
 
 /// What the segments of one program share while they are compiled.
 struct Compiler<'a> {
@@ -57,6 +81,9 @@ struct Compiler<'a> {
     options: &'a CompileOptions<'a>,
     constants: Constants<'a>,
     isa: Isa,
+    settings: Settings,
+    /// By value.
+    sensitivities: Vec<Sensitivity>,
     /// The *register* of each value that passes between stages as a tensor: its index in the list
     /// of values that a running program keeps. The graph's inputs have the first registers.
     registers: HashMap<ValueId, usize>,
@@ -70,7 +97,13 @@ pub fn compile(
     options: &CompileOptions<'_>,
     only_counts: bool,
 ) -> Result<CpuProgram> {
-    let (program, _) = compile_graph(graph, isa, options, only_counts, None)?;
+    let settings = Settings {
+        isa,
+        only_counts,
+        outputs: Sensitivity::Visible,
+        deferrals_left: DEEPEST_DEFERRAL,
+    };
+    let (program, _) = compile_graph(graph, settings, options, None)?;
     Ok(program)
 }
 
@@ -80,16 +113,19 @@ pub fn compile(
 /// it with its own weights added.
 fn compile_graph(
     mut graph: Graph,
-    isa: Isa,
+    settings: Settings,
     options: &CompileOptions<'_>,
-    only_counts: bool,
     body_cache: Option<ConstantCache<usize>>,
 ) -> Result<(CpuProgram, ConstantCache<usize>)> {
-    let stages = Stages::new(&graph, options.sizes(), options.optimize());
+    let Settings {
+        isa, only_counts, ..
+    } = settings;
+    let stages = Stages::new(&graph, options, settings.deferrals_left > 0);
     let mut constants = Constants::take_from(&mut graph, &stages, isa, options, only_counts);
     if let Some(body_cache) = body_cache {
         constants = constants.of_body(body_cache);
     }
+    let sensitivities = sensitivity::find(&graph, &mut constants, settings.outputs)?;
     let mut registers = HashMap::new();
     for (register, &input) in graph.inputs().iter().enumerate() {
         registers.insert(input, register);
@@ -100,6 +136,8 @@ fn compile_graph(
         options,
         constants,
         isa,
+        settings,
+        sensitivities,
         registers,
     };
     let fusion = if options.optimize() {
@@ -108,12 +146,16 @@ fn compile_graph(
         Fusion::default()
     };
 
-    // Each level runs its segment, and then its boundaries.
+    // Each level runs its segment, its nodes of unknown rank, and then its boundaries.
     let mut sequence = Vec::new();
     for (index, level) in stages.levels.iter().enumerate() {
         if !level.segment.is_empty() {
             let segment = Lowering::new(&mut compiler, index).lower_all(&level.segment, &fusion)?;
             sequence.push(Stage::Segment(Box::new(segment)));
+        }
+        if !level.unranked.is_empty() {
+            let boundary = compiler.unranked(&level.unranked, index)?;
+            sequence.push(Stage::Boundary(Box::new(boundary)));
         }
         for &node in &level.boundaries {
             let boundary = compiler.boundary(node)?;
@@ -159,58 +201,7 @@ impl Compiler<'_> {
         values.iter().map(|&value| self.source(value)).collect()
     }
 
-    /// Compiles a node that runs alone, between segments.
-    fn boundary(&mut self, node: NodeId) -> Result<Boundary> {
-        let graph = self.graph;
-        let mut op = graph.op(node).clone();
-        let mut bodies = Vec::new();
-        for body in op.bodies_mut() {
-            bodies.push(Arc::new(self.compile_body(body)?));
-            // The operator needs only the body's signature from now on.
-            *body = without_constants(body).into();
-        }
-
-        // Without bodies, all of the work is the interpreter's.
-        let label = graph.label(node).unwrap_or_default();
-        let step = Step::new(op.name(), label).with_fallback(bodies.is_empty());
-        let operands = self.sources(graph.operands(node))?;
-        let results = graph
-            .results(node)
-            .iter()
-            .map(|&result| (self.register(result), graph.fact(result).ty().clone()))
-            .collect();
-        self.constants.release_operands(graph, node);
-        Ok(Boundary {
-            step,
-            op,
-            bodies,
-            operands,
-            results,
-        })
+    fn sensitivity(&self, value: ValueId) -> Sensitivity {
+        self.sensitivities[value.index()]
     }
-
-    /// Compiles a nested graph to a program of its own, whose constants count toward this one's.
-    fn compile_body(&mut self, body: &Graph) -> Result<CpuProgram> {
-        let cache = std::mem::take(&mut self.constants.body_cache);
-        let only_counts = self.constants.packer.store.only_counts();
-        let (program, cache) = compile_graph(
-            body.clone(),
-            self.isa,
-            self.options,
-            only_counts,
-            Some(cache),
-        )?;
-        self.constants.body_cache = cache;
-        self.constants.bytes_outside_store += program.constant_bytes;
-        Ok(program)
-    }
-}
-
-/// A copy of a graph that does not keep its constants' data alive.
-fn without_constants(graph: &Graph) -> Graph {
-    let mut copy = graph.clone();
-    for value in copy.values() {
-        drop(copy.take_constant(value));
-    }
-    copy
 }

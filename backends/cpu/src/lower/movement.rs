@@ -180,6 +180,10 @@ impl Lowering<'_, '_> {
                 self.copy(&view, &place);
             }
         }
+        if shape[..axis].iter().all(|size| size.is(1)) {
+            let first = self.view(operands[0])?;
+            self.draft.allow_appending(&first, &whole);
+        }
         Ok(true)
     }
 }

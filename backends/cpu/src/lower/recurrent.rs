@@ -2,7 +2,7 @@
 //! goes through time.
 
 use tindra_backend::Result;
-use tindra_ir::op::{self, Cell, Direction};
+use tindra_ir::op::{self, BinaryOp, Cell, Direction};
 use tindra_ir::{DType, Dim, NodeId, Tensor, ValueId};
 
 use super::segment::{Lowered, Lowering};
@@ -13,6 +13,7 @@ use crate::kernels::function::Function;
 use crate::kernels::gemm::{Packer, WeightMatrix, Weights};
 use crate::kernels::matmul::Linear;
 use crate::kernels::recurrent::{Recurrent, RecurrentDirection};
+use crate::memory::StoreBlock;
 
 /// The fixed sizes of a recurrent layer.
 struct LayerSizes {
@@ -30,13 +31,11 @@ struct LayerSizes {
 
 /// Whether the kernel has this cell, its activations and its clipping.
 fn has_kernel(layer: &op::Recurrent) -> bool {
-    matches!(
-        layer.cell,
-        Cell::Rnn | Cell::Gru { .. } | Cell::Lstm { coupled: false }
-    ) && layer
-        .activations
-        .iter()
-        .all(|&op| Function::Unary(op).is_supported())
+    matches!(layer.cell, Cell::Rnn | Cell::Gru { .. } | Cell::Lstm { .. })
+        && layer
+            .activations
+            .iter()
+            .all(|&op| Function::Unary(op).is_supported())
         && layer.clip.is_none_or(|bound| bound >= 0.0)
 }
 
@@ -75,6 +74,22 @@ fn input_bias(bias: &[f32], sizes: &LayerSizes) -> Vec<f32> {
     sums
 }
 
+/// One direction of a layer, without a GRU's last gate or peepholes.
+fn plain_direction(
+    layer: &op::Recurrent,
+    direction: usize,
+    weights: Weights,
+) -> RecurrentDirection {
+    let each = layer.activations.len() / layer.direction.count();
+    RecurrentDirection {
+        is_reversed: direction == 1 || layer.direction == Direction::Reverse,
+        weights,
+        candidate: None,
+        peepholes: None,
+        activations: layer.activations[direction * each..][..each].to_vec(),
+    }
+}
+
 /// Packs what each direction needs at every time step, from the layer's `recurrence` weights,
 /// `[directions, gates, hidden]`, and its `bias`, `[directions, 2 * gates]`.
 fn pack_directions(
@@ -83,6 +98,7 @@ fn pack_directions(
     sizes: &LayerSizes,
     recurrence: &[f32],
     bias: &[f32],
+    peepholes: Option<&[f32]>,
 ) -> Result<Vec<RecurrentDirection>> {
     let &LayerSizes {
         directions,
@@ -91,9 +107,8 @@ fn pack_directions(
         plain_gates,
         ..
     } = sizes;
-    let activations_each = layer.activations.len() / directions;
     let mut packed = Vec::new();
-    for (direction, activations) in layer.activations.chunks(activations_each).enumerate() {
+    for direction in 0..directions {
         let rows = &recurrence[direction * gates * hidden..][..gates * hidden];
         let (plain_rows, candidate_rows) = rows.split_at(plain_gates * hidden);
         let weights = pack_rows(packer, plain_rows, hidden)?;
@@ -105,11 +120,15 @@ fn pack_directions(
             let weights = pack_rows(packer, candidate_rows, hidden)?;
             candidate = Some((weights, packer.store.copy(&state_bias[plain_gates..])?));
         }
+        let peepholes = peepholes.map(|all| {
+            packer
+                .store
+                .copy(&all[direction * 3 * hidden..][..3 * hidden])
+        });
         packed.push(RecurrentDirection {
-            is_reversed: direction == 1 || layer.direction == Direction::Reverse,
-            weights,
             candidate,
-            activations: activations.to_vec(),
+            peepholes: peepholes.transpose()?,
+            ..plain_direction(layer, direction, weights)
         });
     }
     Ok(packed)
@@ -118,37 +137,64 @@ fn pack_directions(
 impl Lowering<'_, '_> {
     pub fn lower_recurrent(&mut self, layer: &op::Recurrent, node: NodeId) -> Lowered {
         let graph = self.graph;
-        let &[x, weights, recurrence, bias, lengths, ref states @ ..] = graph.operands(node) else {
+        let &[x, weights, recurrence, bias, lengths, ref rest @ ..] = graph.operands(node) else {
             return Ok(false);
         };
         // The results are the history and the last states. One operand more would be peepholes.
         let results = graph.results(node);
-        let has_peepholes = states.len() + 1 != results.len();
+        let (states, peepholes) = rest.split_at(results.len() - 1);
+        let peepholes = peepholes.first().copied();
         let lengths_dtype = graph.fact(lengths).dtype();
         let has_usual_types = is_float(graph.fact(x).dtype()) && is_integer(lengths_dtype);
-        let is_packable = |value| self.is_constant(value) && !self.fixed_shape(value).contains(&0);
-        let are_packable = [weights, recurrence, bias].into_iter().all(is_packable);
-        if !has_kernel(layer) || has_peepholes || !has_usual_types || !are_packable {
+        let is_empty = |value| self.fixed_shape(value).contains(&0);
+        if !has_kernel(layer) || !has_usual_types || [weights, recurrence].into_iter().any(is_empty)
+        {
             return Ok(false);
         }
 
-        // Pack the weights.
+        // Pack the weights: now if they are constants, and otherwise in steps of each request.
         let sizes = self.layer_sizes(layer, weights, recurrence);
         let all_gates = sizes.directions * sizes.gates;
-        let constants = &mut self.compiler.constants;
-        let recurrence = constants.floats(graph, recurrence)?;
-        let bias = constants.floats(graph, bias)?;
-        let weights =
-            constants.weights(graph, weights, transposed_matrix(sizes.features, all_gates))?;
-        let per_direction =
-            pack_directions(&mut constants.packer, layer, &sizes, &recurrence, &bias)?;
+        let input_matrix = transposed_matrix(sizes.features, all_gates);
+        let mut input_blocks = Vec::new();
+        let weights = if self.is_constant(weights) {
+            self.compiler
+                .constants
+                .weights(graph, weights, input_matrix)?
+        } else {
+            let weights = self.view(weights)?;
+            self.pack_computed(&weights, input_matrix, &mut input_blocks)?
+        };
+        let mut state_blocks = Vec::new();
+        let mut parameters = [recurrence, bias].into_iter().chain(peepholes);
+        let (per_direction, bias) = if parameters.all(|value| self.is_constant(value)) {
+            let constants = &mut self.compiler.constants;
+            let recurrence = constants.floats(graph, recurrence)?;
+            let bias = constants.floats(graph, bias)?;
+            let peepholes = peepholes
+                .map(|value| constants.floats(graph, value))
+                .transpose()?;
+            let packer = &mut constants.packer;
+            let packed = pack_directions(
+                packer,
+                layer,
+                &sizes,
+                &recurrence,
+                &bias,
+                peepholes.as_deref(),
+            )?;
+            (packed, self.new_constant(&input_bias(&bias, &sizes))?)
+        } else {
+            let parameters = (recurrence, bias, peepholes);
+            let packed = self.computed_directions(layer, &sizes, parameters, &mut state_blocks)?;
+            (packed, self.computed_input_bias(bias, &sizes)?)
+        };
 
         let x = self.view(x)?;
         self.expect_recurrent_shapes(&sizes, &x, lengths, states, results);
 
         // The first step computes the inputs' share of all gates, for all time steps.
         let rows = self.fit_or_copy(&x, DType::F32, View::as_rows)?;
-        let bias = self.new_constant(&input_bias(&bias, &sizes))?;
         let gates = self.new_buffer(
             DType::F32,
             &[rows.shape[0].clone(), all_gates.into()],
@@ -161,7 +207,13 @@ impl Lowering<'_, '_> {
         let gemm = Linear {
             parts: vec![(weights, epilogue)],
         };
-        self.emit("MatMul+Add", gemm, vec![rows, bias], gates.clone());
+        self.emit_weighted(
+            "MatMul+Add",
+            gemm,
+            input_blocks,
+            vec![rows, bias],
+            vec![gates.clone()],
+        );
 
         // The second goes through time.
         let mut inputs = vec![gates, self.plain_view(lengths)?];
@@ -179,11 +231,91 @@ impl Lowering<'_, '_> {
             lengths_dtype,
             per_direction,
         };
-        self.emit_with_outputs(layer.cell.name(), kernel, inputs, outputs);
+        self.emit_weighted(layer.cell.name(), kernel, state_blocks, inputs, outputs);
         Ok(true)
     }
 
-    /// Reads the sizes off the constant `weights`, `[directions, gates, features]`, and
+    /// As [`pack_directions`], for the `recurrence`, the bias and the peepholes if some are computed.
+    /// It lists their `blocks` in the order that the kernel borrows them.
+    fn computed_directions(
+        &mut self,
+        layer: &op::Recurrent,
+        sizes: &LayerSizes,
+        (recurrence, bias, peepholes): (ValueId, ValueId, Option<ValueId>),
+        blocks: &mut Vec<View>,
+    ) -> Result<Vec<RecurrentDirection>> {
+        let &LayerSizes {
+            directions,
+            hidden,
+            gates,
+            plain_gates,
+            ..
+        } = sizes;
+        let recurrence = self.view(recurrence)?;
+        let bias = self.row_major_view(bias, DType::F32)?;
+        let peepholes = peepholes
+            .map(|value| self.row_major_view(value, DType::F32))
+            .transpose()?;
+        if let Some(peepholes) = &peepholes {
+            self.expect_shape(&peepholes.shape, &[directions.into(), (3 * hidden).into()]);
+        }
+
+        let mut packed = Vec::new();
+        for direction in 0..directions {
+            let part = |view: &View, start: usize, count: usize| {
+                let own = view.clone().slice(0, &direction.into(), &1.into());
+                own.slice(1, &start.into(), &count.into())
+            };
+            let matrix = transposed_matrix(hidden, plain_gates);
+            let weights = self.pack_computed(&part(&recurrence, 0, plain_gates), matrix, blocks)?;
+            let mut parameters = plain_direction(layer, direction, weights);
+            if plain_gates < gates {
+                let rows = part(&recurrence, plain_gates, hidden);
+                let weights =
+                    self.pack_computed(&rows, transposed_matrix(hidden, hidden), blocks)?;
+                blocks.push(part(&bias, gates + plain_gates, hidden));
+                parameters.candidate = Some((weights, StoreBlock::placeholder(0)));
+            }
+            if let Some(peepholes) = &peepholes {
+                blocks.push(part(peepholes, 0, 3 * hidden));
+                parameters.peepholes = Some(StoreBlock::placeholder(0));
+            }
+            packed.push(parameters);
+        }
+        Ok(packed)
+    }
+
+    /// As [`input_bias`], for a bias that is computed.
+    fn computed_input_bias(&mut self, bias: ValueId, sizes: &LayerSizes) -> Result<View> {
+        let &LayerSizes {
+            directions,
+            gates,
+            plain_gates,
+            ..
+        } = sizes;
+        let bias = self.view(bias)?;
+        let sums = self.new_buffer(DType::F32, &[directions.into(), gates.into()], &[0, 1]);
+        let columns = |view: &View, start: usize, count: usize| {
+            view.clone().slice(1, &start.into(), &count.into())
+        };
+        let halves = [0, gates].map(|start| columns(&bias, start, plain_gates));
+        let target = self.draft.part(columns(&sums, 0, plain_gates));
+        self.compute(
+            "Add",
+            Function::Binary(BinaryOp::Add),
+            &halves.each_ref(),
+            &target,
+        );
+        if plain_gates < gates {
+            let target = self
+                .draft
+                .part(columns(&sums, plain_gates, gates - plain_gates));
+            self.copy(&columns(&bias, plain_gates, gates - plain_gates), &target);
+        }
+        Ok(sums.merge(&[]).expect("it is dense"))
+    }
+
+    /// Reads the sizes off the `weights`, `[directions, gates, features]`, and
     /// `recurrence`, `[directions, gates, hidden]`.
     fn layer_sizes(
         &self,

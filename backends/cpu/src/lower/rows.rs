@@ -2,28 +2,43 @@
 //! Their kernels see a matrix, and work on each of its rows.
 
 use tindra_backend::Result;
-use tindra_ir::op::{self, BinaryOp, resolve_axis};
+use tindra_ir::op::{self, BinaryOp, ReduceOp, resolve_axis};
 use tindra_ir::{DType, Dim, NodeId, ValueId};
 
+use super::scalars::number_type;
 use super::segment::{Lowered, Lowering};
+use super::sensitivity::Sensitivity;
 use super::view::{View, row_major, with_innermost};
-use crate::kernels::convert::is_float;
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::formula::{Formula, Slot};
 use crate::kernels::function::Function;
 use crate::kernels::norm::Norm;
 use crate::kernels::reduce::Reduce;
-use crate::kernels::search::Search;
 use crate::kernels::softmax::Softmax;
+use crate::kernels::totals::ReduceScalars;
+
+/// The least and the greatest value of an integer type or of `bool`.
+fn integer_range(dtype: DType) -> (i64, i64) {
+    let unused_bits = 64 - dtype.bits();
+    match dtype {
+        DType::Bool => (0, 1),
+        _ if dtype.is_signed_integer() => (i64::MIN >> unused_bits, i64::MAX >> unused_bits),
+        _ => (0, (u64::MAX >> unused_bits) as i64),
+    }
+}
 
 impl Lowering<'_, '_> {
-    /// `x` as a matrix of floats whose columns are `axes`, and the order of all axes in it.
-    fn rows_of(&mut self, axes: &[usize], x: ValueId) -> Result<(View, Vec<usize>)> {
+    /// `x` as a matrix of `dtype` whose columns are `axes`, and the order of all axes in it.
+    pub fn rows_of(
+        &mut self,
+        axes: &[usize],
+        x: ValueId,
+        dtype: DType,
+    ) -> Result<(View, Vec<usize>)> {
         let view = self.view(x)?;
         let order = with_innermost(&self.order_of(&view), axes);
         let cut = view.rank() - axes.len();
-        let rows =
-            self.fit_or_copy(&view.permute(&order), DType::F32, |view| view.merge(&[cut]))?;
+        let rows = self.fit_or_copy(&view.permute(&order), dtype, |view| view.merge(&[cut]))?;
         Ok((rows, order))
     }
 
@@ -34,7 +49,7 @@ impl Lowering<'_, '_> {
         x: ValueId,
         result: ValueId,
     ) -> Result<(View, View)> {
-        let (rows, order) = self.rows_of(axes, x)?;
+        let (rows, order) = self.rows_of(axes, x, DType::F32)?;
         let cut = order.len() - axes.len();
         let as_matrix = |view: &View| view.permute(&order).merge(&[cut]);
         let output = self.allocate(result, DType::F32, &order, &|view| {
@@ -47,34 +62,16 @@ impl Lowering<'_, '_> {
     }
 
     pub fn lower_softmax(&mut self, axis: i64, x: ValueId, result: ValueId) -> Lowered {
-        if !is_float(self.graph.fact(x).dtype()) {
-            return Ok(false);
-        }
         let axis = resolve_axis(axis, self.shape(x).len())?;
+        if self.graph.fact(x).dtype() == DType::F64 {
+            return self.lower_double_softmax(axis, x, result);
+        }
         let (rows, output) = self.input_and_output_rows(&[axis], x, result)?;
-        self.emit("Softmax", Softmax, vec![rows], output);
+        let keeps_tiny = self.compiler.sensitivity(result) > Sensitivity::None
+            || !self.compiler.options.optimize();
+        self.emit("Softmax", Softmax { keeps_tiny }, vec![rows], output);
         self.draft.allow_overwriting(0);
         Ok(true)
-    }
-
-    /// Lowers ArgMax or ArgMin.
-    pub fn lower_arg_extreme(
-        &mut self,
-        axis: i64,
-        search: Search,
-        x: ValueId,
-        result: ValueId,
-    ) -> Lowered {
-        let axis = resolve_axis(axis, self.shape(x).len())?;
-        if self.graph.fact(x).dtype() != DType::F32 {
-            return Ok(false);
-        }
-        let (rows, order) = self.rows_of(&[axis], x)?;
-        let output = self.new_buffer(DType::I64, self.shape(result), &order);
-        let index_by_row = output.permute(&order).merge(&[]).expect("it is dense");
-        let name = if search.greatest { "ArgMax" } else { "ArgMin" };
-        self.emit(name, search, vec![rows], index_by_row);
-        self.define(result, output)
     }
 
     /// Lowers a `LayerNorm` if it `is_centred`, and otherwise an `RmsNorm`.
@@ -92,8 +89,9 @@ impl Lowering<'_, '_> {
         let shape = self.shape(result);
         let first_axis = resolve_axis(norm.axis, shape.len())?;
         let axes: Vec<usize> = (first_axis..shape.len()).collect();
-        if !is_float(self.graph.fact(result).dtype()) {
-            return Ok(false);
+        if self.graph.fact(result).dtype() == DType::F64 {
+            let y = self.double_norm(operands, &axes, norm.epsilon, is_centred)?;
+            return self.define(result, y);
         }
 
         // The kernel's epilogue applies parameters that are the same for every row. Others, as in
@@ -102,12 +100,15 @@ impl Lowering<'_, '_> {
             let mut outer_sizes = self.shape(parameter).iter().rev().skip(axes.len());
             outer_sizes.any(|size| !size.is(1))
         };
-        let needs_second_step = parameters.iter().any(varies_by_row);
+        // So do all if the result must be rounded as each operator alone would round it.
+        let is_compared = self.compiler.sensitivity(result) >= Sensitivity::Compared;
+        let needs_second_step =
+            parameters.iter().any(varies_by_row) || (is_compared && !parameters.is_empty());
         let in_epilogue = if needs_second_step { &[] } else { parameters };
 
         let (rows, output) = if needs_second_step {
             // Until that step, the result stands for the normalized values alone.
-            let (rows, order) = self.rows_of(&axes, x)?;
+            let (rows, order) = self.rows_of(&axes, x, DType::F32)?;
             let normalized = self.new_buffer(DType::F32, shape, &order);
             let matrix = normalized.permute(&order).merge(&[first_axis]);
             self.views.insert(result, normalized);
@@ -132,6 +133,7 @@ impl Lowering<'_, '_> {
             Norm {
                 is_centred,
                 epsilon: norm.epsilon,
+                divides: is_compared,
                 epilogue,
             },
             inputs,
@@ -183,7 +185,8 @@ impl Lowering<'_, '_> {
             return Ok(false);
         };
         let result = graph.results(node)[0];
-        if !is_float(graph.fact(result).dtype()) || !Reduce::supports(reduce.op) {
+        let has_kernel = Reduce::supports(reduce.op) || reduce.op == ReduceOp::Product;
+        if !has_kernel || number_type(graph.fact(result).dtype()).is_none() {
             return Ok(false);
         }
         // If axes are listed, they must be known.
@@ -196,30 +199,50 @@ impl Lowering<'_, '_> {
         }
         let view = self.view(x)?;
         let axes = reduce.axes(listed.as_deref(), view.rank())?;
-        if reduce.op == op::ReduceOp::Mean && self.lower_int8_mean(&axes, node)? {
+        if reduce.op == ReduceOp::Mean && self.lower_int8_mean(&axes, node)? {
             return Ok(true);
         }
 
-        // The kernel reduces `[outer, reduced, inner]` to `[outer, inner]`.
-        let (order, outer_rank) = self.reduction_order(&view, &axes);
-        let as_three_axes = |view: &View| view.merge(&[outer_rank, outer_rank + axes.len()]);
-        let input = self.fit_or_copy(&view.permute(&order), DType::F32, as_three_axes)?;
-        let mut output_shape = view.shape.clone();
-        for &axis in &axes {
-            output_shape[axis] = 1.into();
-        }
-        let output = self.new_buffer(DType::F32, &output_shape, &order);
-        let matrix = output
-            .permute(&order)
-            .merge(&[outer_rank])
-            .expect("a dense buffer is a matrix");
-        self.emit(reduce.op.name(), Reduce(reduce.op), vec![input], matrix);
-
+        let output = self.reduced(reduce.op, &view, &axes)?;
         let mut remaining = row_major(view.rank());
         if !reduce.keep_dims {
             remaining.retain(|axis| !axes.contains(axis));
         }
-        self.define(result, output.permute(&remaining))
+        self.define_converted(result, &output.permute(&remaining))
+    }
+
+    /// Emits a reduction, whose result keeps `axes` with a size of 1. It may have a wider type.
+    pub fn reduced(&mut self, op: ReduceOp, view: &View, axes: &[usize]) -> Result<View> {
+        let dtype = match number_type(view.dtype).expect("the caller has checked the type") {
+            DType::F32 if op == ReduceOp::Product => DType::F64,
+            number => number,
+        };
+
+        // The kernels reduce `[outer, reduced, inner]` to `[outer, inner]`.
+        let (order, outer_rank) = self.reduction_order(view, axes);
+        let as_three_axes = |view: &View| view.merge(&[outer_rank, outer_rank + axes.len()]);
+        let inputs = vec![self.fit_or_copy(&view.permute(&order), dtype, as_three_axes)?];
+        let mut output_shape = view.shape.clone();
+        for &axis in axes {
+            output_shape[axis] = 1.into();
+        }
+        let output = self.new_buffer(dtype, &output_shape, &order);
+        let matrix = output
+            .permute(&order)
+            .merge(&[outer_rank])
+            .expect("a dense buffer is a matrix");
+        match dtype {
+            DType::F32 => self.emit(op.name(), Reduce(op), inputs, matrix),
+            DType::F64 => {
+                let range = (f64::NEG_INFINITY, f64::INFINITY);
+                self.emit(op.name(), ReduceScalars { op, range }, inputs, matrix);
+            }
+            _ => {
+                let range = integer_range(view.dtype);
+                self.emit(op.name(), ReduceScalars { op, range }, inputs, matrix);
+            }
+        }
+        Ok(output)
     }
 
     /// An order in which the reduced `axes` are neighbours, and the number of axes before them.

@@ -13,7 +13,6 @@ use super::view::{View, row_major};
 use crate::kernels::Kernel;
 use crate::kernels::fallback::{Argument, Fallback};
 use crate::kernels::generate::{Elements, Generate};
-use crate::kernels::search::Search;
 use crate::program::Segment;
 
 /// The state of one segment while its nodes are lowered.
@@ -91,6 +90,11 @@ impl<'c, 'a> Lowering<'c, 'a> {
             Op::Concat { axis } => self.lower_concat(*axis, operands, result)?,
             Op::Gather { axis } => self.lower_gather(*axis, operands, result)?,
             Op::GatherNd { batch_dims } => self.lower_gather_nd(*batch_dims, operands, result)?,
+            &Op::GatherElements { axis } => self.lower_gather_elements(axis, operands, result)?,
+            &Op::ScatterElements { axis, combine } => {
+                self.lower_scatter_elements(axis, combine, operands, result)?
+            }
+            &Op::ScatterNd { combine } => self.lower_scatter_nd(combine, operands, result)?,
             Op::Pad(mode) => self.lower_pad(*mode, operands, result)?,
             Op::Tile => self.lower_tile(operands, result)?,
             Op::Resize(resize) => self.lower_resize(resize, operands, result)?,
@@ -101,12 +105,23 @@ impl<'c, 'a> Lowering<'c, 'a> {
                 axis,
                 greatest,
                 last,
-            } => self.lower_arg_extreme(axis, Search { greatest, last }, operands[0], result)?,
+            } => self.lower_arg_extreme(axis, greatest, last, node)?,
+            &Op::TopK { axis, greatest } => self.lower_top_k(axis, greatest, node)?,
+            Op::Cumulate(op) => self.lower_cumulate(op, operands, result)?,
+            &Op::Dft { inverse, onesided } => {
+                self.lower_dft(inverse, onesided, operands, result)?
+            }
+            Op::GridSample(sample) => self.lower_grid_sample(sample, operands, result)?,
+            Op::RoiPool(pool) => self.lower_roi_pool(pool, operands, result)?,
+            Op::Random(random) => self.lower_random(random, result)?,
             Op::Softmax { axis } => self.lower_softmax(*axis, operands[0], result)?,
             Op::LayerNorm(norm) => self.lower_norm(norm, true, operands, result)?,
             Op::RmsNorm(norm) => self.lower_norm(norm, false, operands, result)?,
             Op::Attention(attention) => self.lower_attention(attention, operands, result)?,
             Op::Pool(pool) => self.lower_pool(pool, node)?,
+            Op::ArgMaxPool { pool, column_major } => {
+                self.lower_arg_max_pool(pool, *column_major, node)?
+            }
             Op::Quantize(granularity) | Op::Dequantize(granularity) => {
                 self.lower_elementwise(node)? || self.lower_quantization(granularity, node)?
             }
@@ -259,7 +274,7 @@ impl<'c, 'a> Lowering<'c, 'a> {
             .expect("a segment's values have known ranks")
     }
 
-    /// The sizes of a constant's axes.
+    /// The sizes of the axes of a constant, or of other weights.
     pub fn fixed_shape(&self, constant: ValueId) -> Vec<usize> {
         self.shape(constant).iter().filter_map(Dim::size).collect()
     }

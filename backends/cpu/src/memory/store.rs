@@ -24,10 +24,16 @@ pub struct Store {
 /// afterwards.
 #[derive(Clone)]
 pub struct StoreBlock {
-    pages: Option<Arc<Pages>>,
-    offset: usize,
+    /// Null if the store only counts.
+    start: *mut u8,
     length: usize,
+    _pages: Option<Arc<Pages>>,
 }
+
+// SAFETY: this is a plain allocation, and whoever writes through its pointer answers for that.
+unsafe impl Send for StoreBlock {}
+// SAFETY: as above.
+unsafe impl Sync for StoreBlock {}
 
 impl Store {
     /// A store for about `expected` bytes. One that `only_counts` gives blocks without memory.
@@ -51,11 +57,7 @@ impl Store {
         let still_expected = self.expected.saturating_sub(self.total);
         self.total += padded;
         if self.only_counts {
-            return Ok(StoreBlock {
-                pages: None,
-                offset: 0,
-                length,
-            });
+            return Ok(StoreBlock::placeholder(length));
         }
         if self
             .chunk
@@ -67,11 +69,7 @@ impl Store {
             self.used_of_chunk = 0;
         }
         let chunk = self.chunk.as_mut().expect("there is one by now");
-        let block = StoreBlock {
-            pages: Some(chunk.pages.clone()),
-            offset: self.used_of_chunk,
-            length,
-        };
+        let block = StoreBlock::within(chunk.pages.clone(), self.used_of_chunk, length);
         self.used_of_chunk += padded;
         if cfg!(target_os = "linux") && !self.insists_on_huge_pages {
             chunk.decide_up_to(self.used_of_chunk);
@@ -88,16 +86,14 @@ impl Store {
     /// A block on [small pages](Pages::small) of its own.
     pub fn allocate_apart(&mut self, length: usize) -> Result<StoreBlock> {
         self.total += length.next_multiple_of(ALIGNMENT);
-        let pages = if self.only_counts {
-            None
-        } else {
-            Some(Arc::new(Pages::small(length)?))
-        };
-        Ok(StoreBlock {
-            pages,
-            offset: 0,
+        if self.only_counts {
+            return Ok(StoreBlock::placeholder(length));
+        }
+        Ok(StoreBlock::within(
+            Arc::new(Pages::small(length)?),
+            0,
             length,
-        })
+        ))
     }
 
     /// A block that holds these elements.
@@ -118,13 +114,14 @@ impl Store {
     /// Takes back the latest block, of which there must be no clone.
     pub fn give_back(&mut self, block: StoreBlock) {
         if !self.only_counts && !cfg!(sanitized) {
+            self.used_of_chunk -= block.length.next_multiple_of(ALIGNMENT);
+            let chunk = self.chunk.as_ref().expect("the block lies in it");
             assert_eq!(
-                block.offset + block.length.next_multiple_of(ALIGNMENT),
-                self.used_of_chunk
+                block.start,
+                chunk.pages.start().wrapping_add(self.used_of_chunk)
             );
             // SAFETY: the block is valid for its length, and nobody else holds it.
             unsafe { block.start::<u8>().write_bytes(0, block.length) };
-            self.used_of_chunk = block.offset;
         }
         self.total -= block.length.next_multiple_of(ALIGNMENT);
     }
@@ -140,11 +137,31 @@ impl Store {
 }
 
 impl StoreBlock {
-    /// Null if the store only counts.
+    fn within(pages: Arc<Pages>, offset: usize, length: usize) -> Self {
+        Self {
+            start: pages.start().wrapping_add(offset),
+            length,
+            _pages: Some(pages),
+        }
+    }
+
+    /// A block without memory.
+    pub fn placeholder(length: usize) -> Self {
+        Self::borrowed(std::ptr::null_mut(), length)
+    }
+
+    /// Memory outside any store. Whoever reads through the block answers for its being there.
+    pub fn borrowed(start: *mut u8, length: usize) -> Self {
+        Self {
+            start,
+            length,
+            _pages: None,
+        }
+    }
+
+    /// Null if it has no memory.
     pub fn start<T>(&self) -> *mut T {
-        self.pages.as_ref().map_or(std::ptr::null_mut(), |pages| {
-            pages.start().wrapping_add(self.offset).cast()
-        })
+        self.start.cast()
     }
 
     pub fn len(&self) -> usize {

@@ -3,6 +3,8 @@
 
 mod arena;
 mod binding;
+mod boundary;
+mod locate;
 #[cfg(sanitized)]
 pub mod poison;
 mod runner;
@@ -11,11 +13,13 @@ mod segment;
 use std::sync::Arc;
 
 use binding::SegmentBinding;
+pub use boundary::{Boundary, Work};
 use runner::CpuRunner;
-pub use segment::{Buffer, Expectation, Location, Segment, Task};
+pub use segment::{Buffer, Expectation, Location, Segment, Takeover, Task};
 use tindra_backend::{CompileOptions, Memory, Program, Result, Runner, Step};
+use tindra_interpreter::shared::has_foreseeable_size;
 use tindra_ir::op::Dims;
-use tindra_ir::{Bindings, Op, Signature, Type, Value};
+use tindra_ir::{Bindings, Signature, Value};
 
 use crate::simd::Isa;
 
@@ -24,17 +28,6 @@ pub enum Source {
     Register(usize),
     Constant(Value),
     Dims(Dims),
-}
-
-/// A node that the interpreter runs on values in registers. Its results give sizes to their
-/// symbols.
-pub struct Boundary {
-    pub op: Op,
-    /// Its nested graphs, compiled.
-    pub bodies: Vec<Arc<CpuProgram>>,
-    pub operands: Vec<Source>,
-    pub results: Vec<(usize, Type)>,
-    pub step: Step,
 }
 
 pub enum Stage {
@@ -51,6 +44,8 @@ pub struct CpuProgram {
     outputs: Vec<Source>,
     /// For each output, whether it is the last to take a register that a stage wrote.
     owns_register: Vec<bool>,
+    /// For each register, whether it is an output whose size the caller can foresee.
+    is_planned_output: Vec<bool>,
     registers: usize,
     pub constant_bytes: usize,
     isa: Isa,
@@ -108,7 +103,15 @@ impl CpuProgram {
             expiring[index].retain(|&register| is_last_use(register));
         }
 
+        let mut is_planned_output = vec![false; registers];
+        for (output, port) in outputs.iter().zip(signature.outputs()) {
+            if let Some(register) = register_of(output) {
+                is_planned_output[register] = has_foreseeable_size(port.ty());
+            }
+        }
+
         Self {
+            is_planned_output,
             signature,
             stages,
             expiring,
@@ -120,6 +123,11 @@ impl CpuProgram {
             threads: options.parallel().threads(),
             largest_tensor: options.largest_tensor(),
         }
+    }
+
+    fn has_boundaries(&self) -> bool {
+        let mut stages = self.stages.iter();
+        stages.any(|stage| matches!(stage, Stage::Boundary(_)))
     }
 
     /// The register whose value this output may take for itself, since no later output needs it.
@@ -143,6 +151,11 @@ impl Program for CpuProgram {
                 first_step += 1;
                 continue;
             };
+            // What depends on data is left to the run's limit.
+            if !segment.follows_from_inputs() {
+                first_step += segment.tasks.len();
+                continue;
+            }
             let mut binding = SegmentBinding::default();
             binding.update(segment, sizes, self.threads, self.largest_tensor)?;
             arena = arena.max(binding.arena_bytes());
@@ -161,7 +174,7 @@ impl Program for CpuProgram {
             Stage::Segment(segment) => segment.tasks.iter().map(|task| task.step.clone()).collect(),
             Stage::Boundary(boundary) => {
                 let falls_back = boundary
-                    .bodies
+                    .bodies()
                     .iter()
                     .flat_map(|body| body.steps())
                     .any(|step| step.is_fallback());

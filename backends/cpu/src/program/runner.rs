@@ -4,18 +4,22 @@
 use std::sync::Arc;
 
 use tindra_backend::{Error, Result, Run, Runner, Step};
-use tindra_ir::{Bindings, Tensor, Value};
+use tindra_interpreter::shared::{Budget, NodeContext, take};
+use tindra_ir::{Bindings, Dim, Value};
 
 use super::arena::Arena;
 use super::binding::SegmentBinding;
-use super::{Boundary, CpuProgram, Location, Segment, Source, Stage};
-use crate::kernels::{Call, LaneLock};
+use super::boundary::BoundaryState;
+use super::locate::{BufferStarts, Locator};
+use super::{Boundary, CpuProgram, Segment, Source, Stage};
+use crate::kernels::direct::DirectCall;
+use crate::kernels::{Call, LaneLock, Operands, Scratch};
 
 pub struct CpuRunner {
     program: Arc<CpuProgram>,
     state: RunState,
-    /// For each stage: a segment's binding, and a boundary's runners for its nested graphs.
-    stages: Vec<(SegmentBinding, Vec<CpuRunner>)>,
+    /// For each stage, of which a segment uses the first and a boundary the second.
+    stages: Vec<(SegmentBinding, BoundaryState)>,
 }
 
 #[derive(Default)]
@@ -25,14 +29,19 @@ struct RunState {
     arena: Arena,
     starts: BufferStarts,
     lanes: Vec<LaneLock>,
+    /// Room for a boundary's operands.
+    operands: Vec<Value>,
 }
 
-/// The start of each buffer of the segment that is running.
-#[derive(Default)]
-struct BufferStarts(Vec<*mut u8>);
-
-// SAFETY: the pointers are written anew by each segment before it uses them.
-unsafe impl Send for BufferStarts {}
+/// What one stage of a run needs to know of the rest.
+struct StageContext<'a> {
+    cx: &'a NodeContext<'a>,
+    program: &'a CpuProgram,
+    /// The registers that nothing reads after this stage.
+    expiring: &'a [usize],
+    /// Whether the program runs within a step of another.
+    is_nested: bool,
+}
 
 impl CpuRunner {
     pub fn new(program: Arc<CpuProgram>) -> Self {
@@ -40,25 +49,114 @@ impl CpuRunner {
             registers: vec![Value::None; program.registers],
             ..RunState::default()
         };
-        let nested = |stage: &Stage| match stage {
-            Stage::Segment(_) => Vec::new(),
-            Stage::Boundary(boundary) => boundary.bodies.iter().cloned().map(Self::new).collect(),
+        let state_of = |stage: &Stage| match stage {
+            Stage::Segment(_) => Default::default(),
+            Stage::Boundary(boundary) => (SegmentBinding::default(), BoundaryState::new(boundary)),
         };
         Self {
             state,
-            stages: program
-                .stages
-                .iter()
-                .map(|stage| (SegmentBinding::default(), nested(stage)))
-                .collect(),
+            stages: program.stages.iter().map(state_of).collect(),
             program,
         }
     }
 
-    fn run_stages(&mut self, inputs: &[Value], outputs: &mut [Value], run: &Run<'_>) -> Result<()> {
+    /// Runs the program within a step of another, whose limits it shares. It takes the arguments.
+    pub fn run_nested(
+        &mut self,
+        cx: &NodeContext<'_>,
+        arguments: &mut [Value],
+        results: &mut [Value],
+    ) -> Result<()> {
+        let signature = &self.program.signature;
+        signature.bind_arguments(arguments, &mut self.state.sizes)?;
+        self.run_stages(cx, arguments.iter_mut().map(take), results, true)
+    }
+
+    /// Runs the program on inputs that have been bound.
+    fn run_stages(
+        &mut self,
+        cx: &NodeContext<'_>,
+        inputs: impl ExactSizeIterator<Item = Value>,
+        outputs: &mut [Value],
+        is_nested: bool,
+    ) -> Result<()> {
+        // The caller's old results go where the new ones will be made, so their memory is reused.
+        let registers = &mut self.state.registers;
+        for (index, output) in outputs.iter_mut().enumerate() {
+            let old = take(output);
+            if let Some(register) = self.program.register_owned_by(index) {
+                registers[register] = old;
+            }
+        }
+        let input_count = inputs.len();
+        for (register, input) in registers.iter_mut().zip(inputs) {
+            *register = input;
+        }
+
+        let outcome = self.compute(cx, outputs, is_nested);
+
+        // Nothing of the caller's may stay shared, or the caller could not write it without a copy.
+        let registers = &mut self.state.registers;
+        let held = if outcome.is_ok() {
+            input_count
+        } else {
+            registers.len()
+        };
+        registers[..held].fill(Value::None);
+        outcome
+    }
+
+    fn compute(
+        &mut self,
+        cx: &NodeContext<'_>,
+        outputs: &mut [Value],
+        is_nested: bool,
+    ) -> Result<()> {
         let program = &*self.program;
         let state = &mut self.state;
-        program.signature.bind(inputs, &mut state.sizes)?;
+        let threads = cx.run.parallel().threads().max(1);
+        state.lanes.resize_with(threads, LaneLock::default);
+
+        // Run the stages, and free each value after its last reader.
+        for (index, (binding, boundary_state)) in self.stages.iter_mut().enumerate() {
+            let stage = &StageContext {
+                cx,
+                program,
+                expiring: &program.expiring[index],
+                is_nested,
+            };
+            match &program.stages[index] {
+                Stage::Segment(segment) => state.run_segment(stage, segment, binding)?,
+                Stage::Boundary(boundary) => state.run_boundary(stage, boundary, boundary_state)?,
+            }
+            for &register in stage.expiring {
+                cx.release(take(&mut state.registers[register]));
+            }
+        }
+
+        // Hand over the results. The last output to use a register takes its value without a copy.
+        for (index, output) in outputs.iter_mut().enumerate() {
+            *output = match program.register_owned_by(index) {
+                Some(register) => take(&mut state.registers[register]),
+                None => state.read(&program.outputs[index])?,
+            };
+        }
+        Ok(())
+    }
+
+    /// Frees its arena and those of all programs nested in it.
+    fn free_arenas(&mut self) {
+        self.state.arena = Arena::default();
+        for (_, boundary_state) in &mut self.stages {
+            boundary_state.runners().for_each(Self::free_arenas);
+        }
+    }
+}
+
+impl Runner for CpuRunner {
+    fn run(&mut self, inputs: &[Value], outputs: &mut [Value], run: &Run<'_>) -> Result<()> {
+        let program = &*self.program;
+        program.signature.bind(inputs, &mut self.state.sizes)?;
         if outputs.len() != program.outputs.len() {
             return Err(Error::invalid(format!(
                 "expected room for {} outputs, but got {}",
@@ -66,49 +164,17 @@ impl CpuRunner {
                 outputs.len()
             )));
         }
+        let budget = Budget::new(run.memory_limit());
+        let cx = NodeContext::new(program.largest_tensor, *run, &budget);
+        let outcome = self.run_stages(&cx, inputs.iter().cloned(), outputs, false);
 
-        // The caller's old results go where the new ones will be made, so their memory is reused.
-        for (index, output) in outputs.iter_mut().enumerate() {
-            let old = std::mem::replace(output, Value::None);
-            if let Some(register) = program.register_owned_by(index) {
-                state.registers[register] = old;
-            }
+        // A device cannot foresee how large the arenas get if data decides, so under a limit an
+        // idle runner must not keep them.
+        self.state.arena.end_run();
+        if budget.is_limited() && self.program.has_boundaries() {
+            self.free_arenas();
         }
-        state.registers[..inputs.len()].clone_from_slice(inputs);
-
-        // Run the stages, and free each value after its last reader.
-        for (index, (binding, nested)) in self.stages.iter_mut().enumerate() {
-            match &program.stages[index] {
-                Stage::Segment(segment) => state.run_segment(program, segment, binding, run)?,
-                Stage::Boundary(boundary) => state.run_boundary(program, boundary, nested, run)?,
-            }
-            for &register in &program.expiring[index] {
-                state.registers[register] = Value::None;
-            }
-        }
-
-        // Hand over the results. The last output to use a register takes its value without a copy.
-        for (index, output) in outputs.iter_mut().enumerate() {
-            *output = match program.register_owned_by(index) {
-                Some(register) => std::mem::replace(&mut state.registers[register], Value::None),
-                None => state.read(&program.outputs[index])?,
-            };
-        }
-        Ok(())
-    }
-}
-
-impl Runner for CpuRunner {
-    fn run(&mut self, inputs: &[Value], outputs: &mut [Value], run: &Run<'_>) -> Result<()> {
-        let result = self.run_stages(inputs, outputs, run);
-        // Nothing of the caller's may stay shared, or the caller could not write it without a copy.
-        let held = if result.is_ok() {
-            inputs.len()
-        } else {
-            self.state.registers.len()
-        };
-        self.state.registers[..held].fill(Value::None);
-        result
+        outcome
     }
 }
 
@@ -137,39 +203,50 @@ impl RunState {
         })
     }
 
+    /// A call without operands or scratch.
+    fn bare_call<'a>(&'a self, program: &CpuProgram, cx: &'a NodeContext<'a>) -> Call<'a> {
+        Call {
+            isa: program.isa,
+            operands: Operands::NONE,
+            threads: self.lanes.len(),
+            lanes: &self.lanes,
+            scratch_start: std::ptr::null_mut(),
+            scratch: Scratch::default(),
+            sizes: &self.sizes,
+            run: &cx.run,
+            budget: cx.budget,
+        }
+    }
+
     fn run_boundary(
         &mut self,
-        program: &CpuProgram,
+        stage: &StageContext<'_>,
         boundary: &Boundary,
-        nested: &mut [CpuRunner],
-        run: &Run<'_>,
+        state: &mut BoundaryState,
     ) -> Result<()> {
-        let Boundary {
-            op,
-            operands,
-            results,
-            step,
-            ..
-        } = boundary;
         // The observer sees the node as one step, whatever is nested in it.
-        let quiet = run.with_observer(None);
-        let largest = program.largest_tensor;
+        let run = &stage.cx.run;
+        let cx = &NodeContext::new(
+            stage.cx.largest_tensor,
+            run.with_observer(None),
+            stage.cx.budget,
+        );
         let work = || {
-            let operands = operands
-                .iter()
-                .map(|source| self.read(source))
-                .collect::<Result<Vec<_>>>()?;
-            let values = if nested.is_empty() {
-                tindra_interpreter::evaluate(op, &operands, &self.sizes, largest, &quiet)?
-            } else {
-                let mut run_body = |body: usize, arguments: &[Value]| {
-                    let mut results = vec![Value::None; nested[body].program.outputs.len()];
-                    nested[body].run(arguments, &mut results, &quiet)?;
-                    Ok(results)
-                };
-                tindra_interpreter::run_nested(op, &operands, largest, &quiet, &mut run_body)?
-            };
-            for ((register, ty), value) in results.iter().zip(values) {
+            // The node gets the only reference to what it reads last, and so may update it in place.
+            let mut operands = std::mem::take(&mut self.operands);
+            for source in &boundary.operands {
+                operands.push(self.read(source)?);
+            }
+            for &register in stage.expiring {
+                self.registers[register] = Value::None;
+            }
+
+            let call = self.bare_call(stage.program, cx);
+            let values = boundary.run(state, &mut operands, &DirectCall { call, cx })?;
+            operands.drain(..).for_each(|operand| cx.release(operand));
+            self.operands = operands;
+
+            for ((register, ty), value) in boundary.results.iter().zip(values) {
                 if let (Some(dims), Value::Tensor(tensor)) = (ty.shape(), &value) {
                     self.learn_sizes(dims, tensor.shape())?;
                 }
@@ -177,12 +254,13 @@ impl RunState {
             }
             Ok(())
         };
+        let step = &boundary.step;
         observed(run, || step.clone(), work)
             .map_err(|error| error.at(format_args!("{} {:?}", step.operator(), step.label())))
     }
 
     /// Gives new symbols their sizes, and checks the rest of a shape.
-    fn learn_sizes(&mut self, dims: &[tindra_ir::Dim], shape: &[usize]) -> Result<()> {
+    fn learn_sizes(&mut self, dims: &[Dim], shape: &[usize]) -> Result<()> {
         for (dim, &size) in dims.iter().zip(shape) {
             if let Some(symbol) = dim.as_symbol()
                 && self.sizes.get(symbol).is_none()
@@ -204,67 +282,25 @@ impl RunState {
         }
     }
 
-    /// Finds each buffer, and makes the tensors that the segment gives. Returns the start of the
-    /// arena.
-    fn locate(
-        &mut self,
-        segment: &Segment,
-        binding: &SegmentBinding,
-        run: &Run<'_>,
-    ) -> Result<*mut u8> {
-        let arena = self
-            .arena
-            .reserve(binding.arena_bytes(), run.memory_limit())?;
-        self.starts.0.clear();
-        for buffer in &segment.buffers {
-            let elements = binding.numbers[buffer.length];
-            // The arena was planned for these sizes, but other memory has a length of its own.
-            let if_long_enough = |start: *mut u8, bytes: usize| {
-                if bytes / (buffer.dtype.bits() / 8) < elements {
-                    return Err(Error::invalid("a tensor is smaller than its type says"));
-                }
-                Ok(start)
-            };
-            let start = match &buffer.location {
-                Location::Arena(data) => {
-                    arena.wrapping_add(binding.placement.offset(*data).unwrap_or(0))
-                }
-                Location::Kernel => std::ptr::null_mut(),
-                Location::Constant(block) => if_long_enough(block.start(), block.len())?,
-                Location::Input(register) => {
-                    let bytes = self.registers[*register].tensor()?.bytes();
-                    if_long_enough(bytes.as_ptr().cast_mut(), bytes.len())?
-                }
-                Location::Output(register, shape) => {
-                    let register = &mut self.registers[*register];
-                    let shape = &binding.numbers[shape.clone()];
-                    match register {
-                        Value::Tensor(old) => old.recycle(buffer.dtype, shape)?,
-                        _ => *register = Tensor::zeros(buffer.dtype, shape)?.into(),
-                    }
-                    let Value::Tensor(tensor) = register else {
-                        unreachable!("it was just made")
-                    };
-                    let bytes = tensor.bytes_mut()?;
-                    if_long_enough(bytes.as_mut_ptr(), bytes.len())?
-                }
-            };
-            self.starts.0.push(start);
-        }
-        Ok(arena)
-    }
-
     fn run_segment(
         &mut self,
-        program: &CpuProgram,
+        stage: &StageContext<'_>,
         segment: &Segment,
         binding: &mut SegmentBinding,
-        run: &Run<'_>,
     ) -> Result<()> {
-        let threads = run.parallel().threads().max(1);
+        let StageContext { cx, program, .. } = *stage;
+        let threads = self.lanes.len();
         binding.update(segment, &self.sizes, threads, program.largest_tensor)?;
-        let arena = self.locate(segment, binding, run)?;
-        self.lanes.resize_with(threads, LaneLock::default);
+        let arena = self.arena.reserve(binding.arena_bytes(), cx.budget)?;
+        let mut locator = Locator {
+            cx,
+            segment,
+            binding,
+            registers: &mut self.registers,
+            expiring: stage.expiring,
+            is_planned: &|register| !stage.is_nested && program.is_planned_output[register],
+        };
+        locator.locate(arena, &mut self.starts.0)?;
 
         for (task, &scratch) in segment.tasks.iter().zip(&binding.scratch) {
             // A task whose outputs are all empty has nothing to do.
@@ -273,14 +309,10 @@ impl RunState {
             let scratch_start =
                 arena.wrapping_add(binding.placement.offset(task.scratch).unwrap_or(0));
             let call = Call {
-                isa: program.isa,
                 operands,
-                threads,
-                lanes: &self.lanes,
                 scratch_start,
                 scratch,
-                sizes: &self.sizes,
-                run,
+                ..self.bare_call(program, cx)
             };
             #[cfg(sanitized)]
             // SAFETY: the call was just made from this arena.
@@ -299,7 +331,7 @@ impl RunState {
             // SAFETY: lowering gave the kernel the operands that it states. Binding checked the
             // relations between their sizes and that each lies in its buffer, and the plan keeps
             // buffers that are alive together apart.
-            observed(run, with_cost, || unsafe { task.kernel.run(&call) })
+            observed(&cx.run, with_cost, || unsafe { task.kernel.run(&call) })
                 .map_err(|error| error.at(task.describe()))?;
         }
         Ok(())

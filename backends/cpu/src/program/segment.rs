@@ -21,6 +21,7 @@ pub struct Segment {
     /// A position in the template, and the index of its size.
     pub blanks: Vec<(u32, u32)>,
     pub expectations: Vec<Expectation>,
+    pub takeovers: Vec<Takeover>,
     pub flow: Dataflow,
     pub layout: Layout,
 }
@@ -51,6 +52,15 @@ pub enum Location {
     Input(usize),
     /// A register's tensor, and the positions among the numbers of its shape.
     Output(usize, Range<usize>),
+    /// At the start of the output that is this buffer, which a later step makes from it in place.
+    InOutput(usize),
+}
+
+/// An output that may be made in the tensor of an input, by their indices among the buffers.
+#[derive(Clone, Copy)]
+pub struct Takeover {
+    pub input: usize,
+    pub output: usize,
 }
 
 /// What a kernel relies on, and the type rules could not decide.
@@ -62,6 +72,18 @@ pub struct Expectation {
 }
 
 impl Segment {
+    /// Whether the shapes of the program's inputs decide all of its sizes.
+    pub fn follows_from_inputs(&self) -> bool {
+        let expected = self
+            .expectations
+            .iter()
+            .flat_map(|it| [&it.size, &it.wanted]);
+        self.sizes
+            .iter()
+            .chain(expected)
+            .all(Dim::follows_from_inputs)
+    }
+
     pub fn registers(&self) -> impl Iterator<Item = usize> {
         self.buffers
             .iter()

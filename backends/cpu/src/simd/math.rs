@@ -1,7 +1,7 @@
 //! Transcendental functions as polynomials, each a weighted minimax fit within a few units in the
 //! last place.
 
-use std::f32::consts::{FRAC_1_PI, LN_2, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_1_PI, FRAC_PI_2, FRAC_PI_4, LN_2, LOG2_E, SQRT_2};
 
 use super::Lanewise;
 
@@ -104,6 +104,16 @@ pub fn exp_of_negative<V: Lanewise>(x: V) -> V {
     is_negligible.select(x.all(0.0), factor * shifted.shift_left::<23>())
 }
 
+/// `e^x` for `x <= 0`, down to the least subnormal number.
+#[inline(always)]
+pub fn exp_of_negative_exactly<V: Lanewise>(x: V) -> V {
+    // Masked scores are common, and must not pass through subnormal numbers on their way to 0.
+    let is_zero = x.less(x.all(-104.0));
+    let (n, factor) = split_exp(is_zero.select(x.all(0.0), x));
+    let scaled = factor * power_of_two(n + x.all(32.0));
+    is_zero.select(x.all(0.0), scaled * x.all(1.0 / 4_294_967_296.0))
+}
+
 /// The natural logarithm.
 #[inline(always)]
 pub fn log<V: Lanewise>(x: V) -> V {
@@ -199,6 +209,49 @@ pub fn sin<V: Lanewise>(x: V) -> V {
 pub fn cos<V: Lanewise>(x: V) -> V {
     let flips = x.mul_add(x.all(FRAC_1_PI), x.all(0.5)).round();
     reduced_sine(x, flips - x.all(0.5), flips)
+}
+
+/// The arc tangent.
+#[inline(always)]
+pub fn atan<V: Lanewise>(x: V) -> V {
+    const TAYLOR: [f32; 9] = [
+        1.0,
+        -1.0 / 3.0,
+        1.0 / 5.0,
+        -1.0 / 7.0,
+        1.0 / 9.0,
+        -1.0 / 11.0,
+        1.0 / 13.0,
+        -1.0 / 15.0,
+        1.0 / 17.0,
+    ];
+    // Turn the angle by a quarter or a half of pi, so that its tangent is at most that of pi / 8.
+    let (size, one) = (x.abs(), x.all(1.0));
+    let is_steep = x.all(SQRT_2 + 1.0).less(size);
+    let is_turned = x.all(SQRT_2 - 1.0).less(size);
+    let rise = is_steep.select(one.negate(), size - is_turned.and(one));
+    let run = is_steep.select(size, is_turned.and(size) + one);
+    let turn = is_steep.select(x.all(FRAC_PI_2), is_turned.and(x.all(FRAC_PI_4)));
+    let tangent = rise / run;
+    with_sign_of(
+        tangent.mul_add(polynomial(tangent * tangent, TAYLOR), turn),
+        x,
+    )
+}
+
+/// The hyperbolic sine and cosine.
+#[inline(always)]
+pub fn sinh_and_cosh<V: Lanewise>(x: V) -> (V, V) {
+    // With half the argument, nothing overflows before the result does.
+    let excess = expm1(x.abs() * x.all(0.5));
+    let root = excess + x.all(1.0);
+    let half_sinh = (excess + excess / root) * x.all(0.5);
+    let half_cosh = (root + x.all(1.0) / root) * x.all(0.5);
+    let twice = half_sinh + half_sinh;
+    (
+        with_sign_of(twice * half_cosh, x),
+        twice.mul_add(half_sinh, x.all(1.0)),
+    )
 }
 
 #[inline(always)]

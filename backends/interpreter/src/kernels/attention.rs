@@ -34,7 +34,7 @@ fn attention(call: &KernelCall<'_>, attention: &Attention, y: &mut Output<'_>) -
         let query_row = &query[row * depth..][..depth];
         let first_key = row / queries / (heads / key_heads) * keys;
         for (k, weight) in weights.iter_mut().enumerate() {
-cx.tick(1 + depth / 2)?;
+            cx.tick(1 + depth / 2)?;
             let key_row = &key[(first_key + k) * depth..];
             let dot: f64 = query_row.iter().zip(key_row).map(|(q, k)| q * k).sum();
             let bias = mask.as_mut().and_then(Iterator::next).unwrap_or(0.0);
@@ -45,7 +45,7 @@ cx.tick(1 + depth / 2)?;
         // Sum the values by those weights.
         sums.fill(0.0);
         for (k, &weight) in weights.iter().enumerate() {
-cx.tick(1 + value_depth / 4)?;
+            cx.tick(1 + value_depth / 4)?;
             let is_dropped = attention.nan_to_zero && weight.is_nan();
             let weight = if is_dropped { 0.0 } else { weight };
             let value_row = &value[(first_key + k) * value_depth..];

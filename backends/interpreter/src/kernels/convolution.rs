@@ -1,9 +1,9 @@
 //! Convolutions of images of any rank.
 
 use tindra_backend::Result;
-use tindra_ir::{DType, Tensor};
 use tindra_ir::op::family::Convolution;
 use tindra_ir::op::{Conv, ConvTranspose, Quantization};
+use tindra_ir::{DType, Tensor};
 
 use super::KernelCall;
 use super::accumulator::{Accumulator, Integer};
@@ -38,7 +38,12 @@ fn conv_integer(call: &KernelCall<'_>, conv: &Conv, y: &mut Output<'_>) -> Resul
 }
 
 /// An 8-bit operand less its zero points, which may vary along `axis`, as `i16`.
-fn less_zero_points(cx: &NodeContext<'_>, x: Input<'_>, zero: Input<'_>, axis: i64) -> Result<Tensor> {
+fn less_zero_points(
+    cx: &NodeContext<'_>,
+    x: Input<'_>,
+    zero: Input<'_>,
+    axis: i64,
+) -> Result<Tensor> {
     let zero = per_element(&Quantization::along(axis), x, zero)?;
     let mut result = cx.counting_results(true).zeros(DType::I16, x.shape)?;
     for (index, element) in result.as_mut_slice::<i16>()?.iter_mut().enumerate() {
@@ -80,7 +85,7 @@ fn correlate<T: Accumulator>(
             // Without channels the weights are empty, and the taps may be countless.
             for (pixel, tap) in in_image.zip(in_kernel()).take_while(|_| channels > 0) {
                 for channel in 0..channels {
-y.cx.tick(1 + group_filters / 4)?;
+                    y.cx.tick(1 + group_filters / 4)?;
                     let value = T::read(x, (image * channels + channel) * pixels + pixel);
                     let first_filter = channel / group_channels * group_filters;
                     let row = channel % group_channels * taps + tap;
@@ -129,7 +134,7 @@ fn conv_transpose(call: &KernelCall<'_>, conv: &ConvTranspose, y: &mut Output<'_
             let (in_result, in_kernel) = windows.taps(window);
             for (pixel, tap) in in_result.zip(in_kernel()) {
                 for channel in 0..channels {
-y.cx.tick(1 + group_filters / 4)?;
+                    y.cx.tick(1 + group_filters / 4)?;
                     let value = x.float((image * channels + channel) * windows.len() + window);
                     let first_sum = pixel * filters + channel / group_channels * group_filters;
                     let row = channel * taps + tap;
@@ -141,7 +146,7 @@ y.cx.tick(1 + group_filters / 4)?;
             }
         }
         for (index, sum) in sums.iter().copied().enumerate() {
-y.cx.tick(2)?;
+            y.cx.tick(2)?;
             let plane = image * filters + index % filters;
             y.set_float(plane * pixels + index / filters, sum);
         }

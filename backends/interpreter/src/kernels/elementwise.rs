@@ -35,7 +35,7 @@ fn binary(op: BinaryOp, [a, b]: [Input<'_>; 2], y: &mut Output<'_>) -> Result<()
     let is_float = a.dtype.is_float() || b.dtype.is_float();
     let pairs = Offsets::broadcast(a.shape, &y.shape).zip(Offsets::broadcast(b.shape, &y.shape));
     for (index, (i, j)) in pairs.enumerate() {
-y.cx.tick(4)?;
+        y.cx.tick(4)?;
         if is_float {
             y.set_float(index, scalar::binary_float(op, a.float(i), b.float(j))?);
         } else {
@@ -49,7 +49,7 @@ fn select([condition, a, b]: [Input<'_>; 3], y: &mut Output<'_>) -> Result<()> {
     let [in_condition, in_a, in_b] =
         [condition, a, b].map(|x| Offsets::broadcast(x.shape, &y.shape));
     for (index, (k, (i, j))) in in_condition.zip(in_a.zip(in_b)).enumerate() {
-y.cx.tick(2)?;
+        y.cx.tick(2)?;
         let holds = condition.bits(k) != 0;
         y.set_bits(index, if holds { a.bits(i) } else { b.bits(j) });
     }
@@ -62,7 +62,7 @@ fn cast(cast: Cast, [x]: [Input<'_>; 1], y: &mut Output<'_>) -> Result<()> {
     // ONNX's own cases have floats wrap on their way to the integers under a byte.
     let wraps = cast.to.is_integer() && cast.to.bits() < 8;
     for index in 0..x.len() {
-y.cx.tick(2)?;
+        y.cx.tick(2)?;
         if from_float && wraps {
             y.set_int(index, x.float(index) as i128);
         } else if from_float || to_minifloat {
@@ -76,7 +76,7 @@ y.cx.tick(2)?;
 
 fn bit_cast([x]: [Input<'_>; 1], y: &mut Output<'_>) -> Result<()> {
     for index in 0..x.len() {
-y.cx.tick(1)?;
+        y.cx.tick(1)?;
         if y.dtype == DType::Bool {
             // An integer store keeps a bool to 0 or 1.
             y.set_int(index, x.bits(index).into());

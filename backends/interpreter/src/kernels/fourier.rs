@@ -34,7 +34,7 @@ fn transform<'c>(
         let part = transform(cx, decimated, roots)?;
         let mut power = 0;
         for (sum, (re, im)) in spectrum.iter_mut().zip(part.iter().cycle()) {
-cx.tick(2)?;
+            cx.tick(2)?;
             let (cos, sin) = roots[power * (roots.len() / length)];
             *sum = (sum.0 + re * cos - im * sin, sum.1 + re * sin + im * cos);
             power = (power + phase) % length;

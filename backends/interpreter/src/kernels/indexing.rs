@@ -79,7 +79,7 @@ fn element_offsets(
 
 fn gather_elements(axis: i64, [x, indices]: [Input<'_>; 2], y: &mut Output<'_>) -> Result<()> {
     for (index, offset) in element_offsets(axis, x.shape, indices)?.enumerate() {
-y.cx.tick(2)?;
+        y.cx.tick(2)?;
         y.set_bits(index, x.bits(offset?));
     }
     Ok(())

@@ -48,11 +48,16 @@ fn matmul_integer(call: &KernelCall<'_>, y: &mut Output<'_>) -> Result<()> {
     multiply(call.cx, &a, &b, shapes, false, y)
 }
 
-fn less_zero_points<'c>(cx: &NodeContext<'c>, x: Input<'_>, zero: Input<'_>, zero_shape: &[usize]) -> Result<Scratch<'c, Integer>> {
+fn less_zero_points<'c>(
+    cx: &NodeContext<'c>,
+    x: Input<'_>,
+    zero: Input<'_>,
+    zero_shape: &[usize],
+) -> Result<Scratch<'c, Integer>> {
     let mut elements = Integer::read_all(cx, x)?;
     let zero_offsets = Offsets::broadcast(zero_shape, x.shape);
     for (element, offset) in elements.iter_mut().zip(zero_offsets) {
-cx.tick(2)?;
+        cx.tick(2)?;
         *element -= Integer::read(zero, offset);
     }
     Ok(elements)
@@ -111,7 +116,7 @@ fn multiply<T: Accumulator>(
                 }
             }
             for (column, sum) in sums.iter().enumerate() {
-cx.tick(1)?;
+                cx.tick(1)?;
                 sum.write(y, (matrix * m + row) * n + column);
             }
         }
@@ -142,7 +147,7 @@ fn det(call: &KernelCall<'_>, y: &mut Output<'_>) -> Result<()> {
             }
             // Clear the column below the diagonal.
             for below in column + 1..n {
-call.cx.tick(n)?;
+                call.cx.tick(n)?;
                 let factor = a[below * n + column] / pivot;
                 for k in column..n {
                     a[below * n + k] -= factor * a[column * n + k];

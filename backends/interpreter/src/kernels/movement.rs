@@ -24,7 +24,7 @@ pub fn run(call: &KernelCall<'_>, op: Movement<'_>) -> Result<Vec<Tensor>> {
 /// Fills `y` with the elements of `x` at these offsets.
 fn pick(x: Input<'_>, offsets: Offsets, y: &mut Output<'_>) -> Result<()> {
     for (index, offset) in offsets.enumerate() {
-y.cx.tick(2)?;
+        y.cx.tick(2)?;
         y.set_bits(index, x.bits(offset));
     }
     Ok(())
@@ -62,7 +62,11 @@ fn slice(x: Input<'_>, bounds: &[Input<'_>], y: &mut Output<'_>) -> Result<()> {
     pick(x, Offsets::new(&y.shape, &steps, start), y)
 }
 
-pub fn concat<'a>(axis: i64, operands: impl Iterator<Item = Input<'a>>, y: &mut Output<'_>) -> Result<()> {
+pub fn concat<'a>(
+    axis: i64,
+    operands: impl Iterator<Item = Input<'a>>,
+    y: &mut Output<'_>,
+) -> Result<()> {
     // Seen as matrices whose columns start at the axis, the operands lie side by side.
     let AxisView {
         outer: rows,
@@ -139,7 +143,7 @@ fn pad(call: &KernelCall<'_>, mode: PadMode, y: &mut Output<'_>) -> Result<()> {
         Some(offset)
     };
     for index in 0..y.len() {
-y.cx.tick(4)?;
+        y.cx.tick(4)?;
         match source_offset(index) {
             Some(offset) => y.set_bits(index, x.bits(offset)),
             None => y.set_bits(index, value.bits(0)),

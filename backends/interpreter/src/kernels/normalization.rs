@@ -50,10 +50,11 @@ fn sum(cx: &NodeContext<'_>, terms: impl Iterator<Item = f64>) -> Result<f64> {
 fn softmax(axis: i64, [x]: [Input<'_>; 1], y: &mut Output<'_>) -> Result<()> {
     let view = AxisView::new(x.shape, axis)?;
     for line in 0..view.lines() {
-        let mut scores = y.cx.scratch(view.size, |position| x.float(view.at(line, position)))?;
+        let mut scores =
+            y.cx.scratch(view.size, |position| x.float(view.at(line, position)))?;
         softmax_in_place(y.cx, &mut scores)?;
         for (index, &weight) in view.line(line).zip(scores.iter()) {
-y.cx.tick(2)?;
+            y.cx.tick(2)?;
             y.set_float(index, weight);
         }
     }
@@ -85,7 +86,7 @@ fn norm(
         let variance = sum(y.cx, squares)? / size as f64;
         let deviation = (variance + f64::from(norm.epsilon)).sqrt();
         for (k, value) in row.enumerate() {
-y.cx.tick(3)?;
+            y.cx.tick(3)?;
             let scale = scales.as_mut().and_then(Iterator::next).unwrap_or(1.0);
             // Adding -0 changes nothing, whereas adding 0 would turn -0 into 0.
             let bias = biases.as_mut().and_then(Iterator::next).unwrap_or(-0.0);

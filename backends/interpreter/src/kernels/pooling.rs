@@ -85,7 +85,7 @@ fn arg_max_pool(
             continue;
         };
         for pixel in taps {
-call.cx.tick(2)?;
+            call.cx.tick(2)?;
             if beats(element(pixel), element(best)) {
                 best = pixel;
             }

@@ -54,7 +54,7 @@ fn quantize(
     let scale = per_element(layout, x, scale)?;
     let zero = per_element(layout, x, zero)?;
     for index in 0..x.len() {
-y.cx.tick(4)?;
+        y.cx.tick(4)?;
         let mut steps = round_to(x.dtype, x.float(index) / scale(index));
         if !y.dtype.is_float() {
             steps = steps.round_ties_even();
@@ -72,7 +72,7 @@ fn dequantize(
     let scale = per_element(layout, x, scale)?;
     let zero = per_element(layout, x, zero)?;
     for index in 0..x.len() {
-y.cx.tick(4)?;
+        y.cx.tick(4)?;
         y.set_float(index, (x.float(index) - zero(index)) * scale(index));
     }
     Ok(())
@@ -87,7 +87,7 @@ fn dynamic_quantize([x]: [Input<'_>; 1], results: &mut [Output<'_>]) -> Result<(
     let mut least = 0f32;
     let mut greatest = 0f32;
     for &value in values {
-y.cx.tick(1)?;
+        y.cx.tick(1)?;
         least = least.min(value);
         greatest = greatest.max(value);
     }
@@ -98,7 +98,7 @@ y.cx.tick(1)?;
     };
     let zero = (-least / scale).clamp(0.0, 255.0).round_ties_even();
     for (index, value) in values.iter().enumerate() {
-y.cx.tick(4)?;
+        y.cx.tick(4)?;
         y.set_float(index, ((value / scale).round_ties_even() + zero).into());
     }
     y_scale.set_float(0, scale.into());

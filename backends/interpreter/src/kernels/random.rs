@@ -39,7 +39,7 @@ fn draw(random: &Random, y: &mut Output<'_>) -> Result<()> {
     };
     let mut uniform = || (generator.next_u64() >> (64 - bits)) as f64 / (1u64 << bits) as f64;
     for index in 0..y.len() {
-y.cx.tick(8)?;
+        y.cx.tick(8)?;
         let value = match random.distribution {
             Distribution::Normal => {
                 // The Box-Muller transform.

@@ -56,7 +56,8 @@ impl DirectionParams<'_> {
     /// Clips a gate's sum, and applies the first or the second activation.
     fn activate(&self, activation: usize, sum: f64) -> Result<f64> {
         // Each sum took a row of each matrix.
-        self.cx.tick(8 + (self.weights.len() + self.recurrence.len()) / self.bias.len())?;
+        self.cx
+            .tick(8 + (self.weights.len() + self.recurrence.len()) / self.bias.len())?;
         let bound = self.layer.clip.map_or(f64::INFINITY, f64::from);
         scalar::unary_float(self.activations[activation], sum.clamp(-bound, bound))
     }
@@ -172,7 +173,7 @@ fn recurrent(call: &KernelCall<'_>, layer: &Recurrent, results: &mut [Output<'_>
             let mut h = read_state(Some(initial_h))?;
             let mut c = read_state(initial_c)?;
             for done in 0..length {
-call.cx.tick(16)?;
+                call.cx.tick(16)?;
                 let step = if is_reversed { length - 1 - done } else { done };
                 let features = part(&x, step * batch + sequence, steps * batch);
                 *h = pass.step(features, &h, &mut c)?;

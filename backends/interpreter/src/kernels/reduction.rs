@@ -45,22 +45,23 @@ fn reduce(call: &KernelCall<'_>, reduce: &Reduce, y: &mut Output<'_>) -> Result<
     if x.dtype.is_float() {
         let mut totals = y.cx.scratch(y.len(), |_| start)?;
         for (index, target) in targets {
-y.cx.tick(2)?;
+            y.cx.tick(2)?;
             totals[target] = binary_float(op, totals[target], x.float(index))?;
         }
         for (index, total) in totals.iter().copied().enumerate() {
-y.cx.tick(2)?;
+            y.cx.tick(2)?;
             y.set_float(index, total / divisor as f64);
         }
     } else {
         let (least, greatest) = integer_range(x.dtype);
-        let mut totals = y.cx.scratch(y.len(), |_| (start as i128).clamp(least, greatest))?;
+        let mut totals =
+            y.cx.scratch(y.len(), |_| (start as i128).clamp(least, greatest))?;
         for (index, target) in targets {
-y.cx.tick(2)?;
+            y.cx.tick(2)?;
             totals[target] = binary_int(op, totals[target], x.int(index))?;
         }
         for (index, total) in totals.iter().copied().enumerate() {
-y.cx.tick(2)?;
+            y.cx.tick(2)?;
             y.set_int(index, binary_int(BinaryOp::Div, total, divisor as i128)?);
         }
     }
@@ -79,7 +80,7 @@ fn cumulate(cumulate: &Cumulate, [x, axis]: [Input<'_>; 2], y: &mut Output<'_>) 
         let mut float_total = start;
         let mut int_total = start as i128;
         for done in 0..view.size {
-y.cx.tick(4)?;
+            y.cx.tick(4)?;
             let position = if cumulate.reverse {
                 view.size - 1 - done
             } else {

@@ -30,7 +30,7 @@ fn resize(call: &KernelCall<'_>, resize: &Resize, y: &mut Output<'_>) -> Result<
         let only_tap: Blend<'_, usize> = &|taps, read| read(taps[0].0);
         let sources = by_axis(call.cx, resize, &axes, x.shape, offsets, only_tap)?;
         for (index, source) in sources.iter().copied().enumerate() {
-y.cx.tick(1)?;
+            y.cx.tick(1)?;
             match source {
                 Some(source) => y.set_bits(index, x.bits(source)),
                 None => y.set_float(index, outside),
@@ -47,7 +47,7 @@ y.cx.tick(1)?;
     let elements = call.cx.scratch(x.len(), |index| Some(x.float(index)))?;
     let values = by_axis(call.cx, resize, &axes, x.shape, elements, weighted_sum)?;
     for (index, value) in values.iter().enumerate() {
-y.cx.tick(1)?;
+        y.cx.tick(1)?;
         let mut value = value.unwrap_or(outside);
         if !y.dtype.is_float() {
             value = value.round_ties_even();
@@ -83,7 +83,7 @@ fn by_axis<'c, T: Copy>(
                 continue;
             };
             for line in 0..to.lines() {
-cx.tick(2 + 2 * taps.len())?;
+                cx.tick(2 + 2 * taps.len())?;
                 resized[to.at(line, position)] = blend(&taps, &|tap| values[from.at(line, tap)]);
             }
         }

@@ -86,7 +86,7 @@ fn grid_sample(call: &KernelCall<'_>, sample: &GridSample, y: &mut Output<'_>) -
         }
         let image = point / points;
         for channel in 0..channels {
-call.cx.tick(2 + taps.len())?;
+            call.cx.tick(2 + taps.len())?;
             let plane = image * channels + channel;
             let mut sum = 0.0;
             for &(pixel, weight) in &taps {
@@ -170,9 +170,9 @@ fn roi_pool(call: &KernelCall<'_>, pool: &RoiPool, y: &mut Output<'_>) -> Result
             let mut sum = 0.0;
             let mut greatest = None;
             for row in &rows {
-call.cx.tick(1)?;
+                call.cx.tick(1)?;
                 for column in &columns {
-call.cx.tick(8)?;
+                    call.cx.tick(8)?;
                     let corners = row.iter().flat_map(|&(i, a)| {
                         column.iter().map(move |&(j, b)| (i * width + j, a * b))
                     });

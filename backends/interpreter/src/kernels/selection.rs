@@ -49,10 +49,10 @@ fn arg_extreme(
     let view = AxisView::new(x.shape, axis)?;
     ensure!(view.size > 0, "axis {axis} is empty");
     for line in 0..view.lines() {
-y.cx.tick(1)?;
+        y.cx.tick(1)?;
         let mut best = 0;
         for candidate in 1..view.size {
-y.cx.tick(4)?;
+            y.cx.tick(4)?;
             let new = view.at(line, candidate);
             let old = view.at(line, best);
             // A NaN wins even where the least is sought.
@@ -125,7 +125,9 @@ fn unique(call: &KernelCall<'_>, axis: i64, sorted: bool) -> Result<Vec<Tensor>>
     starts.push(view.size);
     let members = |group: usize| &positions[starts[group]..starts[group + 1]];
     if !sorted {
-        sort(cx, &mut groups, 2, |a, b| Ok(members(a)[0].cmp(&members(b)[0])))?;
+        sort(cx, &mut groups, 2, |a, b| {
+            Ok(members(a)[0].cmp(&members(b)[0]))
+        })?;
     }
 
     let mut firsts = cx.zeros(DType::I64, &[groups.len()])?;

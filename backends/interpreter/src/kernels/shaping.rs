@@ -34,7 +34,7 @@ fn shape([x]: [Input<'_>; 1], y: &mut Output<'_>) -> Result<()> {
 
 fn range([start, _limit, step]: [Input<'_>; 3], y: &mut Output<'_>) -> Result<()> {
     for index in 0..y.len() {
-y.cx.tick(2)?;
+        y.cx.tick(2)?;
         if y.dtype.is_float() {
             y.set_float(index, start.float(0) + index as f64 * step.float(0));
         } else {

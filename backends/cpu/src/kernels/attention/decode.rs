@@ -1,19 +1,35 @@
 //! Attention for a few queries: dot products with the keys, then a weighted sum of the values.
+//!
+//! Many keys are cut into *spans*. Each is attended to by itself, and their results are then merged.
+
+use std::ops::Range;
 
 use tindra_backend::Result;
 
 use super::{Attention, AttentionProblem};
-use crate::kernels::softmax::{exponentiate, scale};
+use crate::kernels::softmax::exponentiate;
 use crate::kernels::{Call, Rows, Scratch};
 use crate::simd::{MAX_LANES, Vector, dispatch};
 
 /// The keys whose scores are summed together.
 const KEYS_AT_ONCE: usize = 8;
 
+/// The most keys in a span.
+const SPAN: usize = 2048;
+
+/// A span's result is a row of the output, followed by its greatest score and its sum of weights.
+const STATISTICS: usize = 2;
+
 pub fn scratch(problem: &AttentionProblem<'_>) -> Scratch {
+    let spans = problem.keys.div_ceil(SPAN);
+    let results = if spans > 1 {
+        problem.heads * problem.queries * spans
+    } else {
+        0
+    };
     Scratch {
-        shared: 0,
-        per_lane: problem.keys.next_multiple_of(MAX_LANES) * size_of::<f32>(),
+        shared: results * (problem.value_depth + STATISTICS) * size_of::<f32>(),
+        per_lane: problem.keys.min(SPAN).next_multiple_of(MAX_LANES) * size_of::<f32>(),
     }
 }
 
@@ -26,35 +42,105 @@ pub unsafe fn run(
     problem: &AttentionProblem<'_>,
     call: &Call<'_>,
 ) -> Result<()> {
-    let cost = problem.keys * (problem.depth + problem.value_depth) / 3;
-    call.for_ranges(problem.heads * problem.queries, cost, |rows, lane| {
-        for row in rows {
-            let head = row / problem.queries;
-            let query = row % problem.queries;
+    let AttentionProblem {
+        keys,
+        queries,
+        value_depth,
+        ..
+    } = *problem;
+    let rows = problem.heads * queries;
+    let spans = keys.div_ceil(SPAN).max(1);
+    let output_of = |row: usize| {
+        problem
+            .of_head(&problem.output, row / queries)
+            .at(row % queries, 0)
+    };
+    let results = Rows {
+        start: call.shared_scratch::<f32>(),
+        stride: value_depth + STATISTICS,
+    };
+    let finish = |output: *mut f32, sum: f32| {
+        let output = std::slice::from_raw_parts_mut(output, value_depth);
+        if sum > 0.0 {
+            let factor = 1.0 / sum;
+            output.iter_mut().for_each(|element| *element *= factor);
+        } else {
+            output.fill(attention.undefined());
+        }
+    };
+
+    let cost = keys.min(SPAN) * (problem.depth + value_depth) / 3;
+    call.for_ranges(rows * spans, cost, |items, lane| {
+        for item in items {
+            let row = item / spans;
+            let first = item % spans * SPAN;
+            let own = first..keys.min(first + SPAN);
+            let output = if spans == 1 {
+                output_of(row)
+            } else {
+                results.at(item, 0)
+            };
             let scores = call.lane_scratch(lane);
-            dispatch!(call.isa, attend(attention, problem, head, query, scores));
+            let [max, sum] = dispatch!(
+                call.isa,
+                attend(attention, problem, row, own, scores, output)
+            );
+            if spans == 1 {
+                finish(output, sum);
+            } else {
+                output
+                    .add(value_depth)
+                    .cast::<[f32; STATISTICS]>()
+                    .write([max, sum]);
+            }
+        }
+    })?;
+    if spans == 1 {
+        return Ok(());
+    }
+
+    // Bring each span's weights to the scale of the greatest score of all.
+    call.for_ranges(rows, spans * (value_depth + 32), |rows, _| {
+        for row in rows {
+            let results = results.from(row * spans, 0);
+            let max_of = |span: usize| *results.at(span, value_depth);
+            let max = (0..spans).map(max_of).fold(f32::MIN, f32::max);
+            let output = output_of(row);
+            output.write_bytes(0, value_depth);
+            let mut sum = 0.0;
+            for span in 0..spans {
+                let factor = (max_of(span) - max).exp();
+                sum += *results.at(span, value_depth + 1) * factor;
+                (0..value_depth).for_each(|k| *output.add(k) += *results.at(span, k) * factor);
+            }
+            finish(output, sum);
         }
     })
 }
 
+/// Writes one query's sum of the values of a span, by weights that are not yet divided by their sum.
+/// Returns the greatest score, and that sum.
 #[inline(always)]
 unsafe fn attend<V: Vector>(
     attention: &Attention,
     problem: &AttentionProblem<'_>,
-    head: usize,
-    query: usize,
+    row: usize,
+    span: Range<usize>,
     scores: *mut f32,
-) {
+    output: *mut f32,
+) -> [f32; STATISTICS] {
     let AttentionProblem {
-        keys,
-        depth,
-        value_depth,
-        ..
+        depth, value_depth, ..
     } = *problem;
-    let [key, value] = [&problem.key, &problem.value]
-        .map(|operand| problem.of_key_head(operand, head / problem.group));
-    let [input, output] = [&problem.query, &problem.output]
-        .map(|operand| problem.of_head(operand, head).at(query, 0));
+    let head = row / problem.queries;
+    let query = row % problem.queries;
+    let keys = span.len();
+    let [key, value] = [&problem.key, &problem.value].map(|operand| {
+        problem
+            .of_key_head(operand, head / problem.group)
+            .from(span.start, 0)
+    });
+    let input = problem.of_head(&problem.query, head).at(query, 0);
 
     // Score each key.
     for first in (0..keys).step_by(KEYS_AT_ONCE) {
@@ -67,13 +153,9 @@ unsafe fn attend<V: Vector>(
         );
     }
 
-    // Turn the scores into weights, which are not yet divided by their sum.
-    let max = scale_and_mask::<V>(
-        scores,
-        attention.scale,
-        problem.mask_of(head).from(query, 0).start,
-        keys,
-    );
+    // Turn the scores into weights. With a finite maximum, keys that are all masked weigh 0, not NaN.
+    let mask = problem.mask_of(head).from(query, span.start).start;
+    let max = scale_and_mask::<V>(scores, attention.scale, mask, keys).max(f32::MIN);
     let sum = if keys == 0 {
         1.0
     } else {
@@ -84,41 +166,19 @@ unsafe fn attend<V: Vector>(
     let wide = if V::HAS_MASKS { 4 } else { 8 };
     let mut column = 0;
     while column + wide * V::LANES <= value_depth {
+        let (values, to) = (value.from(0, column), output.add(column));
         match wide {
-            4 => weighted_sum::<V, 4>(
-                scores,
-                value.from(0, column),
-                keys,
-                output.add(column),
-                V::LANES,
-            ),
-            _ => weighted_sum::<V, 8>(
-                scores,
-                value.from(0, column),
-                keys,
-                output.add(column),
-                V::LANES,
-            ),
+            4 => weighted_sum::<V, 4>(scores, values, keys, to, V::LANES),
+            _ => weighted_sum::<V, 8>(scores, values, keys, to, V::LANES),
         }
         column += wide * V::LANES;
     }
     while column < value_depth {
-        weighted_sum::<V, 1>(
-            scores,
-            value.from(0, column),
-            keys,
-            output.add(column),
-            value_depth - column,
-        );
+        let (values, to) = (value.from(0, column), output.add(column));
+        weighted_sum::<V, 1>(scores, values, keys, to, value_depth - column);
         column += V::LANES;
     }
-
-    // Divide by the sum.
-    if sum > 0.0 {
-        scale::<V>(output, output, value_depth, 1.0 / sum);
-    } else {
-        std::slice::from_raw_parts_mut(output, value_depth).fill(attention.undefined());
-    }
+    [max, sum]
 }
 
 /// Writes the products of `query` with eight keys. If fewer remain, the last is repeated.

@@ -4,19 +4,25 @@
 //! Each kernel takes `(image [batch, depth, height, width, channels], epilogue..., output [pixels,
 //! channels])`, whose channels are contiguous.
 
+mod arg_max_pool;
 mod depthwise;
 mod fused;
 mod geometry;
+mod phased;
 mod pixel;
 mod pool;
+mod sliding;
 mod tiling;
 mod winograd;
 
+pub use arg_max_pool::ArgMaxPool;
 pub use depthwise::{Depthwise, Int8Depthwise};
 pub use fused::FusedDepthwise;
 pub use geometry::{Geometry, Stencil};
+pub use phased::PhasedConv;
 use pixel::Pixel;
 pub use pool::Pool;
+pub use sliding::{PoolAxis, SlidingPool, WindowSizes};
 pub use tiling::{Batching, OUT, POINTS, SIDE, WinogradTiling};
 use tindra_backend::Result;
 use winograd::Winograd;
@@ -28,6 +34,7 @@ use super::{Call, Kernel, Operands, Scratch};
 use crate::memory::StoreBlock;
 
 /// A convolution as a GEMM whose rows are read, tap by tap, where they lie in the image.
+#[derive(Clone)]
 pub struct Conv {
     pub stencil: Stencil,
     /// K is in the order `[tap, channel]`.
@@ -101,8 +108,6 @@ impl Kernel for Conv {
         let geometry = Geometry::for_output(&self.stencil, call.operands, self.zeros.start())?;
         let epilogue = self.epilogue.bind(call.operands);
         let target = call.operands.last().rows();
-        // The transforms would smear an infinity or a NaN over its neighbours, so then the plain
-        // way decides.
         if let Some(winograd) = self.winograd(&geometry, call.threads)
             && winograd.run(call, &epilogue, target)?
         {

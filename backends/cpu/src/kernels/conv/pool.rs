@@ -82,7 +82,12 @@ impl Pool {
 /// The taps of a window from the first that is not before `start` to the last before `end`, in
 /// padded coordinates.
 #[inline(always)]
-fn taps_within(axis: &AxisWindow, window: usize, start: usize, end: usize) -> Range<usize> {
+pub(super) fn taps_within(
+    axis: &AxisWindow,
+    window: usize,
+    start: usize,
+    end: usize,
+) -> Range<usize> {
     let reaching = |limit: usize| {
         let distance = limit.saturating_sub(window * axis.stride);
         (if axis.dilation == 1 {

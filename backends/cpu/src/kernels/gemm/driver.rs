@@ -23,6 +23,9 @@ pub const STREAMED_TILES: usize = 8;
 /// Reading a weight from memory takes as long as multiplying it with this many tiles of rows.
 const TILES_PER_FETCH: usize = 2;
 
+/// The most terms in one running sum. Its rounding errors add up, and drift if the terms are alike.
+const LONGEST_SUM: usize = 8192;
+
 /// Says where the rows of the left side lie.
 pub trait RowSource {
     /// Writes, for each of `taps` in turn, a pointer for each of `rows`.
@@ -76,12 +79,14 @@ impl<'a> Gemm<'a> {
         let streams_rows = is_resident && rows > STREAMED_TILES * tile_rows && !widens;
 
         // Slabs pay only if several tiles of rows use each while it is in the cache.
-        let (tap_cuts, depth_cuts) = if streams_rows || rows <= tile_rows {
-            (1, 1)
-        } else {
-            let taps_per_slab = (max_k / depth.max(1)).max(1);
-            (taps.div_ceil(taps_per_slab), depth.div_ceil(max_k).max(1))
+        let uses_once = streams_rows || rows <= tile_rows;
+        let slab = match (uses_once, weights.k_len > LONGEST_SUM) {
+            (true, false) => LONGEST_SUM,
+            (true, true) if !widens => LONGEST_SUM / 4,
+            _ => max_k,
         };
+        let tap_cuts = taps.div_ceil((slab / depth.max(1)).max(1));
+        let depth_cuts = depth.div_ceil(slab).max(1);
         Self {
             weights,
             rows,
@@ -255,14 +260,19 @@ impl<'a> Gemm<'a> {
         let slab_bytes = (rows.div_ceil(blocks) * k_len.div_ceil(slabs) * size_of::<f32>()).max(1);
         let resident_slabs = (l2_bytes() * 5 / 8 / slab_bytes).max(1);
         let shares_rows = first.taps == 1 && items_per_block > threads && work / blocks > per_piece;
-        let phases = if shares_rows {
+        let cached_phases = if shares_rows {
             slabs.div_ceil(resident_slabs)
         } else {
             1
         };
+        // An item with a very long K must not keep its thread from urgent requests either.
+        let phases = cached_phases.max((work / items / (4 * per_piece)).min(slabs));
 
         let pieces = piece_count(items, work / phases, per_piece, call.threads);
         for phase in 0..phases {
+            if phase > 0 {
+                call.run.parallel().checkpoint()?;
+            }
             call.for_each(pieces, |piece, lane| {
                 let thread = &mut ThreadState::new(source, call.lane_scratch(lane));
                 for (block, items) in by_owner(share(items, pieces, piece), items_per_block) {

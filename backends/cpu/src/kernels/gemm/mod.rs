@@ -22,6 +22,6 @@ pub use bound::BoundGemm;
 pub use driver::{Gemm, RowSource};
 pub use format::Format;
 pub use kernel::{FloatKernel, FloatKernels, Packing, Tile, Tiles, Widening, heights};
-pub use packer::Packer;
+pub use packer::{Packer, pack_columns};
 pub use panels::Panels;
 pub use weights::{WeightMatrix, Weights};

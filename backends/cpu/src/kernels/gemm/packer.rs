@@ -10,9 +10,9 @@ use tindra_backend::{Parallel, Result};
 use tindra_ir::{Constant, DType};
 
 use super::{FloatKernel, Format, Panels, WeightMatrix, Weights};
-use crate::kernels::Rows;
-use crate::kernels::convert::read_floats;
+use crate::kernels::convert::{is_float, read_floats};
 use crate::kernels::transpose::transpose;
+use crate::kernels::{Rows, is_round};
 use crate::memory::{Store, StoreBlock, prefault};
 use crate::pieces::for_each_once;
 use crate::simd::Isa;
@@ -140,23 +140,8 @@ impl<'a> Packer<'a> {
 
         // Pack in each format in turn, until one has lost nothing.
         for kernel in narrow.chain([floats.f32]) {
-            let width = if matrix.is_for_winograd {
-                floats.winograd.columns
-            } else {
-                kernel.panel_width(columns)
-            };
-            let block = self
-                .store
-                .allocate(groups * kernel.bytes(k_len, padded(kernel)))?;
-            let weights = Weights {
-                block,
-                isa,
-                kernel,
-                width,
-                groups,
-                k_len,
-                columns,
-            };
+            let mut weights = Weights::layout_for(isa, kernel, matrix);
+            weights.block = self.store.allocate(weights.bytes())?;
             if self.store.only_counts()
                 || weights.bytes() == 0
                 || self.fill(constant, matrix, &weights)?
@@ -170,6 +155,25 @@ impl<'a> Packer<'a> {
             self.store.give_back(weights.block);
         }
         unreachable!("f32 holds every weight exactly")
+    }
+
+    /// Whether all elements of a constant are [round](is_round).
+    pub fn are_round(&self, constant: &Constant) -> Result<bool> {
+        if !is_float(constant.dtype()) {
+            return Ok(!constant.dtype().is_float());
+        }
+        let count: usize = constant.shape().iter().product();
+        // Trained weights show at once, so the parts start small.
+        let mut first = 0;
+        while first < count {
+            let length = first.clamp(SAMPLE, PIECE_ELEMENTS).min(count - first);
+            let are_round = |part: &mut [f32], _: &mut _| part.iter().copied().all(is_round);
+            if !self.with_floats(constant, first, length, 0, are_round)? {
+                return Ok(false);
+            }
+            first += length;
+        }
+        Ok(true)
     }
 
     /// The 16-bit formats that hold a sample from the middle.
@@ -315,7 +319,7 @@ unsafe fn pack_rows(from: Rows, k_range: Range<usize>, panels: &Panels) -> bool 
 /// # Safety
 /// `columns` must be those of whole panels, which are writable. `from` must be readable for
 /// `columns.len()` rows of `panels.k_len` floats.
-unsafe fn pack_columns(
+pub unsafe fn pack_columns(
     isa: Isa,
     from: Rows,
     columns: Range<usize>,

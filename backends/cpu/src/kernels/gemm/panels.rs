@@ -87,21 +87,28 @@ impl Panels {
         })
     }
 
-    /// Packs a whole panel of `f32` from a matrix that has a row for each of its columns.
+    /// Packs the rows `k_range` of a panel of `f32`, from a matrix that has a row for each of its
+    /// columns and starts at the first of them.
     ///
     /// # Safety
     /// The panel must exist, be writable, and be of `f32`. `from` must be readable for a row of
-    /// `k_len` floats for each of the panel's columns.
-    pub unsafe fn pack_transposed(&self, isa: Isa, panel: usize, from: Rows) {
+    /// `k_range.len()` floats for each of the panel's columns.
+    pub unsafe fn pack_transposed(
+        &self,
+        isa: Isa,
+        panel: usize,
+        k_range: Range<usize>,
+        from: Rows,
+    ) {
         let to = Rows {
-            start: self.at(panel, 0).cast::<f32>(),
+            start: self.at(panel, k_range.start).cast::<f32>(),
             stride: self.width_of(panel),
         };
         let columns = self.columns_of(panel).len();
         // The padding must be zeros.
         if columns < to.stride {
-            to.start.write_bytes(0, self.k_len * to.stride);
+            to.start.write_bytes(0, k_range.len() * to.stride);
         }
-        transpose(isa, from, to, self.k_len, columns);
+        transpose(isa, from, to, k_range.len(), columns);
     }
 }

@@ -7,7 +7,7 @@ use crate::simd::Isa;
 /// Packed weights: for each of `groups` matrices of `k_len` by `columns`, its panels.
 #[derive(Clone)]
 pub struct Weights {
-    pub(super) block: StoreBlock,
+    pub block: StoreBlock,
     pub isa: Isa,
     pub kernel: &'static FloatKernel,
     /// Of each panel but a group's last.
@@ -18,6 +18,35 @@ pub struct Weights {
 }
 
 impl Weights {
+    /// How a matrix is packed as `f32`. The block has no memory yet.
+    pub fn layout(isa: Isa, matrix: WeightMatrix) -> Self {
+        Self::layout_for(isa, isa.floats.f32, matrix)
+    }
+
+    pub(super) fn layout_for(isa: Isa, kernel: &'static FloatKernel, matrix: WeightMatrix) -> Self {
+        let WeightMatrix {
+            groups,
+            k_len,
+            columns,
+            ..
+        } = matrix;
+        let width = if matrix.is_for_winograd {
+            isa.floats.winograd.columns
+        } else {
+            kernel.panel_width(columns)
+        };
+        let padded = columns.next_multiple_of(kernel.column_step);
+        Self {
+            block: StoreBlock::placeholder(groups * kernel.bytes(k_len, padded)),
+            isa,
+            kernel,
+            width,
+            groups,
+            k_len,
+            columns,
+        }
+    }
+
     /// The panels in one group.
     pub fn panel_count(&self) -> usize {
         self.columns.div_ceil(self.width)
@@ -56,6 +85,20 @@ impl Weights {
                 ..first
             }
         }
+    }
+
+    /// Reads one weight back.
+    ///
+    /// # Safety
+    /// The group, the row and the column must exist.
+    pub unsafe fn weight(&self, group: usize, k: usize, column: usize) -> f32 {
+        let panels = self.group(group);
+        let panel = column / self.width;
+        (self.kernel.weight)(
+            panels.at(panel, 0),
+            panels.width_of(panel),
+            (k, column % self.width),
+        )
     }
 
     /// Writes one column of the first group to `to`.

@@ -13,6 +13,7 @@ use crate::kernels::convert::is_float;
 use crate::kernels::function::Function;
 use crate::lower::Compiler;
 use crate::lower::quantization::quant_params_of;
+use crate::lower::sensitivity::Sensitivity;
 
 /// The largest constant term that is merged with another. A model adds a larger one for what the
 /// sum rounds away, as in `(x + c) - c`, so that one must be added by itself.
@@ -79,6 +80,13 @@ impl Chain {
         let keeps_float_type = is_float(from) && to == from;
         let is_activated = self.activation.is_some();
 
+        // The epilogue merges and reorders its arithmetic, which rounds differently.
+        let sensitivity = compiler.sensitivity(graph.results(node)[0]);
+        let is_arithmetic = matches!(graph.op(node), Op::Binary(_));
+        if (is_arithmetic && sensitivity >= Sensitivity::Compared) || compiler.needs_doubles(node) {
+            return Ok(false);
+        }
+
         match (graph.op(node), graph.operands(node)) {
             (Op::Quantize(_), &[x, ..]) if x == self.result => {
                 Ok(self.absorb_quantize(graph, node))
@@ -96,7 +104,7 @@ impl Chain {
                 if !keeps_float_type || a == b || !result_can_be_left {
                     return Ok(false);
                 }
-                self.absorb_binary(compiler, op, other)
+                self.absorb_binary(compiler, op, other, sensitivity)
             }
             _ => Ok(false),
         }
@@ -155,6 +163,7 @@ impl Chain {
         compiler: &mut Compiler<'_>,
         op: BinaryOp,
         other: ValueId,
+        sensitivity: Sensitivity,
     ) -> Result<bool> {
         use BinaryOp::{Add, Div, Mul, Sub};
         let graph = compiler.graph;
@@ -185,11 +194,14 @@ impl Chain {
 
         // Constants are folded into the scale and the bias that are there already.
         let numbers = compiler.constants.floats(graph, other)?;
+        // Only a power of two has an exact inverse. With any other, 41 / 41 may fall short of 1.
+        let is_power_of_two = |number: &f32| number.to_bits().trailing_zeros() >= 23;
+        let may_invert = sensitivity == Sensitivity::None || numbers.iter().all(is_power_of_two);
         Ok(match op {
             Add => self.absorb_constant_terms(&numbers, |a, b| a + b),
             Sub => self.absorb_constant_terms(&numbers, |a, b| a - b),
             Mul => self.absorb_constant_factors(&numbers, |a, b| a * b),
-            Div => self.absorb_constant_factors(&numbers, |a, b| a / b),
+            Div if may_invert => self.absorb_constant_factors(&numbers, |a, b| a / b),
             _ => false,
         })
     }

@@ -34,8 +34,9 @@ impl Chain {
         // If both operands were just dequantized, multiply their integers and scale the sums.
         let weights_are_k_by_n = matches!(op, Op::MatMul(_)) && !transposes_b(op);
         let weights_column_axis = usize::from(weights_are_k_by_n);
-        if let Some((int8, scales)) =
-            Int8Operands::of_float_operator(compiler, node, weights_column_axis)?
+        if compiler.stages.is_constant(graph, graph.operands(node)[1])
+            && let Some((int8, scales)) =
+                Int8Operands::of_float_operator(compiler, node, weights_column_axis)?
         {
             chain.int8 = Some(int8);
             chain.scale = Some(PerColumn::Fixed(scales));
@@ -66,9 +67,13 @@ fn packable_columns(compiler: &Compiler<'_>, node: NodeId) -> Option<(usize, usi
         _ => return None,
     };
 
-    // Only constant weights can be packed, and an empty matrix has nothing to pack.
+    // Only a float convolution packs weights that are computed, and an empty matrix has nothing to
+    // pack.
     let weights = graph.operands(node)[1];
-    let weight_shape = constant_shape(graph, compiler.stages, weights)?;
+    let weight_shape = match graph.op(node) {
+        Op::Conv(_) => graph.fact(weights).ty().tensor().ok()?.fixed_shape()?,
+        _ => constant_shape(graph, compiler.stages, weights)?,
+    };
     if weight_shape.contains(&0) {
         return None;
     }

@@ -33,6 +33,7 @@ impl Draft {
         self.check_describable()?;
         self.join_around_depthwise();
         self.join_projections();
+        let takeovers = self.plan_takeovers();
 
         // Order the steps, and decide which buffers share memory.
         let SchedulerInput {
@@ -80,6 +81,7 @@ impl Draft {
             sizes: table.sizes,
             blanks: table.blanks,
             expectations: self.expectations,
+            takeovers,
             flow,
             layout,
         })
@@ -161,7 +163,8 @@ impl Draft {
         let is_planned = |view: &&View| !matches!(self.buffer_of(view).backing, Backing::Kernel);
         let mut scratch_data = Vec::new();
         for step in &self.steps {
-            let reads = step.inputs.iter().filter(is_planned).map(data_of);
+            let reads = step.inputs.iter().chain(&step.waits_for);
+            let reads = reads.filter(is_planned).map(data_of);
             let writes = step.outputs.iter().map(data_of);
             let id = flow.step(reads, writes);
             for &input in &step.overwritable {
@@ -195,6 +198,7 @@ impl DraftBuffer {
             Backing::Arena => Location::Arena(data),
             Backing::Kernel => Location::Kernel,
             Backing::Constant(block) => Location::Constant(block),
+            Backing::InOutput(output) => Location::InOutput(output),
             Backing::Input(register) => Location::Input(register),
             Backing::Output(register, shape) => Location::Output(register, table.push(&shape)),
         };

@@ -107,7 +107,7 @@ impl Draft {
     }
 
     /// For each buffer, the step of each operand that lies in it, in order.
-    fn users(&self) -> Vec<Vec<usize>> {
+    pub(super) fn users(&self) -> Vec<Vec<usize>> {
         let mut users = vec![Vec::new(); self.buffers.len()];
         for (index, step) in self.steps.iter().enumerate() {
             for view in step.operands() {
@@ -147,13 +147,7 @@ impl Draft {
             after: after.map(DraftStep::into_kernel),
             operands,
         };
-        DraftStep {
-            step,
-            kernel: Box::new(kernel),
-            inputs,
-            outputs,
-            overwritable: Vec::new(),
-        }
+        DraftStep::new(step, Box::new(kernel), inputs, outputs)
     }
 
     /// Joins projections of the same input, such as attention's Q, K and V, into one step.

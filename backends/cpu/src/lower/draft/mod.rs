@@ -1,9 +1,11 @@
 //! A segment while it is written: buffers and steps, with symbolic sizes.
 //!
 //! When all nodes have been lowered, [`finish`] turns the draft into a segment that can run. On the
-//! way, [`joining`] merges steps that are faster together.
+//! way, [`joining`] merges steps that are faster together, and [`in_place`] finds the
+//! updates that need no copy.
 
 mod finish;
+mod in_place;
 mod joining;
 
 use std::collections::HashSet;
@@ -14,7 +16,7 @@ use tindra_ir::{DType, Dim};
 use super::view::{RegionId, View};
 use crate::kernels::Kernel;
 use crate::memory::StoreBlock;
-use crate::program::Expectation;
+use crate::program::{Expectation, Takeover};
 
 /// Where a buffer's memory comes from.
 pub enum Backing {
@@ -28,6 +30,8 @@ pub enum Backing {
     Input(usize),
     /// A new tensor of this shape, which goes into this register.
     Output(usize, Vec<Dim>),
+    /// The tensor of the output that is this buffer, which a later step makes from it in place.
+    InOutput(usize),
 }
 
 struct DraftBuffer {
@@ -52,9 +56,25 @@ struct DraftStep {
     outputs: Vec<View>,
     /// The indices of the inputs that the output may lie over.
     overwritable: Vec<usize>,
+    /// See [`Draft::allow_updating`].
+    is_update: bool,
+    /// What must have been written before it runs, although it reads none of that.
+    waits_for: Vec<View>,
 }
 
 impl DraftStep {
+    fn new(step: Step, kernel: Box<dyn Kernel>, inputs: Vec<View>, outputs: Vec<View>) -> Self {
+        Self {
+            step,
+            kernel,
+            inputs,
+            outputs,
+            overwritable: Vec::new(),
+            is_update: false,
+            waits_for: Vec::new(),
+        }
+    }
+
     /// The inputs, and then the outputs.
     fn operands(&self) -> impl Iterator<Item = &View> {
         self.inputs.iter().chain(&self.outputs)
@@ -70,6 +90,8 @@ pub struct Draft {
     expectations: Vec<Expectation>,
     /// What those check, so that nothing is checked twice.
     expected: HashSet<(Dim, Dim, bool)>,
+    /// See [`Self::allow_appending`].
+    appends: Vec<Takeover>,
 }
 
 impl Draft {
@@ -148,13 +170,8 @@ impl Draft {
         inputs: Vec<View>,
         outputs: Vec<View>,
     ) {
-        self.steps.push(DraftStep {
-            step,
-            kernel,
-            inputs,
-            outputs,
-            overwritable: Vec::new(),
-        });
+        self.steps
+            .push(DraftStep::new(step, kernel, inputs, outputs));
     }
 
     /// Says that the latest step reads each element of this input only to compute the same element

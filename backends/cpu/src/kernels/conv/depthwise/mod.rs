@@ -16,6 +16,7 @@ use crate::memory::StoreBlock;
 use crate::simd::{CACHE_LINE, Isa, MAX_LANES};
 
 /// A depthwise convolution of floats, with one filter for each channel.
+#[derive(Clone)]
 pub struct Depthwise {
     pub stencil: Stencil,
     /// See [`Self::arrange`].

@@ -4,19 +4,24 @@
 //! ±2. Weights are transformed as they are used, a cache's worth at a time. Stored transformed they
 //! would be four times as large, and streaming those from memory takes longer than the transform
 //! does.
+//!
+//! The transforms mix all pixels of a tile. Where the [`guard`] finds that this would show, the
+//! tile is computed again the plain way.
 
+mod guard;
 pub mod tiles;
 mod transforms;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use guard::is_uneven as is_uneven_tile;
 use tiles::{FusedPoints, Points};
 use tindra_backend::Result;
 use transforms::{transform_input, transform_outputs, transform_weights};
 
-use super::{Batching, Geometry, POINTS, SIDE, WinogradTiling};
+use super::{Batching, Geometry, OUT, POINTS, SIDE, WinogradTiling};
 use crate::kernels::epilogue::BoundEpilogue;
-use crate::kernels::gemm::{Weights, heights};
+use crate::kernels::gemm::{BoundGemm, Gemm, Weights, heights};
 use crate::kernels::{Call, Rows, Scratch};
 use crate::simd::{CACHE_LINE, Isa, dispatch, l2_bytes};
 
@@ -77,15 +82,27 @@ impl<'a> Winograd<'a> {
         SIDE * SLAB * self.weights.width
     }
 
+    /// The bytes of all slots' transformed inputs. After them comes a flag for each tile, which says
+    /// whether it is uneven.
+    fn input_bytes(&self) -> usize {
+        self.tiling.slots * self.batch_length() * size_of::<f32>()
+    }
+
+    /// The plan for computing one row of a tile plainly.
+    fn plain_row(&self) -> Gemm<'a> {
+        Gemm::resident(self.weights, OUT, self.tiling.geometry.taps())
+    }
+
     pub fn scratch(&self) -> Scratch {
+        let sums = (self.transformed_length() + POINTS * self.sum_stride) * size_of::<f32>();
         Scratch {
-            shared: self.tiling.slots * self.batch_length() * size_of::<f32>(),
-            per_lane: (self.transformed_length() + POINTS * self.sum_stride) * size_of::<f32>(),
+            shared: self.input_bytes() + self.tiling.tiles,
+            per_lane: sums.max(self.plain_row().lane_bytes()),
         }
     }
 
-    /// Computes the convolution, and says whether every sum was finite. If not, the output holds
-    /// nothing of use.
+    /// Computes the convolution, or returns false if the plain way must. That is so if many tiles are
+    /// uneven, or if a sum was not finite, since the transforms smear that over its neighbours.
     ///
     /// # Safety
     /// The geometry is that of a dense 3×3 convolution, and the weights are `f32` panels that were
@@ -100,12 +117,18 @@ impl<'a> Winograd<'a> {
     ) -> Result<bool> {
         let isa = call.isa;
         let is_finite = AtomicBool::new(true);
+        let is_uneven = call.shared_scratch::<bool>().add(self.input_bytes());
+        let uneven_tiles = AtomicUsize::new(0);
         let inputs = |slot: usize| call.shared_scratch::<f32>().add(slot * self.batch_length());
         self.tiling.run(
             call,
             &|slot, index, tile| {
                 let to = inputs(slot).add(index * SLAB);
-                dispatch!(isa, transform_input(self, tile, to));
+                let is_cleared = dispatch!(isa, transform_input(self, tile, to));
+                *is_uneven.add(tile) = !is_cleared && dispatch!(isa, is_uneven_tile(self, tile));
+                if *is_uneven.add(tile) {
+                    uneven_tiles.fetch_add(1, Ordering::Relaxed);
+                }
             },
             &|slot, tiles, panel, lane| {
                 let transformed = call.lane_scratch::<f32>(lane);
@@ -121,7 +144,34 @@ impl<'a> Winograd<'a> {
                 }
             },
         )?;
-        Ok(is_finite.into_inner())
+        let uneven_tiles = uneven_tiles.into_inner();
+        if !is_finite.into_inner() || uneven_tiles > self.tiling.tiles / 3 {
+            return Ok(false);
+        }
+        if uneven_tiles > 0 {
+            let gemm = BoundGemm {
+                gemm: self.plain_row(),
+                epilogue: *epilogue,
+                target,
+            };
+            self.redo(call, &gemm, is_uneven)?;
+        }
+        Ok(true)
+    }
+
+    /// Computes the flagged tiles plainly.
+    unsafe fn redo(&self, call: &Call<'_>, gemm: &BoundGemm<'_>, flags: *const bool) -> Result<()> {
+        let geometry = self.tiling.geometry;
+        let cost = OUT * self.weights.k_len * self.weights.columns / 32;
+        call.for_ranges(self.tiling.tiles * OUT, cost, |rows, lane| {
+            for row in rows.filter(|row| *flags.add(row / OUT)) {
+                let (corner, height, width) = self.tiling.outputs_of(row / OUT);
+                if row % OUT < height {
+                    let first = corner + row % OUT * geometry.axes[2].output;
+                    gemm.run_rows(geometry, first..first + width, call.lane_scratch(lane));
+                }
+            }
+        })
     }
 
     /// Fills `sums`, in the order `[point, tile, column]`, for one panel.

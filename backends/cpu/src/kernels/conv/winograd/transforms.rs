@@ -3,6 +3,7 @@
 use std::f32::consts::{FRAC_1_SQRT_2 as NEAR, SQRT_2 as FAR};
 use std::ops::Range;
 
+use super::guard::Screen;
 use super::{LINE_FLOATS, SLAB, Winograd};
 use crate::kernels::Rows;
 use crate::kernels::conv::{OUT, POINTS, SIDE};
@@ -124,16 +125,21 @@ fn input_transform<V: Vector>(d: [V; SIDE]) -> [V; SIDE] {
     ]
 }
 
-/// Transforms all channels of one tile of the image.
+/// Transforms all channels of one tile of the image. Says whether the [`Screen`] clears it.
 ///
 /// # Safety
 /// The tile must exist, and the image and its pixel of zeros be readable. `to` must be the tile's
 /// place in the first point of a batch's inputs, which has `batch_length` floats.
 #[inline(always)]
-pub unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, tile: usize, to: *mut f32) {
+pub unsafe fn transform_input<V: Vector>(
+    winograd: &Winograd<'_>,
+    tile: usize,
+    to: *mut f32,
+) -> bool {
     let geometry = winograd.tiling.geometry;
     let stride = winograd.input_stride;
     let pixels = winograd.tiling.pixels_of(tile);
+    let mut screen = Screen::new(V::zero());
     for channel in (0..geometry.channels).step_by(V::LANES) {
         let lanes = geometry.channels - channel;
         let to = to.add(channel / SLAB * POINTS * stride + channel % SLAB);
@@ -144,6 +150,7 @@ pub unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, tile: usize, t
             let mut row = [V::zero(); SIDE];
             for j in 0..SIDE {
                 row[j] = V::load_up_to(pixels[i][j].add(channel), lanes);
+                screen.add_pixel(i, j, row[j]);
             }
             rows[i] = input_transform(row);
         }
@@ -154,8 +161,14 @@ pub unsafe fn transform_input<V: Vector>(winograd: &Winograd<'_>, tile: usize, t
             for i in 0..SIDE {
                 column[i].store(to.add((i * SIDE + j) * stride));
             }
+            if j == 0 || j == SIDE - 1 {
+                screen.add_corner(column[0]);
+                screen.add_corner(column[SIDE - 1]);
+            }
         }
     }
+    let (_, height, width) = winograd.tiling.outputs_of(tile);
+    screen.clears(height, width)
 }
 
 /// Interpolates a row or a column of outputs: `Aᵀ m`. The divisors of Lagrange's formula, -3/2 for

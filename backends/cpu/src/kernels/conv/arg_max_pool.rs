@@ -1,0 +1,91 @@
+//! Finds where each window's greatest element lies, as unpooling needs it.
+
+use tindra_backend::{Error, Result};
+
+use super::pool::taps_within;
+use super::{Geometry, Stencil};
+use crate::kernels::{Call, Kernel, Operands};
+
+/// `(image [batch, depth, height, width, channels], i64 output [batch, channels, windows])`. The
+/// image has any strides, and the output is contiguous.
+pub struct ArgMaxPool {
+    pub stencil: Stencil,
+    /// Whether the first spatial axis counts fastest in an index, rather than the last.
+    pub column_major: bool,
+}
+
+impl Kernel for ArgMaxPool {
+    fn operations(&self, operands: Operands<'_>) -> usize {
+        let taps = self.stencil.kernel.iter();
+        taps.fold(operands.last().count(), |count, &taps| {
+            count.saturating_mul(taps)
+        })
+    }
+
+    /// # Safety
+    /// The image is `f32`. The output has its batch and channels; the windows are checked here.
+    unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
+        let [image, output] = [0, 1].map(|k| call.operand(k));
+        let geometry = Geometry::<f32>::new(&self.stencil, image, std::ptr::null())?;
+        let [batch, channels, windows] = output.sizes();
+        if geometry.pixels() != batch * windows {
+            return Err(Error::invalid(
+                "the result has room for another number of windows",
+            ));
+        }
+        let axes = geometry.axes;
+        let [depth, height, width] = axes.map(|axis| axis.input);
+        let index_steps = if self.column_major {
+            [1, depth, depth * height]
+        } else {
+            [height * width, width, 1]
+        };
+        // The positions in the image of one window's taps along an axis.
+        let positions = |k: usize, window: usize| {
+            let axis = axes[k];
+            let taps = taps_within(&axis, window, axis.before, axis.before + axis.input);
+            taps.map(move |tap| window * axis.stride + tap * axis.dilation - axis.before)
+        };
+
+        let line_length = axes[2].output;
+        let lines = windows / line_length;
+        let cost = 8 + self.operations(call.operands) / output.count();
+        call.for_chunks(
+            batch * channels * lines,
+            line_length,
+            cost,
+            |line, _, range| {
+                let plane = line / lines;
+                let [_, z, y] = geometry.locate(line % lines);
+                let offset =
+                    plane / channels * image.strides[0] + plane % channels * image.strides[4];
+                let from = image.start::<f32>().wrapping_add(offset);
+                for x in range {
+                    let mut best = f32::NEG_INFINITY;
+                    let mut best_index = -1;
+                    for i in positions(0, z) {
+                        for j in positions(1, y) {
+                            let row =
+                                from.wrapping_add(i * image.strides[1] + j * image.strides[2]);
+                            let row_index = plane * depth * height * width
+                                + i * index_steps[0]
+                                + j * index_steps[1];
+                            for k in positions(2, x) {
+                                // The first NaN beats everything.
+                                let element = *row.add(k * image.strides[3]);
+                                let wins = (best_index < 0)
+                                    | (element > best)
+                                    | (element.is_nan() & !best.is_nan());
+                                let index = (row_index + k * index_steps[2]) as i64;
+                                best = if wins { element } else { best };
+                                best_index =
+                                    std::hint::select_unpredictable(wins, index, best_index);
+                            }
+                        }
+                    }
+                    *output.start::<i64>().add(line * line_length + x) = best_index;
+                }
+            },
+        )
+    }
+}
