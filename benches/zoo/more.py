@@ -1,6 +1,5 @@
 #!/usr/bin/env python3
-"""Builds five more real networks, from other families and exporters, to check results and not
-speed.
+"""Builds more real networks, from other families and exporters.
 
     more.py OUT [NAME ...]
 
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 import timm
 import torch
+import torchvision
 import transformers
 from build import BATCH, PROSE, Builder, Positional, export, main, photos
 from samples import IMAGENET, Feeds
@@ -113,12 +113,35 @@ def convnext(path: Path) -> list[Feeds]:
     return [{"image": images[:1]}, {"image": images[1:]}]
 
 
+def faster_rcnn(path: Path) -> list[Feeds]:
+    """torchvision's detector, whose proposals and detections have sizes that depend on data.
+
+    Its weights are random, but for the ResNet-50 under it. The heads are scaled up so that scores
+    differ by more than rounding, as a trained model's do.
+    """
+    model = torchvision.models.detection.fasterrcnn_resnet50_fpn(
+        weights=None, weights_backbone=None, min_size=480, max_size=640, rpn_post_nms_top_n_test=300
+    )
+    backbone = timm.create_model("resnet50.a1_in1k", pretrained=True)
+    model.backbone.body.load_state_dict(backbone.state_dict(), strict=False)
+    with torch.no_grad():
+        model.rpn.head.cls_logits.weight *= 4
+        model.roi_heads.box_predictor.cls_score.weight *= 8
+    images = photos(3, (0.0,) * 3, (1.0,) * 3)
+    sets = [{"image": images[0]}, {"image": images[2, :, :168].copy()}]
+    module = Positional(model, lambda m, x: tuple(m([x])[0].values()))
+    axes = {"image": {1: "height", 2: "width"}}
+    trace(module, path, sets[0], ["boxes", "labels", "scores"], axes, opset=17)
+    return sets
+
+
 MORE: dict[str, Builder] = {
     "lstm-tagger": lstm_tagger,
     "convnext-tiny": convnext,
     "wav2vec2": wav2vec2,
     "t5-small": t5,
     "detr": detr,
+    "faster-rcnn": faster_rcnn,
 }
 
 if __name__ == "__main__":

@@ -55,14 +55,19 @@ fn constant_of_shape<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     Ok(value.apply(Op::Expand, &[shape]))
 }
 
-/// For each element of the last two axes, its column less its row.
-fn diagonals(x: Term<'_>) -> Term<'_> {
-    x.size(-1).range_from(0) - x.size(-2).range_from(0).unsqueeze(&[1])
+/// The columns of the last two axes, and for each row the column in which it meets diagonal `k`.
+fn columns_and_diagonal<'a>(x: Term<'a>, k: Term<'a>) -> (Term<'a>, Term<'a>) {
+    // A diagonal this far out misses any matrix, and adding a row to it cannot overflow.
+    let k = k.min(1i64 << 61).max(-1i64 << 61);
+    let rows = x.size(-2).range_from(0).unsqueeze(&[1]);
+    (x.size(-1).range_from(0), rows + k)
 }
 
 fn eye_like<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let x = n.first_input();
-    let is_on_diagonal = diagonals(x).equals(n.int("k").unwrap_or(0));
+    let k = n.number(DType::I64, n.int("k").unwrap_or(0) as f64);
+    let (columns, diagonal) = columns_and_diagonal(x, k);
+    let is_on_diagonal = columns.equals(diagonal);
     Ok(is_on_diagonal.cast(n.dtype("dtype")?.unwrap_or(x.dtype())))
 }
 
@@ -72,10 +77,11 @@ pub fn trilu<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
         Some(k) => k.reshape(&[]),
         None => n.number(DType::I64, 0.0),
     };
+    let (columns, diagonal) = columns_and_diagonal(x, k);
     let is_outside = if n.flag("upper", true) {
-        diagonals(x).less(k)
+        columns.less(diagonal)
     } else {
-        diagonals(x).greater(k)
+        columns.greater(diagonal)
     };
     Ok(n.number(x.dtype(), 0.0).when(is_outside, x))
 }

@@ -117,18 +117,19 @@ pub fn grid_sample<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 /// For each axis of a grid of these sizes, the coordinate of each point, as a vector in row-major
 /// order.
 pub fn grid_coordinates<'a>(n: &Node<'_, 'a>, sizes: &[Term<'a>]) -> Vec<Term<'a>> {
-    let mut point_count = n.number(DType::I64, 1.0);
-    for &size in sizes {
-        point_count = point_count * size;
-    }
     // A point's coordinates are the digits of its number, with the sizes as bases.
-    let mut rest = point_count.range_from(0);
+    let mut rest = point_count(n, sizes).range_from(0);
     let mut coordinates = Vec::new();
     for &size in sizes.iter().rev() {
         coordinates.insert(0, rest.binary(BinaryOp::Mod, size));
         rest = rest / size;
     }
     coordinates
+}
+
+fn point_count<'a>(n: &Node<'_, 'a>, sizes: &[Term<'a>]) -> Term<'a> {
+    let one = n.number(DType::I64, 1.0);
+    sizes.iter().fold(one, |count, &size| count * size)
 }
 
 /// The elements of a list that has one for each spatial axis, after `skipped` others.
@@ -147,27 +148,49 @@ fn affine_grid<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let [theta, size] = n.required_inputs();
     let sizes = spatial_sizes(size, 2)?;
 
-    // Each point is a row of homogeneous coordinates from -1 to 1, with the last axis first.
-    let mut columns = Vec::new();
-    for (index, size) in grid_coordinates(n, &sizes).into_iter().zip(&sizes).rev() {
-        let index = index.cast(DType::F64);
-        let size = size.cast(DType::F64);
-        let coordinate = if n.flag("align_corners", false) {
+    let coordinates = |index: Term<'a>, size: Term<'a>| {
+        let (index, size) = (index.cast(DType::F64), size.cast(DType::F64));
+        let from_minus_one_to_one = if n.flag("align_corners", false) {
             index * 2 / (size - 1).max(1) - 1
         } else {
             (index * 2 + 1) / size - 1
         };
-        columns.push(coordinate.unsqueeze(&[1]));
-    }
-    columns.push(n.number(DType::F64, 1.0).expand(list![columns[0].shape()]));
-    let points = n.concat(&columns, 1);
+        from_minus_one_to_one.unsqueeze(&[1])
+    };
+    let (width, outer_sizes) = (sizes[sizes.len() - 1], &sizes[..sizes.len() - 1]);
+    let rank = sizes.len() as i64;
 
-    let grid = points
-        .matmul_transposed(theta.cast(DType::F64))
-        .cast(theta.dtype());
+    // The grid is a product with a row for each line of points, and a column for each coordinate of
+    // each point in a line. A row has 1, the line's coordinates from the last axis, and 1 again.
+    let lines = point_count(n, outer_sizes);
+    let ones = n.number(DType::F64, 1.0).expand(list![lines, 1]);
+    let mut columns = vec![ones];
+    for (index, &size) in grid_coordinates(n, outer_sizes)
+        .into_iter()
+        .zip(outer_sizes)
+        .rev()
+    {
+        columns.push(coordinates(index, size));
+    }
+    columns.push(ones);
+
+    // The other side is `[batch, rank + 1, width, rank]`. Its first row has the share of `x`.
     let batch = theta.size(0);
+    let factors = theta.cast(DType::F64).transpose(&[0, 2, 1]).unsqueeze(&[2]);
+    let along_line = factors.slice(1, 0, 1) * coordinates(width.range_from(0), width);
+    let others = factors.slice(1, 1, i64::MAX).expand(list![1, 1, width, 1]);
+    let factors = n.concat(&[along_line, others], 1);
+    let factors = factors.reshape(list![batch, rank + 1, width * rank]);
+
+    let dtype = if theta.dtype() == DType::F64 {
+        DType::F64
+    } else {
+        DType::F32
+    };
+    let rows = n.concat(&columns, 1).cast(dtype);
+    let grid = rows.matmul(factors.cast(dtype)).cast(theta.dtype());
     let spatial_shape = size.slice(0, 2, i64::MAX);
-    Ok(grid.reshape(list![batch, spatial_shape, sizes.len() as i64]))
+    Ok(grid.reshape(list![batch, spatial_shape, rank]))
 }
 
 fn roi_align<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use tindra::ir::op::BinaryOp::{self, Add, Div, Mul, Pow, Sub};
 use tindra::ir::op::{
-    Cast, Conv, PadMode, Pool, PoolOp, Probe, Quantization, ReduceOp, UnaryOp, Window,
+    Cast, Conv, PadMode, Pool, PoolOp, Probe, Quantization, ReduceOp, RoiMode, RoiPool, UnaryOp,
+    Window,
 };
 use tindra::ir::{
     Builder, ByteSource, Constant, DType, Dim, Graph, Op, Result, Tensor, TensorType, Value,
@@ -495,4 +496,22 @@ fn a_quantized_table_is_looked_up_before_it_is_widened() {
             expected
         );
     }
+}
+
+#[test]
+fn a_node_that_would_take_minutes_is_not_folded() -> Result<()> {
+    let mut b = Builder::new();
+    let image = b.constant(Tensor::zeros(DType::F32, &[1, 1, 4, 4])?)?;
+    let region = b.constant(Tensor::from_vec(&[1, 4], vec![0f32, 0.0, 1e5, 1e5])?)?;
+    let first = b.ints(&[0])?;
+    let pool = RoiPool::new(RoiMode::AlignAverage, [1, 1], 1.0);
+    let y = b.add(Op::RoiPool(pool), &[image, region, first])?;
+    b.output("y", y)?;
+    let graph = tindra::optimize(b.finish()?);
+    assert!(
+        graph
+            .nodes()
+            .any(|node| *graph.op(node) == Op::RoiPool(pool))
+    );
+    Ok(())
 }

@@ -87,6 +87,18 @@ pub unsafe fn read_floats(
     }
 }
 
+const I32_LIMIT: f32 = (1u32 << 31) as f32;
+
+/// `x as i32`, in a form that the compiler turns into vector code.
+#[inline(always)]
+fn to_i32(x: f32) -> i32 {
+    let inside = if x.abs() < I32_LIMIT { x } else { 0.0 };
+    // SAFETY: it is a number within the range of `i32`.
+    let whole = unsafe { inside.to_int_unchecked() };
+    let saturated = if x >= I32_LIMIT { i32::MAX } else { whole };
+    if x <= -I32_LIMIT { i32::MIN } else { saturated }
+}
+
 /// Converts floats to `dtype`, as a cast does.
 ///
 /// # Safety
@@ -100,18 +112,23 @@ pub unsafe fn write_floats(
     stride: usize,
     count: usize,
 ) {
+    // Most instruction sets convert vectors of floats only to 32 bits.
+    let fits = |fits: bool, k: usize| fits & ((*from.add(k)).abs() < I32_LIMIT);
+    if dtype == DType::I64 && (0..count).fold(true, fits) {
+        return map(from, 1, to.cast(), stride, count, |x| i64::from(to_i32(x)));
+    }
     convert! { dtype, from, 1, to, stride, count;
         DType::F32 => |x: f32| x,
         DType::F16 => f16::from_f32_const,
         DType::BF16 => bf16::from_f32_const,
         DType::F64 => |x: f32| f64::from(x),
         DType::I64 => |x: f32| x as i64,
-        DType::I32 => |x: f32| x as i32,
+        DType::I32 => to_i32,
         DType::U32 => |x: f32| x as u32,
-        DType::I16 => |x: f32| x as i16,
-        DType::U16 => |x: f32| x as u16,
-        DType::I8 => |x: f32| x as i8,
-        DType::U8 => |x: f32| x as u8,
+        DType::I16 => |x| to_i32(x).clamp(i16::MIN.into(), i16::MAX.into()) as i16,
+        DType::U16 => |x| to_i32(x).clamp(u16::MIN.into(), u16::MAX.into()) as u16,
+        DType::I8 => |x| to_i32(x).clamp(i8::MIN.into(), i8::MAX.into()) as i8,
+        DType::U8 => |x| to_i32(x).clamp(u8::MIN.into(), u8::MAX.into()) as u8,
         DType::Bool => |x: f32| x != 0.0,
     }
 }
@@ -120,6 +137,7 @@ pub unsafe fn write_floats(
 ///
 /// # Safety
 /// As for [`read_floats`].
+#[inline(always)]
 pub unsafe fn read_doubles(
     dtype: DType,
     from: *const u8,
@@ -146,6 +164,7 @@ pub unsafe fn read_doubles(
 ///
 /// # Safety
 /// As for [`write_floats`].
+#[inline(always)]
 pub unsafe fn write_doubles(
     dtype: DType,
     from: *const f64,
@@ -172,6 +191,7 @@ pub unsafe fn write_doubles(
 /// # Safety
 /// `from` must be aligned for `dtype` and readable for `count` elements, `stride` elements apart.
 /// `to` must be writable for `count` integers.
+#[inline(always)]
 pub unsafe fn read_integers(
     dtype: DType,
     from: *const u8,
@@ -195,6 +215,7 @@ pub unsafe fn read_integers(
 /// # Safety
 /// `from` must be readable for `count` integers. `to` must be aligned for `dtype` and writable for
 /// `count` elements, `stride` elements apart.
+#[inline(always)]
 pub unsafe fn write_integers(
     dtype: DType,
     from: *const i64,
@@ -209,4 +230,22 @@ pub unsafe fn write_integers(
         DType::I8 | DType::U8 => |x: i64| x as i8,
         DType::Bool => |x: i64| x != 0,
     }
+}
+
+/// Copies booleans.
+///
+/// # Safety
+/// `from` must be readable for `count` elements, `stride` apart, and `to` writable for as many.
+#[inline(always)]
+pub unsafe fn read_truths(_: DType, from: *const u8, stride: usize, to: *mut bool, count: usize) {
+    map(from, stride, to, 1, count, |x| x != 0);
+}
+
+/// The reverse of [`read_truths`].
+///
+/// # Safety
+/// `from` must be readable for `count` elements, and `to` writable for as many, `stride` apart.
+#[inline(always)]
+pub unsafe fn write_truths(_: DType, from: *const bool, to: *mut u8, stride: usize, count: usize) {
+    map(from, 1, to, stride, count, u8::from);
 }

@@ -71,7 +71,7 @@ impl Function {
             Self::Unary(U::Sigmoid | U::HardSigmoid { .. } | U::Silu | U::HardSwish) => true,
             Self::Unary(U::Gelu | U::GeluTanh) => true,
             Self::Unary(U::Tan | U::Atan | U::Asin | U::Acos) => true,
-            Self::Unary(U::Sinh | U::Cosh | U::Atanh) => true,
+            Self::Unary(U::Sinh | U::Cosh | U::Asinh | U::Acosh | U::Atanh) => true,
             Self::Unary(_) => false,
             Self::Binary(B::Add | B::Sub | B::Mul | B::Div | B::Pow) => true,
             Self::Binary(B::Min | B::Max | B::PRelu | B::And | B::Or | B::Xor) => true,
@@ -87,7 +87,8 @@ impl Function {
             Self::Unary(U::Exp | U::Log | U::Erf | U::Sin | U::Cos | U::Tanh) => 3,
             Self::Unary(U::Sigmoid | U::Silu | U::Gelu | U::GeluTanh) => 3,
             Self::Unary(U::Expm1 | U::Log1p | U::Softplus | U::Elu { .. }) => 4,
-            Self::Unary(U::Tan | U::Atan | U::Asin | U::Acos | U::Sinh | U::Cosh | U::Atanh) => 6,
+            Self::Unary(U::Tan | U::Atan | U::Asin | U::Acos | U::Sinh | U::Cosh) => 6,
+            Self::Unary(U::Asinh | U::Acosh | U::Atanh) => 8,
             _ => 1,
         }
     }
@@ -253,6 +254,8 @@ unsafe fn unary<V: Vector>(op: UnaryOp, block: &FunctionBlock) {
             * V::splat(2.0)),
         UnaryOp::Sinh => map!(block, |x| math::sinh_and_cosh(x).0),
         UnaryOp::Cosh => map!(block, |x| math::sinh_and_cosh(x).1),
+        UnaryOp::Asinh => map!(block, |x| math::asinh(x)),
+        UnaryOp::Acosh => map!(block, |x| math::acosh(x)),
         UnaryOp::Atanh => map!(block, |x| (math::log1p(x) - math::log1p(x.negate()))
             * V::splat(0.5)),
         UnaryOp::Tanh => map_long!(block, |x| math::tanh(x)),

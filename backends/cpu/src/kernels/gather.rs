@@ -137,6 +137,34 @@ impl Kernel for GatherElements {
     }
 }
 
+/// The elements that an index counts along.
+#[derive(Clone, Copy)]
+struct Line<T> {
+    from: *mut T,
+    size: usize,
+    step: usize,
+}
+
+impl<T: Copy> Line<T> {
+    /// Copies `count` elements. With each, the line, the index and the target move by their strides.
+    #[inline(always)]
+    unsafe fn pick(
+        self,
+        check: &IndexCheck,
+        index: *const i64,
+        to: *mut T,
+        count: usize,
+        [line_step, index_step, write]: [usize; 3],
+    ) {
+        for k in 0..count {
+            let Some(position) = check.position(*index.add(k * index_step), self.size) else {
+                return;
+            };
+            *to.add(k * write) = *self.from.add(k * line_step + position * self.step);
+        }
+    }
+}
+
 unsafe fn pick_elements<T: Copy>(call: &Call<'_>, axis: usize) -> Result<()> {
     const BLOCK: usize = 2048;
     let [data, lines, indices, output] = [0, 1, 2, 3].map(|k| call.operand(k));
@@ -158,19 +186,21 @@ unsafe fn pick_elements<T: Copy>(call: &Call<'_>, axis: usize) -> Result<()> {
                     let index = indices.start::<i64>().add(offset(1));
                     let to = output.start::<T>().add(offset(2));
 
-                    // One index for a whole row is how PyTorch gathers slices.
-                    if [line_step, index_step, write] == [1, 0, 1] {
-                        if let Some(position) = check.position(*index, size) {
-                            to.copy_from_nonoverlapping(from.add(position * step), patch.columns);
+                    let line = Line { from, size, step };
+                    let count = patch.columns;
+                    // The usual strides are constants, which leaves a few instructions an element.
+                    match [line_step, index_step, write] {
+                        // One index for a whole row is how PyTorch gathers slices.
+                        [1, 0, 1] => {
+                            if let Some(position) = check.position(*index, size) {
+                                to.copy_from_nonoverlapping(from.add(position * step), count);
+                            }
                         }
-                        continue;
-                    }
-                    for column in 0..patch.columns {
-                        let Some(position) = check.position(*index.add(column * index_step), size)
-                        else {
-                            return;
-                        };
-                        *to.add(column * write) = *from.add(column * line_step + position * step);
+                        [0, 1, 1] if step == 1 => {
+                            Line { step: 1, ..line }.pick(&check, index, to, count, [0, 1, 1]);
+                        }
+                        [1, 1, 1] => line.pick(&check, index, to, count, [1, 1, 1]),
+                        strides => line.pick(&check, index, to, count, strides),
                     }
                 }
             });

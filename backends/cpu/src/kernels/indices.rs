@@ -13,8 +13,12 @@ impl IndexCheck {
     /// this size does not have it.
     #[inline(always)]
     pub fn position(&self, index: i64, size: usize) -> Option<usize> {
-        let position = index.wrapping_add((index >> 63) & size as i64) as u64;
-        if position < size as u64 {
+        // Negative indices are rare, so one comparison clears nearly all.
+        if (index as u64) < size as u64 {
+            return Some(index as usize);
+        }
+        let position = index.wrapping_add(size as i64) as u64;
+        if index < 0 && position < size as u64 {
             return Some(position as usize);
         }
         self.refuse(index, size);

@@ -1,7 +1,8 @@
 //! Element-wise operators that `f32` is not exact enough for. Integers of all widths go through
-//! `i64`, and everything else through `f64`.
+//! `i64`, and everything else through `f64`. Pure logic stays in `bool`.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tindra_backend::{Error, Result};
@@ -9,17 +10,22 @@ use tindra_interpreter::shared::{binary_float, binary_int, unary_float};
 use tindra_ir::DType;
 use tindra_ir::op::{BinaryOp, UnaryOp};
 
-use super::convert::{read_doubles, read_integers, write_doubles, write_integers};
+use super::convert::{
+    read_doubles, read_integers, read_truths, write_doubles, write_integers, write_truths,
+};
 use super::function::Function;
 use super::number::Number;
-use super::walk::{Patch, Walk};
+use super::walk::{Patch, Walk, WalkTiling};
 use super::{Call, Kernel, Operands};
+use crate::simd::{Vector, dispatch};
 
 /// The elements that are converted and computed at once.
 const BLOCK: usize = 256;
+/// Those that are computed at once if no operand needs a register.
+const DIRECT_BLOCK: usize = 2048;
 
 /// The type that elements are computed in.
-pub trait Register: Number {
+pub trait Register: Copy + Default + Send + Sync + 'static {
     /// The type whose elements need no conversion.
     const DTYPE: DType;
     /// Each requires what the function of [`convert`](super::convert) does.
@@ -96,16 +102,23 @@ impl<T: Register> Scalars<T> {
             let stride = walk.column_stride(input);
             for (row, to) in register[..count].chunks_mut(patch.columns).enumerate() {
                 let from = row_start(input, row);
-                (T::READ)(self.dtypes[input], from, stride, to.as_mut_ptr(), to.len());
+                let distinct = if stride == 0 { 1 } else { to.len() };
+                (T::READ)(self.dtypes[input], from, stride, to.as_mut_ptr(), distinct);
+                let first = to[0];
+                to[distinct..].fill(first);
             }
             inputs[input] = &register[..count];
         }
 
+        let y = if is_direct(output) {
+            std::slice::from_raw_parts_mut(row_start(output, 0).cast(), count)
+        } else {
+            &mut results[..count]
+        };
+        let is_defined = T::apply(self.function, inputs, y) == Some(true);
         if is_direct(output) {
-            let y = std::slice::from_raw_parts_mut(row_start(output, 0).cast(), count);
-            return T::apply(self.function, inputs, y) == Some(true);
+            return is_defined;
         }
-        let outcome = T::apply(self.function, inputs, &mut results[..count]);
 
         // Narrow the results into the output.
         let stride = walk.column_stride(output);
@@ -113,8 +126,29 @@ impl<T: Register> Scalars<T> {
             let to = row_start(output, row);
             (T::WRITE)(self.dtypes[output], from.as_ptr(), to, stride, from.len());
         }
-        outcome == Some(true)
+        is_defined
     }
+}
+
+/// Computes some blocks, and says whether all results were defined. `V` only chooses the
+/// instructions that the compiler may use.
+#[inline(always)]
+unsafe fn run_blocks<V: Vector, T: Register>(
+    kernel: &Scalars<T>,
+    call: &Call<'_>,
+    (walk, tiling): (&Walk, WalkTiling),
+    blocks: Range<usize>,
+) -> bool {
+    let _ = V::LANES;
+    let mut registers = [[T::default(); BLOCK]; 4];
+    let mut is_defined = true;
+    walk.visit(
+        tiling,
+        blocks,
+        #[inline(always)]
+        |patch| is_defined &= kernel.run_block(call, walk, patch, &mut registers),
+    );
+    is_defined
 }
 
 #[inline(always)]
@@ -166,6 +200,7 @@ impl Register for i64 {
     const READ: unsafe fn(DType, *const u8, usize, *mut Self, usize) = read_integers;
     const WRITE: unsafe fn(DType, *const Self, *mut u8, usize, usize) = write_integers;
 
+    #[inline(always)]
     fn apply(function: Function, x: [&[Self]; 3], y: &mut [Self]) -> Option<bool> {
         use BinaryOp as B;
         let mut is_defined = true;
@@ -203,6 +238,7 @@ impl Register for f64 {
     const READ: unsafe fn(DType, *const u8, usize, *mut Self, usize) = read_doubles;
     const WRITE: unsafe fn(DType, *const Self, *mut u8, usize, usize) = write_doubles;
 
+    #[inline(always)]
     fn apply(function: Function, x: [&[Self]; 3], y: &mut [Self]) -> Option<bool> {
         match function {
             _ if apply_common(function, x, y) => {}
@@ -212,6 +248,9 @@ impl Register for f64 {
             Function::Unary(UnaryOp::Reciprocal) => map(x, y, f64::recip),
             Function::Unary(UnaryOp::Exp) => map(x, y, f64::exp),
             Function::Unary(UnaryOp::Log) => map(x, y, f64::ln),
+            Function::Unary(UnaryOp::Sin) => map(x, y, f64::sin),
+            Function::Unary(UnaryOp::Cos) => map(x, y, f64::cos),
+            Function::Unary(UnaryOp::Tanh) => map(x, y, tanh),
             Function::Binary(BinaryOp::Div) => zip(x, y, |a, b| a / b),
             // The others spend their time in the mathematics library in any case.
             Function::Unary(op) if unary_float(op, 1.0).is_ok() => {
@@ -220,6 +259,33 @@ impl Register for f64 {
             Function::Binary(op) if binary_float(op, 1.0, 1.0).is_ok() => {
                 zip(x, y, |a, b| binary_float(op, a, b).unwrap_or(f64::NAN));
             }
+            _ => return None,
+        }
+        Some(true)
+    }
+}
+
+/// Away from zero nothing cancels, and an exponential takes a third of the library's time.
+fn tanh(x: f64) -> f64 {
+    if x.abs() > 0.25 {
+        (1.0 - 2.0 / ((2.0 * x.abs()).exp() + 1.0)).copysign(x)
+    } else {
+        x.tanh()
+    }
+}
+
+impl Register for bool {
+    const DTYPE: DType = DType::Bool;
+    const READ: unsafe fn(DType, *const u8, usize, *mut Self, usize) = read_truths;
+    const WRITE: unsafe fn(DType, *const Self, *mut u8, usize, usize) = write_truths;
+
+    #[inline(always)]
+    fn apply(function: Function, x: [&[Self]; 3], y: &mut [Self]) -> Option<bool> {
+        match function {
+            Function::Unary(UnaryOp::Not) => map(x, y, |a| !a),
+            Function::Binary(BinaryOp::And) => zip(x, y, |a, b| a & b),
+            Function::Binary(BinaryOp::Or) => zip(x, y, |a, b| a | b),
+            Function::Binary(BinaryOp::Xor) => zip(x, y, |a, b| a ^ b),
             _ => return None,
         }
         Some(true)
@@ -236,17 +302,18 @@ impl<T: Register> Kernel for Scalars<T> {
     /// `dtypes`, which the register can read and write. Each input axis has the output's size or 1.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let walk = Walk::new(call.operands);
-        let columns = walk.columns().min(BLOCK);
-        let tiling = walk.tiling(BLOCK / columns, columns);
+        let is_direct = |(k, &dtype): (usize, _)| dtype == T::DTYPE && walk.column_stride(k) == 1;
+        let are_direct = self.dtypes.iter().enumerate().all(is_direct);
+        let widest = if are_direct { DIRECT_BLOCK } else { BLOCK };
+        let columns = walk.columns().min(widest);
+        let tiling = walk.tiling((BLOCK / columns).max(1), columns);
         let divided_by_zero = AtomicBool::new(false);
         let block_cost = self.cost() * tiling.rows * tiling.columns + 16 * tiling.rows;
         call.for_ranges(tiling.count, block_cost, |blocks, _| {
-            let mut registers = [[T::default(); BLOCK]; 4];
-            walk.visit(tiling, blocks, |patch| {
-                if !self.run_block(call, &walk, patch, &mut registers) {
-                    divided_by_zero.store(true, Ordering::Relaxed);
-                }
-            });
+            let walk = (&walk, tiling);
+            if !dispatch!(call.isa, run_blocks::<T>(self, call, walk, blocks)) {
+                divided_by_zero.store(true, Ordering::Relaxed);
+            }
         })?;
         if divided_by_zero.into_inner() {
             Err(Error::invalid("integer division by zero"))

@@ -12,9 +12,10 @@ use tindra_ir::op::{self, CumulateOp, ReduceOp};
 
 use super::number::{Number, by_number};
 use super::{Call, Kernel, Operands, Scratch};
+use crate::simd::{Vector, dispatch};
 
 /// The most columns in a strip.
-const STRIP: usize = 256;
+const STRIP: usize = 1024;
 
 /// Calls `work(outer, columns, steps)` for the steps of each strip, in their order.
 unsafe fn for_strips(
@@ -77,7 +78,7 @@ unsafe fn cumulate<T: Number>(
     let [input, output] = [0, 1].map(|k| call.operand(k));
     let [_, size, inner] = input.sizes();
     let (exclusive, reverse) = (op.exclusive, op.reverse);
-    let advance = |total: &mut T::Total, element: T| {
+    let advance = move |total: &mut T::Total, element: T| {
         let before = *total;
         *total = combine(before, element.widen());
         T::narrow(if exclusive { before } else { *total })
@@ -111,11 +112,27 @@ unsafe fn cumulate<T: Number>(
         for position in positions {
             let elements = from_raw_parts(from.add(position * read), columns.len());
             let results = from_raw_parts_mut(to.add(position * write), columns.len());
-            for ((result, total), &element) in results.iter_mut().zip(&mut *totals).zip(elements) {
-                *result = advance(total, element);
-            }
+            let (totals, advance) = (&mut *totals, &advance);
+            dispatch!(
+                call.isa,
+                advance_all::<T>(totals, elements, results, advance)
+            );
         }
     })
+}
+
+/// `V` only chooses the instructions that the compiler may use.
+#[inline(always)]
+unsafe fn advance_all<V: Vector, T: Number>(
+    totals: &mut [T::Total],
+    elements: &[T],
+    results: &mut [T],
+    advance: &impl Fn(&mut T::Total, T) -> T,
+) {
+    let _ = V::LANES;
+    for ((result, total), &element) in results.iter_mut().zip(totals).zip(elements) {
+        *result = advance(total, element);
+    }
 }
 
 /// `(input [outer, size, inner], output [outer, inner])`, of `f64` or `i64`.

@@ -117,6 +117,9 @@ impl Lowering<'_, '_> {
     pub fn lower_formula(&mut self, nodes: &[NodeId]) -> Result<()> {
         let graph = self.graph;
         let last = nodes[nodes.len() - 1];
+        if nodes.len() == 1 && self.lower_logic(last)? {
+            return Ok(());
+        }
 
         // Translate each node to an instruction. A value's slot is where the formula finds it.
         let mut formula = Formula::default();

@@ -185,7 +185,10 @@ impl Lowering<'_, '_> {
             let zero_points = zero_points.into_iter().map(|zero| zero as i32).collect();
             let constants = &mut self.compiler.constants;
             let weights = constants.int8_weights(graph, operands.weights, matrix, zero_points)?;
-            let suits_winograd = head.suits_winograd && Int8Conv::allows_winograd(&weights);
+            // An estimate of memory has no weights to look at, and assumes the larger scratch.
+            let is_estimate = constants.packer.store.only_counts();
+            let suits_winograd =
+                head.suits_winograd && (is_estimate || Int8Conv::allows_winograd(&weights));
             let kernel = Int8Conv {
                 stencil,
                 flip,

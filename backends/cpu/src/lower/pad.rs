@@ -1,5 +1,6 @@
 //! Pad and Tile, which make axes longer with a filler or with their own elements.
 
+use tindra_backend::Result;
 use tindra_ir::op::{PadMode, resolve_pads};
 use tindra_ir::{Dim, ValueId};
 
@@ -66,19 +67,45 @@ impl Lowering<'_, '_> {
             self.expect_equal(&filler.count(), &1.into());
             view = self.padded(&view, &margins, &filler, &self.order_of(&view));
         } else {
-            // The other modes repeat the axis's own elements, which makes them a gather.
-            for (axis, (before, after)) in margins.into_iter().enumerate() {
-                if before.is(0) && after.is(0) {
-                    continue;
+            for (axis, (before, after)) in margins.iter().enumerate() {
+                if !before.is(0) || !after.is(0) {
+                    view = self.repeating_margins(&view, axis, mode, [before, after])?;
                 }
-                let size = view.shape[axis].clone();
-                let padded_size = &size + &before + after;
-                let elements = Elements::Padded { mode, size, before };
-                let indices = self.generate_indices(&padded_size, elements);
-                view = self.gather_along(&view, axis, indices)?;
             }
         }
         self.define_checked(result, view)
+    }
+
+    /// A copy of `view` with margins along one axis, which are gathered from its own elements.
+    fn repeating_margins(
+        &mut self,
+        view: &View,
+        axis: usize,
+        mode: PadMode,
+        [before, after]: [&Dim; 2],
+    ) -> Result<View> {
+        let size = view.shape[axis].clone();
+        let mut shape = view.shape.clone();
+        shape[axis] = &size + before + after;
+        let whole = self.new_buffer(view.dtype, &shape, &self.order_of(view));
+
+        for (start, count) in [(Dim::from(0), before), (before + &size, after)] {
+            if count.is(0) {
+                continue;
+            }
+            let elements = Elements::Padded {
+                mode,
+                size: size.clone(),
+                before: before - &start,
+            };
+            let indices = self.generate_indices(count, elements);
+            let margin = self.gather_along(view, axis, indices)?;
+            let target = self.draft.part(whole.clone().slice(axis, &start, count));
+            self.copy(&margin, &target);
+        }
+        let interior = self.draft.part(whole.clone().slice(axis, before, &size));
+        self.copy(view, &interior);
+        Ok(whole)
     }
 
     /// A copy of `view` with margins of `filler` before and after each axis, and the axes in

@@ -51,6 +51,24 @@ impl Lowering<'_, '_> {
         Ok(true)
     }
 
+    /// Lowers a lone logical operator, which as a formula would pass through floats.
+    pub fn lower_logic(&mut self, node: NodeId) -> Lowered {
+        let graph = self.graph;
+        let result = graph.results(node)[0];
+        let function = function_of(graph.op(node)).filter(|&f| Scalars::<bool>::supports(f));
+        let (Some(function), DType::Bool) = (function, graph.fact(result).dtype()) else {
+            return Ok(false);
+        };
+        let views = self.views_of(graph.operands(node))?;
+        if views.iter().any(|view| view.dtype != DType::Bool) {
+            return Ok(false);
+        }
+        let (inputs, output) = self.align(views, result, DType::Bool)?;
+        let kernel = Scalars::<bool>::new(function, dtypes_of(&inputs, &output));
+        self.emit(graph.op(node).name(), kernel, inputs, output);
+        Ok(true)
+    }
+
     /// Emits a step that computes in `i64` if all operands are integers, and otherwise in `f64`.
     fn emit_scalars(&mut self, name: &str, function: Function, inputs: Vec<View>, output: View) {
         let dtypes = dtypes_of(&inputs, &output);

@@ -3,7 +3,7 @@
 
 use std::f32::consts::{FRAC_1_PI, FRAC_PI_2, FRAC_PI_4, LN_2, LOG2_E, SQRT_2};
 
-use super::Lanewise;
+use super::{Lanewise, Vector};
 
 /// Adding this rounds a small float to an integer, and leaves that integer in the lowest bits.
 pub const ROUNDER: f32 = 12_582_912.0;
@@ -237,6 +237,26 @@ pub fn atan<V: Lanewise>(x: V) -> V {
         tangent.mul_add(polynomial(tangent * tangent, TAYLOR), turn),
         x,
     )
+}
+
+/// `log(1 + excess)`, or `log(2 x)` where `x` is so large that its square may have overflowed.
+#[inline(always)]
+fn log_of_sum_with_root<V: Lanewise>(x: V, excess: V) -> V {
+    let is_huge = x.all(1e9).less(x);
+    log1p(is_huge.select(x, excess)) + is_huge.and(x.all(LN_2))
+}
+
+#[inline(always)]
+pub fn asinh<V: Vector>(x: V) -> V {
+    let (size, one) = (x.abs(), x.all(1.0));
+    let excess = size + x * x / (one + x.mul_add(x, one).sqrt());
+    with_sign_of(log_of_sum_with_root(size, excess), x)
+}
+
+#[inline(always)]
+pub fn acosh<V: Vector>(x: V) -> V {
+    let (below, above) = (x - x.all(1.0), x + x.all(1.0));
+    log_of_sum_with_root(x, below + below.sqrt() * above.sqrt())
 }
 
 /// The hyperbolic sine and cosine.

@@ -101,7 +101,7 @@ fn depthwise_convolutions() {
     });
 }
 
-fn three_by_three(case: &mut Case) -> (Conv, [usize; 4], [usize; 4]) {
+pub fn three_by_three(case: &mut Case) -> (Conv, [usize; 4], [usize; 4]) {
     let mut window = Window::default();
     window.padding = Padding::Explicit(vec![
         case.pick(&[(1, 1), (0, 0), (2, 0)]),

@@ -72,6 +72,14 @@ fn functions_are_accurate_everywhere() {
         U::Elu { alpha: 1.5 },
         U::Expm1,
         U::Log1p,
+        U::Atan,
+        U::Asin,
+        U::Acos,
+        U::Sinh,
+        U::Cosh,
+        U::Asinh,
+        U::Acosh,
+        U::Atanh,
     ];
     for (ops, floor) in [
         (&exact[..], 0.0),

@@ -62,6 +62,7 @@ fn resizes() {
         };
         let mut resize = Resize::new(target, interpolation);
         (resize.axes, resize.exclude_outside) = (vec![3, 2], case.rng.bool());
+        resize.antialias = case.rng.bool();
         resize.coordinates = case.pick(&[
             Coordinates::HalfPixel,
             Coordinates::AlignCorners,
@@ -99,8 +100,8 @@ fn transposed_convolutions() {
         );
         let operands = [
             case.input(&image),
-            case.constant(&weights),
-            case.constant(&[groups * filters]),
+            case.parameter(&weights),
+            case.parameter(&[groups * filters]),
         ];
         let count = case.rng.usize(2..=3);
         let y = case.add(Op::ConvTranspose(op), &operands[..count]);

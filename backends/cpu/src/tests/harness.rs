@@ -1,7 +1,9 @@
-use tindra_backend::{Backend, CompileOptions, Parallel, Result, Run};
+use tindra_backend::{Backend, CompileOptions, Parallel, Program, Result, Run};
 use tindra_interpreter::Interpreter;
 use tindra_ir::op::{BinaryOp, UnaryOp};
-use tindra_ir::{Builder, DType, Dim, Graph, Op, Tensor, TensorType, Value, ValueId};
+use tindra_ir::{
+    Bindings, Builder, DType, Dim, Element, Graph, Op, Tensor, TensorType, Value, ValueId,
+};
 
 use crate::{Cpu, InstructionSet};
 
@@ -99,9 +101,50 @@ impl Case {
         }
     }
 
+    /// An [input](Self::input) of any type, with whole numbers of at most this magnitude. A small
+    /// bound makes ties and zeros common.
+    pub fn whole_input(&mut self, shape: &[usize], dtype: DType, bound: f64) -> ValueId {
+        let mut x = self.input(shape);
+        if matches!(dtype, DType::U8 | DType::U32) {
+            x = self.builder.unary(UnaryOp::Abs, x).unwrap();
+        }
+        let bound = self.builder.scalar(DType::F32, bound).unwrap();
+        let scaled = self.builder.binary(BinaryOp::Mul, x, bound).unwrap();
+        let whole = self.builder.unary(UnaryOp::Round, scaled).unwrap();
+        self.builder.cast(whole, dtype).unwrap()
+    }
+
+    /// An input with fixed sizes, whose elements come from a function.
+    pub fn input_of<T: Element>(
+        &mut self,
+        shape: &[usize],
+        mut element: impl FnMut(&mut fastrand::Rng) -> T,
+    ) -> ValueId {
+        let elements = (0..shape.iter().product()).map(|_| element(&mut self.rng));
+        let tensor = Tensor::from_vec(shape, elements.collect()).unwrap();
+        let ty = TensorType::from(&tensor);
+        self.feed_as(tensor, ty)
+    }
+
+    /// A shape with one to four axes.
+    pub fn any_shape(&mut self) -> Vec<usize> {
+        let rank = self.rng.usize(1..5);
+        let most = [300, 80, 18, 6][rank - 1];
+        (0..rank).map(|_| self.size(most)).collect()
+    }
+
     pub fn constant(&mut self, shape: &[usize]) -> ValueId {
         let tensor = self.floats(shape);
         self.builder.constant(tensor).unwrap()
+    }
+
+    /// A constant, or now and then an input.
+    pub fn parameter(&mut self, shape: &[usize]) -> ValueId {
+        if self.rng.usize(..3) == 0 {
+            self.input_of(shape, |rng| rng.f32() * 2.0 - 1.0)
+        } else {
+            self.constant(shape)
+        }
     }
 
     /// Scaled as trained weights are, so that a sum of `depth` products is about 1.
@@ -126,7 +169,7 @@ impl Case {
 
     /// The shape that a value has for these inputs.
     pub fn shape(&self, value: ValueId) -> Vec<usize> {
-        let mut sizes = tindra_ir::Bindings::new();
+        let mut sizes = Bindings::new();
         self.builder
             .graph()
             .signature()
@@ -207,6 +250,14 @@ impl Case {
             .iter()
             .map(|step| step.operator().to_owned())
             .collect()
+    }
+
+    /// Adds a node, all of whose results are outputs.
+    pub fn output_all(&mut self, op: Op, operands: &[ValueId]) {
+        let node = self.builder.node(op, operands).unwrap();
+        for result in self.builder.graph().results(node).to_vec() {
+            self.output(result);
+        }
     }
 
     pub fn output(&mut self, value: ValueId) {
@@ -298,6 +349,7 @@ pub fn check(seeds: u64, build: impl Fn(&mut Case)) {
                 case.may_fall_back || !program.steps().iter().any(|step| step.is_fallback()),
                 "fallback, {context}"
             );
+            check_estimate(instructions, &graph, &case, &*program, &context);
 
             let (mut runner, mut alone) = (program.runner(), vec![Value::None; expected.len()]);
             runner
@@ -321,6 +373,27 @@ pub fn check(seeds: u64, build: impl Fn(&mut Case)) {
             );
         }
     }
+}
+
+/// The partitioner relies on an estimate, which packs no weights, being no less than the truth.
+fn check_estimate(
+    instructions: InstructionSet,
+    graph: &Graph,
+    case: &Case,
+    program: &dyn Program,
+    context: &str,
+) {
+    let mut sizes = Bindings::new();
+    graph.signature().bind(&case.inputs, &mut sizes).unwrap();
+    let options = CompileOptions::default()
+        .with_parallel(&Shuffled)
+        .with_optimize(case.optimizes)
+        .with_sizes(sizes.clone());
+    let cpu = Cpu::new().with_instructions(instructions);
+    let estimate = cpu.estimate_memory(graph, &options).expect(context);
+    let truth = program.memory(&sizes).expect(context);
+    let [estimate, truth] = [estimate, truth].map(|memory| memory.constants());
+    assert!(estimate >= truth, "{estimate} < {truth} bytes, {context}");
 }
 
 fn compare(actual: &Tensor, expected: &Tensor, case: &Case, context: &str) {

@@ -2,17 +2,25 @@
 //! awkward sizes.
 
 mod attention;
+mod computed;
 mod convolution;
 mod corners;
 mod elementwise;
 mod enlarging;
 mod harness;
+mod indexing;
 mod joining;
+mod limits;
+mod long_rows;
 mod movement;
 mod products;
 mod quantized;
 mod recurrent;
 mod rows;
 mod runs;
+mod sampling;
 #[cfg(sanitized)]
 mod sanitizer;
+mod selection;
+mod shortcuts;
+mod wide_types;

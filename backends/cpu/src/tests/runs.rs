@@ -140,7 +140,6 @@ fn kernels_run_on_both_sides_of_a_size_that_data_decides() {
             case.add(Op::Concat { axis: 0 }, &[product, before]),
             case.add(Op::Shape, &[product]),
         );
-        case.may_fall_back = true;
         [joined, shape, x]
             .into_iter()
             .for_each(|value| case.output(value));

@@ -9,6 +9,7 @@
 
 mod attention;
 mod dice;
+mod exact;
 mod exported;
 mod grower;
 mod layers;

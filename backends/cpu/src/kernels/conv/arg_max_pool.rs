@@ -1,10 +1,15 @@
 //! Finds where each window's greatest element lies, as unpooling needs it.
 
+use std::hint::select_unpredictable;
+
 use tindra_backend::{Error, Result};
 
 use super::pool::taps_within;
 use super::{Geometry, Stencil};
 use crate::kernels::{Call, Kernel, Operands};
+
+/// The windows whose best elements so far are kept at once.
+const BATCH: usize = 32;
 
 /// `(image [batch, depth, height, width, channels], i64 output [batch, channels, windows])`. The
 /// image has any strides, and the output is contiguous.
@@ -60,32 +65,43 @@ impl Kernel for ArgMaxPool {
                 let offset =
                     plane / channels * image.strides[0] + plane % channels * image.strides[4];
                 let from = image.start::<f32>().wrapping_add(offset);
-                for x in range {
-                    let mut best = f32::NEG_INFINITY;
-                    let mut best_index = -1;
-                    for i in positions(0, z) {
-                        for j in positions(1, y) {
-                            let row =
-                                from.wrapping_add(i * image.strides[1] + j * image.strides[2]);
-                            let row_index = plane * depth * height * width
-                                + i * index_steps[0]
-                                + j * index_steps[1];
-                            for k in positions(2, x) {
-                                // The first NaN beats everything.
-                                let element = *row.add(k * image.strides[3]);
-                                let wins = (best_index < 0)
-                                    | (element > best)
-                                    | (element.is_nan() & !best.is_nan());
+                let to = output.start::<i64>().add(line * line_length);
+                let pixel_stride = image.strides[3];
+
+                // A batch of windows takes one row of taps after another.
+                for first in range.clone().step_by(BATCH) {
+                    let windows = first..range.end.min(first + BATCH);
+                    let mut best = [(f32::NEG_INFINITY, -1); BATCH];
+                    let rows = positions(0, z).flat_map(|i| positions(1, y).map(move |j| (i, j)));
+                    for (i, j) in rows {
+                        let row = from.wrapping_add(i * image.strides[1] + j * image.strides[2]);
+                        let row_index = plane * depth * height * width
+                            + i * index_steps[0]
+                            + j * index_steps[1];
+                        for (x, best) in windows.clone().zip(&mut best) {
+                            *best = positions(2, x).fold(*best, |best, k| {
                                 let index = (row_index + k * index_steps[2]) as i64;
-                                best = if wins { element } else { best };
-                                best_index =
-                                    std::hint::select_unpredictable(wins, index, best_index);
-                            }
+                                better(best, (*row.add(k * pixel_stride), index))
+                            });
                         }
                     }
-                    *output.start::<i64>().add(line * line_length + x) = best_index;
+                    for (x, (_, index)) in windows.zip(best) {
+                        *to.add(x) = index;
+                    }
                 }
             },
         )
     }
+}
+
+/// Chooses between two elements with their indices, without a branch. The first NaN beats
+/// everything, and an index of -1 stands for no element.
+#[inline(always)]
+fn better(best: (f32, i64), new: (f32, i64)) -> (f32, i64) {
+    let wins = (best.1 < 0) | (new.0 > best.0) | (new.0.is_nan() & !best.0.is_nan());
+    let bits = select_unpredictable(wins, new.0.to_bits(), best.0.to_bits());
+    (
+        f32::from_bits(bits),
+        select_unpredictable(wins, new.1, best.1),
+    )
 }

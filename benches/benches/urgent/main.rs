@@ -1,0 +1,135 @@
+//! How long an urgent request waits behind one large operator, on both backends.
+//!
+//! `cargo bench --bench urgent -- [WORD...]` runs the rows that contain every word. Each operator
+//! is grown until it takes about a second, or until its tensors are too large. It then runs on a
+//! host with one thread, while tiny urgent requests arrive one after another. The figure is the
+//! longest time that one of those took.
+#![allow(missing_docs)]
+
+mod operators;
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use operators::{Case, Operand};
+use tindra::backend::Backend;
+use tindra::ir::op::UnaryOp;
+use tindra::ir::{Builder, Op, TensorType};
+use tindra::runtime::{LocalDevice, Network};
+use tindra::{Context, Cpu, Host, Interpreter, LoadOptions, RunOptions, Tensor};
+
+const AIM: Duration = Duration::from_millis(2);
+/// A case's size is the number of elements in its largest tensor.
+const FIRST_SIZE: usize = 1 << 16;
+const LARGEST_SIZE: usize = 1 << 26;
+/// The system may pause a thread too. So a row above the aim runs again, and its best round counts.
+const ROUNDS: usize = 3;
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// A network of one node, and its inputs.
+struct Job {
+    network: Network,
+    inputs: Context,
+}
+
+impl Job {
+    fn new(host: &Host, name: &str, op: &Op, operands: Vec<Operand>) -> Result<Self> {
+        let (mut builder, mut inputs) = (Builder::new(), Vec::new());
+        let mut values = Vec::new();
+        for operand in operands {
+            values.push(match operand {
+                Operand::Constant(tensor) => builder.constant(tensor)?,
+                Operand::Input(tensor) => {
+                    let name = format!("x{}", inputs.len());
+                    let value = builder.input(&name, TensorType::from(&tensor))?;
+                    inputs.push((name, tensor));
+                    value
+                }
+            });
+        }
+        let node = builder.node(op.clone(), &values)?;
+        builder.output("y", builder.graph().results(node)[0])?;
+        Ok(Self {
+            network: host.add(name, builder.finish()?, &LoadOptions::new())?,
+            inputs: Context::from_iter(inputs),
+        })
+    }
+
+    fn time(&self, priority: i32) -> Result<Duration> {
+        let options = RunOptions::new().with_priority(priority);
+        let start = Instant::now();
+        let completion = self.network.submit(self.inputs.clone(), &options).wait();
+        let time = start.elapsed();
+        completion.into_result()?;
+        Ok(time)
+    }
+}
+
+/// The size at which a case should take a second, if its time is linear.
+fn size_for_a_second(host: &Host, case: &Case) -> Result<usize> {
+    let mut size = FIRST_SIZE;
+    loop {
+        let name = format!("trial of {size}");
+        let job = Job::new(host, &name, &case.op, (case.operands)(size))?;
+        let seconds = job.time(0)?.as_secs_f64();
+        let estimate = (size as f64 / seconds) as usize;
+        if seconds > 0.03 || size * 16 >= LARGEST_SIZE {
+            return Ok(estimate.min(LARGEST_SIZE));
+        }
+        size *= 4;
+    }
+}
+
+/// The time of the bulk request, and that of the slowest urgent one beside it.
+fn longest_wait(bulk: &Job, urgent: &Job) -> Result<(Duration, Duration)> {
+    let start = Instant::now();
+    let pending = bulk.network.submit(bulk.inputs.clone(), &RunOptions::new());
+    let mut longest = Duration::ZERO;
+    while !pending.is_finished() {
+        std::thread::sleep(Duration::from_micros(200));
+        longest = longest.max(urgent.time(1)?);
+    }
+    let time = start.elapsed();
+    pending.wait().into_result()?;
+    Ok((time, longest))
+}
+
+fn measure(backend: Arc<dyn Backend>, case: &Case) -> Result<(Duration, Duration)> {
+    let device = LocalDevice::new("device", backend);
+    let host = Host::builder().threads(1).device(device).build()?;
+    let tiny = vec![Operand::Input(Tensor::vector(vec![0f32; 4]))];
+    let urgent = Job::new(&host, "urgent", &Op::Unary(UnaryOp::Relu), tiny)?;
+    let size = size_for_a_second(&host, case)?;
+    let bulk = Job::new(&host, "bulk", &case.op, (case.operands)(size))?;
+
+    let mut best = (Duration::ZERO, Duration::MAX);
+    for _ in 0..ROUNDS {
+        let round = longest_wait(&bulk, &urgent)?;
+        best = std::cmp::min_by_key(best, round, |&(_, wait)| wait);
+        if best.1 <= AIM {
+            break;
+        }
+    }
+    Ok(best)
+}
+
+fn main() -> Result<()> {
+    let mut words: Vec<String> = std::env::args().skip(1).collect();
+    words.retain(|word| !word.starts_with("--"));
+    let backends: [Arc<dyn Backend>; 2] = [Arc::new(Cpu::new()), Arc::new(Interpreter::new())];
+    for case in operators::all() {
+        for backend in &backends {
+            let name = format!("urgent/{}/{}", backend.name(), case.name);
+            if !words.iter().all(|word| name.contains(word)) {
+                continue;
+            }
+            let (time, wait) = measure(backend.clone(), &case)?;
+            let [time, milliseconds] = [time, wait].map(|time| time.as_secs_f64() * 1e3);
+            let verdict = if wait > AIM { "  too long" } else { "" };
+            println!("{name:48} {time:6.0} ms, longest wait {milliseconds:6.2} ms{verdict}");
+        }
+    }
+    Ok(())
+}
