@@ -137,11 +137,19 @@ impl<'a> AttentionBuilder<'a> {
 
     /// The result, by the IR's own operator. A query that may see no key gives zeros.
     pub fn fused(&self) -> Term<'a> {
-        let mut attention = Attention::new(self.scale);
-        attention.nan_to_zero = self.may_hide_all;
-        let op = Op::Attention(attention);
-        self.query
-            .apply_with_optional(op, &[self.key, self.value], self.mask)
+        let attend = |mask: Option<Term<'a>>| {
+            let op = Op::Attention(Attention::new(self.scale));
+            self.query
+                .apply_with_optional(op, &[self.key, self.value], mask)
+        };
+        let Some(mask) = self.mask.filter(|_| self.may_hide_all) else {
+            return attend(self.mask);
+        };
+        // The operator's own `nan_to_zero` would also hide a NaN that comes from the data.
+        let greatest = mask.expand(list![1]).reduce(ReduceOp::Max, &[-1], true);
+        let sees_nothing = greatest.equals(f64::NEG_INFINITY);
+        let zero = mask.number(self.query.dtype(), 0.0);
+        zero.when(sees_nothing, attend(Some(mask)))
     }
 
     /// The scaled products of queries and keys, without the mask.

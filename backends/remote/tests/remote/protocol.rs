@@ -315,7 +315,11 @@ async fn draining_finishes_open_requests_and_takes_no_new_ones() {
         session.next().await,
         Ok((_, reply::Kind::Draining(_)))
     ));
-    assert_eq!(status().await, ServingStatus::NotServing);
+    // Sessions and the health service hear of it in either order.
+    let until_not_serving = async { while status().await != ServingStatus::NotServing {} };
+    tokio::time::timeout(std::time::Duration::from_secs(30), until_not_serving)
+        .await
+        .expect("the worker reports that it is not serving");
     while session
         .ask(Kind::Put(floats(&[], &[1.0])))
         .await
