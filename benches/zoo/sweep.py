@@ -184,7 +184,9 @@ def images() -> None:
     for mode in ("nearest", "linear", "cubic"):
         case(f"Resize-{mode}", Fed(1, 64, 56, 56), None, twice, mode=mode)
     photo = Fed(1, 3, 720, 1280)
-    case("Resize-antialias", photo, None, None, np.array([1, 3, 224, 224]), mode="cubic", antialias=1)
+    case(
+        "Resize-antialias", photo, None, None, np.array([1, 3, 224, 224]), mode="cubic", antialias=1
+    )
     case("GridSample", Fed(1, 3, 384, 384), Fed(1, 384, 384, 2, low=-1, high=1))
     case("GridSample-features", Fed(1, 64, 64, 64), Fed(1, 64, 64, 2, low=-1.1, high=1.1))
     case("AffineGrid", Fed(1, 2, 3), np.array([1, 3, 384, 384]))
@@ -232,7 +234,11 @@ LOOPS = {
     "scan": ("start = Identity(zero)", "float", "next = Identity(old)"),
     "sequence": ("start = SequenceEmpty()", "seq(float[1,64])", "next = SequenceInsert(old, row)"),
     "concat": ("start = Slice(x, none, none)", "float[?,64]", "next = Concat<axis=0>(old, row)"),
-    "scatter": ("start = Neg(x)", "float[?,64]", "at = Reshape(i, ones) next = ScatterND(old, at, row)"),
+    "scatter": (
+        "start = Neg(x)",
+        "float[?,64]",
+        "at = Reshape(i, ones) next = ScatterND(old, at, row)",
+    ),
 }
 TURNS = (2000, 20_000)
 
@@ -241,7 +247,9 @@ def build_loop(kind: str, turns: int) -> tuple[onnx.ModelProto, dict[str, np.nda
     start, carried, turn = LOOPS[kind]
     results = "unused, y0" if kind == "scan" else "last"
     scanned = ", float[1,64] row" if kind == "scan" else ""
-    end = {"scan": "", "sequence": "y0 = ConcatFromSequence<axis=0>(last)"}.get(kind, "y0 = Neg(last)")
+    end = {"scan": "", "sequence": "y0 = ConcatFromSequence<axis=0>(last)"}.get(
+        kind, "y0 = Neg(last)"
+    )
     text = f"""<ir_version: 10, opset_import: ["": {OPSET}]>
     loop (float[N,64] x, int64 turns) => (float[] y0)
     <float zero = {{0}}, int64[1] none = {{0}}, int64[2] ones = {{1, 1}}> {{

@@ -85,8 +85,8 @@ impl Runner for InterpretedRunner {
     }
 }
 
-/// The most bytes of intermediates alive at once. Those whose size depends on data, and the kernels'
-/// working memory, are left to the run's limit.
+/// The most bytes of intermediates alive at once. Those whose size depends on data, and the
+/// kernels' working memory, are left to the run's limit.
 fn memory(graph: &Graph, sizes: &Bindings) -> Result<Memory> {
     let bytes = |value: ValueId| {
         let ty = graph.fact(value).ty();

@@ -32,6 +32,11 @@ impl Budget {
         self.used.is_some()
     }
 
+    /// Whether there is a limit, and more than half of it is in use.
+    pub fn is_half_used(&self) -> bool {
+        self.check(self.limit / 2).is_err()
+    }
+
     /// Fails unless so many further bytes would fit.
     pub fn check(&self, bytes: usize) -> Result<()> {
         let Some(used) = &self.used else {

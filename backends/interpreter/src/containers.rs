@@ -122,11 +122,17 @@ fn insert(
         Some(at) if at != end as i128 => position(at, end)?,
         _ => end,
     };
-    cx.check_size(end * TENSOR_OVERHEAD, "the sequence")?;
+    cx.check_size(end * size_of::<Tensor>(), "the sequence")?;
     if end == tensors.capacity() {
         reserve(tensors, end / 2 + 4, tensor.bytes().len())?;
     }
-    tensors.insert(at, tensor.clone());
+    // A small tensor is mostly overhead, which only a copy of it can be charged for.
+    let mut member = tensor.clone();
+    if cx.budget.is_limited() && tensor.bytes().len() < 16 * TENSOR_OVERHEAD {
+        member = cx.zeros_with_overhead(tensor.dtype(), tensor.shape(), TENSOR_OVERHEAD)?;
+        member.bytes_mut()?.copy_from_slice(tensor.bytes());
+    }
+    tensors.insert(at, member);
     Ok(())
 }
 
@@ -165,7 +171,7 @@ fn split(cx: &NodeContext<'_>, axis: i64, x: &Tensor, lengths: Option<&Tensor>) 
         if lengths.is_some() {
             shape[axis] = length;
         }
-        let mut tensor = cx.zeros(x.dtype(), &shape)?;
+        let mut tensor = cx.zeros_with_overhead(x.dtype(), &shape, TENSOR_OVERHEAD)?;
         // The other axes of an empty tensor may be of any size, so no loop may run over them.
         if !tensor.is_empty() {
             let mut y = Output::new(cx, &mut tensor)?;

@@ -76,6 +76,24 @@ impl<'a> NodeContext<'a> {
         Ok(tensor)
     }
 
+    /// As [`Self::zeros`], but `overhead` more bytes are counted for as long as it exists.
+    pub(crate) fn zeros_with_overhead(
+        &self,
+        dtype: DType,
+        shape: &[usize],
+        overhead: usize,
+    ) -> Result<Tensor> {
+        let charges = [
+            self.charge_result(dtype, shape)?,
+            self.budget.charge(overhead)?,
+        ];
+        let mut tensor = Tensor::zeros(dtype, shape)?;
+        if self.budget.is_limited() {
+            tensor.set_guard(Some(Box::new(charges)));
+        }
+        Ok(tensor)
+    }
+
     /// [`Tensor::grow`], within the limits.
     pub fn grow(&self, tensor: &mut Tensor, shape: &[usize]) -> Result<()> {
         self.resize(tensor, shape, Tensor::grow)

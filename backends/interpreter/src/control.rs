@@ -10,9 +10,9 @@ use tindra_ir::{Bindings, Graph, Op, Tensor, Type, Value};
 use crate::containers::Stack;
 use crate::context::{NodeContext, take};
 
-/// `call(k, arguments, results)` runs the nested graph `op.bodies()[k]`, and may take the arguments.
-/// `results` has a place for each of its outputs, and may hold old values whose memory can be
-/// reused.
+/// `call(k, arguments, results)` runs the nested graph `op.bodies()[k]`, and may take the
+/// arguments. `results` has a place for each of its outputs, and may hold old values whose memory
+/// can be reused.
 pub type Call<'a> = &'a mut dyn FnMut(usize, &mut [Value], &mut [Value]) -> Result<()>;
 
 /// Runs an `If` or a `Loop` whose operands suit it, and may take them.

@@ -69,6 +69,13 @@ fn run_nodes(
         let results = observed(graph, node, &cx.run, work)
             .map_err(|error| explained(graph, node, sizes, error))?;
         for (&id, result) in graph.results(node).iter().zip(results) {
+            // Later nodes rely on the rank, which counts each of a run-time list's axes.
+            if let (Some(rank), Value::Tensor(tensor)) = (graph.fact(id).rank(), &result)
+                && matches!(graph.op(node), Op::Squeeze | Op::Reduce(_))
+                && tensor.shape().len() != rank
+            {
+                return Err(Error::invalid("an axis is listed twice").at(graph.describe(node)));
+            }
             if !is_last_read(graph, node, id) {
                 values[id.index()] = result;
             }

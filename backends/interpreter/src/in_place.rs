@@ -10,7 +10,8 @@ use crate::context::{NodeContext, take};
 use crate::element::{Input, Output};
 use crate::kernels::{fixed_shape, indexing};
 
-/// The node's result, if it can be made from its first operand in place. That operand is then taken.
+/// The node's result, if it can be made from its first operand in place. That operand is then
+/// taken.
 pub fn update(cx: &NodeContext<'_>, op: &Op, operands: &mut [Value]) -> Result<Option<Tensor>> {
     let is_update = matches!(
         op,

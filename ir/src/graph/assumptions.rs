@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 
 use crate::error::{Result, ensure};
-use crate::{Bindings, Dim, Fact};
+use crate::{Bindings, Builder, DType, Dim, Fact, Graph, Op};
 
 /// A computed size in a reshape's target.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,12 +73,38 @@ impl Assumptions {
             let Some(value @ -1..=0) = sizes.value(size) else {
                 continue;
             };
+            // If data decides the operand's size, an empty batch is far likelier than any other,
+            // and the node refuses an operand that is not empty.
             ensure!(
-                value == 0 && sizes.value(copied) == Some(0),
+                value == 0 && (copied.is_unknown() || sizes.value(copied) == Some(0)),
                 "the size {size} in a Reshape's target is {value} where {sizes}, which gives it \
                  another meaning; Tindra supports that only as a constant"
             );
         }
         Ok(())
+    }
+}
+
+impl Graph {
+    /// A copy with a reshape of nothing for each assumption whose node may be gone. Whoever builds
+    /// the graph anew from its nodes then makes the same assumptions. `None` if there are none.
+    #[doc(hidden)]
+    pub fn with_assumptions_as_nodes(&self) -> Result<Option<Self>> {
+        let all = self.signature.assumptions.0.iter();
+        let mut gone = all
+            .filter(|&(computed, &is_gone)| is_gone && !computed.copied.is_unknown())
+            .peekable();
+        if gone.peek().is_none() {
+            return Ok(None);
+        }
+        let mut builder = Builder::resume(self.clone());
+        for (ComputedSize { size, copied }, _) in gone {
+            let zero = builder.scalar(DType::F32, 0.0)?;
+            let shape = builder.dims(&[copied.clone(), 0.into()])?;
+            let nothing = builder.add(Op::Expand, &[zero, shape])?;
+            let target = builder.dims(&[size.clone(), 0.into()])?;
+            builder.add(Op::Reshape { zero_copies: true }, &[nothing, target])?;
+        }
+        builder.finish().map(Some)
     }
 }

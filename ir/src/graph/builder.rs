@@ -205,6 +205,14 @@ impl Builder {
         self.assumptions().inherit(inherited, Dim::clone);
     }
 
+    /// Goes on with a finished graph, to add only nodes whose sizes follow from its inputs.
+    pub(super) fn resume(graph: Graph) -> Self {
+        Self {
+            graph,
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn assumptions(&mut self) -> &mut Assumptions {
         &mut self.graph.signature.assumptions
     }

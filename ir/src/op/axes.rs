@@ -32,8 +32,8 @@ pub(super) fn resolve_axis_set(axes: &[i64], rank: usize) -> Result<Vec<usize>> 
     Ok(positions.into_iter().collect())
 }
 
-/// The rank without a set of axes of which only the list's length may be known. In a list of
-/// several, some may be repeated.
+/// The rank without a set of axes of which only the list's length may be known. It is an error
+/// if such a list turns out to repeat an axis.
 pub(super) fn rank_without(rank: usize, listed: Option<usize>) -> Option<usize> {
-    rank.checked_sub(listed.filter(|&count| count <= 1)?)
+    rank.checked_sub(listed?)
 }

@@ -188,20 +188,15 @@ impl FileStamp {
     }
 }
 
-/// Copying can preserve a file's length and time, and a new file may get an old one's inode. But
-/// nobody can set the time at which an inode last changed.
+/// Copying can preserve a file's length and time, and a new file may get an old one's inode, but
+/// not its time of creation. The inode's time of change is no use, since `chmod` sets it too.
 #[cfg(unix)]
-type Identity = (u64, u64, i64, i64);
+type Identity = (u64, u64, Option<SystemTime>);
 
 #[cfg(unix)]
 fn identity(metadata: &fs::Metadata) -> Identity {
     use std::os::unix::fs::MetadataExt;
-    (
-        metadata.dev(),
-        metadata.ino(),
-        metadata.ctime(),
-        metadata.ctime_nsec(),
-    )
+    (metadata.dev(), metadata.ino(), metadata.created().ok())
 }
 
 #[cfg(not(unix))]

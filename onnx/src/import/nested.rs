@@ -68,12 +68,19 @@ impl<'o> Subgraph<'o> {
             return size.clone();
         }
         let mut symbols = self.symbols.borrow_mut();
-        let next = symbols.len();
-        let new_symbol = || Dim::symbol(&format!("n{next}"));
-        symbols
-            .entry(size.clone())
-            .or_insert_with(new_symbol)
-            .clone()
+        if let Some(known) = symbols.get(size) {
+            return known.clone();
+        }
+        // Errors show the symbol, so it keeps the name that it has outside if that is free.
+        let own = size.as_symbol().filter(|_| size.follows_from_inputs());
+        let numbered = (symbols.len()..).map(|number| format!("n{number}"));
+        let names = own.map(ToString::to_string).into_iter().chain(numbered);
+        let inner = names
+            .map(|name| Dim::symbol(&name))
+            .find(|symbol| symbols.values().all(|taken| taken != symbol))
+            .expect("the numbers do not end");
+        symbols.insert(size.clone(), inner.clone());
+        inner
     }
 
     /// The value inside that stands for one outside.

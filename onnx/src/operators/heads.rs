@@ -137,19 +137,21 @@ impl<'a> AttentionBuilder<'a> {
 
     /// The result, by the IR's own operator. A query that may see no key gives zeros.
     pub fn fused(&self) -> Term<'a> {
-        let attend = |mask: Option<Term<'a>>| {
-            let op = Op::Attention(Attention::new(self.scale));
-            self.query
-                .apply_with_optional(op, &[self.key, self.value], mask)
-        };
+        let op = Op::Attention(Attention::new(self.scale));
+        let operands = [self.key, self.value];
+        let result = self.query.apply_with_optional(op, &operands, self.mask);
+        self.zero_where_blind(result)
+    }
+
+    /// Clears the rows of the queries that may see no key. The operator's own `nan_to_zero` would
+    /// also hide a NaN that comes from the data.
+    fn zero_where_blind(&self, rows: Term<'a>) -> Term<'a> {
         let Some(mask) = self.mask.filter(|_| self.may_hide_all) else {
-            return attend(self.mask);
+            return rows;
         };
-        // The operator's own `nan_to_zero` would also hide a NaN that comes from the data.
         let greatest = mask.expand(list![1]).reduce(ReduceOp::Max, &[-1], true);
-        let sees_nothing = greatest.equals(f64::NEG_INFINITY);
-        let zero = mask.number(self.query.dtype(), 0.0);
-        zero.when(sees_nothing, attend(Some(mask)))
+        let zero = rows.number(rows.dtype(), 0.0);
+        zero.when(greatest.equals(f64::NEG_INFINITY), rows)
     }
 
     /// The scaled products of queries and keys, without the mask.
@@ -180,7 +182,7 @@ impl<'a> AttentionBuilder<'a> {
         };
         let masked = capped.plus(self.mask.map(Term::widened));
         let softmax = |scores: Term<'a>| scores.apply(Op::Softmax { axis: -1 }, &[]);
-        let mut weights = match sink {
+        let weights = match sink {
             Some(sink) => {
                 let column = sink.cast(masked.dtype());
                 let column = column.expand(list![masked.sizes(0, 3), 1]);
@@ -189,12 +191,7 @@ impl<'a> AttentionBuilder<'a> {
             }
             None => softmax(masked),
         };
-        if self.may_hide_all {
-            // Only a row that is wholly masked gives zeros. Any other NaN stays.
-            let greatest = masked.reduce(ReduceOp::Max, &[-1], true);
-            let zero = weights.number(weights.dtype(), 0.0);
-            weights = zero.when(greatest.equals(f64::NEG_INFINITY), weights);
-        }
+        let weights = self.zero_where_blind(weights);
         let y = self.weigh_values(weights);
         (y, [scores, capped, masked, weights])
     }

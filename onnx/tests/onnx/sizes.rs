@@ -130,6 +130,34 @@ fn a_computed_size_of_zero_is_right_or_refused() {
 }
 
 #[test]
+fn a_branch_refuses_a_computed_size_of_zero_after_an_export_too() {
+    let branch = graph(&["a b", "n"], |b, x| {
+        let target = b.dims(&[Dim::symbol("n"), Dim::symbol("b")])?;
+        let reshaped = b.add(Op::Reshape { zero_copies: true }, &[x[0], target])?;
+        b.add(Op::Shape, &[reshaped])
+    });
+    let graph = graph(&["a b", "n", "1"], |b, x| {
+        let condition = b.cast(x[2], DType::Bool)?;
+        let (then, otherwise) = (branch.clone().into(), branch.into());
+        b.add(Op::If { then, otherwise }, &[condition, x[0], x[1]])
+    });
+    let exported = crate::export::round_trip(&rewritten(graph));
+    says(&exported, &[&[2, 0], &[0], &[1]], "Reshape's target is 0");
+    let shape = run(&exported, &[&[2, 3], &[2], &[1]]).unwrap();
+    assert_eq!(shape, Tensor::vector(vec![2i64, 3]));
+}
+
+#[test]
+fn an_empty_batch_may_be_reshaped_after_data_has_decided_a_size() {
+    let graph = graph(&["n"], |b, x| {
+        let found = b.add(Op::NonZero, &[x[0]])?;
+        let target = b.dims(&[1.into(), Dim::symbol("n")])?;
+        b.add(Op::Reshape { zero_copies: true }, &[found, target])
+    });
+    assert_eq!(run(&rewritten(graph), &[&[0]]).unwrap().shape(), [1, 0]);
+}
+
+#[test]
 fn adding_zero_clears_the_sign_of_zero() {
     let graph = graph(&["1"], |b, x| {
         let negative = b.unary(UnaryOp::Neg, x[0])?;

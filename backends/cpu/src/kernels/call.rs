@@ -366,8 +366,8 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    /// Cuts each row into [chunks](chunk_count), and calls `work(row, chunk, range)` for them in any
-    /// order. The cuts do not depend on the threads.
+    /// Cuts each row into [chunks](chunk_count), and calls `work(row, chunk, range)` for them in
+    /// any order. The cuts do not depend on the threads.
     ///
     /// # Safety
     /// No chunk may write what another reads or writes.

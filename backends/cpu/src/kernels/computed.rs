@@ -7,7 +7,7 @@ use super::conv::{Conv, Depthwise, PhasedConv};
 use super::gemm::{Weights, pack_columns};
 use super::matmul::Linear;
 use super::recurrent::Recurrent;
-use super::{Call, Kernel, Operands, Rows, Scratch, is_round};
+use super::{Call, Kernel, Operands, Rows, Scratch, look_hand_made};
 use crate::memory::StoreBlock;
 use crate::simd::Isa;
 
@@ -20,7 +20,8 @@ pub trait HoldsWeights: Kernel + Clone {
     unsafe fn borrow_weights(&mut self, next: &mut dyn FnMut() -> StoreBlock);
 }
 
-/// `(weights..., the kernel's own operands...)`, with one contiguous operand for each of its blocks.
+/// `(weights..., the kernel's own operands...)`, with one contiguous operand for each of its
+/// blocks.
 pub struct WithComputedWeights<K> {
     pub kernel: K,
     pub blocks: usize,
@@ -63,7 +64,7 @@ impl HoldsWeights for Conv {
         let block = next();
         let length = SAMPLE.min(block.len() / size_of::<f32>());
         let sample = std::slice::from_raw_parts(block.start::<f32>(), length);
-        self.suits_winograd &= !sample.iter().copied().all(is_round);
+        self.suits_winograd &= !look_hand_made(sample);
         self.weights.block = block;
     }
 }

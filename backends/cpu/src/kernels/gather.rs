@@ -146,7 +146,8 @@ struct Line<T> {
 }
 
 impl<T: Copy> Line<T> {
-    /// Copies `count` elements. With each, the line, the index and the target move by their strides.
+    /// Copies `count` elements. With each, the line, the index and the target move by their
+    /// strides.
     #[inline(always)]
     unsafe fn pick(
         self,

@@ -72,10 +72,20 @@ pub use call::{Call, Extent, LaneLock, Operand, Operands, Rows, Scratch};
 use tindra_backend::Result;
 pub use walk::{MAX_OPERANDS, MAX_RANK};
 
-/// Whether a weight is a multiple of 1/256. If all of a layer's are, someone chose them, and may rely
-/// on its sums being exact. Trained weights never are.
-pub fn is_round(weight: f32) -> bool {
-    (weight * 256.0).fract() == 0.0
+/// Whether someone chose these weights, and so may rely on exact sums and zeros. They are then
+/// multiples of 1/256, or mostly zeros, or a few values over and over. Trained weights are not.
+pub fn look_hand_made(weights: &[f32]) -> bool {
+    const FEW: usize = 8;
+    let are_round = weights.iter().all(|weight| (weight * 256.0).fract() == 0.0);
+    let zeros = weights.iter().filter(|&&weight| weight == 0.0).count();
+    let mut distinct = Vec::new();
+    let are_few = weights.iter().all(|weight| {
+        if !distinct.contains(weight) {
+            distinct.push(*weight);
+        }
+        distinct.len() <= FEW
+    });
+    are_round || are_few || 4 * zeros >= 3 * weights.len()
 }
 
 /// One step of a compiled program. It is `Any` because lowering looks at a kernel's type to fuse it

@@ -78,7 +78,8 @@ impl Reduction {
         })
     }
 
-    /// Reduces each of `parts` parts of the axis, to a row of `to` for each part of each outer index.
+    /// Reduces each of `parts` parts of the axis, to a row of `to` for each part of each outer
+    /// index.
     unsafe fn run(&self, call: &Call<'_>, parts: usize, to: Rows) -> Result<()> {
         let [outer, reduced, inner] = self.sizes;
         let longest = self.longest_part().min(reduced);
@@ -231,7 +232,8 @@ fn combine<V: Vector>(op: ReduceOp, a: V, b: V) -> V {
     }
 }
 
-/// Writes the first float of each of these `rows` of `to`. `part_of` says which floats it stands for.
+/// Writes the first float of each of these `rows` of `to`. `part_of` says which floats it stands
+/// for.
 #[inline(always)]
 unsafe fn along_rows<V: Vector>(
     op: ReduceOp,

@@ -17,6 +17,9 @@ use crate::simd::{Vector, dispatch};
 /// The most samples along one side of a bin, as on the interpreter.
 const MOST_SAMPLES: f64 = 16384.0;
 
+/// About the most pixels of one bin that a piece reads.
+const PIXELS_AT_ONCE: usize = 64 << 10;
+
 /// The vectors of channels that are pooled at once.
 const WIDE: usize = 4;
 
@@ -88,7 +91,8 @@ impl RoiPool {
         side.lines.clear();
         side.leaves_image = false;
 
-        // Max pooling rounds the region and its bins to whole pixels, and each of those is a sample.
+        // Max pooling rounds the region and its bins to whole pixels, and each of those is a
+        // sample.
         if self.0.mode == RoiMode::Max {
             let (from, to) = (extent.0.round(), extent.1.round());
             let length = (to - from + 1.0).max(1.0) as f32 / bins as f32;
@@ -180,7 +184,7 @@ impl Kernel for RoiPool {
         let strips = channels.div_ceil(strip);
         let cost = 64 + 32 * samples + (pixels + 2) * strip / 4;
         let check = IndexCheck::default();
-        call.for_ranges(regions * bins * strips, cost, |items, _| {
+        let pool = |items: Range<usize>, rows: Range<usize>| {
             let mut sides = [BinSide::default(), BinSide::default()];
             for item in items {
                 let region = item / strips / bins;
@@ -194,10 +198,13 @@ impl Kernel for RoiPool {
                     return;
                 };
                 let first = item % strips * strip;
+                let listed = |row: usize| row.min(sides[0].lines.len());
                 let job = &Bin {
                     image: image.start::<f32>().wrapping_add(index * image.strides[0]),
                     strides: [image.strides[1], image.strides[2]],
                     sides: &sides,
+                    rows: &sides[0].lines[listed(rows.start)..listed(rows.end)],
+                    resumes: rows.start > 0,
                     channels: first..channels.min(first + strip),
                     to: output.start::<f32>().add(item / strips * channels),
                 };
@@ -207,7 +214,18 @@ impl Kernel for RoiPool {
                     dispatch!(call.isa, maximum(job));
                 }
             }
-        })
+        };
+
+        // A huge bin takes several rounds, each for some of its rows.
+        let rounds = pixels.div_ceil(PIXELS_AT_ONCE).clamp(1, sizes[0].max(1));
+        let rows_each = sizes[0].div_ceil(rounds).max(1);
+        for first in (0..sizes[0].max(1)).step_by(rows_each) {
+            call.run.parallel().checkpoint()?;
+            call.for_ranges(regions * bins * strips, cost / rounds + 1, |items, _| {
+                pool(items, first..first + rows_each);
+            })?;
+        }
+        Ok(())
     }
 }
 
@@ -216,6 +234,10 @@ struct Bin<'a> {
     image: *const f32,
     strides: [usize; 2],
     sides: &'a [BinSide; 2],
+    /// Those of its rows that this round takes.
+    rows: &'a [Line],
+    /// Whether the output holds the result of earlier rounds.
+    resumes: bool,
     channels: Range<usize>,
     to: *mut f32,
 }
@@ -228,7 +250,7 @@ unsafe fn average<V: Vector>(bin: &Bin<'_>) {
     macro_rules! strip {
         ($wide:expr, $lanes:expr) => {{
             let mut totals = [V::zero(); $wide];
-            for row in &rows.lines {
+            for row in bin.rows {
                 let start = bin.image.add(row.index * bin.strides[0] + channel);
                 let mut sums = [V::zero(); $wide];
                 for column in &columns.lines {
@@ -243,7 +265,12 @@ unsafe fn average<V: Vector>(bin: &Bin<'_>) {
                 }
             }
             for j in 0..$wide {
-                (totals[j] / divisor).store_up_to(bin.to.add(channel + j * V::LANES), $lanes);
+                let to = bin.to.add(channel + j * V::LANES);
+                let mut mean = totals[j] / divisor;
+                if bin.resumes {
+                    mean = mean + V::load_up_to(to, $lanes);
+                }
+                mean.store_up_to(to, $lanes);
             }
             channel += $wide * V::LANES;
         }};
@@ -259,7 +286,7 @@ unsafe fn average<V: Vector>(bin: &Bin<'_>) {
 /// The greatest weighted pixel. That has its greatest weight if it is positive, and else its least.
 #[inline(always)]
 unsafe fn maximum<V: Vector>(bin: &Bin<'_>) {
-    let [rows, columns] = bin.sides;
+    let [_, columns] = bin.sides;
     let has_zero = bin
         .sides
         .iter()
@@ -267,7 +294,10 @@ unsafe fn maximum<V: Vector>(bin: &Bin<'_>) {
     for channel in bin.channels.clone().step_by(V::LANES) {
         let remaining = bin.channels.end - channel;
         let mut best = V::splat(if has_zero { 0.0 } else { f32::NEG_INFINITY });
-        for row in &rows.lines {
+        if bin.resumes {
+            best = V::load_up_to(bin.to.add(channel), remaining);
+        }
+        for row in bin.rows {
             for column in &columns.lines {
                 let offset = row.index * bin.strides[0] + column.index * bin.strides[1];
                 let x = V::load_up_to(bin.image.add(offset + channel), remaining);

@@ -32,8 +32,8 @@ pub trait Register: Copy + Default + Send + Sync + 'static {
     const READ: unsafe fn(DType, *const u8, usize, *mut Self, usize);
     const WRITE: unsafe fn(DType, *const Self, *mut u8, usize, usize);
 
-    /// Writes the function of the operands to `y`, and says whether all results were defined. `None`
-    /// if the function is not supported.
+    /// Writes the function of the operands to `y`, and says whether all results were defined.
+    /// `None` if the function is not supported.
     fn apply(function: Function, operands: [&[Self]; 3], y: &mut [Self]) -> Option<bool>;
 }
 

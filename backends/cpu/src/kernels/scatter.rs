@@ -3,6 +3,9 @@
 //! Each kernel takes `(data, indices, updates, output)`. The data and the output are laid out alike
 //! and without gaps. The data is copied first, unless the output lies over it.
 
+use std::convert::identity;
+
+use half::f16;
 use tindra_backend::Result;
 use tindra_ir::DType;
 use tindra_ir::op::BinaryOp;
@@ -33,30 +36,59 @@ pub struct Runs<'a> {
 /// Applies updates. It requires that all of their runs are valid, and the target's writable.
 pub type Combine = unsafe fn(&Runs<'_>);
 
-/// The function that replaces elements of this type, or combines them by `op`. Only a [`Number`]
-/// can be combined.
+/// The function that replaces elements of this type, or combines them by `op`. Only a [`Number`],
+/// `i32` and `f16` can be combined.
 pub fn combiner(op: Option<BinaryOp>, dtype: DType) -> Option<Combine> {
     fn replacing<T: Copy>() -> Combine {
         // SAFETY: the caller of a `Combine` vouches for the runs.
         |runs| unsafe { apply(runs, |_, new: T| new) }
     }
-    fn combining<T: Number>(op: BinaryOp) -> Option<Combine> {
+    fn combining<T: Combinable>(op: BinaryOp) -> Option<Combine> {
         // SAFETY: the caller of a `Combine` vouches for the runs.
         unsafe {
             Some(match op {
-                BinaryOp::Add => |runs| apply(runs, T::plus),
-                BinaryOp::Sub => |runs| apply(runs, T::minus),
-                BinaryOp::Mul => |runs| apply(runs, T::times),
-                BinaryOp::Min => |runs| apply(runs, T::lesser),
-                BinaryOp::Max => |runs| apply(runs, T::greater),
+                BinaryOp::Add => |runs| apply(runs, T::by(Number::plus)),
+                BinaryOp::Sub => |runs| apply(runs, T::by(Number::minus)),
+                BinaryOp::Mul => |runs| apply(runs, T::by(Number::times)),
+                BinaryOp::Min => |runs| apply(runs, T::by(Number::lesser)),
+                BinaryOp::Max => |runs| apply(runs, T::by(Number::greater)),
                 _ => return None,
             })
         }
     }
     match op {
         None => Some(by_width!(dtype.bits() / 8, replacing())),
+        Some(op) if dtype == DType::I32 => combining::<i32>(op),
+        Some(op) if dtype == DType::F16 => combining::<f16>(op),
         Some(op) => by_number!(dtype, combining(op)),
     }
+}
+
+/// An element that is combined with another by way of a [`Number`].
+trait Combinable: Copy {
+    type Wide: Number;
+
+    fn by(op: impl Fn(Self::Wide, Self::Wide) -> Self::Wide) -> impl Fn(Self, Self) -> Self;
+}
+
+macro_rules! combinable {
+    ($($element:ty as $wide:ty, $narrow:expr;)*) => {$(
+        impl Combinable for $element {
+            type Wide = $wide;
+
+            fn by(op: impl Fn($wide, $wide) -> $wide) -> impl Fn(Self, Self) -> Self {
+                move |a, b| $narrow(op(a.into(), b.into()))
+            }
+        }
+    )*};
+}
+
+combinable! {
+    f32 as f32, identity;
+    f64 as f64, identity;
+    i64 as i64, identity;
+    i32 as i64, |wide| wide as i32;
+    f16 as f32, f16::from_f32;
 }
 
 #[inline(always)]
@@ -85,14 +117,14 @@ unsafe fn copy_data(call: &Call<'_>) -> Result<()> {
     copy_bytes(call, call.operand(0).start(), output.start(), length)
 }
 
-/// All operands are `[others..., axis, columns]`, with any strides. The indices and the updates have
-/// one shape.
+/// All operands are `[others..., axis, columns]`, with any strides. The indices and the updates
+/// have one shape.
 pub struct ScatterElements(pub Combine);
 
 impl Kernel for ScatterElements {
     /// # Safety
-    /// The data, the updates and the output have the combiner's type. Along all axes but `axis`, the
-    /// indices are no larger than the output. They may have any values.
+    /// The data, the updates and the output have the combiner's type. Along all axes but `axis`,
+    /// the indices are no larger than the output. They may have any values.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         copy_data(call)?;
         let [indices, updates, output] = [1, 2, 3].map(|k| call.operand(k));

@@ -61,7 +61,8 @@ impl Softmax {
         call.for_chunks(rows, length, 2, |row, chunk, part| {
             let (from, to) = (input.at(row, part.start), output.at(row, part.start));
             let max = dispatch!(call.isa, greatest(maxima.at(row, 0), chunks));
-            *sums.at(row, chunk) = dispatch!(call.isa, weigh(self, from, to, part.len(), max));
+            *sums.at(row, chunk) =
+                dispatch!(call.isa, weigh(self.keeps_tiny, from, to, part.len(), max));
         })?;
         call.for_chunks(rows, length, 1, |row, _, part| {
             let to = output.at(row, part.start);
@@ -71,16 +72,19 @@ impl Softmax {
     }
 }
 
-/// As [`exponentiate`], but keeps tiny weights if the kernel does.
+/// As [`exponentiate`], but may keep tiny weights.
+///
+/// # Safety
+/// As for [`exponentiate`].
 #[inline(always)]
-unsafe fn weigh<V: Vector>(
-    kernel: &Softmax,
+pub unsafe fn weigh<V: Vector>(
+    keeps_tiny: bool,
     from: *const f32,
     to: *mut f32,
     length: usize,
     max: f32,
 ) -> f32 {
-    if !kernel.keeps_tiny {
+    if !keeps_tiny {
         return exponentiate::<V>(from, to, length, max);
     }
     let mut sum = V::zero();
@@ -117,7 +121,7 @@ unsafe fn softmax<V: Vector>(
         let from = input.at(row, 0);
         let to = output.at(row, 0);
         let max = greatest::<V>(from, length);
-        let sum = weigh::<V>(kernel, from, to, length, max);
+        let sum = weigh::<V>(kernel.keeps_tiny, from, to, length, max);
         scale::<V>(to, to, length, 1.0 / sum);
     }
 }
@@ -152,12 +156,7 @@ pub unsafe fn greatest<V: Vector>(row: *const f32, length: usize) -> f32 {
 /// # Safety
 /// `from` must be readable and `to` writable for `length` floats. They may be equal.
 #[inline(always)]
-pub unsafe fn exponentiate<V: Vector>(
-    from: *const f32,
-    to: *mut f32,
-    length: usize,
-    max: f32,
-) -> f32 {
+unsafe fn exponentiate<V: Vector>(from: *const f32, to: *mut f32, length: usize, max: f32) -> f32 {
     let max = V::splat(max);
     let mut sum = V::zero();
     let whole = length / V::LANES * V::LANES;

@@ -1,7 +1,7 @@
 //! A merge sort in pieces, so that it uses all threads and gives way to urgent requests.
 //!
-//! It sorts *entries*: integers that hold an element's [rank](super::number::Number::rank) above its
-//! index. No two are equal, and elements of one rank keep their order.
+//! It sorts *entries*: integers that hold an element's [rank](super::number::Number::rank) above
+//! its index. No two are equal, and elements of one rank keep their order.
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
@@ -71,8 +71,8 @@ pub fn sort<'a, E: Entry>(
 }
 
 /// Merges the sorted runs that `entries` consists of, each `run` long but for the last. Returns the
-/// `keep` least, which are either there or in `spare`. `run` must not exceed `keep`, unless there is
-/// only one run.
+/// `keep` least, which are either there or in `spare`. `run` must not exceed `keep`, unless there
+/// is only one run.
 pub fn merge_runs<'a, E: Entry>(
     call: &Call<'_>,
     mut entries: &'a mut [E],

@@ -1,7 +1,7 @@
 //! The `k` greatest or least elements of each row, in order.
 //!
-//! A row is scanned for elements that beat the `k`th best so far, which soon become rare. A long row
-//! is cut into chunks, whose best are then [merged](super::sort).
+//! A row is scanned for elements that beat the `k`th best so far, which soon become rare. A long
+//! row is cut into chunks, whose best are then [merged](super::sort).
 
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};

@@ -49,8 +49,8 @@ impl<T: Number> Kernel for WideMatMul<T> {
     }
 
     /// # Safety
-    /// All three operands are of `T`, and agree in their rows, depth and columns. The output overlaps
-    /// neither input.
+    /// All three operands are of `T`, and agree in their rows, depth and columns. The output
+    /// overlaps neither input.
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let [a, b, output] = [0, 1, 2].map(|k| call.operand(k));
         let &[ref batch @ .., rows, columns] = output.shape else {

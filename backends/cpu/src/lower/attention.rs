@@ -53,6 +53,7 @@ impl Lowering<'_, '_> {
             isa: self.compiler.isa,
             scale: attention.scale,
             nan_to_zero: attention.nan_to_zero,
+            keeps_tiny: self.keeps_tiny_weights(result),
         };
         self.emit("Attention", kernel, inputs, output);
         Ok(true)

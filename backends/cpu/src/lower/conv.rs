@@ -118,7 +118,9 @@ impl ConvShape {
 
     /// Whether each of several channels has one filter to itself.
     pub fn is_depthwise(&self) -> bool {
-        self.group_channels == 1 && self.filters == self.groups && self.filters > 1
+        // The depthwise kernel has one running sum, which would drift over more taps.
+        let has_few_taps = self.kernel.iter().copied().fold(1, usize::saturating_mul) <= 4096;
+        self.group_channels == 1 && self.filters == self.groups && self.filters > 1 && has_few_taps
     }
 
     pub fn suits_winograd(&self) -> bool {
@@ -253,8 +255,8 @@ impl Lowering<'_, '_> {
         Ok(())
     }
 
-    /// Whether Winograd's rounding could show: in what reads the result, or because the weights were
-    /// chosen so that sums are exact.
+    /// Whether Winograd's rounding could show: in what reads the result, or because the weights
+    /// were chosen so that sums are exact.
     fn needs_plain_sums(&mut self, chain: &Chain, weights: ValueId) -> Result<bool> {
         let is_compared = self.compiler.sensitivity(chain.result) >= Sensitivity::Compared;
         if is_compared || !self.compiler.options.optimize() {

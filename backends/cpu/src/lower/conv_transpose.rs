@@ -310,7 +310,8 @@ impl Lowering<'_, '_> {
         self.define_checked(result, image.permute(&inverse))
     }
 
-    /// Emits the steps that do for computed weights what [`PlainConv::weights`] does, and pack them.
+    /// Emits the steps that do for computed weights what [`PlainConv::weights`] does, and pack
+    /// them.
     fn computed_phase_weights(
         &mut self,
         plain: &PlainConv,

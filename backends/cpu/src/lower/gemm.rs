@@ -62,7 +62,8 @@ impl Lowering<'_, '_> {
         }
     }
 
-    /// Lowers a `MatMulInteger` that the int8 kernels cannot do, in floats that hold its sums exactly.
+    /// Lowers a `MatMulInteger` that the int8 kernels cannot do, in floats that hold its sums
+    /// exactly.
     fn lower_matmul_integer(
         &mut self,
         [a, b]: [ValueId; 2],
@@ -142,8 +143,8 @@ impl Lowering<'_, '_> {
         Ok(())
     }
 
-    /// Emits a product of this `shape`, whose right side is computed or is not a single matrix. `a` is
-    /// of the type to compute in, and has contiguous rows.
+    /// Emits a product of this `shape`, whose right side is computed or is not a single matrix. `a`
+    /// is of the type to compute in, and has contiguous rows.
     fn multiply(&mut self, a: View, b: View, transpose_b: bool, shape: &[Dim]) -> Result<View> {
         let dtype = a.dtype;
 

@@ -35,7 +35,9 @@ impl Lowering<'_, '_> {
         if is_float(dtype) && self.is_better_by_axis(pool, x) {
             return self.lower_pool_by_axis(pool, x, result);
         }
-        if pool.kernel.len() > 3 || !Pool::supports(pool.op) {
+        let taps = pool.kernel.iter().copied().fold(1, usize::saturating_mul);
+        let would_drift = pool.op != PoolOp::Max && taps > MAX_PIXELS_IN_MEAN;
+        if pool.kernel.len() > 3 || !Pool::supports(pool.op) || would_drift {
             return Ok(false);
         }
 
@@ -72,8 +74,8 @@ impl Lowering<'_, '_> {
         Ok(true)
     }
 
-    /// Whether to pool along one axis after another. That is faster if windows overlap much, or if a
-    /// pixel fills little of a vector, and more exact if they are large.
+    /// Whether to pool along one axis after another. That is faster if windows overlap much, or if
+    /// a pixel fills little of a vector, and more exact if they are large.
     fn is_better_by_axis(&self, pool: &op::Pool, x: ValueId) -> bool {
         let axes = || pool_axes(pool);
         let taps = axes().fold(1, |taps, along| along.kernel.saturating_mul(taps));

@@ -235,8 +235,8 @@ impl Lowering<'_, '_> {
         Ok(true)
     }
 
-    /// As [`pack_directions`], for the `recurrence`, the bias and the peepholes if some are computed.
-    /// It lists their `blocks` in the order that the kernel borrows them.
+    /// As [`pack_directions`], for the `recurrence`, the bias and the peepholes if some are
+    /// computed. It lists their `blocks` in the order that the kernel borrows them.
     fn computed_directions(
         &mut self,
         layer: &op::Recurrent,

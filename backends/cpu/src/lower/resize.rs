@@ -18,7 +18,8 @@ use crate::kernels::resize::{ResizeAxis, ResizeTable, ScalesOrSizes};
 /// The most taps in a table that is stored as a constant.
 const LONGEST_CONSTANT_TABLE: usize = 1 << 17;
 
-/// The number of taps along an axis that does not shrink, if the kernels can do this kind of resize.
+/// The number of taps along an axis that does not shrink, if the kernels can do this kind of
+/// resize.
 fn taps_of(resize: &Resize, dtype: DType) -> Option<usize> {
     if matches!(resize.coordinates, Coordinates::CropAndResize(_)) {
         return None;
@@ -52,8 +53,8 @@ fn target_of(fact: &Fact) -> Option<ScalesOrSizes> {
     Some(ScalesOrSizes::Sizes(Dims::vector(&sizes)))
 }
 
-/// The axes whose scale may not be 1, whatever their new size. A scale near 1 moves elements, though it may keep
-/// their number.
+/// The axes whose scale may not be 1, whatever their new size. A scale near 1 moves elements,
+/// though it may keep their number.
 fn scaled_axes(resize: &Resize, scales_or_sizes: &Fact, rank: usize) -> Result<Vec<usize>> {
     let listed = if resize.axes.is_empty() {
         (0..rank).collect()
@@ -98,9 +99,9 @@ impl Lowering<'_, '_> {
         let scaled = scaled_axes(resize, scales_or_sizes, old_shape.len())?;
         let mut view = self.view(x)?;
 
-        // Axes that shrink go first, to leave less work. An outer axis is the faster to resize, since
-        // it moves long runs. So that gets the larger image: the first of those that shrink, and the
-        // last of those that grow.
+        // Axes that shrink go first, to leave less work. An outer axis is the faster to resize,
+        // since it moves long runs. So that gets the larger image: the first of those that shrink,
+        // and the last of those that grow.
         let antialiases = resize.antialias && taps > 1;
         let mut axes = self.order_of(&view);
         axes.retain(|&axis| old_shape[axis] != new_shape[axis] || scaled.contains(&axis));

@@ -67,11 +67,15 @@ impl Lowering<'_, '_> {
             return self.lower_double_softmax(axis, x, result);
         }
         let (rows, output) = self.input_and_output_rows(&[axis], x, result)?;
-        let keeps_tiny = self.compiler.sensitivity(result) > Sensitivity::None
-            || !self.compiler.options.optimize();
+        let keeps_tiny = self.keeps_tiny_weights(result);
         self.emit("Softmax", Softmax { keeps_tiny }, vec![rows], output);
         self.draft.allow_overwriting(0);
         Ok(true)
+    }
+
+    /// Whether a softmax that leads to `result` must not turn tiny weights into 0.
+    pub fn keeps_tiny_weights(&self, result: ValueId) -> bool {
+        self.compiler.sensitivity(result) > Sensitivity::None || !self.compiler.options.optimize()
     }
 
     /// Lowers a `LayerNorm` if it `is_centred`, and otherwise an `RmsNorm`.

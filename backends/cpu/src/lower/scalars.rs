@@ -79,8 +79,8 @@ impl Lowering<'_, '_> {
         }
     }
 
-    /// Emits a step that writes a function of `inputs`, which broadcast, to `target`. It computes in
-    /// `f32` only where that loses nothing.
+    /// Emits a step that writes a function of `inputs`, which broadcast, to `target`. It computes
+    /// in `f32` only where that loses nothing.
     pub fn compute(&mut self, name: &str, function: Function, inputs: &[&View], target: &View) {
         // The kernel goes through the elements in the order of the target's memory.
         let order = self.order_of(target);
@@ -139,7 +139,8 @@ impl Lowering<'_, '_> {
         self.define(result, y)
     }
 
-    /// A norm of `f64` over `axes`, one operator at a time. It subtracts the mean if it `is_centred`.
+    /// A norm of `f64` over `axes`, one operator at a time. It subtracts the mean if it
+    /// `is_centred`.
     pub fn double_norm(
         &mut self,
         operands: &[ValueId],

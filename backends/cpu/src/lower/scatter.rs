@@ -50,16 +50,11 @@ impl Lowering<'_, '_> {
     }
 
     /// The type in which a scatter's elements are updated, and the function that does it.
-    fn updating(
-        &self,
-        combine: Option<BinaryOp>,
-        x: &View,
-        updates: &View,
-    ) -> Option<(DType, Combine)> {
+    fn updating(&self, combine: Option<BinaryOp>, x: &View) -> Option<(DType, Combine)> {
         let dtype = match combine {
-            None if x.dtype == updates.dtype => x.dtype,
-            // One of them is a 16-bit float that was computed, and so is kept as `f32`.
-            None => DType::F32,
+            // The data may be far larger than the updates, so it keeps its type if it can.
+            None => x.dtype,
+            Some(_) if matches!(x.dtype, DType::I32 | DType::F16) => x.dtype,
             // Converting each sum back to a bool would take a step of its own.
             Some(_) if x.dtype == DType::Bool => return None,
             Some(_) => number_type(x.dtype)?,
@@ -80,7 +75,7 @@ impl Lowering<'_, '_> {
         let x = self.view(x)?;
         let updates = self.view(updates)?;
         let rank = x.rank();
-        let Some((dtype, combine)) = self.updating(combine, &x, &updates) else {
+        let Some((dtype, combine)) = self.updating(combine, &x) else {
             return Ok(false);
         };
         let indices = self.index_view(indices)?;
@@ -125,7 +120,7 @@ impl Lowering<'_, '_> {
         };
         let x = self.view(x)?;
         let updates = self.view(updates)?;
-        let Some((dtype, combine)) = self.updating(combine, &x, &updates) else {
+        let Some((dtype, combine)) = self.updating(combine, &x) else {
             return Ok(false);
         };
         // The indices' last axis holds a coordinate for each axis of `x` that is indexed.

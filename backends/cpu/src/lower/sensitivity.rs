@@ -39,7 +39,7 @@ pub fn find(
         let of_results = graph.results(node).iter().map(|x| by_value[x.index()]);
         let inherited = of_results.max().unwrap_or(Sensitivity::None);
         let mut needed = own_need(graph, node);
-        if inherited > needed && can_be_exact(graph, constants, node, inherited)? {
+        if inherited > needed && can_be_exact(graph, constants, node)? {
             needed = inherited;
         }
         for operand in graph.operands(node) {
@@ -84,8 +84,18 @@ fn own_need(graph: &Graph, node: NodeId) -> Sensitivity {
         Op::Unary(U::Log | U::Reciprocal | U::Sqrt) | Op::Binary(B::Div | B::Pow) => {
             Sensitivity::Visible
         }
+        // A whole quotient is often exactly between two steps.
+        Op::Quantize(_) if reads(graph, node, |op| *op == Op::Binary(B::Div)) => {
+            Sensitivity::Visible
+        }
         _ => Sensitivity::None,
     }
+}
+
+/// Whether a node's first operand comes from such an operator.
+fn reads(graph: &Graph, node: NodeId, is_such: impl Fn(&Op) -> bool) -> bool {
+    let producer = graph.producer(graph.operands(node)[0]);
+    producer.is_some_and(|producer| is_such(graph.op(producer)))
 }
 
 /// Whether a comparison only looks for NaN or infinity, or is part of an activation such as
@@ -108,22 +118,19 @@ fn is_insensitive_comparison(graph: &Graph, node: NodeId) -> bool {
         && graph.readers(result).iter().all(keeps_input)
 }
 
-/// Whether exact operands can give the node exact results, so that it passes `need` on to them.
-fn can_be_exact(
-    graph: &Graph,
-    constants: &mut Constants<'_>,
-    node: NodeId,
-    need: Sensitivity,
-) -> Result<bool> {
+/// Whether exact operands can give the node exact results, so that it passes its needs on to them.
+fn can_be_exact(graph: &Graph, constants: &mut Constants<'_>, node: NodeId) -> Result<bool> {
     Ok(match graph.op(node) {
-        Op::MatMul(_) | Op::Conv(_) | Op::ConvTranspose(_) if need >= Sensitivity::Compared => {
+        // A softmax's tiny weights may be all that is in a sum.
+        Op::MatMul(_) if reads(graph, node, |op| matches!(op, Op::Softmax { .. })) => true,
+        Op::MatMul(_) | Op::Conv(_) | Op::ConvTranspose(_) => {
             let mut is_exact = true;
             for &operand in &graph.operands(node)[..2] {
                 is_exact &= !is_trained(graph, constants, operand)?;
             }
             is_exact
         }
-        Op::MatMul(_) | Op::Conv(_) | Op::ConvTranspose(_) | Op::Shape => false,
+        Op::Shape => false,
         Op::Softmax { .. } | Op::LayerNorm(_) | Op::RmsNorm(_) => false,
         Op::Attention(_) | Op::Recurrent(_) | Op::Dft { .. } => false,
         Op::Quantize(_) | Op::DynamicQuantize => false,
@@ -131,12 +138,12 @@ fn can_be_exact(
     })
 }
 
-/// Whether a value is a constant with a weight that is not [round](crate::kernels::is_round).
+/// Whether a value is a constant that does not [look hand-made](crate::kernels::look_hand_made).
 pub fn is_trained(graph: &Graph, constants: &mut Constants<'_>, value: ValueId) -> Result<bool> {
     if !constants.is_constant(value) {
         return Ok(false);
     }
-    // Dequantizing only to look at the weights would take long, and they are seldom round.
+    // Dequantizing only to look at the weights would take long, and they are seldom hand-made.
     let mut stored = value;
     while let Some((op, &[operand, ..])) = graph.definition(stored) {
         if matches!(op, Op::Dequantize(_)) {
@@ -145,5 +152,5 @@ pub fn is_trained(graph: &Graph, constants: &mut Constants<'_>, value: ValueId) 
         stored = operand;
     }
     let constant = constants.get(graph, stored)?;
-    Ok(!constants.packer.are_round(&constant)?)
+    Ok(!constants.packer.is_hand_made(&constant)?)
 }

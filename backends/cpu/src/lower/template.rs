@@ -4,8 +4,8 @@
 //! builds a graph with exact types and compiles that like any other, to a *variant*. There are two
 //! kinds of template:
 //!
-//! - One by *ranks* has nodes that read a tensor of unknown rank. Its few variants are shared by all
-//!   requests, and share their packed weights.
+//! - One by *ranks* has nodes that read a tensor of unknown rank. Its few variants are shared by
+//!   all requests, and share their packed weights.
 //! - One by *sizes* has one node, such as a `TopK` whose `k` is computed. A variant is for one set
 //!   of shapes and settings, and belongs to the runner that asked for it.
 

@@ -49,8 +49,8 @@ impl Expectation {
         let size = evaluate(&self.size)?;
         let wanted = evaluate(&self.wanted)?;
         Err(Error::invalid(format!(
-            "{}: size {} is {size} and does not fit size {}, which is {wanted}",
-            self.place, self.size, self.wanted
+            "{}: size {size} does not fit size {wanted}, where {sizes}",
+            self.place
         )))
     }
 }

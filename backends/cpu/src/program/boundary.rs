@@ -56,6 +56,10 @@ impl BoundaryState {
         self.bodies.iter_mut().chain(variants)
     }
 
+    pub fn falls_back(&mut self) -> bool {
+        self.runners().any(CpuRunner::falls_back)
+    }
+
     /// The runner of the template's variant for these operands.
     fn variant(
         &mut self,

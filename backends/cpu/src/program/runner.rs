@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use tindra_backend::{Error, Result, Run, Runner, Step};
+use tindra_backend::{Error, Program, Result, Run, Runner, Step};
 use tindra_interpreter::shared::{Budget, NodeContext, take};
 use tindra_ir::{Bindings, Dim, Value};
 
@@ -144,6 +144,12 @@ impl CpuRunner {
         Ok(())
     }
 
+    /// Whether any step falls back, in the nested programs and variants met so far too.
+    pub fn falls_back(&mut self) -> bool {
+        self.program.steps().iter().any(Step::is_fallback)
+            || self.stages.iter_mut().any(|(_, state)| state.falls_back())
+    }
+
     /// Frees its arena and those of all programs nested in it.
     fn free_arenas(&mut self) {
         self.state.arena = Arena::default();
@@ -231,8 +237,10 @@ impl RunState {
             run.with_observer(None),
             stage.cx.budget,
         );
+        let falls_back = run.observer().is_some() && state.falls_back();
         let work = || {
-            // The node gets the only reference to what it reads last, and so may update it in place.
+            // The node gets the only reference to what it reads last, and so may update it in
+            // place.
             let mut operands = std::mem::take(&mut self.operands);
             for source in &boundary.operands {
                 operands.push(self.read(source)?);
@@ -245,6 +253,10 @@ impl RunState {
             let values = boundary.run(state, &mut operands, &DirectCall { call, cx })?;
             operands.drain(..).for_each(|operand| cx.release(operand));
             self.operands = operands;
+            // Nested arenas are kept for the next turn of a loop, unless memory is short.
+            if cx.budget.is_half_used() {
+                state.runners().for_each(CpuRunner::free_arenas);
+            }
 
             for ((register, ty), value) in boundary.results.iter().zip(values) {
                 if let (Some(dims), Value::Tensor(tensor)) = (ty.shape(), &value) {
@@ -255,7 +267,8 @@ impl RunState {
             Ok(())
         };
         let step = &boundary.step;
-        observed(run, || step.clone(), work)
+        let marked = || step.clone().with_fallback(falls_back || step.is_fallback());
+        observed(run, marked, work)
             .map_err(|error| error.at(format_args!("{} {:?}", step.operator(), step.label())))
     }
 

@@ -262,8 +262,8 @@ pub fn acosh<V: Vector>(x: V) -> V {
 /// The hyperbolic sine and cosine.
 #[inline(always)]
 pub fn sinh_and_cosh<V: Lanewise>(x: V) -> (V, V) {
-    // With half the argument, nothing overflows before the result does.
-    let excess = expm1(x.abs() * x.all(0.5));
+    // With half the argument, nothing overflows before the result does, which is by 100.
+    let excess = expm1(x.abs().at_most(x.all(100.0)) * x.all(0.5));
     let root = excess + x.all(1.0);
     let half_sinh = (excess + excess / root) * x.all(0.5);
     let half_cosh = (root + x.all(1.0) / root) * x.all(0.5);

@@ -14,6 +14,7 @@ fn all_kinds(case: &mut Case) -> Vec<f32> {
         2.5,
         88.6,
         -100.0,
+        200.0,
         1e-41,
         f32::MAX,
         f32::INFINITY,

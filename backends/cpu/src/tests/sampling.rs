@@ -3,7 +3,7 @@
 use tindra_ir::op::{
     GridSample, Interpolation, PadMode, Padding, Pool, PoolOp, RoiMode, RoiPool, Rounding, Window,
 };
-use tindra_ir::{DType, Op};
+use tindra_ir::{DType, Op, Tensor};
 
 use super::convolution::window;
 use super::harness::check;
@@ -48,6 +48,19 @@ fn regions_are_pooled() {
             case.input_of(&[count], |rng| rng.i64(0..shape[0] as i64)),
         ];
         case.output_all(Op::RoiPool(pool), &operands);
+    });
+}
+
+#[test]
+fn a_huge_bin_takes_several_rounds() {
+    check(6, |case| {
+        let mode = case.pick(&[RoiMode::AlignAverage, RoiMode::AlignMax, RoiMode::Max]);
+        let operands = [
+            case.input(&[1, 2, 400, 300]),
+            case.feed(Tensor::from_vec(&[1, 4], vec![3f32, 5.0, 290.0, 390.0]).unwrap()),
+            case.builder.ints(&[0]).unwrap(),
+        ];
+        case.output_all(Op::RoiPool(RoiPool::new(mode, [1, 1], 1.0)), &operands);
     });
 }
 

@@ -23,7 +23,7 @@ pub struct PreparedGraph<'a> {
     pub graph: Graph,
     pub options: CompileOptions<'a>,
     /// For the decoded protobuf and the graph's nodes.
-    pub structure: [Charge; 2],
+    pub structure: [Charge; 3],
     /// For the constants that rewriting has made.
     pub folded: Option<Charge>,
 }
@@ -40,7 +40,7 @@ pub fn prepare<'a>(
     let session = &call.session;
     let device = &session.device;
     let decoded = session.charge_bookkeeping(upload.decoding_bytes)?;
-    let (mut graph, nodes) = import(session, upload, largest_constant)?;
+    let (mut graph, [nodes, more_nodes]) = import(session, upload, largest_constant)?;
 
     // Rewrite. Folding only saves time later, so it is left out if there is no room for it.
     let sizes = given_sizes(model)?;
@@ -69,7 +69,7 @@ pub fn prepare<'a>(
     Ok(PreparedGraph {
         graph,
         options,
-        structure: [decoded, nodes],
+        structure: [decoded, nodes, more_nodes],
         folded,
     })
 }
@@ -78,15 +78,19 @@ pub fn without_folding(graph: Graph) -> Graph {
     tindra_ir::rewrite(graph, &|_: &Op, _: &[Value]| None)
 }
 
-/// Gives the graph, and the charge for its nodes. Their number is known only afterwards, so the
+/// Gives the graph, and the charges for its nodes. Their number is known only afterwards, so the
 /// importer is limited to as many as there is room for, and imports take turns.
 fn import(
     session: &Session,
     upload: &Upload,
     largest_constant: usize,
-) -> Result<(Graph, Charge), Failure> {
+) -> Result<(Graph, [Charge; 2]), Failure> {
     let _turn = lock(&session.worker.importing);
-    let most_nodes = (session.free_for_bookkeeping() / LOADING_NODE_BYTES).min(MOST_NODES);
+    let allowance = &session.worker.bookkeeping;
+    let room = allowance
+        .free()
+        .saturating_add(session.device.budget.free());
+    let most_nodes = (room / LOADING_NODE_BYTES).min(MOST_NODES);
     let limits = ModelLimits::default()
         .with_nodes(most_nodes)
         .with_largest_constant(largest_constant);
@@ -103,8 +107,14 @@ fn import(
         );
         Failure::new(Code::TooLarge, message)
     })?;
-    let charge = session.charge_bookkeeping(count_nodes(&graph) * LOADING_NODE_BYTES)?;
-    Ok((graph, charge))
+    // What the allowance has no room for goes to the device. Later records need some of it too.
+    let bytes = count_nodes(&graph) * LOADING_NODE_BYTES;
+    let allowed = bytes.min(allowance.free() / 8 * 7);
+    let charges = [
+        session.charge_bookkeeping(allowed)?,
+        session.charge_bookkeeping(bytes - allowed)?,
+    ];
+    Ok((graph, charges))
 }
 
 fn given_sizes(model: &proto::Model) -> Result<Bindings, Failure> {

@@ -73,14 +73,6 @@ impl Session {
         allowed.or_else(|_| self.device.charge(bytes))
     }
 
-    /// The most that [`Self::charge_bookkeeping`] could charge now.
-    pub fn free_for_bookkeeping(&self) -> usize {
-        self.worker
-            .bookkeeping
-            .free()
-            .max(self.device.budget.free())
-    }
-
     /// Charges for the records of `count` requests, tensors or nodes, and for `extra_bytes`.
     pub fn charge_records(&self, count: usize, extra_bytes: usize) -> Result<Charge, Failure> {
         let bytes = count

@@ -129,6 +129,9 @@ fn nest(
             "graphs are nested more than {DEEPEST_NESTING} deep, which readers cannot follow"
         ));
     }
+    // A worker's client checks the main graph's sizes itself, but cannot see into a nested one.
+    let guarded = body.with_assumptions_as_nodes()?;
+    let body = guarded.as_ref().unwrap_or(body);
     let (node, output) = n.collect(|| {
         let mut scope = Scope::new(n, body, arguments, n.scope.depth + 1);
         scope.write_nodes()?;

@@ -83,6 +83,14 @@ fn group_query_attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
     )?;
     let mut attention = AttentionBuilder::new([query, keys.visible, values.visible], scale(n));
     attention.key_positions = keys.positions.unwrap_or(attention.key_positions);
+    // Rows before every query's window take no part, even if they hold NaN.
+    if let Some(window) = window {
+        let from_first = attention.key_positions - first_query.unsqueeze(&[2, 3]);
+        let is_reached = from_first.greater(-window).transpose(&[0, 1, 3, 2]);
+        for rows in [&mut attention.key, &mut attention.value] {
+            *rows = rows.when(is_reached, rows.number(rows.dtype(), 0.0));
+        }
+    }
 
     // Each query sees the keys of its own sequence that are in use, and within its window.
     if let Some(bias) = attention_bias.optional() {

@@ -47,7 +47,7 @@ impl CustomOperator for Lent {
 }
 
 /// The graph that comes back, whose ports are checked. An import may know an output's sizes better.
-fn round_trip(graph: &Graph) -> Graph {
+pub fn round_trip(graph: &Graph) -> Graph {
     let options = graph
         .nodes()
         .fold(ImportOptions::new(), |options, node| match graph.op(node) {

@@ -1,13 +1,14 @@
 //! Attention for a few queries: dot products with the keys, then a weighted sum of the values.
 //!
-//! Many keys are cut into *spans*. Each is attended to by itself, and their results are then merged.
+//! Many keys are cut into *spans*. Each is attended to by itself, and their results are then
+//! merged.
 
 use std::ops::Range;
 
 use tindra_backend::Result;
 
 use super::{Attention, AttentionProblem};
-use crate::kernels::softmax::exponentiate;
+use crate::kernels::softmax::weigh;
 use crate::kernels::{Call, Rows, Scratch};
 use crate::simd::{MAX_LANES, Vector, dispatch};
 
@@ -118,8 +119,8 @@ pub unsafe fn run(
     })
 }
 
-/// Writes one query's sum of the values of a span, by weights that are not yet divided by their sum.
-/// Returns the greatest score, and that sum.
+/// Writes one query's sum of the values of a span, by weights that are not yet divided by their
+/// sum. Returns the greatest score, and that sum.
 #[inline(always)]
 unsafe fn attend<V: Vector>(
     attention: &Attention,
@@ -153,13 +154,15 @@ unsafe fn attend<V: Vector>(
         );
     }
 
-    // Turn the scores into weights. With a finite maximum, keys that are all masked weigh 0, not NaN.
+    // Turn the scores into weights. With a finite maximum, keys that are all masked weigh 0, not
+    // NaN.
     let mask = problem.mask_of(head).from(query, span.start).start;
     let max = scale_and_mask::<V>(scores, attention.scale, mask, keys).max(f32::MIN);
     let sum = if keys == 0 {
         1.0
     } else {
-        exponentiate::<V>(scores, scores, keys.next_multiple_of(V::LANES), max)
+        let length = keys.next_multiple_of(V::LANES);
+        weigh::<V>(attention.keeps_tiny, scores, scores, length, max)
     };
 
     // Sum the values by those weights, in wide strips of columns and then in single vectors.

@@ -18,6 +18,8 @@ pub struct Attention {
     pub scale: f32,
     /// Whether a query whose weights are NaN, as when all its keys are masked, gives zeros.
     pub nan_to_zero: bool,
+    /// As for [a softmax](super::softmax::Softmax::keeps_tiny).
+    pub keeps_tiny: bool,
 }
 
 /// Tiles have a query in each lane, and pay only if more queries than this read the same keys.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::kernels::Rows;
-use crate::simd::{Four, Vector, math};
+use crate::simd::{Four, Lanewise, Vector, math};
 
 /// What one panel of a strip keeps from block to block. All of it has a column for each query.
 pub struct PanelState {
@@ -32,6 +32,7 @@ pub struct ScoreBlock<'a> {
     pub scores: Rows,
     pub keys: usize,
     pub scale: f32,
+    pub keeps_tiny: bool,
     pub mask: Mask,
     /// The rows of the panel's output that hold sums from earlier blocks.
     pub output_rows: usize,
@@ -61,7 +62,7 @@ pub unsafe fn softmax_block<V: Vector>(job: &ScoreBlock<'_>) {
             for k in 0..4 {
                 four.0[k] = V::load(rest.at(k, 0)) - max;
             }
-            let Four(weights) = math::exp_of_negative(four);
+            let Four(weights) = exp(job.keeps_tiny, four);
             for k in 0..4 {
                 weights[k].store(rest.at(k, 0));
             }
@@ -69,13 +70,13 @@ pub unsafe fn softmax_block<V: Vector>(job: &ScoreBlock<'_>) {
             rest.start = rest.at(4, 0);
         }
         for key in 0..keys % 4 {
-            let weight = math::exp_of_negative(V::load(rest.at(key, 0)) - max);
+            let weight = exp(job.keeps_tiny, V::load(rest.at(key, 0)) - max);
             weight.store(rest.at(key, 0));
             sum = sum + weight;
         }
 
         // What came before shrinks if the maximum has grown.
-        let shrink = math::exp_of_negative(old_max - max);
+        let shrink = exp(job.keeps_tiny, old_max - max);
         V::load(panel.sums.add(column))
             .mul_add(shrink, sum)
             .store(panel.sums.add(column));
@@ -132,5 +133,14 @@ pub unsafe fn divide_by_sums<V: Vector>(panel: &PanelState, rows: usize, undefin
                 .select(V::load(output) * factor, V::splat(undefined))
                 .store(output);
         }
+    }
+}
+
+#[inline(always)]
+fn exp<V: Lanewise>(keeps_tiny: bool, x: V) -> V {
+    if keeps_tiny {
+        math::exp_of_negative_exactly(x)
+    } else {
+        math::exp_of_negative(x)
     }
 }

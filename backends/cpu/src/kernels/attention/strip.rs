@@ -184,6 +184,7 @@ impl Strip<'_> {
             scores,
             keys: keys.len(),
             scale: self.attention.scale,
+            keeps_tiny: self.attention.keeps_tiny,
             mask: self.mask(panel, keys),
             output_rows: if is_first { 0 } else { value_depth },
         };

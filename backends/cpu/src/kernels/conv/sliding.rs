@@ -2,8 +2,8 @@
 //!
 //! Combining each element with its neighbour gives the windows of 2, combining those gives the
 //! windows of 4, and so on. A window of any size is a few of those, end to end. So the time grows
-//! only with the logarithm of the size. Nothing is subtracted, as it is from a running sum, so a huge
-//! element spoils only the windows that hold it.
+//! only with the logarithm of the size. Nothing is subtracted, as it is from a running sum, so a
+//! huge element spoils only the windows that hold it.
 
 use std::ops::Range;
 use std::slice::from_raw_parts_mut;
@@ -94,8 +94,8 @@ impl Kernel for SlidingPool {
     }
 
     /// # Safety
-    /// Both operands are `f32`, agree in `outer` and `inner`, and do not overlap. The span is at most
-    /// [`PoolAxis::LONGEST_SPAN`].
+    /// Both operands are `f32`, agree in `outer` and `inner`, and do not overlap. The span is at
+    /// most [`PoolAxis::LONGEST_SPAN`].
     unsafe fn run(&self, call: &Call<'_>) -> Result<()> {
         let [input, output] = [0, 1].map(|k| call.operand(k));
         let [outer, windows, inner] = output.sizes();

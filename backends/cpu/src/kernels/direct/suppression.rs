@@ -17,7 +17,8 @@ use crate::simd::{Vector, dispatch};
 /// Up to so many candidates come from a heap, which orders only those that are looked at.
 const LARGEST_HEAP: usize = 32 << 10;
 
-/// The most work that a class may take, if each is to be a piece. It is in elements of a simple pass.
+/// The most work that a class may take, if each is to be a piece. It is in elements of a simple
+/// pass.
 const LARGEST_PIECE: usize = 1 << 20;
 
 /// The classes whose results are held at once, if each is a piece.

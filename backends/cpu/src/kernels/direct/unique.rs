@@ -1,5 +1,5 @@
-//! The distinct elements of a vector. A hash table groups equal elements while there are few groups,
-//! and a sort otherwise.
+//! The distinct elements of a vector. A hash table groups equal elements while there are few
+//! groups, and a sort otherwise.
 
 use tindra_backend::Result;
 use tindra_interpreter::shared::Scratch;

@@ -1,7 +1,7 @@
 //! The discrete Fourier transform of each row, by the `rustfft` library.
 //!
-//! Only forward transforms are planned. The inverse is the conjugate of the forward transform of the
-//! conjugate.
+//! Only forward transforms are planned. The inverse is the conjugate of the forward transform of
+//! the conjugate.
 
 mod long;
 
@@ -139,8 +139,13 @@ impl<T: Real> Fourier<T> {
         let start = output.start::<T>().add(row * output.strides[0]);
         let (parts, step, part_step) = (output.shape[2], output.strides[1], output.strides[2]);
         let length = T::narrow(call.operand(1).count() as f64);
+        let is_of_real_signal = call.operand(0).shape[2] == 1;
         for (place, bin) in bins.enumerate() {
             let mut number = *spectrum.add(place);
+            // These bins are sums of real numbers, whatever noise an algorithm leaves in them.
+            if is_of_real_signal && (bin == 0 || 2 * bin == call.operand(1).count()) {
+                number.im = T::zero();
+            }
             if self.inverse {
                 number = number.conj().unscale(length);
             }

@@ -12,7 +12,7 @@ use tindra_ir::{Constant, DType};
 use super::{FloatKernel, Format, Panels, WeightMatrix, Weights};
 use crate::kernels::convert::{is_float, read_floats};
 use crate::kernels::transpose::transpose;
-use crate::kernels::{Rows, is_round};
+use crate::kernels::{Rows, look_hand_made};
 use crate::memory::{Store, StoreBlock, prefault};
 use crate::pieces::for_each_once;
 use crate::simd::Isa;
@@ -157,8 +157,8 @@ impl<'a> Packer<'a> {
         unreachable!("f32 holds every weight exactly")
     }
 
-    /// Whether all elements of a constant are [round](is_round).
-    pub fn are_round(&self, constant: &Constant) -> Result<bool> {
+    /// Whether all parts of a constant [look hand-made](look_hand_made).
+    pub fn is_hand_made(&self, constant: &Constant) -> Result<bool> {
         if !is_float(constant.dtype()) {
             return Ok(!constant.dtype().is_float());
         }
@@ -166,9 +166,12 @@ impl<'a> Packer<'a> {
         // Trained weights show at once, so the parts start small.
         let mut first = 0;
         while first < count {
-            let length = first.clamp(SAMPLE, PIECE_ELEMENTS).min(count - first);
-            let are_round = |part: &mut [f32], _: &mut _| part.iter().copied().all(is_round);
-            if !self.with_floats(constant, first, length, 0, are_round)? {
+            let usual = first.clamp(4 * SAMPLE, PIECE_ELEMENTS / 2);
+            // A short last part would be no fair sample, so it joins the one before.
+            let left = count - first;
+            let length = if left < 2 * usual { left } else { usual };
+            let judge = |part: &mut [f32], _: &mut _| look_hand_made(part);
+            if !self.with_floats(constant, first, length, 0, judge)? {
                 return Ok(false);
             }
             first += length;

@@ -197,6 +197,10 @@ impl Chain {
         // Only a power of two has an exact inverse. With any other, 41 / 41 may fall short of 1.
         let is_power_of_two = |number: &f32| number.to_bits().trailing_zeros() >= 23;
         let may_invert = sensitivity == Sensitivity::None || numbers.iter().all(is_power_of_two);
+        // A bias may cancel a sum exactly, which it would not once it has been scaled and rounded.
+        if op == Mul && self.bias.is_some() && !may_invert {
+            return Ok(false);
+        }
         Ok(match op {
             Add => self.absorb_constant_terms(&numbers, |a, b| a + b),
             Sub => self.absorb_constant_terms(&numbers, |a, b| a - b),

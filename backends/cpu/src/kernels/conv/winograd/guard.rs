@@ -1,8 +1,9 @@
 //! Finds the tiles in which Winograd's algorithm would be visibly wrong.
 //!
 //! Its rounding error is relative to the largest input of the whole tile, whereas a plain sum's is
-//! relative to the largest of one window. That matters if some window is far smaller than the rest of
-//! its tile: an exact 0 would become noise, and one huge pixel would spoil its neighbours' outputs.
+//! relative to the largest of one window. That matters if some window is far smaller than the rest
+//! of its tile: an exact 0 would become noise, and one huge pixel would spoil its neighbours'
+//! outputs.
 
 use super::Winograd;
 use crate::kernels::conv::SIDE;

@@ -82,8 +82,8 @@ impl<'a> Winograd<'a> {
         SIDE * SLAB * self.weights.width
     }
 
-    /// The bytes of all slots' transformed inputs. After them comes a flag for each tile, which says
-    /// whether it is uneven.
+    /// The bytes of all slots' transformed inputs. After them comes a flag for each tile, which
+    /// says whether it is uneven.
     fn input_bytes(&self) -> usize {
         self.tiling.slots * self.batch_length() * size_of::<f32>()
     }
@@ -101,8 +101,8 @@ impl<'a> Winograd<'a> {
         }
     }
 
-    /// Computes the convolution, or returns false if the plain way must. That is so if many tiles are
-    /// uneven, or if a sum was not finite, since the transforms smear that over its neighbours.
+    /// Computes the convolution, or returns false if the plain way must. That is so if many tiles
+    /// are uneven, or if a sum was not finite, since the transforms smear that over its neighbours.
     ///
     /// # Safety
     /// The geometry is that of a dense 3×3 convolution, and the weights are `f32` panels that were
