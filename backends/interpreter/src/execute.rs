@@ -76,7 +76,9 @@ fn run_nodes(
             {
                 return Err(Error::invalid("an axis is listed twice").at(graph.describe(node)));
             }
-            if !is_last_read(graph, node, id) {
+            if is_last_read(graph, node, id) {
+                cx.release(result);
+            } else {
                 values[id.index()] = result;
             }
         }

@@ -2,8 +2,8 @@
 //!
 //! `cargo bench --bench urgent -- [WORD...]` runs the rows that contain every word. Each operator
 //! is grown until it takes about a second, or until its tensors are too large. It then runs on a
-//! host with one thread, while tiny urgent requests arrive one after another. The figure is the
-//! longest time that one of those took.
+//! host with one thread, while tiny urgent requests arrive one after another. The figures are
+//! the time within which 99% of those were answered, and the longest time.
 #![allow(missing_docs)]
 
 mod operators;
@@ -23,8 +23,6 @@ const AIM: Duration = Duration::from_millis(2);
 /// A case's size is the number of elements in its largest tensor.
 const FIRST_SIZE: usize = 1 << 16;
 const LARGEST_SIZE: usize = 1 << 26;
-/// The system may pause a thread too. So a row above the aim runs again, and its best round counts.
-const ROUNDS: usize = 3;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -82,21 +80,32 @@ fn size_for_a_second(host: &Host, case: &Case) -> Result<usize> {
     }
 }
 
-/// The time of the bulk request, and that of the slowest urgent one beside it.
-fn longest_wait(bulk: &Job, urgent: &Job) -> Result<(Duration, Duration)> {
+/// The times of one bulk request, and of the urgent ones beside it.
+struct Round {
+    bulk: Duration,
+    p99: Duration,
+    longest: Duration,
+}
+
+fn round(bulk: &Job, urgent: &Job) -> Result<Round> {
     let start = Instant::now();
     let pending = bulk.network.submit(bulk.inputs.clone(), &RunOptions::new());
-    let mut longest = Duration::ZERO;
+    let mut waits = vec![urgent.time(1)?];
     while !pending.is_finished() {
         std::thread::sleep(Duration::from_micros(200));
-        longest = longest.max(urgent.time(1)?);
+        waits.push(urgent.time(1)?);
     }
     let time = start.elapsed();
     pending.wait().into_result()?;
-    Ok((time, longest))
+    waits.sort_unstable();
+    Ok(Round {
+        bulk: time,
+        p99: waits[waits.len() * 99 / 100],
+        longest: waits[waits.len() - 1],
+    })
 }
 
-fn measure(backend: Arc<dyn Backend>, case: &Case) -> Result<(Duration, Duration)> {
+fn measure(backend: Arc<dyn Backend>, case: &Case) -> Result<Round> {
     let device = LocalDevice::new("device", backend);
     let host = Host::builder().threads(1).device(device).build()?;
     let tiny = vec![Operand::Input(Tensor::vector(vec![0f32; 4]))];
@@ -104,15 +113,13 @@ fn measure(backend: Arc<dyn Backend>, case: &Case) -> Result<(Duration, Duration
     let size = size_for_a_second(&host, case)?;
     let bulk = Job::new(&host, "bulk", &case.op, (case.operands)(size))?;
 
-    let mut best = (Duration::ZERO, Duration::MAX);
-    for _ in 0..ROUNDS {
-        let round = longest_wait(&bulk, &urgent)?;
-        best = std::cmp::min_by_key(best, round, |&(_, wait)| wait);
-        if best.1 <= AIM {
-            break;
-        }
+    // The system may pause a thread too, so a row above the aim gets a second round.
+    let first = round(&bulk, &urgent)?;
+    if first.longest <= AIM {
+        return Ok(first);
     }
-    Ok(best)
+    let second = round(&bulk, &urgent)?;
+    Ok(std::cmp::min_by_key(first, second, |round| round.longest))
 }
 
 fn main() -> Result<()> {
@@ -125,10 +132,9 @@ fn main() -> Result<()> {
             if !words.iter().all(|word| name.contains(word)) {
                 continue;
             }
-            let (time, wait) = measure(backend.clone(), &case)?;
-            let [time, milliseconds] = [time, wait].map(|time| time.as_secs_f64() * 1e3);
-            let verdict = if wait > AIM { "  too long" } else { "" };
-            println!("{name:48} {time:6.0} ms, longest wait {milliseconds:6.2} ms{verdict}");
+            let Round { bulk, p99, longest } = measure(backend.clone(), &case)?;
+            let [bulk, p99, longest] = [bulk, p99, longest].map(|time| time.as_secs_f64() * 1e3);
+            println!("{name:40} {bulk:5.0} ms; urgent p99 {p99:5.2} ms, longest {longest:5.2} ms");
         }
     }
     Ok(())

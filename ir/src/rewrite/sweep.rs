@@ -64,7 +64,9 @@ impl<'a, 'e> Sweep<'a, 'e> {
         folder: &'a mut ConstantFolder<'e>,
         copy: impl FnMut(&mut Self, &Graph, NodeId, &[ValueId]) -> Option<Values>,
     ) -> Option<Graph> {
-        let (mut copies, builder) = Copies::start(source, Dim::clone).ok()?;
+        let (mut copies, mut builder) = Copies::start(source, Dim::clone).ok()?;
+        // A node that nothing reads is not copied, but may be there only for what it assumes.
+        *builder.assumptions() = source.signature().assumptions.clone();
         let nodes_by_hash = HashMap::with_capacity(source.nodes().len());
         let states = vec![ValueState::default(); source.inputs().len()];
         let mut sweep = Self {

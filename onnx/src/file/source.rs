@@ -188,15 +188,20 @@ impl FileStamp {
     }
 }
 
-/// Copying can preserve a file's length and time, and a new file may get an old one's inode, but
-/// not its time of creation. The inode's time of change is no use, since `chmod` sets it too.
+/// Copying can preserve a file's length and time, and a new file may get an old one's inode. But
+/// nobody can set the time at which an inode last changed.
 #[cfg(unix)]
-type Identity = (u64, u64, Option<SystemTime>);
+type Identity = (u64, u64, i64, i64);
 
 #[cfg(unix)]
 fn identity(metadata: &fs::Metadata) -> Identity {
     use std::os::unix::fs::MetadataExt;
-    (metadata.dev(), metadata.ino(), metadata.created().ok())
+    (
+        metadata.dev(),
+        metadata.ino(),
+        metadata.ctime(),
+        metadata.ctime_nsec(),
+    )
 }
 
 #[cfg(not(unix))]

@@ -59,6 +59,8 @@ pub fn unary_float(op: UnaryOp, x: f64) -> Result<f64> {
         UnaryOp::Sinh => x.sinh(),
         UnaryOp::Cosh => x.cosh(),
         UnaryOp::Asinh => libm::asinh(x),
+        // The library gives a number for some large negative arguments.
+        UnaryOp::Acosh if x < 1.0 => f64::NAN,
         UnaryOp::Acosh => libm::acosh(x),
         UnaryOp::Atanh => libm::atanh(x),
         UnaryOp::Expm1 => x.exp_m1(),

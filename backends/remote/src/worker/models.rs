@@ -264,19 +264,21 @@ fn has_steady_time(graph: &Graph) -> bool {
     !has_unplanned_memory(graph) && graph.nodes().all(is_plain)
 }
 
-/// Repeated, this byte makes a small number that is not round, in every type of float. A backend
-/// may plan differently for weights that are all zeros, or otherwise exact.
-const FLOAT_STAND_IN: u8 = 0x3b;
+/// Repeated, these bytes make small numbers that differ and are not round, in every type of float.
+/// A backend may plan differently for weights that look hand-made.
+const FLOAT_STAND_IN: &[u8] = &[
+    0x3b, 0x39, 0x38, 0x3a, 0x35, 0x37, 0x36, 0x33, 0x34, 0x31, 0x32,
+];
 
-/// One byte, repeated in place of a weight that was not sent. A client can claim weights of any
+/// A few bytes, repeated in place of a weight that was not sent. A client can claim weights of any
 /// size at no cost, so only so many bytes may be read of them all.
 struct StandIn {
-    byte: u8,
+    pattern: &'static [u8],
     bytes_left: Arc<AtomicUsize>,
 }
 
 impl ByteSource for StandIn {
-    fn read_at(&self, _: u64, into: &mut [u8]) -> io::Result<()> {
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
         let spend = |left: usize| left.checked_sub(into.len());
         let spent = self.bytes_left.fetch_update(Relaxed, Relaxed, spend);
         if spent.is_err() {
@@ -284,7 +286,10 @@ impl ByteSource for StandIn {
                 "they are too large for the worker to measure",
             ));
         }
-        into.fill(self.byte);
+        let first = (offset % self.pattern.len() as u64) as usize;
+        for (byte, &repeated) in into.iter_mut().zip(self.pattern.iter().cycle().skip(first)) {
+            *byte = repeated;
+        }
         Ok(())
     }
 }
@@ -304,7 +309,11 @@ pub fn examine(call: Call, examine: proto::Examine, tensors: Unpacker, charges: 
         for weight in &model.weights {
             let (dtype, shape, _) = layout(weight)?;
             let source = Arc::new(StandIn {
-                byte: if dtype.is_float() { FLOAT_STAND_IN } else { 0 },
+                pattern: if dtype.is_float() {
+                    FLOAT_STAND_IN
+                } else {
+                    &[0]
+                },
                 bytes_left: bytes_left.clone(),
             });
             let stand_in = Constant::deferred(dtype, &shape, source, 0)?;

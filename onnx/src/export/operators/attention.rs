@@ -1,8 +1,8 @@
 //! Attention. ONNX's own operator needs opset 23 and treats a row that is all masked in only one
 //! way, so it is kept for where the formula, spelled out, could not be recognised again.
 
-use tindra_ir::DType;
-use tindra_ir::op::Attention;
+use tindra_ir::op::{Attention, BinaryOp, ReduceOp};
+use tindra_ir::{DType, Op};
 
 use super::IrNode;
 use crate::export::draft::Draft;
@@ -21,7 +21,9 @@ const LENGTH: usize = 2;
 const DEPTH: usize = 3;
 
 pub fn spell<'a>(n: &IrNode<'a>, attention: &Attention) -> Draft<'a> {
-    let is_standard = attention.nan_to_zero == n.has(MASK) && attention.scale > 0.0;
+    // The standard operator keeps NaN, but gives zeros to a query whose keys are all masked.
+    let agrees_on_nan = !attention.nan_to_zero && (!n.has(MASK) || clears_blind_queries(n));
+    let is_standard = agrees_on_nan && attention.scale > 0.0;
     if is_standard && !is_recognisable(n) {
         // The standard operator does not broadcast a mask along the keys.
         let mask = n.has(MASK).then(|| {
@@ -46,6 +48,36 @@ pub fn spell<'a>(n: &IrNode<'a>, attention: &Attention) -> Draft<'a> {
         size(n, VALUE, DEPTH),
     ];
     n.reshaping(result, &shape)
+}
+
+/// Whether the result only goes into `Where(ReduceMax(mask, -1) == -inf, _, result)`, which the
+/// importer puts after it.
+fn clears_blind_queries(n: &IrNode<'_>) -> bool {
+    let graph = n.scope.graph;
+    let result = graph.results(n.id)[0];
+    let mask = graph.operands(n.id)[MASK];
+    let is_mask = |x| match graph.definition(x) {
+        Some((Op::Expand, &[source, _])) => source == mask,
+        _ => x == mask,
+    };
+    let is_row_maximum = |x| match graph.definition(x) {
+        Some((Op::Reduce(reduce), &[source, axes])) => {
+            let is_by_row = reduce.keep_dims && graph.fact(axes).ints().is_some_and(|a| a == [-1]);
+            reduce.op == ReduceOp::Max && is_by_row && is_mask(source)
+        }
+        _ => false,
+    };
+    let is_blind = |x| match graph.definition(x) {
+        Some((Op::Binary(BinaryOp::Equal), &[greatest, bound])) => {
+            is_row_maximum(greatest) && graph.fact(bound).scalar() == Some(f64::NEG_INFINITY)
+        }
+        _ => false,
+    };
+    let clears = |&reader| match (graph.op(reader), graph.operands(reader)) {
+        (Op::Where, &[condition, other, _]) => other != result && is_blind(condition),
+        _ => false,
+    };
+    !graph.is_output(result) && graph.readers(result).iter().all(clears)
 }
 
 /// Whether the shapes show that the operands agree, which a rewrite must see before it fuses the

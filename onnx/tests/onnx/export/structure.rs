@@ -382,9 +382,13 @@ fn attention_stays_whole_whether_or_not_its_sizes_are_seen_to_agree() -> Outcome
             input("v", 2, values)?,
             input("m", 1, "queries")?,
         ];
-        let mut attention = Attention::new(0.5);
-        attention.nan_to_zero = true;
-        let graph = results(builder, Op::Attention(attention), &operands);
+        // As the importer spells ONNX's operator.
+        let attended = builder.add(Op::Attention(Attention::new(0.5)), &operands)?;
+        let greatest = builder.reduce(tindra_ir::op::ReduceOp::Max, operands[3], &[-1], true)?;
+        let hidden = builder.scalar(F32, f64::NEG_INFINITY)?;
+        let is_blind = builder.binary(tindra_ir::op::BinaryOp::Equal, greatest, hidden)?;
+        let zero = builder.scalar(F32, 0.0)?;
+        let graph = results(builder, Op::Where, &[is_blind, zero, attended]);
         assert_survives(
             &graph,
             &[[2, 4, 3, 1], [2, 2, 5, 1], [2, 2, 5, 1], [2, 1, 3, 1]]
@@ -394,10 +398,9 @@ fn attention_stays_whole_whether_or_not_its_sizes_are_seen_to_agree() -> Outcome
             exported(&graph).metadata().opsets().next(),
             Some(("ai.onnx", opset))
         );
-        assert_eq!(
-            arrangement(&rewritten(round_trip(&graph))),
-            arrangement(&graph)
-        );
+        let back = arrangement(&rewritten(round_trip(&graph)));
+        assert!(back[0].starts_with("Attention"), "{back:?}");
+        assert_eq!(back[0], arrangement(&graph)[0]);
     }
     Ok(())
 }
