@@ -175,8 +175,7 @@ def movement() -> None:
 
 def images() -> None:
     image = Fed(*IMAGE)
-    window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]}
-    case("MaxPool AveragePool LpPool", image, **window)
+    case("MaxPool AveragePool LpPool", image, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     case("MaxPool-wide AveragePool-wide", Fed(1, 256, 40, 40), kernel_shape=[13, 13], pads=[6] * 4)
     case("MaxPool-indices", image, outputs=2, kernel_shape=[2, 2], strides=[2, 2])
     case("AveragePool-audio", Fed(1, 1, 480_000), kernel_shape=[400], strides=[160])
