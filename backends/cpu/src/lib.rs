@@ -23,6 +23,12 @@
 //! # Ok::<(), tindra_backend::Error>(())
 //! ```
 
+// Other processors have only the portable set, which leaves the native kernels unused.
+#![cfg_attr(
+    not(any(target_arch = "x86_64", target_arch = "aarch64")),
+    allow(unused)
+)]
+
 mod backend;
 mod kernels;
 mod lower;

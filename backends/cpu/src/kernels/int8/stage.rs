@@ -111,7 +111,7 @@ impl Int8Job<'_> {
             );
         }
         if weights.kernel.widens() {
-            let terms = (&raw mut (*workspace).row_terms).cast();
+            let terms = (&raw mut (*workspace).row_terms).cast::<i32>();
             dispatch_native!(
                 isa,
                 split(staged, size, second_half, quant_params.zero_point, terms)
