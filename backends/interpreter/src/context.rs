@@ -71,7 +71,7 @@ impl<'a> NodeContext<'a> {
     /// A zeroed result, if it is within the limits.
     pub fn zeros(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let charge = self.charge_result(dtype, shape)?;
-        let mut tensor = Tensor::zeros(dtype, shape)?;
+        let mut tensor = Tensor::zeros_gradually(dtype, shape, &|| self.pause())?;
         hold(&mut tensor, charge);
         Ok(tensor)
     }
@@ -87,7 +87,7 @@ impl<'a> NodeContext<'a> {
             self.charge_result(dtype, shape)?,
             self.budget.charge(overhead)?,
         ];
-        let mut tensor = Tensor::zeros(dtype, shape)?;
+        let mut tensor = Tensor::zeros_gradually(dtype, shape, &|| self.pause())?;
         if self.budget.is_limited() {
             tensor.set_guard(Some(Box::new(charges)));
         }
@@ -102,7 +102,7 @@ impl<'a> NodeContext<'a> {
     /// [`Tensor::recycle`] for the same element type, within the limits.
     pub fn recycle(&self, tensor: &mut Tensor, shape: &[usize]) -> Result<()> {
         self.resize(tensor, shape, |tensor, shape| {
-            tensor.recycle(tensor.dtype(), shape)
+            tensor.recycle_gradually(shape, &|| self.pause())
         })
     }
 
@@ -184,11 +184,15 @@ impl<'a> NodeContext<'a> {
         })
     }
 
+    /// Gives way. A request that was stopped finds that out at its next checkpoint.
+    fn pause(&self) {
+        drop(self.checkpoint());
+    }
+
     /// Drops a value, and gives way meanwhile if that frees much.
     #[inline]
     pub fn release(&self, value: Value) {
-        // A request that was stopped finds that out at its next checkpoint.
-        let pause = || drop(self.checkpoint());
+        let pause = || self.pause();
         match value {
             Value::Tensor(tensor) => tensor.free_gradually(&pause),
             Value::Sequence(_, tensors) => {

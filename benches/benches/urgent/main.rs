@@ -57,9 +57,15 @@ impl Job {
 
     fn time(&self, priority: i32) -> Result<Duration> {
         let options = RunOptions::new().with_priority(priority);
+        // The clock is read on the host's thread, since this one may be slow to wake.
+        let (sender, receiver) = std::sync::mpsc::channel();
+        let inputs = self.inputs.clone();
         let start = Instant::now();
-        let completion = self.network.submit(self.inputs.clone(), &options).wait();
-        let time = start.elapsed();
+        self.network
+            .submit_with(inputs, &options, move |completion| {
+                _ = sender.send((start.elapsed(), completion));
+            });
+        let (time, completion) = receiver.recv()?;
         completion.into_result()?;
         Ok(time)
     }

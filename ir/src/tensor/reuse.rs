@@ -1,11 +1,19 @@
 //! What Tindra's own backends need to update tensors in place, and to account for their memory.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::storage::Storage;
-use super::{Tensor, byte_length};
+use super::{DType, Tensor, byte_length};
 use crate::error::{Error, Result};
+
+/// Clearing or freeing this much takes a fraction of a millisecond.
+pub(super) const STEP_BYTES: usize = 1 << 20;
+
+/// The sizes that glibc may take from its heap and clear at one go, which takes up to 20 ms. Larger
+/// ones get fresh pages, which the system clears as they are touched.
+const CLEARED_BY_ALLOCATOR: Range<usize> = STEP_BYTES..33 << 20;
 
 impl Tensor {
     /// Whether it can be written without being copied first.
@@ -25,6 +33,42 @@ impl Tensor {
             return Err(Error::TooLarge(format!("cannot allocate {bytes} bytes")));
         }
         self.shape = shape.into();
+        Ok(())
+    }
+
+    /// As [`Self::zeros`], but calls `pause` after each megabyte that it has to clear.
+    #[doc(hidden)]
+    pub fn zeros_gradually(dtype: DType, shape: &[usize], pause: &dyn Fn()) -> Result<Self> {
+        if !CLEARED_BY_ALLOCATOR.contains(&byte_length(dtype, shape)?) {
+            return Self::zeros(dtype, shape);
+        }
+        let mut tensor = Self::zeros(dtype, &[0])?;
+        tensor.recycle_gradually(shape, pause)?;
+        Ok(tensor)
+    }
+
+    /// As [`Self::recycle`] for the same element type, but calls `pause` after each megabyte that
+    /// it has to clear.
+    #[doc(hidden)]
+    pub fn recycle_gradually(&mut self, shape: &[usize], pause: &dyn Fn()) -> Result<()> {
+        let bytes = byte_length(self.dtype, shape)?;
+        let growth = bytes.saturating_sub(self.bytes().len());
+        let is_recycled = match self.sole_buffer() {
+            Some(buffer) if growth < STEP_BYTES => buffer.try_resize(bytes),
+            Some(buffer) if growth < CLEARED_BY_ALLOCATOR.end => {
+                if !buffer.try_lengthen_gradually(bytes, pause) {
+                    return Err(Error::TooLarge(format!("cannot allocate {bytes} bytes")));
+                }
+                true
+            }
+            _ => false,
+        };
+        if is_recycled {
+            self.shape = shape.into();
+        } else {
+            let fresh = Self::zeros_gradually(self.dtype, shape, pause)?;
+            std::mem::replace(self, fresh).free_gradually(pause);
+        }
         Ok(())
     }
 
@@ -49,7 +93,7 @@ impl Tensor {
 /// takes tens of milliseconds to unmap a gigabyte.
 #[doc(hidden)]
 pub fn free_gradually<T>(elements: &mut Vec<T>, pause: &dyn Fn()) {
-    let step = (1 << 20) / size_of::<T>().max(1);
+    let step = STEP_BYTES / size_of::<T>().max(1);
     let start = elements.as_ptr();
     // An allocator that moves the elements to shrink them would make this quadratic.
     while elements.len() > 4 * step && elements.as_ptr() == start {

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 
 use bytemuck::allocation::try_zeroed_vec;
 
+use super::reuse::STEP_BYTES;
 use super::{DType, Element, free_gradually};
 
 /// A vector of words as wide as the elements, so that any `Vec<T>` converts without a copy and
@@ -57,6 +58,11 @@ impl Buffer {
         with_words!(self, words => set_length(words, bytes))
     }
 
+    /// Makes it longer, with arbitrary words, and calls `pause` between steps.
+    pub fn try_lengthen_gradually(&mut self, bytes: usize, pause: &dyn Fn()) -> bool {
+        with_words!(self, words => lengthen_gradually(words, bytes, pause))
+    }
+
     pub fn free_gradually(&mut self, pause: &dyn Fn()) {
         with_words!(self, words => free_gradually(words, pause));
     }
@@ -80,6 +86,28 @@ fn set_length<W: bytemuck::Pod>(words: &mut Vec<W>, bytes: usize) -> bool {
         return false;
     }
     words.resize(length, W::zeroed());
+    true
+}
+
+fn lengthen_gradually<W: bytemuck::Pod>(
+    words: &mut Vec<W>,
+    bytes: usize,
+    pause: &dyn Fn(),
+) -> bool {
+    let length = bytes / size_of::<W>();
+    if words.capacity() < length {
+        // Reserving more would copy the old words, which nobody needs.
+        free_gradually(words, pause);
+        *words = Vec::new();
+        if words.try_reserve_exact(length).is_err() {
+            return false;
+        }
+    }
+    while words.len() < length {
+        let step = STEP_BYTES / size_of::<W>();
+        words.resize(length.min(words.len() + step), W::zeroed());
+        pause();
+    }
     true
 }
 

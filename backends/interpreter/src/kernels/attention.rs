@@ -23,6 +23,12 @@ fn attention(call: &KernelCall<'_>, attention: &Attention, y: &mut Output<'_>) -
         DType::U8.bytes_for(&scores_shape).is_some(),
         "scores of shape {scores_shape:?} are too many"
     );
+    // Scores are rounded as the formula's own steps would round them. That shows where a mask adds
+    // a huge number to all of a query's scores.
+    let round: fn(f64) -> f64 = match y.dtype {
+        DType::F64 => |score| score,
+        _ => |score| f64::from(score as f32),
+    };
     let mut mask = mask.map(|mask| mask.broadcast_floats(&scores_shape));
     let query = query.floats(cx)?;
     let key = key.floats(cx)?;
@@ -38,7 +44,7 @@ fn attention(call: &KernelCall<'_>, attention: &Attention, y: &mut Output<'_>) -
             let key_row = &key[(first_key + k) * depth..];
             let dot: f64 = query_row.iter().zip(key_row).map(|(q, k)| q * k).sum();
             let bias = mask.as_mut().and_then(Iterator::next).unwrap_or(0.0);
-            *weight = dot * f64::from(attention.scale) + bias;
+            *weight = round(round(round(dot) * f64::from(attention.scale)) + bias);
         }
         softmax_in_place(cx, &mut weights)?;
 
