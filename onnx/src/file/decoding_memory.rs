@@ -4,6 +4,7 @@
 
 use prost::encoding::decode_varint;
 
+use super::messages::{Content, MessageKind};
 use super::skim::SHORTEST_SKIPPED;
 use super::{ModelFile, element_type};
 
@@ -15,62 +16,6 @@ const ENTRY_BYTES: usize = 48;
 const COPIES: usize = 3;
 /// The decoder refuses messages that nest more deeply.
 const DEEPEST: usize = 100;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Model,
-    Function,
-    Graph,
-    Node,
-    Attribute,
-    Tensor,
-    Sparse,
-    ValueInfo,
-    Type,
-    TensorType,
-    ElementType,
-    Shape,
-    /// A message of strings and numbers.
-    Flat,
-}
-
-/// What a length-delimited field holds.
-enum Content {
-    Message(Kind),
-    /// Varints, which are decoded to so many bytes each.
-    Varints(usize),
-    /// A tensor's elements, which stay where they are if they are one long run.
-    Elements,
-    Bytes,
-}
-
-impl Kind {
-    /// By the field's number in `onnx.proto`.
-    fn content(self, number: u64) -> Content {
-        Content::Message(match (self, number) {
-            (Self::Model, 7) | (Self::Attribute, 6) => Self::Graph,
-            (Self::Model, 25) => Self::Function,
-            (Self::Graph, 1) | (Self::Function, 7) => Self::Node,
-            (Self::Node, 5) | (Self::Function, 11) => Self::Attribute,
-            (Self::Graph | Self::Attribute, 5) | (Self::Sparse, 1 | 2) => Self::Tensor,
-            (Self::Graph, 15) | (Self::Attribute, 22) => Self::Sparse,
-            (Self::Graph, 11 | 12) => Self::ValueInfo,
-            (Self::ValueInfo, 2) | (Self::Attribute, 14) | (Self::ElementType, 1) => Self::Type,
-            (Self::Type, 1) => Self::TensorType,
-            (Self::Type, 4 | 9) => Self::ElementType,
-            (Self::TensorType, 2) => Self::Shape,
-            (Self::Model, 8 | 14) | (Self::Function, 9) | (Self::Tensor, 13) | (Self::Shape, 1) => {
-                Self::Flat
-            }
-            (Self::Tensor, 5) => return Content::Varints(4),
-            (Self::Tensor, 1 | 7 | 11) | (Self::Attribute, 8) | (Self::Sparse, 3) => {
-                return Content::Varints(8);
-            }
-            (Self::Tensor, 4 | 9) => return Content::Elements,
-            _ => return Content::Bytes,
-        })
-    }
-}
 
 enum Field<'a> {
     Number(u64),
@@ -101,22 +46,22 @@ impl ModelFile {
     /// runs of elements, which are not copied, and the graph's nodes do not count.
     #[doc(hidden)]
     pub fn decoding_bytes(protobuf: &[u8]) -> usize {
-        message_bytes(Kind::Model, protobuf, 0, true)
+        message_bytes(MessageKind::Model, protobuf, 0, true)
     }
 }
 
 /// `is_skimmed` says whether the skimmer walks this message.
-fn message_bytes(kind: Kind, message: &[u8], depth: usize, is_skimmed: bool) -> usize {
+fn message_bytes(kind: MessageKind, message: &[u8], depth: usize, is_skimmed: bool) -> usize {
     if depth > DEEPEST {
         return message.len();
     }
-    let is_skimmed = is_skimmed && kind != Kind::Sparse;
+    let is_skimmed = is_skimmed && kind != MessageKind::Sparse;
     let is_run =
         |(number, _): &(u64, Field<'_>)| matches!(kind.content(*number), Content::Elements);
-    let has_one_run = kind == Kind::Tensor && fields(message).filter(is_run).count() == 1;
+    let has_one_run = kind == MessageKind::Tensor && fields(message).filter(is_run).count() == 1;
 
     let mut total = MESSAGE_BYTES;
-    if kind == Kind::Sparse {
+    if kind == MessageKind::Sparse {
         total = total.saturating_add(dense_bytes(message));
     }
     for (number, field) in fields(message) {

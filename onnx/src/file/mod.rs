@@ -3,6 +3,7 @@
 mod contents;
 mod decoding_memory;
 mod external;
+mod messages;
 mod recognise;
 mod skim;
 mod source;

@@ -5,6 +5,7 @@
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
+use super::messages::{Content, MessageKind};
 use super::source::Source;
 use crate::ModelLimits;
 use crate::error::{Error, Result};
@@ -27,30 +28,13 @@ const START_GROUP: u64 = 3;
 const END_GROUP: u64 = 4;
 const FIXED_32: u64 = 5;
 
-#[derive(Clone, Copy, PartialEq)]
-enum MessageKind {
-    Model,
-    Function,
-    Graph,
-    Node,
-    Attribute,
-    Tensor,
-    /// A message that holds no weights, and is only counted.
-    Other,
-}
-
-impl MessageKind {
-    /// The kind of message in a field of this one, by the field's number in `onnx.proto`.
-    fn of_field(self, number: u32) -> Option<Self> {
-        match (self, number) {
-            (Self::Model, 7) | (Self::Attribute, 6) => Some(Self::Graph),
-            (Self::Model, 25) => Some(Self::Function),
-            (Self::Graph, 1) | (Self::Function, 7) => Some(Self::Node),
-            (Self::Node, 5) | (Self::Function, 11) => Some(Self::Attribute),
-            (Self::Graph | Self::Attribute, 5) => Some(Self::Tensor),
-            (Self::Graph, 11 | 12 | 15) => Some(Self::Other),
-            _ => None,
+/// The message in a field, if that counts towards the limit on messages.
+fn counted_message(outer: MessageKind, number: u32) -> Option<MessageKind> {
+    match outer.content(number.into()) {
+        Content::Message(inner) if outer == MessageKind::Graph || inner.leads_to_weights() => {
+            Some(inner)
         }
+        _ => None,
     }
 }
 
@@ -233,14 +217,14 @@ impl Skimmer<'_> {
         while at < end {
             let field = self.field(at, end)?;
             at = field.end;
-            let inner = kind.of_field(field.number);
+            let inner = counted_message(kind, field.number);
             self.messages += usize::from(inner.is_some());
             self.limits.check_messages(self.messages)?;
             match (field.payload, inner) {
                 (Some(payload), _) if skippable == Some(field.start) => {
                     self.write_span(payload, field.end)
                 }
-                (Some(payload), Some(inner)) if inner != MessageKind::Other => {
+                (Some(payload), Some(inner)) if inner.leads_to_weights() => {
                     encode_key(field.number, WireType::LengthDelimited, &mut self.copy);
                     // The copy's length is known only afterwards, so leave room for it.
                     let length_at = self.copy.len();
