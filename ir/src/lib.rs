@@ -30,6 +30,7 @@ mod fact;
 mod graph;
 pub mod op;
 mod rewrite;
+mod rows;
 mod signature;
 mod tensor;
 mod types;

@@ -3,3 +3,4 @@
 mod device;
 mod edges;
 mod random;
+mod rows;
