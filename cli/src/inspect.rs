@@ -16,8 +16,8 @@ use crate::terminal::{printable, printable_dot};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A .onnx file
-    model: PathBuf,
+    /// A .onnx file, or hf:OWNER/NAME[/FILE]
+    pub model: PathBuf,
     /// Print the graph as text instead
     #[arg(long, conflicts_with = "dot")]
     ir: bool,
@@ -63,7 +63,13 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     counts(out, "operators in the file", file.operator_counts())?;
 
     // The model after rewriting.
+    let rows_as_written = graph.check_independent_rows();
     let graph = optimize(graph);
+    // As on a host, a proof for either graph will do.
+    match rows_as_written.or_else(|refusal| graph.check_independent_rows().map_err(|_| refusal)) {
+        Ok(()) => writeln!(out, "batching: yes, its rows are independent")?,
+        Err(reason) => writeln!(out, "batching: no, {}", printable(&reason.to_string()))?,
+    }
     let computed = graph
         .nodes()
         .map(|node| graph.op(node))

@@ -60,7 +60,7 @@ fn list_names(ports: &[Port]) -> String {
 }
 
 /// What a request wants of one output.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum OutputDemand {
     Nothing,
     /// It is computed, but the caller cannot read it.
@@ -191,6 +191,24 @@ impl Context {
         self.set_demands(ports, options)?;
         self.order_inputs(signature)?;
         Ok(signature.bind(&self.bound_inputs, &mut self.sizes)?)
+    }
+
+    /// A context that is ready to run, from inputs in the network's order.
+    pub(crate) fn bound(
+        ports: &Arc<Ports>,
+        inputs: Vec<Value>,
+        demands: &[OutputDemand],
+    ) -> Result<Self> {
+        let mut sizes = Bindings::new();
+        ports.signature.bind(&inputs, &mut sizes)?;
+        Ok(Self {
+            ports: Some(ports.clone()),
+            bound_inputs: inputs,
+            sizes,
+            demands: demands.to_vec(),
+            outputs: vec![Value::None; demands.len()],
+            ..Self::default()
+        })
     }
 
     /// Checks a request against a graph that is not loaded, and gives the sizes of its symbols.

@@ -36,9 +36,11 @@
 //! - A *replica* is one loaded instance of a partition on a device.
 //! - A *slot* is the set of buffers for one request in flight.
 //! - A value is *resident* if it stays in a device's memory between partitions.
+//! - A *batch* is several requests that run as one; see [`Batching`].
 //! - *Admission* decides whether a request runs now, waits in the queue, or is refused.
 #![forbid(unsafe_code)]
 
+mod batching;
 mod clock;
 mod context;
 mod deployment;
@@ -61,6 +63,7 @@ mod statistics;
 mod sync;
 mod timer;
 
+pub use batching::Batching;
 pub use context::Context;
 pub use error::{Error, Result};
 pub use host::{Host, HostBuilder};

@@ -116,6 +116,14 @@ impl Network {
         Ok(self.current()?.ports.signature.clone())
     }
 
+    /// The most rows that its current version [joins](crate::Batching), which may be `usize::MAX`.
+    ///
+    /// # Errors
+    /// If it does not join requests, with the reason, or if the network is gone.
+    pub fn most_batched_rows(&self) -> Result<usize> {
+        self.current()?.most_rows.clone()
+    }
+
     /// The partitions of its current version, each after those that it reads from.
     ///
     /// # Errors

@@ -10,7 +10,7 @@ use tindra_ir::{Bindings, Graph};
 use tindra_partitioner::Mode;
 
 use crate::clock::Instant;
-use crate::{Error, Result};
+use crate::{Batching, Error, Result};
 
 /// How many requests may run and wait. The rest are refused, unless they
 /// [wait for room](RunOptions::with_wait_for_room).
@@ -87,6 +87,7 @@ pub struct LoadOptions {
     pub(crate) mode: Mode,
     pub(crate) rewrite: Option<Rewrite>,
     pub(crate) measure: bool,
+    pub(crate) batching: Batching,
     /// Operators, by backend.
     pub(crate) allowed: BTreeMap<String, Vec<String>>,
     pub(crate) denied: BTreeMap<String, Vec<String>>,
@@ -107,6 +108,7 @@ impl Default for LoadOptions {
             mode: Mode::Automatic,
             rewrite: None,
             measure: false,
+            batching: Batching::off(),
             allowed: BTreeMap::new(),
             denied: BTreeMap::new(),
         }
@@ -142,6 +144,11 @@ impl LoadOptions {
     /// Limits for this network alone. The host's apply as well.
     pub fn with_limits(self, limits: RequestLimits) -> Self {
         Self { limits, ..self }
+    }
+
+    /// Whether concurrent requests are joined. The default is off.
+    pub fn with_batching(self, batching: Batching) -> Self {
+        Self { batching, ..self }
     }
 
     /// How many of its requests can be in flight, from 1 to 4096; the rest wait. A *slot* is the

@@ -9,6 +9,7 @@ use crate::RequestId;
 use crate::clock::Instant;
 use crate::devices::Devices;
 use crate::directory::{DeferredWork, Directory};
+use crate::request::HostRequest;
 use crate::sync::{Condvar, Mutex, MutexGuard, has_passed, lock, wait};
 use crate::timer::Timer;
 
@@ -94,8 +95,13 @@ impl SharedHost {
         if is_watched {
             self.changed.notify_all();
         }
-        for request in start {
-            request.start(Instant::now());
+        for (request, mut followers) in start {
+            if followers.is_empty() {
+                request.start(Instant::now());
+            } else {
+                followers.insert(0, request);
+                HostRequest::start_batch(followers, Instant::now());
+            }
         }
         for (id, deployment) in unload {
             // Freeing weights takes a while, and a device may block.

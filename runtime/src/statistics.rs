@@ -93,6 +93,7 @@ impl Histogram {
 pub struct Tally {
     pub(crate) active: usize,
     pub(crate) queued: usize,
+    pub(crate) runs: u64,
     pub(crate) outcomes: [u64; 6],
     pub(crate) routes: RouteCounts,
     pub(crate) waiting: Histogram,
@@ -101,7 +102,7 @@ pub struct Tally {
 
 impl Tally {
     /// The requests that are running now. One that was stopped counts until its devices let go of
-    /// it.
+    /// it, and a batch counts as one.
     pub fn active(&self) -> usize {
         self.active
     }
@@ -109,6 +110,11 @@ impl Tally {
     /// The requests that are waiting now.
     pub fn queued(&self) -> usize {
         self.queued
+    }
+
+    /// How many runs have ended. A [batch](crate::Batching) is one run of several requests.
+    pub fn runs(&self) -> u64 {
+        self.runs
     }
 
     /// How many requests ended this way.

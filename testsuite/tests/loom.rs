@@ -10,12 +10,12 @@ use std::time::Duration;
 use loom::thread::{self, JoinHandle};
 use tindra_interpreter::Interpreter;
 use tindra_ir::op::BinaryOp;
-use tindra_ir::{Builder, DType, Graph, Tensor, TensorType};
+use tindra_ir::{Builder, DType, Dim, Graph, Op, Tensor, TensorType};
 use tindra_runtime::parallel::{ParallelDevice, ParallelTensor};
+use tindra_runtime::{Batching, Network, Outcome, PartitionConfig, Pending, RunOptions};
 use tindra_runtime::{
     Completion, Config, Context, Device, Error, Host, LoadOptions, LocalDevice, Mode, RequestLimits,
 };
-use tindra_runtime::{Network, Outcome, PartitionConfig, Pending, RunOptions};
 use tindra_testsuite::devices::{Fault, Rigged};
 
 /// Loom's own stacks are too small for loading a graph.
@@ -372,5 +372,100 @@ fn parallel_cancellation_races_with_completion() {
             Ok(()) | Err(Error::Cancelled)
         ));
         opener.join().unwrap();
+    });
+}
+
+/// A network that gives `[10, 11][x]`, whose one run is held at the gate, and two requests that
+/// have queued behind it. They become a batch when the gate lets that run through.
+fn queued_batch(indices: [i64; 2], options: &RunOptions) -> (Host, Arc<Rigged>, [Pending; 2]) {
+    let mut builder = Builder::new();
+    let x = builder.input("x", TensorType::new(DType::I64, [Dim::symbol("rows")]));
+    let table = builder.ints(&[10, 11]).unwrap();
+    let y = builder.add(Op::Gather { axis: 0 }, &[table, x.unwrap()]);
+    builder.output("y", y.unwrap()).unwrap();
+    let (host, [device]) = host(0, RequestLimits::default());
+    let batching = LoadOptions::new().with_batching(Batching::proved());
+    let network = host
+        .add("main", builder.finish().unwrap(), &batching)
+        .unwrap();
+
+    device.runs().close();
+    let row = |index: i64| Context::from_iter([("x", Tensor::vector(vec![index]))]);
+    let plain = RunOptions::new();
+    network.submit_with(row(0), &plain, drop);
+    let first = network.submit(row(indices[0]), options);
+    (
+        host,
+        device,
+        [first, network.submit(row(indices[1]), &plain)],
+    )
+}
+
+fn looked_up(pending: Pending) -> Result<i64, Error> {
+    let context = pending.wait().into_result()?;
+    Ok(context.output("y")?.tensor()?.to_ints()?[0])
+}
+
+/// Each of the three requests was counted once, and none holds the network any more.
+fn assert_all_ended(host: &Host) {
+    host.remove("main").unwrap();
+    let total = host.statistics().total;
+    let outcomes = [
+        Outcome::Succeeded,
+        Outcome::Failed,
+        Outcome::Cancelled,
+        Outcome::TimedOut,
+    ];
+    let counted: u64 = outcomes.into_iter().map(|x| total.count(x)).sum();
+    assert_eq!((counted, total.active(), total.queued()), (3, 0, 0));
+}
+
+#[test]
+fn a_cancellation_races_with_a_batch() {
+    model(3, || {
+        let (host, device, [first, second]) = queued_batch([0, 1], &RunOptions::new());
+        let opener = open_elsewhere(&device);
+        first.ticket().cancel();
+        assert!(matches!(looked_up(first), Ok(10) | Err(Error::Cancelled)));
+        assert_eq!(looked_up(second), Ok(11));
+        opener.join().unwrap();
+        assert_all_ended(&host);
+    });
+}
+
+#[test]
+fn every_member_is_cancelled_while_a_batch_runs() {
+    model(3, || {
+        let (host, device, members) = queued_batch([0, 1], &RunOptions::new());
+        let opener = open_elsewhere(&device);
+        drop(members);
+        opener.join().unwrap();
+        assert_all_ended(&host);
+    });
+}
+
+#[test]
+fn a_cancellation_races_with_the_failure_of_a_batch() {
+    model(3, || {
+        let (host, device, [good, bad]) = queued_batch([1, 7], &RunOptions::new());
+        let opener = open_elsewhere(&device);
+        good.ticket().cancel();
+        assert!(matches!(looked_up(good), Ok(11) | Err(Error::Cancelled)));
+        assert!(matches!(looked_up(bad), Err(Error::Device { .. })));
+        opener.join().unwrap();
+        assert_all_ended(&host);
+    });
+}
+
+#[test]
+fn a_deadline_races_with_a_batch() {
+    model(2, || {
+        let options = RunOptions::new().with_timeout(Duration::from_secs(3600));
+        let (host, device, [first, second]) = queued_batch([0, 1], &options);
+        device.runs().open();
+        assert!(matches!(looked_up(first), Ok(10) | Err(Error::Timeout)));
+        assert_eq!(looked_up(second), Ok(11));
+        assert_all_ended(&host);
+        host.shut_down();
     });
 }

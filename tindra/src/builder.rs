@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use tindra_backend::Backend;
 use tindra_ir::{Bindings, Symbol};
 use tindra_onnx::{ImportOptions, ModelFile, ModelLimits};
-use tindra_runtime::{Device, Host, LoadOptions, LocalDevice};
+use tindra_runtime::{Batching, Device, Host, LoadOptions, LocalDevice};
 
 use crate::source::ModelSource;
 use crate::{Cpu, CustomOperator, Error, Model, Result};
@@ -26,6 +26,7 @@ pub struct ModelBuilder {
     is_unoptimized: bool,
     dims: Vec<(String, usize)>,
     variants: Option<usize>,
+    batching: Option<Batching>,
     import: ImportOptions,
     load: LoadOptions,
 }
@@ -82,6 +83,14 @@ impl ModelBuilder {
     pub fn variants(self, most: usize) -> Self {
         Self {
             variants: Some(most),
+            ..self
+        }
+    }
+
+    /// Whether concurrent requests are joined into batches. The default is off.
+    pub fn batching(self, batching: Batching) -> Self {
+        Self {
+            batching: Some(batching),
             ..self
         }
     }
@@ -152,6 +161,9 @@ impl ModelBuilder {
         let mut load = self.load.with_optimize(!self.is_unoptimized);
         if !self.is_unoptimized {
             load = load.with_rewrite(|graph| Ok(crate::optimize(graph)));
+        }
+        if let Some(batching) = self.batching {
+            load = load.with_batching(batching);
         }
 
         let source = ModelSource {

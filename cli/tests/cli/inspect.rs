@@ -9,6 +9,7 @@ fn a_model_is_described() {
         "  probabilities: f32[batch, 10]",
         "          9930 f32",
         "       2 Conv",
+        "batching: yes, its rows are independent",
     ] {
         assert!(summary.lines().any(|found| found == line), "{summary}");
     }

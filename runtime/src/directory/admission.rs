@@ -1,7 +1,7 @@
 //! Who runs, who waits and who is refused.
 //!
 //! A request runs when the host's limits, its network's limits and its version's slots all have
-//! room. Every change starts the waiters that it makes room for, so a new request that can
+//! room, and for a network that batches the threads too. Every change starts the waiters that it makes room for, so a new request that can
 //! run overtakes nobody.
 
 use std::cmp::Reverse;
@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Directory, NetworkEntry, NetworkId, NetworkVersion};
+use crate::clock::Instant;
 use crate::deployment::Deployment;
 use crate::request::HostRequest;
 use crate::statistics::RouteCounts;
@@ -61,7 +62,7 @@ impl Occupancy {
         *self.running.entry(priority).or_default() += 1;
     }
 
-    /// Counts a request as no longer running, and adds its report to the statistics.
+    /// Counts a request as no longer running, and adds its routes to the statistics.
     fn end(&mut self, priority: i32, report: &RunReport) {
         if let Some(count) = self.running.get_mut(&priority)
             && *count > 1
@@ -71,8 +72,7 @@ impl Occupancy {
             self.running.remove(&priority);
         }
         self.tally.active -= 1;
-        self.tally.waiting.record(report.waited);
-        self.tally.running.record(report.ran);
+        self.tally.runs += 1;
         for (total, count) in self.tally.routes.iter_mut().zip(report.routes) {
             *total += count;
         }
@@ -88,8 +88,10 @@ pub(crate) enum Admitted {
 
 /// What a request that ran has to report.
 pub(crate) struct RunReport {
-    pub(crate) waited: Duration,
+    pub(crate) started: Instant,
     pub(crate) ran: Duration,
+    /// How long it kept devices busy, if that tells what its rows cost.
+    pub(crate) busy: Option<Duration>,
     pub(crate) routes: RouteCounts,
 }
 
@@ -105,7 +107,13 @@ impl NetworkEntry {
 
     /// Whether `version` has a free slot, and the network's limits have room.
     fn can_run(&self, version: &NetworkVersion, priority: i32) -> bool {
-        version.active < version.deployment.max_slots && self.occupancy.can_run(priority)
+        let has_threads = version.deployment.most_runs.is_none_or(|most_runs| {
+            let as_urgent = self.occupancy.running.range(priority..);
+            as_urgent.map(|(_, count)| count).sum::<usize>() < most_runs
+        });
+        version.active < version.deployment.max_slots
+            && has_threads
+            && self.occupancy.can_run(priority)
     }
 }
 
@@ -133,7 +141,7 @@ impl Directory {
     }
 
     /// The host's occupancy, and the entry and position of a version that has accepted a request.
-    fn locate(
+    pub(super) fn locate(
         &mut self,
         id: NetworkId,
         deployment: &Arc<Deployment>,
@@ -166,13 +174,18 @@ impl Directory {
         if !has_room && !overflow {
             return None;
         }
+        self.enqueue(request);
+        Some(Admitted::Waiting)
+    }
+
+    pub(super) fn enqueue(&mut self, request: &Arc<HostRequest>) {
+        let (host, entry, at) = self.locate(request.network, &request.deployment);
         host.tally.queued += 1;
         entry.occupancy.tally.queued += 1;
         entry.versions[at]
             .waiters
             .insert(queue_key(request), request.clone());
         self.backlogged.insert(request.network);
-        Some(Admitted::Waiting)
     }
 
     /// Lets a request wait for a network to be compiled, if fewer do so than the host could admit
@@ -200,12 +213,32 @@ impl Directory {
 
     /// Gives a running request's place to whoever is next, and releases its version.
     pub(crate) fn end(&mut self, request: &HostRequest, report: &RunReport) {
+        self.vacate(request, report);
+        self.release_after_run(request, report);
+        self.start_waiters();
+    }
+
+    /// Counts a request as no longer running, and notes what its rows cost.
+    pub(super) fn vacate(&mut self, request: &HostRequest, report: &RunReport) {
         let (host, entry, at) = self.locate(request.network, &request.deployment);
         host.end(request.priority, report);
         entry.occupancy.end(request.priority, report);
-        entry.versions[at].active -= 1;
+        let version = &mut entry.versions[at];
+        version.active -= 1;
+        let has_queued = report.started > request.submitted;
+        if has_queued && let (Some(rows), Some(busy)) = (&request.rows, report.busy) {
+            version.gains.record(&rows.kind, rows.count, busy);
+        }
+    }
+
+    /// Adds a request's times to the statistics, and releases its version.
+    pub(super) fn release_after_run(&mut self, request: &HostRequest, report: &RunReport) {
+        let (host, entry, _) = self.locate(request.network, &request.deployment);
+        for tally in [&mut host.tally, &mut entry.occupancy.tally] {
+            tally.waiting.record(report.started - request.submitted);
+            tally.running.record(report.ran);
+        }
         self.release_version(request.network, &request.deployment);
-        self.start_waiters();
     }
 
     /// Takes a request out of the queue and releases its version, if it is still waiting.
@@ -219,7 +252,7 @@ impl Directory {
     }
 
     /// Removes a request from its queue. Returns `None` if it is in none.
-    fn dequeue(&mut self, request: &HostRequest) -> Option<Arc<HostRequest>> {
+    pub(super) fn dequeue(&mut self, request: &HostRequest) -> Option<Arc<HostRequest>> {
         let entry = self.entries.get_mut(&request.network)?;
         let waiter = entry
             .versions
@@ -238,7 +271,8 @@ impl Directory {
         while let Some(next) = self.next_waiter() {
             self.dequeue(&next);
             self.begin(&next);
-            self.deferred.start.push(next);
+            let followers = self.take_followers(&next);
+            self.deferred.start.push((next, followers));
         }
     }
 

@@ -1,19 +1,22 @@
-//! A host's networks by name, and their life cycle. With [`admission`], this is all that is under
-//! the host's lock.
+//! A host's networks by name, and their life cycle. With [`admission`] and [`joining`], this is
+//! all that is under the host's lock.
 //!
 //! A name is claimed before its network loads, and freed only after its memory is. A request is
 //! *accepted* against the current version of a network, which then stays loaded until that request
 //! releases it, whatever happens to the name.
 
 mod admission;
+mod joining;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 pub(crate) use admission::{Admitted, RunReport};
 use admission::{Occupancy, QueueKey};
+pub(crate) use joining::Departure;
 use smallvec::SmallVec;
 
+use crate::batching::Gains;
 use crate::deployment::Deployment;
 use crate::request::HostRequest;
 use crate::{Error, RequestLimits, Result, Tally};
@@ -38,10 +41,13 @@ pub(crate) struct Directory {
     pub(crate) deferred: DeferredWork,
 }
 
+/// A request that may start, and those that run with it.
+type Start = (Arc<HostRequest>, Vec<Arc<HostRequest>>);
+
 /// What a change calls for, which is done after the lock is released.
 #[derive(Default)]
 pub(crate) struct DeferredWork {
-    pub(crate) start: SmallVec<[Arc<HostRequest>; 1]>,
+    pub(crate) start: SmallVec<[Start; 1]>,
     pub(crate) unload: Vec<(NetworkId, Arc<Deployment>)>,
 }
 
@@ -64,6 +70,7 @@ struct NetworkVersion {
     /// Those of them that are running, and so have a slot.
     active: usize,
     waiters: BTreeMap<QueueKey, Arc<HostRequest>>,
+    gains: Gains,
 }
 
 impl NetworkEntry {
@@ -194,6 +201,7 @@ impl Directory {
             accepted: 0,
             active: 0,
             waiters: BTreeMap::new(),
+            gains: Gains::default(),
         });
         entry.occupancy.limits = limits;
         !entry.removing

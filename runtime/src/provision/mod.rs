@@ -16,6 +16,7 @@ use tindra_partitioner::{Partition, Plan, Source};
 use tindra_pool::LoadingThreads;
 use tindra_pool::memory::{MemoryHistory, has_unplanned_memory};
 
+use crate::batching::{self, BatchingMode};
 use crate::context::Ports;
 use crate::deployment::{Consumers, Deployment, DeviceResources, ReplicaSet, Stage, StageInput};
 use crate::devices::{Devices, HostDevice};
@@ -36,8 +37,16 @@ pub(crate) fn provision(
     options: &LoadOptions,
 ) -> Result<Deployment> {
     let blame = |error| host.devices.blame_lost_device(error);
+    let rows_as_written = check_rows(&graph, options);
     let plan = planning::plan(&host.devices, host.pool.threads(), graph, options).map_err(blame)?;
     check_copies(&plan)?;
+    // Rewrites remove some of what stands in the proof's way.
+    let independent_rows = rows_as_written.or_else(|refusal| match plan.partitions() {
+        [whole] if whole.graph().signature() == plan.signature() => {
+            check_rows(whole.graph(), options).map_err(|_| refusal)
+        }
+        _ => Err(refusal),
+    });
     let (reservation, placements) = placement::reserve(&host.devices, &plan).map_err(blame)?;
 
     // Make a stage of each partition.
@@ -74,11 +83,23 @@ pub(crate) fn provision(
         let slots = (0..deployment.max_slots).map(|number| deployment.new_slot(number));
         deployment.idle_slots = Mutex::new(slots.collect());
     }
+    deployment.most_runs = batching::most_runs(&deployment, options.batching, host.pool.threads());
+    deployment.most_rows =
+        independent_rows.and_then(|()| batching::most_rows(&deployment, options.batching));
     deployment.resources = Mutex::new(Some(DeviceResources {
         programs,
         _reservation: reservation,
     }));
     Ok(deployment)
+}
+
+/// Whether the options let the rows of this graph count as independent.
+fn check_rows(graph: &Graph, options: &LoadOptions) -> Result<()> {
+    match options.batching.mode {
+        BatchingMode::Off => Err(Error::invalid("batching is off")),
+        BatchingMode::Proved => Ok(graph.check_independent_rows()?),
+        BatchingMode::Assumed => Ok(()),
+    }
 }
 
 /// Refuses a plan with too many slots, or too many replicas of a partition.
@@ -109,6 +130,8 @@ impl Deployment {
             resident: options.resident,
             peer: options.peer,
             max_slots: plan.slots().unwrap_or(usize::MAX),
+            most_runs: None,
+            most_rows: Err(Error::invalid("it is not loaded yet")),
             idle_slots: Mutex::default(),
             resources: Mutex::new(None),
         }

@@ -22,6 +22,14 @@ impl Answer {
     pub(super) fn with_context(self, context: Context) -> Self {
         Self { context, ..self }
     }
+
+    pub(super) fn context_mut(&mut self) -> &mut Context {
+        &mut self.context
+    }
+
+    pub(super) fn into_context(self) -> Context {
+        self.context
+    }
 }
 
 impl HostRequest {
@@ -34,16 +42,20 @@ impl HostRequest {
 
     /// Stops the request because its deadline has passed. The timer's thread calls this.
     pub(crate) fn expire(self: Arc<Self>) {
-        let Some(answer) = self.halt(&Error::Timeout) else {
-            return;
-        };
+        if let Some(answer) = self.halt(&Error::Timeout) {
+            self.deliver_without_blocking(answer, Err(Error::Timeout));
+        }
+    }
+
+    /// As [`Self::deliver`], for a thread that has others to answer. A callback may block, and so
+    /// runs elsewhere.
+    pub(super) fn deliver_without_blocking(self: &Arc<Self>, answer: Answer, result: Result<()>) {
         if matches!(answer.reply, Reply::Callback(_)) {
-            // A callback may block, which would delay every other deadline.
             let request = self.clone();
-            let deliver = move || request.deliver(answer, Err(Error::Timeout));
+            let deliver = move || request.deliver(answer, result);
             self.host.pool.spawn_blocking(deliver);
         } else {
-            self.deliver(answer, Err(Error::Timeout));
+            self.deliver(answer, result);
         }
     }
 
@@ -54,10 +66,9 @@ impl HostRequest {
         let hooks = std::mem::take(&mut state.stop_hooks);
         let answer = self.claim_answer(&mut state)?;
         self.stopped.store(true, Ordering::Relaxed);
-        let is_passed_on = state.is_passed_on;
+        let is_counted = state.is_counted;
         drop(state);
-        // The request that runs in another's stead is the one that counts.
-        if !is_passed_on {
+        if is_counted {
             self.host.update(|directory| {
                 directory.count(self.network, Outcome::of(&Err(reason.clone())));
                 directory.withdraw(self, self.submitted.elapsed());

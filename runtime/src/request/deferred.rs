@@ -97,6 +97,8 @@ impl Deferred {
             return;
         };
         state.is_passed_on = true;
+        // The request that runs in its stead is the one that counts.
+        state.is_counted = false;
         let span = state.span.clone();
         drop(state);
 

@@ -34,6 +34,8 @@ pub(super) struct Execution {
     /// The stages and copies that have been launched and have not ended. Starting counts as one.
     in_flight: usize,
     error: Option<Error>,
+    /// The sum of its stages' times on their devices.
+    busy: Duration,
     pub(super) routes: RouteCounts,
     /// For the outputs that its stages made with borrowed memory.
     charges: Vec<Charge>,
@@ -74,6 +76,7 @@ impl HostRequest {
             started,
             in_flight: 1,
             error: None,
+            busy: Duration::ZERO,
             routes: [0; 3],
             charges: Vec::new(),
         });
@@ -102,7 +105,9 @@ impl HostRequest {
         if let Some(execution) = &mut state.execution {
             let stage_state = &mut execution.slot[stage];
             let since_launch = || stage_state.launched.map(|launched| launched.elapsed());
-            device.run_ended(busy.or_else(since_launch).unwrap_or_default());
+            let busy = busy.or_else(since_launch).unwrap_or_default();
+            device.run_ended(busy);
+            execution.busy += busy;
 
             // The slot is used again, so its lists must keep their lengths whatever the device did.
             let is_intact =
@@ -276,7 +281,8 @@ impl HostRequest {
             None => Ok(()),
         };
         let report = RunReport {
-            waited: execution.started - self.submitted,
+            started: execution.started,
+            busy: (result.is_ok() && answer.is_some()).then_some(execution.busy),
             ran: execution.started.elapsed(),
             routes: execution.routes,
         };
@@ -286,9 +292,9 @@ impl HostRequest {
         if depth > MAX_LAUNCH_DEPTH {
             let request = self.clone();
             let pool_request = self.host.pool.acquire(self.priority);
-            pool_request.spawn(move |_| request.end(&report, answer, result, 0));
+            pool_request.spawn(move |_| request.end(report, answer, result, 0));
         } else {
-            self.end(&report, answer, result, depth + 1);
+            self.end(report, answer, result, depth + 1);
         }
     }
 
@@ -299,17 +305,21 @@ impl HostRequest {
     /// such calls are nested by then; see [`nesting`].
     fn end(
         &self,
-        report: &RunReport,
+        report: RunReport,
         answer: Option<Answer>,
         result: crate::Result<()>,
         depth: usize,
     ) {
+        if !self.members.is_empty() {
+            let outputs = answer.filter(|_| result.is_ok()).map(Answer::into_context);
+            return nested(depth, || self.end_batch(report, outputs));
+        }
         nested(depth, || {
             self.host.update(|directory| {
                 if answer.is_some() {
                     directory.count(self.network, Outcome::of(&result));
                 }
-                directory.end(self, report);
+                directory.end(self, &report);
             });
         });
         if let Some(answer) = answer {

@@ -3,6 +3,7 @@
 //! 1. It is *accepted* against the current version of its network, and its inputs are checked.
 //! 2. Admission lets it run, queues it or refuses it.
 //! 3. [`executor`] launches its stages, and [`flow`] moves values between them.
+//!    Or else it runs with others, in a [`batch`].
 //! 4. It is *answered*, in [`answer`]: its context goes back to the submitter, with a result.
 //!
 //! Finishing, cancellation and expiry race to take the context out of the request's state, and
@@ -10,6 +11,7 @@
 //! counts as active, until its devices have returned its buffers.
 
 mod answer;
+mod batch;
 mod compute;
 mod deferred;
 mod executor;
@@ -20,12 +22,14 @@ use std::sync::Arc;
 use std::task::Waker;
 
 pub(crate) use answer::call_back;
+use batch::Member;
 pub use deferred::Deferred;
 use executor::Execution;
 use tindra_backend::Observer;
 use tindra_backend::device::Work;
 use tracing::Span;
 
+use crate::batching::Rows;
 use crate::clock::Instant;
 use crate::deployment::Deployment;
 use crate::directory::{Admitted, NetworkId};
@@ -52,13 +56,19 @@ pub(crate) struct HostRequest {
     pub(crate) network: NetworkId,
     pub(crate) deployment: Arc<Deployment>,
     host: Arc<SharedHost>,
-    submitted: Instant,
-    deadline: Option<Instant>,
+    pub(crate) submitted: Instant,
+    pub(crate) deadline: Option<Instant>,
     observer: Option<Arc<dyn Observer + Send>>,
     /// Set when it is cancelled or expires. Kernels read it between pieces, without the lock.
     stopped: AtomicBool,
     state: Mutex<RequestState>,
     changed: Condvar,
+    /// `None` if it cannot be part of a batch.
+    pub(crate) rows: Option<Rows>,
+    /// Whether it has been in a batch that failed.
+    stays_alone: std::sync::atomic::AtomicBool,
+    /// The requests that it runs for, if it is a batch's carrier.
+    members: Vec<Member>,
 }
 
 struct RequestState {
@@ -74,6 +84,8 @@ struct RequestState {
     has_alarm: bool,
     /// Whether it was [deferred](deferred), and another request now runs in its stead.
     is_passed_on: bool,
+    /// Whether its being stopped goes into the statistics.
+    is_counted: bool,
     /// What devices want called when it is stopped.
     stop_hooks: Vec<Box<dyn FnOnce() + Send>>,
     /// Present from its start until nothing is in flight.
@@ -104,6 +116,7 @@ impl RequestState {
             is_watched: false,
             has_alarm: false,
             is_passed_on: false,
+            is_counted: true,
             stop_hooks: Vec::new(),
             execution: None,
             callers_stage: None,
@@ -131,7 +144,12 @@ impl HostRequest {
         let priority = options.priority;
         let span =
             tracing::info_span!("request", network = network.name(), id = id.get(), priority);
+        // An observer is told of its own request's steps only.
+        let may_join = deployment.most_rows.is_ok() && options.observer.is_none();
         Arc::new(Self {
+            rows: may_join.then(|| Rows::of(&context)).flatten(),
+            stays_alone: false.into(),
+            members: Vec::new(),
             id,
             priority,
             network: network.id,

@@ -8,6 +8,7 @@
 //! `TINDRA_SEEDS=1000..50000` runs other seeds than the quick default.
 
 mod attention;
+mod batched;
 mod dice;
 mod exact;
 mod exported;

@@ -98,6 +98,13 @@ fn quantized_graphs_stay_close_to_their_originals() {
         let plain = outputs(&Interpreter::new(), &quantized, &inputs).unwrap();
         let fast = outputs(&Cpu::new(), &tindra::optimize(quantized.clone()), &inputs).unwrap();
         for (expected, (plain, fast)) in expected.iter().zip(plain.iter().zip(&fast)) {
+            // Where everything cancels, as in `x - mean(x)` for equal `x`, no error is relative.
+            let numbers = expected.tensor().unwrap().to_floats().unwrap();
+            if numbers.iter().all(|&x| x == 0.0) {
+                let agreement = agree(plain.tensor().unwrap(), fast.tensor().unwrap());
+                assert_eq!(agreement, Ok(()), "seed {seed}\n{quantized}");
+                continue;
+            }
             // A rounding that flips moves the result by about as much as quantizing did.
             let (plain, fast) = (error(expected, plain), error(expected, fast));
             assert!(
