@@ -212,19 +212,8 @@ fn runs(model: Vec<u8>, inputs: &[Vec<u8>], rewrites: bool) -> Option<()> {
         .ok()?
         .import(&ImportOptions::new())
         .ok()?;
-    let budget = Budget::of(CHECKPOINTS);
     if rewrites {
-        let fold = |op: &Op, operands: &[Value]| {
-            evaluate(
-                op,
-                operands,
-                &Bindings::new(),
-                LARGEST_TENSOR,
-                &Run::new(&budget),
-            )
-            .ok()
-        };
-        graph = tindra_ir::rewrite(graph, &fold);
+        graph = rewritten(graph);
     }
     let back = tindra_onnx::export(&graph, &ExportOptions::new()).and_then(|export| {
         let file = ModelFile::from_bytes(export.protobuf(), &ModelLimits::default()).unwrap();
@@ -246,19 +235,33 @@ fn runs(model: Vec<u8>, inputs: &[Vec<u8>], rewrites: bool) -> Option<()> {
         return Some(());
     }
     // What is spelled out takes more steps and wider tensors.
-    let actual = run(
-        &back.unwrap_or_else(|error| panic!("{error}\n{graph}")),
-        &inputs,
-        64,
-    );
-    let actual = actual.unwrap_or_else(|error| panic!("{error}\n{graph}"));
+    let outputs = |subject: &Graph| {
+        run(subject, &inputs, 64).unwrap_or_else(|error| panic!("{error}\n{graph}"))
+    };
+    let all_agree = |a: &[Value], b: &[Value]| a.iter().zip(b).all(|(a, b)| agree(a, b));
+    let back = back.unwrap_or_else(|error| panic!("{error}\n{graph}"));
     let is_random = graph.nodes().any(|node| graph.op(node).has_effect());
-    let agrees = actual
-        .iter()
-        .zip(&expected)
-        .all(|(actual, expected)| agree(actual, expected));
-    assert!(is_random || agrees, "{actual:?} for {expected:?}\n{graph}");
+    if is_random || all_agree(&outputs(&back), &expected) {
+        return Some(());
+    }
+    // A fused operator rounds once, and its formula at each step. Huge inputs or weights make that
+    // show, or overflow a step. Then the two must agree once both are fused.
+    let actual = outputs(&rewritten(back));
+    let expected = outputs(&rewritten(graph.clone()));
+    assert!(
+        all_agree(&actual, &expected),
+        "{actual:?} for {expected:?}\n{graph}"
+    );
     Some(())
+}
+
+fn rewritten(graph: Graph) -> Graph {
+    let budget = Budget::of(CHECKPOINTS);
+    let fold = |op: &Op, operands: &[Value]| {
+        let run = Run::new(&budget);
+        evaluate(op, operands, &Bindings::new(), LARGEST_TENSOR, &run).ok()
+    };
+    tindra_ir::rewrite(graph, &fold)
 }
 
 /// Runs a graph within so many times the usual limits.
@@ -305,7 +308,10 @@ fn mutants_never_panic() {
         let start = std::time::Instant::now();
         match catch_unwind(AssertUnwindSafe(|| try_mutant(case, seed))) {
             Ok(has_run) => ran += u64::from(has_run),
-            Err(_) => panics.push((seed, case)),
+            Err(_) => {
+                eprintln!("that was seed {seed}, of {case:?}");
+                panics.push((seed, case));
+            }
         }
         slowest = slowest.max((start.elapsed(), seed));
     }
