@@ -12,12 +12,14 @@ mod options;
 mod plan;
 mod quantize;
 mod run;
+mod serve;
 mod terminal;
 mod trace;
 mod worker;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -42,8 +44,40 @@ enum Command {
     Plan(plan::Args),
     /// Quantize a model to int8, and report what that cost
     Quantize(quantize::Args),
+    /// Serve models over HTTP and gRPC
+    Serve(serve::Args),
     /// Serve this machine's devices to other processes
     Worker(worker::Args),
+}
+
+impl Command {
+    fn run(mut self, out: &mut impl Write) -> anyhow::Result<()> {
+        for path in self.models() {
+            model::fetch(path)?;
+        }
+        match self {
+            Self::Run(args) => run::run(&args, out),
+            Self::Check(args) => check::run(&args, out),
+            Self::Bench(args) => bench::run(&args, out),
+            Self::Inspect(args) => inspect::run(&args, out),
+            Self::Plan(args) => plan::run(&args, out),
+            Self::Quantize(args) => quantize::run(&args, out),
+            Self::Serve(args) => serve::run(&args, out),
+            Self::Worker(args) => worker::run(&args, out),
+        }
+    }
+
+    /// The arguments that name one model's file.
+    fn models(&mut self) -> Vec<&mut PathBuf> {
+        match self {
+            Self::Run(args) => vec![&mut args.model],
+            Self::Bench(args) => args.under.iter_mut().chain([&mut args.path]).collect(),
+            Self::Inspect(args) => vec![&mut args.model],
+            Self::Plan(args) => vec![&mut args.model],
+            Self::Quantize(args) => vec![&mut args.model],
+            Self::Check(_) | Self::Serve(_) | Self::Worker(_) => Vec::new(),
+        }
+    }
 }
 
 /// The `version` of all JSON that is printed. Fields may be added without changing it.
@@ -51,17 +85,7 @@ const JSON_VERSION: u32 = 1;
 
 fn main() -> ExitCode {
     let command = Command::try_parse().unwrap_or_else(|error| exit_with_usage(&error));
-    let out = &mut terminal::Terminal(io::stdout());
-    let result = match command {
-        Command::Run(args) => run::run(&args, out),
-        Command::Check(args) => check::run(&args, out),
-        Command::Bench(args) => bench::run(&args, out),
-        Command::Inspect(args) => inspect::run(&args, out),
-        Command::Plan(args) => plan::run(&args, out),
-        Command::Quantize(args) => quantize::run(&args, out),
-        Command::Worker(args) => worker::run(&args, out),
-    };
-    let Err(error) = result else {
+    let Err(error) = command.run(&mut terminal::Terminal(io::stdout())) else {
         return ExitCode::SUCCESS;
     };
     // A reader such as `head` that has seen enough needs no message.

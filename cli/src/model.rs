@@ -2,10 +2,23 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::anyhow;
+use anyhow::{Result, anyhow};
 use tindra::onnx::{self, ModelFile, ModelLimits};
 
 use crate::case;
+
+/// What follows `hf:`, if the path starts with that.
+pub fn hub_name(path: &Path) -> Option<&str> {
+    path.to_str()?.strip_prefix("hf:")
+}
+
+/// Replaces a name on the hub by its model's file, which is downloaded if need be.
+pub fn fetch(path: &mut PathBuf) -> Result<()> {
+    if let Some(name) = hub_name(path) {
+        *path = tindra_text::hub::download(name)?.model;
+    }
+    Ok(())
+}
 
 /// Why the model at `path` was refused, with its name said once.
 pub fn cannot_load(path: &Path, error: impl Into<tindra::Error>) -> anyhow::Error {

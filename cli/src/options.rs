@@ -9,7 +9,7 @@ use clap::builder::RangedU64ValueParser;
 use tindra::backend::Backend;
 use tindra::cpu::InstructionSet;
 use tindra::remote::Connector;
-use tindra::runtime::{Config, Device, LocalDevice, Mode};
+use tindra::runtime::{Config, Device, HostBuilder, LocalDevice, Mode};
 use tindra::{Cpu, Host, Interpreter, LoadOptions, Model, ModelBuilder};
 
 use crate::files::read_text;
@@ -105,9 +105,9 @@ pub struct Options {
     #[arg(long)]
     peer_transfers: bool,
     #[command(flatten)]
-    machine: DeviceFlags,
+    pub machine: DeviceFlags,
     #[command(flatten)]
-    access: ConnectionFlags,
+    pub access: ConnectionFlags,
     #[command(flatten)]
     pub compiling: CompileFlags,
 }
@@ -180,19 +180,28 @@ impl ConnectionFlags {
 
 impl Options {
     pub fn host(&self) -> Result<Host> {
-        let mut builder = Host::builder().devices(self.devices()?);
+        let token = if self.remotes.is_empty() {
+            None
+        } else {
+            self.access.token()?
+        };
+        Ok(self.host_builder(token.as_deref())?.build()?)
+    }
+
+    /// `token` is that of the workers.
+    pub fn host_builder(&self, token: Option<&str>) -> Result<HostBuilder> {
+        let mut builder = Host::builder().devices(self.devices(token)?);
         if let Some(threads) = self.machine.threads {
             builder = builder.threads(threads);
         }
-        Ok(builder.build()?)
+        Ok(builder)
     }
 
-    fn devices(&self) -> Result<Vec<Arc<dyn Device>>> {
+    fn devices(&self, token: Option<&str>) -> Result<Vec<Arc<dyn Device>>> {
         if self.remotes.is_empty() {
             return self.machine.devices(&self.compiling.engine);
         }
-        let token = self.access.token()?;
-        let connector = self.access.connector(token.as_deref())?;
+        let connector = self.access.connector(token)?;
         let mut devices: Vec<Arc<dyn Device>> = Vec::new();
         for address in &self.remotes {
             for device in connector.devices(address)? {
@@ -311,7 +320,7 @@ fn dim(text: &str) -> Result<(String, usize), &'static str> {
     Ok((name.to_owned(), size))
 }
 
-fn bytes(text: &str) -> Result<usize, &'static str> {
+pub fn bytes(text: &str) -> Result<usize, &'static str> {
     const ADVICE: &str = "expected a size such as 64MB, 1.5GiB or 1000000";
     let unit_start = text.find(|c: char| c.is_ascii_alphabetic());
     let (number, unit) = text.split_at(unit_start.unwrap_or(text.len()));

@@ -19,8 +19,8 @@ const MOST_PRINTED: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A .onnx file
-    model: PathBuf,
+    /// A .onnx file, or hf:OWNER/NAME[/FILE]
+    pub model: PathBuf,
     /// An input from a .npy or .pb file, or several by name from a .npz file; repeatable
     #[arg(long = "input", value_name = "NAME=FILE|FILE.npz")]
     inputs: Vec<String>,

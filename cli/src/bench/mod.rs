@@ -24,9 +24,10 @@ const MOST_REQUESTS: usize = 1 << 24;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A case, to run on its first data set, or a .onnx file, to run on random inputs
+    /// A case, to run on its first data set, or a .onnx file or hf:OWNER/NAME[/FILE], to run on
+    /// random inputs
     #[arg(value_name = "CASE|MODEL")]
-    path: PathBuf,
+    pub path: PathBuf,
     /// How long to keep sending requests [default: 2, or 15 for each phase of --under]
     #[arg(long, value_name = "S", value_parser = seconds)]
     seconds: Option<Duration>,
@@ -38,7 +39,7 @@ pub struct Args {
     profile: bool,
     /// Time urgent requests while four clients run this case back to back at a lower priority
     #[arg(long, value_name = "CASE", conflicts_with = "profile")]
-    under: Option<PathBuf>,
+    pub under: Option<PathBuf>,
     #[command(flatten)]
     options: Options,
 }

@@ -17,8 +17,8 @@ use report::{Cut, PartitionReport, PlanReport};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A .onnx file
-    model: PathBuf,
+    /// A .onnx file, or hf:OWNER/NAME[/FILE]
+    pub model: PathBuf,
     /// Print one JSON object
     #[arg(long)]
     json: bool,

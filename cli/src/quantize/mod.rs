@@ -19,8 +19,8 @@ use crate::{files, model};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A .onnx file
-    model: PathBuf,
+    /// A .onnx file, or hf:OWNER/NAME[/FILE]
+    pub model: PathBuf,
     /// A folder with a .npz file for each sample, whose arrays are named after the inputs
     #[arg(long, value_name = "DIR", required_unless_present_any = ["profile", "merge"])]
     calibration: Option<PathBuf>,

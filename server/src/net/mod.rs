@@ -1,0 +1,9 @@
+//! What every request goes through, whatever its protocol: connections, limits and the token.
+
+pub(crate) mod body;
+pub(crate) mod budget;
+mod connection;
+mod front;
+pub(crate) mod listener;
+
+pub(crate) use front::{Arrival, REQUEST_OVERHEAD};
