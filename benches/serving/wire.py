@@ -92,7 +92,9 @@ def load(port: int, request: bytes, clients: int, seconds: int) -> Iterator[list
         Path(folder, "request").write_bytes(request)
         script = "local bytes = io.open('request', 'rb'):read('*a')\n"
         Path(folder, "load.lua").write_text(script + "request = function() return bytes end\n")
-        command = f"wrk -t1 -c{clients} -d{seconds} --timeout 60 -s load.lua http://127.0.0.1:{port}"
+        command = (
+            f"wrk -t1 -c{clients} -d{seconds} --timeout 60 -s load.lua http://127.0.0.1:{port}"
+        )
         report: list[str] = []
         with subprocess.Popen(command.split(), cwd=folder, stdout=subprocess.PIPE) as wrk:
             yield report

@@ -45,7 +45,7 @@ enum Command {
     /// Quantize a model to int8, and report what that cost
     Quantize(quantize::Args),
     /// Serve models over HTTP and gRPC
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Serve this machine's devices to other processes
     Worker(worker::Args),
 }

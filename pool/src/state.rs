@@ -39,10 +39,12 @@ pub(crate) enum Command {
         place: usize,
         urgent_cpu: Option<u32>,
     },
-    /// To a worker: run this task in this place.
+    /// To a worker: run this task in this place. If a less urgent thread has just left the place,
+    /// `freed_cpu` is the processor that it ran on.
     Run {
         place: usize,
         dequeued: DequeuedTask<Task>,
+        freed_cpu: Option<u32>,
     },
     /// To a worker: help with other threads' loops from this place.
     Assist { place: usize },
@@ -190,6 +192,11 @@ impl PoolState {
         self.free.push(place);
     }
 
+    /// Has a vacated place dispatched without regard to who left it.
+    pub(crate) fn forget_last_holder(&mut self, place: usize) {
+        self.places[place].last_priority = NO_PRIORITY;
+    }
+
     /// Queues this thread for a place, which will be sent to the mailbox that is returned.
     pub(crate) fn join_waiters(&mut self, urgency: Urgency) -> Arc<Mailbox<Command>> {
         let mailbox = Arc::new(Mailbox::new());
@@ -280,7 +287,7 @@ impl PoolState {
         }
         // If the place that was just vacated stays free, who left it no longer matters.
         if let Some(&last) = self.free.last() {
-            self.places[last].last_priority = NO_PRIORITY;
+            self.forget_last_holder(last);
         }
 
         // Blocking tasks need a worker, but no place.
@@ -310,7 +317,13 @@ impl PoolState {
             && self.ensure_parked_worker(shared)
             && let Some(dequeued) = self.take_task(place)
         {
-            self.command_worker(Command::Run { place, dequeued });
+            let before = self.places[place].last_priority;
+            let has_given_way = before != NO_PRIORITY && before < dequeued.urgency.priority.into();
+            self.command_worker(Command::Run {
+                place,
+                dequeued,
+                freed_cpu: has_given_way.then(current_cpu).flatten(),
+            });
             return true;
         }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crate::assist::assist;
 use crate::mailbox::Mailbox;
+use crate::os;
 use crate::ranking::{DequeuedTask, TaskKind};
 use crate::seat::{Role, Seat, with_role};
 use crate::shared::{NO_PRIORITY, SharedPool, StateGuard};
@@ -40,9 +41,19 @@ pub(crate) fn is_serving(shared: &Arc<SharedPool>) -> bool {
 /// A worker's main loop: sleep until a command comes, carry it out, and park again.
 pub(crate) fn serve(shared: &Arc<SharedPool>, mailbox: &Arc<Mailbox<Command>>) {
     SERVING.with(|serving| serving.set(Arc::as_ptr(shared).addr()));
+    os::lengthen_time_slice();
     loop {
         match mailbox.wait(None) {
-            Some(Command::Run { place, dequeued }) => {
+            Some(Command::Run {
+                place,
+                dequeued,
+                freed_cpu,
+            }) => {
+                // We were woken while every processor was busy. If we landed beside another of the
+                // pool's threads, the two would take turns while the freed processor stays idle.
+                if let Some(cpu) = freed_cpu.filter(|&cpu| Some(cpu) != os::current_cpu()) {
+                    os::move_to_cpu(cpu);
+                }
                 let (mut state, last_place) = run_task(shared, place, dequeued);
                 // If nothing waits for the place, keep it for a while: the next task or loop is
                 // often close.
@@ -95,6 +106,11 @@ fn run_task(
     });
     let mut state = shared.lock();
     let place = seat.leave(&mut state);
+    // The task is done, so whoever gets the place need not wait for this thread. Waking from that
+    // pause would even displace the thread that the task has answered.
+    if let Some(place) = place {
+        state.forget_last_holder(place);
+    }
     (state, place)
 }
 

@@ -170,7 +170,8 @@ impl From<runtime::Error> for Failure {
     fn from(error: runtime::Error) -> Self {
         use runtime::Error as E;
         let status = match &error {
-            // An operator that refuses its operands, such as an index out of range, blames the input.
+            // An operator that refuses its operands, such as an index out of range, blames the
+            // input.
             E::Ir(cause)
             | E::Device {
                 cause: backend::Error::Ir(cause),

@@ -75,8 +75,8 @@ fn grpc_timeout(text: &str) -> Option<Duration> {
 
 /// Lets one model's requests in.
 ///
-/// The host's own queue has one limit for all, so bulk requests that filled it would shut urgent ones
-/// out. Here a request is only ever refused because of those that would run before it.
+/// The host's own queue has one limit for all, so bulk requests that filled it would shut urgent
+/// ones out. Here a request is only ever refused because of those that would run before it.
 pub(crate) struct Admission {
     default_level: u64,
     policies: DynamicBatching,
@@ -89,7 +89,14 @@ pub(crate) struct Admission {
 pub(crate) struct Admitted<'a> {
     admission: &'a Admission,
     level: u64,
+    pub(crate) deadline: Option<Instant>,
     pub(crate) options: RunOptions,
+}
+
+impl Admitted<'_> {
+    pub(crate) fn is_urgent(&self) -> bool {
+        self.level < DEFAULT_LEVEL
+    }
 }
 
 impl Admission {
@@ -132,18 +139,21 @@ impl Admission {
             .with_priority(DEFAULT_LEVEL as i32 - steps_down)
             .with_wait_for_room(true);
         let expiry = timeout(schedule, policy).and_then(|timeout| arrival.checked_add(timeout));
-        if let Some(deadline) = expiry.into_iter().chain(schedule.call_deadline).min() {
+        let deadline = expiry.into_iter().chain(schedule.call_deadline).min();
+        if let Some(deadline) = deadline {
             options = options.with_deadline(deadline);
         }
         Ok(Admitted {
             admission: self,
             level,
+            deadline,
             options,
         })
     }
 }
 
-/// A request may shorten a configured timeout if the configuration allows it, but never lengthen it.
+/// A request may shorten a configured timeout if the configuration allows it, but never lengthen
+/// it.
 fn timeout(schedule: Schedule, policy: QueuePolicy) -> Option<Duration> {
     let configured = Duration::from_micros(policy.default_timeout_microseconds);
     match schedule.timeout {

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use tokio::runtime::Runtime;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use crate::net::budget::Budget;
 use crate::net::listener::{self, Port};
@@ -18,7 +18,7 @@ use crate::{Error, Result, ServerBuilder};
 
 /// One thread for the network keeps about this many busy with small models.
 const CORES_PER_NETWORK_THREAD: usize = 3;
-/// The most threads that parse large bodies and tokenize long texts.
+/// The most threads that parse large bodies, and tokenize urgent texts.
 const OFFLOAD_THREADS: usize = 16;
 
 /// A running server. Dropping it stops it at once.
@@ -49,6 +49,7 @@ impl Server {
             token: builder.token.clone(),
             limits,
             budget: Arc::new(Budget::new(most_buffered)),
+            tokenizers: Arc::new(Semaphore::new(network_threads())),
             connections: 0.into(),
             responses: Default::default(),
             phase: watch::Sender::new(Phase::Serving),
@@ -149,11 +150,15 @@ fn run(
     Ok(())
 }
 
-fn network_runtime() -> std::io::Result<Runtime> {
+fn network_threads() -> usize {
     let cores = thread::available_parallelism().map_or(1, usize::from);
+    cores.div_ceil(CORES_PER_NETWORK_THREAD)
+}
+
+fn network_runtime() -> std::io::Result<Runtime> {
     tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(cores.div_ceil(CORES_PER_NETWORK_THREAD))
-        .max_blocking_threads(OFFLOAD_THREADS)
+        .worker_threads(network_threads())
+        .max_blocking_threads(network_threads() + OFFLOAD_THREADS)
         .thread_name("tindra-network")
         .enable_all()
         .build()

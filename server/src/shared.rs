@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use crate::builder::Limits;
 use crate::failure::{Answer, Failure};
@@ -28,14 +28,22 @@ pub(crate) struct Shared {
     pub(crate) token: Option<String>,
     pub(crate) limits: Limits,
     pub(crate) budget: Arc<Budget>,
+    /// The turns of long texts to be tokenized.
+    pub(crate) tokenizers: Arc<Semaphore>,
     pub(crate) connections: AtomicUsize,
     pub(crate) responses: ResponseCounts,
     pub(crate) phase: watch::Sender<Phase>,
 }
 
 impl Shared {
+    pub(crate) fn is_leaving(&self) -> bool {
+        *self.phase.borrow() > Phase::Serving
+    }
+
+    /// Whether requests should be sent here. They should not if no model can run.
     pub(crate) fn is_ready(&self) -> bool {
-        *self.phase.borrow() == Phase::Serving
+        let models = self.repository.serving();
+        !self.is_leaving() && (models.is_empty() || models.iter().any(|x| x.has_device()))
     }
 
     /// Moves on to `phase`, unless the server is already there or beyond.

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use tindra::Batching;
 use tindra_text::Pooling;
 
-/// Where models are found: a `.onnx` file, a Hugging Face folder, a folder of numbered versions with
-/// an optional `config.pbtxt`, or a *repository*, which is a folder of any of these.
+/// Where models are found: a `.onnx` file, a Hugging Face folder, a folder of numbered versions
+/// with an optional `config.pbtxt`, or a *repository*, which is a folder of any of these.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Source {
@@ -25,7 +25,8 @@ impl Source {
         }
     }
 
-    /// The name that the model is served under. A repository's models keep their own.
+    /// The name that the model is served under. A repository's models keep their own, and if it
+    /// has just one at the start, that answers to this name too.
     pub fn with_name(self, name: &str) -> Self {
         Self {
             name: Some(name.to_owned()),

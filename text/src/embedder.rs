@@ -5,7 +5,6 @@ use std::sync::Arc;
 use tindra::{Model, RunOptions};
 
 use crate::encoder::{Encoder, Lengths};
-use crate::folder::Folder;
 use crate::pooling::normalize;
 use crate::{Error, Pooling, Result, TextModel, TextOptions, Tokenized};
 
@@ -15,7 +14,6 @@ pub struct Embedder(Arc<EmbedderState>);
 
 struct EmbedderState {
     encoder: Encoder,
-    folder: Folder,
     /// Their results are joined. There are none if the model pools by itself.
     pooling: Vec<Pooling>,
 }
@@ -29,17 +27,8 @@ impl Embedder {
         TextModel::builder().load(folder)?.into_embedder()
     }
 
-    pub(crate) fn new(encoder: Encoder, folder: Folder, pooling: Vec<Pooling>) -> Result<Self> {
-        let embedder = Self(Arc::new(EmbedderState {
-            encoder,
-            folder,
-            pooling,
-        }));
-        if embedder.prompt(&TextOptions::new()).is_err() {
-            let problem = "names a default prompt that it does not have";
-            return Err(Error::file(&embedder.0.folder.path, problem));
-        }
-        Ok(embedder)
+    pub(crate) fn new(encoder: Encoder, pooling: Vec<Pooling>) -> Self {
+        Self(Arc::new(EmbedderState { encoder, pooling }))
     }
 
     /// The model underneath.
@@ -67,11 +56,14 @@ impl Embedder {
     /// # Errors
     /// If a text is too long, or the folder has no prompt of the name that `options` gives.
     pub fn tokenize(&self, texts: &[impl AsRef<str>], options: &TextOptions) -> Result<Tokenized> {
-        let tokenizer = &self.0.encoder.tokenizer;
-        let prompt = self.prompt(options)?;
-        let tokenize = |text: &str| tokenizer.single(&[prompt, text].concat(), options.truncation);
+        let Encoder {
+            tokenizer, folder, ..
+        } = &self.0.encoder;
+        let prompt = folder.prompt(options)?;
+        let truncation = options.truncation.unwrap_or(folder.truncation);
+        let tokenize = |text: &str| tokenizer.single(&[prompt, text].concat(), truncation);
         let texts = texts.iter().map(|text| tokenize(text.as_ref()));
-        let unpooled = if self.0.folder.pools_prompt || prompt.is_empty() {
+        let unpooled = if folder.pools_prompt || prompt.is_empty() {
             0
         } else {
             tokenizer.prompt_length(prompt)?
@@ -115,19 +107,6 @@ impl Embedder {
         pollster::block_on(self.run(texts, options))
     }
 
-    fn prompt(&self, options: &TextOptions) -> Result<&str> {
-        let folder = &self.0.folder;
-        let name = options.prompt_name.as_ref();
-        let Some(name) = name.or(folder.default_prompt_name.as_ref()) else {
-            return Ok("");
-        };
-        let prompt = folder.prompts.get(name).map(String::as_str);
-        prompt.ok_or_else(|| {
-            let known = Vec::from_iter(folder.prompts.keys());
-            Error::Input(format!("there is no prompt {name:?}; there are {known:?}"))
-        })
-    }
-
     fn pool(&self, row: &[f32], lengths: Lengths, unpooled: usize) -> Result<Vec<f32>> {
         if self.0.pooling.is_empty() {
             return Ok(row.to_vec());
@@ -148,7 +127,13 @@ impl Embedder {
     }
 
     fn finish(&self, mut embedding: Vec<f32>, options: &TextOptions) -> Result<Vec<f32>> {
-        if let Some(dimensions) = options.dimensions {
+        let usual = self
+            .0
+            .encoder
+            .folder
+            .dimensions
+            .map(|most| most.min(embedding.len()));
+        if let Some(dimensions) = options.dimensions.or(usual) {
             if !(1..=embedding.len()).contains(&dimensions) {
                 return Err(Error::Input(format!(
                     "dimensions is {dimensions}, but must be from 1 to {}",
@@ -157,7 +142,10 @@ impl Embedder {
             }
             embedding.truncate(dimensions);
         }
-        if options.normalize.unwrap_or(self.0.folder.normalizes) {
+        if options
+            .normalize
+            .unwrap_or(self.0.encoder.folder.normalizes)
+        {
             normalize(&mut embedding);
         }
         Ok(embedding)
@@ -167,7 +155,7 @@ impl Embedder {
 impl fmt::Debug for Embedder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Embedder")
-            .field("folder", &self.0.folder.path)
+            .field("folder", &self.0.encoder.folder.path)
             .field("pooling", &self.0.pooling)
             .finish_non_exhaustive()
     }

@@ -38,13 +38,20 @@ impl Feature {
     }
 
     /// Its value at a position of a text, which may lie in the padding.
-    fn value(self, text: &Tokens, position: usize, pad_id: u32) -> u32 {
+    fn value(self, text: &Tokens, position: usize, encoder: &Encoder) -> u32 {
         let is_real = position < text.ids.len();
         match self {
-            Self::Id => text.ids.get(position).copied().unwrap_or(pad_id),
+            Self::Id => text
+                .ids
+                .get(position)
+                .copied()
+                .unwrap_or(encoder.tokenizer.pad_id),
             Self::Mask => is_real.into(),
             Self::TypeId => text.type_ids.get(position).copied().unwrap_or(0),
-            Self::Position if is_real => position as u32,
+            Self::Position if is_real => encoder
+                .folder
+                .first_position
+                .saturating_add(position as u32),
             Self::Position => 0,
         }
     }
@@ -52,6 +59,7 @@ impl Feature {
 
 pub(crate) struct Encoder {
     pub(crate) model: Model,
+    pub(crate) folder: Folder,
     pub(crate) tokenizer: Tokenizer,
     /// One for each of the model's inputs.
     features: Vec<Feature>,
@@ -62,7 +70,7 @@ pub(crate) struct Encoder {
 }
 
 impl Encoder {
-    pub(crate) fn new(model: Model, folder: &Folder, output: &str) -> Result<Self> {
+    pub(crate) fn new(model: Model, folder: Folder, output: &str) -> Result<Self> {
         let features = model.inputs().iter().map(Feature::of);
         let features = features.collect::<Result<Vec<_>>>()?;
         if !features.contains(&Feature::Id) {
@@ -81,7 +89,8 @@ impl Encoder {
             return Err(Error::Unsuitable(problem.to_owned()));
         }
         Ok(Self {
-            tokenizer: Tokenizer::load(folder, fixed_length)?,
+            tokenizer: Tokenizer::load(&folder, fixed_length)?,
+            folder,
             model,
             features,
             fixed_length,
@@ -104,7 +113,8 @@ impl Encoder {
         let has_mask = self.features.contains(&Feature::Mask);
         let mut groups = group(&lengths, most_rows, has_mask).into_iter();
 
-        // Only as many groups are under way as keep the threads busy, since their outputs are large.
+        // Only as many groups are under way as keep the threads busy, since their outputs are
+        // large.
         let most_under_way = self.model.host().threads() + 1;
         let mut options = options.starting_now().with_fetch([&self.output]);
         let mut under_way = VecDeque::new();
@@ -144,11 +154,10 @@ impl Encoder {
         options: &RunOptions,
     ) -> Result<Pending> {
         let shape = [group.len(), length];
-        let pad_id = self.tokenizer.pad_id;
         let mut context = Context::new();
         for (port, feature) in self.model.inputs().iter().zip(&self.features) {
             let row = |&text: &usize| {
-                (0..length).map(move |position| feature.value(&texts[text], position, pad_id))
+                (0..length).map(move |position| feature.value(&texts[text], position, self))
             };
             let values = group.iter().flat_map(row);
             let tensor = match port.ty().dtype() {

@@ -8,10 +8,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{Error, Pooling, Result};
+use crate::{Error, Pooling, Result, TextOptions, Truncation};
 
 /// Where exporters put the model, in the order in which it is sought.
-const USUAL_MODEL_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
+pub(crate) const USUAL_MODEL_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
 /// The largest tokenizers take some tens of megabytes.
 const LARGEST_JSON: u64 = 512 << 20;
 /// `tokenizer_config.json` gives a huge length, such as 1e30, where it knows none.
@@ -86,6 +86,55 @@ struct Module {
 struct TransformerConfig {
     max_seq_length: Option<usize>,
     do_lower_case: Option<bool>,
+    #[serde(default)]
+    processing_kwargs: BTreeMap<String, BTreeMap<String, Value>>,
+    #[serde(flatten)]
+    others: BTreeMap<String, Value>,
+}
+
+impl TransformerConfig {
+    /// Early versions of sentence-transformers named the file after the architecture.
+    fn read(folder: &Path) -> Result<Self> {
+        for kind in [
+            "bert",
+            "roberta",
+            "distilbert",
+            "camembert",
+            "albert",
+            "xlm-roberta",
+            "xlnet",
+        ] {
+            let path = folder.join(format!("sentence_{kind}_config.json"));
+            if let Some(config) = read_json::<Self>(&path)? {
+                return config.checked().map_err(|setting| {
+                    Error::file(path, format!("sets {setting}, which Tindra cannot honour"))
+                });
+            }
+        }
+        Ok(Self::default())
+    }
+
+    /// The error names a setting that would change the results.
+    fn checked(mut self) -> Result<Self, String> {
+        for (name, value) in self.processing_kwargs.values().flatten() {
+            match value.as_u64() {
+                Some(length) if name == "max_length" => self.max_seq_length = Some(length as usize),
+                _ if name == "padding" || (name == "truncation" && *value == true) => {}
+                _ => return Err(format!("{name:?} in processing_kwargs")),
+            }
+        }
+        for (name, value) in &self.others {
+            let is_harmless = match &**name {
+                "query_length" | "document_length" | "query_expansion" => value.is_null(),
+                "module_output_name" => value == "token_embeddings" || value == "scores",
+                _ => true,
+            };
+            if !is_harmless {
+                return Err(name.clone());
+            }
+        }
+        Ok(self)
+    }
 }
 
 /// `config_sentence_transformers.json`.
@@ -93,6 +142,7 @@ struct TransformerConfig {
 struct PromptConfig {
     prompts: Option<BTreeMap<String, Option<String>>>,
     default_prompt_name: Option<String>,
+    truncate_dim: Option<usize>,
 }
 
 /// The settings of a folder.
@@ -108,14 +158,20 @@ pub(crate) struct Folder {
     pub(crate) prompts: BTreeMap<String, String>,
     pub(crate) default_prompt_name: Option<String>,
     pub(crate) max_length: Option<usize>,
+    pub(crate) truncation: Truncation,
+    /// How many elements of an embedding are kept, if not all.
+    pub(crate) dimensions: Option<usize>,
+    /// Whether texts are put in lower case before the tokenizer sees them.
     pub(crate) lowercases: bool,
+    /// The tokenizer's own setting, which overrides that of a BERT `tokenizer.json`.
+    pub(crate) tokenizer_lowercases: Option<bool>,
+    pub(crate) first_position: u32,
     pub(crate) pad_token: Option<String>,
 }
 
 impl Folder {
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        let transformer: TransformerConfig =
-            read_json(&path.join("sentence_bert_config.json"))?.unwrap_or_default();
+        let transformer = TransformerConfig::read(path)?;
         let prompts: PromptConfig =
             read_json(&path.join("config_sentence_transformers.json"))?.unwrap_or_default();
         let tokenizer: Value = read_json(&path.join("tokenizer_config.json"))?.unwrap_or_default();
@@ -148,10 +204,35 @@ impl Folder {
             default_prompt_name: prompts.default_prompt_name,
             max_length: transformer.max_seq_length.or(model_length),
             lowercases: transformer.do_lower_case.unwrap_or(false),
+            truncation: match tokenizer["truncation_side"].as_str() {
+                Some("left") => Truncation::Left,
+                _ => Truncation::Right,
+            },
+            dimensions: prompts.truncate_dim,
+            tokenizer_lowercases: tokenizer["do_lower_case"].as_bool(),
+            first_position: first_position(&tokenizer, &model).unwrap_or(0),
             pad_token: pad_token.map(str::to_owned),
         };
         folder.read_modules()?;
+        if folder.prompt(&TextOptions::new()).is_err() {
+            return Err(Error::file(
+                path,
+                "names a default prompt that it does not have",
+            ));
+        }
         Ok(folder)
+    }
+
+    /// The prompt that a call asks for, or else the default one, which may be empty.
+    pub(crate) fn prompt(&self, options: &TextOptions) -> Result<&str> {
+        let name = options.prompt_name.as_ref();
+        let Some(name) = name.or(self.default_prompt_name.as_ref()) else {
+            return Ok("");
+        };
+        self.prompts.get(name).map(String::as_str).ok_or_else(|| {
+            let known = Vec::from_iter(self.prompts.keys());
+            Error::Input(format!("there is no prompt {name:?}; there are {known:?}"))
+        })
     }
 
     fn read_modules(&mut self) -> Result<()> {
@@ -200,4 +281,13 @@ impl Folder {
         }
         Ok(())
     }
+}
+
+/// Models such as RoBERTa number their positions from just above the padding's id. That shows in a
+/// table of positions which is longer than the longest text by as much.
+fn first_position(tokenizer: &Value, model: &Value) -> Option<u32> {
+    let positions = model["max_position_embeddings"].as_u64()?;
+    let unused = positions.checked_sub(tokenizer["model_max_length"].as_u64()?)?;
+    let is_offset = unused.checked_sub(1) == Some(model["pad_token_id"].as_u64()?);
+    unused.try_into().ok().filter(|_| is_offset)
 }

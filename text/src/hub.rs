@@ -12,26 +12,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tindra::onnx::{ModelFile, ModelLimits};
 use ureq::tls::{RootCerts, TlsConfig};
 
-use crate::folder::choose_model;
+use crate::folder::{USUAL_MODEL_FILES, choose_model};
 use crate::{Error, Result};
 
-/// What this crate reads beside a model. Each module has a `config.json` in a folder of its own.
-const SETTINGS_FILES: [&str; 6] = [
-    "config.json",
+/// What this crate reads beside a model, apart from the files whose names end in `config.json`.
+const SETTINGS_FILES: [&str; 3] = [
     "config_sentence_transformers.json",
     "modules.json",
-    "sentence_bert_config.json",
     "tokenizer.json",
-    "tokenizer_config.json",
 ];
-/// How long the hub may take to accept a connection, and to begin its answer.
+/// How long the hub may take to accept a connection, and to send any more bytes.
 const PATIENCE: Duration = Duration::from_secs(120);
-/// A download that takes longer has stalled.
-const LONGEST_DOWNLOAD: Duration = Duration::from_secs(6 * 3600);
+
+/// Where a repository's description is kept, beside what other clients keep there.
+const DESCRIPTION_FILE: &str = ".tindra-main.json";
 
 /// A model in the cache.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,13 +82,13 @@ struct Hub {
 }
 
 /// A repository at one commit, as the hub describes it.
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 struct Revision {
     sha: String,
     siblings: Vec<Sibling>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 struct Sibling {
     rfilename: String,
 }
@@ -105,7 +103,7 @@ fn agent() -> ureq::Agent {
         .tls_config(tls.build())
         .timeout_connect(Some(PATIENCE))
         .timeout_recv_response(Some(PATIENCE))
-        .timeout_recv_body(Some(LONGEST_DOWNLOAD))
+        .timeout_per_read(Some(PATIENCE))
         // A repository that was renamed redirects within the hub.
         .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost);
     config.build().into()
@@ -150,6 +148,7 @@ impl Hub {
         revision: Revision,
         file: Option<&str>,
     ) -> Outcome<Download> {
+        let description = serde_json::to_vec(&revision)?;
         let commit = revision.sha;
         if commit.is_empty() || !commit.chars().all(|c| c.is_ascii_hexdigit()) {
             return Err(format!("the hub gave the commit {commit:?}").into());
@@ -169,8 +168,8 @@ impl Hub {
             fetched.map_err(|error| format!("{name}: {error}"))
         };
         for name in &names {
-            let is_module = name.split('/').count() == 2 && name.ends_with("/config.json");
-            if is_module || SETTINGS_FILES.contains(&&**name) {
+            let is_config = name.split('/').count() <= 2 && name.ends_with("config.json");
+            if is_config || SETTINGS_FILES.contains(&&**name) {
                 fetch(name)?;
             }
         }
@@ -192,6 +191,10 @@ impl Hub {
         if std::fs::read_to_string(&branch).ok().as_ref() != Some(&commit) {
             write_whole(&branch, |file| file.write_all(commit.as_bytes()))?;
         }
+        // It only serves when the hub cannot be reached, so a cache that is read-only does without.
+        _ = write_whole(&root.join(DESCRIPTION_FILE), |file| {
+            file.write_all(&description)
+        });
         Ok(Download { folder, model })
     }
 
@@ -228,7 +231,19 @@ fn cached(root: &Path, file: Option<&str>) -> Option<Download> {
     let folder = root.join("snapshots").join(commit.trim());
     let model = match file {
         Some(file) => folder.join(file),
-        None => crate::model_file(&folder).ok()?,
+        // The only model in the cache need not be the one that the hub would give.
+        None => {
+            let description = std::fs::read(root.join(DESCRIPTION_FILE)).unwrap_or_default();
+            let names: Vec<String> = match serde_json::from_slice::<Revision>(&description) {
+                Ok(revision) => revision.siblings.into_iter().map(|x| x.rfilename).collect(),
+                Err(_) => USUAL_MODEL_FILES
+                    .into_iter()
+                    .filter(|name| folder.join(name).is_file())
+                    .map(str::to_owned)
+                    .collect(),
+            };
+            folder.join(choose_model(&names).ok().filter(|name| is_plain(name))?)
+        }
     };
     model.is_file().then_some(Download { folder, model })
 }

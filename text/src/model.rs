@@ -92,7 +92,13 @@ impl TextModelBuilder {
             }
         };
         if let Some(scores) = score_output(&model) {
-            let encoder = Encoder::new(model.clone(), &folder, scores)?;
+            if let Some(module) = &folder.foreign_module {
+                return Err(Error::file(
+                    &folder.path,
+                    format!("needs the module {module:?}"),
+                ));
+            }
+            let encoder = Encoder::new(model.clone(), folder, scores)?;
             return Ok(TextModel::Reranker(Reranker(Arc::new(encoder))));
         }
 
@@ -104,6 +110,10 @@ impl TextModelBuilder {
         let is_pooled = model.outputs().iter().any(|x| x.name() == POOLED_OUTPUT);
         let (output, pooling) = match (token_output(&model), &folder.foreign_module) {
             (Some(tokens), _) if can_pool => (tokens, pooling),
+            _ if is_pooled && !folder.pools_prompt => {
+                let problem = "sets include_prompt to false, but its model pools every token";
+                return Err(Error::file(&folder.path, problem));
+            }
             _ if is_pooled && self.pooling.is_none() => (POOLED_OUTPUT, Vec::new()),
             (Some(_), None) => return Err(Error::UnknownPooling),
             (Some(_), Some(module)) => {
@@ -118,8 +128,8 @@ impl TextModelBuilder {
                 return Err(Error::Unsuitable(problem.to_owned()));
             }
         };
-        let encoder = Encoder::new(model.clone(), &folder, output)?;
-        Embedder::new(encoder, folder, pooling).map(TextModel::Embedder)
+        let encoder = Encoder::new(model.clone(), folder, output)?;
+        Ok(TextModel::Embedder(Embedder::new(encoder, pooling)))
     }
 }
 

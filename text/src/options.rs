@@ -1,11 +1,10 @@
 //! Settings for one call.
 
 /// What becomes of a text that has more tokens than the model takes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Truncation {
     /// Its end is cut off.
-    #[default]
     Right,
     /// Its start is cut off.
     Left,
@@ -18,7 +17,7 @@ pub enum Truncation {
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct TextOptions {
-    pub(crate) truncation: Truncation,
+    pub(crate) truncation: Option<Truncation>,
     pub(crate) prompt_name: Option<String>,
     pub(crate) normalize: Option<bool>,
     pub(crate) dimensions: Option<usize>,
@@ -30,12 +29,17 @@ impl TextOptions {
         Self::default()
     }
 
-    /// What becomes of a text that is too long.
+    /// What becomes of a text that is too long. By default it is cut, on the side that the folder
+    /// says.
     pub fn with_truncation(self, truncation: Truncation) -> Self {
-        Self { truncation, ..self }
+        Self {
+            truncation: Some(truncation),
+            ..self
+        }
     }
 
-    /// Puts the folder's prompt of this name, such as `query`, before each text that is embedded.
+    /// Puts the folder's prompt of this name, such as `query`, before each text that is embedded,
+    /// or before the query of a reranker.
     pub fn with_prompt_name(self, name: &str) -> Self {
         Self {
             prompt_name: Some(name.to_owned()),

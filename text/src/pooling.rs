@@ -38,8 +38,8 @@ impl Pooling {
         (Self::LastToken, "lasttoken", "lasttoken"),
     ];
 
-    /// Pools the rows of `tokens`, each `width` long, but for the first `skipped`. At least one must
-    /// be left.
+    /// Pools the rows of `tokens`, each `width` long, but for the first `skipped`. At least one
+    /// must be left.
     pub(crate) fn apply(self, tokens: &[f32], width: usize, skipped: usize) -> Vec<f32> {
         let rows = || tokens.chunks_exact(width).enumerate().skip(skipped);
         let count = rows().len() as f32;

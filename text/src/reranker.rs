@@ -43,7 +43,7 @@ impl Reranker {
     }
 
     /// The first half of [`Self::score`], which computes on this thread. Of the options, only
-    /// truncation applies.
+    /// truncation and the prompt apply.
     ///
     /// # Errors
     /// If a text is too long.
@@ -53,8 +53,13 @@ impl Reranker {
         texts: &[impl AsRef<str>],
         options: &TextOptions,
     ) -> Result<Tokenized> {
+        let Encoder {
+            tokenizer, folder, ..
+        } = &*self.0;
+        let query = [folder.prompt(options)?, query].concat();
+        let truncation = options.truncation.unwrap_or(folder.truncation);
         Ok(Tokenized {
-            texts: self.0.tokenizer.pairs(query, texts, options.truncation)?,
+            texts: tokenizer.pairs(&query, texts, truncation)?,
             unpooled: 0,
             options: options.clone(),
         })

@@ -1,6 +1,6 @@
 //! From texts to tokens.
 
-use tokenizers::normalizers::{Lowercase, Sequence};
+use tokenizers::normalizers::{Lowercase, NormalizerWrapper, Sequence};
 use tokenizers::{Encoding, PostProcessor, TruncationDirection};
 
 use crate::folder::{self, Folder};
@@ -65,6 +65,13 @@ impl Tokenizer {
         let pad_id = named_pad.or(inner.get_padding().map(|params| params.pad_id));
         inner.with_padding(None);
         inner.with_truncation(None).map_err(damaged)?;
+        if let (Some(NormalizerWrapper::BertNormalizer(own)), Some(lowercase)) =
+            (inner.get_normalizer(), folder.tokenizer_lowercases)
+        {
+            let mut amended = *own;
+            amended.lowercase = lowercase;
+            inner.with_normalizer(Some(amended)).map_err(damaged)?;
+        }
         if folder.lowercases {
             let mut steps = vec![Lowercase.into()];
             steps.extend(inner.get_normalizer().cloned());

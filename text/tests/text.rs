@@ -190,3 +190,45 @@ fn long_texts_and_foreign_ids_are_handled_as_asked() {
         assert!(embedder.adopt_ids(&[foreign], &options).is_err());
     }
 }
+
+#[test]
+fn the_rarer_settings_of_a_folder_are_honoured() {
+    let plain = Embedder::load(fixture("embedder")).unwrap();
+    let texts = ["CAT ".repeat(20) + &"dog ".repeat(20)];
+    let with = |files: &[(&str, Value)]| {
+        let embedder = Embedder::load(changed(files)).unwrap();
+        embed(&embedder, &texts, TextOptions::new())
+    };
+    let tokenizer = |settings| with(&[("tokenizer_config.json", settings)]);
+    let left = TextOptions::new().with_truncation(Truncation::Left);
+    assert_eq!(
+        tokenizer(json!({"truncation_side": "left"})),
+        embed(&plain, &texts, left)
+    );
+    // The vocabulary has no capitals, as it has no `?`.
+    let unknown = ["? ".repeat(20) + "dog dog"];
+    assert_eq!(
+        tokenizer(json!({"do_lower_case": false})),
+        embed(&plain, &unknown, TextOptions::new())
+    );
+
+    let settings =
+        json!({"truncate_dim": 4, "prompts": {"query": "query: "}, "default_prompt_name": "query"});
+    let options = TextOptions::new()
+        .with_dimensions(4)
+        .with_prompt_name("query");
+    assert_eq!(
+        with(&[("config_sentence_transformers.json", settings)]),
+        embed(&plain, &texts, options)
+    );
+
+    let limited = json!({"processing_kwargs": {"text": {"max_length": 5}}});
+    let files = [
+        ("sentence_bert_config.json", Value::Null),
+        ("sentence_roberta_config.json", limited),
+    ];
+    assert_eq!(
+        with(&files),
+        embed(&plain, &["cat cat cat".into()], TextOptions::new())
+    );
+}

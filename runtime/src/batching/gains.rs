@@ -63,11 +63,12 @@ impl Gains {
         1usize.checked_shl(level as u32).unwrap_or(usize::MAX)
     }
 
-    /// How long so many rows should take, going by the nearest level that is known.
+    /// How long so many rows should take, going by the best level up to theirs that is known.
     pub(crate) fn estimate(&self, kind: &RowKind, rows: usize) -> Option<Duration> {
         let levels = self.0.get(kind)?.levels.iter().take(level_of(rows) + 1);
-        let nearest = levels.rev().find(|level| level.runs > 0)?;
-        Duration::try_from_secs_f64(nearest.seconds_per_row * rows as f64).ok()
+        let known = levels.filter(|level| level.runs >= RUNS_TO_KNOW);
+        let best = known.map(|level| level.seconds_per_row).reduce(f64::min)?;
+        Duration::try_from_secs_f64(best * rows as f64).ok()
     }
 
     pub(crate) fn record(&mut self, kind: &RowKind, rows: usize, time: Duration) {
@@ -158,6 +159,21 @@ mod tests {
         let (rows, times) = settled(200, |rows| 1000 + rows * if rows > 8 { 900 } else { 100 });
         assert_eq!(rows, 8);
         assert!(times >= 310, "trials took {} of 320 runs", 320 - times);
+    }
+
+    #[test]
+    fn one_slow_batch_does_not_make_later_ones_look_late() {
+        let kind = RowKind {
+            sizes: Default::default(),
+            demands: Default::default(),
+        };
+        let mut gains = Gains::default();
+        gains.record(&kind, 2, Duration::from_secs(3600));
+        assert_eq!(gains.estimate(&kind, 2), None);
+        for (rows, seconds) in [(2, 3600), (1, 1), (1, 1)] {
+            gains.record(&kind, rows, Duration::from_secs(seconds));
+        }
+        assert_eq!(gains.estimate(&kind, 2), Some(Duration::from_secs(2)));
     }
 
     #[test]

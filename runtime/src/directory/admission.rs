@@ -1,8 +1,8 @@
 //! Who runs, who waits and who is refused.
 //!
 //! A request runs when the host's limits, its network's limits and its version's slots all have
-//! room, and for a network that batches the threads too. Every change starts the waiters that it makes room for, so a new request that can
-//! run overtakes nobody.
+//! room, and for a network that batches the threads too. Every change starts the waiters that it
+//! makes room for, so a new request that can run overtakes nobody.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

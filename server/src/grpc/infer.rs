@@ -26,12 +26,12 @@ type Parameters = BTreeMap<String, InferParameter>;
 pub(super) async fn infer(
     shared: &Shared,
     request: ModelInferRequest,
-    arrival: Arrival,
+    arrival: &Arrival,
 ) -> Answer<ModelInferResponse> {
     let repository = &shared.repository;
     let served = repository.find(&request.model_name, &request.model_version)?;
     let mut record = served.statistics.begin(arrival.time);
-    let answer = answer(served, request, &arrival, &mut record).await;
+    let answer = answer(served, request, arrival, &mut record).await;
     record.finish(answer)
 }
 
@@ -46,7 +46,7 @@ async fn answer(
         move || read(request, &arrival)
     })
     .await?;
-    let finished = infer::run(&served, request, arrival.time, record).await?;
+    let finished = infer::run(&served, request, arrival, record).await?;
     offload(finished.is_long_to_write(), move || {
         write(&served, finished)
     })

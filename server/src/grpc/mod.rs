@@ -13,28 +13,35 @@ use tonic::{Request, Response, Status, Streaming};
 use tonic_health::ServingStatus;
 
 use crate::net::Arrival;
+use crate::net::budget::Charge;
 use crate::oip::{self, Control, describe};
 use crate::proto::grpc_inference_service_server::{
     GrpcInferenceService, GrpcInferenceServiceServer, SERVICE_NAME,
 };
+use crate::proto::infer_parameter::Choice;
 use crate::proto::{
-    Empty, ModelConfigResponse, ModelInferRequest, ModelInferResponse, ModelMetadataResponse,
-    ModelRequest, ModelStatisticsResponse, ModelStreamInferResponse, ReadyResponse,
-    RepositoryIndexRequest, RepositoryIndexResponse, RepositoryModelRequest, ServerLiveResponse,
-    ServerMetadataResponse,
+    Empty, InferParameter, ModelConfigResponse, ModelInferRequest, ModelInferResponse,
+    ModelMetadataResponse, ModelRequest, ModelStatisticsResponse, ModelStreamInferResponse,
+    ReadyResponse, RepositoryIndexRequest, RepositoryIndexResponse, RepositoryModelRequest,
+    ServerLiveResponse, ServerMetadataResponse,
 };
 use crate::shared::{Phase, Shared};
 
 /// How many requests of one stream are under way at once. Their answers keep their order.
 const MOST_UNDER_WAY: usize = 64;
 
+/// A probe's message is empty, but compression may wrap it.
+const LARGEST_PROBE: usize = 1024;
+
 type Reply<T> = Result<Response<T>, Status>;
 
 pub(crate) async fn router(shared: &Arc<Shared>) -> axum::Router {
-    let inference = GrpcInferenceServiceServer::new(Inference(shared.clone()))
-        .max_decoding_message_size(shared.limits.body_bytes)
-        .accept_compressed(CompressionEncoding::Gzip)
-        .accept_compressed(CompressionEncoding::Deflate);
+    let taking = |most_bytes| {
+        GrpcInferenceServiceServer::new(Inference(shared.clone()))
+            .max_decoding_message_size(most_bytes)
+            .accept_compressed(CompressionEncoding::Gzip)
+            .accept_compressed(CompressionEncoding::Deflate)
+    };
 
     let (mut reporter, health) = tonic_health::server::health_reporter();
     let services = ["", SERVICE_NAME];
@@ -58,10 +65,14 @@ pub(crate) async fn router(shared: &Arc<Shared>) -> axum::Router {
             reporter.clear_service_status(service).await;
         }
     });
-    Routes::new(inference)
-        .add_service(health)
-        .prepare()
+    let routes = Routes::new(taking(shared.limits.body_bytes)).add_service(health);
+    // These need no token, so nobody may have them inflate a large message.
+    let probe = |name| format!("/{SERVICE_NAME}/{name}");
+    routes
         .into_axum_router()
+        .route_service(&probe("ServerLive"), taking(LARGEST_PROBE))
+        .route_service(&probe("ServerReady"), taking(LARGEST_PROBE))
+        .with_state(())
 }
 
 struct Inference(Arc<Shared>);
@@ -79,12 +90,13 @@ impl Inference {
     }
 }
 
-/// Answers one request of a stream. Its failure goes into the answer, and the stream goes on.
+/// Answers one request of a stream. Its failure goes into the answer, and the stream goes on. The
+/// charge covers the answer while it waits its turn.
 fn answer_in_stream(
     shared: &Arc<Shared>,
     stream: &Arrival,
     request: Result<ModelInferRequest, Status>,
-) -> impl Future<Output = Result<ModelStreamInferResponse, Status>> + use<> {
+) -> impl Future<Output = Result<(ModelStreamInferResponse, Arc<Charge>), Status>> + use<> {
     // The bytes that have arrived are now this request's.
     stream.charge.clear();
     let arrival = Arrival {
@@ -100,14 +112,20 @@ fn answer_in_stream(
             id: request.id.clone(),
             ..Default::default()
         };
-        let (error_message, response) = match infer::infer(&shared, request, arrival).await {
+        let (error_message, mut response) = match infer::infer(&shared, request, &arrival).await {
             Ok(response) => (String::new(), response),
             Err(failure) => (failure.message, unanswered),
         };
-        Ok(ModelStreamInferResponse {
+        // Clients that could get several answers to a request wait for this mark.
+        let choice = Some(Choice::BoolParam(true));
+        response
+            .parameters
+            .insert("triton_final_response".into(), InferParameter { choice });
+        let answer = ModelStreamInferResponse {
             error_message,
             infer_response: Some(response),
-        })
+        };
+        Ok((answer, arrival.charge))
     }
 }
 
@@ -128,7 +146,7 @@ impl GrpcInferenceService for Inference {
 
     async fn model_ready(&self, request: Request<ModelRequest>) -> Reply<ReadyResponse> {
         let ModelRequest { name, version } = request.get_ref();
-        let ready = self.0.repository.find(name, version).is_ok();
+        let ready = self.0.repository.check_ready(name, version).is_ok();
         Ok(ReadyResponse { ready }.into())
     }
 
@@ -139,7 +157,7 @@ impl GrpcInferenceService for Inference {
 
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
         let arrival = arrival(&request)?;
-        Ok(infer::infer(&self.0, request.into_inner(), arrival)
+        Ok(infer::infer(&self.0, request.into_inner(), &arrival)
             .await?
             .into())
     }
@@ -158,12 +176,13 @@ impl GrpcInferenceService for Inference {
         let answers = requests.map(move |request| answer_in_stream(&shared, &stream, request));
         // A client must hear that requests which it has sent since will not be answered.
         let shared = self.0.clone();
-        let farewell = futures_util::stream::once(async move { shared.is_ready() });
-        let farewell = farewell.filter_map(async |is_ready| {
-            (!is_ready).then(|| Err(Status::unavailable("the server is shutting down")))
+        let farewell = futures_util::stream::once(async move { shared.is_leaving() });
+        let farewell = farewell.filter_map(async |is_leaving| {
+            is_leaving.then(|| Err(Status::unavailable("the server is shutting down")))
         });
         Ok(answers
             .buffered(MOST_UNDER_WAY)
+            .map(|answer| answer.map(|(answer, _charge)| answer))
             .chain(farewell)
             .boxed()
             .into())

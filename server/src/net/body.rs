@@ -1,4 +1,4 @@
-//! Bodies that are held to the limits on their way in, and counted on their way out.
+//! A request's body, which is held to the limits on its way in.
 
 use std::io::Read;
 use std::pin::Pin;
@@ -14,17 +14,13 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::time::Sleep;
 
-use super::budget::{Budget, Charge};
-use super::connection::OpenRequest;
+use super::activity::PROGRESS_BYTES;
+use super::budget::Charge;
 use crate::failure::{Answer, Failure};
 use crate::shared::{Shared, offload};
 
-/// A client must send this much of a body within the server's patience.
-const PROGRESS_BYTES: usize = 256 << 10;
 /// How long the rest of a refused body is read and thrown away.
 const LINGER: Duration = Duration::from_secs(5);
-/// Smaller pieces of an answer are not worth counting.
-const COUNTED_BYTES: usize = 16 << 10;
 
 /// A request's body, which is charged for as it arrives.
 pub(super) struct RequestBody {
@@ -186,53 +182,5 @@ fn inflate(mut decoder: impl Read, limit: usize, charge: &Charge) -> Answer<Byte
             return Ok(whole.into());
         }
         charge.add(read)?;
-    }
-}
-
-/// An answer, whose bytes are counted until the client has taken them.
-pub(super) struct ResponseBody {
-    pub(super) inner: axum::body::Body,
-    pub(super) budget: Arc<Budget>,
-    pub(super) request: OpenRequest,
-}
-
-struct CountedBytes {
-    bytes: Bytes,
-    _charge: Charge,
-}
-
-impl AsRef<[u8]> for CountedBytes {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-impl Body for ResponseBody {
-    type Data = Bytes;
-    type Error = axum::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        task: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        let frame = ready!(Pin::new(&mut self.inner).poll_frame(task));
-        let count = |bytes: Bytes| {
-            if bytes.len() < COUNTED_BYTES {
-                return bytes;
-            }
-            self.request.allow_sending(bytes.len() / PROGRESS_BYTES);
-            let _charge = self.budget.open();
-            _charge.note(bytes.len());
-            Bytes::from_owner(CountedBytes { bytes, _charge })
-        };
-        Poll::Ready(frame.map(|frame| frame.map(|frame| frame.map_data(count))))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.inner.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.inner.size_hint()
     }
 }

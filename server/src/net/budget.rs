@@ -1,33 +1,65 @@
 //! Bounds the memory that requests and answers take, over all connections.
+//!
+//! The first bytes of each request come from a reserve, and the rest from the main share. So large
+//! uploads and answers cannot shut out small, urgent requests.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use crate::failure::{Answer, Failure};
+use crate::shared::lock;
 
-/// A request above this size may not use the last eighth of the budget, so that large uploads leave
-/// room for small, urgent requests.
-const SMALL_REQUEST: usize = 1 << 20;
+/// What each request may take from the reserve.
+const RESERVED_BYTES: usize = 64 << 10;
+/// The reserve is one part in so many of the budget.
+const RESERVE_PARTS: usize = 8;
 
 pub(crate) struct Budget {
-    limit: usize,
-    used: AtomicUsize,
+    limits: Shares,
+    used: Mutex<Shares>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Shares {
+    reserve: usize,
+    main: usize,
+}
+
+impl Shares {
+    /// Where so many bytes of one request come from.
+    fn of(bytes: usize) -> Self {
+        let reserve = bytes.min(RESERVED_BYTES);
+        let main = bytes - reserve;
+        Self { reserve, main }
+    }
+
+    /// With one request's bytes changed.
+    fn after(self, old: Self, new: Self) -> Self {
+        Self {
+            reserve: self.reserve - old.reserve + new.reserve,
+            main: (self.main - old.main).saturating_add(new.main),
+        }
+    }
 }
 
 impl Budget {
     pub(crate) fn new(limit: usize) -> Self {
-        let used = 0.into();
-        Self { limit, used }
+        let reserve = (limit / RESERVE_PARTS).max(RESERVED_BYTES);
+        let main = limit.saturating_sub(reserve);
+        Self {
+            limits: Shares { reserve, main },
+            used: Mutex::default(),
+        }
     }
 
     pub(crate) fn used(&self) -> usize {
-        self.used.load(Relaxed)
+        let used = lock(&self.used);
+        used.reserve + used.main
     }
 
     pub(crate) fn open(self: &Arc<Self>) -> Charge {
         Charge {
             budget: self.clone(),
-            bytes: 0.into(),
+            bytes: Mutex::new(0),
         }
     }
 }
@@ -35,42 +67,62 @@ impl Budget {
 /// One request's share, which is given back when it is dropped.
 pub(crate) struct Charge {
     budget: Arc<Budget>,
-    bytes: AtomicUsize,
+    bytes: Mutex<usize>,
 }
 
 impl Charge {
     /// Asks for memory that is about to be taken.
-    pub(crate) fn add(&self, bytes: usize) -> Answer<()> {
-        let Budget { limit, used } = &*self.budget;
-        let own = self.bytes.load(Relaxed).saturating_add(bytes);
-        let allowed = match own {
-            ..=SMALL_REQUEST => *limit,
-            _ => limit - limit / 8,
-        };
-        if own > allowed {
+    pub(crate) fn add(&self, more: usize) -> Answer<()> {
+        let limits = self.budget.limits;
+        let mut bytes = lock(&self.bytes);
+        let total = bytes.saturating_add(more);
+        let (old, new) = (Shares::of(*bytes), Shares::of(total));
+        if new.main > limits.main {
             return Err(Failure::too_large(format_args!(
-                "the request takes {own} bytes, but the server holds at most {allowed}"
+                "the request takes {total} bytes, but the server holds at most {}",
+                limits.main
             )));
         }
-        let with_more = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= allowed);
-        if used.fetch_update(Relaxed, Relaxed, with_more).is_err() {
+        let mut used = lock(&self.budget.used);
+        let after = used.after(old, new);
+        let is_reserve_full = new.reserve > old.reserve && after.reserve > limits.reserve;
+        if is_reserve_full || (new.main > old.main && after.main > limits.main) {
             let problem = "the server holds as many bytes of requests as it may; try again later";
             return Err(Failure::overloaded(problem));
         }
-        self.bytes.fetch_add(bytes, Relaxed);
+        *used = after;
+        *bytes = total;
         Ok(())
     }
 
-    /// Counts memory that has been taken already.
-    pub(crate) fn note(&self, bytes: usize) {
-        self.budget.used.fetch_add(bytes, Relaxed);
-        self.bytes.fetch_add(bytes, Relaxed);
+    /// Counts the memory of an answer, which has been taken already.
+    pub(crate) fn note(&self, more: usize) {
+        self.change(|bytes| bytes + more);
+    }
+
+    /// Counts an answer, unless it is large and others already fill the budget. Otherwise small
+    /// requests for large answers could take any amount.
+    pub(crate) fn keep_answer(&self, more: usize) -> Answer<()> {
+        let is_full = lock(&self.budget.used).main > self.budget.limits.main;
+        if is_full && more > RESERVED_BYTES {
+            let problem = "the server holds as many bytes of answers as it may; try again later";
+            return Err(Failure::overloaded(problem));
+        }
+        self.note(more);
+        Ok(())
     }
 
     /// Gives everything back.
     pub(crate) fn clear(&self) {
-        let bytes = self.bytes.swap(0, Relaxed);
-        self.budget.used.fetch_sub(bytes, Relaxed);
+        self.change(|_| 0);
+    }
+
+    fn change(&self, new: impl FnOnce(usize) -> usize) {
+        let mut bytes = lock(&self.bytes);
+        let old = Shares::of(*bytes);
+        *bytes = new(*bytes);
+        let mut used = lock(&self.budget.used);
+        *used = used.after(old, Shares::of(*bytes));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::service::service_fn;
@@ -10,85 +10,54 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use super::activity::{Activity, IDLE_LIMIT};
 use super::front::Front;
-use crate::shared::{Phase, lock};
+use crate::shared::Phase;
 
-/// A connection with no request is closed after this long. Proxies keep theirs for 60 seconds, and
-/// should be the ones to close.
-const IDLE_LIMIT: Duration = Duration::from_secs(75);
 /// When the server drains, a request that is on its way gets this long to arrive.
 const LAST_CALL: Duration = Duration::from_millis(250);
-/// How long a client gets to acknowledge that an idle connection is closing.
-const FAREWELL: Duration = Duration::from_secs(1);
 const MOST_HEADER_BYTES: usize = 64 << 10;
 const MOST_STREAMS: u32 = 1024;
 
-/// What a connection is doing.
-struct Activity {
-    open_requests: usize,
-    /// When it is closed, unless a request is open.
-    expiry: Instant,
-    /// Until when the answers that it has been given may take to be sent.
-    sending_until: Instant,
+/// Whether a connection is within the server's limit on them.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Standing {
+    Admitted,
+    /// It may only ask about health.
+    Surplus,
 }
 
-/// Keeps a connection from expiring.
-pub(super) struct OpenRequest {
-    activity: Arc<Mutex<Activity>>,
-    patience: Duration,
-}
-
-impl OpenRequest {
-    fn new(activity: &Arc<Mutex<Activity>>, patience: Duration) -> Self {
-        lock(activity).open_requests += 1;
-        let activity = activity.clone();
-        Self { activity, patience }
-    }
-
-    /// Gives the client so many times the server's patience to read an answer.
-    pub(super) fn allow_sending(&self, times: usize) {
-        let allowed = self.patience.saturating_mul(times as u32);
-        let mut activity = lock(&self.activity);
-        if let Some(until) = Instant::now().checked_add(allowed) {
-            activity.sending_until = activity.sending_until.max(until);
-        }
-    }
-}
-
-impl Drop for OpenRequest {
-    fn drop(&mut self) {
-        let mut activity = lock(&self.activity);
-        activity.open_requests -= 1;
-        activity.expiry = Instant::now() + IDLE_LIMIT;
-    }
-}
-
-pub(super) async fn serve(stream: TcpStream, tls: Option<TlsAcceptor>, front: Arc<Front>) {
+pub(super) async fn serve(
+    stream: TcpStream,
+    tls: Option<TlsAcceptor>,
+    front: Arc<Front>,
+    standing: Standing,
+) {
     // Otherwise the end of an answer waits for the client to acknowledge its start.
     _ = stream.set_nodelay(true);
     let Some(tls) = tls else {
-        return serve_http(stream, front).await;
+        return serve_http(stream, front, standing).await;
     };
     if let Ok(Ok(stream)) = timeout(front.shared.limits.patience, tls.accept(stream)).await {
-        serve_http(stream, front).await;
+        serve_http(stream, front, standing).await;
     }
 }
 
-async fn serve_http(io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, front: Arc<Front>) {
+async fn serve_http(
+    io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    front: Arc<Front>,
+    standing: Standing,
+) {
     let shared = front.shared.clone();
-    let patience = shared.limits.patience.min(IDLE_LIMIT);
-    let activity = Arc::new(Mutex::new(Activity {
-        open_requests: 0,
-        expiry: Instant::now() + patience,
-        sending_until: Instant::now(),
-    }));
+    let patience = shared.limits.patience;
+    let activity = Activity::new(patience);
     let service = service_fn(|request| {
-        let open = OpenRequest::new(&activity, patience);
+        let open = activity.open_request();
         let front = front.clone();
-        async move { Ok::<_, Infallible>(front.answer(request, open).await) }
+        async move { Ok::<_, Infallible>(front.answer(request, open, standing).await) }
     });
     let protocols = protocols(patience);
     let mut connection = pin!(protocols.serve_connection(TokioIo::new(io), service));
@@ -100,13 +69,15 @@ async fn serve_http(io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, fr
     tokio::select! {
         biased;
         _ = &mut connection => return,
-        () = expired(&activity) => {}
+        () = activity.stalled() => return,
+        () = activity.expired() => {}
         () = draining => {}
     }
     connection.as_mut().graceful_shutdown();
     tokio::select! {
         _ = connection => {}
-        () = finished(&activity) => {}
+        () = activity.stalled() => {}
+        () = activity.finished() => {}
     }
 }
 
@@ -125,34 +96,4 @@ fn protocols(patience: Duration) -> Builder<TokioExecutor> {
         .keep_alive_interval(IDLE_LIMIT)
         .keep_alive_timeout(patience);
     builder
-}
-
-/// Ends when the connection has had no request for too long.
-async fn expired(activity: &Mutex<Activity>) {
-    loop {
-        let next_look = match &*lock(activity) {
-            activity if activity.open_requests > 0 => Instant::now() + IDLE_LIMIT,
-            activity => activity.expiry.max(activity.sending_until),
-        };
-        if next_look <= Instant::now() {
-            return;
-        }
-        sleep_until(next_look).await;
-    }
-}
-
-/// Ends when a connection that is closing has had time to send everything.
-async fn finished(activity: &Mutex<Activity>) {
-    let mut was_done = false;
-    loop {
-        let is_done = {
-            let activity = lock(activity);
-            activity.open_requests == 0 && activity.sending_until <= Instant::now()
-        };
-        if is_done && was_done {
-            return;
-        }
-        was_done = is_done;
-        sleep(FAREWELL).await;
-    }
 }

@@ -11,9 +11,11 @@ use hyper::body::Incoming;
 use subtle::ConstantTimeEq;
 use tower_service::Service;
 
-use super::body::{RequestBody, ResponseBody};
+use super::activity::OpenRequest;
+use super::body::RequestBody;
 use super::budget::Charge;
-use super::connection::OpenRequest;
+use super::connection::Standing;
+use super::response::ResponseBody;
 use crate::failure::{Answer, Dialect, Failure};
 use crate::schedule::Schedule;
 use crate::shared::Shared;
@@ -62,13 +64,14 @@ impl Front {
         &self,
         request: Request<Incoming>,
         open: OpenRequest,
+        standing: Standing,
     ) -> Response<ResponseBody> {
         let start = Instant::now();
         let dialect = dialect(&request);
         let is_http1 = request.version() < Version::HTTP_2;
         let uri = request.uri().clone();
 
-        let mut response = match self.route(request, dialect, start).await {
+        let mut response = match self.route(request, dialect, standing, start).await {
             Ok(response) => response,
             Err(failure) => {
                 if failure.status == StatusCode::INTERNAL_SERVER_ERROR {
@@ -89,21 +92,18 @@ impl Front {
         tracing::debug!(path = uri.path(), status, seconds, "answered");
 
         // A client that leaves now cannot be caught halfway when the connection is closed.
-        if is_http1 && !self.shared.is_ready() {
+        if is_http1 && (self.shared.is_leaving() || standing == Standing::Surplus) {
             let close = HeaderValue::from_static("close");
             response.headers_mut().insert(header::CONNECTION, close);
         }
-        response.map(|inner| ResponseBody {
-            inner,
-            budget: self.shared.budget.clone(),
-            request: open,
-        })
+        response.map(|inner| ResponseBody::new(inner, self.shared.budget.clone(), open))
     }
 
     async fn route(
         &self,
         request: Request<Incoming>,
         dialect: Dialect,
+        standing: Standing,
         time: Instant,
     ) -> Answer<Response<Body>> {
         let (mut head, body) = request.into_parts();
@@ -114,6 +114,13 @@ impl Front {
         let body = RequestBody::new(body, charge.clone(), patience, is_http1);
         if !HEALTH_ROUTES.contains(&path) {
             self.check_token(&head.headers)?;
+        }
+        // An autoscaler needs the metrics most when the server is full.
+        if !HEALTH_ROUTES.contains(&path) && path != "/metrics" {
+            if standing == Standing::Surplus {
+                let problem = "the server has as many connections as it may; try again later";
+                return Err(Failure::overloaded(problem));
+            }
             charge.add(REQUEST_OVERHEAD)?;
         }
         let schedule = Schedule::from_headers(&head.headers, time)?;

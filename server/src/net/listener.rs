@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
@@ -14,7 +13,7 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ServerConfig, crypto};
 
-use super::connection;
+use super::connection::{self, Standing};
 use super::front::Front;
 use crate::shared::{Phase, Shared};
 use crate::{Error, Result, ServerBuilder};
@@ -22,8 +21,10 @@ use crate::{Error, Result, ServerBuilder};
 const BACKLOG: u32 = 4096;
 /// How long to wait when the process has no file descriptor to spare.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
-/// How many connections beyond the limit are told so at one time. Others are just closed.
-const MOST_TURNED_AWAY: usize = 64;
+/// How many connections beyond the limit are answered at one time, and for how long. Probes must
+/// get through, or a busy server would be restarted. Further ones are just closed.
+const MOST_SURPLUS: usize = 64;
+const SURPLUS_TIME: Duration = Duration::from_secs(2);
 
 /// An address that is bound, but refuses connections.
 pub(crate) struct Port {
@@ -102,16 +103,14 @@ pub(crate) async fn serve(listener: Listener, shared: Arc<Shared>) {
     let Listener { inner, tls } = listener;
     let front = Arc::new(Front::new(&shared).await);
     let mut connections = JoinSet::new();
-    let mut turned_away = JoinSet::new();
+    let mut surplus = JoinSet::new();
     let mut admit = |connections: &mut JoinSet<()>, stream: TcpStream| {
-        while turned_away.try_join_next().is_some() {}
+        while surplus.try_join_next().is_some() {}
+        let serve = |standing| connection::serve(stream, tls.clone(), front.clone(), standing);
         if connections.len() < shared.limits.connections {
-            connections.spawn(connection::serve(stream, tls.clone(), front.clone()));
-        } else if tls.is_none() && turned_away.len() < MOST_TURNED_AWAY {
-            turned_away.spawn(tokio::time::timeout(
-                PAUSE_AFTER_ERROR * 4,
-                turn_away(stream),
-            ));
+            connections.spawn(serve(Standing::Admitted));
+        } else if surplus.len() < MOST_SURPLUS {
+            surplus.spawn(tokio::time::timeout(SURPLUS_TIME, serve(Standing::Surplus)));
         }
     };
 
@@ -149,19 +148,4 @@ pub(crate) async fn serve(listener: Listener, shared: Arc<Shared>) {
         }
     }
     while connections.join_next().await.is_some() {}
-}
-
-/// Tells a client that there are too many connections.
-async fn turn_away(mut stream: TcpStream) -> io::Result<()> {
-    let body = r#"{"error":"the server has as many connections as it may; try again later"}"#;
-    let answer = format!(
-        "HTTP/1.1 429 Too Many Requests\r\ncontent-type: application/json\r\nretry-after: 1\r\n\
-         connection: close\r\ncontent-length: {}\r\n\r\n{body}",
-        body.len()
-    );
-    stream.write_all(answer.as_bytes()).await?;
-    stream.shutdown().await?;
-    // Closing with bytes unread would reset the connection, and lose the answer.
-    while stream.read(&mut [0; 1024]).await? > 0 {}
-    Ok(())
 }

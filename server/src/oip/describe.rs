@@ -176,14 +176,12 @@ pub(crate) fn index(repository: &Repository, only_ready: bool) -> RepositoryInde
     for (name, listing) in repository.listings() {
         let mut list = |version: Option<u64>, state: &str| {
             let of_model = listing.problems.get(&None);
- let reason = of_model.or(listing.problems.get(&version));
+            let reason = of_model.or(listing.problems.get(&version));
             models.push(ModelIndex {
                 name: name.clone(),
                 version: version.map(|x| x.to_string()).unwrap_or_default(),
                 state: state.to_owned(),
-                reason: reason
-                    .cloned()
-                    .unwrap_or_default(),
+                reason: reason.cloned().unwrap_or_default(),
             });
         };
         for &version in listing.versions.keys() {

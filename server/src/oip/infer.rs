@@ -1,7 +1,6 @@
 //! One inference, between being read and being written.
 
 use std::collections::HashSet;
-use std::time::Instant;
 
 use bytes::Bytes;
 use tindra::{Context, Tensor};
@@ -9,6 +8,7 @@ use tindra::{Context, Tensor};
 use super::classification::classify;
 use super::datatype;
 use crate::failure::{Answer, Failure, require};
+use crate::net::Arrival;
 use crate::repository::ServedModel;
 use crate::repository::interface::{ANY, ServedPort};
 use crate::schedule::Schedule;
@@ -90,7 +90,7 @@ impl Content {
 pub(crate) async fn run(
     served: &ServedModel,
     request: InferRequest,
-    arrival: Instant,
+    arrival: &Arrival,
     record: &mut Record,
 ) -> Answer<Finished> {
     let wanted = wanted_outputs(served, request.outputs, request.wants_binary)?;
@@ -104,7 +104,7 @@ pub(crate) async fn run(
         require!(earlier.is_none(), "input {name:?} is given twice");
     }
 
-    let admitted = served.admit(request.schedule, arrival)?;
+    let admitted = served.admit(request.schedule, arrival.time)?;
     let mut options = admitted.options.clone();
     if wanted.len() < served.model.outputs().len() {
         options = options.with_fetch(wanted.iter().map(|(output, _)| &output.name));
@@ -115,6 +115,7 @@ pub(crate) async fn run(
     let mut outputs = Vec::with_capacity(wanted.len());
     for (output, position) in wanted {
         let tensor = context.output(&output.name)?.tensor()?.clone();
+        arrival.charge.keep_answer(tensor.bytes().len())?;
         outputs.push((output, position, tensor));
     }
     let id = request.id;

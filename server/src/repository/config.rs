@@ -94,12 +94,38 @@ fn unsupported_setting(config: &ModelConfig) -> Option<String> {
         (is_ragged, "allow_ragged_batch"),
         (has_shape_tensor, "is_shape_tensor"),
         (batching.preserve_ordering, "preserve_ordering"),
+        (
+            batching.priority_levels > 0
+                && batching.default_priority_level > batching.priority_levels,
+            "a default_priority_level above its priority_levels",
+        ),
         (delays, "timeout_action: DELAY"),
         (caches, "response_cache"),
         (is_decoupled, "a decoupled model_transaction_policy"),
     ];
     let found = settings.into_iter().find(|(is_set, _)| *is_set);
     found.map(|(_, setting)| setting.to_owned())
+}
+
+/// The names of the settings that are accepted and ignored.
+pub(super) fn settings_without_effect(config: &ModelConfig, name: &str) -> Vec<&'static str> {
+    let batching = config.dynamic_batching.clone().unwrap_or_default();
+    let settings = [
+        (!["", name].contains(&&*config.name), "name"),
+        (!config.instance_group.is_empty(), "instance_group"),
+        (config.optimization.is_some(), "optimization"),
+        (!config.parameters.is_empty(), "parameters"),
+        (
+            !batching.preferred_batch_size.is_empty(),
+            "preferred_batch_size",
+        ),
+        (
+            batching.max_queue_delay_microseconds > 0,
+            "max_queue_delay_microseconds",
+        ),
+    ];
+    let set = settings.into_iter().filter(|(is_set, _)| *is_set);
+    set.map(|(_, setting)| setting).collect()
 }
 
 /// Whether the policy wants `version`, given how many later ones are being served.

@@ -46,9 +46,15 @@ impl Root {
             let is_model_folder = |(name, child): (&String, &PathBuf)| {
                 name != "onnx" && child.is_dir() && Layout::of(child).is_some()
             };
+            // Unless the folder is given a name, a file with a name of its own may get company.
+            let has_own_name =
+                |file: PathBuf| file.parent() == Some(path) && !file.ends_with(MODEL_FILE);
+            let is_loose =
+                source.name.is_none() && tindra_text::model_file(path).is_ok_and(has_own_name);
             match Layout::of(path) {
                 Some(Layout::Folder(_))
-                    if !has_tokenizer(path) && children.iter().any(is_model_folder) =>
+                    if !has_tokenizer(path)
+                        && (is_loose || children.iter().any(is_model_folder)) =>
                 {
                     None
                 }
@@ -106,8 +112,8 @@ fn stem(path: &Path) -> String {
     stem.to_string_lossy().into_owned()
 }
 
-/// A file's name without its extension, or a folder's. `model.onnx` tells nothing, so it goes by its
-/// folder.
+/// A file's name without its extension, or a folder's. `model.onnx` tells nothing, so it goes by
+/// its folder.
 fn default_name(path: &Path) -> String {
     if !path.is_dir() && !path.ends_with(MODEL_FILE) {
         return stem(path);

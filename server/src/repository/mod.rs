@@ -25,6 +25,8 @@ use crate::{Error, Result, ServerBuilder};
 
 pub(crate) struct Repository {
     roots: Vec<Root>,
+    /// The name that a repository was given, with that of its only model.
+    aliases: BTreeMap<String, String>,
     loading: Loading,
     tracked: Mutex<BTreeMap<String, TrackedModel>>,
     listings: Mutex<BTreeMap<String, Arc<Listing>>>,
@@ -46,8 +48,9 @@ impl Repository {
     /// Loads every model, and fails unless each has a version to serve.
     pub(crate) fn open(builder: &ServerBuilder) -> Result<Self> {
         let roots = builder.sources.iter().map(Root::open);
-        let repository = Self {
+        let mut repository = Self {
             roots: roots.collect::<Result<_>>()?,
+            aliases: BTreeMap::new(),
             loading: Loading {
                 loader: builder.loader.clone(),
                 defaults: builder.defaults.clone(),
@@ -67,6 +70,9 @@ impl Repository {
             let models = root.models().map_err(unreadable)?;
             if models.is_empty() && !builder.allows_loading {
                 return Err(Error::Settings(format!("there is no model in {path:?}")));
+            }
+            if let (Some(alias), [(only, _)]) = (&source.name, &models[..]) {
+                repository.aliases.insert(alias.clone(), only.clone());
             }
             for (name, layout) in models {
                 if found.insert(name.clone(), layout).is_some() {
@@ -205,8 +211,11 @@ impl Repository {
     }
 
     pub(crate) fn listing(&self, name: &str) -> Answer<Arc<Listing>> {
-        let listing = lock(&self.listings).get(name).cloned();
-        listing.ok_or_else(|| no_model(name))
+        let listings = lock(&self.listings);
+        let listing = listings
+            .get(name)
+            .or_else(|| listings.get(self.aliases.get(name)?));
+        listing.cloned().ok_or_else(|| no_model(name))
     }
 
     pub(crate) fn listings(&self) -> BTreeMap<String, Arc<Listing>> {
@@ -240,6 +249,17 @@ impl Repository {
                 "the model {name:?} has no version {version:?}; it serves {known:?}"
             ))
         })
+    }
+
+    /// Succeeds if a request for that version could run.
+    pub(crate) fn check_ready(&self, name: &str, version: &str) -> Answer<()> {
+        if self.find(name, version)?.has_device() {
+            return Ok(());
+        }
+        Err(Failure::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "every worker is lost",
+        ))
     }
 
     pub(crate) fn failed_loads(&self) -> u64 {

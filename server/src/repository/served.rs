@@ -49,6 +49,39 @@ pub(super) struct Recipe<'a> {
     pub(super) settings: &'a ModelSettings,
     pub(super) loader: &'a ModelBuilder,
     pub(super) most_open: usize,
+    /// Whether it succeeds a version that reads text, whose clients must not be stranded.
+    pub(super) needs_text: bool,
+}
+
+/// Why a version did not load.
+pub(super) struct LoadFailure {
+    pub(super) problem: String,
+    /// Whether it may pass while the files stay as they are.
+    pub(super) is_transient: bool,
+}
+
+impl From<String> for LoadFailure {
+    fn from(problem: String) -> Self {
+        Self {
+            problem,
+            is_transient: false,
+        }
+    }
+}
+
+impl From<tindra::Error> for LoadFailure {
+    fn from(error: tindra::Error) -> Self {
+        let is_transient = match &error {
+            tindra::Error::Onnx(error) => matches!(error, tindra::onnx::Error::Read { .. }),
+            tindra::Error::Runtime(tindra::runtime::Error::OutOfMemory { .. }) => true,
+            tindra::Error::Runtime(error) => error.is_lost_device(),
+            _ => false,
+        };
+        Self {
+            problem: error.to_string(),
+            is_transient,
+        }
+    }
 }
 
 impl Recipe<'_> {
@@ -56,7 +89,7 @@ impl Recipe<'_> {
         &self,
         file: ModelFile,
         statistics: Arc<Statistics>,
-    ) -> Result<ServedModel, String> {
+    ) -> Result<ServedModel, LoadFailure> {
         let config = self.config.cloned().unwrap_or_default();
         let mut batching = Batching::proved();
         if config.max_batch_size > 0 {
@@ -64,7 +97,7 @@ impl Recipe<'_> {
         }
         let loader = self.loader.clone();
         let loader = loader.batching(self.settings.batching.unwrap_or(batching));
-        let model = loader.load_file(file).map_err(|error| error.to_string())?;
+        let model = loader.load_file(file)?;
 
         let policies = config.dynamic_batching.clone().unwrap_or_default();
         let served = ServedModel {
@@ -81,11 +114,18 @@ impl Recipe<'_> {
             let warmed = served.warm_up(sample, self.config_folder);
             warmed.map_err(|problem| format!("model_warmup {:?}: {problem}", sample.name))?;
         }
+        let settings = super::config::settings_without_effect(&config, self.name).join(", ");
+        if !settings.is_empty() {
+            tracing::warn!(model = self.name, settings, "these settings have no effect");
+        }
         Ok(served)
     }
 
     fn load_text(&self, model: &Model) -> Result<Option<TextModel>, String> {
         let Some(folder) = &self.files.text_folder else {
+            if self.needs_text {
+                return Err("it has no tokenizer.json, unlike the version being served".to_owned());
+            }
             return Ok(None);
         };
         let mut builder = TextModel::builder().model(model.clone());
@@ -104,7 +144,7 @@ impl Recipe<'_> {
         };
         // A classifier or a decoder is still of use through its tensors.
         let has_other_use = matches!(error, tindra_text::Error::Unsuitable(_));
-        if self.files.is_for_text && !has_other_use {
+        if self.needs_text || (self.files.is_for_text && !has_other_use) {
             return Err(problem);
         }
         tracing::warn!(model = self.name, problem, "serving only tensors, not text");
@@ -120,6 +160,11 @@ impl ServedModel {
             tally.map_or(0, Tally::queued)
         };
         self.admission.admit(schedule, arrival, queued)
+    }
+
+    /// Whether its host has a device that is not lost.
+    pub(crate) fn has_device(&self) -> bool {
+        self.model.host().devices().any(|device| !device.is_lost())
     }
 
     /// Each with what its host has counted of it.

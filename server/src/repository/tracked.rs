@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tindra::ModelBuilder;
 use tindra::onnx::{ModelFile, ModelLimits};
 
 use super::config;
 use super::layout::{CONFIG_FILE, Layout};
-use super::served::{Recipe, ServedModel};
+use super::served::{LoadFailure, Recipe, ServedModel};
 use super::stamps::Stamps;
 use crate::ModelSettings;
 use crate::proto::ModelConfig;
@@ -29,6 +29,11 @@ const TEXT_FILES: [&str; 7] = [
     "config_sentence_transformers.json",
     "1_Pooling/config.json",
 ];
+
+/// How long to wait after a failure that may pass, at first and at most. The pauses double.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(64);
+const CHANGED: &str = "its files changed while it was loading";
 
 /// When to load a file that has changed.
 #[derive(Clone, Copy, PartialEq)]
@@ -58,6 +63,8 @@ pub(super) struct TrackedModel {
     pub(super) versions: BTreeMap<u64, TrackedVersion>,
     /// The configuration's file at the last look.
     config_seen: Stamps,
+    /// The numbers of its versions at the last look.
+    versions_seen: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -70,6 +77,8 @@ pub(super) struct TrackedVersion {
     /// The files at the last look, and at the last attempt.
     seen: Stamps,
     attempted: Stamps,
+    /// When to try the same files again, and how long a pause that ends.
+    retry: Option<(Instant, Duration)>,
 }
 
 impl TrackedModel {
@@ -81,6 +90,7 @@ impl TrackedModel {
             problem: None,
             versions: BTreeMap::new(),
             config_seen: Stamps::default(),
+            versions_seen: Vec::new(),
         }
     }
 
@@ -114,6 +124,25 @@ impl TrackedModel {
         let config = config.as_ref();
         let file_name = config.map_or("", |config| &config.default_model_filename);
         let on_disk = self.layout.versions(file_name)?;
+        let seen_before =
+            std::mem::replace(&mut self.versions_seen, on_disk.keys().copied().collect());
+        let served = || self.versions.values().flat_map(|version| &version.served);
+        let needs_text = served().any(|served| served.text.is_some());
+        if when == When::Settled {
+            // A file that is being rewritten is empty at first, and a folder that is being replaced
+            // is gone for a moment.
+            let says_something =
+                |config: Option<&ModelConfig>| config.is_some_and(|x| *x != ModelConfig::default());
+            if !says_something(config) && served().any(|x| says_something(x.config.as_ref())) {
+                return Err(format!("its {CONFIG_FILE} is now empty or gone"));
+            }
+            if !seen_before
+                .iter()
+                .all(|version| on_disk.contains_key(version))
+            {
+                return Ok(0);
+            }
+        }
         let own_settings = loading.settings_by_name.get(name);
         let settings = own_settings
             .unwrap_or(&loading.defaults)
@@ -136,6 +165,7 @@ impl TrackedModel {
                 settings: &settings,
                 loader: &loading.loader,
                 most_open: loading.most_open,
+                needs_text,
             };
             let tracked = self.versions.entry(version).or_default();
             failures += u64::from(!tracked.refresh(&recipe, when));
@@ -173,7 +203,8 @@ impl TrackedVersion {
     fn refresh(&mut self, recipe: &Recipe<'_>, when: When) -> bool {
         let before = std::mem::take(&mut self.seen);
         self.seen = self.stamps(recipe);
-        let is_retry = when == When::Now && self.problem.is_some();
+        let is_due = self.retry.is_some_and(|(time, _)| time <= Instant::now());
+        let is_retry = is_due || (when == When::Now && self.problem.is_some());
         let is_unsettled = when == When::Settled && before != self.seen;
         if (self.seen == self.attempted && !is_retry) || is_unsettled {
             return true;
@@ -182,7 +213,8 @@ impl TrackedVersion {
         let start = Instant::now();
         let Recipe { name, version, .. } = *recipe;
         let loaded = catch_unwind(AssertUnwindSafe(|| self.load(recipe, when)));
-        let loaded = loaded.unwrap_or_else(|_| Err("loading it panicked".to_owned()));
+        let loaded = loaded.unwrap_or_else(|_| Err("loading it panicked".to_owned().into()));
+        let last_retry = self.retry.take();
         match loaded {
             Ok(None) => return true,
             Ok(Some(served)) => {
@@ -193,7 +225,13 @@ impl TrackedVersion {
                 self.served = Some(Arc::new(served));
                 self.problem = None;
             }
-            Err(problem) => {
+            Err(LoadFailure {
+                problem,
+                is_transient,
+            }) => {
+                let pause =
+                    last_retry.map_or(FIRST_PAUSE, |(_, pause)| LONGEST_PAUSE.min(2 * pause));
+                self.retry = is_transient.then(|| (Instant::now() + pause, pause));
                 tracing::error!(model = name, version, problem, "cannot load");
                 self.problem = Some(problem);
             }
@@ -203,9 +241,13 @@ impl TrackedVersion {
     }
 
     /// `None` if its files turn out not to have settled.
-    fn load(&mut self, recipe: &Recipe<'_>, when: When) -> Result<Option<ServedModel>, String> {
+    fn load(
+        &mut self,
+        recipe: &Recipe<'_>,
+        when: When,
+    ) -> Result<Option<ServedModel>, LoadFailure> {
         let file = ModelFile::open(&recipe.files.model, &ModelLimits::default());
-        let file = file.map_err(|error| error.to_string())?;
+        let file = file.map_err(tindra::Error::from)?;
         let data_files = file.data_files();
         if data_files != self.data_files {
             let was_current = self.seen.are_current();
@@ -215,14 +257,14 @@ impl TrackedVersion {
                 return Ok(None);
             }
             if !was_current {
-                return Err(CHANGED.to_owned());
+                return Err(CHANGED.to_owned().into());
             }
         }
 
         let statistics = self.served.as_ref().map(|old| old.statistics.clone());
         let served = recipe.load(file, statistics.unwrap_or_default())?;
         if !self.seen.are_current() {
-            return Err(CHANGED.to_owned());
+            return Err(CHANGED.to_owned().into());
         }
         Ok(Some(served))
     }
@@ -241,5 +283,3 @@ impl TrackedVersion {
         Stamps::of(paths.iter().chain(&self.data_files))
     }
 }
-
-const CHANGED: &str = "its files changed while it was loading";

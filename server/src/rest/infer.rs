@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tindra::Tensor;
 
+use super::bounded::Bounded;
 use super::{Named, QUICK_JSON, Server, json_bytes, malformed, numbers, without_mark};
 use crate::failure::{Answer, Failure, require};
 use crate::net::{Arrival, body};
@@ -32,8 +33,8 @@ struct JsonRequest<'a> {
     id: Option<String>,
     parameters: Option<RequestParameters<'a>>,
     #[serde(borrow)]
-    inputs: Vec<JsonInput<'a>>,
-    outputs: Option<Vec<JsonOutput>>,
+    inputs: Bounded<JsonInput<'a>>,
+    outputs: Option<Bounded<JsonOutput>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -48,7 +49,7 @@ struct RequestParameters<'a> {
 #[derive(Deserialize)]
 struct JsonInput<'a> {
     name: String,
-    shape: Vec<i64>,
+    shape: Bounded<i64>,
     datatype: String,
     parameters: Option<TensorParameters>,
     #[serde(borrow)]
@@ -101,7 +102,7 @@ async fn answer(
     })
     .await?;
 
-    let finished = infer::run(&served, request, arrival.time, record).await?;
+    let finished = infer::run(&served, request, arrival, record).await?;
     offload(finished.is_long_to_write(), move || {
         write(&served, finished)
     })
@@ -145,8 +146,8 @@ fn convert(request: JsonRequest<'_>, mut binary: &[u8], arrival: &Arrival) -> An
     let sequence = parameters.sequence_id.map_or("0", RawValue::get);
     require!(["0", "\"\""].contains(&sequence), "{SEQUENCES}");
 
-    let mut inputs = Vec::with_capacity(request.inputs.len());
-    for input in request.inputs {
+    let mut inputs = Vec::with_capacity(request.inputs.0.len());
+    for input in request.inputs.0 {
         let tensor = read_input(&input, &mut binary, arrival);
         let tensor =
             tensor.map_err(|failure| failure.at(format_args!("input {:?}", input.name)))?;
@@ -160,7 +161,7 @@ fn convert(request: JsonRequest<'_>, mut binary: &[u8], arrival: &Arrival) -> An
 
     let wants_binary = parameters.binary_data_output.unwrap_or(false);
     let mut outputs = Vec::new();
-    for JsonOutput { name, parameters } in request.outputs.unwrap_or_default() {
+    for JsonOutput { name, parameters } in request.outputs.into_iter().flat_map(|list| list.0) {
         let parameters = parameters.unwrap_or_default();
         require!(parameters.shared_memory_region.is_none(), "{SHARED_MEMORY}");
         outputs.push(WantedOutput {
@@ -182,7 +183,7 @@ fn convert(request: JsonRequest<'_>, mut binary: &[u8], arrival: &Arrival) -> An
 
 /// Reads an input from its `data`, or else from the start of `binary`.
 fn read_input(input: &JsonInput<'_>, binary: &mut &[u8], arrival: &Arrival) -> Answer<Tensor> {
-    let declared = Declaration::new(&input.datatype, &input.shape)?;
+    let declared = Declaration::new(&input.datatype, &input.shape.0)?;
     let parameters = input.parameters.as_ref();
     let is_shared = parameters.is_some_and(|x| x.shared_memory_region.is_some());
     require!(!is_shared, "{SHARED_MEMORY}");

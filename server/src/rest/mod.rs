@@ -1,5 +1,6 @@
 //! The routes over plain HTTP.
 
+mod bounded;
 mod infer;
 mod numbers;
 #[cfg(test)]
@@ -153,8 +154,8 @@ async fn ready(State(shared): Server) -> Response {
 }
 
 async fn model_ready(State(shared): Server, Named { name, version }: Named) -> Response {
-    match shared.repository.find(&name, &version) {
-        Ok(_) => json_response(&json!({"name": name, "ready": true})),
+    match shared.repository.check_ready(&name, &version) {
+        Ok(()) => json_response(&json!({"name": name, "ready": true})),
         Err(Failure { status, message }) => {
             let body = json!({"name": name, "ready": false, "error": message});
             (status, json_response(&body)).into_response()

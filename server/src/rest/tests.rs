@@ -108,7 +108,8 @@ fn mutated_json_is_refused_or_read_as_a_library_reads_it() {
 
 #[test]
 fn mutated_binary_grpc_and_configurations_never_panic() {
-    let json = br#"{"inputs":[{"name":"x","shape":[1,2],"datatype":"FP32","parameters":{"binary_data_size":8}}]}"#;
+    let json = br#"{"inputs":[{"name":"x","shape":[1,2],"datatype":"FP32",
+        "parameters":{"binary_data_size":8}}]}"#;
     let binary = [&json[..], &[0; 8]].concat();
     let input = InferTensor {
         name: "x".into(),

@@ -3,21 +3,21 @@
 mod inputs;
 pub(crate) mod openai;
 pub(crate) mod tei;
+mod tokenizing;
 
 use std::sync::Arc;
 
 use axum::response::Response;
 use inputs::Inputs;
 use tindra_text::{Embedder, Reranker, TextModel, TextOptions};
+use tokenizing::tokenize;
 
 use crate::failure::{Answer, Failure};
 use crate::net::Arrival;
 use crate::repository::{Repository, ServedModel};
-use crate::shared::offload;
+use crate::shared::{Shared, offload};
 
-/// Tokenizing this many bytes takes about 0.2 ms.
-const QUICK_TEXT: usize = 512;
-/// Writing this many numbers takes about as long.
+/// Writing this many numbers takes about 0.2 ms.
 const QUICK_NUMBERS: usize = 4096;
 /// The ids of a token, its type and its position in a list.
 const BYTES_PER_TOKEN: usize = 8;
@@ -107,11 +107,11 @@ struct Embedded {
 impl Embedding {
     async fn answer(
         self,
-        repository: &Repository,
+        shared: &Shared,
         arrival: &Arrival,
         write: impl FnOnce(Embedded) -> Response + Send + 'static,
     ) -> Answer<Response> {
-        let (served, embedder) = choose::<Embedder>(repository, self.model.as_deref())?;
+        let (served, embedder) = choose::<Embedder>(&shared.repository, self.model.as_deref())?;
         let mut record = served.statistics.begin(arrival.time);
         let answering = async {
             let Self {
@@ -121,10 +121,17 @@ impl Embedding {
             let admitted =
                 served.admit(arrival.schedule.with(self.priority, None), arrival.time)?;
             let tokenizer = embedder.clone();
-            let tokenized = offload(inputs.bytes() > QUICK_TEXT, move || match inputs {
-                Inputs::Texts(texts) => Ok(tokenizer.tokenize(&texts, &options)?),
-                Inputs::Ids(ids) => Ok(tokenizer.adopt_ids(&ids, &options)?),
-            })
+            let tokenized = tokenize(
+                shared,
+                &admitted,
+                inputs.bytes(),
+                move |interest| match inputs {
+                    Inputs::Texts(texts) => {
+                        Ok(tokenizer.tokenize(&interest.in_texts(&texts), &options)?)
+                    }
+                    Inputs::Ids(ids) => Ok(tokenizer.adopt_ids(&ids, &options)?),
+                },
+            )
             .await?;
             let tokens = tokenized.token_count();
             arrival.charge.add(tokens * BYTES_PER_TOKEN)?;
@@ -133,6 +140,7 @@ impl Embedding {
             let vectors = record.run(count, running).await?;
             check_finite(vectors.iter().flatten())?;
             let numbers: usize = vectors.iter().map(Vec::len).sum();
+            arrival.charge.keep_answer(numbers * size_of::<f32>())?;
             let embedded = Embedded {
                 model: served.name.clone(),
                 vectors,

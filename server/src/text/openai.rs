@@ -76,7 +76,7 @@ pub(crate) async fn embeddings(
         priority: request.priority,
     };
     let write = move |embedded| write(embedded, format);
-    embedding.answer(&shared.repository, &arrival, write).await
+    embedding.answer(&shared, &arrival, write).await
 }
 
 fn write(embedded: Embedded, format: Format) -> Response {

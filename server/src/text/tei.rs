@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tindra_text::{Embedder, Reranker, TextOptions, Truncation};
 
-use super::{BYTES_PER_TOKEN, Embedded, Embedding, Inputs, QUICK_TEXT, check_finite, choose};
+use super::{BYTES_PER_TOKEN, Embedded, Embedding, Inputs, check_finite, choose, tokenize};
 use crate::failure::{Answer, Failure};
 use crate::net::Arrival;
 use crate::rest::{Server, json_response, read_json};
-use crate::shared::{Shared, offload};
+use crate::shared::Shared;
 
 #[derive(Deserialize)]
 struct EmbedRequest {
@@ -56,11 +56,13 @@ struct Rank {
 }
 
 fn truncating(truncate: Option<bool>, direction: Option<Direction>) -> TextOptions {
-    TextOptions::new().with_truncation(match (truncate, direction) {
+    let truncation = match (truncate, direction) {
         (Some(false), _) => Truncation::Refuse,
         (_, Some(Direction::Left)) => Truncation::Left,
-        _ => Truncation::Right,
-    })
+        (_, Some(Direction::Right)) => Truncation::Right,
+        (_, None) => return TextOptions::new(),
+    };
+    TextOptions::new().with_truncation(truncation)
 }
 
 /// TEI's clients know bad input by this status.
@@ -93,7 +95,7 @@ pub(crate) async fn embed(
         priority: request.priority,
     };
     let write = |embedded: Embedded| json_response(&embedded.vectors);
-    let answer = embedding.answer(&shared.repository, &arrival, write).await;
+    let answer = embedding.answer(&shared, &arrival, write).await;
     answer.map_err(as_validation)
 }
 
@@ -120,8 +122,9 @@ async fn rank(shared: &Shared, request: RerankRequest, arrival: &Arrival) -> Ans
         let admitted = served.admit(schedule, arrival.time)?;
         let options = truncating(request.truncate, request.truncation_direction);
         let tokenizer = reranker.clone();
-        let (pairs, texts) = offload(bytes > QUICK_TEXT, move || {
-            Ok((tokenizer.tokenize(&request.query, &texts, &options)?, texts))
+        let (pairs, texts) = tokenize(shared, &admitted, bytes, move |interest| {
+            let pairs = tokenizer.tokenize(&request.query, &interest.in_texts(&texts), &options)?;
+            Ok((pairs, texts))
         })
         .await?;
         arrival.charge.add(pairs.token_count() * BYTES_PER_TOKEN)?;

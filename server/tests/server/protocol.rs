@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use serde_json::json;
-use tindra_server::{Error, Server, Source};
+use tindra_server::{Error, Server, ServerBuilder, Source};
 
 use crate::{builder, doubling, eventually, get, one_row, post, receive, scaling, send, write};
 
@@ -18,8 +18,9 @@ fn json_may_nest_and_hold_what_is_not_finite() {
         \"datatype\":\"FP32\",\"data\":[[NaN, -Infinity],\r\n[0.1, 3]]}]}";
     assert_eq!(
         receive(send(&server, INFER, "", body.as_bytes())).text(),
-        "{\"model_name\":\"m\",\"model_version\":\"1\",\"id\":\"NaN \\\" x\",\"outputs\":[{\"name\":\
-        \"y\",\"datatype\":\"FP32\",\"shape\":[2,2],\"data\":[NaN,-Infinity,0.2,6.0]}]}"
+        "{\"model_name\":\"m\",\"model_version\":\"1\",\"id\":\"NaN \\\" x\",\"outputs\":\
+        [{\"name\":\"y\",\"datatype\":\"FP32\",\"shape\":[2,2],\
+        \"data\":[NaN,-Infinity,0.2,6.0]}]}"
     );
 }
 
@@ -60,6 +61,11 @@ fn bad_requests_name_their_cause() {
     }
     for (key, value, message) in [
         ("outputs", json!([{"name": "z"}]), "the model gives [\"y\"]"),
+        (
+            "outputs",
+            json!(vec![json!({"name": ""}); 20_000]),
+            "at most 16384",
+        ),
         ("parameters", json!({"sequence_id": 4}), "sequence_id"),
         ("parameters", json!({"priority": -1}), "-1"),
     ] {
@@ -106,8 +112,24 @@ fn slow_and_surplus_clients_are_turned_away() {
     let (server, _folder) = doubling(|builder| builder.max_connections(1));
     let only = connect(&server);
     get(&server, "/v2").refuses(429, "connections");
+    assert_eq!(get(&server, "/v2/health/live").status, 200);
     drop(only);
     eventually(|| get(&server, "/v2").status == 200);
+}
+
+#[test]
+fn a_client_that_does_not_read_shuts_nobody_out() {
+    let limited =
+        |builder: ServerBuilder| builder.max_body(40 << 20).patience(Duration::from_secs(1));
+    let (server, _folder) = doubling(limited);
+    let header = "inference-header-content-length: 0\r\n";
+    let mut deaf = send(&server, INFER, header, &vec![0; 32 << 20]);
+    deaf.read_exact(&mut [0; 12]).unwrap();
+    assert_eq!(crate::factor(&server, "m"), Some(2.0));
+    crate::eventually_measures(&server, "tindra_buffered_bytes 0");
+    let mut rest = Vec::new();
+    _ = deaf.read_to_end(&mut rest);
+    assert!(rest.len() < 32 << 20, "the connection was closed");
 }
 
 #[test]

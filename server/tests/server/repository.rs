@@ -118,6 +118,8 @@ fn a_configuration_is_honoured() {
         output["data"],
         json!(["6.000000:1:right", "10.000000:0:left"])
     );
+    write(&folder, "m/config.pbtxt", "");
+    eventually(|| index(&server).to_string().contains("empty or gone"));
     classify(3).refuses(400, "max_batch_size is 2");
     post(&server, "/v2/models/m/infer", &one_row(1.0)).refuses(400, "takes [-1, 2, 1]");
 }
@@ -176,4 +178,19 @@ fn clients_load_only_if_allowed_and_only_from_the_repository() {
     write(&folder, "m/2/model.onnx", scaling(3.0));
     assert_eq!(control(&server, "m/load", json!({})).status, 200);
     assert_eq!(factor(&server, "m"), Some(3.0));
+}
+
+#[test]
+fn a_repository_of_one_model_answers_to_its_given_name_too() {
+    let folder = TempDir::new().unwrap();
+    write(&folder, "m/1/model.onnx", scaling(2.0));
+    let source = tindra_server::Source::new(folder.path()).with_name("service");
+    let server = Server::builder()
+        .source(source)
+        .listen("127.0.0.1:0")
+        .unwrap();
+    assert_eq!(
+        ["m", "service"].map(|name| factor(&server, name)),
+        [Some(2.0); 2]
+    );
 }

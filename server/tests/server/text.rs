@@ -88,3 +88,25 @@ fn each_route_refuses_in_its_own_dialect() {
     let prompted = json!({"inputs": "a", "prompt_name": "passage"});
     post(&server, "/embed", &prompted).refuses(422, "[\"query\"]");
 }
+
+#[test]
+fn a_version_that_cannot_read_text_replaces_none_that_can() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let copy = |version: u32, name: &str| {
+        let bytes = std::fs::read(format!("{FOLDERS}/embedder/{name}")).unwrap();
+        crate::write(&folder, &format!("m/{version}/{name}"), bytes);
+    };
+    for name in [
+        "onnx/model.onnx",
+        "tokenizer.json",
+        "config.json",
+        "1_Pooling/config.json",
+    ] {
+        copy(1, name);
+    }
+    let server = builder(&folder).listen("127.0.0.1:0").unwrap();
+    copy(2, "onnx/model.onnx");
+    let index = || post(&server, "/v2/repository/index", &json!({})).text();
+    crate::eventually(|| index().contains("has no tokenizer.json"));
+    assert_eq!(post(&server, "/embed", &json!({"inputs": "a"})).status, 200);
+}

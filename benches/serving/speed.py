@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import triton
+import triton_peer
 import wire
 
 
@@ -76,11 +76,14 @@ def measure(args: argparse.Namespace, port: int) -> Iterator[tuple[str, float]]:
             del requests["JSON"]
         for form, request in requests.items():
             yield f"{name}: Tindra, {form}, /s", throughput(port, request, args.seconds)
-        for setup in triton.setups(args.cores) if args.triton else []:
-            with triton.serve(args.triton, name, model, setup) as other:
+        for setup in triton_peer.setups(args.cores) if args.triton else []:
+            with triton_peer.serve(args.triton, name, model, setup) as other:
                 for form, request in requests.items():
                     throughput(other, request, 1)
-                    yield f"{name}: Triton {setup}, {form}, /s", throughput(other, request, args.seconds)
+                    yield (
+                        f"{name}: Triton {setup}, {form}, /s",
+                        throughput(other, request, args.seconds),
+                    )
 
     urgent = wire.infer("minilm", tokens, priority=1)
     bulk = wire.infer("resnet50", wire.case_inputs(args.zoo / "resnet50"))

@@ -16,6 +16,8 @@ import onnx
 import wire
 
 BACKEND = """
+import sys
+sys.path.insert(0, {packages!r})
 import numpy as np, onnxruntime, triton_python_backend_utils as triton
 
 class TritonPythonModel:
@@ -28,7 +30,8 @@ class TritonPythonModel:
 
     def execute(self, requests):
         read = triton.get_input_tensor_by_name
-        feeds = {{n: np.concatenate([read(r, n).as_numpy() for r in requests]) for n in self.inputs}}
+        join = lambda name: np.concatenate([read(r, name).as_numpy() for r in requests])
+        feeds = {{name: join(name) for name in self.inputs}}
         results = list(zip(self.outputs, self.session.run(None, feeds)))
         return [
             triton.InferenceResponse([triton.Tensor(n, x[row : row + 1]) for n, x in results])
@@ -67,19 +70,23 @@ def serve(environment: Path, name: str, model: Path, setup: Setup) -> Iterator[i
     home = packages / "pytriton/tritonserver"
     version = packages.parent.name.removeprefix("python")
     variables = os.environ | {
-        "PYTHONPATH": str(packages),
         "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{packages}/nvidia_pytriton.libs",
     }
-    with tempfile.TemporaryDirectory() as repository:
+    with tempfile.TemporaryDirectory() as scratch:
+        repository, backends = Path(scratch, "models"), Path(scratch, "backends")
         folder = Path(repository, name)
         (folder / "1").mkdir(parents=True)
         (folder / "config.pbtxt").write_text(configuration(model, setup.instances))
-        backend = BACKEND.format(model=str(model.resolve()), threads=setup.threads)
+        backend = BACKEND.format(
+            model=str(model.resolve()), threads=setup.threads, packages=str(packages)
+        )
         (folder / "1/model.py").write_text(backend)
-        shutil.copy(home / f"python_backend_stubs/{version}/triton_python_backend_stub", folder)
+        shutil.copytree(home / "backends", backends)
+        stub = home / f"python_backend_stubs/{version}/triton_python_backend_stub"
+        shutil.copy(stub, backends / "python")
 
         port = wire.free_port()
-        command = [f"{home}/bin/tritonserver", f"--backend-directory={home}/backends"]
+        command = [f"{home}/bin/tritonserver", f"--backend-directory={backends}"]
         command += [f"--model-repository={repository}", f"--http-port={port}", "--log-info=0"]
         command += ["--http-address=127.0.0.1", "--allow-grpc=0", "--allow-metrics=0"]
         with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as process:
