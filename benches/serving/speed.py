@@ -68,8 +68,12 @@ def measure(args: argparse.Namespace, port: int) -> Iterator[tuple[str, float]]:
     image = {"image": np.load(wire.DIGITS / "seven.npy")}
     for name, model, tensors in [("minilm", minilm, tokens), ("digits", digits, image)]:
         request = wire.infer(name, tensors)
-        yield f"{name}: one client, ms", statistics.median(latencies(port, request, 1))
-        yield f"{name}: in process, ms", in_process(args.tindra, model, tensors, 1, args.cores)
+        # The machine's speed drifts, so the two take turns, and each pair gives one difference.
+        for _ in range(4):
+            served = statistics.median(latencies(port, request, 1))
+            local = in_process(args.tindra, model, tensors, 1, args.cores)
+            yield f"{name}: one client, ms", served
+            yield f"{name}: beyond in process, ms", served - local
         requests = {"binary": request, "JSON": wire.infer(name, tensors, binary=False)}
         if name == "minilm":
             yield "minilm: best batch, rows/s", best_batch(args.tindra, model, tensors, args.cores)
@@ -112,7 +116,7 @@ def main() -> None:
             for name, value in measure(args, port):
                 results.setdefault(name, []).append(value)
     for name, values in results.items():
-        rounds = " ".join(f"{value:.5g}" for value in values)
+        rounds = " ".join(f"{value:.4g}" for value in values)
         print(f"{name:66} {statistics.median(values):9.5g}   ({rounds})")
 
 

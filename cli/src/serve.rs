@@ -49,6 +49,11 @@ pub struct Args {
     /// A file with the token for --remote workers [default: the same as for clients]
     #[arg(long, value_name = "FILE", requires = "remotes")]
     remote_token_file: Option<PathBuf>,
+    /// How much nicer the computing threads are than the network's, on Linux; 0 competes evenly
+    /// with other programs
+    #[arg(long, value_name = "N", default_value = "10")]
+    #[arg(value_parser = clap::value_parser!(u8).range(..20))]
+    nice: u8,
     /// The least important events that are logged: error, warn, info, or debug for each request
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: LevelFilter,
@@ -154,7 +159,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     // Each model has only as many runs as there are threads, and the server bounds what waits.
     let unlimited = RequestLimits::new(usize::MAX, usize::MAX);
     let host = args.options.host_builder(remote_token.as_deref())?;
-    let host = host.limits(unlimited).build()?;
+    let host = host.limits(unlimited).nice(args.nice).build()?;
 
     let mut builder = Server::builder()
         .loader(args.options.builder(&host)?)

@@ -5,6 +5,7 @@ use std::num::NonZero;
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::os;
 use crate::pool::Pool;
 use crate::ranking::Searcher;
 use crate::shared::SharedPool;
@@ -19,6 +20,7 @@ pub struct PoolBuilder {
     intra_threads: usize,
     sub_pools: Vec<(usize, Range<f64>)>,
     handles: usize,
+    nice: u8,
 }
 
 impl Default for PoolBuilder {
@@ -28,6 +30,7 @@ impl Default for PoolBuilder {
             intra_threads: 0,
             sub_pools: Vec::new(),
             handles: 128,
+            nice: 0,
         }
     }
 }
@@ -63,6 +66,13 @@ impl PoolBuilder {
         self
     }
 
+    /// Raises the workers' nice value by this much, on Linux. Other threads, such as those that
+    /// serve a network, then get a busy processor sooner. So do other programs. The default is 0.
+    pub fn nice(mut self, increment: u8) -> Self {
+        self.nice = increment;
+        self
+    }
+
     /// Starts the workers.
     ///
     /// # Errors
@@ -85,8 +95,11 @@ impl PoolBuilder {
         let searchers = self
             .searchers(workers)
             .map_err(|why| io::Error::new(io::ErrorKind::InvalidInput, why))?;
+        let mut shared = SharedPool::new(searchers, workers > 0, self.handles);
+        // Workers start each other, so it is settled here, or the increments would add up.
+        shared.nice = (self.nice > 0).then(|| os::nice_value() + i32::from(self.nice));
         let pool = Pool {
-            shared: Arc::new(SharedPool::new(searchers, workers > 0, self.handles)),
+            shared: Arc::new(shared),
         };
         for _ in 0..workers {
             pool.shared.lock().start_worker(&pool.shared)?;

@@ -52,6 +52,24 @@ pub(crate) fn lengthen_time_slice() {
     }
 }
 
+/// This thread's nice value. Only Linux has one for each thread.
+pub(crate) fn nice_value() -> i32 {
+    #[cfg(all(target_os = "linux", not(loom), not(miri)))]
+    // SAFETY: it takes no pointer.
+    return unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) };
+    #[cfg(not(all(target_os = "linux", not(loom), not(miri))))]
+    0
+}
+
+pub(crate) fn set_nice_value(value: i32) {
+    #[cfg(all(target_os = "linux", not(loom), not(miri)))]
+    // SAFETY: it takes no pointer.
+    unsafe {
+        libc::setpriority(libc::PRIO_PROCESS, 0, value)
+    };
+    _ = value;
+}
+
 /// Has the allocator return to the system what it has kept of freed memory. glibc keeps any amount,
 /// in a heap for each thread, as long as something that is in use lies above it.
 #[cfg(feature = "backend")]

@@ -22,6 +22,8 @@ pub(crate) struct SharedPool {
     pub(crate) loop_slots: Box<[CachePadded<LoopSlot>]>,
     pub(crate) general_places: usize,
     pub(crate) has_workers: bool,
+    /// The workers' nice value, unless they keep the one that they inherit.
+    pub(crate) nice: Option<i32>,
 }
 
 /// Hints, written under the lock. A stale one delays a decision by a piece; decisions themselves
@@ -52,6 +54,7 @@ impl SharedPool {
                 .collect(),
             general_places: searchers.iter().filter(|searcher| searcher.general).count(),
             has_workers,
+            nice: None,
             state: CachePadded::new(Mutex::new(PoolState::new(searchers, has_workers, handles))),
         }
     }

@@ -42,6 +42,9 @@ pub(crate) fn is_serving(shared: &Arc<SharedPool>) -> bool {
 pub(crate) fn serve(shared: &Arc<SharedPool>, mailbox: &Arc<Mailbox<Command>>) {
     SERVING.with(|serving| serving.set(Arc::as_ptr(shared).addr()));
     os::lengthen_time_slice();
+    if let Some(nice) = shared.nice {
+        os::set_nice_value(nice);
+    }
     loop {
         match mailbox.wait(None) {
             Some(Command::Run {

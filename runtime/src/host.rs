@@ -54,6 +54,16 @@ impl HostBuilder {
         }
     }
 
+    /// Raises the nice value of the host's threads by this much, on Linux. Other threads, such as
+    /// those that serve a network, then get a busy processor sooner. So do other programs. The
+    /// default is 0.
+    pub fn nice(self, increment: u8) -> Self {
+        Self {
+            pool: self.pool.nice(increment),
+            ..self
+        }
+    }
+
     /// How many requests may run and wait, over all networks.
     pub fn limits(self, limits: RequestLimits) -> Self {
         Self { limits, ..self }

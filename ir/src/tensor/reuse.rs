@@ -57,6 +57,8 @@ impl Tensor {
             Some(buffer) if growth < STEP_BYTES => buffer.try_resize(bytes),
             Some(buffer) if growth < CLEARED_BY_ALLOCATOR.end => {
                 if !buffer.try_lengthen_gradually(bytes, pause) {
+                    // The old elements are gone.
+                    self.shape = [0][..].into();
                     return Err(Error::TooLarge(format!("cannot allocate {bytes} bytes")));
                 }
                 true
