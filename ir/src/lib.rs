@@ -24,6 +24,7 @@ compile_error!(
     "Tindra reads a tensor's little-endian bytes in place, so it needs a little-endian target"
 );
 
+mod caches;
 mod dim;
 mod error;
 mod fact;
@@ -36,6 +37,7 @@ mod tensor;
 mod types;
 mod value;
 
+pub use caches::{CacheOptions, Caches};
 pub use dim::{Bindings, Dim, Symbol};
 pub use error::{Error, Result};
 pub use fact::Fact;

@@ -71,10 +71,18 @@ impl Port {
                 ty.dtype()
             )));
         }
-        let Some(wanted) = ty.shape() else {
+        self.bind_shape(ty.shape(), tensor.shape(), sizes)
+    }
+
+    fn bind_shape(
+        &self,
+        wanted: Option<&[Dim]>,
+        given: &[usize],
+        sizes: &mut Bindings,
+    ) -> Result<()> {
+        let Some(wanted) = wanted else {
             return Ok(());
         };
-        let given = tensor.shape();
         let differs = |(dim, &size): (&Dim, &usize)| dim.size().is_some_and(|fixed| fixed != size);
         if given.len() != wanted.len() || wanted.iter().zip(given).any(differs) {
             return Err(self.refuse_shape(given, wanted));
@@ -103,17 +111,17 @@ impl Port {
     }
 
     /// Sizes such as `2*n` can only be checked once every symbol has been seen alone.
-    fn check_compound_sizes(&self, value: &Value, sizes: &Bindings) -> Result<()> {
-        let (Some(wanted), Value::Tensor(tensor)) = (self.ty.shape(), value) else {
+    fn check_compound_sizes(&self, given: Option<&[usize]>, sizes: &Bindings) -> Result<()> {
+        let (Some(wanted), Some(given)) = (self.ty.shape(), given) else {
             return Ok(());
         };
         let agrees = |(dim, &size): (&Dim, &usize)| {
             dim.as_symbol().is_some() || sizes.value(dim) == i64::try_from(size).ok()
         };
-        if wanted.iter().zip(tensor.shape()).all(agrees) {
+        if wanted.iter().zip(given).all(agrees) {
             Ok(())
         } else {
-            Err(self.refuse_shape(tensor.shape(), wanted))
+            Err(self.refuse_shape(given, wanted))
         }
     }
 }
@@ -149,7 +157,19 @@ impl Signature {
     /// symbol an [`Error::SymbolMismatch`]. Sizes at which the graph's types would be wrong (see
     /// [`Op::Reshape`](crate::Op::Reshape)) are an [`Error::Invalid`].
     pub fn bind(&self, values: &[Value], sizes: &mut Bindings) -> Result<()> {
-        self.bind_arguments(values, sizes)?;
+        self.bind_with_shapes(values, &[], sizes)
+    }
+
+    /// As [`Self::bind`], but an input that has one of the `shapes` is a tensor that lies elsewhere.
+    /// Its value is not looked at.
+    #[doc(hidden)]
+    pub fn bind_with_shapes(
+        &self,
+        values: &[Value],
+        shapes: &[Option<&[usize]>],
+        sizes: &mut Bindings,
+    ) -> Result<()> {
+        self.bind_sizes(values, shapes, sizes)?;
         for (port, value) in self.inputs.iter().zip(values) {
             if let Value::Sequence(_, tensors) = value {
                 for tensor in tensors.iter() {
@@ -164,6 +184,15 @@ impl Signature {
     /// iteration of a loop would take quadratic time.
     #[doc(hidden)]
     pub fn bind_arguments(&self, values: &[Value], sizes: &mut Bindings) -> Result<()> {
+        self.bind_sizes(values, &[], sizes)
+    }
+
+    fn bind_sizes(
+        &self,
+        values: &[Value],
+        shapes: &[Option<&[usize]>],
+        sizes: &mut Bindings,
+    ) -> Result<()> {
         ensure!(
             values.len() == self.inputs.len(),
             "expected {} inputs, but got {}",
@@ -171,11 +200,19 @@ impl Signature {
             values.len()
         );
         sizes.clear();
-        for (port, value) in self.inputs.iter().zip(values) {
-            port.bind(&port.ty, value, sizes)?;
+        let shape_of = |index: usize| shapes.get(index).copied().flatten();
+        for (index, port) in self.inputs.iter().enumerate() {
+            match shape_of(index) {
+                Some(shape) => port.bind_shape(port.ty.shape(), shape, sizes)?,
+                None => port.bind(&port.ty, &values[index], sizes)?,
+            }
         }
-        for (port, value) in self.inputs.iter().zip(values) {
-            port.check_compound_sizes(value, sizes)?;
+        for (index, port) in self.inputs.iter().enumerate() {
+            let own = match &values[index] {
+                Value::Tensor(tensor) => Some(tensor.shape()),
+                _ => None,
+            };
+            port.check_compound_sizes(shape_of(index).or(own), sizes)?;
         }
         self.assumptions.check(sizes)
     }

@@ -11,6 +11,8 @@ pub struct ImportOptions {
     pub(crate) exposed: Vec<String>,
     pub(crate) fed: Vec<String>,
     pub(crate) separate_symbols: bool,
+    pub(crate) caches: bool,
+    pub(crate) int8_activations: Option<bool>,
     /// By domain, and then by name.
     pub(crate) operators: BTreeMap<String, BTreeMap<String, Arc<dyn CustomOperator>>>,
 }
@@ -42,6 +44,25 @@ impl ImportOptions {
     pub fn with_separate_symbols(self, separate_symbols: bool) -> Self {
         Self {
             separate_symbols,
+            ..self
+        }
+    }
+
+    /// Whether the past and present of each `GroupQueryAttention` become
+    /// [caches](tindra_ir::op::CacheOp), for a graph that goes on to
+    /// [`with_caches`](tindra_ir::Graph::with_caches). Their lengths then come from the state, and
+    /// a batch has no padding.
+    #[must_use]
+    pub fn with_caches(self, caches: bool) -> Self {
+        Self { caches, ..self }
+    }
+
+    /// Whether activations [may be rounded to 8 bits](tindra_ir::op::MatMul::allows_int8) where
+    /// they meet weights that are quantized in blocks. By default each node's `accuracy_level` says.
+    #[must_use]
+    pub fn with_int8_activations(self, allowed: bool) -> Self {
+        Self {
+            int8_activations: Some(allowed),
             ..self
         }
     }
@@ -95,6 +116,8 @@ impl fmt::Debug for ImportOptions {
             .field("exposed", &self.exposed)
             .field("fed", &self.fed)
             .field("separate_symbols", &self.separate_symbols)
+            .field("caches", &self.caches)
+            .field("int8_activations", &self.int8_activations)
             .finish_non_exhaustive()
     }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use tindra_ir::{Bindings, Port, Signature, Type, Value};
 
-use crate::{Error, Result, RunOptions};
+use crate::state::Growth;
+use crate::{Error, Result, RunOptions, State};
 
 /// How many names an error lists.
 const NAMES_SHOWN: usize = 12;
@@ -69,6 +70,13 @@ pub(crate) enum OutputDemand {
     Fetch,
 }
 
+/// The positions, among a network's ports, of one link of a [`State`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BoundLink {
+    pub(crate) input: usize,
+    pub(crate) output: usize,
+}
+
 /// A request's inputs and outputs. Values go in and come out without being copied.
 ///
 /// A context can be used again, with any network. Its inputs stay until they are set again, and the
@@ -83,6 +91,10 @@ pub struct Context {
     pub(crate) sizes: Bindings,
     pub(crate) demands: Vec<OutputDemand>,
     pub(crate) outputs: Vec<Value>,
+    pub(crate) state: Option<State>,
+    /// One for each of the state's.
+    pub(crate) links: Vec<BoundLink>,
+    pub(crate) growth: Growth,
     succeeded: bool,
 }
 
@@ -123,6 +135,26 @@ impl Context {
     /// Unsets every input.
     pub fn clear_inputs(&mut self) {
         self.inputs.clear();
+    }
+
+    /// Has each run continue from this state, and advance it. Returns the state that it had.
+    pub fn set_state(&mut self, state: State) -> Option<State> {
+        self.state.replace(state)
+    }
+
+    /// The state, if one is set.
+    pub fn state(&self) -> Option<&State> {
+        self.state.as_ref()
+    }
+
+    /// The state, to change between runs.
+    pub fn state_mut(&mut self) -> Option<&mut State> {
+        self.state.as_mut()
+    }
+
+    /// Unsets the state, and returns it.
+    pub fn take_state(&mut self) -> Option<State> {
+        self.state.take()
     }
 
     /// An output that the last request fetched.
@@ -189,8 +221,59 @@ impl Context {
             self.outputs.resize(signature.outputs().len(), Value::None);
         }
         self.set_demands(ports, options)?;
+        self.bind_state(ports, options)?;
         self.order_inputs(signature)?;
-        Ok(signature.bind(&self.bound_inputs, &mut self.sizes)?)
+        let mut shapes = Vec::new();
+        if let Some(state) = &self.state {
+            shapes.extend(
+                signature
+                    .inputs()
+                    .iter()
+                    .map(|port| state.resident_shape(port.name())),
+            );
+        }
+        Ok(signature.bind_with_shapes(&self.bound_inputs, &shapes, &mut self.sizes)?)
+    }
+
+    /// Finds the ports that the state links, and has their outputs computed.
+    fn bind_state(&mut self, ports: &Ports, options: &RunOptions) -> Result<()> {
+        self.links.clear();
+        let Some(state) = &self.state else {
+            return Ok(());
+        };
+        let signature = &ports.signature;
+        let mut inputs = vec![None; state.links.names.len()];
+        for (position, port) in signature.inputs().iter().enumerate() {
+            if let Some(link) = state.link_to(port.name()) {
+                inputs[link] = Some(position);
+            }
+        }
+        let mut is_linked = vec![false; signature.outputs().len()];
+        for ((output_name, input_name), input) in state.links.names.iter().zip(inputs) {
+            let output = ports.output(output_name)?;
+            let is_first_link = !std::mem::replace(&mut is_linked[output], true);
+            let Some(input) = input.filter(|_| is_first_link) else {
+                let known = list_names(signature.inputs());
+                let problem =
+                    format!("does not exist, or is linked twice; the model takes {known}");
+                return Err(Error::input(input_name, problem));
+            };
+            let (given, taken) = (
+                signature.outputs()[output].ty(),
+                signature.inputs()[input].ty(),
+            );
+            if given.dtype() != taken.dtype() {
+                let problem =
+                    format!("is {taken}, but is linked to {output_name:?}, which is {given}");
+                return Err(Error::input(input_name, problem));
+            }
+            if options.fetch.is_none() || self.demands[output] == OutputDemand::Nothing {
+                self.demands[output] = OutputDemand::Run;
+            }
+            self.links.push(BoundLink { input, output });
+        }
+        self.growth = state.growth(&self.inputs)?;
+        Ok(())
     }
 
     /// A context that is ready to run, from inputs in the network's order.
@@ -215,6 +298,7 @@ impl Context {
     #[doc(hidden)]
     pub fn check(&self, signature: &Signature, options: &RunOptions) -> Result<Bindings> {
         let mut trial: Self = self.inputs().map(|(name, x)| (name, x.clone())).collect();
+        trial.state.clone_from(&self.state);
         trial.bind(&Arc::new(Ports::new(signature)), options)?;
         Ok(trial.sizes)
     }
@@ -244,14 +328,17 @@ impl Context {
         let mut found = 0;
         let mut first_missing = None;
         for port in signature.inputs() {
-            let value = self.inputs.get(port.name());
-            if value.is_some() {
-                found += 1;
-            } else if first_missing.is_none() && !matches!(port.ty(), Type::Optional(_)) {
-                first_missing = Some(port);
+            let own = self.inputs.get(port.name());
+            found += usize::from(own.is_some());
+            let carried = match &self.state {
+                Some(state) => state.input(port, self.growth)?,
+                None => None,
+            };
+            let value = carried.or_else(|| own.cloned());
+            if value.is_none() && !matches!(port.ty(), Type::Optional(_)) {
+                first_missing.get_or_insert(port);
             }
-            self.bound_inputs
-                .push(value.cloned().unwrap_or(Value::None));
+            self.bound_inputs.push(value.unwrap_or(Value::None));
         }
         // A misspelt name is both unknown and missing, and reporting the unknown one shows both.
         if found < self.inputs.len() {

@@ -59,6 +59,7 @@ mod provision;
 mod registry;
 mod request;
 mod shared;
+mod state;
 mod statistics;
 mod sync;
 mod timer;
@@ -73,6 +74,7 @@ pub use pending::{Completion, Pending, RequestId, Ticket};
 pub use registry::Registry;
 #[doc(hidden)]
 pub use request::Deferred;
+pub use state::State;
 pub use statistics::{DeviceStatistics, Histogram, Outcome, Route, Statistics, Tally};
 pub use tindra_backend as backend;
 pub use tindra_backend::device::{Device, LocalDevice};

@@ -3,11 +3,11 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use tindra_backend::Backend;
-use tindra_ir::{Bindings, Symbol};
+use tindra_ir::{Bindings, Graph, Symbol};
 use tindra_onnx::{ImportOptions, ModelFile, ModelLimits};
 use tindra_runtime::{Batching, Device, Host, LoadOptions, LocalDevice};
 
-use crate::source::ModelSource;
+use crate::source::{CompiledNetwork, ModelSource, check_axis_names};
 use crate::{Cpu, CustomOperator, Error, Model, Result};
 
 /// How many variants a model keeps, unless set.
@@ -116,8 +116,17 @@ impl ModelBuilder {
         }
     }
 
-    /// How the file is imported. This replaces earlier calls of [`Self::expose`] and
-    /// [`Self::operator`].
+    /// Lets all products with block-quantized weights round their other operand to 8 bits, which is
+    /// faster. By default only those do whose node has an `accuracy_level` of 4.
+    pub fn int8_activations(self, allow: bool) -> Self {
+        Self {
+            import: self.import.with_int8_activations(allow),
+            ..self
+        }
+    }
+
+    /// How the file is imported. This replaces earlier calls of [`Self::expose`],
+    /// [`Self::operator`] and [`Self::int8_activations`].
     pub fn import_options(self, import: ImportOptions) -> Self {
         Self { import, ..self }
     }
@@ -141,6 +150,35 @@ impl ModelBuilder {
     /// Compiles a model that was opened with other limits, or with a resolver for its external
     /// data.
     pub fn load_file(self, file: ModelFile) -> Result<Model> {
+        let (import, variants) = (self.import.clone(), self.variants);
+        let (host, load, sizes) = self.resolve()?;
+        let source = ModelSource {
+            file,
+            host,
+            import,
+            load,
+            sizes,
+        };
+        Model::new(source, variants.unwrap_or(DEFAULT_VARIANTS))
+    }
+
+    /// Compiles a graph, such as one [with caches](Graph::with_caches). The model has no metadata
+    /// and no [variants](Model#variants).
+    pub fn load_graph(self, graph: Graph) -> Result<Model> {
+        let (host, load, sizes) = self.resolve()?;
+        check_axis_names(&sizes, graph.signature())?;
+        let base = CompiledNetwork::add(&host, "graph", graph, &load.with_sizes(sizes))?;
+        Ok(Model::without_file(base, host))
+    }
+
+    /// For those who import a file themselves: its options, and whether to optimize.
+    #[doc(hidden)]
+    pub fn import_settings(&self) -> (&ImportOptions, bool) {
+        (&self.import, !self.is_unoptimized)
+    }
+
+    /// The host, how networks are added to it, and the sizes that were set.
+    fn resolve(self) -> Result<(Host, LoadOptions, Bindings)> {
         let wants_own_host = self.threads.is_some() || !self.devices.is_empty();
         let host = match self.host {
             Some(_) if wants_own_host => {
@@ -165,15 +203,7 @@ impl ModelBuilder {
         if let Some(batching) = self.batching {
             load = load.with_batching(batching);
         }
-
-        let source = ModelSource {
-            file,
-            host,
-            import: self.import,
-            load,
-            sizes,
-        };
-        Model::new(source, self.variants.unwrap_or(DEFAULT_VARIANTS))
+        Ok((host, load, sizes))
     }
 }
 

@@ -62,5 +62,5 @@ pub use tindra_quantizer as quantizer;
 #[cfg(feature = "remote")]
 pub use tindra_remote as remote;
 pub use tindra_runtime as runtime;
-pub use tindra_runtime::{Batching, Context, Host, LoadOptions, RunOptions};
+pub use tindra_runtime::{Batching, Context, Host, LoadOptions, RunOptions, State};
 pub use tindra_scheduler as scheduler;

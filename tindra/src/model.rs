@@ -81,6 +81,15 @@ impl Model {
         })))
     }
 
+    pub(crate) fn without_file(base: CompiledNetwork, host: Host) -> Self {
+        Self(Arc::new(ModelState {
+            base,
+            host,
+            metadata: Metadata::default(),
+            variants: None,
+        }))
+    }
+
     /// The inputs that have no default.
     pub fn inputs(&self) -> &[Port] {
         self.0.base.signature.inputs()

@@ -29,6 +29,17 @@ pub struct CompiledNetwork {
     pub signature: Signature,
 }
 
+impl CompiledNetwork {
+    pub fn add(host: &Host, name: &str, graph: Graph, options: &LoadOptions) -> Result<Self> {
+        // Names on a host must be unique, and one file may be loaded many times.
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let signature = graph.signature().clone();
+        let network = host.add(&format!("{name}#{id}"), graph, options)?;
+        Ok(Self { network, signature })
+    }
+}
+
 impl Drop for CompiledNetwork {
     fn drop(&mut self) {
         self.network.retire();
@@ -39,25 +50,9 @@ impl ModelSource {
     /// Compiles the base network, and says whether importing its graph is quick.
     pub fn compile(&self) -> Result<(CompiledNetwork, bool)> {
         let graph = self.file.import(&self.import)?;
-        self.check_axis_names(graph.signature())?;
+        check_axis_names(&self.sizes, graph.signature())?;
         let is_quick = import_cost(&graph) <= QUICK_NODES;
         Ok((self.add_to_host(graph, self.sizes.clone())?, is_quick))
-    }
-
-    /// Fails if a size was set for an axis that no input has.
-    fn check_axis_names(&self, signature: &Signature) -> Result<()> {
-        let mut known: Vec<&Symbol> = input_symbols(signature).collect();
-        known.sort();
-        known.dedup();
-        for (symbol, _) in self.sizes.iter() {
-            if !known.contains(&symbol) {
-                let names: Vec<_> = known.iter().filter_map(|symbol| symbol.name()).collect();
-                return Err(Error::settings(format!(
-                    "no input has an axis named {symbol}; the model has {names:?}"
-                )));
-            }
-        }
-        Ok(())
     }
 
     pub fn import_variant(&self, key: &VariantKey) -> Result<Graph> {
@@ -99,16 +94,25 @@ impl ModelSource {
     }
 
     fn add_to_host(&self, graph: Graph, sizes: Bindings) -> Result<CompiledNetwork> {
-        // Names on a host must be unique, and one file may be loaded many times.
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        let name = format!("{}#{id}", self.file.metadata().name());
-
-        let signature = graph.signature().clone();
         let options = self.load.clone().with_sizes(sizes);
-        let network = self.host.add(&name, graph, &options)?;
-        Ok(CompiledNetwork { network, signature })
+        CompiledNetwork::add(&self.host, self.file.metadata().name(), graph, &options)
     }
+}
+
+/// Fails if a size was set for an axis that no input has.
+pub fn check_axis_names(sizes: &Bindings, signature: &Signature) -> Result<()> {
+    let mut known: Vec<&Symbol> = input_symbols(signature).collect();
+    known.sort();
+    known.dedup();
+    for (symbol, _) in sizes.iter() {
+        if !known.contains(&symbol) {
+            let names: Vec<_> = known.iter().filter_map(|symbol| symbol.name()).collect();
+            return Err(Error::settings(format!(
+                "no input has an axis named {symbol}; the model has {names:?}"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// How long importing a graph took, in nodes.

@@ -9,7 +9,7 @@ use crate::context::{NodeContext, take};
 use crate::element::Input;
 use crate::execute::execute_body;
 use crate::kernels::{self, KernelCall};
-use crate::{containers, control, custom, in_place};
+use crate::{cache, containers, control, custom, in_place};
 
 /// Computes one operator's results. Operands that break its rules are an error, whatever their
 /// source.
@@ -97,7 +97,7 @@ pub fn run_nested(
 }
 
 /// Applies the type rule to operands of any kind.
-fn infer_from_values(op: &Op, operands: &[Value]) -> Result<Vec<Fact>> {
+pub fn infer_from_values(op: &Op, operands: &[Value]) -> Result<Vec<Fact>> {
     let ports = match op.bodies().first() {
         Some(body) => body.signature().inputs(),
         None => &[],
@@ -126,6 +126,7 @@ fn on_values(cx: &NodeContext<'_>, op: &Op, operands: &mut [Value]) -> Result<Ve
     match op {
         Op::Sequence(op) => Ok(vec![containers::sequence(cx, *op, operands)?]),
         Op::Optional(op) => Ok(vec![containers::optional(op, operands)?]),
+        Op::Cache(op) => cache::run(cx, *op, operands, &results),
         Op::Custom(op) => custom::run(cx, op, operands, &results),
         _ => Err(unknown(op.name())),
     }
@@ -167,9 +168,11 @@ pub(crate) fn on_tensors(
             Ok(Vec::new())
         }
         // These take values of any kind, so `evaluate` does not send them here.
-        Family::Control(_) | Family::Custom(_) | Family::Optional(_) | Family::Sequence(_) => {
-            Err(unknown(op.name()))
-        }
+        Family::Cache(_)
+        | Family::Control(_)
+        | Family::Custom(_)
+        | Family::Optional(_)
+        | Family::Sequence(_) => Err(unknown(op.name())),
     }
 }
 

@@ -31,6 +31,7 @@ macro_rules! ensure {
 
 mod backend;
 mod budget;
+mod cache;
 mod constants;
 mod containers;
 mod context;
@@ -50,9 +51,10 @@ pub use dispatch::{evaluate, run_nested};
 #[doc(hidden)]
 pub mod shared {
     pub use crate::budget::{Budget, Charge};
+    pub use crate::cache::{Kept, check_mask, planned_rows};
     pub use crate::context::{NodeContext, Scratch, take};
     pub use crate::control::run_control;
-    pub use crate::dispatch::evaluate_owned;
+    pub use crate::dispatch::{evaluate_owned, infer_from_values};
     pub use crate::execute::has_foreseeable_size;
     pub use crate::kernels::random::next_seed;
     pub use crate::kernels::scalar::{binary_float, binary_int, unary_float};

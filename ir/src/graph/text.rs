@@ -116,7 +116,19 @@ pub(super) fn operator(op: &Op) -> String {
         Op::Binary(function) => format!("{function:?}"),
         Op::Transpose(permutation) => format!("Transpose{permutation:?}"),
         Op::Reshape { zero_copies: false } | Op::Cast(_) => op.name().to_owned(),
-        Op::MatMul(matmul) if !matmul.transpose_b => op.name().to_owned(),
+        Op::MatMul(matmul) => {
+            let flags = [
+                ("transpose_b", matmul.transpose_b),
+                ("allows_int8", matmul.allows_int8),
+            ];
+            let set = flags.into_iter().filter(|&(_, is_set)| is_set);
+            let fields: Vec<String> = set.map(|(name, _)| format!("{name}: true")).collect();
+            if fields.is_empty() {
+                op.name().to_owned()
+            } else {
+                format!("MatMul {{ {} }}", fields.join(", "))
+            }
+        }
         Op::Constant(constant) => match listed_elements(constant) {
             Some(elements) => format!("Constant {elements}"),
             None => "Constant".to_owned(),

@@ -25,13 +25,14 @@ pub use super::selection::Selection;
 pub use super::shaping::Shaping;
 
 use super::properties::Schema;
-use super::{Attention, Custom, OptionalOp, Probe, Random, Recurrent, Resize, SequenceOp};
+use super::{Attention, CacheOp, Custom, OptionalOp, Probe, Random, Recurrent, Resize, SequenceOp};
 use crate::{Fact, Result};
 
 /// An operator, by family. A family with only one variant of `Op` needs no enum of its own.
 #[derive(Clone, Copy, Debug)]
 pub enum Family<'a> {
     Attention(&'a Attention),
+    Cache(CacheOp),
     Control(Control<'a>),
     Convolution(Convolution<'a>),
     Custom(&'a Custom),
@@ -58,6 +59,7 @@ impl<'a> Family<'a> {
     pub(super) fn schema(self) -> Schema<'a> {
         match self {
             Self::Attention(_) => Attention::SCHEMA,
+            Self::Cache(op) => op.schema(),
             Self::Control(op) => op.schema(),
             Self::Convolution(op) => op.schema(),
             Self::Custom(op) => op.schema(),
@@ -85,6 +87,7 @@ impl<'a> Family<'a> {
     pub(super) fn infer(self, operands: &[&Fact]) -> Result<Vec<Fact>> {
         match self {
             Self::Attention(_) => Ok(vec![Attention::infer(operands)?]),
+            Self::Cache(op) => op.infer(operands),
             Self::Control(op) => op.infer(operands),
             Self::Convolution(op) => op.infer(operands),
             Self::Custom(op) => op.operator().infer(op.attributes(), operands),

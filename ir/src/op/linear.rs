@@ -15,12 +15,18 @@ use crate::{DType, Dim, Fact, TensorType};
 pub struct MatMul {
     /// Whether the last two axes of `b`, which must have them, are swapped first.
     pub transpose_b: bool,
+    /// A hint that `a` may be rounded to 8 bits, with a scale for each block of at most 32 elements,
+    /// if `b` is a constant that is quantized in blocks.
+    pub allows_int8: bool,
 }
 
 impl MatMul {
     /// The product with the transpose of `b`.
     pub fn transposed_b() -> Self {
-        Self { transpose_b: true }
+        Self {
+            transpose_b: true,
+            ..Self::default()
+        }
     }
 }
 

@@ -17,6 +17,7 @@
 
 mod attention;
 mod axes;
+mod cache;
 mod checks;
 mod containers;
 mod control;
@@ -44,6 +45,7 @@ mod window;
 
 pub use attention::Attention;
 pub use axes::{resolve_axes, resolve_axis};
+pub use cache::{CacheOp, CachedAttention};
 pub use containers::{OptionalOp, SequenceOp};
 pub use control::Body;
 pub use convolution::{Conv, ConvTranspose};
@@ -294,6 +296,8 @@ pub enum Op {
     Custom(Custom),
     /// `(x)`: shows a tensor to a callback. It has no result, and is never removed.
     Probe(Probe),
+    /// An operator on what a model remembers between runs.
+    Cache(CacheOp),
 }
 
 impl Op {
@@ -391,6 +395,7 @@ impl Op {
             Self::Optional(ref op) => Family::Optional(op),
             Self::Custom(ref custom) => Family::Custom(custom),
             Self::Probe(ref probe) => Family::Probe(probe),
+            Self::Cache(op) => Family::Cache(op),
         }
     }
 }

@@ -83,8 +83,11 @@ pub fn transposed_matrix(sweep: &mut Sweep<'_, '_>, node: &NodeView<'_>) -> Opti
     if permutation != [1, 0] {
         return None;
     }
-    let transpose_b = !matmul.transpose_b;
-    sweep.add(Op::MatMul(MatMul { transpose_b }), &[a, matrix])
+    let flipped = MatMul {
+        transpose_b: !matmul.transpose_b,
+        ..*matmul
+    };
+    sweep.add(Op::MatMul(flipped), &[a, matrix])
 }
 
 /// Turns `reshape(reshape(x) @ matrix + bias)` into `x @ matrix + bias`. Exporters flatten

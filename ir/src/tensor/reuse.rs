@@ -22,6 +22,15 @@ impl Tensor {
         self.sole_buffer().is_some()
     }
 
+    /// The owner that was given to [`Self::from_shared`], if it is of this type.
+    #[doc(hidden)]
+    pub fn shared_owner<O: Any>(&self) -> Option<&O> {
+        match &*self.storage {
+            Storage::Shared(shared) => shared.owner().downcast_ref(),
+            Storage::Owned(..) => None,
+        }
+    }
+
     /// Gives it a shape with more elements. The old ones stay first, and the new ones are zero.
     /// Growing again and again takes amortized linear time.
     #[doc(hidden)]

@@ -136,12 +136,18 @@ impl Storage {
 
 pub trait SharedBytes: Send + Sync {
     fn bytes(&self) -> &[u8];
+
+    fn owner(&self) -> &dyn Any;
 }
 
 struct SharedElements<O, T>(O, PhantomData<T>);
 
-impl<T: Element, O: AsRef<[T]> + Send + Sync> SharedBytes for SharedElements<O, T> {
+impl<T: Element, O: AsRef<[T]> + Send + Sync + 'static> SharedBytes for SharedElements<O, T> {
     fn bytes(&self) -> &[u8] {
         T::cast_to_bytes(self.0.as_ref())
+    }
+
+    fn owner(&self) -> &dyn Any {
+        &self.0
     }
 }

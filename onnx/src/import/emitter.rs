@@ -115,6 +115,12 @@ impl Emitter {
         self.builder.borrow().graph().inputs().len()
     }
 
+    /// The input that was added last.
+    pub fn last_input(&self) -> Option<Term<'_>> {
+        let last = *self.builder.borrow().graph().inputs().last()?;
+        Some(self.existing(last))
+    }
+
     pub fn folded_input(&self, name: &str) {
         self.builder.borrow_mut().folded_input(name);
     }
@@ -214,6 +220,17 @@ impl Emitter {
 
     pub(super) fn constant_of(&self, id: ValueId) -> Option<Constant> {
         self.builder.borrow().graph().constant(id).cloned()
+    }
+
+    pub(super) fn constant_behind(&self, mut id: ValueId) -> Option<Constant> {
+        let builder = self.builder.borrow();
+        let graph = builder.graph();
+        while let Some((op, &[x, ..])) = graph.definition(id)
+            && (op.only_reshapes() || *op == Op::Identity)
+        {
+            id = x;
+        }
+        graph.constant(id).cloned()
     }
 
     /// The number of nodes so far.

@@ -1,6 +1,7 @@
 //! From a decoded model to a graph: survey it for what is missing, then lower its nodes in
 //! dependency order.
 
+mod caches;
 mod custom;
 mod emitter;
 mod input;
@@ -27,7 +28,7 @@ use scope::{CallFrame, Scope};
 pub(crate) use term::list;
 pub use term::{Operand, Term};
 use tindra_ir::op::CustomOperator;
-use tindra_ir::{Constant, Graph};
+use tindra_ir::{Caches, Constant, DType, Graph, Type};
 pub use types::declared;
 
 use crate::error::{Result, ensure, invalid};
@@ -42,8 +43,13 @@ pub struct Importer<'a> {
     opsets: Opsets<'a>,
     /// A function's or a nested graph's tensors are met many times, and must be one constant.
     constants: RefCell<HashMap<*const TensorProto, Constant>>,
+    /// See [`Node::shared_view`]. Each is kept with its source, whose identity is in the key.
+    views: RefCell<HashMap<ViewKey, [Constant; 2]>>,
     channel_block: OnceCell<i64>,
 }
+
+/// A constant's identity, an offset into its bytes, and the type of what lies there.
+type ViewKey = (usize, usize, DType, Vec<usize>);
 
 impl<'a> Importer<'a> {
     /// The user's own operator for this node, if one is registered.
@@ -69,6 +75,7 @@ pub fn import(file: &ModelFile, options: &ImportOptions) -> Result<Graph> {
         functions: Functions::of(&file.proto),
         opsets: Opsets::of(&file.proto),
         constants: RefCell::default(),
+        views: RefCell::default(),
         channel_block: OnceCell::new(),
     };
     survey::survey(&importer)?;
@@ -86,6 +93,12 @@ fn lower_main_graph<'a>(
     let frame = CallFrame::new(importer);
     let mut scope = Scope::new(emitter);
     scope.add_initializers(graph);
+    let cached = if options.caches {
+        caches::cached_inputs(graph)
+    } else {
+        HashSet::new()
+    };
+
     // An input that has an initializer is a constant, unless the caller asked to feed it.
     let mut fed: HashSet<&str> = options.fed.iter().map(String::as_str).collect();
     for input in &graph.input {
@@ -97,8 +110,16 @@ fn lower_main_graph<'a>(
         }
         let ty = types::declared(input.ty.as_ref(), options.separate_symbols)
             .map_err(|error| error.at(format_args!("input {name:?}")))?;
+        let ty = if cached.contains(name) {
+            Type::Sequence(ty.dtype())
+        } else {
+            ty
+        };
         scope.bind(name, Some(emitter.input(name, ty)));
         emitter.check()?;
+    }
+    if !cached.is_empty() {
+        emitter.input(Caches::PLAN, Caches::plan_type().into());
     }
     if let Some(name) = fed.into_iter().min() {
         return Err(invalid!("the model has no input named {name:?}"));

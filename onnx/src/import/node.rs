@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Deref;
 
+use tindra_ir::op::MatMul;
 use tindra_ir::{Constant, DType, Op, Type};
 
 use super::scope::{CallFrame, Scope};
@@ -48,6 +49,34 @@ impl<'m, 'a> Node<'m, 'a> {
         let importer = self.frame.importer;
         let find = || find(importer.file.graph());
         *importer.channel_block.get_or_init(find)
+    }
+
+    /// A matrix product that [allows int8](MatMul::allows_int8) if the file does, unless the user
+    /// has decided.
+    pub fn product(&self, transpose_b: bool, file_allows_int8: bool) -> Op {
+        let choice = self.frame.importer.options.int8_activations;
+        let mut matmul = MatMul::default();
+        matmul.transpose_b = transpose_b;
+        matmul.allows_int8 = choice.unwrap_or(file_allows_int8);
+        Op::MatMul(matmul)
+    }
+
+    /// Some of a constant's bytes under another type, which `make` makes once for all nodes. That
+    /// lets a backend see that tied weights are the same.
+    pub fn shared_view(
+        &self,
+        source: &Constant,
+        (offset, dtype, shape): (usize, DType, &[usize]),
+        make: impl FnOnce() -> Result<Constant>,
+    ) -> Result<Constant> {
+        let mut views = self.frame.importer.views.borrow_mut();
+        let key = (source.identity(), offset, dtype, shape.to_vec());
+        if let Some([_, view]) = views.get(&key) {
+            return Ok(view.clone());
+        }
+        let view = make()?;
+        views.insert(key, [source.clone(), view.clone()]);
+        Ok(view)
     }
 
     /// The number of outputs, with those left out.

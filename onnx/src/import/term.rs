@@ -143,6 +143,11 @@ impl<'a> Term<'a> {
         self.emitter.constant_of(self.id?)
     }
 
+    /// The constant that has these elements, perhaps under another shape.
+    pub fn stored(self) -> Option<Constant> {
+        self.emitter.constant_behind(self.id?)
+    }
+
     /// A number in the same graph.
     pub fn number(self, dtype: DType, value: f64) -> Self {
         self.emitter.number(dtype, value)

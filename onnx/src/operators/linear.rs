@@ -1,8 +1,8 @@
 //! Matrix products.
 
 use tindra_ir::Op;
-use tindra_ir::op::MatMul;
 
+use super::spellings::ALLOWS_INT8;
 use super::{Operator, one};
 use crate::error::{Result, ensure};
 use crate::import::{Node, Term};
@@ -12,7 +12,9 @@ pub const TABLE: &[Operator] = &[
     one("Einsum", "equation", super::einsum::einsum),
     one("Gemm", "alpha beta broadcast transA transB", gemm).ignoring("broadcast"),
     one("GroupedMatMul", "transB", grouped_matmul),
-    one("MatMul", "", |n| n.pass(Op::MatMul(MatMul::default()))),
+    one("MatMul", "", |n| {
+        n.pass(n.product(false, n.flag(ALLOWS_INT8, false)))
+    }),
 ];
 
 /// With the last two axes swapped; a vector stays as it is.

@@ -16,10 +16,12 @@ mod heads;
 mod indexing;
 mod legacy;
 mod linear;
+mod linear_attention;
 mod losses;
 mod microsoft;
 mod norms;
 mod patches;
+mod private;
 mod quantized;
 mod random;
 mod recurrent;
@@ -36,6 +38,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
+pub(crate) use self::microsoft::group_query::cache_names as group_query_caches;
 use self::schema::Schema;
 use crate::error::Result;
 use crate::import::{Node, Term};
@@ -58,8 +61,10 @@ const TABLES: &[&[Operator]] = &[
     microsoft::aliases::TABLE,
     microsoft::attention::TABLE,
     microsoft::channels_last::TABLE,
+    microsoft::experts::TABLE,
     microsoft::fused::TABLE,
     microsoft::group_query::TABLE,
+    microsoft::hybrid::TABLE,
     microsoft::lstm::TABLE,
     microsoft::nchwc::TABLE,
     microsoft::packed::TABLE,
@@ -91,6 +96,11 @@ pub fn operators() -> impl Iterator<Item = &'static Operator> {
 }
 
 pub(crate) fn find(domain: &str, name: &str) -> Option<&'static Operator> {
+    if domain == PRIVATE
+        && let Some(row) = private::TABLE.iter().find(|row| row.name == name)
+    {
+        return Some(row);
+    }
     // The private domain extends the standard operators, and so shares their rows.
     let domain = if domain == PRIVATE { STANDARD } else { domain };
     // The annotation shortens the keys' lifetime to that of the arguments.

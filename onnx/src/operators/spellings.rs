@@ -60,6 +60,10 @@ pub const COORDINATES: Choices<Coordinates> = &[
 
 pub const CROP_AND_RESIZE: &str = "tf_crop_and_resize";
 
+/// Marks a `MatMul` that [allows int8](tindra_ir::op::MatMul::allows_int8). Other tools pass over
+/// attributes whose names start like this.
+pub const ALLOWS_INT8: &str = "__allows_int8";
+
 /// The attributes that the private domain allows on further operators, such as `ceil_mode` on
 /// `Conv`.
 pub const PRIVATE_ATTRIBUTES: &[&str] = &["ceil_mode", "cubic_coeff_a", "exclusive", "reverse"];

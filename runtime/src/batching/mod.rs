@@ -158,8 +158,12 @@ pub(crate) struct Rows {
 }
 
 impl Rows {
-    /// `None` unless all inputs of a bound context have equally many rows, and at least one.
+    /// `None` unless all inputs of a bound context have equally many rows, and at least one, and it
+    /// has no state.
     pub(crate) fn of(context: &Context) -> Option<Self> {
+        if context.state.is_some() {
+            return None;
+        }
         let first = context.bound_inputs.first()?.tensor().ok()?;
         let count = *first.shape().first().filter(|&&count| count > 0)?;
         let mut sizes = SmallVec::new();

@@ -12,6 +12,7 @@ use tindra_backend::device::{Datum, Done, Job, Operands, Resident};
 use tindra_pool::memory::Charge;
 
 use super::answer::Answer;
+use super::carrying::Carrying;
 use super::flow::{Dataflow, Launch, Launches, StageOutput};
 use super::{HostRequest, RequestState, take_span};
 use crate::clock::Instant;
@@ -39,6 +40,8 @@ pub(super) struct Execution {
     pub(super) routes: RouteCounts,
     /// For the outputs that its stages made with borrowed memory.
     charges: Vec<Charge>,
+    /// Present if the request has a state.
+    pub(super) carrying: Option<Box<Carrying>>,
 }
 
 impl RequestState {
@@ -79,6 +82,7 @@ impl HostRequest {
             busy: Duration::ZERO,
             routes: [0; 3],
             charges: Vec::new(),
+            carrying: None,
         });
         self.advance(state, |flow| flow.begin());
     }
@@ -268,7 +272,7 @@ impl HostRequest {
         let Some(execution) = state.execution.take() else {
             return;
         };
-        let answer = self.claim_answer(&mut state);
+        let mut answer = self.claim_answer(&mut state);
         let queue_span = take_span(&mut state.queue_span);
         drop(state);
         drop(queue_span);
@@ -280,6 +284,9 @@ impl HostRequest {
             Some(error) => Err(error),
             None => Ok(()),
         };
+        if let (Some(carrying), Some(answer), Ok(())) = (execution.carrying, &mut answer, &result) {
+            carrying.commit(answer.context_mut());
+        }
         let report = RunReport {
             started: execution.started,
             busy: (result.is_ok() && answer.is_some()).then_some(execution.busy),
@@ -330,7 +337,7 @@ impl HostRequest {
 
 impl Execution {
     /// Records an error, unless there has been an earlier one.
-    fn fail(&mut self, error: Error) {
+    pub(super) fn fail(&mut self, error: Error) {
         self.error.get_or_insert(error);
     }
 }

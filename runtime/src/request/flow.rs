@@ -6,6 +6,7 @@ use tindra_backend::device::{Datum, Operands, Resident};
 use tindra_ir::{DType, Tensor, Value};
 
 use super::HostRequest;
+use super::carrying::{Carrying, resident_input};
 use super::executor::Execution;
 use crate::clock::Instant;
 use crate::context::OutputDemand;
@@ -49,6 +50,20 @@ pub(super) struct Dataflow<'a> {
 impl<'a> Dataflow<'a> {
     /// Sets up the slot for a new request, and launches the stages that wait for no other.
     pub(super) fn begin(&mut self) {
+        if let Some(state) = &self.context.state {
+            let deployment = &self.request.deployment;
+            let devices = &self.request.host.devices;
+            match Carrying::plan(
+                deployment,
+                devices,
+                &mut self.execution.slot,
+                self.context,
+                state,
+            ) {
+                Ok(carrying) => self.execution.carrying = Some(Box::new(carrying)),
+                Err(error) => return self.execution.fail(error),
+            }
+        }
         self.mark_needed_stages();
         self.hand_out_inputs();
         self.hand_out_sizes();
@@ -75,8 +90,13 @@ impl<'a> Dataflow<'a> {
     fn hand_out_inputs(&mut self) {
         for (input, consumers) in self.request.deployment.inputs.iter().enumerate() {
             let value = std::mem::replace(&mut self.context.bound_inputs[input], Value::None);
+            let port = &self.request.deployment.ports.signature.inputs()[input];
+            let resident = resident_input(self.context, port.name());
             for &reader in &consumers.readers {
-                self.set_input(reader, Datum::Host(value.clone()));
+                let datum = resident
+                    .clone()
+                    .unwrap_or_else(|| Datum::Host(value.clone()));
+                self.set_input(reader, datum);
             }
             self.store_results(consumers, &value);
         }
@@ -154,16 +174,19 @@ impl<'a> Dataflow<'a> {
         let deployment = &self.request.deployment;
         let devices = &self.request.host.devices;
         let stage = &deployment.stages[index];
-        if !deployment.binds_slots() {
+        // A request with a state has chosen its devices already.
+        if !deployment.binds_slots() && self.execution.carrying.is_none() {
             self.execution.slot[index].replica_set = stage.choose_replica_set(devices);
         }
 
         let mut operands = std::mem::take(&mut self.execution.slot[index].operands);
         for (output, consumers) in stage.outputs.iter().enumerate() {
-            // An output stays on the device if some reader takes it from there.
-            operands.stays[output] = self
-                .needed_readers(consumers)
-                .any(|reader| self.route(index, reader) != Route::Host);
+            // An output stays on the device if the state or some reader takes it from there.
+            let carrying = self.execution.carrying.as_ref();
+            operands.stays[output] = carrying.is_some_and(|it| it.wants_resident(consumers))
+                || self
+                    .needed_readers(consumers)
+                    .any(|reader| self.route(index, reader) != Route::Host);
             // Offer the memory of the context's previous result for reuse. That needs it to have no
             // other owner, so take it out of every output that returned it.
             for &result in consumers.results.iter().rev() {
@@ -199,6 +222,10 @@ impl<'a> Dataflow<'a> {
                 self.execution.slot[stage].operands.outputs[output] = datum;
                 continue;
             };
+            let consumers = self.consumers(origin);
+            if let Some(carrying) = &mut self.execution.carrying {
+                carrying.offer_resident(consumers, value);
+            }
             for to in self.destinations(origin) {
                 if to == Some(from) {
                     self.hand_out(origin, &datum, to);
@@ -222,7 +249,8 @@ impl<'a> Dataflow<'a> {
             let route = self.route(origin.stage, reader);
             destinations.push(self.destination(route, reader));
         }
-        if self.is_fetched(consumers) {
+        let carrying = self.execution.carrying.as_ref();
+        if self.is_fetched(consumers) || carrying.is_some_and(|it| it.wants_on_host(consumers)) {
             destinations.push(None);
         }
         destinations.sort_unstable();
@@ -267,6 +295,9 @@ impl<'a> Dataflow<'a> {
 
     /// Puts a value in the context, as each of the network's outputs that returns it.
     fn store_results(&mut self, consumers: &Consumers, value: &Value) {
+        if let Some(carrying) = &mut self.execution.carrying {
+            carrying.offer(consumers, value);
+        }
         for &result in &consumers.results {
             self.context.outputs[result] = value.clone();
         }

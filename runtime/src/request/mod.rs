@@ -12,6 +12,7 @@
 
 mod answer;
 mod batch;
+mod carrying;
 mod compute;
 mod deferred;
 mod executor;

@@ -126,7 +126,17 @@ impl<'a> Operands<'a> {
     }
 }
 
-impl Operand<'_> {
+impl<'a> Operand<'a> {
+    /// Floats that lie outside any segment.
+    pub fn of_floats(start: *const f32, shape: &'a [usize], strides: &'a [usize]) -> Self {
+        Self {
+            start: start.cast_mut().cast(),
+            shape,
+            strides,
+            element_bytes: size_of::<f32>(),
+        }
+    }
+
     #[inline(always)]
     pub fn start<T>(&self) -> *mut T {
         self.start.cast()

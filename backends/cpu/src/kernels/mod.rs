@@ -29,6 +29,7 @@
 #![allow(clippy::needless_range_loop)]
 
 pub mod attention;
+pub mod blocked;
 mod call;
 pub mod computed;
 pub mod conv;

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use tindra_backend::{Result, Step};
+use tindra_ir::op::CacheOp;
 use tindra_ir::{Graph, NodeId, Op, ValueId};
 
 use super::sensitivity::{self, Sensitivity};
 use super::stages::{NodeStage, is_plain_type};
 use super::template::Specializing;
 use super::{Compiler, Settings, compile_graph};
+use crate::kernels::attention::cached;
 use crate::kernels::direct;
 use crate::program::{Boundary, CpuProgram, Work};
 
@@ -26,13 +28,17 @@ impl Compiler<'_> {
         let is_plain = op.takes_only_tensors() && values.all(|&x| is_plain_type(graph.fact(x)));
 
         // These hand on tensors, or copy them whole, so the interpreter's code is as fast as any.
-        let only_moves = op.only_reshapes() || matches!(op, Op::Sequence(_) | Op::Optional(_));
+        let only_moves = op.only_reshapes()
+            || matches!(
+                op,
+                Op::Sequence(_) | Op::Optional(_) | Op::Cache(CacheOp::Read | CacheOp::Write)
+            );
         let mut is_fallback = false;
         let work = if !op.bodies().is_empty() {
             self.control(node)?
         } else if only_moves {
             Work::Interpreted(op.clone())
-        } else if is_plain && direct::supports(graph, node) {
+        } else if (is_plain && direct::supports(graph, node)) || cached::supports(graph, node) {
             Work::Direct(op.clone())
         } else if is_plain && self.settings.deferrals_left > 0 && !direct::decides_by_data(op) {
             let (template, taken) = self.template(&[node], results, Specializing::by_sizes(op))?;

@@ -11,7 +11,9 @@ use std::sync::Arc;
 use tindra_backend::{CompileOptions, Result, Run};
 use tindra_ir::{Bindings, ByteSource, Constant, Graph, NodeId, Op, Tensor, Value, ValueId};
 
+use super::blocked::BlockedParts;
 use super::stages::Stages;
+use crate::kernels::blocked::{BlockedSource, BlockedWeights};
 use crate::kernels::gemm::{Packer, WeightMatrix, Weights};
 use crate::kernels::int8::Int8Weights;
 use crate::memory::{Store, StoreBlock};
@@ -46,6 +48,7 @@ pub struct ConstantCache<K> {
     packed: HashMap<(K, WeightMatrix), Weights>,
     /// These also depend on the zero points.
     packed_int8: HashMap<(K, WeightMatrix, Vec<i32>), Arc<Int8Weights>>,
+    blocked: HashMap<BlockedParts<K>, Arc<BlockedWeights>>,
 }
 
 impl<K> Default for ConstantCache<K> {
@@ -54,6 +57,7 @@ impl<K> Default for ConstantCache<K> {
             copies: HashMap::new(),
             packed: HashMap::new(),
             packed_int8: HashMap::new(),
+            blocked: HashMap::new(),
         }
     }
 }
@@ -286,6 +290,35 @@ impl<'a> Constants<'a> {
             let key = (value, matrix, zero_points.clone());
             cached(&mut self.cache.packed_int8, key, pack)
         }
+    }
+
+    /// The block-quantized weights of these parts, which `read` finds if they are not in the store.
+    pub fn blocked_weights(
+        &mut self,
+        graph: &Graph,
+        parts: BlockedParts<ValueId>,
+        read: impl FnOnce(&mut Self) -> Result<BlockedSource>,
+    ) -> Result<Arc<BlockedWeights>> {
+        let shared = parts.renamed(|value| {
+            let handle = self
+                .handles
+                .get(&value)
+                .filter(|_| self.is_shared_by_bodies(graph, value));
+            handle.map(Constant::identity)
+        });
+        let known = match &shared {
+            Some(shared) => self.body_cache.blocked.get(shared),
+            None => self.cache.blocked.get(&parts),
+        };
+        if let Some(known) = known {
+            return Ok(known.clone());
+        }
+        let weights = Arc::new(read(self)?.pack(&mut self.packer)?);
+        match shared {
+            Some(shared) => self.body_cache.blocked.insert(shared, weights.clone()),
+            None => self.cache.blocked.insert(parts, weights.clone()),
+        };
+        Ok(weights)
     }
 
     /// The constant as a tensor, for the interpreter or for an output.

@@ -9,6 +9,7 @@ use super::gemm::{transposes_b, weight_matrix};
 use super::segment::{Lowered, Lowering};
 use super::view::{View, position_in, row_major};
 use crate::kernels::Kernel;
+use crate::kernels::blocked::GatherBlocked;
 use crate::kernels::convert::is_float;
 use crate::kernels::gather::{Gather, GatherColumns, GatherNd};
 use crate::kernels::generate::{Elements, Generate};
@@ -19,7 +20,14 @@ impl Lowering<'_, '_> {
             return Ok(false);
         };
         let axis = resolve_axis(axis, self.shape(x).len())?;
-        let picked = if let Some(index) = self.only_index(indices, &self.shape(x)[axis]) {
+        let blocked = if axis == 0 {
+            self.blocked_weights(x, true)?
+        } else {
+            None
+        };
+        let picked = if let Some(weights) = blocked {
+            self.gather_columns(indices, weights.k_len, GatherBlocked(weights))?
+        } else if let Some(index) = self.only_index(indices, &self.shape(x)[axis]) {
             self.view(x)?.slice(axis, &index.into(), &1.into())
         } else if axis == 0 && self.is_tied_embedding(x) {
             self.gather_from_packed(x, indices)?
@@ -60,15 +68,20 @@ impl Lowering<'_, '_> {
     fn gather_from_packed(&mut self, table: ValueId, indices: ValueId) -> Result<View> {
         let matrix = weight_matrix(self.shape(table), true);
         let weights = self.compiler.constants.weights(self.graph, table, matrix)?;
+        self.gather_columns(indices, weights.k_len, GatherColumns(weights))
+    }
+
+    /// Emits a kernel that looks up columns of this length in packed weights.
+    fn gather_columns(
+        &mut self,
+        indices: ValueId,
+        length: usize,
+        kernel: impl Kernel,
+    ) -> Result<View> {
         let indices = self.index_vector(indices)?;
-        let shape = [indices.shape[0].clone(), weights.k_len.into()];
+        let shape = [indices.shape[0].clone(), length.into()];
         let output = self.new_buffer(DType::F32, &shape, &[0, 1]);
-        self.emit(
-            "Gather",
-            GatherColumns(weights),
-            vec![indices],
-            output.clone(),
-        );
+        self.emit("Gather", kernel, vec![indices], output.clone());
         Ok(output)
     }
 

@@ -9,6 +9,7 @@ use super::chain::Chain;
 use super::scalars::number_type;
 use super::segment::{Lowered, Lowering};
 use super::view::{View, row_major, with_innermost};
+use crate::kernels::blocked::BlockedLinear;
 use crate::kernels::function::Function;
 use crate::kernels::gemm::WeightMatrix;
 use crate::kernels::matmul::{Linear, MatMul};
@@ -127,18 +128,32 @@ impl Lowering<'_, '_> {
         let &[x, weights] = graph.operands(chain.head()) else {
             unreachable!("a MatMul has two operands");
         };
-        let matrix = weight_matrix(self.shape(weights), transposes_b(graph.op(chain.head())));
+        let op = graph.op(chain.head());
+        let matrix = weight_matrix(self.shape(weights), transposes_b(op));
         let (rows, order) = self.gemm_input(x, chain.column_axis, matrix.k_len)?;
-        let weights = self.compiler.constants.weights(graph, weights, matrix)?;
-
         let mut inputs = vec![rows];
+        let name = chain.name(graph, "MatMul");
+
+        if let Some(weights) = self.blocked_weights(weights, transposes_b(op))? {
+            let epilogue = self.epilogue(chain, &order, &mut inputs)?;
+            let output = self.allocate_rows(chain.result, &order, chain.column_axis);
+            let allows_int8 = matches!(op, Op::MatMul(matmul) if matmul.allows_int8);
+            let kernel = BlockedLinear {
+                rounds_input: allows_int8 && weights.suits_int8(),
+                parts: vec![(weights, epilogue)],
+            };
+            self.emit(&name, kernel, inputs, output);
+            return Ok(());
+        }
+
+        let weights = self.compiler.constants.weights(graph, weights, matrix)?;
         let epilogue = self.epilogue(chain, &order, &mut inputs)?;
         let input_count = inputs.len();
         let output = self.allocate_rows(chain.result, &order, chain.column_axis);
         let kernel = Linear {
             parts: vec![(weights, epilogue)],
         };
-        self.emit(&chain.name(graph, "MatMul"), kernel, inputs, output);
+        self.emit(&name, kernel, inputs, output);
         self.allow_overwriting_residual(&epilogue, input_count);
         Ok(())
     }

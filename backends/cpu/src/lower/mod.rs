@@ -13,6 +13,7 @@
 //! `[0, 1, 2, 3]` is row-major, and `[0, 2, 3, 1]` is an image with its channels last.
 
 mod attention;
+mod blocked;
 mod boundary;
 mod chain;
 mod computed;

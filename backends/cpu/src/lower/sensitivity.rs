@@ -6,7 +6,7 @@
 //! shortcut to those.
 
 use tindra_backend::Result;
-use tindra_ir::op::{BinaryOp, UnaryOp};
+use tindra_ir::op::{BinaryOp, CacheOp, UnaryOp};
 use tindra_ir::{DType, Graph, NodeId, Op, ValueId};
 
 use super::constants::Constants;
@@ -132,7 +132,9 @@ fn can_be_exact(graph: &Graph, constants: &mut Constants<'_>, node: NodeId) -> R
         }
         Op::Shape => false,
         Op::Softmax { .. } | Op::LayerNorm(_) | Op::RmsNorm(_) => false,
-        Op::Attention(_) | Op::Recurrent(_) | Op::Dft { .. } => false,
+        Op::Cache(CacheOp::Attend(_)) | Op::Attention(_) | Op::Recurrent(_) | Op::Dft { .. } => {
+            false
+        }
         Op::Quantize(_) | Op::DynamicQuantize => false,
         _ => true,
     })

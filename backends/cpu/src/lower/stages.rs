@@ -13,6 +13,7 @@ use std::collections::HashSet;
 use tindra_backend::CompileOptions;
 use tindra_ir::{Bindings, Dim, Fact, Graph, NodeId, Op, Symbol, Type, ValueId};
 
+use super::blocked::{as_levels, as_scaled_levels};
 use crate::kernels::MAX_RANK;
 
 /// What a symbol is taken to be, where a choice of layout or order needs a number and no size was
@@ -125,7 +126,10 @@ impl Stages {
             || matches!(
                 op,
                 Op::Cast(_) | Op::Transpose(_) | Op::Slice | Op::Dequantize(_)
-            );
+            )
+            || graph.results(node).iter().any(|&result| {
+                as_levels(graph, result).is_some() || as_scaled_levels(graph, result).is_some()
+            });
         restates
             && graph
                 .operands(node)

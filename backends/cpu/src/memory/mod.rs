@@ -2,11 +2,13 @@
 #![allow(unsafe_code)]
 
 mod first_touch;
+mod growing;
 mod pages;
 #[cfg(sanitized)]
 pub mod sanitizer;
 mod store;
 
+pub use growing::Extension;
 pub use pages::{Pages, prefault};
 pub use store::{Store, StoreBlock};
 

@@ -205,4 +205,21 @@ macro_rules! float_kernel {
     }};
 }
 
-use {float_kernel, operators, tiles};
+/// A [`BlockedKernel`](crate::kernels::blocked::BlockedKernel) with tiles of these heights.
+macro_rules! blocked_kernel {
+    (#[$attribute:meta] $vector:ty, $dot:ty, piece_macs: $macs:expr, rows: $($rows:literal)+) => {{
+        use $crate::kernels::blocked::int8::{BlockedTileRun, run_tile};
+        use $crate::simd::tiles;
+
+        $crate::kernels::blocked::BlockedKernel {
+            tiles: [
+                tiles!(#[$attribute] $vector, run_tile[$dot](BlockedTileRun): $([$rows, 2, 2])+),
+                tiles!(#[$attribute] $vector, run_tile[$dot](BlockedTileRun): $([$rows, 2, 4])+),
+                tiles!(#[$attribute] $vector, run_tile[$dot](BlockedTileRun): $([$rows, 2, 8])+),
+            ],
+            piece_macs: $macs,
+        }
+    }};
+}
+
+use {blocked_kernel, float_kernel, operators, tiles};

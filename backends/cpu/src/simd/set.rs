@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Deref;
 
+use crate::kernels::blocked::BlockedKernel;
 use crate::kernels::gemm::FloatKernels;
 use crate::kernels::int8::Int8Kernel;
 
@@ -22,6 +23,7 @@ pub struct Kernels {
     pub floats: &'static FloatKernels,
     /// Each matrix of bytes gets the one that is cheapest for its weights.
     pub bytes: &'static [&'static Int8Kernel],
+    pub blocked: &'static BlockedKernel,
 }
 
 /// Which [`Vector`](super::Vector) a set's element-wise code runs on.

@@ -207,6 +207,17 @@ pub trait Vector: Lanewise {
         self.all(self.to_array()[LANE as usize])
     }
 
+    /// The entries of `table` that the lowest four bits of the lanes pick.
+    #[inline(always)]
+    fn look_up(self, table: &[f32; 16]) -> Self {
+        let mut lanes = self.to_array();
+        for lane in &mut lanes[..Self::LANES] {
+            *lane = table[lane.to_bits() as usize % 16];
+        }
+        // SAFETY: the array is as long as any vector.
+        unsafe { Self::load(lanes.as_ptr()) }
+    }
+
     fn sqrt(self) -> Self;
     fn less_or_equal(self, other: Self) -> Self;
     /// The sum of the lanes.

@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::export::draft::Draft;
 use crate::export::support::Support;
 use crate::export::writer::Wire;
+use crate::operators::spellings::ALLOWS_INT8;
 
 pub fn spell<'a>(n: &IrNode<'a>, op: Linear<'_>) -> Result<Draft<'a>> {
     Ok(match op {
@@ -40,7 +41,13 @@ fn multiplies_float_matrices(graph: &Graph, product: NodeId) -> bool {
 /// Whether this is the product of a `Gemm` that was imported, and is written with its bias again.
 /// Engines fuse a `Gemm` with what follows, or run it in integers, only if it holds the bias.
 pub fn is_part_of_gemm(graph: &Graph, node: NodeId) -> bool {
-    let (Op::MatMul(_), &[product]) = (graph.op(node), graph.results(node)) else {
+    let (
+        Op::MatMul(MatMul {
+            allows_int8: false, ..
+        }),
+        &[product],
+    ) = (graph.op(node), graph.results(node))
+    else {
         return false;
     };
     let Some(sum) = graph.sole_reader(product) else {
@@ -77,9 +84,9 @@ pub fn gemm_with_bias<'a>(n: &IrNode<'a>) -> Option<Draft<'a>> {
 
 fn matmul<'a>(n: &IrNode<'a>, matmul: &MatMul) -> Draft<'a> {
     if !matmul.transpose_b {
-        return n.pass("MatMul");
+        return n.pass("MatMul").flag(ALLOWS_INT8, matmul.allows_int8);
     }
-    if multiplies_float_matrices(n.scope.graph, n.id) {
+    if multiplies_float_matrices(n.scope.graph, n.id) && !matmul.allows_int8 {
         return n.pass("Gemm").flag("transB", true);
     }
     let [a, b] = n.positions();
@@ -94,6 +101,7 @@ fn matmul<'a>(n: &IrNode<'a>, matmul: &MatMul) -> Draft<'a> {
         None => swap_last_two_of_any_rank(n, n.operand(b)),
     };
     n.node("MatMul", &[n.operand(a), transposed])
+        .flag(ALLOWS_INT8, matmul.allows_int8)
 }
 
 /// A permutation lists every axis, so the leading ones are merged for it.

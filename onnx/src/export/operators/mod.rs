@@ -7,6 +7,7 @@
 //!   on, or not at all.
 
 mod attention;
+mod cache;
 mod containers;
 mod control;
 mod convolution;
@@ -40,6 +41,7 @@ use crate::error::{Result, unexportable};
 pub fn spell<'a>(n: &IrNode<'a>) -> Result<Draft<'a>> {
     match n.scope.graph.op(n.id).family() {
         Family::Attention(op) => Ok(attention::spell(n, op)),
+        Family::Cache(op) => cache::spell(n, op),
         Family::Control(op) => control::spell(n, op),
         Family::Convolution(op) => convolution::spell(n, op),
         Family::Custom(op) => custom::spell(n, op),

@@ -302,7 +302,28 @@ fn rotary_embedding<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     if n.float_or("scale", 1.0) != 1.0 {
         return Err(unsupported!("attribute \"scale\""));
     }
-    let [input, mut position_ids, cos_cache, sin_cache] = n.required_inputs();
+    let [_, position_ids] = n.required_inputs();
+    let rank = position_ids.known_rank()?;
+    // The model builder gives a text model the three equal positions of a multimodal one.
+    let has_streams = rank == 3 && position_ids.fixed_size(0) == Some(3);
+    ensure!(rank <= 2 || has_streams, "the positions have rank {rank}");
+    rotate_by_positions(n, &|steps, position_ids, cache| {
+        let positions = match rank {
+            2 => position_ids,
+            3 => position_ids.gather(0, 0),
+            // A single position is the first step's.
+            _ => position_ids.reshape(list![1, 1]) + steps.range_from(0),
+        };
+        cache.gather(positions, 0)
+    })
+}
+
+/// Rotates the first input. `look_up(steps, position_ids, cache)` gives the cosines or the sines.
+pub fn rotate_by_positions<'a>(
+    n: &Node<'_, 'a>,
+    look_up: &dyn Fn(Term<'a>, Term<'a>, Term<'a>) -> Term<'a>,
+) -> Result<Term<'a>> {
+    let [input, position_ids, cos_cache, sin_cache] = n.required_inputs();
     let is_packed = input.known_rank()? == 3;
     let has_num_heads = n.flag("num_heads", false);
     let heads = if !is_packed {
@@ -316,12 +337,6 @@ fn rotary_embedding<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
         heads.transpose(&[0, 2, 1, 3])
     };
 
-    // A single position is the first step's.
-    let rank = position_ids.known_rank()?;
-    ensure!(rank <= 2, "the positions have rank {rank}");
-    if rank < 2 {
-        position_ids = position_ids.reshape(list![1, 1]) + heads.size(2).range_from(0);
-    }
     let mut caches = [cos_cache, sin_cache];
 
     // The caches may be wide enough for the whole head, even if only a part of it is rotated.
@@ -333,7 +348,7 @@ fn rotary_embedding<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
             elements.reshape(list![cache.size(0), pairs])
         });
     }
-    let angles = caches.map(|cache| cache.gather(position_ids, 0));
+    let angles = caches.map(|cache| look_up(heads.size(2), position_ids, cache));
     let y = rotate(n, heads, angles, n.flag("interleaved", false));
     Ok(if is_packed { merge_heads(y) } else { y })
 }

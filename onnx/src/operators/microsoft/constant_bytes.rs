@@ -5,6 +5,7 @@ use std::{io, sync::Arc};
 use tindra_ir::{ByteSource, Constant, DType};
 
 use crate::error::{Result, ensure};
+use crate::import::{Node, Term};
 
 struct ConstantBytes(Constant);
 
@@ -28,6 +29,43 @@ pub fn reinterpreted(
     );
     let source = Arc::new(ConstantBytes(source));
     Ok(Constant::deferred(dtype, shape, source, offset as u64)?)
+}
+
+/// As [`reinterpreted`], but the same constant for every node that asks.
+pub fn view<'a>(
+    n: &Node<'_, 'a>,
+    source: &Constant,
+    offset: usize,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<Term<'a>> {
+    if offset == 0 && source.dtype() == dtype && source.shape() == shape {
+        return Ok(n.constant(source.clone()));
+    }
+    let make = || reinterpreted(source.clone(), offset, dtype, shape);
+    Ok(n.constant(n.shared_view(source, (offset, dtype, shape), make)?))
+}
+
+struct SwappedNibbles(Constant);
+
+impl ByteSource for SwappedNibbles {
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.0
+            .read(offset as usize, into)
+            .map_err(io::Error::other)?;
+        into.iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
+        Ok(())
+    }
+}
+
+/// The `u4` elements of bytes that hold their first element in their high bits.
+pub fn with_nibbles_swapped(source: Constant, shape: &[usize]) -> Result<Constant> {
+    Ok(Constant::deferred(
+        DType::U4,
+        shape,
+        Arc::new(SwappedNibbles(source)),
+        0,
+    )?)
 }
 
 /// `f32` elements that are computed from their indices when they are read.

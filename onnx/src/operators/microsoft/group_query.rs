@@ -1,7 +1,7 @@
 //! `GroupQueryAttention`: attention over a cache, for a batch of sequences of different lengths.
 
-use tindra_ir::op::Norm;
-use tindra_ir::{DType, Op};
+use tindra_ir::op::{CacheOp, CachedAttention, Norm};
+use tindra_ir::{DType, Op, Type};
 
 use super::DOMAIN;
 use super::attention::{scale, split_qkv};
@@ -10,6 +10,7 @@ use crate::error::{Result, ensure, invalid};
 use crate::import::{InputSlot, Node, Term, list};
 use crate::operators::heads::{AttentionBuilder, head_count, merge_heads, rotate, split_heads};
 use crate::operators::{Operator, many};
+use crate::proto::NodeProto;
 
 pub const TABLE: &[Operator] = &[many(
     "GroupQueryAttention",
@@ -21,6 +22,26 @@ pub const TABLE: &[Operator] = &[many(
 .of(DOMAIN)
 .ignoring("k_norm_epsilon kv_cache_bit_width q_norm_epsilon qk_norm_epsilon rotary_interleaved")];
 
+/// The names of a node's past and present keys and values, if those can be caches.
+pub fn cache_names(node: &NodeProto) -> Option<([&str; 2], [&str; 2])> {
+    const SCALES_AND_QUERY_LENGTHS: [usize; 3] = [12, 13, 16];
+    let is_given =
+        |names: &[String], index: usize| names.get(index).is_some_and(|name| !name.is_empty());
+    let is_plain = !SCALES_AND_QUERY_LENGTHS
+        .iter()
+        .any(|&index| is_given(&node.input, index))
+        && !is_given(&node.output, 3);
+    if node.op_type != "GroupQueryAttention" || node.domain != DOMAIN || !is_plain {
+        return None;
+    }
+    match (&node.input[..], &node.output[..]) {
+        ([_, _, _, past_key, past_value, ..], [_, key, value, ..]) => {
+            Some(([past_key, past_value], [key, value]))
+        }
+        _ => None,
+    }
+}
+
 fn group_query_attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
     let [query, key, value, past_key, past_value] = n.input_slots();
     let [seqlens_k, total_sequence_length, cos_cache, sin_cache] = n.input_slots_from(5);
@@ -29,6 +50,10 @@ fn group_query_attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
     let [query, key, value] = into_heads(n, query.required(), key, value)?;
     let mut query = normalized(n, query, q_norm_weight, "q_norm_epsilon");
     let mut key = normalized(n, key, k_norm_weight, "k_norm_epsilon");
+    let is_cache = |past: Term<'a>| matches!(past.fact().ty(), Type::Sequence(_));
+    if past_key.optional().is_some_and(is_cache) {
+        return with_caches(n, [query, key, value]);
+    }
 
     // Find where the new steps start in each sequence. `seqlens_k` holds the lengths less one.
     let per_sequence = |x: Term<'a>| x.cast(DType::I64).reshape(list![query.size(0), 1]);
@@ -114,6 +139,68 @@ fn group_query_attention<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
     Ok(outputs)
 }
 
+/// The operator on caches. They know their own lengths, and keep the rows that a window has left.
+fn with_caches<'a>(
+    n: &Node<'_, 'a>,
+    [mut query, mut key, value]: [Term<'a>; 3],
+) -> Result<Vec<Term<'a>>> {
+    let [keys, values] = n.input_slots_from(3).map(InputSlot::required);
+    let [
+        cos_cache,
+        sin_cache,
+        position_ids,
+        attention_bias,
+        head_sink,
+    ] = n.input_slots_from(7);
+    let plan = n
+        .last_input()
+        .ok_or_else(|| invalid!("a cache needs a plan"))?;
+    // These describe how a tensor holds a cache, or an output that the node does not have.
+    _ = (n.int("sliding_window_cache"), n.int("qk_output"));
+
+    if n.flag("do_rotary", false) {
+        let positions = position_ids.optional().unwrap_or_else(|| {
+            let lengths = plan.gather(query.size(0).range_from(0), 0).slice(1, 1, 2);
+            lengths + query.size(2).range_from(0)
+        });
+        let angles = [cos_cache, sin_cache].map(|cache| cache.required().gather(positions, 0));
+        let is_interleaved = n.flag("rotary_interleaved", false);
+        query = rotate(n, query, angles, is_interleaved);
+        key = rotate(n, key, angles, is_interleaved);
+    }
+
+    let depth = query
+        .fixed_size(3)
+        .ok_or_else(|| invalid!("the heads' depth must be fixed"))?;
+    let mut attention = CachedAttention::new(scale(n).unwrap_or((depth as f32).sqrt().recip()));
+    attention.is_causal = n.flag("causal", true);
+    attention.window = n
+        .int("local_window_size")
+        .filter(|&size| size > 0)
+        .map(|size| size as usize);
+    attention.softcap = n.float("softcap").filter(|&cap| cap > 0.0);
+    let sinks = sink_scores(n, head_sink.optional())
+        .unwrap_or_else(|| n.number(DType::F32, f64::NEG_INFINITY));
+
+    let [by_step, key, value] = [query, key, value].map(|x| x.transpose(&[0, 2, 1, 3]).widened());
+    let sinks = sinks.cast(by_step.dtype()).expand(list![query.size(1)]);
+    let mut operands = vec![by_step, key, value, keys, values, plan, sinks];
+    operands.extend(attention_bias.optional().map(Term::widened));
+    let mut results = n.node(Op::Cache(CacheOp::Attend(attention)), &operands);
+    if let Some(y) = results.first_mut() {
+        *y = y
+            .reshape(list![y.sizes(0, 2), y.size(2) * y.size(3)])
+            .cast(query.dtype());
+    }
+    Ok(results)
+}
+
+/// A smooth softmax has a further score of 0, unless each head has its own.
+fn sink_scores<'a>(n: &Node<'_, 'a>, head_sink: Option<Term<'a>>) -> Option<Term<'a>> {
+    let is_smooth = n.int("smooth_softmax") == Some(1);
+    head_sink.or_else(|| is_smooth.then(|| n.number(DType::F32, 0.0)))
+}
+
 /// Queries, keys and values as `[batch, heads, steps, depth]`.
 fn into_heads<'a>(
     n: &Node<'_, 'a>,
@@ -193,12 +280,7 @@ fn attend<'a>(
     is_visible: Term<'a>,
     head_sink: Option<Term<'a>>,
 ) -> Result<(Term<'a>, Option<Term<'a>>)> {
-    // A smooth softmax has a further score of 0, unless each head has its own.
-    let is_smooth = n.int("smooth_softmax") == Some(1);
-    let sink = match head_sink {
-        Some(sink) => Some(sink.unsqueeze(&[1, 2])),
-        None => is_smooth.then(|| n.number(DType::F32, 0.0)),
-    };
+    let sink = sink_scores(n, head_sink).map(|sink| sink.reshape(list![-1, 1, 1]));
     let softcap = n.float_or("softcap", 0.0);
     let qk_output = n.count("qk_output").unwrap_or(0);
     ensure!(

@@ -1,10 +1,11 @@
 //! Operators on weights that are quantized in blocks, and packed several to a byte.
 
-use tindra_ir::op::{Quantization, resolve_axis};
-use tindra_ir::{Constant, DType, Op, Tensor};
+use tindra_ir::op::resolve_axis;
+use tindra_ir::{Constant, DType, Tensor};
 
 use super::DOMAIN;
-use super::constant_bytes::{decoded, reinterpreted};
+use super::blocks::{BlockedMatrix, code_type, middle, unpack};
+use super::constant_bytes::{decoded, reinterpreted, with_nibbles_swapped};
 use crate::error::{Result, ensure, unsupported};
 use crate::import::{Node, Term, list};
 use crate::operators::{Operator, one};
@@ -24,152 +25,50 @@ pub const TABLE: &[Operator] = &[
     )
     .of(DOMAIN)
     .ignoring("training_mode")
-    .but("constant weights; computed in floats"),
+    .but("constant weights"),
     one(
         "MatMulNBits",
         "K N accuracy_level bits block_size weight_prepacked",
         matmul_n_bits,
     )
     .of(DOMAIN)
-    .ignoring("accuracy_level")
-    .but("no `weight_prepacked`; 2, 4 or 8 `bits`; computed in floats at any `accuracy_level`"),
+    .but("no `weight_prepacked`; 2, 4 or 8 `bits`"),
 ];
 
 /// The unsigned type that the attribute `bits` gives.
 fn packed_dtype(n: &Node<'_, '_>) -> Result<DType> {
-    match n.int("bits").unwrap_or(4) {
-        2 => Ok(DType::U2),
-        4 => Ok(DType::U4),
-        8 => Ok(DType::U8),
-        bits => Err(unsupported!("attribute \"bits\" of {bits}")),
-    }
+    code_type("bits", n.int("bits").unwrap_or(4))
 }
 
-/// The zero point of unsigned weights that have none.
-fn middle(dtype: DType) -> f64 {
-    f64::from(1 << (dtype.bits() - 1))
-}
-
-/// The elements of type `dtype` that bytes hold along their last axis, lowest bits first, as `f32`.
-fn unpack<'a>(n: &Node<'_, 'a>, bytes: Term<'a>, dtype: DType) -> Term<'a> {
-    if dtype.bits() == 8 {
-        return bytes.cast(DType::F32);
-    }
-    // Each byte picks its elements from a table.
-    let bits = dtype.bits();
-    let mut table = Vec::new();
-    for byte in 0..=u8::MAX {
-        for shift in (0..8).step_by(bits) {
-            let at_top = byte << (8 - bits - shift);
-            table.push(match dtype {
-                DType::I4 => f32::from(at_top as i8 >> (8 - bits)),
-                _ => f32::from(at_top >> (8 - bits)),
-            });
-        }
-    }
-    let per_byte = (8 / bits) as i64;
-    let table = n
-        .constant(Tensor::vector(table))
-        .reshape(list![256, per_byte]);
-    let elements = table.gather(bytes.cast(DType::I32), 0);
-    elements.reshape(list![bytes.sizes(0, -1), bytes.size(-1) * per_byte])
-}
-
-/// What the attributes say of a matrix `[rows, depth]` that is quantized in blocks.
-struct BlockedMatrix {
-    rows: usize,
-    depth: usize,
-    block_size: usize,
-}
-
-impl BlockedMatrix {
-    fn of(n: &Node<'_, '_>) -> Result<Self> {
-        let [rows, depth, block_size] =
-            ["N", "K", "block_size"].map(|name| n.required(name, Node::count));
-        ensure!(
-            rows > 0 && block_size > 0,
-            "N and block_size must be positive"
-        );
-        Ok(Self {
-            rows,
-            depth,
-            block_size,
-        })
-    }
-
-    /// The first `length` elements of each row. Rows are padded to whole blocks, and rows of zero
-    /// points to whole bytes. Constant bytes are not read, and give elements of `dtype`; any others
-    /// give `f32`.
-    fn unpack_rows<'a>(
-        &self,
-        n: &Node<'_, 'a>,
-        bytes: Term<'a>,
-        dtype: DType,
-        length: usize,
-    ) -> Result<Term<'a>> {
-        let rows = self.rows;
-        ensure!(
-            bytes.dtype() == DType::U8,
-            "{} is not bytes",
-            bytes.fact().ty()
-        );
-        let padded = match bytes.constant() {
-            Some(bytes) => {
-                let total = bytes.byte_length();
-                ensure!(total.is_multiple_of(rows), "{bytes:?} is not {rows} rows");
-                let columns = total / rows * 8 / dtype.bits();
-                n.constant(reinterpreted(bytes, 0, dtype, &[rows, columns])?)
-            }
-            None => unpack(n, bytes.reshape(list![rows as i64, -1]), dtype),
-        };
-        if padded.fixed_size(1) == Some(length as i64) {
-            return Ok(padded);
-        }
-        Ok(padded.slice(1, 0, length as i64))
-    }
+/// The rows, the depth and the block size of the weights.
+fn matrix_sizes(n: &Node<'_, '_>) -> Result<[usize; 3]> {
+    let sizes @ [rows, _, block_size] =
+        ["N", "K", "block_size"].map(|name| n.required(name, Node::count));
+    ensure!(
+        rows > 0 && block_size > 0,
+        "N and block_size must be positive"
+    );
+    Ok(sizes)
 }
 
 /// `A` times the transpose of an `[N, K]` matrix that is quantized in blocks along K.
 fn matmul_n_bits<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     n.refuse_flag("weight_prepacked")?;
     let ([a, b, scales], [zero_points, g_idx, bias]) = n.required_and_optional();
-    let matrix = BlockedMatrix::of(n)?;
-    let dtype = packed_dtype(n)?;
-    let rows = matrix.rows as i64;
+    let [rows, depth, block_size] = matrix_sizes(n)?;
+    let matrix = BlockedMatrix {
+        rows,
+        depth,
+        block_size,
+        dtype: packed_dtype(n)?,
+    };
+    let product = n.product(true, n.int("accuracy_level") == Some(4));
     // Empty weights stand for a projection that is left out.
     if b.shape().product().is_known_to_be(0) {
-        return Ok(a.zeros(list![a.sizes(0, -1), rows]).plus(bias));
+        return Ok(a.zeros(list![a.sizes(0, -1), rows as i64]).plus(bias));
     }
-
-    let blocks = matrix.depth.div_ceil(matrix.block_size);
-    let per_block = |x: Term<'a>| x.reshape(list![rows, blocks as i64]);
-    let quantized = matrix.unpack_rows(n, b, dtype, matrix.depth)?;
-    let scales = per_block(scales);
-    let zero_points = match zero_points {
-        None => n.number(dtype, middle(dtype)),
-        Some(packed) if packed.dtype() == DType::U8 => {
-            matrix.unpack_rows(n, packed, dtype, blocks)?
-        }
-        Some(floats) => per_block(floats),
-    };
-
-    let suits_dequantize = quantized.dtype() == dtype && zero_points.dtype() == dtype;
-    let weights = if suits_dequantize && g_idx.is_none() {
-        let quantization = Quantization::blocked(1, matrix.block_size);
-        quantized.apply(Op::Dequantize(quantization), &[scales, zero_points])
-    } else {
-        // Each column looks up the parameters of its block.
-        let in_order = || quantized.size(1).range_from(0) / matrix.block_size as i64;
-        let g_idx = g_idx.map(|g_idx| g_idx.slice(0, 0, matrix.depth as i64));
-        let block_of_column = g_idx.unwrap_or_else(in_order);
-        let by_column = |x: Term<'a>| {
-            let x = x.cast(DType::F32).expand(list![scales.shape()]);
-            x.gather(block_of_column, 1)
-        };
-        let steps = quantized.cast(DType::F32) - by_column(zero_points);
-        (steps * by_column(scales)).cast(scales.dtype())
-    };
-    Ok(a.matmul_transposed(weights).plus(bias))
+    let weights = matrix.dequantize(n, [b, scales], zero_points, g_idx)?;
+    Ok(a.apply(product, &[weights]).plus(bias))
 }
 
 /// The numbers that the codes of bitsandbytes' FP4 stand for, in twelfths. The top bit is the sign.
@@ -198,7 +97,7 @@ const NF4: [f32; 16] = [
 /// The blocks here run on from one row into the next, and a byte's first code is in its high bits.
 fn matmul_bnb4<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let [a, b, absmax] = n.required_inputs();
-    let matrix = BlockedMatrix::of(n)?;
+    let [rows, depth, block_size] = matrix_sizes(n)?;
     let levels: [f32; 16] = match n.required("quant_type", Node::int) {
         0 => std::array::from_fn(|code| {
             let sign = if code < 8 { 1.0 } else { -1.0 };
@@ -211,24 +110,34 @@ fn matmul_bnb4<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
         return Err(unsupported!("weights that are not constant"));
     };
     let absmax = absmax.load()?.to_floats()?;
-    let count = matrix.rows.saturating_mul(matrix.depth);
-    let block_size = matrix.block_size;
+    let count = rows.saturating_mul(depth);
     ensure!(
         codes.byte_length() >= count.div_ceil(2) && absmax.len() >= count.div_ceil(block_size),
         "B or absmax is too short for {count} weights"
     );
 
-    let weights = decoded(&[matrix.rows, matrix.depth], move |first, elements| {
-        let mut bytes = vec![0; (first % 2 + elements.len()).div_ceil(2)];
-        codes.read(first / 2, &mut bytes)?;
-        for (index, element) in (first..).zip(elements) {
-            let byte = bytes[index / 2 - first / 2];
-            let code = if index % 2 == 0 { byte >> 4 } else { byte & 15 };
-            *element = levels[usize::from(code)] * absmax[index / block_size] as f32;
+    // Shorter blocks, which repeat a scale, end where the rows do.
+    let divides_both =
+        |length: &usize| depth.is_multiple_of(*length) && block_size.is_multiple_of(*length);
+    let length = [256, 128, 64, 32, 16]
+        .into_iter()
+        .find(divides_both)
+        .unwrap_or(1);
+    let scales = decoded(&[rows, depth / length, 1], move |first, scales| {
+        for (block, scale) in (first..).zip(scales) {
+            *scale = absmax[block * length / block_size] as f32;
         }
         Ok(())
     })?;
-    let weights = n.constant(weights).cast(a.dtype());
+    let codes = n.constant(with_nibbles_swapped(
+        codes,
+        &[rows, depth / length, length],
+    )?);
+    let levels = n.constant(Tensor::vector(levels.to_vec()));
+    let weights = levels.gather(codes.cast(DType::I32), 0) * n.constant(scales);
+    let weights = weights
+        .reshape(list![rows as i64, depth as i64])
+        .cast(a.dtype());
     Ok(if n.flag("transB", true) {
         a.matmul_transposed(weights)
     } else {
@@ -280,6 +189,40 @@ fn as_whole_bytes(constant: Constant) -> Option<Result<Constant>> {
     Some(reinterpreted(constant, 0, DType::U8, &shape))
 }
 
+/// The table as a matrix like those of `MatMulNBits`, if it is one. Tied embeddings then have the
+/// same constants as the output layer.
+fn as_matrix<'a>(
+    n: &Node<'_, 'a>,
+    [data, scales]: [Term<'a>; 2],
+    zero_points: Option<Term<'a>>,
+    block_size: i64,
+) -> Result<Option<BlockedMatrix>> {
+    let shape_of = |x: Term<'a>| x.fact().ty().tensor().ok()?.fixed_shape();
+    let is_constant = [data, scales]
+        .into_iter()
+        .chain(zero_points)
+        .all(|x| x.stored().is_some());
+    let (Some(&[rows, bytes]), DType::U8, true) =
+        (shape_of(data).as_deref(), data.dtype(), is_constant)
+    else {
+        return Ok(None);
+    };
+    let dtype = packed_dtype(n)?;
+    let depth = bytes * 8 / dtype.bits();
+    let block_size = block_size as usize;
+    let has_whole_blocks =
+        rows > 0 && block_size.is_multiple_of(16) && depth.is_multiple_of(block_size);
+    let has_all_scales = shape_of(scales) == Some(vec![rows, depth / block_size]);
+    Ok(
+        (has_whole_blocks && has_all_scales).then_some(BlockedMatrix {
+            rows,
+            depth,
+            block_size,
+            dtype,
+        }),
+    )
+}
+
 /// Looks up the integers and their parameters, so that only what is picked becomes floats.
 fn gather_block_quantized<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let ([data, indices, scales], [zero_points]) = n.required_and_optional();
@@ -304,6 +247,14 @@ fn gather_block_quantized<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let indices = (indices + size).when(indices.less(0), indices);
     let is_in_range = indices.at_least(0).and(indices.less(size));
     let indices = indices.when(is_in_range, 0);
+    let later_axes = vec![1; rank - 1 - gather_axis as usize];
+    let is_in_range = is_in_range.reshape(list![indices.shape(), later_axes]);
+    if (gather_axis, quantize_axis) == (0, 1)
+        && let Some(matrix) = as_matrix(n, [data, scales], zero_points, block_size)?
+    {
+        let weights = matrix.dequantize(n, [data, scales], zero_points, None)?;
+        return Ok(weights.gather(indices, 0).when(is_in_range, 0));
+    }
     let elements = table.gather(n, indices, gather_axis);
 
     // Bring the parameters to the elements' shape. Those of a float table may broadcast.
@@ -337,7 +288,5 @@ fn gather_block_quantized<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
         None => elements,
     };
     let y = steps * spread(picked_scales.cast(DType::F32));
-    let later_axes = vec![1; rank - 1 - gather_axis as usize];
-    let is_in_range = is_in_range.reshape(list![indices.shape(), later_axes]);
     Ok(y.when(is_in_range, 0).cast(scales.dtype()))
 }

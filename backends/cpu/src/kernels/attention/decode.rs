@@ -209,7 +209,7 @@ unsafe fn dot_products<V: Vector>(
 /// Scales a row of scores and adds its mask, which may be null. Returns the greatest. The row has
 /// room for whole vectors, and its last is filled up with negative infinity.
 #[inline(always)]
-unsafe fn scale_and_mask<V: Vector>(
+pub(super) unsafe fn scale_and_mask<V: Vector>(
     scores: *mut f32,
     scale: f32,
     mask: *const f32,

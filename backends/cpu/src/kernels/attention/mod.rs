@@ -1,12 +1,17 @@
 //! Attention without a matrix of all scores: many queries go through tiles with a running softmax,
 //! and the few of a decoding step read the cache where it lies.
 
+pub mod cached;
 mod decode;
+mod grouped;
 mod online_softmax;
 mod strip;
 mod tiled;
 
+use std::ops::Range;
+
 use tindra_backend::Result;
+use tindra_ir::op::CachedAttention;
 
 use super::{Call, Kernel, Operand, Operands, Rows, Scratch};
 use crate::simd::Isa;
@@ -40,6 +45,9 @@ struct AttentionProblem<'a> {
     keys: usize,
     depth: usize,
     value_depth: usize,
+    /// The settings and the sinks of attention over a cache, which only the tiles know. The batch is
+    /// then 1.
+    cached: Option<(CachedAttention, &'a [f32])>,
 }
 
 impl<'a> AttentionProblem<'a> {
@@ -68,6 +76,15 @@ impl<'a> AttentionProblem<'a> {
             keys,
             depth,
             value_depth,
+            cached: None,
+        }
+    }
+
+    /// The keys that a query sees.
+    fn visible(&self, query: usize) -> Range<usize> {
+        match &self.cached {
+            Some((cached, _)) => cached.visible(self.keys - self.queries + query, self.keys),
+            None => 0..self.keys,
         }
     }
 

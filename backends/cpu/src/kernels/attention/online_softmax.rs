@@ -116,6 +116,18 @@ unsafe fn scale_and_mask<V: Vector>(job: &ScoreBlock<'_>, column: usize, max: V)
         .at_least(maxima[2].at_least(maxima[3]))
 }
 
+/// Replaces each of `count` scores, times `scale`, by `cap * tanh(score / cap)`.
+///
+/// # Safety
+/// The scores must be valid for that many, rounded up to whole vectors.
+#[inline(always)]
+pub unsafe fn cap_scores<V: Vector>(scores: *mut f32, count: usize, scale: f32, cap: f32) {
+    for at in (0..count).step_by(V::LANES) {
+        let capped = math::tanh(V::load(scores.add(at)) * V::splat(scale / cap)) * V::splat(cap);
+        capped.store(scores.add(at));
+    }
+}
+
 /// Divides each column of the output by its sum, or fills it with `undefined` if that is 0 or NaN.
 ///
 /// # Safety

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::online_softmax::{Mask, PanelState, ScoreBlock, divide_by_sums, softmax_block};
+use super::online_softmax::{
+    Mask, PanelState, ScoreBlock, cap_scores, divide_by_sums, softmax_block,
+};
 use super::tiled::{AttentionPlan, AttentionWorkspace};
 use super::{Attention, AttentionProblem};
 use crate::kernels::Rows;
@@ -67,7 +69,16 @@ impl Strip<'_> {
                 ..value_side
             };
             for panel in self.panels() {
-                self.take_block(&panel, &keys, [key_side, value_side], [key, value]);
+                // Keys that no query of the panel sees are left out.
+                let (seen_by_any, _) = self.visible(&panel);
+                let keys = keys.start..keys.end.min(seen_by_any.end);
+                if keys.start < keys.end && seen_by_any.start < keys.end {
+                    let value_side = Lhs {
+                        depth: keys.len(),
+                        ..value_side
+                    };
+                    self.take_block(&panel, &keys, [key_side, value_side], [key, value]);
+                }
             }
         }
         if blocks.end == plan.key_blocks {
@@ -123,6 +134,20 @@ impl Strip<'_> {
         })
     }
 
+    /// The keys that any of a panel's queries sees, and those that all of them see.
+    fn visible(&self, panel: &PanelState) -> (Range<usize>, Range<usize>) {
+        let problem = self.problem;
+        if problem.cached.is_none() {
+            return (0..problem.keys, 0..problem.keys);
+        }
+        let span = |(first, last), (_, queries, _): (usize, Range<usize>, usize)| {
+            (queries.start.min(first), (queries.end - 1).max(last))
+        };
+        let (first, last) = self.heads_in(panel).fold((usize::MAX, 0), span);
+        let (first, last) = (problem.visible(first), problem.visible(last));
+        (first.start..last.end, last.start..first.end)
+    }
+
     /// Transposes a panel's queries into its state, and resets its softmax.
     unsafe fn begin(&self, panel: &PanelState) {
         let problem = self.problem;
@@ -145,6 +170,21 @@ impl Strip<'_> {
         // Starting from a finite maximum makes a block that is wholly masked weigh 0, not NaN.
         std::slice::from_raw_parts_mut(panel.maxima, panel.width).fill(f32::MIN);
         panel.sums.write_bytes(0, panel.width);
+        let Some((_, sinks)) = problem.cached else {
+            return;
+        };
+        // The first block of keys may be left out. A sink is a score that came before all of them.
+        panel
+            .output
+            .start
+            .write_bytes(0, problem.value_depth * panel.width);
+        for (head, queries, position) in self.heads_in(panel) {
+            if sinks[head] != f32::NEG_INFINITY {
+                std::slice::from_raw_parts_mut(panel.maxima.add(position), queries.len())
+                    .fill(sinks[head]);
+                std::slice::from_raw_parts_mut(panel.sums.add(position), queries.len()).fill(1.0);
+            }
+        }
     }
 
     /// Adds one block of keys to a panel's output.
@@ -179,11 +219,17 @@ impl Strip<'_> {
         );
 
         // Turn them into weights, in place.
+        let mut scale = self.attention.scale;
+        if let Some(cap) = self.problem.cached.and_then(|(cached, _)| cached.softcap) {
+            let count = keys.len() * panel.width;
+            dispatch!(isa, cap_scores(scores.start, count, scale, cap));
+            scale = 1.0;
+        }
         let block = &ScoreBlock {
             panel,
             scores,
             keys: keys.len(),
-            scale: self.attention.scale,
+            scale,
             keeps_tiny: self.attention.keeps_tiny,
             mask: self.mask(panel, keys),
             output_rows: if is_first { 0 } else { value_depth },
@@ -208,33 +254,46 @@ impl Strip<'_> {
     /// the workspace.
     unsafe fn mask(&self, panel: &PanelState, keys: &Range<usize>) -> Mask {
         let problem = self.problem;
-        let Some(mask) = &problem.mask else {
-            return Mask::Absent;
-        };
-        let is_broadcast = |axis: usize| mask.shape[axis] == 1 || mask.strides[axis] == 0;
-        if is_broadcast(2) && (problem.group == 1 || is_broadcast(1)) {
-            return Mask::ByKey(
-                problem
-                    .mask_of(self.key_head * problem.group)
-                    .at(0, keys.start),
-            );
+        let (_, seen_by_all) = self.visible(panel);
+        let hides_some = keys.start < seen_by_all.start || seen_by_all.end < keys.end;
+        if !hides_some {
+            let Some(mask) = &problem.mask else {
+                return Mask::Absent;
+            };
+            let is_broadcast = |axis: usize| mask.shape[axis] == 1 || mask.strides[axis] == 0;
+            if is_broadcast(2) && (problem.group == 1 || is_broadcast(1)) {
+                return Mask::ByKey(
+                    problem
+                        .mask_of(self.key_head * problem.group)
+                        .at(0, keys.start),
+                );
+            }
         }
         let to = Rows {
             start: (&raw mut (*self.workspace).mask).cast::<f32>(),
             stride: panel.width,
         };
-        if panel.columns.len() < panel.width {
+        if panel.columns.len() < panel.width || problem.mask.is_none() {
             to.start.write_bytes(0, keys.len() * panel.width);
         }
         for (head, queries, position) in self.heads_in(panel) {
-            let from = problem.mask_of(head).from(queries.start, keys.start);
-            transpose(
-                self.plan.isa,
-                from,
-                to.from(0, position),
-                keys.len(),
-                queries.len(),
-            );
+            if problem.mask.is_some() {
+                let from = problem.mask_of(head).from(queries.start, keys.start);
+                transpose(
+                    self.plan.isa,
+                    from,
+                    to.from(0, position),
+                    keys.len(),
+                    queries.len(),
+                );
+            }
+            for (query, column) in queries.zip(position..).filter(|_| hides_some) {
+                let visible = problem.visible(query);
+                let before = keys.start..visible.start.min(keys.end);
+                for key in before.chain(visible.end.max(keys.start)..keys.end) {
+                    *to.at(key - keys.start, column) = f32::NEG_INFINITY;
+                }
+            }
         }
         Mask::ByScore(to)
     }

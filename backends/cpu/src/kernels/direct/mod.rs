@@ -8,9 +8,11 @@ mod unique;
 
 use tindra_backend::Result;
 use tindra_interpreter::shared::NodeContext;
+use tindra_ir::op::CacheOp;
 use tindra_ir::{DType, Graph, NodeId, Op, Tensor, Value};
 
 use super::Call;
+use super::attention::cached;
 use super::convert::{is_integer, reads_as_float};
 
 /// What a direct kernel is handed beside its operands.
@@ -56,6 +58,9 @@ pub fn supports(graph: &Graph, node: NodeId) -> bool {
 
 /// Computes the results of a node that is [supported](supports).
 pub fn run(direct: &DirectCall<'_>, op: &Op, operands: &[Value]) -> Result<Vec<Value>> {
+    if let Op::Cache(CacheOp::Attend(attention)) = *op {
+        return cached::run(direct, attention, operands);
+    }
     let tensors = operands.iter().map(Value::tensor);
     let tensors = tensors.collect::<Result<Vec<&Tensor>, _>>()?;
     let facts: Vec<_> = tensors

@@ -8,6 +8,7 @@ use tindra_ir::op::Padding;
 
 use super::{Backing, Draft, DraftStep};
 use crate::kernels::Kernel;
+use crate::kernels::blocked::BlockedLinear;
 use crate::kernels::conv::{Conv, Depthwise, FusedDepthwise};
 use crate::kernels::matmul::Linear;
 use crate::lower::view::{View, row_major};
@@ -163,7 +164,7 @@ impl Draft {
             if let Some(&index) = latest_reader.get(&region) {
                 let earlier = &mut self.steps[index];
                 let has_room = earlier.outputs.len() < Linear::MAX_PARTS;
-                if has_room && earlier.inputs[0] == step.inputs[0] {
+                if has_room && earlier.inputs[0] == step.inputs[0] && are_alike(earlier, &step) {
                     add_projection(earlier, step);
                     continue;
                 }
@@ -178,7 +179,16 @@ impl Draft {
     fn is_projection(&self, step: &DraftStep) -> bool {
         let is_constant =
             |view: &View| matches!(self.buffer_of(view).backing, Backing::Constant(_));
-        step.kernel::<Linear>().is_some() && step.inputs[1..].iter().all(is_constant)
+        let is_gemm = step.kernel::<Linear>().is_some() || step.kernel::<BlockedLinear>().is_some();
+        is_gemm && step.inputs[1..].iter().all(is_constant)
+    }
+}
+
+/// Whether one kernel can compute both of two projections.
+fn are_alike(a: &DraftStep, b: &DraftStep) -> bool {
+    match (a.kernel::<BlockedLinear>(), b.kernel::<BlockedLinear>()) {
+        (Some(a), Some(b)) => a.can_join(b),
+        (a, b) => a.is_none() && b.is_none(),
     }
 }
 
@@ -191,6 +201,11 @@ fn add_projection(joined: &mut DraftStep, mut next: DraftStep) {
     joined.overwritable.clear();
 
     let kernel: &mut dyn Any = &mut *joined.kernel;
+    if let Some(blocked) = kernel.downcast_mut::<BlockedLinear>() {
+        return blocked
+            .parts
+            .extend(next.into_kernel::<BlockedLinear>().parts);
+    }
     let linear: &mut Linear = kernel.downcast_mut().expect("its type was checked");
     linear.parts.extend(next.into_kernel::<Linear>().parts);
 }

@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C: x86-64 processors since 2013.
 
+mod blocked;
 mod f32;
 mod half;
 mod int8;
@@ -30,11 +31,13 @@ static WITH_VNNI: Kernels = Kernels {
     registers: Registers::Avx2,
     floats: &FLOATS,
     bytes: &[&int8::VNNI],
+    blocked: &blocked::VNNI,
 };
 
 /// For Intel's processors, which have two multipliers of integers.
 static PLAIN: Kernels = Kernels {
     name: "avx2",
+    blocked: &blocked::PAIRS,
     bytes: &[
         &int8::WORDS,
         &int8::JOINED_STEPS,
@@ -95,6 +98,7 @@ fn tuned() -> &'static Kernels {
 pub fn modelled() -> Vec<&'static Kernels> {
     static MODELLED_VNNI: Kernels = Kernels {
         bytes: &[&int8::MODELLED_VNNI],
+        blocked: &blocked::PAIRS,
         ..WITH_VNNI
     };
 

@@ -1,6 +1,7 @@
 //! AVX-512 with its BW, DQ and VL parts: Intel's servers since 2017, and AMD's processors since Zen
 //! 4.
 
+mod blocked;
 mod f32;
 mod half;
 mod int8;
@@ -28,10 +29,12 @@ static WITH_VNNI: Kernels = Kernels {
     registers: Registers::Avx512,
     floats: &FLOATS,
     bytes: &[&int8::VNNI],
+    blocked: &blocked::VNNI,
 };
 
 static PLAIN: Kernels = Kernels {
     name: "avx512",
+    blocked: &blocked::PAIRS,
     bytes: &[
         &int8::WORDS,
         &int8::JOINED_STEPS,

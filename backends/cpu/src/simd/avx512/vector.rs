@@ -281,6 +281,17 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
+    fn look_up(self, table: &[f32; 16]) -> Self {
+        // SAFETY: a vector exists, so the processor has the instructions, and the table is 64 bytes.
+        unsafe {
+            Self(_mm512_permutexvar_ps(
+                self.ints(),
+                _mm512_loadu_ps(table.as_ptr()),
+            ))
+        }
+    }
+
+    #[inline(always)]
     fn greatest_lane(self) -> f32 {
         // SAFETY: a vector exists, so the processor has the instructions.
         let [low, high] = unsafe { self.halves() };

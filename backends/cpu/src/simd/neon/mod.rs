@@ -1,5 +1,6 @@
 //! NEON, which every 64-bit Arm processor has. They differ in how they multiply bytes.
 
+mod blocked;
 mod f32;
 mod half;
 mod int8;
@@ -29,6 +30,7 @@ static WITH_I8MM: Kernels = Kernels {
     registers: Registers::Neon,
     floats: &FLOATS,
     bytes: &[&int8::MATRICES],
+    blocked: &blocked::DOT_PRODUCTS,
 };
 static WITH_DOT_PRODUCT: Kernels = Kernels {
     name: "neon",
@@ -38,13 +40,14 @@ static WITH_DOT_PRODUCT: Kernels = Kernels {
 static BASELINE: Kernels = Kernels {
     name: "neon-baseline",
     bytes: &[&int8::WORDS],
+    blocked: &blocked::PAIRS,
     ..WITH_I8MM
 };
 
 /// The sets of this folder that the processor has, the fastest first.
 pub fn available() -> Vec<&'static Kernels> {
     let mut sets = Vec::new();
-    if is_aarch64_feature_detected!("i8mm") {
+    if is_aarch64_feature_detected!("i8mm") && is_aarch64_feature_detected!("dotprod") {
         sets.push(&WITH_I8MM);
     }
     if is_aarch64_feature_detected!("dotprod") {

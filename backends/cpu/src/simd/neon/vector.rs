@@ -212,6 +212,22 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
+    fn look_up(self, table: &[f32; 16]) -> Self {
+        // SAFETY: a vector exists, so the processor has the instructions, and the table is 64 bytes.
+        unsafe {
+            let table = vld1q_u8_x4(table.as_ptr().cast());
+            let mut entries = self;
+            for half in &mut entries.0 {
+                // Each lane asks for the four bytes of its entry.
+                let index = vandq_u32(bits(*half), vdupq_n_u32(15));
+                let bytes = vmlaq_n_u32(vdupq_n_u32(0x0302_0100), index, 0x0404_0404);
+                *half = vreinterpretq_f32_u8(vqtbl4q_u8(table, vreinterpretq_u8_u32(bytes)));
+            }
+            entries
+        }
+    }
+
+    #[inline(always)]
     fn greatest_lane(self) -> f32 {
         // SAFETY: a vector exists, so the processor has the instructions.
         unsafe { vmaxvq_f32(vmaxq_f32(self.0[0], self.0[1])) }

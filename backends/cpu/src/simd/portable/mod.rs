@@ -1,5 +1,6 @@
 //! Plain Rust, for any processor.
 
+mod blocked;
 mod f32;
 mod half;
 mod int8;
@@ -27,6 +28,7 @@ pub static PORTABLE: Kernels = Kernels {
     registers: Registers::Portable,
     floats: &FLOATS,
     bytes: &[&int8::BYTES],
+    blocked: &blocked::KERNEL,
 };
 
 /// Gives one of the macros that declare kernels this set's vector.
