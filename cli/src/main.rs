@@ -5,6 +5,7 @@ mod bench;
 mod case;
 mod check;
 mod files;
+mod generate;
 mod inspect;
 mod model;
 mod numbers;
@@ -24,7 +25,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Runs, checks, times, inspects, quantizes and serves ONNX models.
+/// Runs, checks, times, inspects, quantizes and serves ONNX models, and generates text.
 #[derive(Parser)]
 #[command(
     name = "tindra",
@@ -34,6 +35,8 @@ use clap::Parser;
 enum Command {
     /// Run a model on inputs from files
     Run(run::Args),
+    /// Answer a prompt with a language model, or chat
+    Generate(generate::Args),
     /// Compare results with those of cases in ONNX's test-data layout
     Check(check::Args),
     /// Time whole requests
@@ -57,6 +60,7 @@ impl Command {
         }
         match self {
             Self::Run(args) => run::run(&args, out),
+            Self::Generate(args) => generate::run(&args),
             Self::Check(args) => check::run(&args, out),
             Self::Bench(args) => bench::run(&args, out),
             Self::Inspect(args) => inspect::run(&args, out),
@@ -72,6 +76,7 @@ impl Command {
         match self {
             Self::Run(args) => vec![&mut args.model],
             Self::Bench(args) => args.under.iter_mut().chain([&mut args.path]).collect(),
+            Self::Generate(args) => vec![&mut args.path],
             Self::Inspect(args) => vec![&mut args.model],
             Self::Plan(args) => vec![&mut args.model],
             Self::Quantize(args) => vec![&mut args.model],

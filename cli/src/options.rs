@@ -104,6 +104,11 @@ pub struct Options {
     /// next
     #[arg(long)]
     peer_transfers: bool,
+    /// Let all products with block-quantized weights round their activations to 8 bits, which is
+    /// faster [default: only where the file's accuracy_level is 4]
+    #[arg(long)]
+    int8_activations: bool,
+
     #[command(flatten)]
     pub machine: DeviceFlags,
     #[command(flatten)]
@@ -244,8 +249,12 @@ impl Options {
         let mut builder = Model::builder()
             .host(host)
             .optimize(!self.compiling.no_optimize)
+            
             .load_options(load);
-        if let Some(most) = self.variants {
+        if self.int8_activations {
+builder = builder.int8_activations(true);
+}
+if let Some(most) = self.variants {
             builder = builder.variants(most);
         }
         for (name, size) in &self.dims {

@@ -15,6 +15,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::files::read_text;
+use crate::generate::CacheFlags;
 use crate::model;
 use crate::options::{Options, address, bytes, count, seconds};
 use crate::terminal::printable_json;
@@ -94,6 +95,8 @@ struct ModelFlags {
     /// Let clients load and unload the models under the paths
     #[arg(long)]
     allow_loading: bool,
+    #[command(flatten)]
+    caches: CacheFlags,
 }
 
 #[derive(clap::Args)]
@@ -209,11 +212,18 @@ fn source(argument: &Path) -> Result<Source> {
         Some(hub_name) => {
             let download = tindra_text::hub::download(hub_name)?;
             let parts: Vec<&str> = hub_name.split('/').collect();
-            let has_tokenizer = download.folder.join("tokenizer.json").is_file();
-            let source = match (has_tokenizer, parts.len() > 2) {
-                (true, false) => Source::new(download.folder),
-                (true, true) => Source::new(download.model).with_text_folder(download.folder),
-                (false, _) => Source::new(download.model),
+            // onnxruntime-genai's repositories have a tokenizer beside each model.
+            let folders = [download.model.parent(), Some(&download.folder)];
+            let text_folder = folders
+                .into_iter()
+                .flatten()
+                .find(|x| x.join("tokenizer.json").is_file());
+            let source = match text_folder {
+                Some(folder) if parts.len() == 2 && folder == download.folder => {
+                    Source::new(folder)
+                }
+                Some(folder) => Source::new(&download.model).with_text_folder(folder),
+                None => Source::new(&download.model),
             };
             source.with_name(parts[1])
         }
@@ -242,6 +252,10 @@ impl ModelFlags {
                 Some(name) => builder.settings_for(name, settings),
                 None => builder.settings(settings),
             };
+        }
+        builder = builder.settings(new().with_f16_cache(self.caches.f16_cache));
+        if let Some(bytes) = self.caches.cache_memory {
+            builder = builder.settings(new().with_cache_memory(bytes));
         }
         if let Some(interval) = self.poll_seconds {
             builder = builder.poll_interval(Some(interval).filter(|x| !x.is_zero()));

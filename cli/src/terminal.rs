@@ -41,6 +41,11 @@ fn printable_lines(text: &str) -> String {
     lines_with(text, |c| c.escape_default().to_string())
 }
 
+/// As [`printable_lines`], for text that is indented with tabs.
+pub fn printable_prose(text: &str) -> String {
+    Vec::from_iter(text.split('\t').map(printable_lines)).join("\t")
+}
+
 /// A name with unsafe characters spelled out, so that it can neither start a line nor steer the
 /// terminal.
 pub fn printable(text: &str) -> String {

@@ -275,6 +275,8 @@ def main() -> None:
     for name in ("opset_8", "edges", "contrib_caches", "contrib_floats", "contrib_integers"):
         model = gathered(source(name))
         write(name, model, feeds(model), 1e-4, with_clean_caches(model))
+    model = gathered(source("language"))
+    write("language", model, feeds(model), 1e-4)
 
 
 if __name__ == "__main__":

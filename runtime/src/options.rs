@@ -326,6 +326,11 @@ impl RunOptions {
         }
     }
 
+    /// See [`Self::with_priority`].
+    pub fn priority(&self) -> i32 {
+        self.priority
+    }
+
     /// The same options, with a timeout that counts from now.
     #[doc(hidden)]
     pub fn starting_now(&self) -> Self {
@@ -337,7 +342,7 @@ impl RunOptions {
     }
 
     /// The deadline of a request that is submitted at this time: the earlier of the two settings.
-    pub(crate) fn deadline_from(&self, submitted: Instant) -> Option<Instant> {
+    pub fn deadline_from(&self, submitted: Instant) -> Option<Instant> {
         // A timeout too long for the clock is as good as none.
         let from_timeout = self
             .timeout

@@ -75,6 +75,15 @@ impl Failure {
         Self::new(self.status, format_args!("{place}: {}", self.message))
     }
 
+    pub(crate) fn for_openai(&self) -> serde_json::Value {
+        let kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
+        json!({"error": {"message": self.message, "type": kind, "param": null, "code": null}})
+    }
+
     pub(crate) fn render(self, dialect: Dialect) -> Response {
         let Self { status, message } = &self;
         let is_clients = status.is_client_error();
@@ -82,14 +91,7 @@ impl Failure {
         let body = match dialect {
             Dialect::Grpc => return tonic::Status::from(self).into_http::<Body>(),
             Dialect::Inference => json!({"error": message}),
-            Dialect::OpenAi => {
-                let kind = match (is_overload, is_clients) {
-                    (true, _) => "rate_limit_error",
-                    (false, true) => "invalid_request_error",
-                    (false, false) => "server_error",
-                };
-                json!({"error": {"message": message, "type": kind, "param": null, "code": null}})
-            }
+            Dialect::OpenAi => self.for_openai(),
             Dialect::Tei => {
                 let kind = match (is_overload, is_clients) {
                     (true, _) => "Overloaded",

@@ -4,7 +4,7 @@
 //! less so. The host counts the other way.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use axum::http::HeaderMap;
@@ -82,18 +82,20 @@ pub(crate) struct Admission {
     policies: DynamicBatching,
     most_open: usize,
     /// How many requests of each level are running or waiting.
-    open: Mutex<BTreeMap<u64, usize>>,
+    open: Arc<OpenCounts>,
 }
 
+type OpenCounts = Mutex<BTreeMap<u64, usize>>;
+
 /// A request's place, until it is dropped.
-pub(crate) struct Admitted<'a> {
-    admission: &'a Admission,
+pub(crate) struct Admitted {
+    open: Arc<OpenCounts>,
     level: u64,
     pub(crate) deadline: Option<Instant>,
     pub(crate) options: RunOptions,
 }
 
-impl Admitted<'_> {
+impl Admitted {
     pub(crate) fn is_urgent(&self) -> bool {
         self.level < DEFAULT_LEVEL
     }
@@ -106,7 +108,7 @@ impl Admission {
             default_level: level.map(u64::from).or(configured).unwrap_or(DEFAULT_LEVEL),
             policies,
             most_open,
-            open: Mutex::default(),
+            open: Arc::default(),
         }
     }
 
@@ -116,7 +118,7 @@ impl Admission {
         schedule: Schedule,
         arrival: Instant,
         queued: impl FnOnce() -> usize,
-    ) -> Answer<Admitted<'_>> {
+    ) -> Answer<Admitted> {
         let level = schedule.level.unwrap_or(self.default_level);
         let own_policy = self.policies.priority_queue_policy.get(&level);
         let policy = own_policy.or(self.policies.default_queue_policy.as_ref());
@@ -144,7 +146,7 @@ impl Admission {
             options = options.with_deadline(deadline);
         }
         Ok(Admitted {
-            admission: self,
+            open: self.open.clone(),
             level,
             deadline,
             options,
@@ -163,9 +165,9 @@ fn timeout(schedule: Schedule, policy: QueuePolicy) -> Option<Duration> {
     }
 }
 
-impl Drop for Admitted<'_> {
+impl Drop for Admitted {
     fn drop(&mut self) {
-        let mut open = lock(&self.admission.open);
+        let mut open = lock(&self.open);
         match open.get_mut(&self.level) {
             Some(count) if *count > 1 => *count -= 1,
             _ => _ = open.remove(&self.level),

@@ -51,6 +51,8 @@ pub struct ModelSettings {
     pub(crate) batching: Option<Batching>,
     pub(crate) pooling: Option<Pooling>,
     pub(crate) priority_level: Option<u32>,
+    pub(crate) cache_memory: Option<usize>,
+    pub(crate) f16_cache: Option<bool>,
 }
 
 impl ModelSettings {
@@ -85,12 +87,31 @@ impl ModelSettings {
         }
     }
 
+    /// If it generates text, [the most bytes](tindra_text::GeneratorBuilder::cache_memory) that its
+    /// caches hold.
+    pub fn with_cache_memory(self, bytes: usize) -> Self {
+        Self {
+            cache_memory: Some(bytes),
+            ..self
+        }
+    }
+
+    /// If it generates text, whether [its caches are `f16`](tindra_text::GeneratorBuilder::f16_cache).
+    pub fn with_f16_cache(self, is_on: bool) -> Self {
+        Self {
+            f16_cache: Some(is_on),
+            ..self
+        }
+    }
+
     /// These settings, and `others` where these say nothing.
     pub(crate) fn or(&self, others: &Self) -> Self {
         Self {
             batching: self.batching.or(others.batching),
             pooling: self.pooling.or(others.pooling),
             priority_level: self.priority_level.or(others.priority_level),
+            cache_memory: self.cache_memory.or(others.cache_memory),
+            f16_cache: self.f16_cache.or(others.f16_cache),
         }
     }
 }

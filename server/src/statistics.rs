@@ -118,6 +118,11 @@ impl Record {
         result
     }
 
+    /// For a request whose time on the host goes on after [`Self::run`].
+    pub(crate) fn extend_run(&mut self) {
+        self.run.end = Instant::now();
+    }
+
     pub(crate) fn finish<T>(mut self, answer: Answer<T>) -> Answer<T> {
         self.outcome = Outcome::of(&answer);
         answer

@@ -15,7 +15,7 @@ pub(crate) const USUAL_MODEL_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"
 /// The largest tokenizers take some tens of megabytes.
 const LARGEST_JSON: u64 = 512 << 20;
 /// `tokenizer_config.json` gives a huge length, such as 1e30, where it knows none.
-const LONGEST_REAL_LENGTH: f64 = 1e9;
+pub(crate) const LONGEST_REAL_LENGTH: f64 = 1e9;
 
 /// The ONNX model of a folder: `onnx/model.onnx`, `model.onnx`, or else the only one that there is
 /// in either place.
@@ -65,7 +65,7 @@ pub(crate) fn read(path: &Path) -> Result<Option<String>> {
     }
 }
 
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let parsed = read(path)?
         .map(|text| serde_json::from_str(&text))
         .transpose();

@@ -20,9 +20,12 @@ use crate::folder::{USUAL_MODEL_FILES, choose_model};
 use crate::{Error, Result};
 
 /// What this crate reads beside a model, apart from the files whose names end in `config.json`.
-const SETTINGS_FILES: [&str; 3] = [
+const SETTINGS_FILES: [&str; 6] = [
+    "chat_template.jinja",
+    "chat_template.json",
     "config_sentence_transformers.json",
     "modules.json",
+    "special_tokens_map.json",
     "tokenizer.json",
 ];
 /// How long the hub may take to accept a connection, and to send any more bytes.
@@ -168,8 +171,11 @@ impl Hub {
             fetched.map_err(|error| format!("{name}: {error}"))
         };
         for name in &names {
-            let is_config = name.split('/').count() <= 2 && name.ends_with("config.json");
-            if is_config || SETTINGS_FILES.contains(&&**name) {
+            // onnxruntime-genai's repositories have a whole folder for each of their models.
+            let (place, own_name) = name.rsplit_once('/').unwrap_or(("", name));
+            let is_near = place.is_empty() || Path::new(model).parent() == Some(Path::new(place));
+            let is_config = name.ends_with("config.json") && (is_near || !place.contains('/'));
+            if is_config || (is_near && SETTINGS_FILES.contains(&own_name)) {
                 fetch(name)?;
             }
         }

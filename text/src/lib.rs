@@ -1,4 +1,4 @@
-//! Embeds and reranks text with the models of Hugging Face folders, on Tindra.
+//! Generates, embeds and reranks text with the models of Hugging Face folders, on Tindra.
 //!
 //! ```no_run
 //! use tindra_text::Embedder;
@@ -11,13 +11,15 @@
 //!
 //! A folder has a `tokenizer.json` and an ONNX model. Its sentence-transformers files give the
 //! pooling, the normalisation, the prompts and the greatest length. [`TextModel::builder`] has the
-//! other settings. The feature `hub` downloads such folders.
+//! other settings. A [`Generator`] continues prompts and chats. The feature `hub` downloads such
+//! folders.
 #![forbid(unsafe_code)]
 
 mod embedder;
 mod encoder;
 mod error;
 mod folder;
+mod generator;
 mod grouping;
 #[cfg(feature = "hub")]
 pub mod hub;
@@ -30,6 +32,9 @@ mod tokenizer;
 pub use embedder::Embedder;
 pub use error::{Error, Result};
 pub use folder::model_file;
+pub use generator::{
+    Finish, GenerateOptions, Generation, Generator, GeneratorBuilder, Message, Piece, Role,
+};
 pub use model::{TextModel, TextModelBuilder};
 pub use options::{TextOptions, Truncation};
 pub use pooling::Pooling;

@@ -8,7 +8,7 @@ use tindra::{Batching, Model};
 
 use crate::encoder::Encoder;
 use crate::folder::{Folder, model_file};
-use crate::{Embedder, Error, Pooling, Reranker, Result};
+use crate::{Embedder, Error, Generator, Pooling, Reranker, Result};
 
 /// The names under which exporters give a vector for each token.
 const TOKEN_OUTPUTS: [&str; 2] = ["last_hidden_state", "token_embeddings"];
@@ -25,6 +25,8 @@ pub enum TextModel {
     Embedder(Embedder),
     /// It gives one score.
     Reranker(Reranker),
+    /// It continues text. [`Generator::builder`] loads this kind.
+    Generator(Generator),
 }
 
 impl TextModel {

@@ -1,5 +1,7 @@
 //! From texts to tokens.
 
+use std::path::Path;
+
 use tokenizers::normalizers::{Lowercase, NormalizerWrapper, Sequence};
 use tokenizers::{Encoding, PostProcessor, TruncationDirection};
 
@@ -40,7 +42,24 @@ pub(crate) struct Tokenizer {
     pub(crate) pad_id: u32,
 }
 
-fn cannot_tokenize(error: tokenizers::Error) -> Error {
+pub(crate) fn read_tokenizer(path: &Path) -> Result<tokenizers::Tokenizer> {
+    let text = folder::read(path)?.ok_or_else(|| Error::file(path, "does not exist"))?;
+    // The library panics on some damaged files.
+    let parsed = std::panic::catch_unwind(|| text.parse::<tokenizers::Tokenizer>());
+    let parsed = parsed.unwrap_or_else(|_| Err("its settings are inconsistent".into()));
+    parsed.map_err(|error| Error::file(path, format!("is not a tokenizer: {error}")))
+}
+
+pub(crate) fn check_length(bytes: usize) -> Result<()> {
+    if bytes > LONGEST_TEXT {
+        return Err(Error::Input(format!(
+            "a text has {bytes} bytes, but the limit is {LONGEST_TEXT}"
+        )));
+    }
+    Ok(())
+}
+
+pub(crate) fn cannot_tokenize(error: tokenizers::Error) -> Error {
     Error::Input(format!("a text cannot be tokenized: {error}"))
 }
 
@@ -49,11 +68,7 @@ impl Tokenizer {
     pub(crate) fn load(folder: &Folder, model_length: Option<usize>) -> Result<Self> {
         let path = folder.path.join("tokenizer.json");
         let damaged = |error| Error::file(&path, format!("is not a tokenizer: {error}"));
-        let text = folder::read(&path)?.ok_or_else(|| Error::file(&path, "does not exist"))?;
-        // The library panics on some damaged files.
-        let parsed = std::panic::catch_unwind(|| text.parse::<tokenizers::Tokenizer>());
-        let parsed = parsed.unwrap_or_else(|_| Err("its settings are inconsistent".into()));
-        let mut inner = parsed.map_err(damaged)?;
+        let mut inner = read_tokenizer(&path)?;
 
         // The file's own length and padding are left over from training. MiniLM's pads to 128
         // tokens, although the model is meant for 256.
@@ -107,12 +122,7 @@ impl Tokenizer {
 
     /// A text's own tokens, without special ones.
     fn split(&self, text: &str) -> Result<Encoding> {
-        if text.len() > LONGEST_TEXT {
-            return Err(Error::Input(format!(
-                "a text has {} bytes, but the limit is {LONGEST_TEXT}",
-                text.len()
-            )));
-        }
+        check_length(text.len())?;
         self.inner.encode_fast(text, false).map_err(cannot_tokenize)
     }
 

@@ -116,8 +116,8 @@ impl ModelBuilder {
         }
     }
 
-    /// Lets all products with block-quantized weights round their other operand to 8 bits, which is
-    /// faster. By default only those do whose node has an `accuracy_level` of 4.
+    /// Whether products with block-quantized weights round their other operand to 8 bits, which is
+    /// faster. By default those do whose node has an `accuracy_level` of 4.
     pub fn int8_activations(self, allow: bool) -> Self {
         Self {
             import: self.import.with_int8_activations(allow),

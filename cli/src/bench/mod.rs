@@ -1,6 +1,7 @@
 //! `tindra bench`: times whole requests through the public API.
 
 mod contention;
+mod generation;
 mod profile;
 mod workload;
 
@@ -25,7 +26,7 @@ const MOST_REQUESTS: usize = 1 << 24;
 #[derive(clap::Args)]
 pub struct Args {
     /// A case, to run on its first data set, or a .onnx file or hf:OWNER/NAME[/FILE], to run on
-    /// random inputs
+    /// random inputs, or a language model's folder, to generate text
     #[arg(value_name = "CASE|MODEL")]
     pub path: PathBuf,
     /// How long to keep sending requests [default: 2, or 15 for each phase of --under]
@@ -40,6 +41,8 @@ pub struct Args {
     /// Time urgent requests while four clients run this case back to back at a lower priority
     #[arg(long, value_name = "CASE", conflicts_with = "profile")]
     pub under: Option<PathBuf>,
+    #[command(flatten)]
+    generation: generation::GenerationFlags,
     #[command(flatten)]
     options: Options,
 }
@@ -59,6 +62,9 @@ struct Figures {
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
+    if args.generation.apply_to(&args.path) {
+        return generation::run(args, out);
+    }
     if let Some(bulk) = &args.under {
         return contention::run(args, bulk, out);
     }

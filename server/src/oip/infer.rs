@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use bytes::Bytes;
 use tindra::{Context, Tensor};
+use tindra_text::TextModel;
 
 use super::classification::classify;
 use super::datatype;
@@ -93,6 +94,10 @@ pub(crate) async fn run(
     arrival: &Arrival,
     record: &mut Record,
 ) -> Answer<Finished> {
+    require!(
+        !matches!(served.text, Some(TextModel::Generator(_))),
+        "the model generates text, at /v1/completions; to run it on tensors, serve its .onnx file"
+    );
     let wanted = wanted_outputs(served, request.outputs, request.wants_binary)?;
     let first_size = |(_, tensor): &(String, Tensor)| tensor.shape().first().copied();
     let first_input = request.inputs.first().filter(|_| has_rows(served));

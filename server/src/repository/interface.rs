@@ -27,6 +27,7 @@ pub(crate) struct ServedPort {
     pub(crate) labels: Vec<String>,
 }
 
+#[derive(Default)]
 pub(crate) struct Interface {
     pub(crate) inputs: Vec<ServedPort>,
     pub(crate) outputs: Vec<ServedPort>,

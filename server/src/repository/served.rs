@@ -7,7 +7,7 @@ use std::time::Instant;
 use tindra::onnx::ModelFile;
 use tindra::runtime::Tally;
 use tindra::{Batching, Model, ModelBuilder, Tensor};
-use tindra_text::TextModel;
+use tindra_text::{Generator, TextModel};
 
 use super::config::read_small;
 use super::interface::Interface;
@@ -95,17 +95,31 @@ impl Recipe<'_> {
         if config.max_batch_size > 0 {
             batching = batching.with_most_rows(config.max_batch_size as usize);
         }
-        let loader = self.loader.clone();
-        let loader = loader.batching(self.settings.batching.unwrap_or(batching));
-        let model = loader.load_file(file)?;
+        let (model, text) = match self.load_generator(&file)? {
+            Some(generator) => (
+                generator.model().clone(),
+                Some(TextModel::Generator(generator)),
+            ),
+            None => {
+                let loader = self.loader.clone();
+                let loader = loader.batching(self.settings.batching.unwrap_or(batching));
+                let model = loader.load_file(file)?;
+                let text = self.load_text(&model)?;
+                (model, text)
+            }
+        };
+        let interface = match text {
+            Some(TextModel::Generator(_)) => Interface::default(),
+            _ => Interface::new(&model, &config, self.config_folder)?,
+        };
 
         let policies = config.dynamic_batching.clone().unwrap_or_default();
         let served = ServedModel {
             name: self.name.to_owned(),
             version: self.version,
-            text: self.load_text(&model)?,
+            text,
             config: self.config.cloned(),
-            interface: Interface::new(&model, &config, self.config_folder)?,
+            interface,
             admission: Admission::new(self.settings.priority_level, policies, self.most_open),
             statistics,
             model,
@@ -119,6 +133,25 @@ impl Recipe<'_> {
             tracing::warn!(model = self.name, settings, "these settings have no effect");
         }
         Ok(served)
+    }
+
+    /// `None` if the model is no decoder, or if a Triton configuration describes its tensors.
+    fn load_generator(&self, file: &ModelFile) -> Result<Option<Generator>, LoadFailure> {
+        let (Some(folder), None) = (&self.files.text_folder, self.config) else {
+            return Ok(None);
+        };
+        let mut builder = Generator::builder()
+            .loader(self.loader.clone())
+            .f16_cache(self.settings.f16_cache.unwrap_or(false));
+        if let Some(bytes) = self.settings.cache_memory {
+            builder = builder.cache_memory(bytes);
+        }
+        match builder.load_file(file, folder) {
+            Ok(generator) => Ok(Some(generator)),
+            Err(tindra_text::Error::Unsuitable(_)) => Ok(None),
+            Err(tindra_text::Error::Model(error)) => Err(error.into()),
+            Err(error) => Err(error.to_string().into()),
+        }
     }
 
     fn load_text(&self, model: &Model) -> Result<Option<TextModel>, String> {
@@ -153,7 +186,7 @@ impl Recipe<'_> {
 }
 
 impl ServedModel {
-    pub(crate) fn admit(&self, schedule: Schedule, arrival: Instant) -> Answer<Admitted<'_>> {
+    pub(crate) fn admit(&self, schedule: Schedule, arrival: Instant) -> Answer<Admitted> {
         let queued = || {
             let statistics = self.model.host().statistics();
             let tally = statistics.networks.get(self.model.network().name());

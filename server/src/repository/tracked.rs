@@ -20,7 +20,11 @@ use crate::ModelSettings;
 use crate::proto::ModelConfig;
 
 /// The files of a folder for text whose change calls for a reload.
-const TEXT_FILES: [&str; 7] = [
+const TEXT_FILES: [&str; 11] = [
+    "chat_template.jinja",
+    "chat_template.json",
+    "genai_config.json",
+    "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "config.json",

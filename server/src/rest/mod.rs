@@ -7,6 +7,7 @@ mod numbers;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, Path, Request, State};
@@ -60,6 +61,8 @@ pub(crate) fn router(shared: &Arc<Shared>) -> Router {
         .route("/v2/repository/models/{name}/unload", post(unload))
         .route("/v1/models", get(text::openai::models))
         .route("/v1/models/{*name}", get(text::openai::model))
+        .route("/v1/chat/completions", post(text::completions::chat))
+        .route("/v1/completions", post(text::completions::plain))
         .route("/v1/embeddings", post(text::openai::embeddings))
         .route("/embed", post(text::tei::embed))
         .route("/rerank", post(text::tei::rerank))
@@ -114,7 +117,12 @@ pub(crate) async fn read_json<T: DeserializeOwned + Send + 'static>(
     request: Request,
     arrival: &Arrival,
 ) -> Answer<T> {
-    let body = body::read(shared, request, &arrival.charge).await?;
+    parse_json(body::read(shared, request, &arrival.charge).await?).await
+}
+
+pub(crate) async fn parse_json<T: DeserializeOwned + Send + 'static>(
+    body: impl Deref<Target = [u8]> + Send + 'static,
+) -> Answer<T> {
     offload(body.len() > QUICK_JSON, move || {
         let json = match without_mark(&body).trim_ascii() {
             [] => b"{}",

@@ -1,5 +1,6 @@
 //! The routes for text, and what OpenAI's and TEI's have in common.
 
+pub(crate) mod completions;
 mod inputs;
 pub(crate) mod openai;
 pub(crate) mod tei;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 
 use axum::response::Response;
 use inputs::Inputs;
-use tindra_text::{Embedder, Reranker, TextModel, TextOptions};
+use tindra_text::{Embedder, Generator, Reranker, TextModel, TextOptions};
 use tokenizing::tokenize;
 
 use crate::failure::{Answer, Failure};
@@ -46,6 +47,17 @@ impl Task for Reranker {
     fn of(model: &TextModel) -> Option<&Self> {
         match model {
             TextModel::Reranker(reranker) => Some(reranker),
+            _ => None,
+        }
+    }
+}
+
+impl Task for Generator {
+    const VERB: &str = "generate";
+
+    fn of(model: &TextModel) -> Option<&Self> {
+        match model {
+            TextModel::Generator(generator) => Some(generator),
             _ => None,
         }
     }

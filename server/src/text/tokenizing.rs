@@ -31,7 +31,7 @@ impl Interest {
 /// Does `work`, which tokenizes so many bytes.
 pub(super) async fn tokenize<T: Send + 'static>(
     shared: &Shared,
-    admitted: &Admitted<'_>,
+    admitted: &Admitted,
     bytes: usize,
     work: impl FnOnce(Interest) -> Answer<T> + Send + 'static,
 ) -> Answer<T> {

@@ -20,6 +20,7 @@ mod host;
 mod operators;
 mod parallel;
 mod partitions;
+mod state;
 
 /// The result of a case, or of a step within one.
 pub(crate) type Checked<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -57,6 +58,7 @@ pub(crate) fn all() -> Vec<Case> {
         host::cases,
         partitions::cases,
         parallel::cases,
+state::cases,
     ]
     .into_iter()
     .flat_map(|cases| cases())

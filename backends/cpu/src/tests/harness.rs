@@ -2,7 +2,7 @@ use tindra_backend::{Backend, CompileOptions, Parallel, Program, Result, Run};
 use tindra_interpreter::Interpreter;
 use tindra_ir::op::{BinaryOp, UnaryOp};
 use tindra_ir::{
-    Bindings, Builder, DType, Dim, Element, Graph, Op, Tensor, TensorType, Value, ValueId,
+    Bindings, Builder, DType, Dim, Element, Graph, Op, Tensor, TensorType, Type, Value, ValueId,
 };
 
 use crate::{Cpu, InstructionSet};
@@ -67,6 +67,12 @@ impl Case {
         self.builder
             .input(&format!("x{}", self.inputs.len()), ty)
             .unwrap()
+    }
+
+    pub fn feed_sequence(&mut self, dtype: DType, tensors: Vec<Tensor>) -> ValueId {
+        self.inputs.push(Value::Sequence(tensors.into()));
+        let name = format!("x{}", self.inputs.len());
+        self.builder.input(&name, Type::Sequence(dtype)).unwrap()
     }
 
     /// A random input that reaches its reader with its axes in any order in memory, or as a part of
@@ -356,12 +362,11 @@ pub fn check(seeds: u64, build: impl Fn(&mut Case)) {
                 .run(&case.inputs, &mut alone, &Run::default())
                 .unwrap_or_else(|error| panic!("{error}, {context}"));
             for (actual, expected) in alone.iter().zip(&expected) {
-                compare(
-                    actual.tensor().unwrap(),
-                    expected.tensor().unwrap(),
-                    &case,
-                    &context,
-                );
+                let (actual, expected) = (tensors(actual), tensors(expected));
+assert_eq!(actual.len(), expected.len(), "{context}");
+for (actual, expected) in actual.iter().zip(expected) {
+compare(actual, expected, &case, &context);
+}
             }
             let mut together = vec![Value::None; expected.len()];
             runner
@@ -394,6 +399,10 @@ fn check_estimate(
     let truth = program.memory(&sizes).expect(context);
     let [estimate, truth] = [estimate, truth].map(|memory| memory.constants());
     assert!(estimate >= truth, "{estimate} < {truth} bytes, {context}");
+}
+
+fn tensors(value: &Value) -> &[Tensor] {
+    value.sequence().unwrap_or_else(|_| std::slice::from_ref(value.tensor().unwrap()))
 }
 
 fn compare(actual: &Tensor, expected: &Tensor, case: &Case, context: &str) {

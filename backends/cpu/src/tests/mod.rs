@@ -2,6 +2,8 @@
 //! awkward sizes.
 
 mod attention;
+mod blocked;
+mod caches;
 mod computed;
 mod convolution;
 mod corners;

@@ -1,0 +1,96 @@
+//! Holds an answer to a JSON Schema, by ruling out each token that could not lead to a fit.
+
+use std::sync::{Arc, OnceLock};
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{JsonCompileOptions, Matcher, ParserFactory};
+use serde_json::{Value, json};
+
+use super::vocabulary::Vocabulary;
+use crate::{Error, Result};
+
+const LARGEST_SCHEMA: usize = 1 << 20;
+
+/// Compiles schemas for one vocabulary. Its index of the tokens is built on first use.
+#[derive(Default)]
+pub(super) struct Schemas(OnceLock<Result<ParserFactory, String>>);
+
+/// How far one answer has got in its schema.
+pub(super) struct Constraint(Matcher);
+
+/// The library's messages go on with a dump of its state.
+fn unenforceable(error: impl ToString) -> Error {
+    let message = error.to_string();
+    let cause = message.lines().next().unwrap_or_default();
+    Error::Input(format!("the JSON schema cannot be enforced: {cause}"))
+}
+
+impl Schemas {
+    pub(super) fn compile(&self, schema: &str, vocabulary: &Vocabulary) -> Result<Constraint> {
+        if schema.len() > LARGEST_SCHEMA {
+            return Err(unenforceable("it has more than 1 MiB"));
+        }
+        let mut schema = match serde_json::from_str(schema).map_err(unenforceable)? {
+            Value::Bool(true) => json!({}),
+            schema @ Value::Object(_) => schema,
+            _ => return Err(unenforceable("it is not an object")),
+        };
+        // A small model that is free to write spaces may write nothing else.
+        let layout = JsonCompileOptions {
+            item_separator: ", ".to_owned(),
+            key_separator: ": ".to_owned(),
+            whitespace_flexible: false,
+            ..JsonCompileOptions::default()
+        };
+        layout.apply_to(&mut schema);
+
+        let factory = self.0.get_or_init(|| index(vocabulary));
+        let factory = factory.as_ref().map_err(unenforceable)?;
+        let parser = factory.create_parser(TopLevelGrammar::from_json_schema(schema));
+        let matcher = Matcher::new(parser);
+        match matcher.get_error() {
+            Some(error) => Err(unenforceable(error)),
+            None => Ok(Constraint(matcher)),
+        }
+    }
+}
+
+fn index(vocabulary: &Vocabulary) -> Result<ParserFactory, String> {
+    let description =
+        serde_json::to_value(&vocabulary.tokenizer).map_err(|error| error.to_string())?;
+    // The library panics on some vocabularies.
+    let read = || {
+        llguidance::token_bytes_from_tokenizer_json(&description).map_err(|error| error.to_string())
+    };
+    let words = std::panic::catch_unwind(read).map_err(|_| "the tokens have no bytes")??;
+    let end = vocabulary
+        .end_tokens
+        .first()
+        .ok_or("the model has no token that ends an answer")?;
+    let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, *end), &words);
+    let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(
+        trie.with_eos_tokens(&vocabulary.end_tokens),
+    ));
+    let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
+    factory.quiet();
+    Ok(factory)
+}
+
+impl Constraint {
+    pub(super) fn rule_out(&mut self, logits: &mut [f32]) -> Result<()> {
+        let allowed = self.0.compute_mask_or_eos().map_err(unenforceable)?;
+        for (token, logit) in logits.iter_mut().enumerate() {
+            if token >= allowed.len() || !allowed.is_allowed(token as u32) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether nothing can follow the token.
+    pub(super) fn advance(&mut self, token: u32) -> Result<bool> {
+        self.0.consume_token(token).map_err(unenforceable)?;
+        Ok(self.0.is_stopped())
+    }
+}
