@@ -24,14 +24,15 @@ from tritonclient.utils import InferenceServerException
 ROOT = Path(__file__).parent.parent
 DIGITS = ROOT / "examples/digits/digits.onnx"
 EMBEDDER = ROOT / "text/tests/folders/embedder"
+DECODER = ROOT / "text/tests/decoders/genai"
 IMAGES = np.concatenate([np.load(DIGITS.parent / "seven.npy")] * 3)
 
 
 @contextlib.contextmanager
 def server(*flags: str, token: str | None = None) -> Iterator[str]:
     """Gives the address. The server must then end cleanly on SIGTERM."""
-    command = [sys.argv[1], "serve", str(DIGITS), str(EMBEDDER), "--listen", "127.0.0.1:0"]
-    command += ["--drain-delay", "0", *flags]
+    command = [sys.argv[1], "serve", str(DIGITS), str(EMBEDDER), str(DECODER)]
+    command += ["--listen", "127.0.0.1:0", "--drain-delay", "0", *flags]
     environment = {"TINDRA_TOKEN": token} if token else {}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=environment) as process:
@@ -123,11 +124,28 @@ def check_json_and_streams(address: str) -> None:
 def check_openai(url: str, key: str) -> None:
     expected = json.loads((EMBEDDER / "expected.json").read_text())
     with openai.OpenAI(base_url=f"{url}/v1", api_key=key) as client:
-        assert [model.id for model in client.models.list()] == ["embedder"]
+        assert [model.id for model in client.models.list()] == ["embedder", "genai"]
         response = client.embeddings.create(model="embedder", input=expected["texts"])
         vectors = [item.embedding for item in response.data]
         np.testing.assert_allclose(vectors, expected["cases"][-1]["embeddings"], atol=1e-4)
         refused(lambda: client.embeddings.create(model="digits", input="a"), "does not embed")
+
+
+def check_generation(url: str) -> None:
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused") as client:
+        chat = {"model": "genai", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 20}
+        whole = client.chat.completions.create(**chat)
+        with client.chat.completions.stream(**chat, stream_options={"include_usage": True}) as live:
+            pieces = [event.delta for event in live if event.type == "content.delta"]
+            usage = live.current_completion_snapshot.usage
+        assert "".join(pieces) == whole.choices[0].message.content
+        assert usage.total_tokens == whole.usage.total_tokens
+
+        schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": "é"}}}
+        extra = {"response_format": schema}
+        chunks = client.completions.create(model="genai", prompt="a", stream=True, extra_body=extra)
+        assert json.loads("".join(chunk.choices[0].text for chunk in chunks)) == "é"
+        refused(lambda: client.chat.completions.create(**chat, n=2), "not supported")
 
 
 def check_tls_and_token(folder: Path) -> None:
@@ -156,6 +174,7 @@ def main() -> None:
         check_json_and_streams(address)
         subprocess.run([sys.executable, ROOT / ".ci/kserve-client.py", address], check=True)
         check_openai(f"http://{address}", "unused")
+        check_generation(f"http://{address}")
     with tempfile.TemporaryDirectory() as folder:
         check_tls_and_token(Path(folder))
     print("all clients passed")

@@ -41,7 +41,10 @@ def main() -> None:
         folder = Path(scratch, "minilm")
         shutil.copytree(snapshot_download(MODEL, allow_patterns="*.json"), folder)
         shutil.copy(hf_hub_download(EXPORT, "onnx/model.onnx"), folder)
-        with (wire.serve(tindra, folder) as (port, _), contextlib.closing(wire.Connection(port)) as connection,):
+        with (
+            wire.serve(tindra, folder) as (port, _),
+            contextlib.closing(wire.Connection(port)) as connection,
+        ):
             tei, openai = (json.loads(connection.call(request)[1]) for request in requests)
     for actual in [tei, [item["embedding"] for item in openai["data"]]]:
         difference = np.abs(np.array(actual) - expected).max()

@@ -5,6 +5,7 @@
 
 Each model runs as plain tensors through `tindra run`, and each decoder of text alone also through
 the generator, by the example `logits`. The exact result is ONNX Runtime's with no `accuracy_level`.
+Dynamic quantization magnifies any rounding, so there it is that of the float model.
 An error is the root mean square of the differences, relative to that of the exact logits. Tindra's
 must be about as small as rounding, or as ONNX Runtime's own with the file as it is.
 """
@@ -54,6 +55,7 @@ class Reference:
     def __init__(self, path: Path, *, is_exact: bool) -> None:
         model = onnx.load(path)
         nodes = [node for graph in graphs(model.graph) for node in graph.node]
+        self.is_dynamic = any(node.op_type == "DynamicQuantizeLinear" for node in nodes)
         halves = (x.data_type == onnx.TensorProto.FLOAT16 for x in model.graph.initializer)
         self.rounding = ROUNDING[np.float16 if any(halves) else np.float32]
         config = path.with_name("genai_config.json")
@@ -71,7 +73,7 @@ class Reference:
                 pick_first_positions(model, node)
         options = ort.SessionOptions()
         # Without this, its products of bytes saturate on AVX2.
-        options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
+        options.add_session_config_entry("session.x64quantprecision", "1")
         options.log_severity_level = 3
         self.session = ort.InferenceSession(model.SerializeToString(), options)
         self.inputs = {port.name: port for port in self.session.get_inputs()}
@@ -167,11 +169,12 @@ def generate(example: Path, model: Path, text_folder: Path, prompt: list[int]) -
 
 def compare(model: Path, release: Path) -> Iterator[tuple[str, float, float, float]]:
     """For each way of running: Tindra's error, ONNX Runtime's, and what rounding allows."""
-    exact, theirs = Reference(model, is_exact=True), Reference(model, is_exact=False)
-    rounding = exact.rounding
     text_folder = model.parent
     if not (text_folder / "tokenizer.json").exists():
         text_folder = text_folder.with_name(f"{text_folder.name.split('-')[0]}-optimum")
+    theirs = Reference(model, is_exact=False)
+    exact = Reference(text_folder / model.name if theirs.is_dynamic else model, is_exact=True)
+    rounding = exact.rounding
     prompt = tokenize(text_folder)
     has_past = any(name.startswith("past") for name in exact.inputs)
     rows = [prompt, [7], [11]] if has_past else [prompt]

@@ -249,12 +249,11 @@ impl Options {
         let mut builder = Model::builder()
             .host(host)
             .optimize(!self.compiling.no_optimize)
-            
             .load_options(load);
         if self.int8_activations {
-builder = builder.int8_activations(true);
-}
-if let Some(most) = self.variants {
+            builder = builder.int8_activations(true);
+        }
+        if let Some(most) = self.variants {
             builder = builder.variants(most);
         }
         for (name, size) in &self.dims {

@@ -160,8 +160,8 @@ impl Signature {
         self.bind_with_shapes(values, &[], sizes)
     }
 
-    /// As [`Self::bind`], but an input that has one of the `shapes` is a tensor that lies elsewhere.
-    /// Its value is not looked at.
+    /// As [`Self::bind`], but an input that has one of the `shapes` is a tensor that lies
+    /// elsewhere. Its value is not looked at.
     #[doc(hidden)]
     pub fn bind_with_shapes(
         &self,

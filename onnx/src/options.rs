@@ -58,7 +58,8 @@ impl ImportOptions {
     }
 
     /// Whether activations [may be rounded to 8 bits](tindra_ir::op::MatMul::allows_int8) where
-    /// they meet weights that are quantized in blocks. By default each node's `accuracy_level` says.
+    /// they meet weights that are quantized in blocks. By default each node's `accuracy_level`
+    /// says.
     #[must_use]
     pub fn with_int8_activations(self, allowed: bool) -> Self {
         Self {

@@ -35,7 +35,8 @@ use crate::{Error, Result};
 /// let total = host.add("total", builder.finish()?, &LoadOptions::new())?;
 ///
 /// // The context's own input serves until the state has a value.
-/// let mut context = Context::from_iter([("x", 2f32), ("old", 0.0)].map(|(name, x)| (name, Tensor::scalar(x))));
+/// let inputs = [("x", Tensor::scalar(2f32)), ("old", Tensor::scalar(0f32))];
+/// let mut context = Context::from_iter(inputs);
 /// context.set_state(State::new([("new", "old")]));
 /// total.run(&mut context, &RunOptions::new())?;
 /// total.run(&mut context, &RunOptions::new().with_fetch(["new"]))?;
@@ -189,7 +190,8 @@ impl State {
         Ok(Growth { batch, steps })
     }
 
-    /// What the state gives one of a network's inputs, if anything. A resident value has a stand-in.
+    /// What the state gives one of a network's inputs, if anything. A resident value has a
+    /// stand-in.
     pub(crate) fn input(&self, port: &Port, growth: Growth) -> Result<Option<Value>> {
         let has_caches = self.links.caches.is_some();
         let Some(link) = self.link_to(port.name()) else {

@@ -96,7 +96,8 @@ impl ModelSettings {
         }
     }
 
-    /// If it generates text, whether [its caches are `f16`](tindra_text::GeneratorBuilder::f16_cache).
+    /// If it generates text, whether [its caches are
+    /// `f16`](tindra_text::GeneratorBuilder::f16_cache).
     pub fn with_f16_cache(self, is_on: bool) -> Self {
         Self {
             f16_cache: Some(is_on),

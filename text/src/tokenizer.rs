@@ -2,8 +2,12 @@
 
 use std::path::Path;
 
+use tokenizers::models::bpe::BPE;
 use tokenizers::normalizers::{Lowercase, NormalizerWrapper, Sequence};
-use tokenizers::{Encoding, PostProcessor, TruncationDirection};
+use tokenizers::{
+    DecoderWrapper, Encoding, PostProcessor, PostProcessorWrapper, PreTokenizerWrapper,
+    TokenizerImpl, TruncationDirection,
+};
 
 use crate::folder::{self, Folder};
 use crate::{Error, Result, TextOptions, Truncation};
@@ -42,10 +46,23 @@ pub(crate) struct Tokenizer {
     pub(crate) pad_id: u32,
 }
 
+type BytePairTokenizer = TokenizerImpl<
+    BPE,
+    NormalizerWrapper,
+    PreTokenizerWrapper,
+    PostProcessorWrapper,
+    DecoderWrapper,
+>;
+
 pub(crate) fn read_tokenizer(path: &Path) -> Result<tokenizers::Tokenizer> {
     let text = folder::read(path)?.ok_or_else(|| Error::file(path, "does not exist"))?;
     // The library panics on some damaged files.
-    let parsed = std::panic::catch_unwind(|| text.parse::<tokenizers::Tokenizer>());
+    let parsed = std::panic::catch_unwind(|| {
+        // To find out the kind of model, the library copies the vocabulary twice. Decoders' are
+        // large, and nearly all of one kind.
+        let usual = serde_json::from_str::<BytePairTokenizer>(&text);
+        usual.map(Into::into).or_else(|_| text.parse())
+    });
     let parsed = parsed.unwrap_or_else(|_| Err("its settings are inconsistent".into()));
     parsed.map_err(|error| Error::file(path, format!("is not a tokenizer: {error}")))
 }

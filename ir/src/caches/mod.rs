@@ -20,8 +20,8 @@ pub struct CacheOptions {
 }
 
 impl CacheOptions {
-    /// For a model whose input of this name has the shape `[batch, steps, ...]`, such as a decoder's
-    /// `input_ids`. Each run makes each stream of its batch that many steps longer.
+    /// For a model whose input of this name has the shape `[batch, steps, ...]`, such as a
+    /// decoder's `input_ids`. Each run makes each stream of its batch that many steps longer.
     pub fn new(steps_input: &str) -> Self {
         Self {
             steps_input: steps_input.to_owned(),

@@ -15,8 +15,8 @@ use crate::{DType, Dim, Fact, TensorType};
 pub struct MatMul {
     /// Whether the last two axes of `b`, which must have them, are swapped first.
     pub transpose_b: bool,
-    /// A hint that `a` may be rounded to 8 bits, with a scale for each block of at most 32 elements,
-    /// if `b` is a constant that is quantized in blocks.
+    /// A hint that `a` may be rounded to 8 bits, with a scale for each block of at most 32
+    /// elements, if `b` is a constant that is quantized in blocks.
     pub allows_int8: bool,
 }
 

@@ -135,8 +135,8 @@ impl<'a, 'e> Sweep<'a, 'e> {
     /// Adds a node and offers it to the rules. Gives the values that stand for its results, or
     /// `None` if the operands do not suit the operator.
     pub fn add_all(&mut self, op: &Op, operands: &[ValueId]) -> Option<Values> {
-        // Each reader of packed weights dequantizes them itself. Otherwise a cut between two readers
-        // would have to send the floats.
+        // Each reader of packed weights dequantizes them itself. Otherwise a cut between two
+        // readers would have to send the floats.
         let unpacks = matches!(op, Op::Dequantize(layout) if layout.block > 0)
             && self.constant(operands[0]).is_some();
         if op.has_effect() || unpacks {

@@ -1,6 +1,7 @@
 //! Real servers on loopback, through a minimal HTTP client. `.ci/serving-clients.py` covers gRPC
 //! and TLS, with the clients that people use.
 
+mod completions;
 mod hosting;
 mod protocol;
 mod repository;

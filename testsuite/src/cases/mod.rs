@@ -58,7 +58,7 @@ pub(crate) fn all() -> Vec<Case> {
         host::cases,
         partitions::cases,
         parallel::cases,
-state::cases,
+        state::cases,
     ]
     .into_iter()
     .flat_map(|cases| cases())

@@ -7,6 +7,7 @@ use tindra_ir::{Builder, CacheOptions, DType, Dim, Graph, Op, Tensor, TensorType
 use tindra_runtime::{Context, LoadOptions, Network, RunOptions, State};
 
 use crate::cases::{Checked, Subject};
+use crate::compare::compare;
 use crate::devices::Fault;
 use crate::fixtures::{FOURTH_POWERS, SQUARES, X, assert_y, context, square};
 use crate::random::Random;
@@ -37,7 +38,9 @@ fn expect_next(network: &Network, context: &mut Context, y: &[f32]) -> Checked {
 fn an_output_feeds_the_next_run(subject: &Subject) -> Checked {
     // With copies of the network on several devices, the state's own must be chosen.
     let rig = subject.rig(3)?;
-    let network = rig.host.add("main", square()?, &LoadOptions::new().with_saturation(true))?;
+    let network = rig
+        .host
+        .add("main", square()?, &LoadOptions::new().with_saturation(true))?;
     for _ in 0..4 {
         let mut context = squaring();
         network.run(&mut context, &RunOptions::new())?;
@@ -95,7 +98,10 @@ fn decoder(sums: bool) -> Checked<(Graph, CacheOptions)> {
     let mut operands = vec![heads];
     for (name, new) in [("keys", heads), ("values", squares)] {
         let (input, output) = (format!("past_{name}"), format!("present_{name}"));
-        let old = builder.input(&input, floats(&[batch.clone(), 1.into(), past.clone(), DEPTH.into()]))?;
+        let old = builder.input(
+            &input,
+            floats(&[batch.clone(), 1.into(), past.clone(), DEPTH.into()]),
+        )?;
         let all = builder.add(Op::Concat { axis: 2 }, &[old, new])?;
         builder.output(&output, all)?;
         options = options.with_link(&output, &input);
@@ -103,7 +109,10 @@ fn decoder(sums: bool) -> Checked<(Graph, CacheOptions)> {
     }
     let mut y = builder.add(Op::Attention(Attention::new(0.5)), &operands)?;
     if sums {
-        let old = builder.input("past_total", floats(&[batch, 1.into(), 1.into(), DEPTH.into()]))?;
+        let old = builder.input(
+            "past_total",
+            floats(&[batch, 1.into(), 1.into(), DEPTH.into()]),
+        )?;
         let sum = builder.reduce(ReduceOp::Sum, heads, &[2], true)?;
         let total = builder.binary(BinaryOp::Add, old, sum)?;
         builder.output("present_total", total)?;
@@ -127,7 +136,9 @@ fn by_copying(graph: &Graph, past: &[f32], new: &[f32]) -> Checked<Vec<f32>> {
     let inputs = &inputs.map(Value::from)[..graph.inputs().len()];
     let mut outputs = vec![Value::None; graph.outputs().len()];
     let program = Interpreter::new().compile(graph.clone(), &CompileOptions::default())?;
-    program.runner().run(inputs, &mut outputs, &Run::default())?;
+    program
+        .runner()
+        .run(inputs, &mut outputs, &Run::default())?;
     Ok(outputs[outputs.len() - 1].tensor()?.as_slice()?.to_vec())
 }
 
@@ -146,8 +157,12 @@ fn shuffle_streams(subject: &Subject, sums: bool) -> Checked {
     assert_eq!(caches.can_truncate(), !sums);
     let rig = subject.rig(1)?;
     // A backend need not have caches.
-    let backend = (subject.make_device)("probe").backend().clone();
-    if backend.wants_fixed_shapes() || cached.nodes().any(|node| backend.supports(&cached, node).is_err()) {
+    let backend = (subject.make_device)("probe").backend();
+    if backend.wants_fixed_shapes()
+        || cached
+            .nodes()
+            .any(|node| backend.supports(&cached, node).is_err())
+    {
         return Ok(());
     }
     let network = rig.host.add("main", cached, &LoadOptions::new())?;
@@ -159,7 +174,10 @@ fn shuffle_streams(subject: &Subject, sums: bool) -> Checked {
         let pick = |_| Some(random.below(histories.len() + 1)).filter(|&at| at < histories.len());
         let order: Vec<Option<usize>> = (0..5).map(pick).collect();
         state.arrange(order.iter().copied())?;
-        histories = order.iter().map(|at| at.map(|at| histories[at].clone()).unwrap_or_default()).collect();
+        histories = order
+            .iter()
+            .map(|at| at.map(|at| histories[at].clone()).unwrap_or_default())
+            .collect();
         if !sums {
             let (stream, length) = (random.below(5), random.below(12));
             state.truncate(stream, length)?;
@@ -167,8 +185,11 @@ fn shuffle_streams(subject: &Subject, sums: bool) -> Checked {
         }
 
         let (batch, steps) = (1 + random.below(4), [1, 1, 2, 9][random.below(4)]);
-        let x: Vec<f32> = (0..batch * steps * DEPTH).map(|_| random.below(200) as f32 / 100.0 - 1.0).collect();
-        let mut context = Context::from_iter([("x", Tensor::from_vec(&[batch, steps, DEPTH], x.clone())?)]);
+        let x: Vec<f32> = (0..batch * steps * DEPTH)
+            .map(|_| random.below(200) as f32 / 100.0 - 1.0)
+            .collect();
+        let mut context =
+            Context::from_iter([("x", Tensor::from_vec(&[batch, steps, DEPTH], x.clone())?)]);
         context.set_state(state);
         network.run(&mut context, &RunOptions::new())?;
         state = context.take_state().ok_or("the state has gone")?;
@@ -179,8 +200,12 @@ fn shuffle_streams(subject: &Subject, sums: bool) -> Checked {
             history.extend(new);
         }
         let expected = Tensor::from_vec(&[batch, 1, steps, DEPTH], expected)?;
-        crate::compare::compare(context.output("y")?, &expected.into(), subject.tolerance)?;
-        assert!(state.lengths().eq(histories.iter().map(|history| history.len() / DEPTH)));
+        compare(context.output("y")?, &expected.into(), subject.tolerance)?;
+        assert!(
+            state
+                .lengths()
+                .eq(histories.iter().map(|history| history.len() / DEPTH))
+        );
     }
     Ok(())
 }

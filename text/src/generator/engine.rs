@@ -4,7 +4,8 @@
 //! answering. The two kinds take turns. Only the streams of the highest priority take part.
 //!
 //! One thread owns everything here, and hears of all else through one channel. It goes on listening
-//! while a step runs on the host, so that it can keep deadlines, and stop a step that is in the way.
+//! while a step runs on the host, so that it can keep deadlines, and stop a step that is in the
+//! way.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -157,8 +158,8 @@ impl Engine {
         }
     }
 
-    /// The first streams, as many as there is room for, and the bytes that they leave. A stream that
-    /// loses its place reads its tokens again later, unless its slot has lasted.
+    /// The first streams, as many as there is room for, and the bytes that they leave. A stream
+    /// that loses its place reads its tokens again later, unless its slot has lasted.
     fn admit(&self) -> (Vec<StreamId>, usize) {
         let mut admitted = Vec::new();
         let mut spare = self.room;

@@ -1,4 +1,5 @@
-//! What a folder's JSON files say about generating, as onnxruntime-genai or transformers wrote them.
+//! What a folder's JSON files say about generating, as onnxruntime-genai or transformers wrote
+//! them.
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -55,7 +55,8 @@ impl<T: Element> Extension<T> {
     pub fn of(old: Option<&Tensor>, kept: usize, length: usize) -> Result<Self> {
         let [kept_bytes, bytes] = [kept, length].map(|count| count.saturating_mul(size_of::<T>()));
         let earlier = old.and_then(Tensor::shared_owner::<View<T>>);
-        // Only the order of claims matters. The elements are published by whoever hands a tensor on.
+        // Only the order of claims matters. The elements are published by whoever hands a tensor
+        // on.
         let claim = |buffer: &Buffer| {
             let order = Ordering::Relaxed;
             bytes <= buffer.pages.len()

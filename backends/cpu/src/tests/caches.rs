@@ -4,7 +4,11 @@ use tindra_ir::{DType, Op, Tensor, f16};
 use super::harness::{Case, check};
 
 fn attend(case: &mut Case, steps: usize, longest_past: usize) {
-    let (batch, key_heads, group) = (case.pick(&[1, 3]), case.pick(&[1, 2]), case.pick(&[1, 2, 3, 5, 9]));
+    let (batch, key_heads, group) = (
+        case.pick(&[1, 3]),
+        case.pick(&[1, 2]),
+        case.pick(&[1, 2, 3, 5, 9]),
+    );
     let (depth, value_depth) = (case.pick(&[4, 20, 64]), case.pick(&[1, 16, 72]));
     let (heads, queries) = (key_heads * group, case.pick(&[steps, steps, 1]));
     let dtype = case.pick(&[DType::F32, DType::F32, DType::F16]);
@@ -35,13 +39,19 @@ fn attend(case: &mut Case, steps: usize, longest_past: usize) {
     operands.push(case.feed(Tensor::from_vec(&[plan.len() / 2, 2], plan).unwrap()));
     operands.push(match case.rng.bool() {
         true => case.constant(&[heads]),
-        false => case.builder.constant(Tensor::vector(vec![f32::NEG_INFINITY; heads])).unwrap(),
+        false => case
+            .builder
+            .constant(Tensor::vector(vec![f32::NEG_INFINITY; heads]))
+            .unwrap(),
     });
     if case.rng.bool() {
         let keys = longest_past + steps;
         let shape = case.pick(&[[batch, 1, queries, keys], [1, heads, 1, keys]]);
         let hidden = case.pick(&[f32::NEG_INFINITY, f32::MIN]);
-        operands.push(case.input_of(&shape, |rng| if rng.u8(..4) == 0 { hidden } else { rng.f32() }));
+        operands.push(case.input_of(
+            &shape,
+            |rng| if rng.u8(..4) == 0 { hidden } else { rng.f32() },
+        ));
     }
 
     let mut attention = CachedAttention::new(case.pick(&[0.125, 1.0]));

@@ -70,7 +70,7 @@ impl Case {
     }
 
     pub fn feed_sequence(&mut self, dtype: DType, tensors: Vec<Tensor>) -> ValueId {
-        self.inputs.push(Value::Sequence(tensors.into()));
+        self.inputs.push(Value::Sequence(dtype, tensors.into()));
         let name = format!("x{}", self.inputs.len());
         self.builder.input(&name, Type::Sequence(dtype)).unwrap()
     }
@@ -363,10 +363,10 @@ pub fn check(seeds: u64, build: impl Fn(&mut Case)) {
                 .unwrap_or_else(|error| panic!("{error}, {context}"));
             for (actual, expected) in alone.iter().zip(&expected) {
                 let (actual, expected) = (tensors(actual), tensors(expected));
-assert_eq!(actual.len(), expected.len(), "{context}");
-for (actual, expected) in actual.iter().zip(expected) {
-compare(actual, expected, &case, &context);
-}
+                assert_eq!(actual.len(), expected.len(), "{context}");
+                for (actual, expected) in actual.iter().zip(expected) {
+                    compare(actual, expected, &case, &context);
+                }
             }
             let mut together = vec![Value::None; expected.len()];
             runner
@@ -402,7 +402,9 @@ fn check_estimate(
 }
 
 fn tensors(value: &Value) -> &[Tensor] {
-    value.sequence().unwrap_or_else(|_| std::slice::from_ref(value.tensor().unwrap()))
+    value
+        .sequence()
+        .unwrap_or_else(|_| std::slice::from_ref(value.tensor().unwrap()))
 }
 
 fn compare(actual: &Tensor, expected: &Tensor, case: &Case, context: &str) {

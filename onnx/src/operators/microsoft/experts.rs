@@ -14,18 +14,21 @@ use crate::operators::{Operator, one};
 pub const TABLE: &[Operator] = &[
     one(
         "MoE",
-        "activation_alpha activation_beta activation_type k normalize_routing_weights swiglu_fusion \
-         swiglu_limit",
+        "activation_alpha activation_beta activation_type k normalize_routing_weights \
+         swiglu_fusion swiglu_limit",
         float_mixture,
     )
     .of(DOMAIN)
     .ignoring("activation_alpha activation_beta swiglu_fusion swiglu_limit")
-    .but("no `use_sparse_mixer`, `swiglu_limit_after_activation`, `fc3_experts_weights` or `fc3_experts_bias`"),
+    .but(
+        "no `use_sparse_mixer`, `swiglu_limit_after_activation`, `fc3_experts_weights` or \
+         `fc3_experts_bias`",
+    ),
     one(
         "QMoE",
-        "accuracy_level activation_alpha activation_beta activation_type block_size expert_weight_bits \
-         fc1_expert_weight_bits fc2_expert_weight_bits k normalize_routing_weights swiglu_fusion \
-         swiglu_limit weights_prepacked",
+        "accuracy_level activation_alpha activation_beta activation_type block_size \
+         expert_weight_bits fc1_expert_weight_bits fc2_expert_weight_bits k \
+         normalize_routing_weights swiglu_fusion swiglu_limit weights_prepacked",
         quantized_mixture,
     )
     .of(DOMAIN)

@@ -246,8 +246,8 @@ unsafe fn attend<V: Vector, const IS_HALF: bool>(
     }
 }
 
-/// The products of `query` with eight keys, before their lanes are summed. If fewer keys remain, the
-/// last is repeated.
+/// The products of `query` with eight keys, before their lanes are summed. If fewer keys remain,
+/// the last is repeated.
 #[inline(always)]
 unsafe fn dot_products<V: Vector, const IS_HALF: bool>(
     query: *const f32,

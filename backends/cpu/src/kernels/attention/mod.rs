@@ -45,8 +45,8 @@ struct AttentionProblem<'a> {
     keys: usize,
     depth: usize,
     value_depth: usize,
-    /// The settings and the sinks of attention over a cache, which only the tiles know. The batch is
-    /// then 1.
+    /// The settings and the sinks of attention over a cache, which only the tiles know. The batch
+    /// is then 1.
     cached: Option<(CachedAttention, &'a [f32])>,
 }
 

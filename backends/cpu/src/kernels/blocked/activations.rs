@@ -13,7 +13,8 @@ pub struct ActivationBlock {
     pub correction: f32,
 }
 
-/// A block whose greatest magnitude is below this counts as zeros, since its inverse could overflow.
+/// A block whose greatest magnitude is below this counts as zeros, since its inverse could
+/// overflow.
 const SMALLEST: f32 = 1e-35;
 
 /// Quantizes `count` blocks.

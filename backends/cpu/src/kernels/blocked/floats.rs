@@ -6,7 +6,8 @@ use super::weights::{BlockedWeights, RecordLayout, WIDE, fetch_ahead};
 use crate::kernels::Rows;
 use crate::simd::Vector;
 
-/// Calls a function that is generic over a vector, the bits of a code, and whether codes have levels.
+/// Calls a function that is generic over a vector, the bits of a code, and whether codes have
+/// levels.
 macro_rules! for_codes {
     ($isa:expr, $weights:expr, $function:ident $arguments:tt) => {
         match ($weights.layout.bits, $weights.levels.is_some()) {
@@ -19,12 +20,18 @@ macro_rules! for_codes {
 }
 pub(super) use for_codes;
 
-/// Runs `$body` for each code of a word, with its position `$k` and its value `$x` before the scale.
+/// Runs `$body` for each code of a word, with its position `$k` and its value `$x` before the
+/// scale.
 macro_rules! for_each_code {
     ($word:expr, $zero:expr, $levels:expr, |$k:ident, $x:ident| $body:expr) => {
-        for_each_code!(@fields $word, $zero, $levels, $k, $x, $body; 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+        for_each_code!(
+            @fields $word, $zero, $levels, $k, $x, $body; 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15
+        )
     };
-    (@fields $word:expr, $zero:expr, $levels:expr, $k:ident, $x:ident, $body:expr; $($field:literal)*) => {{
+    (
+        @fields $word:expr, $zero:expr, $levels:expr, $k:ident, $x:ident, $body:expr;
+        $($field:literal)*
+    ) => {{
         let word: V = $word;
         let halves = [word, word.shift_right::<16>()];
         let mut rest = word;
@@ -36,7 +43,8 @@ macro_rules! for_each_code {
                 // A code that is only masked is a power of two too large, which the subtraction of
                 // the zero point undoes for free.
                 let shift = $field * BITS % 16;
-                let masked = halves[$field * BITS / 16 % 2].and(V::splat_bits(((1 << BITS) - 1) << shift));
+                let mask = V::splat_bits(((1 << BITS) - 1) << shift);
+                let masked = halves[$field * BITS / 16 % 2].and(mask);
                 masked.i32_to_float().mul_add(V::splat(1.0 / (1 << shift) as f32), $zero.negate())
             };
             $body;
@@ -49,8 +57,8 @@ macro_rules! for_each_code {
 /// Writes the products of one row with the panel that starts at `column`.
 ///
 /// # Safety
-/// The weights must be packed for `V`, with such codes. `input` must be readable for `k_len` floats,
-/// and `sums` writable for a panel's width.
+/// The weights must be packed for `V`, with such codes. `input` must be readable for `k_len`
+/// floats, and `sums` writable for a panel's width.
 #[inline(always)]
 pub unsafe fn multiply_row<V: Vector, const BITS: usize, const HAS_LEVELS: bool>(
     weights: &BlockedWeights,

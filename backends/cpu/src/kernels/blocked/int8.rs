@@ -136,7 +136,8 @@ unsafe fn block_sums<D: BlockDot, const ROWS: usize, const BITS: usize, const HI
         ($($quad:literal)*) => {$(
             let mut codes = [mask; WIDE];
             for j in 0..WIDE {
-                let word = D::V::load(record.add(($quad / per_byte * WIDE + j) * D::V::BYTES).cast());
+                let vector = $quad / per_byte * WIDE + j;
+                let word = D::V::load(record.add(vector * D::V::BYTES).cast());
                 codes[j] = match if HIGH { 4 } else { $quad % per_byte * BITS } {
                     _ if is_whole_byte => word,
                     0 => word.and(mask),

@@ -19,6 +19,8 @@ use crate::simd::{Isa, Vector, dispatch};
 
 /// The columns of one item of work. They are whole panels on every instruction set.
 const STRIP: usize = 32;
+/// So many rows or fewer take several strips in one item, or else its upkeep would show.
+const WIDE_ITEM_ROWS: usize = 8;
 /// The most rows in an item.
 const MAX_ROWS: usize = 128;
 /// Up to so many rows of floats each decode the weights for themselves.
@@ -45,7 +47,7 @@ struct Workspace {
     row_starts: [*const f32; MAX_ROWS],
 }
 
-/// Some rows of the input, times one strip of one part's weights.
+/// Some rows of the input, times some strips of one part's weights.
 struct Item<'a> {
     isa: Isa,
     weights: &'a BlockedWeights,
@@ -139,6 +141,11 @@ impl Kernel for BlockedLinear {
         let work = (rows + READING_COST).saturating_mul(k_len * strips * STRIP);
         let pieces = piece_count(items, work, piece_macs, call.threads);
 
+        let width = match rows {
+            ..=WIDE_ITEM_ROWS => STRIP * MAX_ROWS / WIDE_ITEM_ROWS,
+            _ => STRIP,
+        };
+
         call.for_each(pieces, |piece, lane| {
             for (row_block, wanted) in by_owner(share(items, pieces, piece), strips) {
                 let own_rows = share_tiles(rows, tile_rows, row_blocks, row_block);
@@ -148,12 +155,12 @@ impl Kernel for BlockedLinear {
                         weights.columns.min(strip * STRIP)
                     };
                     let columns = column_of(wanted.start)..column_of(wanted.end);
-                    for first in columns.clone().step_by(STRIP) {
+                    for first in columns.clone().step_by(width) {
                         let item = &Item {
                             isa,
                             weights,
                             rows: own_rows.clone(),
-                            columns: first..columns.end.min(first + STRIP),
+                            columns: first..columns.end.min(first + width),
                             workspace: call.lane_scratch(lane),
                         };
                         match rows {
@@ -179,7 +186,7 @@ impl Item<'_> {
         let start = (&raw mut (*self.workspace).sums).cast::<f32>();
         Rows {
             start: start.add(column - self.columns.start),
-            stride: STRIP,
+            stride: self.columns.len().next_multiple_of(STRIP),
         }
     }
 
@@ -191,15 +198,20 @@ impl Item<'_> {
     unsafe fn multiply_bytes(&self, input: Rows<ActivationBlock>) {
         let layout = self.weights.layout;
         let tiles = self.isa.blocked.tiles(layout.bits);
+        let with_tile = |(height, count)| (tiles.covering(height, layout.width), height, count);
+        let runs: SmallVec<[_; 2]> = heights(self.rows.len(), tiles.rows())
+            .into_iter()
+            .map(with_tile)
+            .collect();
+        let mut panel = self.weights.panel_of(self.columns.start);
         for column in self.panels() {
             let mut row = 0;
-            for (height, count) in heights(self.rows.len(), tiles.rows()) {
-                let tile = tiles.covering(height, layout.width);
+            for &(tile, height, count) in &runs {
                 for _ in 0..count {
                     (tile.run)(&mut BlockedTileRun {
                         inputs: input.at(self.rows.start + row, 0),
                         rows: height,
-                        panel: self.weights.panel_of(column),
+                        panel,
                         records: input.stride,
                         layout,
                         sums: self.sums(column).from(row, 0),
@@ -207,6 +219,7 @@ impl Item<'_> {
                     row += height;
                 }
             }
+            panel = panel.add(input.stride * layout.bytes());
         }
     }
 

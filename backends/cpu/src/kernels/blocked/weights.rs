@@ -3,8 +3,8 @@
 //! A panel is two vectors of columns, and holds one *record* for each block of K:
 //!
 //! 1. The codes, as rows of 32-bit words with a word for each column. Byte `b` of a word holds the
-//!    codes `b`, `b + 4`, `b + 8` and so on of that word, from its low bits up. So one shift and one
-//!    mask leave four consecutive codes in a lane, as a dot product of bytes takes them.
+//!    codes `b`, `b + 4`, `b + 8` and so on of that word, from its low bits up. So one shift and
+//!    one mask leave four consecutive codes in a lane, as a dot product of bytes takes them.
 //! 2. A scale for each column, as `f16` if that is exact.
 //! 3. A byte with the zero point of each column, unless all blocks have the same.
 

@@ -268,7 +268,8 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     fn look_up(self, table: &[f32; 16]) -> Self {
-        // SAFETY: a vector exists, so the processor has the instructions, and the table is 64 bytes.
+        // SAFETY: a vector exists, so the processor has the instructions, and the table is 64
+        // bytes.
         unsafe {
             let low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr()), self.ints());
             let high =

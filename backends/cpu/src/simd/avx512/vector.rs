@@ -282,7 +282,8 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     fn look_up(self, table: &[f32; 16]) -> Self {
-        // SAFETY: a vector exists, so the processor has the instructions, and the table is 64 bytes.
+        // SAFETY: a vector exists, so the processor has the instructions, and the table is 64
+        // bytes.
         unsafe {
             Self(_mm512_permutexvar_ps(
                 self.ints(),

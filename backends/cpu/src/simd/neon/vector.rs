@@ -213,7 +213,8 @@ impl Vector for Neon {
 
     #[inline(always)]
     fn look_up(self, table: &[f32; 16]) -> Self {
-        // SAFETY: a vector exists, so the processor has the instructions, and the table is 64 bytes.
+        // SAFETY: a vector exists, so the processor has the instructions, and the table is 64
+        // bytes.
         unsafe {
             let table = vld1q_u8_x4(table.as_ptr().cast());
             let mut entries = self;
