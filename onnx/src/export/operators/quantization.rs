@@ -3,7 +3,7 @@
 
 use tindra_ir::op::Quantization;
 use tindra_ir::op::family::Quantizing;
-use tindra_ir::{DType, Fact};
+use tindra_ir::{DType, Fact, Tensor};
 
 use super::IrNode;
 use super::elementwise::saturating;
@@ -56,7 +56,7 @@ fn conversion<'a>(
     may_omit_zero: bool,
 ) -> Draft<'a> {
     let [x, scale, zero] = n.positions();
-    let (scale_input, zero_input) = parameters(n, may_omit_zero);
+    let (scale_input, zero_input) = parameters(n, layout, may_omit_zero);
     let mut draft = n
         .node(op_type, &[n.operand(x), scale_input])
         .inputs([zero_input]);
@@ -76,7 +76,7 @@ fn conversion<'a>(
 
 /// The scale and the zero point. In ONNX they have one shape, unless the zero point is left out and
 /// so is 0.
-fn parameters(n: &IrNode<'_>, may_omit_zero: bool) -> (Wire, Option<Wire>) {
+fn parameters(n: &IrNode<'_>, layout: &Quantization, may_omit_zero: bool) -> (Wire, Option<Wire>) {
     let [_x, scale, zero] = n.positions();
     let expanded =
         |single: usize, like: Wire| n.apply("Expand", &[n.scalar(single), n.shape(like)]);
@@ -85,9 +85,30 @@ fn parameters(n: &IrNode<'_>, may_omit_zero: bool) -> (Wire, Option<Wire>) {
         (true, true) if !are_vectors => (n.scalar(scale), Some(n.scalar(zero))),
         (true, false) => (expanded(scale, n.operand(zero)), Some(n.operand(zero))),
         (false, true) if may_omit_zero && is_zero(n.fact(zero)) => (n.operand(scale), None),
-        (false, true) => (n.operand(scale), Some(expanded(zero, n.operand(scale)))),
+        (false, true) => {
+            // A backend keeps blocks of weights packed only if their zero points are constants.
+            let stored = repeated(n.fact(zero), n.fact(scale)).filter(|_| layout.block > 0);
+            let zero =
+                stored.map_or_else(|| expanded(zero, n.operand(scale)), |all| n.literal(all));
+            (n.operand(scale), Some(zero))
+        }
         _ => (n.operand(scale), Some(n.operand(zero))),
     }
+}
+
+/// A known zero point of up to a byte, for each scale.
+fn repeated(zero: &Fact, scale: &Fact) -> Option<Tensor> {
+    let (dtype, shape) = (zero.dtype(), scale.ty().tensor().ok()?.fixed_shape()?);
+    let &[first] = zero.tensor()?.bytes() else {
+        return None;
+    };
+    let code = first & (u8::MAX >> (8 - dtype.bits()));
+    let byte = (0..8)
+        .step_by(dtype.bits())
+        .fold(0, |byte, shift| byte | code << shift);
+    let mut all = Tensor::zeros(dtype, &shape).ok()?;
+    all.bytes_mut().ok()?.fill(byte);
+    Some(all)
 }
 
 fn is_zero(x: &Fact) -> bool {

@@ -122,7 +122,12 @@ impl BlockedSource {
             zero_point: match &self.zero_points {
                 ZeroPoints::None => Some(0),
                 ZeroPoints::One(tensor) => Some(unsigned(tensor, 0)),
-                ZeroPoints::ForEachBlock(_) => None,
+                ZeroPoints::ForEachBlock(all) => {
+                    let first = unsigned(all, 0);
+                    (1..all.len())
+                        .all(|index| unsigned(all, index) == first)
+                        .then_some(first)
+                }
             },
         };
         let panels = self.columns.div_ceil(layout.width);
