@@ -14,6 +14,7 @@ mod plan;
 mod quantize;
 mod run;
 mod serve;
+mod table;
 mod terminal;
 mod trace;
 mod worker;

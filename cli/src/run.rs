@@ -11,6 +11,7 @@ use tindra::{Context, DType, Model, RunOptions, Tensor, Value};
 use crate::files::{self, LARGEST_MESSAGE, npy, npz};
 use crate::numbers::floats;
 use crate::options::Options;
+use crate::table::{self, TableFlags};
 use crate::terminal::printable;
 use crate::trace::Trace;
 
@@ -21,15 +22,18 @@ const MOST_PRINTED: usize = 16;
 pub struct Args {
     /// A .onnx file, or hf:OWNER/NAME[/FILE]
     pub model: PathBuf,
-    /// An input from a .npy or .pb file, or several by name from a .npz file; repeatable
-    #[arg(long = "input", value_name = "NAME=FILE|FILE.npz")]
+    /// An input from a .npy or .pb file, several by name from a .npz file, or a table to score;
+    /// repeatable
+    #[arg(long = "input", value_name = "NAME=FILE|FILE.npz|FILE.csv")]
     inputs: Vec<String>,
     /// Save the outputs
-    #[arg(long, value_name = "FILE.npz")]
+    #[arg(long, value_name = "FILE.npz|FILE.csv")]
     out: Option<PathBuf>,
     /// Save a trace of the request, for Perfetto or chrome://tracing
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    #[command(flatten)]
+    table: TableFlags,
     #[command(flatten)]
     options: Options,
 }
@@ -48,6 +52,13 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         check_takes_nothing(&model)?;
     }
     check_destinations(args, inputs.iter().map(|&(_, path)| path))?;
+    let scores = args.out.as_deref();
+    if inputs.iter().map(|&(_, path)| path).any(table::is_table) {
+        let ([(_, rows)], None) = (&inputs[..], &args.trace) else {
+            bail!("a table must be the only --input, and takes no --trace");
+        };
+        return table::score(&model, rows, scores, &args.table, out);
+    }
     let mut context = Context::new();
     for (name, path) in inputs {
         let values =
@@ -81,8 +92,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         writeln!(out, "{}: {ty} {}", printable(name), summary(tensor)?)?;
     }
     for (name, value) in context.outputs() {
-        let members = value.sequence().unwrap_or_default();
-        if value.tensor().is_err() && members.is_empty() {
+        if value.parts().next().is_none() {
             writeln!(out, "{}: empty", printable(name))?;
         }
     }
@@ -184,12 +194,17 @@ fn read_file(model: &Model, name: Option<&str>, path: &Path) -> Result<Vec<(Stri
     Ok(vec![(name.to_owned(), value)])
 }
 
-/// Every tensor among the outputs. Those of a sequence are named `NAME.0`, `NAME.1` and so on.
+/// Every tensor among the outputs. Those of a sequence are named `NAME.0`, `NAME.1` and so on, and
+/// a map's `NAME.keys` and `NAME.values`.
 fn tensors(context: &Context) -> Vec<(String, &Tensor)> {
     let mut tensors = Vec::new();
     for (name, value) in context.outputs() {
         if let Ok(tensor) = value.tensor() {
             tensors.push((name.to_owned(), tensor));
+        }
+        if let Ok(map) = value.map() {
+            tensors.push((format!("{name}.keys"), map.keys()));
+            tensors.push((format!("{name}.values"), map.values()));
         }
         for (index, tensor) in value.sequence().unwrap_or_default().iter().enumerate() {
             tensors.push((format!("{name}.{index}"), tensor));
@@ -201,6 +216,13 @@ fn tensors(context: &Context) -> Vec<(String, &Tensor)> {
 /// A short tensor's elements, or a long one's least, mean and greatest.
 fn summary(tensor: &Tensor) -> Result<String> {
     let is_short = tensor.len() <= MOST_PRINTED;
+    if let Ok(strings) = tensor.strings() {
+        let first = Vec::from_iter(strings.take(MOST_PRINTED));
+        return Ok(format!(
+            "{} {first:?}",
+            if is_short { "=" } else { "starting" }
+        ));
+    }
     let is_float = tensor.dtype().is_float();
     // Integers are printed as they are, since not every i64 is an f64.
     if is_short

@@ -208,6 +208,19 @@ fn source(argument: &Path) -> Result<Source> {
         None => (None, argument),
     };
     let source = match model::hub_name(path) {
+        None if path.is_file() => {
+            // The hub keeps a model's several files in `onnx/`, below their tokenizer.
+            let own = path.parent().unwrap_or(path);
+            let folder = if own.ends_with("onnx") {
+                own.parent().unwrap_or(own)
+            } else {
+                own
+            };
+            match folder.join("tokenizer.json").is_file() {
+                true => Source::new(path).with_text_folder(folder),
+                false => Source::new(path),
+            }
+        }
         None => Source::new(path),
         Some(hub_name) => {
             let download = tindra_text::hub::download(hub_name)?;

@@ -43,6 +43,10 @@ impl Port {
             (Type::Tensor(ty), Value::Tensor(tensor)) => self.bind_tensor(ty, tensor, sizes),
             (Type::Sequence(_), Value::Sequence(dtype, _)) => self.check_member(*dtype),
             (Type::Optional(_), Value::None) => Ok(()),
+            (Type::Map(..) | Type::Maps(..), Value::Map(map)) if map.ty() == *ty => Ok(()),
+            (Type::Map(..) | Type::Maps(..), Value::Map(map)) => {
+                Err(self.refuse(format!("has type {}, but the model takes {ty}", map.ty())))
+            }
             (Type::Optional(inner), value) => self.bind(inner, value, sizes),
             _ => Err(self.refuse(format!(
                 "is {}, but the model takes {}",

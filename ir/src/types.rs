@@ -87,6 +87,10 @@ pub enum Type {
     Sequence(DType),
     /// A tensor of any shape or a sequence, or else nothing.
     Optional(Box<Type>),
+    /// A [map](crate::Map) with such keys and such values.
+    Map(DType, DType),
+    /// A list of such maps, which all have the same keys.
+    Maps(DType, DType),
 }
 
 impl Type {
@@ -98,11 +102,11 @@ impl Type {
         }
     }
 
-    /// The type of the innermost elements.
+    /// The type of the innermost elements, which in a map are the values.
     pub fn dtype(&self) -> DType {
         match self {
             Self::Tensor(tensor) => tensor.dtype,
-            Self::Sequence(dtype) => *dtype,
+            Self::Sequence(dtype) | Self::Map(_, dtype) | Self::Maps(_, dtype) => *dtype,
             Self::Optional(inner) => inner.dtype(),
         }
     }
@@ -141,6 +145,8 @@ impl fmt::Display for Type {
             Self::Tensor(tensor) => write!(f, "{tensor}"),
             Self::Sequence(dtype) => write!(f, "sequence<{dtype}>"),
             Self::Optional(inner) => write!(f, "optional<{inner}>"),
+            Self::Map(key, value) => write!(f, "map<{key}, {value}>"),
+            Self::Maps(key, value) => write!(f, "sequence<map<{key}, {value}>>"),
         }
     }
 }

@@ -8,6 +8,9 @@ use prost::Message;
 /// The name of the standard domain, which files also write as the empty string.
 pub const STANDARD: &str = "ai.onnx";
 
+/// The domain of classical models.
+pub const ML: &str = "ai.onnx.ml";
+
 /// The domain of what an export cannot say in the standard one. It has the standard operators, in
 /// the model's standard opset, without their limits on types and attributes.
 pub const PRIVATE: &str = "tindra";
@@ -175,6 +178,8 @@ pub struct TensorProto {
     pub float_data: Vec<f32>,
     #[prost(int32, repeated, tag = "5")]
     pub int32_data: Vec<i32>,
+    #[prost(bytes, repeated, tag = "6")]
+    pub string_data: Vec<Vec<u8>>,
     #[prost(int64, repeated, tag = "7")]
     pub int64_data: Vec<i64>,
     #[prost(string, tag = "8")]
@@ -227,8 +232,18 @@ pub struct TypeProto {
     pub tensor_type: Option<TensorTypeProto>,
     #[prost(message, optional, boxed, tag = "4")]
     pub sequence_type: Option<Box<ElementType>>,
+    #[prost(message, optional, boxed, tag = "5")]
+    pub map_type: Option<Box<MapType>>,
     #[prost(message, optional, boxed, tag = "9")]
     pub optional_type: Option<Box<ElementType>>,
+}
+
+#[derive(Message)]
+pub struct MapType {
+    #[prost(int32, tag = "1")]
+    pub key_type: i32,
+    #[prost(message, optional, tag = "2")]
+    pub value_type: Option<TypeProto>,
 }
 
 #[derive(Message)]
@@ -265,6 +280,18 @@ pub struct Dimension {
 pub struct SequenceProto {
     #[prost(message, repeated, tag = "3")]
     pub tensor_values: Vec<TensorProto>,
+    #[prost(message, repeated, tag = "6")]
+    pub map_values: Vec<MapProto>,
+}
+
+#[derive(Message)]
+pub struct MapProto {
+    #[prost(int64, repeated, tag = "3")]
+    pub keys: Vec<i64>,
+    #[prost(bytes, repeated, tag = "4")]
+    pub string_keys: Vec<Vec<u8>>,
+    #[prost(message, optional, tag = "5")]
+    pub values: Option<SequenceProto>,
 }
 
 #[derive(Message)]

@@ -37,6 +37,10 @@ impl Tolerance {
 pub(crate) fn compare(actual: &Value, expected: &Value, tolerance: Option<Tolerance>) -> Checked {
     match (actual, expected) {
         (Value::None, Value::None) => Ok(()),
+        (Value::Map(actual), Value::Map(expected)) => {
+            compare_tensors(actual.keys(), expected.keys(), tolerance)?;
+            compare_tensors(actual.values(), expected.values(), tolerance)
+        }
         (_, Value::Tensor(expected)) => compare_tensors(actual.tensor()?, expected, tolerance),
         (Value::Sequence(actual_dtype, actual), Value::Sequence(expected_dtype, expected))
             if actual_dtype == expected_dtype && actual.len() == expected.len() =>
@@ -53,6 +57,14 @@ pub(crate) fn compare(actual: &Value, expected: &Value, tolerance: Option<Tolera
 fn compare_tensors(actual: &Tensor, expected: &Tensor, tolerance: Option<Tolerance>) -> Checked {
     let dtype = expected.dtype();
     let shape = expected.shape();
+    if dtype == DType::String {
+        let differ = || format!("got {actual:?}, but expected {expected:?}").into();
+        return if actual == expected {
+            Ok(())
+        } else {
+            Err(differ())
+        };
+    }
     if (actual.dtype(), actual.shape()) != (dtype, shape) {
         return Err(format!(
             "got {}{:?}, but expected {dtype}{shape:?}",

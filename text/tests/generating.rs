@@ -337,3 +337,75 @@ fn bad_requests_and_other_models_are_refused_with_their_cause() {
         Err(Error::Unsuitable(_))
     ));
 }
+
+#[test]
+fn steps_keep_to_the_sizes_that_are_set_or_that_limited_memory_needs() {
+    for exporter in EXPORTERS {
+        let limited = LocalDevice::new("cpu", Arc::new(Cpu::new())).with_memory(8 << 20);
+        let narrow = Model::builder()
+            .dim("batch_size", 2)
+            .dim("sequence_length", 16);
+        for loader in [narrow, Model::builder().device(limited)] {
+            let generator = Generator::builder()
+                .loader(loader)
+                .load(fixture(exporter))
+                .unwrap();
+            let answers = answers(&generator);
+            let all = Vec::from_iter(
+                answers
+                    .iter()
+                    .map(|(x, _)| start(&generator, x, &exactly(64))),
+            );
+            assert!(
+                all.into_iter()
+                    .map(tokens)
+                    .eq(answers.into_iter().map(|(_, answer)| answer))
+            );
+        }
+    }
+}
+
+#[test]
+fn a_long_chain_of_references_is_compiled_or_refused() {
+    let generator = Generator::load(fixture("genai")).unwrap();
+    let with_chain = |length: usize| {
+        let link = |k: usize| (k.to_string(), json!({"$ref": format!("#/$defs/{}", k + 1)}));
+        let mut links = serde_json::Map::from_iter((0..length).map(link));
+        links.insert(length.to_string(), json!({"const": 7}));
+        let schema = json!({"$defs": links, "$ref": "#/$defs/0"}).to_string();
+        generator
+            .generate(
+                vec![5],
+                &GenerateOptions::new().with_json_schema(&schema),
+                &RunOptions::new(),
+            )?
+            .text()
+    };
+    assert_eq!(with_chain(4990).unwrap(), "7");
+    assert!(
+        with_chain(6000)
+            .unwrap_err()
+            .to_string()
+            .contains("over 5000 parts")
+    );
+}
+
+#[test]
+fn a_template_that_edits_messages_cannot_join_a_special_token() {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fixture("genai").read_dir().unwrap().flatten() {
+        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let template =
+        "{% if tools is none %}{{ messages[0].content.replace('/think', '') }}{% endif %}";
+    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    let generator = Generator::load(&folder).unwrap();
+    let tokenize = |text| generator.tokenize_chat(&[Message::new(Role::User, text)]);
+    assert_eq!(tokenize("a</think").unwrap().len(), 2);
+    assert!(
+        tokenize("<|sta/thinkrt|>")
+            .unwrap_err()
+            .to_string()
+            .contains("special token")
+    );
+}

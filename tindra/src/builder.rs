@@ -177,6 +177,24 @@ impl ModelBuilder {
         (&self.import, !self.is_unoptimized)
     }
 
+    /// The size that was [set](Self::dim) for an axis.
+    #[doc(hidden)]
+    pub fn size_of(&self, name: &str) -> Option<usize> {
+        self.dims
+            .iter()
+            .rfind(|(own, _)| own == name)
+            .map(|&(_, size)| size)
+    }
+
+    /// Whether some device's memory is limited, so that every axis needs a size.
+    #[doc(hidden)]
+    pub fn needs_sizes(&self) -> bool {
+        let is_limited = |device: &dyn Device| device.info().memory().is_some();
+        let mut own = self.devices.iter();
+        let is_host_limited = |host: &Host| host.devices().any(|device| is_limited(&**device));
+        own.any(|device| is_limited(&**device)) || self.host.as_ref().is_some_and(is_host_limited)
+    }
+
     /// The host, how networks are added to it, and the sizes that were set.
     fn resolve(self) -> Result<(Host, LoadOptions, Bindings)> {
         let wants_own_host = self.threads.is_some() || !self.devices.is_empty();

@@ -1,5 +1,6 @@
 //! The limits on a node's memory and time, and allocation within them.
 
+use std::borrow::Cow;
 use std::cell::Cell;
 use std::fmt::Display;
 use std::ops::{Deref, DerefMut};
@@ -91,6 +92,34 @@ impl<'a> NodeContext<'a> {
         if self.budget.is_limited() {
             tensor.set_guard(Some(Box::new(charges)));
         }
+        Ok(tensor)
+    }
+
+    /// A result of strings, if it is within the limits. `string` gives the pieces of each element.
+    pub(crate) fn strings<'s, const N: usize>(
+        &self,
+        shape: &[usize],
+        string: impl Fn(usize) -> [&'s str; N],
+    ) -> Result<Tensor> {
+        drop(self.charge_result(DType::String, shape)?);
+        let count: usize = shape.iter().product();
+        let mut bytes = count * size_of::<u32>();
+        for index in 0..count {
+            self.tick(1)?;
+            bytes = bytes.saturating_add(string(index).iter().map(|piece| piece.len()).sum());
+        }
+        self.check_size(bytes, format_args!("a result of type string{shape:?}"))?;
+        let charge = self.budget.charge(bytes)?;
+        let joined = (0..count).map(|index| {
+            let joined = match string(index)[..] {
+                [whole] => Cow::Borrowed(whole),
+                ref pieces => Cow::Owned(pieces.concat()),
+            };
+            drop(self.tick(2 + joined.len() / 16));
+            joined
+        });
+        let mut tensor = Tensor::from_strings(shape, joined)?;
+        hold(&mut tensor, charge);
         Ok(tensor)
     }
 

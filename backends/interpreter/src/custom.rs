@@ -42,6 +42,7 @@ pub fn run(
 fn conforms(value: &Value, ty: &Type) -> bool {
     match (value, ty) {
         (Value::None, Type::Optional(_)) => true,
+        (Value::Map(map), Type::Map(..) | Type::Maps(..)) => map.ty() == *ty,
         (value, Type::Optional(inner)) => conforms(value, inner),
         (Value::Sequence(dtype, tensors), Type::Sequence(wanted)) => {
             dtype == wanted && tensors.iter().all(|tensor| tensor.dtype() == *wanted)

@@ -1,15 +1,16 @@
 //! From an operator to its kernel: check the operands by the type rule, and find the family.
 
 use tindra_backend::{Error, Result, Run};
+use tindra_ir::op::MapOp;
 use tindra_ir::op::family::Family;
-use tindra_ir::{Bindings, DType, Fact, Op, Tensor, TensorType, Type, Value};
+use tindra_ir::{Bindings, DType, Fact, Map, Op, Tensor, TensorType, Type, Value};
 
 use crate::budget::Budget;
 use crate::context::{NodeContext, take};
 use crate::element::Input;
 use crate::execute::execute_body;
 use crate::kernels::{self, KernelCall};
-use crate::{cache, containers, control, custom, in_place};
+use crate::{cache, containers, control, custom, in_place, strings};
 
 /// Computes one operator's results. Operands that break its rules are an error, whatever their
 /// source.
@@ -114,6 +115,7 @@ pub fn infer_from_values(op: &Op, operands: &[Value]) -> Result<Vec<Fact>> {
     let fact = |(index, value): (usize, &Value)| match value {
         Value::Tensor(tensor) => tensor.clone().into(),
         Value::Sequence(dtype, _) => Type::Sequence(*dtype).into(),
+        Value::Map(map) => map.ty().into(),
         _ => empty_optional(index).into(),
     };
     let facts: Vec<Fact> = operands.iter().enumerate().map(fact).collect();
@@ -127,6 +129,11 @@ fn on_values(cx: &NodeContext<'_>, op: &Op, operands: &mut [Value]) -> Result<Ve
         Op::Sequence(op) => Ok(vec![containers::sequence(cx, *op, operands)?]),
         Op::Optional(op) => Ok(vec![containers::optional(op, operands)?]),
         Op::Cache(op) => cache::run(cx, *op, operands, &results),
+        Op::Map(MapOp::Zip(keys)) => {
+            let values = operands[0].tensor()?.clone();
+            Ok(vec![Map::new(keys.clone(), values)?.into()])
+        }
+        Op::Map(MapOp::Entries) => Ok(operands[0].parts().cloned().map(Value::from).collect()),
         Op::Custom(op) => custom::run(cx, op, operands, &results),
         _ => Err(unknown(op.name())),
     }
@@ -146,7 +153,22 @@ pub(crate) fn on_tensors(
         operands: &operands,
         results: &results,
     };
+    let has_strings = facts
+        .iter()
+        .chain(&results)
+        .any(|x| x.dtype() == DType::String);
     match op.family() {
+        Family::Text(op) => kernels::text::run(call, op),
+        Family::Feature(op) => kernels::features::run(call, op),
+        Family::Forest(op) => kernels::forest::run(call, op),
+        Family::Elementwise(_)
+        | Family::Indexing(_)
+        | Family::Movement(_)
+        | Family::Selection(_)
+            if has_strings =>
+        {
+            strings::run(call, op)
+        }
         Family::Attention(op) => kernels::attention::run(call, op),
         Family::Convolution(op) => kernels::convolution::run(call, op),
         Family::Elementwise(op) => kernels::elementwise::run(call, op),
@@ -171,6 +193,7 @@ pub(crate) fn on_tensors(
         Family::Cache(_)
         | Family::Control(_)
         | Family::Custom(_)
+        | Family::Map(_)
         | Family::Optional(_)
         | Family::Sequence(_) => Err(unknown(op.name())),
     }

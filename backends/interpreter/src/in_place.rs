@@ -3,7 +3,7 @@
 use tindra_backend::Result;
 use tindra_ir::op::family::Family;
 use tindra_ir::op::resolve_axis;
-use tindra_ir::{Fact, Op, Tensor, Value};
+use tindra_ir::{DType, Fact, Op, Tensor, Value};
 
 use crate::containers::append;
 use crate::context::{NodeContext, take};
@@ -20,7 +20,7 @@ pub fn update(cx: &NodeContext<'_>, op: &Op, operands: &mut [Value]) -> Result<O
     let Some(Value::Tensor(x)) = operands.first_mut() else {
         return Ok(None);
     };
-    if !is_update || x.is_empty() || !x.is_exclusive() {
+    if !is_update || x.dtype() == DType::String || x.is_empty() || !x.is_exclusive() {
         return Ok(None);
     }
     let shape = result_shape(op, operands)?;

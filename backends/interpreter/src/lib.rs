@@ -42,6 +42,7 @@ mod element;
 mod execute;
 mod in_place;
 mod kernels;
+mod strings;
 mod walk;
 
 pub use backend::Interpreter;

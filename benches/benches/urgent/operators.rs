@@ -1,10 +1,11 @@
 //! Each operator that computes or moves data, in the shapes that are hardest to cut into pieces.
 
 use tindra::ir::op::{
-    Attention, BinaryOp, Cast, Cell, Conv, ConvTranspose, Cumulate, CumulateOp, Direction,
-    Distribution, GridSample, Interpolation, MatMul, Norm, PadMode, Pool, PoolOp, Quantization,
-    Random, Recurrent, Reduce, ReduceOp, Resize, ResizeTarget, RoiMode, RoiPool, SequenceOp,
-    UnaryOp, Window,
+    Aggregate, Attention, BinaryOp, Branch, BranchTest, Cast, Cell, Conv, ConvTranspose, Cumulate,
+    CumulateOp, Direction, Distribution, FeatureOp, Forest, GridSample, Interpolation, Lookup,
+    MatMul, Norm, PadMode, Pattern, Pool, PoolOp, Quantization, Random, Recurrent, Reduce,
+    ReduceOp, Resize, ResizeTarget, RoiMode, RoiPool, SequenceOp, TextOp, TokenRule, Tokenizer,
+    TreeNode, UnaryOp, Window,
 };
 use tindra::ir::{DType, Element, Op, Tensor};
 
@@ -79,8 +80,34 @@ pub fn all() -> Vec<Case> {
         along_an_axis,
         images,
         products,
+        classical,
     ];
     groups.into_iter().flat_map(|group| group()).collect()
+}
+
+fn texts(n: usize) -> Vec<Operand> {
+    let texts = (0..n / 8).map(|k| format!("Some words, and {k}"));
+    vec![Operand::Input(
+        Tensor::from_strings(&[n / 8], texts).expect("the sizes agree"),
+    )]
+}
+
+fn classical() -> Vec<Case> {
+    let stump = |k: usize| Branch::new(k % 8, BranchTest::Below(0.0), [0, 1].map(TreeNode::Leaf));
+    let (roots, stumps) = (0..5000).map(|k| (TreeNode::Branch(k), stump(k))).unzip();
+    let forest = Forest::new(roots, stumps, vec![vec![(0, 1.0)]; 2], 1, Aggregate::Sum);
+    let words = Tokenizer::new(TokenRule::Matching(
+        Pattern::new(r"\w+").expect("it is valid"),
+    ));
+    let keys = Lookup::new(Tensor::vector(vec![0.25f32])).expect("they are floats");
+    vec![
+        case("Forest", Op::Forest(forest.expect("they are trees")), |n| {
+            vec![floats(&[n / 8, 8])]
+        }),
+        case("Lookup", Op::Feature(FeatureOp::Lookup(keys)), row),
+        case("Lowercase", Op::Text(TextOp::Lowercase), texts),
+        case("Tokenize", Op::Text(TextOp::Tokenize(words)), texts),
+    ]
 }
 
 fn elementwise() -> Vec<Case> {

@@ -1,10 +1,12 @@
 //! Whether an output is the expected one, by the rule of ONNX's own test runner.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, bail, ensure};
-use tindra::ir::TensorType;
+use tindra::ir::{Map, Op, TensorType};
 use tindra::{Tensor, Value};
 
-use crate::numbers::floats;
+use crate::numbers::{compute, floats, key_names};
 
 #[derive(Clone, Copy)]
 pub struct Tolerances {
@@ -63,9 +65,27 @@ impl Tolerances {
                 }
                 Ok(())
             }
+            (Value::Map(actual), Value::Map(expected)) => self.compare_maps(actual, expected),
             (Value::None, Value::None) => Ok(()),
             _ => bail!("it is {actual:?}, not {expected:?}"),
         }
+    }
+
+    /// The order of the keys does not matter.
+    fn compare_maps(&self, actual: &Map, expected: &Map) -> Result<()> {
+        if actual.values().is_empty() && expected.values().is_empty() {
+            return Ok(());
+        }
+        let (own, wanted) = (key_names(actual)?, key_names(expected)?);
+        let columns: HashMap<&String, i64> = own.iter().zip(0..).collect();
+        let order: Option<Vec<i64>> = wanted.iter().map(|key| columns.get(key).copied()).collect();
+        let order = order.filter(|order| order.len() == columns.len());
+        let order = order.with_context(|| format!("it has the keys {own:?}, not {wanted:?}"))?;
+        let operands = [actual.values().clone(), Tensor::vector(order)];
+        self.compare_tensors(
+            &compute(&Op::Gather { axis: -1 }, &operands)?,
+            expected.values(),
+        )
     }
 
     fn compare_tensors(&self, actual: &Tensor, expected: &Tensor) -> Result<()> {
@@ -76,6 +96,15 @@ impl Tolerances {
             return Ok(());
         }
         let shape = actual.shape();
+        if let (Ok(actual), Ok(expected)) = (actual.strings(), expected.strings())
+            && let Some((index, (found, wanted))) =
+                actual.zip(expected).enumerate().find(|(_, (a, b))| a != b)
+        {
+            bail!(
+                "the string at {:?} is {found:?}, not {wanted:?}",
+                coordinates(index, shape)
+            );
+        }
         let actual = floats(actual)?;
         let expected = floats(expected)?;
 

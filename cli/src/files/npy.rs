@@ -35,8 +35,17 @@ const TYPES: &[(&str, DType)] = &[
     ("b1", DType::Bool),
 ];
 
+/// Text of a fixed length, which is padded with zeros.
+#[derive(Clone, Copy)]
+struct Text {
+    length: usize,
+    /// 1 for UTF-8, and 4 for UTF-32.
+    unit: usize,
+}
+
 struct Header {
     dtype: DType,
+    text: Option<Text>,
     is_big_endian: bool,
     is_column_major: bool,
     shape: Vec<usize>,
@@ -46,12 +55,14 @@ struct Header {
 pub fn read(mut reader: impl Read) -> Result<Tensor> {
     let Header {
         dtype,
+        text,
         is_big_endian,
         is_column_major,
         shape,
     } = read_header(&mut reader)?;
-    let needed = dtype
-        .bytes_for(&shape)
+    let width = text.map_or(dtype.bits() / 8, |text| text.length * text.unit);
+    let needed = DType::U8
+        .bytes_for(&[&shape[..], &[width]].concat())
         .filter(|&bytes| bytes <= LARGEST_ARRAY);
     let needed = needed.with_context(|| {
         format!("{dtype}{shape:?} is beyond the limit of {LARGEST_ARRAY} bytes")
@@ -69,16 +80,53 @@ pub fn read(mut reader: impl Read) -> Result<Tensor> {
         "there are bytes after the elements of {dtype}{shape:?}; save one array to a file"
     );
 
-    let width = dtype.bits() / 8;
     if is_big_endian {
-        for element in bytes.chunks_mut(width) {
+        for element in bytes.chunks_mut(text.map_or(width, |text| text.unit)) {
             element.reverse();
         }
     }
     if is_column_major {
         bytes = to_row_major(&bytes, &shape, width);
     }
-    Ok(Tensor::from_bytes(dtype, &shape, &bytes)?)
+    let Some(text) = text else {
+        return Ok(Tensor::from_bytes(dtype, &shape, &bytes)?);
+    };
+    let strings: Option<Vec<String>> = bytes
+        .chunks(width)
+        .map(|element| text.decode(element))
+        .collect();
+    Ok(Tensor::from_strings(
+        &shape,
+        strings.context("a string is not Unicode")?,
+    )?)
+}
+
+impl Text {
+    /// For a code such as `U12` or `S5`.
+    fn of(code: &str) -> Option<Self> {
+        let unit = [("U", 4), ("S", 1)]
+            .into_iter()
+            .find(|(letter, _)| code.starts_with(letter))?
+            .1;
+        let length: u32 = code[1..].parse().ok().filter(|&length| length > 0)?;
+        Some(Self {
+            length: length as usize,
+            unit,
+        })
+    }
+
+    fn decode(self, bytes: &[u8]) -> Option<String> {
+        let padded: String = match self.unit {
+            1 => str::from_utf8(bytes).ok()?.to_owned(),
+            _ => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&unit| char::from_u32(u32::from_le_bytes(unit)))
+                .collect::<Option<_>>()?,
+        };
+        Some(padded.trim_end_matches('\0').to_owned())
+    }
 }
 
 fn read_header(reader: &mut impl Read) -> Result<Header> {
@@ -129,10 +177,11 @@ fn parse_header(text: &str) -> Result<Header> {
         "it has {} axes, beyond the limit of {HIGHEST_RANK}",
         shape.len()
     );
-    let (dtype, is_big_endian) = parse_descr(field("descr")?)?;
+    let (dtype, text, is_big_endian) = parse_descr(field("descr")?)?;
     let is_column_major = field("fortran_order")?.as_bool().ok_or_else(malformed)?;
     Ok(Header {
         dtype,
+        text,
         is_big_endian,
         is_column_major,
         shape,
@@ -140,18 +189,21 @@ fn parse_header(text: &str) -> Result<Header> {
 }
 
 /// The element type that a `descr` such as `'<f4'` names, and whether it is big-endian.
-fn parse_descr(descr: &Literal<'_>) -> Result<(DType, bool)> {
+fn parse_descr(descr: &Literal<'_>) -> Result<(DType, Option<Text>, bool)> {
     // A structured type is a list, and so matches no code.
     let text = descr.as_str().unwrap_or_default();
     let code = text.strip_prefix(['<', '>', '|', '=']).unwrap_or(text);
+    if let Some(layout) = Text::of(code) {
+        return Ok((DType::String, Some(layout), text.starts_with('>')));
+    }
     let Some(&(_, dtype)) = TYPES.iter().find(|(known, _)| *known == code) else {
         let note = if code == "O" { " (Python objects)" } else { "" };
         bail!(
             "its elements have type {descr:?}{note}; \
-             convert them to floats, integers or bools with astype"
+             convert them to floats, integers, bools or str with astype"
         );
     };
-    Ok((dtype, text.starts_with('>')))
+    Ok((dtype, None, text.starts_with('>')))
 }
 
 /// Reorders elements of `width` bytes from Fortran's order, in which the first axis varies fastest.
@@ -173,6 +225,19 @@ fn to_row_major(bytes: &[u8], shape: &[usize], width: usize) -> Vec<u8> {
 
 /// Writes an array. Element types that NumPy lacks are widened to one that holds them exactly.
 pub fn write(tensor: &Tensor, mut writer: impl Write) -> Result<()> {
+    if let Ok(strings) = tensor.strings() {
+        let length = strings
+            .clone()
+            .map(|string| string.chars().count())
+            .fold(1, usize::max);
+        write_header(&format!("<U{length}"), tensor.shape(), &mut writer)?;
+        for c in
+            strings.flat_map(|string| string.chars().chain(std::iter::repeat('\0')).take(length))
+        {
+            writer.write_all(&u32::from(c).to_le_bytes())?;
+        }
+        return Ok(());
+    }
     let Some((code, _)) = TYPES.iter().find(|(_, dtype)| *dtype == tensor.dtype()) else {
         let wider = if tensor.dtype().is_float() {
             DType::F32
@@ -182,13 +247,13 @@ pub fn write(tensor: &Tensor, mut writer: impl Write) -> Result<()> {
         return write(&crate::numbers::cast(tensor, wider)?, writer);
     };
     let order = if tensor.dtype().bits() == 8 { '|' } else { '<' };
-    let shape: String = tensor
-        .shape()
-        .iter()
-        .map(|size| format!("{size}, "))
-        .collect();
-    let header =
-        format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({shape}), }}");
+    write_header(&format!("{order}{code}"), tensor.shape(), &mut writer)?;
+    Ok(writer.write_all(tensor.bytes())?)
+}
+
+fn write_header(descr: &str, shape: &[usize], writer: &mut impl Write) -> Result<()> {
+    let shape: String = shape.iter().map(|size| format!("{size}, ")).collect();
+    let header = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({shape}), }}");
 
     // The header is padded with spaces and a newline, so that the elements are aligned to 64 bytes.
     // Before it come the magic string, and two bytes each for the version and the length.
@@ -196,6 +261,5 @@ pub fn write(tensor: &Tensor, mut writer: impl Write) -> Result<()> {
     let length = (prefix_length + header.len() + 1).next_multiple_of(64) - prefix_length;
     let length_bytes = u16::try_from(length)?.to_le_bytes();
     writer.write_all(&[MAGIC, &[1, 0], &length_bytes].concat())?;
-    writeln!(writer, "{header:width$}", width = length - 1)?;
-    Ok(writer.write_all(tensor.bytes())?)
+    Ok(writeln!(writer, "{header:width$}", width = length - 1)?)
 }

@@ -7,6 +7,7 @@ mod inspect;
 mod plan;
 mod quantize;
 mod run;
+mod table;
 mod terminal;
 #[cfg(unix)]
 mod worker;

@@ -290,7 +290,7 @@ fn binary(op: BinaryOp, [a, b]: [&Fact; 2]) -> Result<Fact> {
         );
     }
     let takes_bools = is_logical || op == BinaryOp::Equal;
-    if !(dtype == DType::Bool && takes_bools) {
+    if !(matches!(dtype, DType::Bool | DType::String) && takes_bools) {
         expect_number(dtype)?;
     }
     let result_dtype = if op.is_comparison() {
@@ -369,7 +369,7 @@ fn bit_cast(to: DType, [x]: [&Fact; 1]) -> Result<Fact> {
 }
 
 /// The shape that all the operands broadcast to, if all their ranks are known.
-fn common_shape(operands: &[&Fact]) -> Result<Option<Vec<Dim>>> {
+pub(super) fn common_shape(operands: &[&Fact]) -> Result<Option<Vec<Dim>>> {
     let shapes: Option<Vec<_>> = operands.iter().map(|x| x.shape()).collect();
     let Some(shapes) = shapes else {
         return Ok(None);

@@ -25,7 +25,10 @@ pub use super::selection::Selection;
 pub use super::shaping::Shaping;
 
 use super::properties::Schema;
-use super::{Attention, CacheOp, Custom, OptionalOp, Probe, Random, Recurrent, Resize, SequenceOp};
+use super::{
+    Attention, CacheOp, Custom, FeatureOp, Forest, MapOp, OptionalOp, Probe, Random, Recurrent,
+    Resize, SequenceOp, TextOp,
+};
 use crate::{Fact, Result};
 
 /// An operator, by family. A family with only one variant of `Op` needs no enum of its own.
@@ -37,8 +40,11 @@ pub enum Family<'a> {
     Convolution(Convolution<'a>),
     Custom(&'a Custom),
     Elementwise(Elementwise),
+    Feature(&'a FeatureOp),
+    Forest(&'a Forest),
     Indexing(Indexing),
     Linear(Linear<'a>),
+    Map(&'a MapOp),
     Movement(Movement<'a>),
     Normalization(Normalization<'a>),
     Optional(&'a OptionalOp),
@@ -53,6 +59,7 @@ pub enum Family<'a> {
     Selection(Selection),
     Sequence(SequenceOp),
     Shaping(Shaping<'a>),
+    Text(&'a TextOp),
 }
 
 impl<'a> Family<'a> {
@@ -64,8 +71,11 @@ impl<'a> Family<'a> {
             Self::Convolution(op) => op.schema(),
             Self::Custom(op) => op.schema(),
             Self::Elementwise(op) => op.schema(),
+            Self::Feature(op) => op.schema(),
+            Self::Forest(_) => Forest::SCHEMA,
             Self::Indexing(op) => op.schema(),
             Self::Linear(op) => op.schema(),
+            Self::Map(op) => op.schema(),
             Self::Movement(op) => op.schema(),
             Self::Normalization(op) => op.schema(),
             Self::Optional(op) => op.schema(),
@@ -80,6 +90,7 @@ impl<'a> Family<'a> {
             Self::Selection(op) => op.schema(),
             Self::Sequence(op) => op.schema(),
             Self::Shaping(op) => op.schema(),
+            Self::Text(op) => op.schema(),
         }
     }
 
@@ -92,8 +103,11 @@ impl<'a> Family<'a> {
             Self::Convolution(op) => op.infer(operands),
             Self::Custom(op) => op.operator().infer(op.attributes(), operands),
             Self::Elementwise(op) => op.infer(operands),
+            Self::Feature(op) => Ok(vec![op.infer(operands[0])?]),
+            Self::Forest(op) => Ok(vec![op.infer(operands)?]),
             Self::Indexing(op) => op.infer(operands),
             Self::Linear(op) => op.infer(operands),
+            Self::Map(op) => op.infer(operands[0]),
             Self::Movement(op) => op.infer(operands),
             Self::Normalization(op) => op.infer(operands),
             Self::Optional(op) => Ok(vec![op.infer(operands)]),
@@ -108,6 +122,7 @@ impl<'a> Family<'a> {
             Self::Selection(op) => op.infer(operands),
             Self::Sequence(op) => Ok(vec![op.infer(operands)?]),
             Self::Shaping(op) => op.infer(operands),
+            Self::Text(op) => op.infer(operands),
         }
     }
 }

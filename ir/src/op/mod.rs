@@ -26,10 +26,13 @@ mod custom;
 mod elementwise;
 #[doc(hidden)]
 pub mod family;
+mod features;
+mod forest;
 mod indexing;
 mod linear;
 mod movement;
 mod normalization;
+mod pattern;
 mod pooling;
 mod probe;
 mod properties;
@@ -41,6 +44,7 @@ mod resize;
 mod sampling;
 mod selection;
 mod shaping;
+mod text;
 mod window;
 
 pub use attention::Attention;
@@ -51,9 +55,12 @@ pub use control::Body;
 pub use convolution::{Conv, ConvTranspose};
 pub use custom::{Attribute, Attributes, Custom, CustomOperator};
 pub use elementwise::{BinaryOp, Cast, UnaryOp};
+pub use features::{FeatureOp, Lookup, MapOp, Ngrams};
+pub use forest::{Aggregate, Branch, BranchTest, Forest, TreeNode};
 pub use linear::MatMul;
 pub use movement::{AxisSlice, PadMode, resolve_pads, resolve_slices};
 pub use normalization::Norm;
+pub use pattern::Pattern;
 pub use pooling::{Pool, PoolOp};
 pub use probe::Probe;
 pub use quantization::Quantization;
@@ -63,6 +70,7 @@ pub use reduction::{Cumulate, CumulateOp, Reduce, ReduceOp};
 pub use resize::{AxisResize, Coordinates, Interpolation, Resize, ResizeTarget, Rounding};
 pub use sampling::{GridSample, RoiMode, RoiPool};
 pub use shaping::Dims;
+pub use text::{TextOp, TokenRule, Tokenizer};
 pub use window::{AxisWindow, Padding, Window};
 
 use self::family::{
@@ -298,6 +306,14 @@ pub enum Op {
     Probe(Probe),
     /// An operator on what a model remembers between runs.
     Cache(CacheOp),
+    /// An ensemble of decision trees.
+    Forest(Forest),
+    /// An operator on strings.
+    Text(TextOp),
+    /// Another operator of classical models.
+    Feature(FeatureOp),
+    /// An operator on maps.
+    Map(MapOp),
 }
 
 impl Op {
@@ -392,6 +408,10 @@ impl Op {
             Self::Recurrent(ref layer) => Family::Recurrent(layer),
             Self::Random(ref random) => Family::Random(random),
             Self::Sequence(op) => Family::Sequence(op),
+            Self::Forest(ref op) => Family::Forest(op),
+            Self::Text(ref op) => Family::Text(op),
+            Self::Feature(ref op) => Family::Feature(op),
+            Self::Map(ref op) => Family::Map(op),
             Self::Optional(ref op) => Family::Optional(op),
             Self::Custom(ref custom) => Family::Custom(custom),
             Self::Probe(ref probe) => Family::Probe(probe),

@@ -72,7 +72,10 @@ impl Op {
                 operand.ty().tensor()?;
             }
         }
-        family.infer(operands)
+        self.check_strings(operands.iter().copied())?;
+        let results = family.infer(operands)?;
+        self.check_strings(&results)?;
+        Ok(results)
     }
 
     /// Whether running the node matters beyond its results, so that it may be neither removed,

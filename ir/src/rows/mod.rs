@@ -17,6 +17,7 @@ use std::collections::BTreeSet;
 
 use self::numbering::Numbering;
 use crate::error::{Result, ensure, invalid};
+use crate::op::MapOp;
 use crate::{Dim, Fact, Graph, NodeId, Op, Symbol, ValueId};
 
 const MIXES: &str = "may make one row depend on another";
@@ -75,7 +76,11 @@ impl Graph {
                 proof.contents[result.index()] = proof.follow(node, position);
             }
         }
-        for (port, value) in self.named_outputs() {
+        for (port, mut value) in self.named_outputs() {
+            // A list of maps is split as its values are.
+            if let Some((Op::Map(MapOp::Zip(_)), &[values])) = self.definition(value) {
+                value = values;
+            }
             match proof.content(value) {
                 Content::Rows(layout) if *layout == Layout::along(0) => {}
                 Content::Mixed(node, reason) => {

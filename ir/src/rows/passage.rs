@@ -4,7 +4,7 @@
 //! the same position along the former, and is computed as every other position is.
 
 use super::{Content, Layout, Proof};
-use crate::op::{ResizeTarget, resolve_axis, resolve_pads, resolve_slices};
+use crate::op::{FeatureOp, ResizeTarget, TextOp, resolve_axis, resolve_pads, resolve_slices};
 use crate::{Dim, Fact, NodeId, Op, ValueId};
 
 /// One axis of one operand.
@@ -128,6 +128,11 @@ impl Proof<'_> {
                 from.unless(*facts[1].ints()?.first()?)
             }
             Op::Det => from.provided(axis + 2 < rank),
+            Op::Text(TextOp::Split { .. } | TextOp::Tokenize(_)) => Some(axis),
+            Op::Text(_) | Op::Feature(FeatureOp::Lookup(_) | FeatureOp::Hash { .. }) => {
+                from.aligned(result_rank)
+            }
+            Op::Forest(_) | Op::Feature(_) => from.provided(axis == 0),
             Op::Reduce(ref reduce) if is_first => {
                 let listed = facts.get(1).map(|axes| axes.ints().ok_or(())).transpose();
                 let reduced = reduce.axes(listed.ok()?.as_deref(), rank).ok()?;
@@ -206,7 +211,11 @@ fn takes_sizes(op: &Op, operand: usize) -> bool {
 /// Whether an operand's axis of size 1 serves every position along this axis of the result.
 fn broadcasts(op: &Op, operand: usize, axis: usize) -> bool {
     match op {
-        Op::Binary(_) | Op::Where | Op::MatMul(_) | Op::MatMulInteger => true,
+        Op::Binary(_)
+        | Op::Text(TextOp::Concat)
+        | Op::Where
+        | Op::MatMul(_)
+        | Op::MatMulInteger => true,
         Op::LayerNorm(_) | Op::RmsNorm(_) => operand > 0,
         // The mask, and a key or value with one head.
         Op::Attention(_) => operand == 3 || (operand > 0 && axis == 1),

@@ -48,6 +48,7 @@ impl Constant {
         source: Arc<dyn ByteSource>,
         offset: u64,
     ) -> Result<Self> {
+        ensure!(dtype != DType::String, "strings cannot be left in a file");
         let length = byte_length(dtype, shape)?;
         ensure!(
             offset.checked_add(length as u64).is_some(),
@@ -89,6 +90,9 @@ impl Constant {
 
     /// The bytes that the elements take.
     pub fn byte_length(&self) -> usize {
+        if let Some(tensor) = self.in_memory() {
+            return tensor.bytes().len();
+        }
         self.dtype()
             .bytes_for(self.shape())
             .expect("checked when the constant was made")

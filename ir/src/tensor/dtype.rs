@@ -10,24 +10,31 @@ macro_rules! dtypes {
         /// bits.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         #[non_exhaustive]
-        pub enum DType { $($(#[$doc])* $variant,)* }
+        pub enum DType {
+            $($(#[$doc])* $variant,)*
+            /// UTF-8 text of any length. See [`Tensor::from_strings`](crate::Tensor::from_strings).
+            String,
+        }
 
         impl DType {
-            /// Every element type.
+            /// Every element type of a fixed size, which is all but [`Self::String`].
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             /// The short name, such as `f32`.
             pub const fn name(self) -> &'static str {
-                match self { $(Self::$variant => $name,)* }
+                match self { $(Self::$variant => $name,)* Self::String => "string" }
             }
 
-            /// The bits that one element takes in memory.
+            /// The bits that one element takes in memory. For a string, that is its length alone.
             pub const fn bits(self) -> usize {
-                match self { $(Self::$variant => $bits,)* }
+                match self { $(Self::$variant => $bits,)* Self::String => 32 }
             }
 
             const fn class(self) -> NumberClass {
-                match self { $(Self::$variant => NumberClass::$class,)* }
+                match self {
+                    $(Self::$variant => NumberClass::$class,)*
+                    Self::String => NumberClass::Text,
+                }
             }
         }
     };
@@ -38,6 +45,7 @@ enum NumberClass {
     Signed,
     Unsigned,
     Bool,
+    Text,
 }
 
 dtypes! {
@@ -106,7 +114,7 @@ impl DType {
     }
 
     /// The bytes that a tensor of this shape takes, or `None` if that is more than can be
-    /// addressed.
+    /// addressed. The text of strings comes on top.
     ///
     /// An empty tensor is held to the limit of its other dimensions, so that no partial product of
     /// a shape overflows.

@@ -4,6 +4,7 @@ mod constant;
 mod dtype;
 mod reuse;
 mod storage;
+mod strings;
 
 use std::{fmt, sync::Arc};
 
@@ -70,6 +71,9 @@ impl Tensor {
     /// Copies little-endian bytes, which need no alignment. Any `bool` that is not zero is true.
     /// Fails if the shape takes another number of bytes.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
+        if dtype == DType::String {
+            return Self::from_string_bytes(shape, bytes);
+        }
         let needed = byte_length(dtype, shape)?;
         ensure!(
             needed == bytes.len(),
@@ -140,14 +144,18 @@ impl Tensor {
         self.shape.contains(&0)
     }
 
-    /// The elements as little-endian bytes.
+    /// The elements as little-endian bytes. A string is its length as a `u32`, and then its text.
     pub fn bytes(&self) -> &[u8] {
         self.storage.bytes()
     }
 
     /// The bytes for writing, copied first if they are shared. Fails if that copy cannot be
-    /// allocated.
+    /// allocated, and for strings.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        ensure!(
+            self.dtype != DType::String,
+            "strings cannot be written in place"
+        );
         if self.sole_buffer().is_none() {
             *self = Self::from_bytes(self.dtype, &self.shape, self.bytes())?;
         }
@@ -222,6 +230,7 @@ impl Tensor {
     pub fn recycle(&mut self, dtype: DType, shape: &[usize]) -> Result<()> {
         let bytes = byte_length(dtype, shape)?;
         if self.dtype == dtype
+            && dtype != DType::String
             && let Some(buffer) = self.sole_buffer()
             && buffer.try_resize(bytes)
         {
@@ -285,6 +294,8 @@ impl fmt::Debug for Tensor {
         write!(f, "{}{:?}", self.dtype, self.shape)?;
         if self.len() > MOST_SHOWN {
             Ok(())
+        } else if let Ok(strings) = self.strings() {
+            write!(f, " {:?}", Vec::from_iter(strings))
         } else if let Ok(floats) = self.as_slice::<f32>() {
             write!(f, " {floats:?}")
         } else if let Ok(ints) = self.to_ints() {

@@ -60,6 +60,9 @@ impl Tensor {
     /// it has to clear.
     #[doc(hidden)]
     pub fn recycle_gradually(&mut self, shape: &[usize], pause: &dyn Fn()) -> Result<()> {
+        if self.dtype == DType::String {
+            return self.recycle(self.dtype, shape);
+        }
         let bytes = byte_length(self.dtype, shape)?;
         let growth = bytes.saturating_sub(self.bytes().len());
         let is_recycled = match self.sole_buffer() {

@@ -2,13 +2,15 @@
 
 use std::fmt::Debug;
 
-use tindra_ir::DType;
+use tindra_ir::{DType, Tensor};
 
-use super::operators;
 use super::support::Support;
 use super::writer::{Wire, Writer};
+use super::{operators, types};
 use crate::error::{Result, unknown};
-use crate::proto::{AttributeProto, GraphProto, Kind, NodeProto, PRIVATE, STANDARD, standard_as};
+use crate::proto::{
+    AttributeProto, GraphProto, Kind, ML, NodeProto, PRIVATE, STANDARD, standard_as,
+};
 
 /// A builder for one ONNX node. [`Self::add`] or [`Self::add_as`] puts it in the model.
 #[must_use]
@@ -90,6 +92,13 @@ impl<'w> Draft<'w> {
         self
     }
 
+    /// Moves the node to the domain of its operator.
+    pub fn of(mut self, domain: &str) -> Self {
+        self.writer.has_classical.update(|has| has || domain == ML);
+        self.proto.domain = domain.to_owned();
+        self
+    }
+
     pub fn attribute(
         mut self,
         name: &str,
@@ -163,6 +172,16 @@ impl<'w> Draft<'w> {
         self.when(!values.is_empty(), |draft| {
             draft.attribute(name, Kind::Floats, |list| list.floats = values)
         })
+    }
+
+    pub fn texts<'t>(self, name: &str, values: impl IntoIterator<Item = &'t str>) -> Self {
+        let strings = values.into_iter().map(Vec::from).collect();
+        self.attribute(name, Kind::Strings, |list| list.strings = strings)
+    }
+
+    pub fn tensor(self, name: &str, value: &Tensor) -> Self {
+        let tensor = Some(Box::new(types::whole_tensor(name, value)));
+        self.attribute(name, Kind::Tensor, |attribute| attribute.t = tensor)
     }
 
     pub fn graph(self, name: &str, graph: GraphProto) -> Self {

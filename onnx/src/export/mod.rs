@@ -22,15 +22,15 @@ use std::fmt;
 
 pub use options::ExportOptions;
 use prost::Message;
-use tindra_ir::{Constant, Graph};
+use tindra_ir::{Constant, DType, Graph};
 use writer::Writer;
 
 use crate::error::Result;
 use crate::operators::NEWEST_OPSET;
-use crate::proto::{
-    GraphProto, ModelProto, OperatorSetId, PRIVATE, PRIVATE_VERSION, STANDARD, TensorProto,
-};
+use crate::proto::{GraphProto, ML, ModelProto, OperatorSetId, PRIVATE, PRIVATE_VERSION, STANDARD};
 
+/// The last version of `ai.onnx.ml` whose trees may have several weights in a leaf.
+const ML_OPSET: i64 = 4;
 /// The first with quantization by channel, and with `Softmax` along one axis.
 const OLDEST_OPSET: i64 = 13;
 /// Constants up to this many bytes stay in the protobuf, where other tools look for shapes and
@@ -75,26 +75,34 @@ pub fn export(graph: &Graph, options: &ExportOptions) -> Result<Export> {
         version: opset,
     }];
     for domain in writer.domains() {
-        let version = source_opsets.get(domain.as_str()).copied().unwrap_or(1);
+        let own = (domain == ML && writer.has_classical.get()).then_some(ML_OPSET);
+        let version = own
+            .or(source_opsets.get(domain.as_str()).copied())
+            .unwrap_or(1);
         opset_import.push(OperatorSetId { domain, version });
     }
+    // That version of `ai.onnx.ml` came with opset 20.
+    let ir_version = support::ir_version(if writer.has_classical.get() {
+        opset.max(20)
+    } else {
+        opset
+    });
     // Small constants go in the graph, and the others stay apart as weights.
     let mut weights = Vec::new();
     let mut weight_names = Vec::new();
     for (name, constant) in writer.into_constants() {
-        if constant.byte_length() <= LARGEST_INLINE {
-            let raw_data = Some(constant.load()?.bytes().to_vec());
-            proto.initializer.push(TensorProto {
-                raw_data,
-                ..types::tensor(&name, &constant)
-            });
+        // ONNX cannot keep strings apart.
+        if constant.byte_length() <= LARGEST_INLINE || constant.dtype() == DType::String {
+            proto
+                .initializer
+                .push(types::whole_tensor(&name, &constant.load()?));
         } else {
             weights.push(constant);
             weight_names.push(name);
         }
     }
     let header = ModelProto {
-        ir_version: support::ir_version(opset),
+        ir_version,
         opset_import,
         ..options.header()
     };

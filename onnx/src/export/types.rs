@@ -1,10 +1,12 @@
 //! Types, as a model declares them.
 
-use tindra_ir::{Constant, DType, Dim, Type};
+use tindra_ir::{Constant, DType, Dim, Tensor, Type};
 
 use crate::expression::EXACT;
 use crate::file::element_code;
-use crate::proto::{Dimension, ElementType, ShapeProto, TensorProto, TensorTypeProto, TypeProto};
+use crate::proto::{
+    Dimension, ElementType, MapType, ShapeProto, TensorProto, TensorTypeProto, TypeProto,
+};
 
 /// A tensor without its elements.
 pub fn tensor(name: &str, constant: &Constant) -> TensorProto {
@@ -14,6 +16,16 @@ pub fn tensor(name: &str, constant: &Constant) -> TensorProto {
         dims: constant.shape().iter().map(|&size| size as i64).collect(),
         ..TensorProto::default()
     }
+}
+
+/// A tensor with its elements.
+pub fn whole_tensor(name: &str, elements: &Tensor) -> TensorProto {
+    let mut proto = tensor(name, &elements.clone().into());
+    match elements.strings() {
+        Ok(strings) => proto.string_data = strings.map(Vec::from).collect(),
+        Err(_) => proto.raw_data = Some(elements.bytes().to_vec()),
+    }
+    proto
 }
 
 /// The type of one of the main graph's ports.
@@ -26,6 +38,17 @@ pub fn declare(ty: &Type) -> TypeProto {
     match ty {
         Type::Sequence(dtype) => TypeProto {
             sequence_type: holding(of_tensor(*dtype, None)),
+            ..TypeProto::default()
+        },
+        &Type::Map(key, value) => TypeProto {
+            map_type: Some(Box::new(MapType {
+                key_type: element_code(key),
+                value_type: Some(of_tensor(value, Some(&[]))),
+            })),
+            ..TypeProto::default()
+        },
+        &Type::Maps(key, value) => TypeProto {
+            sequence_type: holding(declare(&Type::Map(key, value))),
             ..TypeProto::default()
         },
         Type::Optional(inner) => TypeProto {

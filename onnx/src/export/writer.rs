@@ -29,6 +29,8 @@ pub struct Writer {
     domains: RefCell<BTreeSet<String>>,
     /// Whether a user's operator was written in the standard domain.
     pub has_standard_custom: Cell<bool>,
+    /// Whether one of ours was written in `ai.onnx.ml`.
+    pub has_classical: Cell<bool>,
     pub value_names: RefCell<Names>,
     pub node_names: RefCell<Names>,
     /// The name of each [`Wire`].
@@ -47,6 +49,7 @@ impl Writer {
             needed_opset: Cell::new(opset),
             domains: RefCell::default(),
             has_standard_custom: Cell::new(false),
+            has_classical: Cell::new(false),
             value_names: Names::new(graph.values().filter_map(|value| graph.value_name(value)))
                 .into(),
             node_names: Names::new(graph.nodes().filter_map(|node| graph.node_name(node))).into(),

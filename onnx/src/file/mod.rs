@@ -15,7 +15,7 @@ use std::{fmt, io, sync::Arc};
 use external::ExternalData;
 use prost::Message;
 use source::Source;
-pub(crate) use tensor::{TensorStore, element_code, element_type};
+pub(crate) use tensor::{TensorStore, element_code, element_type, strings};
 use tindra_ir::{Constant, Graph};
 
 use crate::error::{Error, Result};

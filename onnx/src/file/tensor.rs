@@ -20,6 +20,7 @@ const CODES: &[(i32, DType)] = &[
     (5, DType::I16),
     (6, DType::I32),
     (7, DType::I64),
+    (8, DType::String),
     (9, DType::Bool),
     (10, DType::F16),
     (11, DType::F64),
@@ -43,7 +44,6 @@ pub fn element_type(code: i64) -> Result<DType> {
         return Ok(dtype);
     }
     Err(match code {
-        8 => unsupported!("string tensors"),
         14 | 15 => unsupported!("complex tensors"),
         27 | 28 => unsupported!("6-bit floats"),
         29.. => unsupported!("element type {code}"),
@@ -100,6 +100,9 @@ impl TensorStore {
     fn dense(&self, tensor: &TensorProto) -> Result<Constant> {
         let dtype = element_type(tensor.data_type.into())?;
         let (shape, needed) = self.layout(dtype, &tensor.dims)?;
+        if dtype == DType::String {
+            return Ok(strings(&shape, &tensor.string_data)?.into());
+        }
         let needed = needed as u64;
 
         // Bytes that still lie in a file are read later, but their bounds are checked now.
@@ -162,7 +165,7 @@ impl TensorStore {
         let indices = load(&sparse.indices)?;
         let (shape, _) = self.layout(values.dtype(), &sparse.dims)?;
         let width = values.dtype().bits() / 8;
-        if width == 0 {
+        if width == 0 || values.dtype() == DType::String {
             return Err(unsupported!("sparse tensors of {}", values.dtype()));
         }
         // A matrix of indices has a coordinate for each axis. A vector counts through all elements.
@@ -187,6 +190,16 @@ impl TensorStore {
         }
         Ok(dense)
     }
+}
+
+/// A tensor of the strings that a message lists.
+pub fn strings(shape: &[usize], listed: &[Vec<u8>]) -> Result<Tensor> {
+    let texts = listed.iter().map(|bytes| str::from_utf8(bytes));
+    let texts = texts.collect::<Result<Vec<_>, _>>();
+    Ok(Tensor::from_strings(
+        shape,
+        texts.map_err(|_| invalid!("a string is not UTF-8"))?,
+    )?)
 }
 
 /// `None` if the coordinates lie outside the shape.

@@ -162,6 +162,8 @@ impl Emitter {
     /// A number of any type, of rank 0.
     pub fn number(&self, dtype: DType, value: f64) -> Term<'_> {
         match dtype {
+            // Only zero is asked of any type, as padding.
+            DType::String => self.term(|builder| builder.constant(Tensor::zeros(dtype, &[])?)),
             DType::I32 => self.constant(Tensor::scalar(value as i32)),
             DType::Bool => self.constant(Tensor::scalar(value != 0.0)),
             DType::U8 => self.constant(Tensor::scalar(value as u8)),

@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use tindra_ir::op::MatMul;
-use tindra_ir::{Constant, DType, Op, Type};
+use tindra_ir::{Constant, DType, Op, Tensor, Type};
 
 use super::scope::{CallFrame, Scope};
 use super::unread::Reads;
 use super::{Emitter, Term, declared, order};
 use crate::error::{Result, ensure, invalid, unsupported};
-use crate::file::element_type;
+use crate::file::{element_type, strings};
 use crate::proto::{AttributeProto, GraphProto, Kind, NodeProto, ValueInfo};
 
 /// `'m` is the life of the model, and `'a` that of the graph being built. A node dereferences to
@@ -232,6 +232,21 @@ impl<'m, 'a> Node<'m, 'a> {
                 .map(|text| String::from_utf8_lossy(text).into())
                 .collect(),
         )
+    }
+
+    /// A list of strings, as a vector.
+    pub fn strings(&self, name: &str) -> Result<Option<Tensor>> {
+        let listed = self
+            .attribute(name, Kind::Strings)
+            .map(|attribute| &attribute.strings);
+        listed
+            .map(|listed| strings(&[listed.len()], listed))
+            .transpose()
+    }
+
+    /// A list of strings, as they are stored.
+    pub fn words(&self, name: &str) -> Option<&'m [Vec<u8>]> {
+        Some(&self.attribute(name, Kind::Strings)?.strings)
     }
 
     pub fn declared_type(&self, name: &str) -> Result<Type> {

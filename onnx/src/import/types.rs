@@ -1,6 +1,6 @@
 //! The types that a model declares for its graphs' inputs and outputs.
 
-use tindra_ir::{Dim, TensorType, Type};
+use tindra_ir::{DType, Dim, TensorType, Type};
 
 use crate::error::{Result, invalid, unsupported};
 use crate::expression::{EXACT, Expression};
@@ -37,21 +37,30 @@ pub fn declared(ty: Option<&TypeProto>, separate_symbols: bool) -> Result<Type> 
         return Ok(TensorType::new(dtype, sizes).into());
     }
 
+    if let Some(map) = &ty.map_type {
+        let key = element_type(map.key_type.into())?;
+        return match (key, declared(map.value_type.as_ref(), true)?) {
+            (DType::I64 | DType::String, Type::Tensor(value)) => Ok(Type::Map(key, value.dtype())),
+            (_, value) => Err(unsupported!("maps from {key} to {value}")),
+        };
+    }
+
     let Some(container) = ty.sequence_type.as_ref().or(ty.optional_type.as_ref()) else {
         return Err(unsupported!(
-            "types other than tensors, sequences and optionals, such as maps"
+            "types other than tensors, sequences, maps and optionals"
         ));
     };
     let is_sequence = ty.sequence_type.is_some();
     match declared(container.elem_type.as_ref(), separate_symbols)? {
         Type::Tensor(tensor) if is_sequence => Ok(Type::Sequence(tensor.dtype())),
+        Type::Map(key, value) if is_sequence => Ok(Type::Maps(key, value)),
         Type::Tensor(tensor) => {
             let unranked = TensorType::unranked(tensor.dtype());
             Ok(Type::Optional(Box::new(unranked.into())))
         }
         sequence @ Type::Sequence(_) if !is_sequence => Ok(Type::Optional(Box::new(sequence))),
         _ => Err(unsupported!(
-            "sequences of anything but tensors, and optionals of optionals"
+            "sequences of anything but tensors and maps, and optionals of optionals or maps"
         )),
     }
 }

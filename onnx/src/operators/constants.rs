@@ -3,7 +3,7 @@
 use tindra_ir::{Constant, DType, Op, Tensor};
 
 use super::{Operator, one};
-use crate::error::{Result, invalid, unsupported};
+use crate::error::{Result, invalid};
 use crate::import::{Node, Term, list};
 
 pub const TABLE: &[Operator] = &[
@@ -12,8 +12,7 @@ pub const TABLE: &[Operator] = &[
         "sparse_value value value_float value_floats value_int value_ints value_string \
          value_strings",
         constant,
-    )
-    .but("no strings"),
+    ),
     one("ConstantOfShape", "value", constant_of_shape),
     one("EyeLike", "dtype k", eye_like),
     one("OneHot", "axis", one_hot),
@@ -22,9 +21,6 @@ pub const TABLE: &[Operator] = &[
 ];
 
 fn constant<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    if n.has("value_string") || n.has("value_strings") {
-        return Err(unsupported!("string tensors"));
-    }
     let mut values: Vec<Constant> = Vec::new();
     if let Some(value) = n.float("value_float") {
         values.push(Tensor::scalar(value).into());
@@ -38,6 +34,10 @@ fn constant<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     if let Some(list) = n.ints("value_ints") {
         values.push(Tensor::vector(list.to_vec()).into());
     }
+    if let Some(text) = n.text("value_string") {
+        values.push(Tensor::from_strings(&[], [text])?.into());
+    }
+    values.extend(n.strings("value_strings")?.map(Constant::from));
     values.extend(n.tensor("value")?);
     values.extend(n.sparse_tensor("sparse_value")?);
     match <[Constant; 1]>::try_from(values) {

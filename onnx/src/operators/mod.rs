@@ -19,6 +19,7 @@ mod linear;
 mod linear_attention;
 mod losses;
 mod microsoft;
+mod ml;
 mod norms;
 mod patches;
 mod private;
@@ -31,6 +32,7 @@ pub(crate) mod schema;
 mod shapes;
 mod signal;
 pub(crate) mod spellings;
+mod strings;
 mod windows;
 
 use std::collections::BTreeMap;
@@ -38,11 +40,12 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
+pub(crate) use self::microsoft::DOMAIN as MICROSOFT;
 pub(crate) use self::microsoft::group_query::cache_names as group_query_caches;
 use self::schema::Schema;
 use crate::error::Result;
 use crate::import::{Node, Term};
-use crate::proto::{AttributeProto, NodeProto, PRIVATE, STANDARD};
+use crate::proto::{AttributeProto, ML, NodeProto, PRIVATE, STANDARD};
 
 /// The newest version of the standard operator set. A newer one may change what an operator means,
 /// and is refused.
@@ -69,6 +72,11 @@ const TABLES: &[&[Operator]] = &[
     microsoft::nchwc::TABLE,
     microsoft::packed::TABLE,
     microsoft::quantized::TABLE,
+    ml::encoders::TABLE,
+    ml::linear::TABLE,
+    ml::preprocessing::TABLE,
+    ml::support_vectors::TABLE,
+    ml::trees::TABLE,
     norms::TABLE,
     patches::TABLE,
     quantized::TABLE,
@@ -78,6 +86,7 @@ const TABLES: &[&[Operator]] = &[
     sampling::TABLE,
     shapes::TABLE,
     signal::TABLE,
+    strings::TABLE,
     windows::TABLE,
 ];
 
@@ -190,10 +199,10 @@ impl Operator {
 
     /// The versions of its domain in which it is accepted.
     pub fn opsets(&self) -> RangeInclusive<i64> {
-        let newest = if [STANDARD, microsoft::channels_last::NHWC].contains(&self.domain) {
-            NEWEST_OPSET
-        } else {
-            1
+        let newest = match self.domain {
+            STANDARD | microsoft::channels_last::NHWC => NEWEST_OPSET,
+            ML => ml::NEWEST_OPSET,
+            _ => 1,
         };
         self.oldest_opset..=newest
     }

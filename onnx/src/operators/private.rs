@@ -1,8 +1,9 @@
 //! The operators that only the private domain has, which Tindra's own exports use.
 
 use tindra_ir::Op;
-use tindra_ir::op::{CacheOp, CachedAttention};
+use tindra_ir::op::{CacheOp, CachedAttention, FeatureOp, MapOp};
 
+use super::ml::trees;
 use super::{Operator, many, one};
 use crate::import::Node;
 
@@ -18,6 +19,18 @@ pub const TABLE: &[Operator] = &[
             attention.softcap = n.float("softcap").filter(|&cap| cap != 0.0);
             Ok(n.node(Op::Cache(CacheOp::Attend(attention)), &n.inputs()))
         },
+    ),
+    one("CoupleProbabilities", "", |n| {
+        n.pass(Op::Feature(FeatureOp::Couple))
+    }),
+    many("MapEntries", "", |n| {
+        Ok(n.first_input().results(Op::Map(MapOp::Entries)))
+    }),
+    // Unlike that of `ai.onnx.ml`, it gives the type that it takes.
+    one(
+        "TreeEnsembleRegressor",
+        trees::REGRESSOR_ATTRIBUTES,
+        trees::regress,
     ),
     one("CacheRead", "", |n| n.pass(Op::Cache(CacheOp::Read))),
     one("CacheWrite", "", |n| n.pass(Op::Cache(CacheOp::Write))),

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tindra_backend::Error;
-use tindra_backend::ir::{Dim, Graph, Op, Tensor, Value};
+use tindra_backend::ir::{Dim, Graph, Op, Value};
 
 use super::Loan;
 
@@ -133,10 +133,5 @@ fn has_users_effects(graph: &Graph) -> bool {
 
 /// The size of a tensor, or of all those in a sequence.
 pub fn value_bytes(value: &Value) -> usize {
-    let bytes = |tensor: &Tensor| tensor.bytes().len();
-    match value {
-        Value::Tensor(tensor) => bytes(tensor),
-        Value::Sequence(_, tensors) => tensors.iter().map(bytes).sum(),
-        _ => 0,
-    }
+    value.parts().map(|tensor| tensor.bytes().len()).sum()
 }

@@ -19,7 +19,7 @@ use std::collections::BTreeSet;
 
 pub(crate) use gains::Gains;
 use smallvec::SmallVec;
-use tindra_ir::{Dim, Port};
+use tindra_ir::{Dim, Port, Type};
 
 use crate::context::OutputDemand;
 use crate::deployment::Deployment;
@@ -110,7 +110,9 @@ pub(crate) fn most_runs(
 /// cannot batch.
 pub(crate) fn most_rows(deployment: &Deployment, batching: Batching) -> Result<usize> {
     let signature = &deployment.ports.signature;
-    let is_divisible = |port: &&Port| port.ty().tensor().is_ok_and(|ty| ty.dtype().bits() >= 8);
+    let is_divisible = |port: &&Port| {
+        matches!(port.ty(), Type::Tensor(_) | Type::Maps(..)) && port.ty().dtype().bits() >= 8
+    };
     let mut ports = signature.inputs().iter().chain(signature.outputs());
     if let Some(port) = ports.find(|port| !is_divisible(port)) {
         let problem = format!("{:?} is not a tensor of whole bytes", port.name());

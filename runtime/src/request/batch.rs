@@ -193,7 +193,7 @@ fn gather(requests: Vec<Arc<HostRequest>>) -> (Vec<Member>, Vec<Vec<Value>>) {
 fn share_out(batch: &Context, total: usize, own: &Range<usize>, to: &mut Context) -> Result<()> {
     for (position, &demand) in batch.demands.iter().enumerate() {
         if demand == OutputDemand::Fetch {
-            let whole = batch.outputs[position].tensor()?;
+            let whole = &batch.outputs[position];
             rows::copy_part(whole, total, own, &mut to.outputs[position])?;
         }
     }

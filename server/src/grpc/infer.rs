@@ -138,6 +138,15 @@ fn read_input(input: InferTensor, raw: Option<&[u8]>) -> Answer<Tensor> {
         DType::U32 => narrowed::<_, u32>(&shape, contents.uint_contents),
         DType::U64 => narrowed::<_, u64>(&shape, contents.uint64_contents),
         DType::F32 => narrowed::<_, f32>(&shape, contents.fp32_contents),
+        DType::String => {
+            let texts = contents
+                .bytes_contents
+                .iter()
+                .map(|bytes| str::from_utf8(bytes));
+            let texts: Result<Vec<&str>, _> = texts.collect();
+            let texts = texts.map_err(|_| Failure::invalid("a string is not UTF-8"))?;
+            Ok(Tensor::from_strings(&shape, texts)?)
+        }
         DType::F64 => narrowed::<_, f64>(&shape, contents.fp64_contents),
         _ => Err(Failure::invalid(
             "16-bit floats must be in raw_input_contents",

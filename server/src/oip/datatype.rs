@@ -8,7 +8,7 @@ use crate::proto::DataType;
 /// The most axes of a tensor, and so the deepest that its data may nest.
 pub(crate) const MOST_AXES: usize = 32;
 
-const TYPES: [(DType, &str, DataType); 13] = [
+const TYPES: [(DType, &str, DataType); 14] = [
     (DType::Bool, "BOOL", DataType::TypeBool),
     (DType::U8, "UINT8", DataType::TypeUint8),
     (DType::U16, "UINT16", DataType::TypeUint16),
@@ -22,6 +22,7 @@ const TYPES: [(DType, &str, DataType); 13] = [
     (DType::F32, "FP32", DataType::TypeFp32),
     (DType::F64, "FP64", DataType::TypeFp64),
     (DType::BF16, "BF16", DataType::TypeBf16),
+    (DType::String, "BYTES", DataType::TypeString),
 ];
 
 pub(crate) fn name(dtype: DType) -> Option<&'static str> {

@@ -41,6 +41,8 @@ pub(crate) struct Finished {
     pub(crate) id: String,
     /// Each with its position among the model's outputs.
     outputs: Vec<(WantedOutput, usize, Tensor)>,
+    /// The positions of those that are maps, with their keys, which label their columns.
+    keys: Vec<(usize, Vec<String>)>,
 }
 
 pub(crate) struct Output {
@@ -96,7 +98,7 @@ pub(crate) async fn run(
 ) -> Answer<Finished> {
     require!(
         !matches!(served.text, Some(TextModel::Generator(_))),
-        "the model generates text, at /v1/completions; to run it on tensors, serve its .onnx file"
+        "the model generates text, at /v1/completions; to run it on tensors, give it a config.pbtxt"
     );
     let wanted = wanted_outputs(served, request.outputs, request.wants_binary)?;
     let first_size = |(_, tensor): &(String, Tensor)| tensor.shape().first().copied();
@@ -118,13 +120,28 @@ pub(crate) async fn run(
     let context = record.run(rows, running).await?.into_result()?;
 
     let mut outputs = Vec::with_capacity(wanted.len());
+    let mut keys = Vec::new();
     for (output, position) in wanted {
-        let tensor = context.output(&output.name)?.tensor()?.clone();
+        let value = context.output(&output.name)?;
+        let tensor = match value.map() {
+            Ok(maps) => {
+                keys.push((position, key_names(maps.keys())?));
+                maps.values().clone()
+            }
+            Err(_) => value.tensor()?.clone(),
+        };
         arrival.charge.keep_answer(tensor.bytes().len())?;
         outputs.push((output, position, tensor));
     }
     let id = request.id;
-    Ok(Finished { id, outputs })
+    Ok(Finished { id, outputs, keys })
+}
+
+fn key_names(keys: &Tensor) -> Answer<Vec<String>> {
+    Ok(match keys.strings() {
+        Ok(strings) => strings.map(str::to_owned).collect(),
+        Err(_) => keys.to_ints()?.iter().map(i64::to_string).collect(),
+    })
 }
 
 /// Whether the first axis of its tensors counts rows. A configuration says so, and otherwise an
@@ -188,7 +205,9 @@ impl Finished {
             let (shape, content) = if wanted.classes == 0 {
                 (tensor.shape().to_vec(), Content::Numbers(tensor))
             } else {
-                let classes = classify(&tensor, wanted.classes, has_rows(served), &port.labels);
+                let keys = self.keys.iter().find(|(own, _)| *own == position);
+                let labels = keys.map_or(&port.labels, |(_, keys)| keys);
+                let classes = classify(&tensor, wanted.classes, has_rows(served), labels);
                 let (shape, texts) = classes
                     .map_err(|failure| failure.at(format_args!("output {:?}", port.name)))?;
                 (shape, Content::Texts(texts))

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tindra::ir::Port;
+use tindra::ir::{Port, Type};
 use tindra::{DType, Model, Tensor};
 
 use super::config::read_text;
@@ -154,11 +154,14 @@ fn reshape(tensor: Tensor, from: &[i64], to: &[i64]) -> Answer<Tensor> {
 impl ServedPort {
     fn new(port: &Port, most_rows: usize) -> Result<Self, String> {
         let (name, ty) = (port.name(), port.ty());
-        if ty.tensor().is_err() || datatype::name(ty.dtype()).is_none() {
+        // A classifier's list of maps is served as the matrix of their values.
+        let is_maps = matches!(ty, Type::Maps(..));
+        if (ty.tensor().is_err() && !is_maps) || datatype::name(ty.dtype()).is_none() {
             return Err(format!("{name:?} has type {ty}, which the protocol lacks"));
         }
         let dim = |dim: &tindra::ir::Dim| dim.fixed().unwrap_or(ANY);
         let dims: Option<Vec<i64>> = ty.shape().map(|shape| shape.iter().map(dim).collect());
+        let dims = if is_maps { Some(vec![ANY; 2]) } else { dims };
         let has_rows = |dims: &Vec<i64>| dims.first() == Some(&ANY);
         let is_single = most_rows == 1 && dims.as_ref().is_some_and(|x| x.first() == Some(&1));
         if most_rows > 0 && !is_single && !dims.as_ref().is_none_or(has_rows) {

@@ -150,7 +150,17 @@ impl Recipe<'_> {
             Ok(generator) => Ok(Some(generator)),
             Err(tindra_text::Error::Unsuitable(_)) => Ok(None),
             Err(tindra_text::Error::Model(error)) => Err(error.into()),
-            Err(error) => Err(error.to_string().into()),
+            Err(error) if self.files.is_for_text || self.needs_text => {
+                Err(error.to_string().into())
+            }
+            Err(error) => {
+                tracing::warn!(
+                    model = self.name,
+                    problem = error.to_string(),
+                    "it cannot generate"
+                );
+                Ok(None)
+            }
         }
     }
 

@@ -7,6 +7,7 @@
 use std::str::FromStr;
 
 use serde::Serialize;
+use serde::de::IgnoredAny;
 use tindra::ir::Element;
 use tindra::{DType, Tensor, bf16, f16};
 
@@ -54,6 +55,13 @@ pub(super) fn read(data: &str, declared: &Declaration, charge: &Charge) -> Answe
     );
     charge.add(declared.bytes)?;
     match declared.dtype {
+        DType::String => {
+            charge.add(data.len() + declared.elements() * size_of::<String>())?;
+            let texts = elements(data, declared, |token| {
+                serde_json::from_str::<String>(token).ok()
+            })?;
+            Ok(Tensor::from_strings(&declared.shape, texts)?)
+        }
         DType::Bool => fill(data, declared, boolean),
         DType::U8 => fill(data, declared, integer::<u8>),
         DType::U16 => fill(data, declared, integer::<u16>),
@@ -103,6 +111,17 @@ fn fill<T: Element>(
     declared: &Declaration,
     parse: impl Fn(&str) -> Option<T>,
 ) -> Answer<Tensor> {
+    Ok(Tensor::from_vec(
+        &declared.shape,
+        elements(data, declared, parse)?,
+    )?)
+}
+
+fn elements<T>(
+    data: &str,
+    declared: &Declaration,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Answer<Vec<T>> {
     let shape = &declared.shape;
     let needed = declared.elements();
     let mut elements = Vec::with_capacity(needed);
@@ -128,10 +147,9 @@ fn fill<T: Element>(
             }
             b',' | b' ' | b'\n' | b'\r' | b'\t' => {}
             _ => {
-                let ends = |byte: u8| byte == b',' || byte == b']' || byte.is_ascii_whitespace();
-                length = rest.bytes().position(ends).unwrap_or(rest.len());
+                length = token_length(rest);
                 let token = &rest[..length];
-                let element = parse(token).ok_or_else(|| not_an_element(token, T::DTYPE))?;
+                let element = parse(token).ok_or_else(|| not_an_element(token, declared.dtype))?;
                 require!(
                     elements.len() < needed,
                     "the shape {shape:?} needs {needed} elements, but there are more"
@@ -141,7 +159,18 @@ fn fill<T: Element>(
         }
         rest = &rest[length..];
     }
-    Ok(Tensor::from_vec(shape, elements)?)
+    Ok(elements)
+}
+
+/// The length of the number, word or string that some valid JSON starts with.
+fn token_length(json: &str) -> usize {
+    if json.starts_with('"') {
+        let mut values = serde_json::Deserializer::from_str(json).into_iter::<IgnoredAny>();
+        values.next();
+        return values.byte_offset().max(1);
+    }
+    let ends = |byte: u8| byte == b',' || byte == b']' || byte.is_ascii_whitespace();
+    json.bytes().position(ends).unwrap_or(json.len())
 }
 
 /// Whether so many elements are a whole row, or a whole matrix, and so on. This catches ragged and
@@ -165,6 +194,8 @@ fn not_an_element(token: &str, dtype: DType) -> Failure {
 /// Writes a tensor's elements as a flat list.
 pub(super) fn write(tensor: &Tensor, out: &mut Vec<u8>) -> Answer<()> {
     match tensor.dtype() {
+        DType::String => serde_json::to_writer(out, &Vec::from_iter(tensor.strings()?))
+            .map_err(Failure::internal),
         DType::Bool => write_plain::<bool>(tensor, out),
         DType::U8 => write_plain::<u8>(tensor, out),
         DType::U16 => write_plain::<u16>(tensor, out),

@@ -4,7 +4,12 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tindra::ir::op::{FeatureOp, Lookup, MapOp, TextOp};
+use tindra::ir::{Builder, Dim, Op, TensorType};
+use tindra::onnx::{ExportOptions, export};
+use tindra::{DType, Tensor};
 use tindra_server::{Error, Server, ServerBuilder, Source};
 
 use crate::{builder, doubling, eventually, get, one_row, post, receive, scaling, send, write};
@@ -165,4 +170,50 @@ fn names_stay_text_in_metrics() {
     assert_eq!(crate::factor(&server, "a%22%7D%201%0Ab%5C"), Some(2.0));
     let line = r#"tindra_rows_total{model="a\"} 1\nb\\",version="1"} 1"#;
     crate::eventually_measures(&server, line);
+}
+
+#[test]
+fn strings_are_bytes_and_maps_are_a_matrix() {
+    let mut graph = Builder::new();
+    let x = graph
+        .input(
+            "x",
+            TensorType::new(DType::String, [Dim::symbol("n"), 2.into()]),
+        )
+        .unwrap();
+    let upper = graph.add(Op::Text(TextOp::Uppercase), &[x]).unwrap();
+    let keys = Tensor::from_strings(&[2], ["é\",]", "b"]).unwrap();
+    let positions = graph
+        .add(
+            Op::Feature(FeatureOp::Lookup(Lookup::new(keys.clone()).unwrap())),
+            &[x],
+        )
+        .unwrap();
+    let positions = graph.cast(positions, DType::F32).unwrap();
+    let maps = graph.add(Op::Map(MapOp::Zip(keys)), &[positions]).unwrap();
+    graph.output("upper", upper).unwrap();
+    graph.output("maps", maps).unwrap();
+    let folder = TempDir::new().unwrap();
+    write(
+        &folder,
+        "m.onnx",
+        export(&graph.finish().unwrap(), &ExportOptions::new())
+            .unwrap()
+            .to_bytes()
+            .unwrap(),
+    );
+    let server = builder(folder.path().join("m.onnx"))
+        .listen("127.0.0.1:0")
+        .unwrap();
+
+    let with = |data: Value| json!({"inputs": [{"name": "x", "shape": [1, 2], "datatype": "BYTES", "data": data}]});
+    let mut request = with(json!([["é\",]", "c d"]]));
+    let outputs = &post(&server, "/v2/models/m/infer", &request).json()["outputs"];
+    assert_eq!(outputs[0]["data"], json!(["É\",]", "C D"]));
+    assert_eq!(outputs[1]["data"], json!([0.0, 2.0]));
+    request["outputs"] = json!([{"name": "maps", "parameters": {"classification": 1}}]);
+    let best = &post(&server, "/v2/models/m/infer", &request).json()["outputs"][0]["data"][0];
+    assert!(best.as_str().unwrap().ends_with(":1:b"));
+    post(&server, "/v2/models/m/infer", &with(json!(["a", 1])))
+        .refuses(400, "not a value of BYTES");
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tindra_backend::device::Device;
+use tindra_ir::Graph;
 
 use crate::compare::Tolerance;
 
@@ -15,6 +16,7 @@ macro_rules! cases {
     };
 }
 
+mod classical;
 mod device;
 mod host;
 mod operators;
@@ -32,6 +34,17 @@ pub(crate) struct Subject {
     pub(crate) make_device: MakeDevice,
     pub(crate) tolerance: Option<Tolerance>,
     pub(crate) may_fall_back: bool,
+}
+
+impl Subject {
+    /// For the operators that a backend need not have.
+    fn supports(&self, graph: &Graph) -> bool {
+        let backend = (self.make_device)("probe").backend();
+        !backend.wants_fixed_shapes()
+            && graph
+                .nodes()
+                .all(|node| backend.supports(graph, node).is_ok())
+    }
 }
 
 pub(crate) struct Case {
@@ -59,6 +72,7 @@ pub(crate) fn all() -> Vec<Case> {
         partitions::cases,
         parallel::cases,
         state::cases,
+        classical::cases,
     ]
     .into_iter()
     .flat_map(|cases| cases())

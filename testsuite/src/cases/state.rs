@@ -156,13 +156,7 @@ fn shuffle_streams(subject: &Subject, sums: bool) -> Checked {
     let (cached, caches) = graph.with_caches(&options)?;
     assert_eq!(caches.can_truncate(), !sums);
     let rig = subject.rig(1)?;
-    // A backend need not have caches.
-    let backend = (subject.make_device)("probe").backend();
-    if backend.wants_fixed_shapes()
-        || cached
-            .nodes()
-            .any(|node| backend.supports(&cached, node).is_err())
-    {
+    if !subject.supports(&cached) {
         return Ok(());
     }
     let network = rig.host.add("main", cached, &LoadOptions::new())?;

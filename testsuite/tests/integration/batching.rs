@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tindra_interpreter::Interpreter;
-use tindra_ir::op::ReduceOp;
+use tindra_ir::op::{MapOp, ReduceOp, TextOp};
 use tindra_ir::{Bindings, Builder, DType, Dim, Graph, Op, Symbol, Tensor, TensorType};
 use tindra_runtime::{
-    Batching, Context, Error, Host, LoadOptions, LocalDevice, Network, Outcome, Pending,
+    Batching, Context, Device, Error, Host, LoadOptions, LocalDevice, Network, Outcome, Pending,
     RunOptions, Tally,
 };
 use tindra_testsuite::devices::Rigged;
@@ -211,4 +211,57 @@ fn an_assumed_batch_whose_outputs_cannot_be_split_runs_singly() {
     let [a, b] = [1, 2].map(|x| busy.submit(&[x; 3]));
     assert_eq!(busy.finish(), 3);
     assert_eq!((y(a), y(b)), (Ok(vec![11; 3]), Ok(vec![12; 3])));
+}
+
+#[test]
+fn strings_and_maps_are_joined_and_split() {
+    let mut builder = Builder::new();
+    let x = builder
+        .input(
+            "x",
+            TensorType::new(DType::String, [Dim::symbol("rows"), 2.into()]),
+        )
+        .unwrap();
+    let upper = builder.add(Op::Text(TextOp::Uppercase), &[x]).unwrap();
+    let numbers = builder.cast(x, DType::F32).unwrap();
+    let maps = builder
+        .add(
+            Op::Map(MapOp::Zip(Tensor::vector(vec![7i64, 8]))),
+            &[numbers],
+        )
+        .unwrap();
+    builder.output("upper", upper).unwrap();
+    builder.output("maps", maps).unwrap();
+    let device = Arc::new(Rigged::new(Arc::new(LocalDevice::new(
+        "main",
+        Arc::new(Interpreter::new()),
+    ))));
+    let host = Host::builder()
+        .threads(1)
+        .devices([device.clone() as Arc<dyn Device>])
+        .build()
+        .unwrap();
+    let options = LoadOptions::new().with_batching(Batching::proved());
+    let network = host
+        .add("main", builder.finish().unwrap(), &options)
+        .unwrap();
+
+    device.runs().close();
+    let submit = |k: usize| {
+        let x = Tensor::from_strings(&[1, 2], [format!("1e{k}"), "5".to_owned()]).unwrap();
+        network.submit(Context::from_iter([("x", x)]), &RunOptions::new())
+    };
+    let pending = Vec::from_iter((0..5).map(submit));
+    device.runs().open();
+    for (k, pending) in (0..).zip(pending) {
+        let context = pending.wait().into_result().unwrap();
+        let upper = context.output("upper").unwrap().tensor().unwrap();
+        assert!(upper.strings().unwrap().eq([&*format!("1E{k}"), "5"]));
+        let maps = context.output("maps").unwrap().map().unwrap();
+        assert_eq!(
+            maps.values().as_slice::<f32>().unwrap(),
+            [10f32.powi(k), 5.0]
+        );
+    }
+    assert!(device.runs_by_instance().iter().sum::<usize>() < 5);
 }

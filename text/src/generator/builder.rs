@@ -68,10 +68,16 @@ impl GeneratorBuilder {
     /// inputs for its past.
     pub fn load(self, path: impl AsRef<Path>) -> Result<Generator> {
         let path = path.as_ref();
-        let (folder, model) = if path.is_dir() {
-            (path.to_owned(), model_file(path)?)
+        let model = if path.is_dir() {
+            model_file(path)?
         } else {
-            (folder_of(path), path.to_owned())
+            path.to_owned()
+        };
+        let is_whole = path.join("tokenizer.json").is_file();
+        let folder = if is_whole {
+            path.to_owned()
+        } else {
+            folder_of(&model)
         };
         let file = ModelFile::open(model, &ModelLimits::default()).map_err(tindra::Error::from)?;
         self.load_file(&file, folder)
@@ -82,7 +88,14 @@ impl GeneratorBuilder {
         let folder = folder.as_ref();
         let graph = Decoder::import(file, &self.loader)?;
         let settings = Settings::read(folder)?;
-        let compile = || Decoder::compile(graph, self.loader, self.has_f16_cache);
+        let compile = || {
+            Decoder::compile(
+                graph,
+                self.loader,
+                self.has_f16_cache,
+                settings.context_length,
+            )
+        };
         // A small model compiles in about the time that its tokenizer takes to parse.
         let (decoder, vocabulary) = std::thread::scope(|scope| {
             let parsing = std::thread::Builder::new()

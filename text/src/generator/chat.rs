@@ -4,7 +4,7 @@
 //! spells out. So each of the latter is cut in two by a [mark](CUT) beforehand, and the text is
 //! tokenized from cut to cut.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::path::Path;
 
@@ -12,6 +12,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
+use tokenizers::AddedToken;
 
 use super::settings::Settings;
 use super::vocabulary::Vocabulary;
@@ -96,28 +97,86 @@ impl ChatTemplate {
             )));
         }
         check_length(messages.iter().map(|message| message.content.len()).sum())?;
-        let mut turns = Vec::new();
-        for message in messages {
+        let disarm = |message| self.disarm(message, vocabulary);
+        let contents: Vec<String> = messages.iter().map(disarm).collect::<Result<_>>()?;
+        let text = self.render(messages, &contents)?;
+        self.check_markers(&text, messages, &contents, vocabulary)?;
+
+        let mut parts = text.split(CUT);
+        let mut tokens = vocabulary.encode(parts.next().unwrap_or_default(), false)?;
+        for part in parts {
+            tokens.extend(vocabulary.encode_continuation(part)?);
+        }
+        Ok(tokens)
+    }
+
+    fn render(&self, messages: &[Message], contents: &[String]) -> Result<String> {
+        let turn = |(message, content): (&Message, &String)| {
             let role = match message.role {
                 Role::System => "system",
                 Role::User => "user",
                 Role::Assistant => "assistant",
             };
-            turns.push(json!({"role": role, "content": self.disarm(message, vocabulary)?}));
-        }
+            json!({"role": role, "content": content})
+        };
         let mut variables = json!(self.named_tokens);
-        variables["messages"] = turns.into();
+        variables["messages"] = messages.iter().zip(contents).map(turn).collect();
         variables["add_generation_prompt"] = true.into();
-
+        variables["tools"] = Value::Null;
+        variables["documents"] = Value::Null;
         let template = self.environment.get_template(NAME);
         let text = template.and_then(|template| template.render(Serde(&variables)));
-        let text =
-            text.map_err(|error| Error::Input(format!("the chat template fails: {error}")))?;
-        let mut tokens = Vec::new();
-        for part in text.split(CUT) {
-            tokens.extend(vocabulary.encode(part, false)?);
+        text.map_err(|error| Error::Input(format!("the chat template fails: {error}")))
+    }
+
+    /// Whether a token has a meaning to the template in a message of this role.
+    fn is_reserved(&self, token: &AddedToken, role: Role) -> bool {
+        // Some tokenizers do not flag their turns' markers as special. But a model writes some
+        // markers itself, such as `</think>`, and its template looks for them.
+        let text = &token.content;
+        let is_own = role == Role::Assistant && (text.contains("think") || text.contains("tool"));
+        token.special || (!is_own && text.trim().chars().count() > 1 && self.source.contains(text))
+    }
+
+    /// A template that edits messages could join a marker from its pieces. It would then give more
+    /// markers than for messages that lack the characters with which markers start.
+    fn check_markers(
+        &self,
+        text: &str,
+        messages: &[Message],
+        contents: &[String],
+        vocabulary: &Vocabulary,
+    ) -> Result<()> {
+        let added = vocabulary
+            .tokenizer
+            .get_added_vocabulary()
+            .get_added_tokens_decoder();
+        let is_marker = |token: &AddedToken| self.is_reserved(token, Role::Assistant);
+        let markers = added.values().filter(|token| is_marker(token));
+        let starts: BTreeSet<char> = markers
+            .filter_map(|token| token.content.chars().next())
+            .collect();
+        let harmless = Vec::from_iter(
+            contents
+                .iter()
+                .map(|content| content.replace(|c| starts.contains(&c), "_")),
+        );
+        if harmless == contents {
+            return Ok(());
         }
-        Ok(tokens)
+        let count = |text: &str| {
+            let found = text
+                .split(CUT)
+                .flat_map(|part| vocabulary.added_tokens_in(part));
+            found
+                .filter(|(id, _)| added.get(id).is_some_and(is_marker))
+                .count()
+        };
+        if count(text) > count(&self.render(messages, &harmless)?) {
+            let problem = "the chat template would turn a message's text into a special token";
+            return Err(Error::Input(problem.to_owned()));
+        }
+        Ok(())
     }
 
     /// A message's text, with a cut in each token that has a meaning to the template.
@@ -126,16 +185,10 @@ impl ChatTemplate {
             .tokenizer
             .get_added_vocabulary()
             .get_added_tokens_decoder();
-        // Some tokenizers do not flag their turns' markers as special. But a model writes others
-        // itself, such as `</think>`, and its template looks for them.
-        let is_markup = |text: &str| {
-            let is_word = text.trim().chars().count() > 1;
-            message.role != Role::Assistant && is_word && self.source.contains(text)
-        };
         let is_reserved = |id: &u32| {
             added
                 .get(id)
-                .is_some_and(|token| token.special || is_markup(&token.content))
+                .is_some_and(|token| self.is_reserved(token, message.role))
         };
 
         let mut safe = Vec::new();

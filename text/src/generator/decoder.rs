@@ -6,10 +6,11 @@ use tindra::ir::{Builder, CacheOptions, Caches, DType, Dim, Graph, Op, Port, Ten
 use tindra::onnx::ModelFile;
 use tindra::{Context, Model, ModelBuilder, Tensor};
 
+use super::bounds::Bounds;
 use crate::{Error, Result};
 
 const IDS: &str = "input_ids";
-const MASK: &str = "attention_mask";
+pub(super) const MASK: &str = "attention_mask";
 const POSITIONS: &str = "position_ids";
 const LOGITS: &str = "logits";
 /// These inputs are always 1: there is a past, and one position's logits are wanted.
@@ -27,6 +28,7 @@ pub(super) struct Decoder {
     pub(super) model: Model,
     pub(super) caches: Caches,
     pub(super) sharing: Sharing,
+    pub(super) bounds: Bounds,
     /// Whether a prompt gives the same logits when it is read in several steps.
     pub(super) can_split_prompts: bool,
     pub(super) vocabulary_size: Option<usize>,
@@ -45,6 +47,7 @@ impl Decoder {
         mut graph: Graph,
         loader: ModelBuilder,
         has_f16_cache: bool,
+        context_length: usize,
     ) -> Result<Self> {
         let (_, optimizes) = loader.import_settings();
         if optimizes {
@@ -76,7 +79,9 @@ impl Decoder {
         let logits = graph.fact(graph.outputs()[0]).shape();
         let vocabulary_size = logits.and_then(|shape| shape.last()?.size());
         drop(graph);
+        let (bounds, loader) = Bounds::agree(&cached, loader, context_length);
         Ok(Self {
+            bounds,
             model: loader.load_graph(cached)?,
             caches,
             sharing,

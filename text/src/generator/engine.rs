@@ -15,15 +15,12 @@ use std::time::Instant;
 use tindra::runtime::{self, Completion, Ticket};
 use tindra::{RunOptions, backend};
 
+use super::bounds::MOST_ADMITTED;
 use super::decoder::{Decoder, Sharing};
 use super::slots::Slots;
 use super::stream::Stream;
 use crate::{Error, Result};
 
-/// So many streams have caches at once. The others wait.
-const MOST_ADMITTED: usize = 64;
-/// The tokens in a chunk. More would be no faster, and would take more memory.
-const CHUNK: usize = 256;
 /// The tokens in a chunk that holds up other streams' answers.
 const SHORT_CHUNK: usize = 64;
 
@@ -188,8 +185,8 @@ impl Engine {
             self.give_slot(reading[0])?;
             let chunk = match self.decoder.can_split_prompts {
                 false => usize::MAX,
-                true if answering.is_empty() => CHUNK,
-                true => SHORT_CHUNK,
+                true if answering.is_empty() => self.decoder.bounds.chunk,
+                true => self.decoder.bounds.chunk.min(SHORT_CHUNK),
             };
             (vec![reading[0]], chunk)
         } else {
@@ -250,6 +247,7 @@ impl Engine {
             Sharing::EqualLengths => answering.retain(|&id| self.slots.length(id) == length),
             Sharing::Any => {}
         }
+        answering.truncate(self.decoder.bounds.batch);
         answering
     }
 

@@ -3,6 +3,7 @@
 //! A [`Generator`] checks each request, and hands it to the [engine] as a [stream]. The engine's
 //! thread runs the [decoder] one step at a time, for as many streams as can share that step.
 
+mod bounds;
 mod builder;
 mod chat;
 mod decoder;
@@ -96,7 +97,7 @@ impl Generator {
 
     /// The most tokens that a prompt and its answer can have together.
     pub fn context_length(&self) -> usize {
-        self.0.settings.context_length.min(self.0.most_cached)
+        self.0.decoder.bounds.length.min(self.0.most_cached)
     }
 
     /// One more than the greatest token.
@@ -152,7 +153,7 @@ impl Generator {
 
     fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
         let (length, size) = (prompt.len(), self.vocabulary_size());
-        let context = self.0.settings.context_length;
+        let context = self.0.decoder.bounds.length;
         let problem = if length == 0 {
             "the prompt is empty".to_owned()
         } else if length >= context {

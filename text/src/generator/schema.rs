@@ -7,10 +7,15 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{JsonCompileOptions, Matcher, ParserFactory};
 use serde_json::{Value, json};
 
+use super::engine::no_thread;
 use super::vocabulary::Vocabulary;
 use crate::{Error, Result};
 
 const LARGEST_SCHEMA: usize = 1 << 20;
+/// The most objects in a schema. The library recurses once for each property and each reference.
+const MOST_OBJECTS: usize = 5000;
+/// That recursion takes up to 10 KiB a level in a debug build. Only what is touched is allocated.
+const STACK_BYTES: usize = 128 << 20;
 
 /// Compiles schemas for one vocabulary. Its index of the tokens is built on first use.
 #[derive(Default)]
@@ -22,7 +27,11 @@ pub(super) struct Constraint(Matcher);
 /// The library's messages go on with a dump of its state.
 fn unenforceable(error: impl ToString) -> Error {
     let message = error.to_string();
-    let cause = message.lines().next().unwrap_or_default();
+    let cause = match message.lines().next().unwrap_or_default() {
+        cause if cause.contains("NoExtensionBias") => "nothing fits it",
+        cause if cause.contains("left-recursive") => "it allows too many choices at one place",
+        cause => cause,
+    };
     Error::Input(format!("the JSON schema cannot be enforced: {cause}"))
 }
 
@@ -36,6 +45,9 @@ impl Schemas {
             schema @ Value::Object(_) => schema,
             _ => return Err(unenforceable("it is not an object")),
         };
+        if objects(&schema) > MOST_OBJECTS {
+            return Err(unenforceable(format!("it has over {MOST_OBJECTS} parts")));
+        }
         // A small model that is free to write spaces may write nothing else.
         let layout = JsonCompileOptions {
             item_separator: ", ".to_owned(),
@@ -47,12 +59,28 @@ impl Schemas {
 
         let factory = self.0.get_or_init(|| index(vocabulary));
         let factory = factory.as_ref().map_err(unenforceable)?;
-        let parser = factory.create_parser(TopLevelGrammar::from_json_schema(schema));
-        let matcher = Matcher::new(parser);
+        let compile =
+            || Matcher::new(factory.create_parser(TopLevelGrammar::from_json_schema(schema)));
+        let matcher = std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+            let compiling = thread.spawn_scoped(scope, compile).map_err(no_thread)?;
+            compiling
+                .join()
+                .map_err(|_| unenforceable("it is malformed"))
+        })?;
         match matcher.get_error() {
             Some(error) => Err(unenforceable(error)),
             None => Ok(Constraint(matcher)),
         }
+    }
+}
+
+/// `true` and `false` are schemas too.
+fn objects(value: &Value) -> usize {
+    match value {
+        Value::Object(fields) => 1 + fields.values().map(objects).sum::<usize>(),
+        Value::Array(items) => items.iter().map(objects).sum(),
+        other => usize::from(other.is_boolean()),
     }
 }
 

@@ -8,11 +8,9 @@ use std::cmp::Reverse;
 use tindra::State;
 use tindra::ir::Caches;
 
+use super::bounds::MOST_UNOWNED;
 use super::engine::StreamId;
 use crate::Result;
-
-/// Each slot costs every step a little, even if it takes no part.
-const MOST_UNOWNED: usize = 16;
 
 pub(super) struct Slots {
     caches: Caches,

@@ -24,6 +24,8 @@ pub(super) struct Stream {
     /// The fewest and the most tokens that it may end with, the prompt included.
     least_length: usize,
     most_length: usize,
+    /// The model's own, and the special tokens that are stop strings, since those have no text.
+    end_tokens: Vec<u32>,
     sampler: Sampler,
     constraint: Option<Constraint>,
     gives_logits: bool,
@@ -48,7 +50,14 @@ impl Stream {
         let most_length = prompt
             .len()
             .saturating_add(options.max_tokens.unwrap_or(usize::MAX));
+        let stopping = options
+            .stops
+            .iter()
+            .filter_map(|stop| vocabulary.special_token(stop));
         Ok(Self {
+            end_tokens: stopping
+                .chain(vocabulary.end_tokens.iter().copied())
+                .collect(),
             priority: run.priority(),
             deadline: run.deadline_from(Instant::now()),
             reused_tokens: None,
@@ -86,7 +95,7 @@ impl Stream {
     /// Returns a token, and whether it completes the answer.
     fn pick(&mut self, logits: &[f32]) -> Result<(u32, bool)> {
         let mut logits = logits.to_vec();
-        let end_tokens = &self.vocabulary.end_tokens;
+        let end_tokens = &self.end_tokens;
         if let Some(constraint) = &mut self.constraint {
             constraint.rule_out(&mut logits)?;
         } else if self.tokens.len() < self.least_length {
@@ -109,7 +118,7 @@ impl Stream {
     fn write(&mut self, token: u32, is_end: bool, logits: &[f32]) -> Result<Piece> {
         let is_full = self.tokens.len() >= self.most_length;
         let mut text = String::new();
-        if !self.vocabulary.end_tokens.contains(&token) {
+        if !self.end_tokens.contains(&token) {
             text = self.detokenizer.push(token, &self.vocabulary)?;
         }
         if is_end || is_full {

@@ -42,6 +42,21 @@ impl Vocabulary {
         Ok(encoding.map_err(cannot_tokenize)?.get_ids().to_vec())
     }
 
+    /// For the rest of a text. Some tokenizers put a space before a whole one.
+    pub(super) fn encode_continuation(&self, text: &str) -> Result<Vec<u32>> {
+        let after_line_end = self.encode(&format!("\n{text}"), false)?;
+        match after_line_end.strip_prefix(&self.encode("\n", false)?[..]) {
+            Some(tokens) => Ok(tokens.to_vec()),
+            None => self.encode(text, false),
+        }
+    }
+
+    /// The special token with this text.
+    pub(super) fn special_token(&self, text: &str) -> Option<u32> {
+        let is_special = self.tokenizer.get_added_vocabulary().is_special_token(text);
+        self.tokenizer.token_to_id(text).filter(|_| is_special)
+    }
+
     /// Special tokens have no text.
     pub(super) fn decode(&self, tokens: &[u32]) -> Result<String> {
         let cannot = |error| Error::Unsuitable(format!("gave tokens without a text: {error}"));

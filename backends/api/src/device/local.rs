@@ -169,11 +169,7 @@ impl ResidentValue {
 
     /// The size of the tensor, or of all those in the sequence.
     fn bytes(&self) -> usize {
-        if let Ok(tensor) = self.value.tensor() {
-            return tensor.bytes().len();
-        }
-        let tensors = self.value.sequence().unwrap_or_default();
-        tensors.iter().map(|tensor| tensor.bytes().len()).sum()
+        self.value.parts().map(|tensor| tensor.bytes().len()).sum()
     }
 }
 

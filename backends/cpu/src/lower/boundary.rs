@@ -31,7 +31,10 @@ impl Compiler<'_> {
         let only_moves = op.only_reshapes()
             || matches!(
                 op,
-                Op::Sequence(_) | Op::Optional(_) | Op::Cache(CacheOp::Read | CacheOp::Write)
+                Op::Sequence(_)
+                    | Op::Optional(_)
+                    | Op::Map(_)
+                    | Op::Cache(CacheOp::Read | CacheOp::Write)
             );
         let mut is_fallback = false;
         let work = if !op.bodies().is_empty() {

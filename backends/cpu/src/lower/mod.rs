@@ -16,6 +16,7 @@ mod attention;
 mod blocked;
 mod boundary;
 mod chain;
+mod classical;
 mod computed;
 mod constants;
 mod conv;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use tindra_backend::{Result, Step};
+use tindra_ir::op::FeatureOp;
 use tindra_ir::{Dim, Graph, NodeId, Op, ValueId};
 
 use super::Compiler;
@@ -113,6 +114,8 @@ impl<'c, 'a> Lowering<'c, 'a> {
             }
             Op::GridSample(sample) => self.lower_grid_sample(sample, operands, result)?,
             Op::RoiPool(pool) => self.lower_roi_pool(pool, operands, result)?,
+            Op::Forest(forest) => self.lower_forest(forest, operands[0], result)?,
+            Op::Feature(FeatureOp::Lookup(keys)) => self.lower_lookup(keys, operands[0], result)?,
             Op::Random(random) => self.lower_random(random, result)?,
             Op::Softmax { axis } => self.lower_softmax(*axis, operands[0], result)?,
             Op::LayerNorm(norm) => self.lower_norm(norm, true, operands, result)?,

@@ -70,8 +70,8 @@ fn own_need(graph: &Graph, node: NodeId) -> Sensitivity {
         Op::Unary(U::Floor | U::Ceil | U::Round) | Op::Binary(B::Mod | B::Fmod) => {
             Sensitivity::Rounded
         }
-        Op::Cast(cast) if cast.to.is_integer() => Sensitivity::Rounded,
-        Op::Range | Op::BitCast(_) => Sensitivity::Rounded,
+        Op::Cast(cast) if cast.to.is_integer() || cast.to == DType::String => Sensitivity::Rounded,
+        Op::Range | Op::BitCast(_) | Op::Forest(_) | Op::Feature(_) => Sensitivity::Rounded,
         Op::Binary(op) if op.is_comparison() && is_insensitive_comparison(graph, node) => {
             Sensitivity::None
         }

@@ -11,7 +11,7 @@
 use std::collections::HashSet;
 
 use tindra_backend::CompileOptions;
-use tindra_ir::{Bindings, Dim, Fact, Graph, NodeId, Op, Symbol, Type, ValueId};
+use tindra_ir::{Bindings, DType, Dim, Fact, Graph, NodeId, Op, Symbol, Type, ValueId};
 
 use super::blocked::{as_levels, as_scaled_levels};
 use crate::kernels::MAX_RANK;
@@ -130,7 +130,9 @@ impl Stages {
             || graph.results(node).iter().any(|&result| {
                 as_levels(graph, result).is_some() || as_scaled_levels(graph, result).is_some()
             });
+        let mut values = graph.operands(node).iter().chain(graph.results(node));
         restates
+            && values.all(|&x| graph.fact(x).dtype() != DType::String)
             && graph
                 .operands(node)
                 .iter()
@@ -196,10 +198,11 @@ fn fits_in_segment(graph: &Graph, node: NodeId) -> bool {
         && weights.iter().all(is_fixed)
 }
 
-/// Whether a value is a tensor of whole bytes, and is not known to have too many axes.
+/// Whether a value is a tensor of numbers in whole bytes, and is not known to have too many axes.
 pub fn is_plain_type(fact: &Fact) -> bool {
     matches!(fact.ty(), Type::Tensor(_))
         && fact.dtype().bits() >= 8
+        && fact.dtype() != DType::String
         && fact.rank().is_none_or(|rank| rank <= MAX_RANK)
 }
 

@@ -9,6 +9,7 @@ mod convolution;
 mod corners;
 mod elementwise;
 mod enlarging;
+mod forest;
 mod harness;
 mod indexing;
 mod joining;

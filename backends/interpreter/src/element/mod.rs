@@ -123,10 +123,11 @@ impl<'a> Output<'a> {
         self.shape.iter().product()
     }
 
-    /// What has been written so far, to be read in place of an operand of the same type.
+    /// What has been written so far, to be read in place of an operand.
     pub fn written<'b>(&'b self, like: Input<'b>) -> Input<'b> {
         Input {
             bytes: self.bytes,
+            dtype: self.dtype,
             ..like
         }
     }

@@ -10,6 +10,8 @@ mod accumulator;
 pub mod attention;
 pub mod convolution;
 pub mod elementwise;
+pub mod features;
+pub mod forest;
 mod fourier;
 pub mod indexing;
 pub mod linear;
@@ -26,6 +28,7 @@ pub mod scalar;
 pub mod selection;
 pub mod shaping;
 mod sort;
+pub mod text;
 mod window;
 
 use tindra_backend::Result;
@@ -53,7 +56,7 @@ impl<'a> KernelCall<'a> {
     }
 
     /// Allocates the one result, zeroed, and has `kernel` write it unless it is empty.
-    fn fill(&self, kernel: impl FnOnce(&mut Output<'_>) -> Result<()>) -> Result<Vec<Tensor>> {
+    pub fn fill(&self, kernel: impl FnOnce(&mut Output<'_>) -> Result<()>) -> Result<Vec<Tensor>> {
         self.fill_all(|results| kernel(&mut results[0]))
     }
 

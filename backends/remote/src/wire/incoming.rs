@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use prost::bytes::Bytes;
-use tindra_ir::{DType, Error, Result, Tensor, Value};
+use tindra_ir::{DType, Error, Map, Result, Tensor, Value};
 
 use super::packer::dtype;
 use super::proto::{self, value::Kind};
@@ -26,15 +26,18 @@ pub fn layout(tensor: &proto::Tensor) -> Result<(DType, Vec<usize>, usize)> {
     let bytes = bytes.ok_or_else(|| {
         Error::TooLarge(format!("a tensor of type {dtype}{shape:?} is too large"))
     })?;
-    Ok((dtype, shape, bytes))
+    match dtype {
+        DType::String => Ok((dtype, shape, bytes.max(size(tensor.string_bytes)))),
+        _ => Ok((dtype, shape, bytes)),
+    }
 }
 
 /// The tensors that a message announces. They are checked and added up before any memory is taken
 /// for them.
 #[derive(Default)]
 pub struct Manifest {
-    /// Each tensor's type and shape, and its bytes if they came inside the message.
-    entries: Vec<(DType, Vec<usize>, Bytes)>,
+    /// Each tensor's type, shape and length, and its bytes if they came inside the message.
+    entries: Vec<(DType, Vec<usize>, usize, Bytes)>,
     bytes: usize,
 }
 
@@ -47,6 +50,11 @@ impl Manifest {
                 Some(Kind::Sequence(list)) => {
                     for tensor in &mut list.tensors {
                         manifest.add(tensor)?;
+                    }
+                }
+                Some(Kind::Map(map)) => {
+                    for tensor in [&mut map.keys, &mut map.values] {
+                        manifest.add(tensor.get_or_insert_default())?;
                     }
                 }
                 _ => {}
@@ -67,7 +75,7 @@ impl Manifest {
         }
         self.bytes = self.bytes.saturating_add(needed);
         self.entries
-            .push((dtype, shape, std::mem::take(&mut tensor.data)));
+            .push((dtype, shape, needed, std::mem::take(&mut tensor.data)));
         Ok(())
     }
 
@@ -81,16 +89,23 @@ impl Manifest {
 
     pub fn allocate(self) -> Result<IncomingTensors> {
         let mut incoming = IncomingTensors::default();
-        for (dtype, shape, data) in self.entries {
-            let tensor = if data.is_empty() {
-                Tensor::zeros(dtype, &shape)?
-            } else {
-                Tensor::from_bytes(dtype, &shape, &data)?
-            };
-            if data.len() < tensor.bytes().len() {
-                incoming.missing.push_back(incoming.tensors.len());
+        for (dtype, shape, needed, data) in self.entries {
+            if data.len() == needed {
+                incoming
+                    .tensors
+                    .push(Tensor::from_bytes(dtype, &shape, &data)?);
+                continue;
             }
-            incoming.tensors.push(tensor);
+            let is_text = dtype == DType::String;
+            let tensor = if is_text {
+                Tensor::zeros(DType::U8, &[needed])
+            } else {
+                Tensor::zeros(dtype, &shape)
+            };
+            incoming
+                .missing
+                .push_back((incoming.tensors.len(), is_text.then_some(shape)));
+            incoming.tensors.push(tensor?);
         }
         Ok(incoming)
     }
@@ -100,8 +115,9 @@ impl Manifest {
 #[derive(Default)]
 pub struct IncomingTensors {
     tensors: Vec<Tensor>,
-    /// The indices of the tensors that wait for chunks, in the order in which those come.
-    missing: VecDeque<usize>,
+    /// The indices of the tensors that wait for chunks, in the order in which those come. Strings
+    /// are plain bytes until they are whole, and so have their shape here.
+    missing: VecDeque<(usize, Option<Vec<usize>>)>,
     /// How much of the first missing tensor has come.
     filled: usize,
 }
@@ -114,7 +130,7 @@ impl IncomingTensors {
     /// Appends a chunk to the first tensor that is not whole. No chunk spans two tensors.
     pub fn fill(&mut self, chunk: &[u8]) -> Result<()> {
         let overflow = || Error::Invalid("a chunk goes beyond the end of its tensor".into());
-        let index = *self.missing.front().ok_or_else(overflow)?;
+        let &(index, _) = self.missing.front().ok_or_else(overflow)?;
         let tensor = &mut self.tensors[index];
         let is_bool = tensor.dtype() == DType::Bool;
         let end = self.filled + chunk.len();
@@ -132,7 +148,9 @@ impl IncomingTensors {
         self.filled = end;
         if end == tensor.bytes().len() {
             self.filled = 0;
-            self.missing.pop_front();
+            if let Some((_, Some(shape))) = self.missing.pop_front() {
+                *tensor = Tensor::from_bytes(DType::String, &shape, tensor.bytes())?;
+            }
         }
         Ok(())
     }
@@ -161,6 +179,10 @@ impl Unpacker {
                     None => Ok(Value::Sequence(dtype, tensors.into())),
                 }
             }
+            Some(Kind::Map(_)) => match (self.next(), self.next()) {
+                (Some(keys), Some(values)) => Ok(Map::new(keys, values)?.into()),
+                _ => Err(Error::Invalid("a map lacks its keys or values".into())),
+            },
             Some(Kind::Absent(_)) => Ok(Value::None),
             Some(Kind::Kept(_)) | None => Err(Error::Invalid(
                 "expected a tensor, a sequence or `absent`".into(),

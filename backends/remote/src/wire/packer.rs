@@ -26,6 +26,10 @@ impl Packer {
                 element_type: element_type(*dtype),
                 tensors: tensors.iter().map(|tensor| self.tensor(tensor)).collect(),
             }),
+            Value::Map(map) => Kind::Map(proto::Map {
+                keys: Some(self.tensor(map.keys())),
+                values: Some(self.tensor(map.values())),
+            }),
             Value::None => Kind::Absent(proto::Empty {}),
             _ => {
                 return Err(Error::Invalid(
@@ -45,7 +49,7 @@ impl Packer {
         let data = Bytes::from_owner(BytesOf(tensor.clone()));
         proto::Tensor {
             data,
-            ..proto::Tensor::outline(tensor.dtype(), tensor.shape())
+            ..proto::Tensor::of_length(tensor.dtype(), tensor.shape(), tensor.bytes().len())
         }
     }
 
@@ -54,7 +58,7 @@ impl Packer {
         if weight.byte_length() > 0 {
             self.chunked.push_back(weight.clone());
         }
-        proto::Tensor::outline(weight.dtype(), weight.shape())
+        proto::Tensor::of_length(weight.dtype(), weight.shape(), weight.byte_length())
     }
 }
 
@@ -66,6 +70,20 @@ impl proto::Tensor {
             element_type: element_type(dtype),
             shape,
             data: Bytes::new(),
+            string_bytes: 0,
+        }
+    }
+
+    /// As [`Self::outline`], for elements that may be strings.
+    fn of_length(dtype: DType, shape: &[usize], bytes: usize) -> Self {
+        let string_bytes = if dtype == DType::String {
+            bytes as u64
+        } else {
+            0
+        };
+        Self {
+            string_bytes,
+            ..Self::outline(dtype, shape)
         }
     }
 }
@@ -125,7 +143,7 @@ element_types! {
     F8E8M0 F8e8m0, F4E2M1 F4e2m1,
     I64 I64, I32 I32, I16 I16, I8 I8, I4 I4, I2 I2,
     U64 U64, U32 U32, U16 U16, U8 U8, U4 U4, U2 U2,
-    Bool Bool,
+    Bool Bool, String String,
 }
 
 #[test]

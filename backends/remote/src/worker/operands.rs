@@ -11,7 +11,7 @@ use tindra_pool::memory::{Charge, value_bytes};
 use super::call::PackedReply;
 use super::program::ServedProgram;
 use super::session::Session;
-use super::values::{KeptValue, TensorCharges, bytes_of_all, tensors_of};
+use super::values::{KeptValue, TensorCharges, bytes_of_all};
 use crate::wire::proto::{self, Failure, reply, value};
 use crate::wire::{Packer, Unpacker};
 
@@ -73,7 +73,7 @@ pub fn deliver(
     session.device.resize(&mut memory, bytes_of_all(&values))?;
     let mut all_records = Vec::with_capacity(values.len());
     for value in &values {
-        let count = 1 + tensors_of(value).len();
+        let count = 1 + value.parts().count();
         all_records.push(session.charge_records(count, 0)?);
     }
 

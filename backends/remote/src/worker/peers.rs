@@ -11,7 +11,7 @@ use tonic::transport::Channel;
 use super::call::{Call, reply_message};
 use super::server::{SessionKey, WorkerState};
 use super::session::Session;
-use super::values::{KeptValue, TensorCharges, tensors_of};
+use super::values::{KeptValue, TensorCharges};
 use crate::Connector;
 use crate::connector::{Dialer, split_address};
 use crate::sync::{Mutex, lock};
@@ -181,7 +181,7 @@ async fn copy_value(
         return session.worker.peers.fetch(session, address, source).await;
     }
     let value = find(&session.worker, &source)?.value.clone();
-    let charges = session.charge_tensors(tensors_of(&value).len(), value_bytes(&value))?;
+    let charges = session.charge_tensors(value.parts().count(), value_bytes(&value))?;
     Ok(KeptValue { value, charges })
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tindra_ir::{Tensor, Value};
+use tindra_ir::Value;
 use tindra_pool::memory::{Charge, value_bytes};
 
 use super::call::PackedReply;
@@ -33,14 +33,6 @@ impl KeptValue {
             packer,
             held: Some(Box::new(self)),
         })
-    }
-}
-
-pub fn tensors_of(value: &Value) -> &[Tensor] {
-    match value {
-        Value::Tensor(tensor) => std::slice::from_ref(tensor),
-        Value::Sequence(_, tensors) => tensors,
-        _ => &[],
     }
 }
 

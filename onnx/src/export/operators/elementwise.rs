@@ -34,6 +34,7 @@ pub fn support(op_type: &str, dtype: DType) -> Option<Support> {
     Some(match (op_type, dtype) {
         ("Cast" | "BitCast", _) => Since(OLDEST_OPSET),
         ("IsNaN", F8E4M3FN | F8E4M3FNUZ | F8E5M2 | F8E5M2FNUZ) => Since(20),
+        ("Equal", String) => Since(19),
         ("Where", _) if is_tiny(dtype) => Support::widened(dtype),
 
         ("Add" | "Sub" | "Mul" | "Div", I8 | U8 | I16 | U16) => Since(14),

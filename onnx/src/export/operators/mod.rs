@@ -13,6 +13,8 @@ mod control;
 mod convolution;
 mod custom;
 mod elementwise;
+mod features;
+mod forest;
 mod indexing;
 mod linear;
 mod movement;
@@ -27,6 +29,7 @@ mod resize;
 mod sampling;
 mod selection;
 mod shaping;
+mod text;
 
 pub use linear::is_part_of_gemm;
 pub use node::IrNode;
@@ -46,6 +49,10 @@ pub fn spell<'a>(n: &IrNode<'a>) -> Result<Draft<'a>> {
         Family::Convolution(op) => convolution::spell(n, op),
         Family::Custom(op) => custom::spell(n, op),
         Family::Elementwise(op) => elementwise::spell(n, op),
+        Family::Feature(op) => features::spell(n, op),
+        Family::Forest(op) => forest::spell(n, op),
+        Family::Map(op) => features::spell_map(n, op),
+        Family::Text(op) => text::spell(n, op),
         Family::Indexing(op) => indexing::spell(n, op),
         Family::Linear(op) => linear::spell(n, op),
         Family::Movement(op) => movement::spell(n, op),

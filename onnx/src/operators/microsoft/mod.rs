@@ -16,4 +16,4 @@ pub mod nchwc;
 pub mod packed;
 pub mod quantized;
 
-const DOMAIN: &str = "com.microsoft";
+pub const DOMAIN: &str = "com.microsoft";

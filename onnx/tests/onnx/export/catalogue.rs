@@ -75,7 +75,12 @@ fn variants(source: &str, name: &str) -> Vec<String> {
 #[test]
 fn every_operator_has_a_conformance_case_that_survives() {
     let backend = Reimporting::default();
-    for pattern in ["operators::*", "shapes::*", "state::*caches*"] {
+    for pattern in [
+        "operators::*",
+        "shapes::*",
+        "state::*caches*",
+        "classical::*",
+    ] {
         assert_eq!(Suite::for_backend(backend.clone()).failures(pattern), []);
     }
 

@@ -1,0 +1,1 @@
+2_Unused2_Unused2Bb2a2_Unused2a2Bb2Bb2a2_Unused2a2BbBLabelEncoder_1_0

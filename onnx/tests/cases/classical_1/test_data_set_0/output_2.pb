@@ -1,0 +1,1 @@
+BArrayFeatureExtractor_2_0J(6$?*?\"B¿ƒ0á¾0Dù¾°vD?Á‚T¾¬ÓU=OÍÝ¾ÂK¿

@@ -1,0 +1,1 @@
+2Zürich2Zürich2Zürich2cc c2Zürich2cc c2Zürich2Zürich2cc c2Zürich2cc c2ZürichBArrayFeatureExtractor_3_0

@@ -1,0 +1,1 @@
+2Zürich2Bb2Zürich2Zürich2ZürichBLinearClassifier_38_0

@@ -1,0 +1,1 @@
+BLinearRegressor_39_0JâKý>ÐÅ>ÍË?{_ç>uö>

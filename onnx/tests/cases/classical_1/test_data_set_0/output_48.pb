@@ -1,0 +1,1 @@
+2the2the2THE2THE2THEBLinearClassifier_42_0

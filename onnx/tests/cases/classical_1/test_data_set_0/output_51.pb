@@ -1,0 +1,1 @@
+2a2a2a2a2aBSVMClassifier_44_0

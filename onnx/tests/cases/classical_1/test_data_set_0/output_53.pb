@@ -1,0 +1,1 @@
+BSVMRegressor_45_0Jd§?¸þ$>N‡I?ºc?X¿Á>

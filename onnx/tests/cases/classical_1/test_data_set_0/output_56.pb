@@ -1,0 +1,1 @@
+2the2Bb2THE2Bb2Bb2#2#2#2THE2#2rich2theBTokenizer_48_0

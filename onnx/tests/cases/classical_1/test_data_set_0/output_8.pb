@@ -1,0 +1,1 @@
+2Bb2Bb2a2_Unused2Bb2_Unused2a2a2_Unused2Bb2_Unused2aBCategoryMapper_8_0

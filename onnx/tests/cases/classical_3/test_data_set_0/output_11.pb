@@ -1,0 +1,1 @@
+BTreeEnsembleClassifier_5_1J ¯™>“Z?¯™>“Z?© ô=ê{a?¯™>“Z?

@@ -1,0 +1,1 @@
+2_Unused2東京2_Unused2_Unused2_Unused2_Unused2東京2_Unused2東京2東京2_Unused2東京BLabelEncoder_13_0
