@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import onnx
 import triton_peer
 import wire
 
@@ -44,7 +45,7 @@ def in_process(tindra: str, model: Path, tensors: wire.Tensors, rows: int, threa
         data.mkdir()
         Path(folder, "model.onnx").symlink_to(model.resolve())
         for number, (name, array) in enumerate(tensors.items()):
-            tensor = wire.onnx.numpy_helper.from_array(np.repeat(array, rows, axis=0), name)
+            tensor = onnx.numpy_helper.from_array(np.repeat(array, rows, axis=0), name)
             (data / f"input_{number}.pb").write_bytes(tensor.SerializeToString())
         flags = ["--json", "--seconds", "1", "--threads", str(threads)]
         output = subprocess.check_output([tindra, "bench", folder, *flags])

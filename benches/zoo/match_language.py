@@ -110,7 +110,11 @@ class Reference:
 
     def empty_past(self, port: Any) -> Array:
         last = len(port.shape) - 1
-        named = {0: 1, 2: WINDOW_BUFFER * (port.name in self.windowed), last: self.head_size}
+        named: dict[int, Any] = {
+            0: 1,
+            2: WINDOW_BUFFER * (port.name in self.windowed),
+            last: self.head_size,
+        }
         shape = [x if isinstance(x, int) else named.get(i, 0) for i, x in enumerate(port.shape)]
         return np.zeros(shape, np.float16 if "16" in port.type else np.float32)
 
@@ -148,7 +152,7 @@ def run_tensors(tindra: Path, model: Path, feed: Tensors, output: str) -> Array:
         inputs, outputs = Path(folder, "in.npz"), Path(folder, "out.npz")
         np.savez(inputs, **feed)  # type: ignore[arg-type]
         command = [tindra, "run", model, "--input", inputs, "--out", outputs]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
         return np.load(outputs)[output].astype(np.float32)
 
 

@@ -57,7 +57,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         let ([(_, rows)], None) = (&inputs[..], &args.trace) else {
             bail!("a table must be the only --input, and takes no --trace");
         };
-        return table::score(&model, rows, scores, &args.table, out);
+        return table::score(&model, rows, scores, &args.table, &args.options.dims, out);
     }
     let mut context = Context::new();
     for (name, path) in inputs {

@@ -69,7 +69,7 @@ def listed_trees(
     weights: list[tuple[int, int, int, float]] = []
 
     def grow(tree: int, start: int, depth: int) -> int:
-        node = [tree, len(nodes) - start, "LEAF", 0, 0.0, 0, 0, 0]
+        node: list[Any] = [tree, len(nodes) - start, "LEAF", 0, 0.0, 0, 0, 0]
         nodes.append(node)
         if depth and DICE.random() < 0.85:
             test = [DICE.choice(MODES), DICE.randrange(FEATURES), DICE.choice(THRESHOLDS)]

@@ -29,6 +29,12 @@ impl SquaredError {
             self.difference = f64::INFINITY;
         }
         for (expected, actual) in expected.iter().zip(actual) {
+            // A label is the same or not.
+            if let (Ok(expected), Ok(actual)) = (expected.strings(), actual.strings()) {
+                self.reference += expected.len() as f64;
+                self.difference += expected.zip(actual).filter(|(a, b)| a != b).count() as f64;
+                continue;
+            }
             for (expected, actual) in numbers(expected).into_iter().zip(numbers(actual)) {
                 if expected.is_finite() && actual.is_finite() {
                     self.reference += expected * expected;
@@ -54,9 +60,9 @@ impl SquaredError {
     }
 }
 
-/// A value's tensors: one, a sequence of them, or none.
+/// A value's tensors: one, a sequence of them, a map's values, or none.
 fn tensors(value: &Value) -> &[Tensor] {
-    match value.tensor() {
+    match value.map().map(|map| map.values()).or(value.tensor()) {
         Ok(tensor) => std::slice::from_ref(tensor),
         Err(_) => value.sequence().unwrap_or_default(),
     }

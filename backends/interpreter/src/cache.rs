@@ -40,7 +40,7 @@ pub fn planned<'a>(cache: &'a Value, plan: &Value) -> Result<Vec<Kept<'a>>> {
         .collect()
 }
 
-/// As [`planned`] for attention's keys or values, to which `new` will be appended.
+/// As `planned` for attention's keys or values, to which `new` will be appended.
 pub fn planned_rows<'a>(
     cache: &'a Value,
     plan: &Value,

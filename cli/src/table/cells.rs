@@ -11,6 +11,10 @@ use super::numbers::{self, Mark};
 use super::records::Records;
 use crate::numbers::cast;
 
+/// A model pads the tokens of each text to those of the longest. So a chunk ends before its rows
+/// would take this much if all had its longest cell.
+const PADDED_BYTES: usize = 1 << 20;
+
 /// An input that has a row for each of a table's.
 pub struct Input {
     pub name: String,
@@ -18,6 +22,8 @@ pub struct Input {
     /// The sizes that are fixed.
     pub rows: Option<usize>,
     pub columns: Option<usize>,
+    /// The name of its first axis.
+    pub axis: Option<String>,
     is_vector: bool,
 }
 
@@ -39,6 +45,9 @@ impl Input {
             dtype: ty.dtype(),
             rows,
             columns,
+            axis: ty
+                .shape()
+                .and_then(|shape| Some(shape[0].as_symbol()?.name()?.to_owned())),
             is_vector,
         })
     }
@@ -89,6 +98,7 @@ impl<'a> Chunk<'a> {
             .collect();
         self.rows = 0;
         let mut lines: Option<RangeInclusive<u64>> = None;
+        let mut longest = 0;
         while self.rows < most
             && let Some((record, line)) = records.next()?
         {
@@ -98,6 +108,11 @@ impl<'a> Chunk<'a> {
             if record.as_slice().trim_ascii().is_empty() && !is_one_empty_cell {
                 self.empty_rows += usize::from(record.len() > 1);
                 continue;
+            }
+            longest = record.iter().map(<[u8]>::len).fold(longest, usize::max);
+            if self.rows > 0 && (self.rows + 1) * longest > PADDED_BYTES {
+                records.unread();
+                break;
             }
             self.add(record, line)?;
             lines = Some(lines.map_or(line, |lines| *lines.start())..=line);

@@ -64,7 +64,10 @@ impl Layout {
                 .map(|&delimiter| Sample::new(text, delimiter)),
         );
         // The delimiter that gives the most columns has the most telling error.
-        samples.sort_by_key(|sample| std::cmp::Reverse(sample.usual_length()));
+        samples.sort_by_key(|sample| {
+            let cells: usize = sample.rows.iter().map(Vec::len).sum();
+            std::cmp::Reverse((sample.usual_length(), cells))
+        });
         let mut first_error = None;
         for sample in &samples {
             match sample.layout(inputs, flags) {
@@ -101,7 +104,10 @@ impl Sample {
     fn usual_length(&self) -> usize {
         let mut lengths = Vec::from_iter(self.rows.iter().map(Vec::len));
         lengths.sort_unstable();
-        lengths.get(lengths.len() / 2).copied().unwrap_or(0)
+        lengths
+            .get(lengths.len().saturating_sub(1) / 2)
+            .copied()
+            .unwrap_or(0)
     }
 
     fn start(&self) -> impl Iterator<Item = (usize, &[String])> {
@@ -148,16 +154,17 @@ impl Sample {
             .zip(&layout.columns)
             .filter(|(input, _)| input.dtype != DType::String);
         let numeric = Vec::from_iter(numeric.flat_map(|(_, columns)| columns.iter().copied()));
-        let mut cells = data().flat_map(|row| numeric.iter().filter_map(|&column| row.get(column)));
-        let shown = cells.find_map(|cell| Mark::shown_by(cell));
-        // Where commas part the cells, only quoted numbers can have one.
-        let has_commas = data().any(|row| {
-            numeric
-                .iter()
-                .any(|&column| row.get(column).is_some_and(|cell| cell.contains(',')))
+        let cells = || data().flat_map(|row| numeric.iter().filter_map(|&column| row.get(column)));
+        let shown = cells().find_map(|cell| Mark::shown_by(cell));
+        // Where commas part the cells, a point is a decimal point, unless commas leave that in
+        // doubt.
+        let has = |mark: char| cells().any(|cell| cell.contains(mark));
+        let has_bare_point = || cells().any(|cell| cell.contains('.') && !cell.contains(','));
+        layout.mark = flags.decimal.or(match shown {
+            None if self.delimiter == b',' && !has(',') => Some(Mark::Point),
+            Some(Mark::Comma) if self.delimiter == b',' && has_bare_point() => None,
+            shown => shown,
         });
-        let usual = (self.delimiter == b',' && !has_commas).then_some(Mark::Point);
-        layout.mark = flags.decimal.or(shown).or(usual);
         Ok(layout)
     }
 
@@ -206,6 +213,19 @@ impl Sample {
         let (header, by_name) = best.context("it is empty")?;
 
         let names = &self.rows[header];
+
+        // A row of data may have a cell that happens to be the one input's name.
+        if let [only] = inputs {
+            let is_data = |row: &Vec<String>| {
+                let has_values =
+                    only.dtype == DType::String || row.iter().any(|cell| is_number(cell));
+                has_values && filled(row).count() >= filled(names).count()
+            };
+            ensure!(
+                !self.rows[..header].iter().any(is_data),
+                "data comes before the header"
+            );
+        }
         let column_of = |(input, loose): (&Input, &String)| {
             let (name, mut found) = (&input.name, by_name.get(loose).cloned().unwrap_or_default());
             if found.iter().any(|&column| names[column] == *name) {
@@ -249,7 +269,8 @@ impl Sample {
             Some(false) => None,
             Some(true) => first_full.map(|(position, _)| position),
             None if input.dtype == DType::String => bail!(
-                "no column is named {:?}; say whether it has a header with --header yes or --header no",
+                "no column is named {:?}; say whether it has a header with \
+                 --header yes or --header no",
                 input.name
             ),
             None => {
@@ -260,12 +281,12 @@ impl Sample {
                 };
                 ensure!(
                     count < 2 || !first_full.is_some_and(|(_, row)| is_numbering(row)),
-                    "its first row counts from 0; say whether that is a header with --header yes or --header no"
+                    "its first row counts from 0; say whether that is a header with \
+                     --header yes or --header no"
                 );
-                let preamble = self.start().take_while(|(_, row)| !is_data(row));
+                let mut preamble = self.start().take_while(|(_, row)| !is_data(row));
                 preamble
-                    .filter(|(_, row)| is_header(row))
-                    .last()
+                    .find(|(_, row)| is_header(row))
                     .map(|(position, _)| position)
             }
         };

@@ -64,11 +64,12 @@ pub fn is_missing(cell: &str) -> bool {
     MISSING.iter().any(|word| cell.eq_ignore_ascii_case(word))
 }
 
+/// `TRUE` and `FALSE` are numbers too.
 pub fn is_number(cell: &str) -> bool {
     !is_missing(cell)
         && [Mark::Point, Mark::Comma]
-            .iter()
-            .any(|mark| mark.plain(cell).is_some())
+            .into_iter()
+            .any(|mark| plain(cell, Some(mark)).is_ok())
 }
 
 /// A cell as Rust spells numbers. Without a mark, it must mean the same with either.

@@ -61,6 +61,10 @@ pub struct Records<'a> {
     line_end: &'static str,
     record: ByteRecord,
     has_ended: bool,
+    /// Whether the last record is to be given again.
+    is_unread: bool,
+    /// The lines without anything that have been passed over since the first record.
+    pub blank_lines: u64,
 }
 
 impl<'a> Records<'a> {
@@ -79,6 +83,8 @@ impl<'a> Records<'a> {
             line_end,
             record: ByteRecord::new(),
             has_ended: false,
+            is_unread: false,
+            blank_lines: 0,
         }
     }
 
@@ -91,6 +97,9 @@ impl<'a> Records<'a> {
         if self.has_ended {
             return Ok(None);
         }
+        if std::mem::take(&mut self.is_unread) {
+            return Ok(Some((&self.record, self.line())));
+        }
         let first_line = self.line() + 1;
         self.reader.read_byte_record(&mut self.record)?;
         let is_unclosed = self.record.as_slice().ends_with(ENDING);
@@ -99,14 +108,24 @@ impl<'a> Records<'a> {
             "row {first_line} opens a quote that is never closed"
         );
         self.has_ended = self.record.is_empty() || self.record.as_slice() == ENDING.trim_ascii();
+        if !self.has_ended
+            && self.reader.position().record() > 1
+            && !self.record.as_slice().contains(&b'\n')
+        {
+            self.blank_lines += self.line().saturating_sub(first_line);
+        }
         Ok((!self.has_ended).then(|| (&self.record, self.line())))
+    }
+
+    pub fn unread(&mut self) {
+        self.is_unread = true;
     }
 
     /// The reader counts line feeds, and stops at the first byte of a line's end.
     fn line(&self) -> u64 {
         let position = self.reader.position();
         match self.line_end {
-            "\n" => position.line() - 1,
+            "\n" => position.line().saturating_sub(1),
             "\r" => position.record(),
             _ => position.line(),
         }

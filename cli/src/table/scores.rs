@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use anyhow::{Result, ensure};
 use tindra::{Context, DType, Tensor};
 
+use super::CHUNK_CELLS;
 use crate::numbers::{cast, floats, key_names};
 
 #[derive(Default)]
@@ -14,6 +15,11 @@ pub struct ScoreWriter {
 }
 
 impl ScoreWriter {
+    /// The number of columns, once it is known.
+    pub fn width(&self) -> Option<usize> {
+        self.header.as_ref().map(Vec::len)
+    }
+
     /// The text for the first `rows` of a run on `fed` rows, after the header if these are the
     /// first.
     pub fn write(&mut self, context: &Context, rows: usize, fed: usize) -> Result<Vec<u8>> {
@@ -31,6 +37,10 @@ impl ScoreWriter {
                 "output {name:?} has the shape {shape:?}, which is not {fed} rows"
             );
             let width = tensor.len() / fed;
+            ensure!(
+                width <= CHUNK_CELLS,
+                "output {name:?} has {width} columns, and the limit is {CHUNK_CELLS}"
+            );
             match value.map() {
                 Ok(map) => header.extend(key_names(map)?.iter().map(|key| format!("{name}_{key}"))),
                 Err(_) if width == 1 => header.push(name.to_owned()),

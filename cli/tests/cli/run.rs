@@ -38,7 +38,7 @@ fn bad_models_and_inputs_are_named() {
     let folder = Folder::new();
     folder.write("page.onnx", "<!DOCTYPE html>");
     folder.write("short.pb", tensor(FLOAT, &[2], &[1.0, 2.0]));
-    folder.write("table.csv", "1,2,3\n");
+    folder.write("table.dat", "1,2,3\n");
     folder.write("kept.npz", "earlier results");
     for (arguments, words) in [
         ("absent.onnx", "error: cannot read \"absent.onnx\""),
@@ -57,9 +57,10 @@ fn bad_models_and_inputs_are_named() {
             "cannot read \"absent.npy\"",
         ),
         (
-            "DIGITS --input image=table.csv",
+            "DIGITS --input image=table.dat",
             "not a .npy, .npz or .pb file",
         ),
+        ("DIGITS --input image=table.csv", "saved as CSV"),
         (
             "DIGITS --input image=short.pb",
             "has shape [2], but the model takes [batch, 1, 8, 8]",

@@ -99,6 +99,8 @@ fn what_is_wrong_or_ambiguous_is_named_and_leaves_no_file() {
         ("matrix", b"u;v\n1.234;2\n", "--decimal"),
         ("matrix", b"u;v\n1.5;2,5\n", "another decimal mark"),
         ("matrix", b"0,1\n5,6\n", "--header"),
+        ("matrix", b"u,v\n#REF!,#REF!\n1,2\n", "row 2, column 1"),
+        ("matrix", b"u,v\n\"1,5\",1.234\n", "--decimal"),
         ("matrix", b"1,1e39\n", "too large"),
         ("matrix", b"u,v\n", "no rows"),
         (
@@ -121,6 +123,9 @@ fn what_is_wrong_or_ambiguous_is_named_and_leaves_no_file() {
         );
         assert!(!folder.path("scores.csv").exists());
     }
+    folder.write("rows.csv", "u,v\nTrue,False\nFALSE,TRUE\n1,1\n");
+    let scores = folder.succeeds("run matrix.onnx --input rows.csv --dim n=2");
+    assert_eq!(scores, "p_a,p_b\n1.0,0.0\n0.0,1.0\n1.0,1.0\n");
     folder.write("rows.csv", "0;1\n1.234;2\n");
     let scores = folder.succeeds("run matrix.onnx --input rows.csv --header yes --decimal comma");
     assert_eq!(scores, "p_a,p_b\n1234.0,2.0\n");

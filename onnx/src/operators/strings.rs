@@ -44,8 +44,8 @@ pub const TABLE: &[Operator] = &[
     }),
     one(
         "TfIdfVectorizer",
-        "max_gram_length max_skip_count min_gram_length mode ngram_counts ngram_indexes pool_int64s \
-         pool_strings weights",
+        "max_gram_length max_skip_count min_gram_length mode ngram_counts ngram_indexes \
+         pool_int64s pool_strings weights",
         vectorize,
     ),
     one(

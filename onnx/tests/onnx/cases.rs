@@ -1,11 +1,12 @@
 //! The cases that `make_cases.py` wrote, against ONNX Runtime's outputs.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use tindra_backend::{Backend, CompileOptions, Run};
 use tindra_interpreter::Interpreter;
-use tindra_ir::{Bindings, Tensor, Value};
+use tindra_ir::{Bindings, Map, Port, Tensor, Value};
 
 /// The folders under `root` that hold a model, in order.
 pub fn folders(root: &Path) -> Vec<PathBuf> {
@@ -32,11 +33,33 @@ pub fn files(case: &Path, set: usize, kind: &str) -> Vec<Vec<u8>> {
         .collect()
 }
 
-fn tensors(case: &Path, set: usize, kind: &str) -> Vec<Tensor> {
-    files(case, set, kind)
-        .iter()
-        .map(|bytes| tindra_onnx::read_tensor(bytes).unwrap().1)
-        .collect()
+fn stored(case: &Path, set: usize, kind: &str, ports: &[Port]) -> Vec<Value> {
+    let files = files(case, set, kind);
+    assert_eq!(files.len(), ports.len());
+    let read =
+        |(bytes, port): (&Vec<u8>, &Port)| tindra_onnx::read_value(bytes, port.ty()).unwrap();
+    files.iter().zip(ports).map(read).collect()
+}
+
+/// The values of a list of maps, in the order of their keys.
+fn by_key(maps: &Map) -> Tensor {
+    let keys: Vec<String> = match maps.keys().strings() {
+        Ok(strings) => strings.map(str::to_owned).collect(),
+        Err(_) => maps
+            .keys()
+            .to_ints()
+            .unwrap()
+            .iter()
+            .map(i64::to_string)
+            .collect(),
+    };
+    let rows = maps.values().as_slice::<f32>().unwrap().chunks(keys.len());
+    let sorted = rows.flat_map(|row| {
+        BTreeMap::from_iter(keys.iter().zip(row))
+            .into_values()
+            .copied()
+    });
+    Tensor::from_vec(maps.values().shape(), sorted.collect()).unwrap()
 }
 
 fn check(case: &Path) -> Result<(), Box<dyn std::error::Error>> {
@@ -46,11 +69,8 @@ fn check(case: &Path) -> Result<(), Box<dyn std::error::Error>> {
     let mut runner = Interpreter::new()
         .compile(with_every_value(&graph), &CompileOptions::default())?
         .runner();
-    for set in 0..2 {
-        let inputs: Vec<Value> = tensors(case, set, "input")
-            .into_iter()
-            .map(Value::from)
-            .collect();
+    for set in (0..2).filter(|&set| set == 0 || !files(case, set, "output").is_empty()) {
+        let inputs = stored(case, set, "input", graph.signature().inputs());
         let (mut values, mut sizes) = (vec![Value::None; graph.values().len()], Bindings::new());
         runner.run(&inputs, &mut values, &Run::default())?;
         graph.signature().bind(&inputs, &mut sizes)?;
@@ -67,10 +87,17 @@ fn check(case: &Path) -> Result<(), Box<dyn std::error::Error>> {
                 "{case:?}: {inferred:?} is {tensor:?}"
             );
         }
-        let expected = tensors(case, set, "output");
-        assert_eq!(expected.len(), graph.outputs().len());
+        let expected = stored(case, set, "output", graph.signature().outputs());
         for (id, expected) in graph.outputs().iter().zip(expected) {
-            let actual = values[id.index()].tensor()?;
+            let [actual, expected] =
+                [&values[id.index()], &expected].map(|value| match value.map() {
+                    Ok(maps) => by_key(maps),
+                    Err(_) => value.tensor().unwrap().clone(),
+                });
+            if expected.strings().is_ok() {
+                assert_eq!(actual, expected, "{case:?}");
+                continue;
+            }
             let pairs = actual
                 .to_floats()?
                 .into_iter()
@@ -78,7 +105,7 @@ fn check(case: &Path) -> Result<(), Box<dyn std::error::Error>> {
                 .enumerate();
             let wrong: Vec<_> = pairs
                 .filter(|(_, (a, e))| {
-                    a.is_nan() || e.is_nan() || (a - e).abs() > atol + rtol * e.abs()
+                    a.is_nan() != e.is_nan() || (a - e).abs() > atol + rtol * e.abs()
                 })
                 .collect();
             if !wrong.is_empty()

@@ -206,7 +206,10 @@ fn strings_are_bytes_and_maps_are_a_matrix() {
         .listen("127.0.0.1:0")
         .unwrap();
 
-    let with = |data: Value| json!({"inputs": [{"name": "x", "shape": [1, 2], "datatype": "BYTES", "data": data}]});
+    let with = |data: Value| {
+        let input = json!({"name": "x", "shape": [1, 2], "datatype": "BYTES", "data": data});
+        json!({"inputs": [input]})
+    };
     let mut request = with(json!([["é\",]", "c d"]]));
     let outputs = &post(&server, "/v2/models/m/infer", &request).json()["outputs"];
     assert_eq!(outputs[0]["data"], json!(["É\",]", "C D"]));

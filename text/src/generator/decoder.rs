@@ -63,8 +63,7 @@ impl Decoder {
         let (cached, caches) = graph.with_caches(&options)?;
 
         // A branch may depend on the length, and dynamic quantization has one scale for all tokens.
-        let joins_tokens =
-            |node| matches!(graph.op(node), Op::If { .. } | Op::DynamicQuantize { .. });
+        let joins_tokens = |node| matches!(graph.op(node), Op::If { .. } | Op::DynamicQuantize);
         let can_split_prompts = !graph.nodes().any(joins_tokens);
         let batch = input(&graph, IDS).and_then(|ids| graph.fact(ids).shape()?[0].size());
         let can_be_padded = input(&graph, MASK).is_some() && input(&graph, POSITIONS).is_some();

@@ -26,6 +26,7 @@ pub fn floats(shape: &[u64], elements: &[f32]) -> proto::Value {
         element_type: proto::ElementType::F32.into(),
         shape: shape.to_vec(),
         data,
+        ..proto::Tensor::default()
     };
     proto::Value {
         kind: Some(value::Kind::Tensor(tensor)),

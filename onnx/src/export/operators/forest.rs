@@ -66,8 +66,9 @@ pub fn spell<'a>(n: &IrNode<'a>, forest: &Forest) -> Result<Draft<'a>> {
     let weights = Vec::from_iter(weights.iter().map(|weight| weight.value));
     let narrowed = |numbers: &[f64]| Vec::from_iter(numbers.iter().map(|&number| number as f32));
     let is_exact = |&value: &f64| value.is_nan() || f64::from(value as f32) == value;
+    let is_repeated = forest.targets() == 1 && forest.leaves().iter().any(|leaf| leaf.len() > 1);
     Ok(
-        if n.fact(0).dtype() == DType::F32 && values.iter().all(is_exact) {
+        if n.fact(0).dtype() == DType::F32 && values.iter().all(is_exact) && !is_repeated {
             draft
                 .of(ML)
                 .floats("nodes_values", narrowed(&values))

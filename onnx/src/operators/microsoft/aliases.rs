@@ -1,7 +1,7 @@
 //! Operators that ONNX Runtime had before ONNX did, or that are short formulas in ONNX's.
 
-use tindra_ir::op::{ConvTranspose, ReduceOp};
-use tindra_ir::{DType, Op};
+use tindra_ir::Op;
+use tindra_ir::op::ConvTranspose;
 
 use super::DOMAIN;
 use crate::error::{Result, ensure};
@@ -13,9 +13,6 @@ use crate::operators::windows::conv;
 use crate::operators::{Operator, many, one};
 
 pub const TABLE: &[Operator] = &[
-    one("CDist", "metric", pairwise_distances)
-        .of(DOMAIN)
-        .but("only the metrics `sqeuclidean` and `euclidean`"),
     one(
         "ConvTransposeWithDynamicPads",
         "auto_pad dilations group kernel_shape output_padding strides",
@@ -53,17 +50,6 @@ pub const TABLE: &[Operator] = &[
     })
     .of(DOMAIN),
 ];
-
-fn pairwise_distances<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
-    let takes_root = n.choice("metric", &[("sqeuclidean", false), ("euclidean", true)])?;
-    // In `f64`, the terms of the expanded square cancel without harm.
-    let [a, b] = n.required_inputs().map(|x| x.cast(DType::F64));
-    let square = |x: Term<'a>| (x * x).reduce(ReduceOp::Sum, &[1], false);
-    let sums = square(a).unsqueeze(&[1]) + square(b);
-    let squares = (sums - a.matmul_transposed(b) * 2).max(0);
-    let distances = if takes_root { squares.sqrt() } else { squares };
-    Ok(distances.cast(n.first_input().dtype()))
-}
 
 fn conv_transpose_with_pads<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let ([x, w], [pads, b]) = n.required_and_optional();

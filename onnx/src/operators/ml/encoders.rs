@@ -10,18 +10,34 @@ use crate::operators::{Operator, one};
 use crate::proto::ML;
 
 pub const TABLE: &[Operator] = &[
-    one("CastMap", "cast_to map_form max_map", cast_map).of(ML).ignoring("max_map"),
-    one("CategoryMapper", "cats_int64s cats_strings default_int64 default_string", |n| {
-        let ints = one_of("cats_int64s", [int_list(n, "cats_int64s")])?;
-        either_way(n, one_of("cats_strings", [n.strings("cats_strings")?])?, ints)
-    })
+    one("CastMap", "cast_to map_form max_map", cast_map)
+        .of(ML)
+        .ignoring("max_map"),
+    one(
+        "CategoryMapper",
+        "cats_int64s cats_strings default_int64 default_string",
+        |n| {
+            let ints = one_of("cats_int64s", [int_list(n, "cats_int64s")])?;
+            either_way(
+                n,
+                one_of("cats_strings", [n.strings("cats_strings")?])?,
+                ints,
+            )
+        },
+    )
     .of(ML)
     .ignoring("default_int64 default_string"),
-    one("DictVectorizer", "int64_vocabulary string_vocabulary", vectorize_map).of(ML),
+    one(
+        "DictVectorizer",
+        "int64_vocabulary string_vocabulary",
+        vectorize_map,
+    )
+    .of(ML),
     one(
         "LabelEncoder",
         "classes_strings default_float default_int64 default_string default_tensor keys_floats \
-         keys_int64s keys_strings keys_tensor values_floats values_int64s values_strings values_tensor",
+         keys_int64s keys_strings keys_tensor values_floats values_int64s values_strings \
+         values_tensor",
         encode_labels,
     )
     .of(ML)

@@ -77,7 +77,8 @@ fn impute<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
 /// A row whose norm is 0 stays as it is. `MAX` is the greatest element, not the greatest magnitude.
 fn normalize<'a>(n: &Node<'_, 'a>) -> Result<Term<'a>> {
     let x = n.first_input().cast(DType::F32);
-    let norms: [(&str, fn(Term<'a>) -> Term<'a>); 3] = [
+    type Norm<'a> = fn(Term<'a>) -> Term<'a>;
+    let norms: [(&str, Norm<'a>); 3] = [
         ("MAX", |x| x.reduce(ReduceOp::Max, &[-1], true)),
         ("L1", |x| x.abs().reduce(ReduceOp::Sum, &[-1], true)),
         ("L2", |x| (x * x).reduce(ReduceOp::Sum, &[-1], true).sqrt()),

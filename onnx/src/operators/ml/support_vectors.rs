@@ -20,15 +20,16 @@ pub const TABLE: &[Operator] = &[
     .of(microsoft::DOMAIN),
     many(
         "SVMClassifier",
-        "classlabels_ints classlabels_strings coefficients kernel_params kernel_type post_transform \
-         prob_a prob_b rho support_vectors vectors_per_class",
+        "classlabels_ints classlabels_strings coefficients kernel_params kernel_type \
+         post_transform prob_a prob_b rho support_vectors vectors_per_class",
         classify,
     )
     .of(ML)
     .ignoring("kernel_params kernel_type prob_a prob_b support_vectors"),
     one(
         "SVMRegressor",
-        "coefficients kernel_params kernel_type n_supports one_class post_transform rho support_vectors",
+        "coefficients kernel_params kernel_type n_supports one_class post_transform rho \
+         support_vectors",
         regress,
     )
     .of(ML)

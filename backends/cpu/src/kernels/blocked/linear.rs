@@ -200,7 +200,6 @@ impl Item<'_> {
         let tiles = self.isa.blocked.tiles(layout.bits);
         let with_tile = |(height, count)| (tiles.covering(height, layout.width), height, count);
         let runs: SmallVec<[_; 2]> = heights(self.rows.len(), tiles.rows())
-            .into_iter()
             .map(with_tile)
             .collect();
         let mut panel = self.weights.panel_of(self.columns.start);

@@ -201,10 +201,6 @@ impl<F: Feature> Kernel for PackedForest<F> {
 
 /// `V` only says which instructions the compiler may use.
 #[inline(always)]
-#[expect(
-    clippy::extra_unused_type_parameters,
-    reason = "`dispatch!` names a vector"
-)]
 unsafe fn score<V: Vector, F: Feature>(
     forest: &PackedForest<F>,
     trees: &[Tree<F::Key>],

@@ -14,8 +14,8 @@ use crate::import::{Node, Term};
 use crate::operators::{Operator, many, one};
 use crate::proto::ML;
 
-pub const REGRESSOR_ATTRIBUTES: &str = "aggregate_function base_values base_values_as_tensor n_targets \
-    nodes_falsenodeids nodes_featureids nodes_hitrates nodes_hitrates_as_tensor \
+pub const REGRESSOR_ATTRIBUTES: &str = "aggregate_function base_values base_values_as_tensor \
+    n_targets nodes_falsenodeids nodes_featureids nodes_hitrates nodes_hitrates_as_tensor \
     nodes_missing_value_tracks_true nodes_modes nodes_nodeids nodes_treeids nodes_truenodeids \
     nodes_values nodes_values_as_tensor post_transform target_ids target_nodeids target_treeids \
     target_weights target_weights_as_tensor";
@@ -159,10 +159,6 @@ fn classify<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
     let is_string = labels.dtype() == DType::String;
     let label_of = |class| n.constant(labels).gather(class, 0);
     let (label, scores) = match classes {
-        1 => {
-            let scores = with_base(n, classifier.sums, &classifier.base);
-            (class_above(scores, 0.0), transform.apply(scores))
-        }
         2 => {
             let (class, scores) = classifier.of_two(&weighted)?;
             // With weights for both classes, ONNX Runtime gives 0 or 1 for integer labels.
@@ -180,18 +176,7 @@ fn classify<'a>(n: &Node<'_, 'a>) -> Result<Vec<Term<'a>>> {
             (label_of(class), scores)
         }
     };
-    let label = if classes == 1 && is_string {
-        only_label(n, label)?
-    } else {
-        label
-    };
     Ok(vec![label, scores.cast(DType::F32)])
-}
-
-/// A classifier that has seen one class.
-fn only_label<'a>(n: &Node<'_, 'a>, class: Term<'a>) -> Result<Term<'a>> {
-    Ok(n.constant(class_labels(n, "classlabels_int64s")?)
-        .gather(class * 0, 0))
 }
 
 impl<'a> Classifier<'_, '_, 'a> {

@@ -7,6 +7,7 @@ use tindra_ir::op::{Aggregate, Branch, BranchTest, Forest, TreeNode};
 use crate::error::{Result, ensure, invalid};
 use crate::import::Node;
 use crate::operators::ml::stored_list;
+use crate::proto::PRIVATE;
 
 /// In the order of the numbers that `TreeEnsemble` gives them.
 const MODES: [&str; 7] = [
@@ -164,6 +165,10 @@ pub fn by_ids(
         if let TreeNode::Leaf(leaf) = find(trees[position], ids[position])? {
             leaves[leaf].push((target, weights[position]));
         }
+    }
+    // skl2onnx repeats a leaf's number for each class, and relies on only the first counting.
+    if targets == 1 && n.proto.domain != PRIVATE {
+        leaves.iter_mut().for_each(|leaf| leaf.truncate(1));
     }
     Ok(Forest::new(roots, branches, leaves, targets, aggregate)?)
 }
