@@ -267,6 +267,24 @@ fn a_chat_is_as_in_transformers_and_its_text_stays_text() {
 }
 
 #[test]
+fn constrained_dates_exist() {
+    let generator = Generator::load(fixture("genai")).unwrap();
+    let answer = |pattern: &str, seed| {
+        let schema = json!({"type": "string", "format": "date", "pattern": pattern});
+        let options = GenerateOptions::new()
+            .with_temperature(2.0)
+            .with_seed(seed)
+            .with_json_schema(&schema.to_string());
+        start(&generator, &[5], &options).text().unwrap()
+    };
+    for seed in 0..8 {
+        assert_eq!(answer("^000[01]-01-01", seed), r#""0001-01-01""#);
+        assert_eq!(answer("^2[0-3]00-02-29", seed), r#""2000-02-29""#);
+        assert_eq!(answer("^202[1-7]-02-29", seed), r#""2024-02-29""#);
+    }
+}
+
+#[test]
 fn constrained_answers_fit_their_schema_and_split_no_character() {
     let generator = Generator::load(fixture("genai")).unwrap();
     let schema = json!({

@@ -17,6 +17,13 @@ const MOST_OBJECTS: usize = 5000;
 /// That recursion takes up to 10 KiB a level in a debug build. Only what is touched is allocated.
 const STACK_BYTES: usize = 128 << 20;
 
+/// How a date starts if it exists, and programs can read it. The library's own pattern allows the
+/// year 0, and 29 February of any year.
+const REAL_DATE: &str = concat!(
+    "^(([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])-(0[13-9]|1[0-2]|02-[01]|02-2[0-8])",
+    "|([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)-02-29)"
+);
+
 /// Compiles schemas for one vocabulary. Its index of the tokens is built on first use.
 #[derive(Default)]
 pub(super) struct Schemas(OnceLock<Result<ParserFactory, String>>);
@@ -48,6 +55,7 @@ impl Schemas {
         if objects(&schema) > MOST_OBJECTS {
             return Err(unenforceable(format!("it has over {MOST_OBJECTS} parts")));
         }
+        require_real_dates(&mut schema);
         // A small model that is free to write spaces may write nothing else.
         let layout = JsonCompileOptions {
             item_separator: ", ".to_owned(),
@@ -81,6 +89,26 @@ fn objects(value: &Value) -> usize {
         Value::Object(fields) => 1 + fields.values().map(objects).sum::<usize>(),
         Value::Array(items) => items.iter().map(objects).sum(),
         other => usize::from(other.is_boolean()),
+    }
+}
+
+fn require_real_dates(schema: &mut Value) {
+    match schema {
+        Value::Array(items) => items.iter_mut().for_each(require_real_dates),
+        Value::Object(fields) => {
+            for (key, value) in fields.iter_mut() {
+                // These hold answers, not schemas.
+                if key != "const" && key != "enum" {
+                    require_real_dates(value);
+                }
+            }
+            if let Some("date" | "date-time") = fields.get("format").and_then(Value::as_str)
+                && let Value::Array(all) = fields.entry("allOf").or_insert(json!([]))
+            {
+                all.push(json!({ "pattern": REAL_DATE }));
+            }
+        }
+        _ => {}
     }
 }
 
