@@ -17,7 +17,8 @@
 //! ```
 //!
 //! Each layer underneath is a crate that is useful alone, and is re-exported here as a module. The
-//! feature `remote` adds devices in other processes, and `quantizer` the rewrite to int8.
+//! feature `remote` adds devices in other processes, `quantizer` the rewrite to int8, and `ndarray`
+//! conversions between tensors and that crate's arrays.
 //!
 //! Unoptimised kernels are very slow, so give debug builds this in your workspace's `Cargo.toml`:
 //!
@@ -36,6 +37,7 @@ mod optimize;
 mod outputs;
 #[cfg(feature = "quantizer")]
 mod quantize;
+mod request;
 mod source;
 mod variants;
 
@@ -46,6 +48,7 @@ pub use optimize::optimize;
 pub use outputs::Outputs;
 #[cfg(feature = "quantizer")]
 pub use quantize::{ModelQuantizer, quantize};
+pub use request::Request;
 pub use tindra_backend as backend;
 pub use tindra_cpu as cpu;
 pub use tindra_cpu::Cpu;

@@ -8,7 +8,7 @@ use tindra_runtime::{self as runtime, Context, Host, Network, Pending, RunOption
 
 use crate::source::{CompiledNetwork, ModelSource};
 use crate::variants::{Route, Variants};
-use crate::{Error, ModelBuilder, Outputs, Result};
+use crate::{Error, ModelBuilder, Outputs, Request, Result};
 
 /// A compiled model on a host. It is cheap to clone, and any number of threads can run it at once.
 ///
@@ -131,10 +131,15 @@ impl Model {
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Value>)>,
     ) -> Result<Outputs> {
-        let mut context: Context = inputs.into_iter().collect();
-        self.run_with(&mut context, &RunOptions::new().with_wait_for_room(true))?;
-        context.clear_inputs();
-        Ok(Outputs(context))
+        self.request(inputs).run()
+    }
+
+    /// Prepares a run that can have a priority or a timeout, and can be awaited.
+    pub fn request(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Value>)>,
+    ) -> Request {
+        Request::new(self.clone(), inputs.into_iter().collect())
     }
 
     /// Runs a request with a priority or a deadline, and blocks until its outputs are in `context`.

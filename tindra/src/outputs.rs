@@ -1,17 +1,36 @@
-use tindra_ir::{Tensor, Value};
+use std::ops::Index;
+
+use tindra_ir::{Error, Tensor, Value};
 use tindra_runtime::Context;
 
 use crate::Result;
 
-/// What a run gave, by name.
+/// What a run gave, by name or by position.
+///
+/// `outputs["logits"]` and `outputs[0]` panic where [`Self::get`] and [`Self::at`] fail.
 #[derive(Clone, Debug)]
-pub struct Outputs(pub(crate) Context);
+pub struct Outputs(Context);
 
 impl Outputs {
+    pub(crate) fn new(mut context: Context) -> Self {
+        context.clear_inputs();
+        Self(context)
+    }
+
     /// An output that is a tensor. The error lists the names that there are.
     pub fn get(&self, name: &str) -> Result<&Tensor> {
         let tensor = self.value(name)?.tensor();
         Ok(tensor.map_err(|error| error.at(format_args!("output {name:?}")))?)
+    }
+
+    /// The output at this position in the model's order, if it is a tensor.
+    pub fn at(&self, position: usize) -> Result<&Tensor> {
+        let Some((name, _)) = self.iter().nth(position) else {
+            let count = self.iter().count();
+            let problem = format!("there is no output {position}; the model gives {count}");
+            return Err(Error::Invalid(problem).into());
+        };
+        self.get(name)
     }
 
     /// An output of any kind.
@@ -30,5 +49,21 @@ impl Outputs {
     /// Every output, in the model's order.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
         self.0.outputs()
+    }
+}
+
+impl Index<&str> for Outputs {
+    type Output = Tensor;
+
+    fn index(&self, name: &str) -> &Tensor {
+        self.get(name).unwrap_or_else(|error| panic!("{error}"))
+    }
+}
+
+impl Index<usize> for Outputs {
+    type Output = Tensor;
+
+    fn index(&self, position: usize) -> &Tensor {
+        self.at(position).unwrap_or_else(|error| panic!("{error}"))
     }
 }

@@ -1,5 +1,7 @@
 //! Dense row-major arrays, and the handles through which graphs hold weights.
 
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod constant;
 mod dtype;
 mod reuse;
@@ -57,6 +59,11 @@ impl Tensor {
     /// Takes over a vector without copying it. Fails if the shape has another number of elements.
     pub fn from_vec<T: Element>(shape: &[usize], elements: Vec<T>) -> Result<Self> {
         Self::with_storage(T::DTYPE, shape, Storage::owned(T::into_buffer(elements)))
+    }
+
+    /// Copies a slice. Fails if the shape has another number of elements.
+    pub fn from_slice<T: Element>(shape: &[usize], elements: &[T]) -> Result<Self> {
+        Self::from_vec(shape, elements.to_vec())
     }
 
     /// Shares a buffer, such as an `Arc<[f32]>` or a `&'static [i64]`, without copying it. Fails if

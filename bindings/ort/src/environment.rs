@@ -1,0 +1,97 @@
+//! The environment, which holds nothing here: Tindra neither logs through it nor has providers.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr;
+
+use ort_sys::{
+    OrtApi, OrtEnv, OrtEpDevice, OrtLoggingFunction, OrtLoggingLevel, OrtStatusPtr,
+    OrtThreadingOptions,
+};
+
+use crate::status::give;
+
+pub fn install(api: &mut OrtApi) {
+    api.CreateEnv = CreateEnv;
+    api.CreateEnvWithCustomLogger = CreateEnvWithCustomLogger;
+    api.CreateThreadingOptions = CreateThreadingOptions;
+    api.CreateEnvWithGlobalThreadPools = CreateEnvWithGlobalThreadPools;
+    api.CreateEnvWithCustomLoggerAndGlobalThreadPools =
+        CreateEnvWithCustomLoggerAndGlobalThreadPools;
+    api.GetBuildInfoString = GetBuildInfoString;
+    api.GetAvailableProviders = GetAvailableProviders;
+    api.ReleaseAvailableProviders = ReleaseAvailableProviders;
+    api.GetEpDevices = GetEpDevices;
+}
+
+unsafe extern "system" fn CreateEnv(
+    _: OrtLoggingLevel,
+    _id: *const c_char,
+    out: *mut *mut OrtEnv,
+) -> OrtStatusPtr {
+    give(out, ptr::dangling_mut())
+}
+
+unsafe extern "system" fn CreateEnvWithCustomLogger(
+    _: OrtLoggingFunction,
+    _logger: *mut c_void,
+    level: OrtLoggingLevel,
+    id: *const c_char,
+    out: *mut *mut OrtEnv,
+) -> OrtStatusPtr {
+    CreateEnv(level, id, out)
+}
+
+unsafe extern "system" fn CreateThreadingOptions(
+    out: *mut *mut OrtThreadingOptions,
+) -> OrtStatusPtr {
+    give(out, ptr::dangling_mut())
+}
+
+/// Sessions share their threads in any case.
+unsafe extern "system" fn CreateEnvWithGlobalThreadPools(
+    level: OrtLoggingLevel,
+    id: *const c_char,
+    _: *const OrtThreadingOptions,
+    out: *mut *mut OrtEnv,
+) -> OrtStatusPtr {
+    CreateEnv(level, id, out)
+}
+
+unsafe extern "system" fn CreateEnvWithCustomLoggerAndGlobalThreadPools(
+    _: OrtLoggingFunction,
+    _logger: *mut c_void,
+    level: OrtLoggingLevel,
+    id: *const c_char,
+    _: *const OrtThreadingOptions,
+    out: *mut *mut OrtEnv,
+) -> OrtStatusPtr {
+    CreateEnv(level, id, out)
+}
+
+unsafe extern "system" fn GetBuildInfoString() -> *const c_char {
+    concat!("Tindra ", env!("CARGO_PKG_VERSION"), "\0")
+        .as_ptr()
+        .cast()
+}
+
+unsafe extern "system" fn GetAvailableProviders(
+    out: *mut *mut *mut c_char,
+    count: *mut c_int,
+) -> OrtStatusPtr {
+    const PROVIDERS: &[*const c_char] = &[c"CPUExecutionProvider".as_ptr()];
+    count.write(1);
+    give(out, PROVIDERS.as_ptr().cast_mut().cast())
+}
+
+unsafe extern "system" fn ReleaseAvailableProviders(_: *mut *mut c_char, _: c_int) -> OrtStatusPtr {
+    OrtStatusPtr::default()
+}
+
+unsafe extern "system" fn GetEpDevices(
+    _: *const OrtEnv,
+    out: *mut *const *const OrtEpDevice,
+    count: *mut usize,
+) -> OrtStatusPtr {
+    count.write(0);
+    give(out, ptr::dangling())
+}

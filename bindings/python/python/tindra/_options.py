@@ -1,0 +1,97 @@
+"""onnxruntime's settings. Those that only tune it are kept and have no effect."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NoReturn
+
+from ._errors import Fail, Unsupported
+
+# How the configuration keys start that only tune onnxruntime, or allow it to round.
+HINTS = (
+    "mlas.",
+    "optimization.",
+    "session.disable_aot_function_inlining",
+    "session.disable_double_qdq_remover",
+    "session.disable_prepacking",
+    "session.disable_quant_qdq",
+    "session.dynamic_block_base",
+    "session.enable_quant_qdq_cleanup",
+    "session.force_spinning_stop",
+    "session.inter_op",
+    "session.intra_op",
+    "session.set_denormal_as_zero",
+    "session.use_device_allocator_for_initializers",
+    "session.use_env_allocators",
+    "session.x64quantprecision",
+)
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class SessionOptions:
+    """Sessions with the same `intra_op_num_threads` share that many threads. 0 means all."""
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    use_deterministic_compute: bool = False
+    # A session refuses these two, since it would not write the files.
+    enable_profiling: bool = False
+    optimized_model_filepath: str = ""
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        if not key.startswith(HINTS):
+            raise Unsupported(f"Tindra does not support the setting {key!r}")
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise Fail(f"the setting {key!r} has not been given")
+        return self._entries[key]
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """A hint here, since Tindra compiles once for all sizes."""
+
+    def add_initializer(self, name: str, value: object) -> NoReturn:
+        raise Unsupported(f"Tindra does not support replacing the weights {name!r}")
+
+    def register_custom_ops_library(self, path: str) -> NoReturn:
+        raise Unsupported(f"Tindra does not support libraries of operators, such as {path!r}")
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class RunOptions:
+    """Setting `terminate`, from any thread, stops the runs that use these options."""
+
+    terminate: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        """Every such entry tunes onnxruntime's memory or devices, and so is a hint here."""
+
+    def _check(self) -> None:
+        if self.terminate:
+            raise Fail("the run was stopped, because `terminate` is set")
