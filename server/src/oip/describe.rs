@@ -2,7 +2,7 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use tindra::runtime::{Histogram, Tally};
+use tindra::runtime::Tally;
 
 use super::datatype;
 use crate::failure::Answer;
@@ -142,9 +142,11 @@ fn of_model(served: &ServedModel, tally: &Tally) -> ModelStatistics {
         Some(StatisticDuration { count, ns })
     };
     let of_total = |total: Total| duration(total.count, total.time);
-    let of_histogram = |times: &Histogram| duration(times.count(), times.sum());
 
     let counts = served.statistics.counts();
+    let succeeded = counts.outcomes[Outcome::Succeeded as usize];
+    // `perf_analyzer` aborts unless every stage has the same count, even during a run.
+    let stage = |time| duration(succeeded.count, time);
     let failures = Outcome::ALL.iter().filter(|x| x.0 != Outcome::Succeeded);
     let failures = failures.map(|&(outcome, _)| counts.outcomes[outcome as usize]);
     let failed = failures.clone().map(|total| total.count).sum();
@@ -158,12 +160,12 @@ fn of_model(served: &ServedModel, tally: &Tally) -> ModelStatistics {
         inference_count: counts.rows,
         execution_count: tally.runs(),
         inference_stats: Some(InferStatistics {
-            success: of_total(counts.outcomes[Outcome::Succeeded as usize]),
+            success: of_total(succeeded),
             fail: duration(failed, failures.map(|total| total.time).sum()),
-            queue: of_histogram(tally.waiting()),
-            compute_input: of_total(counts.reading),
-            compute_infer: of_histogram(tally.running()),
-            compute_output: of_total(counts.writing),
+            queue: stage(tally.waiting().sum()),
+            compute_input: stage(counts.reading.time),
+            compute_infer: stage(tally.running().sum()),
+            compute_output: stage(counts.writing.time),
             // There is no cache, but `perf_analyzer` reads these without looking first.
             cache_hit: of_total(Total::default()),
             cache_miss: of_total(Total::default()),

@@ -71,7 +71,11 @@ fn overload_refuses_bulk_at_once_but_not_what_is_more_urgent() {
     let statistics = get(&gated.server, "/v2/models/m/stats").json()["model_stats"][0].take();
     assert_eq!(statistics["inference_count"], 4);
     assert_eq!(statistics["execution_count"], 3);
-    assert_eq!(statistics["inference_stats"]["fail"]["count"], 1);
+    let stages = &statistics["inference_stats"];
+    assert_eq!(stages["fail"]["count"], 1);
+    for stage in ["queue", "compute_input", "compute_infer", "compute_output"] {
+        assert_eq!(stages[stage]["count"], stages["success"]["count"]);
+    }
 }
 
 #[test]
