@@ -5,10 +5,10 @@ use std::ptr;
 
 use ort_sys::{
     OrtApi, OrtEnv, OrtEpDevice, OrtLoggingFunction, OrtLoggingLevel, OrtStatusPtr,
-    OrtThreadingOptions,
+    OrtThreadingOptions, os_char,
 };
 
-use crate::status::give;
+use crate::status::{Failure, give};
 
 pub fn install(api: &mut OrtApi) {
     api.CreateEnv = CreateEnv;
@@ -21,6 +21,7 @@ pub fn install(api: &mut OrtApi) {
     api.GetAvailableProviders = GetAvailableProviders;
     api.ReleaseAvailableProviders = ReleaseAvailableProviders;
     api.GetEpDevices = GetEpDevices;
+    api.RegisterExecutionProviderLibrary = RegisterExecutionProviderLibrary;
 }
 
 unsafe extern "system" fn CreateEnv(
@@ -94,4 +95,12 @@ unsafe extern "system" fn GetEpDevices(
 ) -> OrtStatusPtr {
     count.write(0);
     give(out, ptr::dangling())
+}
+
+unsafe extern "system" fn RegisterExecutionProviderLibrary(
+    _: *mut OrtEnv,
+    _name: *const c_char,
+    _path: *const os_char,
+) -> OrtStatusPtr {
+    Failure::lacking("libraries of execution providers").into_status()
 }

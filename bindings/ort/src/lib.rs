@@ -15,6 +15,7 @@
 #![allow(non_snake_case, unsafe_code, unsafe_op_in_unsafe_fn)]
 
 mod binding;
+mod copier;
 mod environment;
 mod handle;
 mod memory;

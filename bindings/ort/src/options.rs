@@ -17,6 +17,7 @@ const HINTS: &[&str] = &[
     "mlas.",
     "optimization.",
     "session.disable_aot_function_inlining",
+    "session.disable_cpu_ep_fallback",
     "session.disable_double_qdq_remover",
     "session.disable_prepacking",
     "session.disable_quant_qdq",
@@ -25,9 +26,13 @@ const HINTS: &[&str] = &[
     "session.force_spinning_stop",
     "session.inter_op",
     "session.intra_op",
+    "session.load_model_format",
+    "session.qdq",
     "session.set_denormal_as_zero",
+    "session.strict_shape_type_inference",
     "session.use_device_allocator_for_initializers",
     "session.use_env_allocators",
+    "session.use_ort_model_bytes",
     "session.x64quantprecision",
 ];
 
@@ -69,6 +74,7 @@ pub fn install(api: &mut OrtApi) {
     api.CloneSessionOptions = CloneSessionOptions;
     api.SetIntraOpNumThreads = SetIntraOpNumThreads;
     api.AddFreeDimensionOverrideByName = AddFreeDimensionOverrideByName;
+    api.AddFreeDimensionOverride = AddFreeDimensionOverrideByName;
     api.AddSessionConfigEntry = AddSessionConfigEntry;
     api.SetOptimizedModelFilePath = SetOptimizedModelFilePath;
     api.EnableProfiling = EnableProfiling;

@@ -1,15 +1,16 @@
 //! Loading a model, and describing its inputs and outputs.
 
 use std::ffi::{c_char, c_void};
-use std::iter;
+use std::{iter, ptr};
 
 use ort_sys::{
-    OrtAllocator, OrtApi, OrtEnv, OrtMemoryInfo, OrtModelMetadata, OrtSession, OrtSessionOptions,
-    OrtStatusPtr, OrtTypeInfo, os_char,
+    OrtAllocator, OrtApi, OrtEnv, OrtMemoryInfo, OrtModelMetadata, OrtPrepackedWeightsContainer,
+    OrtSession, OrtSessionOptions, OrtStatusPtr, OrtTypeInfo, os_char,
 };
 use tindra::Model;
 use tindra::ir::Port;
 
+use crate::copier;
 use crate::handle::{Handle, array, fill, path, release};
 use crate::memory::{MAIN_MEMORY, allocated_text};
 use crate::options::SessionOptions;
@@ -34,6 +35,10 @@ pub fn install(api: &mut OrtApi) {
     api.SessionGetMemoryInfoForInputs = memory_of_ports;
     api.SessionGetMemoryInfoForOutputs = memory_of_ports;
     api.ReleaseSession = release::<Model>;
+    api.CreatePrepackedWeightsContainer = CreatePrepackedWeightsContainer;
+    api.CreateSessionWithPrepackedWeightsContainer = CreateSessionWithPrepackedWeightsContainer;
+    api.CreateSessionFromArrayWithPrepackedWeightsContainer =
+        CreateSessionFromArrayWithPrepackedWeightsContainer;
 }
 
 unsafe extern "system" fn CreateSession(
@@ -57,8 +62,12 @@ unsafe extern "system" fn CreateSessionFromArray(
 ) -> OrtStatusPtr {
     try_give(out, || {
         let builder = SessionOptions::get(options).builder()?;
-        let bytes = array(bytes.cast::<u8>(), length).to_vec();
-        Ok(builder.load_bytes(bytes)?.into_handle())
+        let bytes = array(bytes.cast::<u8>(), length);
+        let model = match copier::graph(bytes)? {
+            Some(graph) => builder.load_graph(graph)?,
+            None => builder.load_bytes(bytes.to_vec())?,
+        };
+        Ok(model.into_handle())
     })
 }
 
@@ -145,4 +154,32 @@ unsafe extern "system" fn memory_of_ports(
 fn port(ports: &[Port], index: usize) -> Result<&Port> {
     let missing = || Failure::invalid(format!("there is no input or output {index}"));
     ports.get(index).ok_or_else(missing)
+}
+
+/// Sharing packed weights between sessions is a hint.
+unsafe extern "system" fn CreatePrepackedWeightsContainer(
+    out: *mut *mut OrtPrepackedWeightsContainer,
+) -> OrtStatusPtr {
+    give(out, ptr::dangling_mut())
+}
+
+unsafe extern "system" fn CreateSessionWithPrepackedWeightsContainer(
+    environment: *const OrtEnv,
+    file: *const os_char,
+    options: *const OrtSessionOptions,
+    _: *mut OrtPrepackedWeightsContainer,
+    out: *mut *mut OrtSession,
+) -> OrtStatusPtr {
+    CreateSession(environment, file, options, out)
+}
+
+unsafe extern "system" fn CreateSessionFromArrayWithPrepackedWeightsContainer(
+    environment: *const OrtEnv,
+    bytes: *const c_void,
+    length: usize,
+    options: *const OrtSessionOptions,
+    _: *mut OrtPrepackedWeightsContainer,
+    out: *mut *mut OrtSession,
+) -> OrtStatusPtr {
+    CreateSessionFromArray(environment, bytes, length, options, out)
 }

@@ -12,7 +12,7 @@ use ort_sys::{
 use tindra::DType;
 use tindra::ir::{Dim, Symbol, TensorType, Type};
 
-use crate::handle::{Handle, fill, release};
+use crate::handle::{Handle, array, fill, release};
 use crate::status::{Failure, Result, give, try_give};
 
 const ELEMENT_TYPES: &[(DType, ONNXTensorElementDataType)] = &[
@@ -49,10 +49,17 @@ const ELEMENT_TYPES: &[(DType, ONNXTensorElementDataType)] = &[
 ];
 
 pub fn dtype_of(code: ONNXTensorElementDataType) -> Result<DType> {
-    let found = ELEMENT_TYPES.iter().find(|(_, own)| *own == code);
-    Ok(found
-        .ok_or_else(|| Failure::lacking(&format!("{code:?}")))?
-        .0)
+    dtype_numbered(code as i32)
+}
+
+pub fn dtype_numbered(number: i32) -> Result<DType> {
+    match ELEMENT_TYPES
+        .iter()
+        .find(|(_, code)| *code as i32 == number)
+    {
+        Some(&(dtype, _)) => Ok(dtype),
+        None => Err(Failure::lacking(&format!("ONNX's element type {number}"))),
+    }
 }
 
 pub fn code_of(dtype: DType) -> Result<ONNXTensorElementDataType> {
@@ -124,6 +131,9 @@ pub fn install(api: &mut OrtApi) {
     api.GetMapValueType = inner;
     api.GetOptionalContainedTypeInfo = inner;
     api.ReleaseTypeInfo = release::<TypeInfo>;
+    api.CreateTensorTypeAndShapeInfo = CreateTensorTypeAndShapeInfo;
+    api.SetTensorElementType = SetTensorElementType;
+    api.SetDimensions = SetDimensions;
 }
 
 unsafe extern "system" fn cast<Kind>(
@@ -187,4 +197,32 @@ unsafe extern "system" fn GetSymbolicDimensions(
 
 unsafe extern "system" fn ReleaseTensorTypeAndShapeInfo(info: *mut OrtTensorTypeAndShapeInfo) {
     release::<TypeInfo>(info.cast());
+}
+
+/// `ort` describes every port back to us, for editing models, and panics if that cannot begin.
+unsafe extern "system" fn CreateTensorTypeAndShapeInfo(
+    out: *mut *mut OrtTensorTypeAndShapeInfo,
+) -> OrtStatusPtr {
+    let scalar = TensorType::scalar(DType::F32).into();
+    try_give(out, || Ok(TypeInfo::of(&scalar)?.into_handle().cast()))
+}
+
+unsafe extern "system" fn SetTensorElementType(
+    info: *mut OrtTensorTypeAndShapeInfo,
+    code: ONNXTensorElementDataType,
+) -> OrtStatusPtr {
+    TypeInfo::get_mut(info.cast()).element = code;
+    OrtStatusPtr::default()
+}
+
+unsafe extern "system" fn SetDimensions(
+    info: *mut OrtTensorTypeAndShapeInfo,
+    sizes: *const i64,
+    rank: usize,
+) -> OrtStatusPtr {
+    let axes = array(sizes, rank)
+        .iter()
+        .map(|&size| (size, CString::default()));
+    TypeInfo::get_mut(info.cast()).axes = axes.collect();
+    OrtStatusPtr::default()
 }

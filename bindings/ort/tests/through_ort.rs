@@ -114,7 +114,7 @@ fn values_keep_what_they_are_given() {
 fn failures_have_their_codes_and_causes() {
     let absent = builder().commit_from_memory(b"<html>").unwrap_err();
     assert_eq!(absent.code(), ErrorCode::InvalidProtobuf);
-    let setting = builder().with_config_entry("session.load_model_format", "ORT");
+    let setting = builder().with_config_entry("session.gqa_value_layout", "1");
     assert_eq!(setting.err().unwrap().code(), ErrorCode::NotImplemented);
 
     let mut session = builder().commit_from_file(DIGITS).unwrap();

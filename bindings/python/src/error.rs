@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::{PyErr, import_exception};
-use tindra::{Error, onnx, runtime};
+use tindra::{Error, backend, onnx, runtime};
 
 import_exception!(tindra._errors, Fail);
 import_exception!(tindra._errors, InvalidArgument);
@@ -25,7 +25,11 @@ pub fn raise(error: impl Into<Error>) -> PyErr {
         Error::Onnx(onnx::Error::NotOnnx(_)) => InvalidProtobuf::new_err(message),
         Error::Onnx(onnx::Error::Invalid(_)) => InvalidGraph::new_err(message),
         Error::Runtime(runtime::Error::Timeout) => PyTimeoutError::new_err(message),
-        Error::Ir(_)
+        Error::Runtime(runtime::Error::Device {
+            cause: backend::Error::Ir(_),
+            ..
+        })
+        | Error::Ir(_)
         | Error::Disagreement { .. }
         | Error::Runtime(runtime::Error::Ir(_) | runtime::Error::NoOutput { .. }) => {
             InvalidArgument::new_err(message)

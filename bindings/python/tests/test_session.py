@@ -39,6 +39,16 @@ def counter():
     }""")
 
 
+def test_what_programs_do_with_onnxruntime_is_accepted():
+    options = tindra.SessionOptions()
+    options.use_per_session_threads = False
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    with pytest.warns(match="session_options"):
+        session = tindra.InferenceSession(DIGITS, options, session_options=None)
+    session.disable_fallback()
+    assert {*session.get_inputs()} == {tindra.NodeArg(**vars(session.get_inputs()[0]))}
+
+
 def test_outputs_come_in_the_order_asked_for():
     session = tindra.InferenceSession(DIGITS, providers=["CPUExecutionProvider"])
     names = [port.name for port in session.get_outputs()]
@@ -109,8 +119,8 @@ def test_bad_models_and_settings_are_refused():
         tindra.InferenceSession(b"<html>")
     with pytest.raises(tindra.Unsupported, match="enable_profiling"):
         tindra.InferenceSession(DIGITS, tindra.SessionOptions(enable_profiling=True))
-    with pytest.raises(tindra.Unsupported, match="session.load_model_format"):
-        tindra.SessionOptions().add_session_config_entry("session.load_model_format", "ORT")
+    with pytest.raises(tindra.Unsupported, match="session.gqa_value_layout"):
+        tindra.SessionOptions().add_session_config_entry("session.gqa_value_layout", "1")
     with pytest.warns(match="CUDA"):
         tindra.InferenceSession(DIGITS, providers=[("CUDAExecutionProvider", {})])
 

@@ -11,6 +11,7 @@ HINTS = (
     "mlas.",
     "optimization.",
     "session.disable_aot_function_inlining",
+    "session.disable_cpu_ep_fallback",
     "session.disable_double_qdq_remover",
     "session.disable_prepacking",
     "session.disable_quant_qdq",
@@ -19,9 +20,13 @@ HINTS = (
     "session.force_spinning_stop",
     "session.inter_op",
     "session.intra_op",
+    "session.load_model_format",
+    "session.qdq",
     "session.set_denormal_as_zero",
+    "session.strict_shape_type_inference",
     "session.use_device_allocator_for_initializers",
     "session.use_env_allocators",
+    "session.use_ort_model_bytes",
     "session.x64quantprecision",
 )
 
@@ -54,6 +59,8 @@ class SessionOptions:
     log_verbosity_level: int = 0
     logid: str = ""
     use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    profile_file_prefix: str = ""
     # A session refuses these two, since it would not write the files.
     enable_profiling: bool = False
     optimized_model_filepath: str = ""
@@ -71,6 +78,9 @@ class SessionOptions:
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         """A hint here, since Tindra compiles once for all sizes."""
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """A hint too."""
 
     def add_initializer(self, name: str, value: object) -> NoReturn:
         raise Unsupported(f"Tindra does not support replacing the weights {name!r}")

@@ -25,6 +25,10 @@ def set_default_logger_severity(severity: int) -> None:
     """Tindra logs nothing from Python."""
 
 
+def ignore(*arguments: object, **keywords: object) -> None:
+    """For what only concerns onnxruntime's logs or libraries."""
+
+
 def warn_of_others(providers: Providers | None) -> None:
     """onnxruntime too only warns of a provider that it lacks."""
     if isinstance(providers, str):

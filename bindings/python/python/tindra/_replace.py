@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from typing import Any
 
-from . import _errors
+from . import _errors, _providers
 from ._errors import Fail, Unsupported
 
 # The release whose API this follows. Some packages refuse an old one.
@@ -59,6 +59,8 @@ def replace_onnxruntime() -> None:
         raise Fail("onnxruntime has been imported already; call replace_onnxruntime() earlier")
 
     shared = {name: getattr(sys.modules["tindra"], name) for name in SHARED_NAMES}
+    shared |= {"get_all_providers": _providers.get_available_providers}
+    shared |= dict.fromkeys(["preload_dlls", "set_default_logger_verbosity"], _providers.ignore)
     errors = {error.__name__: error for error in _errors.Error.__subclasses__()}
     errors |= {"NotImplemented": Unsupported, "RuntimeException": Fail, "EPFail": Fail}
     register("onnxruntime", **shared, IOBinding=IOBinding, __version__=API_VERSION, _is_tindra=True)

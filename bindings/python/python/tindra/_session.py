@@ -2,14 +2,17 @@
 
 import asyncio
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from . import _native
 from ._errors import Unsupported
 from ._options import RunOptions, SessionOptions
 from ._providers import CPU, Providers, warn_of_others
+
+HINT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class NodeArg:
 
     name: str
     type: str
-    shape: list[int | str | None]
+    shape: list[int | str | None] = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,16 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any] | None] | None = None,
         *,
         batching: bool = False,
-        disabled_optimizers: object = None,
-        enable_fallback: object = None,
+        **others: object,
     ) -> None:
         self._options = sess_options or SessionOptions()
         for setting in ("enable_profiling", "optimized_model_filepath"):
             if getattr(self._options, setting):
                 raise Unsupported(f"Tindra does not support the setting {setting!r}")
         warn_of_others(providers)
+        # onnxruntime ignores keywords that it does not know, so misspelt ones are in use.
+        for keyword in sorted(others.keys() - HINT_KEYWORDS):
+            warnings.warn(f"InferenceSession ignores {keyword!r}", stacklevel=2)
 
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         # optimum reads this.
@@ -70,7 +75,7 @@ class InferenceSession:
         timeout: float | None = None,
         state: _native.State | None = None,
     ) -> list[Any]:
-        """Gives the named outputs, or all if none is named.
+        """Gives the named outputs, or if none is named, all that `state` does not link.
 
         A higher `priority` is more urgent. `timeout` is in seconds, and covers waiting and running.
         """
@@ -137,6 +142,11 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any] | None] | None = None,
     ) -> None:
         warn_of_others(providers)
+
+    def disable_fallback(self) -> None:
+        """There is no other provider to fall back on."""
+
+    enable_fallback = disable_fallback
 
     def io_binding(self) -> NoReturn:
         raise Unsupported("Tindra does not support I/O binding; use `run`")

@@ -10,12 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
+from ._errors import NoSuchFile
 
 
 def locate(source: str | os.PathLike[str]) -> tuple[Path, Path | None]:
     """The folder, and the model's file if the source names one."""
     if isinstance(source, str) and source.startswith("hf:"):
         return _native.download(source.removeprefix("hf:"))
+    if not Path(source).exists():
+        raise NoSuchFile(f"{os.fspath(source)!r} does not exist")
     return Path(source), None
 
 
@@ -75,7 +78,7 @@ class Generator:
         priority: int = 0,
         timeout: float | None = None,
     ) -> Iterator[str]:
-        """Streams the pieces of an answer. Dropping the iterator cancels it.
+        """Streams the pieces of an answer. Closing or dropping the iterator cancels it.
 
         A string is continued as it is. Messages, each with a "role" and a "content", go through the
         chat template.
@@ -93,4 +96,4 @@ class Generator:
         }
         turns = prompt if isinstance(prompt, str) else [(m["role"], m["content"]) for m in prompt]
         generation = self._generator.generate(turns, sampling, priority, timeout)
-        return filter(None, iter(generation.next, None))
+        return (piece for piece in iter(generation.next, None) if piece)
