@@ -132,14 +132,16 @@ def test_a_run_can_be_stopped_in_three_ways(counter, quick_runs):
     with pytest.raises(TimeoutError):
         counter.run(None, FOR_EVER, timeout=0.01)
 
+    # A process that was started in the background ignores Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The timers can only fire because the GIL is free.
     threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
-        counter.run(None, FOR_EVER)
+        counter.run(None, FOR_EVER, timeout=60)
     options = tindra.RunOptions()
     threading.Timer(0.05, setattr, [options, "terminate", True]).start()
     with pytest.raises(tindra.Fail, match="terminate"):
-        counter.run(None, FOR_EVER, options)
+        counter.run(None, FOR_EVER, options, timeout=60)
     assert counter.run(None, BRIEFLY)[0] == pytest.approx(np.sin(np.sin(1)))
 
 
