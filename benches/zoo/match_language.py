@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares the logits of language.py's models with ONNX Runtime's, over a prompt and several steps.
+"""Compares the logits of language.py's models with ONNX Runtime's, over prompts and several steps.
 
     match_language.py FOLDER... [--release target/release]
 
@@ -32,13 +32,21 @@ Tensors = dict[str, Array]
 STEPS = 6
 ROUNDING = {np.float32: 1e-4, np.float16: 1e-2}
 CHANCE = 1.1
-"""Two ways of rounding to 8 bits that are equally good differ by so much on one prompt."""
+"""Two ways of rounding to 8 bits that are equally good differ by so much over the prompts."""
 ENCODED = 12
 WINDOW_BUFFER = 64
-TEXT = (
+TEXTS = [
     "The lighthouse keeper climbed the stairs each evening, trimmed the wick, and wrote the weather"
-    " in a book that nobody else had ever read. One night in November, he saw that"
-)
+    " in a book that nobody else had ever read. One night in November, he saw that",
+    "To make the dough, rub the cold butter into the flour until it looks like crumbs, and then",
+    "The committee met on 12 March, approved the accounts for the year, and decided that",
+    "def mean(values):\n    total = 0\n    for value in values:\n        total +=",
+    "Glaciers form where more snow falls in winter than melts in summer. Over centuries, the",
+    "Am Morgen lag Nebel über dem Fluss, und die Fähre wartete am Ufer, bis",
+    "Dear Sir or Madam, the parcel that I ordered three weeks ago has still not arrived, so I",
+    "A prime number has exactly two divisors. The first few are 2, 3, 5, 7, 11 and",
+]
+"""On one prompt alone, either engine's error with 8 bits can be twice the other's."""
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -178,8 +186,23 @@ def compare(model: Path, release: Path) -> Iterator[tuple[str, float, float, flo
         text_folder = text_folder.with_name(f"{text_folder.name.split('-')[0]}-optimum")
     theirs = Reference(model, is_exact=False)
     exact = Reference(text_folder / model.name if theirs.is_dynamic else model, is_exact=True)
-    rounding = exact.rounding
-    prompt = tokenize(text_folder)
+    errors: dict[str, list[tuple[float, float]]] = {}
+    for prompt in tokenize(text_folder):
+        for way, ours, own in compare_on(prompt, model, text_folder, release, exact, theirs):
+            errors.setdefault(way, []).append((ours, own))
+    for way, pairs in errors.items():
+        ours, own = np.sqrt(np.square(pairs).mean(axis=0))
+        yield way, ours, own, exact.rounding
+
+
+def compare_on(
+    prompt: list[int],
+    model: Path,
+    text_folder: Path,
+    release: Path,
+    exact: Reference,
+    theirs: Reference,
+) -> Iterator[tuple[str, float, float]]:
     has_past = any(name.startswith("past") for name in exact.inputs)
     rows = [prompt, [7], [11]] if has_past else [prompt]
 
@@ -189,20 +212,21 @@ def compare(model: Path, release: Path) -> Iterator[tuple[str, float, float, flo
     ours = [run_tensors(release / "tindra", model, feed, name).ravel() for feed, _ in steps]
     own = [theirs.session.run([name], feed)[0].ravel() for feed, _ in steps]
     errors = [error(np.concatenate(logits), expected) for logits in (ours, own)]
-    yield "tensors", errors[0], errors[1], rounding
+    yield "tensors", errors[0], errors[1]
 
     if has_past and not any("encoder" in name for name in exact.inputs):
         tokens, logits = generate(release / "examples/logits", model, text_folder, prompt)
         rows = [prompt, *([token] for token in tokens[:-1])]
         last = [np.stack([x[0, -1] for _, x in engine.steps(rows)]) for engine in (exact, theirs)]
-        yield "generator", error(logits, last[0]), error(last[1], last[0]), rounding
+        yield "generator", error(logits, last[0]), error(last[1], last[0])
 
 
-def tokenize(folder: Path) -> list[int]:
+def tokenize(folder: Path) -> list[list[int]]:
     import transformers
 
     file = str(folder / "tokenizer.json")
-    return transformers.PreTrainedTokenizerFast(tokenizer_file=file).encode(TEXT)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=file)
+    return [tokenizer.encode(text) for text in TEXTS]
 
 
 def main() -> None:
