@@ -225,7 +225,10 @@ impl ModelBuilder {
     }
 }
 
-fn start_host(threads: Option<usize>, mut devices: Vec<Arc<dyn Device>>) -> Result<Host> {
+pub(crate) fn start_host(
+    threads: Option<usize>,
+    mut devices: Vec<Arc<dyn Device>>,
+) -> Result<Host> {
     if devices.is_empty() {
         devices.push(Arc::new(LocalDevice::new("cpu0", Arc::new(Cpu::new()))));
     }

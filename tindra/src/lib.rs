@@ -33,6 +33,8 @@
 mod builder;
 mod error;
 mod model;
+#[doc(hidden)]
+pub mod onnxruntime;
 mod optimize;
 mod outputs;
 #[cfg(feature = "quantizer")]

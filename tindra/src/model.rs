@@ -131,7 +131,9 @@ impl Model {
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Value>)>,
     ) -> Result<Outputs> {
-        self.request(inputs).run()
+        let mut context = inputs.into_iter().collect();
+        self.run_with(&mut context, &RunOptions::new().with_wait_for_room(true))?;
+        Ok(Outputs::new(context))
     }
 
     /// Prepares a run that can have a priority or a timeout, and can be awaited.

@@ -1,44 +1,16 @@
 //! A session's settings.
 
-use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int};
-use std::num::NonZero;
-use std::sync::{Arc, Mutex, PoisonError};
 
 use ort_sys::{OrtApi, OrtSessionOptions, OrtStatusPtr, os_char};
-use tindra::runtime::LocalDevice;
-use tindra::{Cpu, Host, Model, ModelBuilder};
+use tindra::{Model, ModelBuilder, onnxruntime};
 
 use crate::handle::{Handle, release, text};
 use crate::status::{Failure, Result, give, status};
 
-/// How the configuration keys start that only tune ONNX Runtime, or allow it to round.
-const HINTS: &[&str] = &[
-    "mlas.",
-    "optimization.",
-    "session.disable_aot_function_inlining",
-    "session.disable_cpu_ep_fallback",
-    "session.disable_double_qdq_remover",
-    "session.disable_prepacking",
-    "session.disable_quant_qdq",
-    "session.dynamic_block_base",
-    "session.enable_quant_qdq_cleanup",
-    "session.force_spinning_stop",
-    "session.inter_op",
-    "session.intra_op",
-    "session.load_model_format",
-    "session.qdq",
-    "session.set_denormal_as_zero",
-    "session.strict_shape_type_inference",
-    "session.use_device_allocator_for_initializers",
-    "session.use_env_allocators",
-    "session.use_ort_model_bytes",
-    "session.x64quantprecision",
-];
-
 #[derive(Clone, Default)]
 pub struct SessionOptions {
-    threads: Option<NonZero<usize>>,
+    thread_limit: Option<usize>,
 }
 
 impl Handle for SessionOptions {
@@ -47,26 +19,12 @@ impl Handle for SessionOptions {
 
 impl SessionOptions {
     pub fn builder(&self) -> Result<ModelBuilder> {
-        let available = std::thread::available_parallelism().ok();
-        let builder = Model::builder();
-        Ok(match self.threads {
-            Some(threads) if Some(threads) < available => builder.host(&host_with(threads.get())?),
-            _ => builder,
+        Ok(match self.thread_limit {
+            Some(_) => Model::builder().host(&onnxruntime::host(self.thread_limit)?),
+            // The default host, so that a program which also uses Tindra directly has one pool.
+            None => Model::builder(),
         })
     }
-}
-
-/// Sessions that ask for the same number of threads share them.
-fn host_with(threads: usize) -> Result<Host> {
-    static HOSTS: Mutex<BTreeMap<usize, Host>> = Mutex::new(BTreeMap::new());
-    let mut hosts = HOSTS.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(host) = hosts.get(&threads) {
-        return Ok(host.clone());
-    }
-    let device = LocalDevice::new("cpu0", Arc::new(Cpu::new()));
-    let host = Host::builder().device(device).threads(threads).build()?;
-    hosts.insert(threads, host.clone());
-    Ok(host)
 }
 
 pub fn install(api: &mut OrtApi) {
@@ -96,7 +54,8 @@ unsafe extern "system" fn SetIntraOpNumThreads(
     options: *mut OrtSessionOptions,
     threads: c_int,
 ) -> OrtStatusPtr {
-    SessionOptions::get_mut(options).threads = threads.try_into().ok().and_then(NonZero::new);
+    let wanted = threads.try_into().unwrap_or(0);
+    SessionOptions::get_mut(options).thread_limit = onnxruntime::thread_limit(wanted);
     OrtStatusPtr::default()
 }
 
@@ -115,7 +74,7 @@ unsafe extern "system" fn AddSessionConfigEntry(
     _value: *const c_char,
 ) -> OrtStatusPtr {
     status(|| match text(key)? {
-        key if HINTS.iter().any(|hint| key.starts_with(hint)) => Ok(()),
+        key if onnxruntime::is_hint(key) => Ok(()),
         key => Err(Failure::lacking(&format!("the setting {key:?}"))),
     })
 }

@@ -5,7 +5,9 @@ use std::ffi::{c_char, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
-use ort_sys::{OrtApi, OrtRunOptions, OrtSession, OrtStatusPtr, OrtValue, RunAsyncCallbackFn};
+use ort_sys::{
+    OrtApi, OrtRunOptions, OrtSession, OrtStatusPtr, OrtValue, RunAsyncCallbackFn, os_char,
+};
 use tindra::runtime::{Error, Ticket};
 use tindra::{Context, Model, RunOptions, Value};
 
@@ -76,6 +78,7 @@ pub fn install(api: &mut OrtApi) {
     api.CreateRunOptions = CreateRunOptions;
     api.RunOptionsSetTerminate = RunOptionsSetTerminate;
     api.RunOptionsUnsetTerminate = RunOptionsUnsetTerminate;
+    api.RunOptionsEnableProfiling = RunOptionsEnableProfiling;
     api.Run = Run;
     api.RunAsync = RunAsync;
     api.ReleaseRunOptions = release::<Terminator>;
@@ -95,6 +98,13 @@ unsafe extern "system" fn RunOptionsSetTerminate(options: *mut OrtRunOptions) ->
 unsafe extern "system" fn RunOptionsUnsetTerminate(options: *mut OrtRunOptions) -> OrtStatusPtr {
     Terminator::get(options).runs().are_terminated = false;
     OrtStatusPtr::default()
+}
+
+unsafe extern "system" fn RunOptionsEnableProfiling(
+    _: *mut OrtRunOptions,
+    _: *const os_char,
+) -> OrtStatusPtr {
+    Failure::lacking("ONNX Runtime's profiles").into_status()
 }
 
 unsafe extern "system" fn Run(

@@ -1,10 +1,10 @@
 //! Errors, as the C API reports them.
 
-use std::io::ErrorKind;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ort_sys::{OrtErrorCode, OrtStatusPtr};
-use tindra::{Error, onnx, runtime};
+use tindra::Error;
+use tindra::onnxruntime::ErrorCode;
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
@@ -32,20 +32,13 @@ impl Failure {
 impl<E: Into<Error>> From<E> for Failure {
     fn from(error: E) -> Self {
         let error = error.into();
-        let code = match &error {
-            _ if error.is_unsupported() => OrtErrorCode::ORT_NOT_IMPLEMENTED,
-            Error::Onnx(onnx::Error::Read {
-                kind: ErrorKind::NotFound,
-                ..
-            }) => OrtErrorCode::ORT_NO_SUCHFILE,
-            Error::Onnx(onnx::Error::NotOnnx(_)) => OrtErrorCode::ORT_INVALID_PROTOBUF,
-            Error::Onnx(onnx::Error::Invalid(_)) => OrtErrorCode::ORT_INVALID_GRAPH,
-            Error::Ir(_)
-            | Error::Disagreement { .. }
-            | Error::Runtime(runtime::Error::Ir(_) | runtime::Error::NoOutput { .. }) => {
-                OrtErrorCode::ORT_INVALID_ARGUMENT
-            }
-            _ => OrtErrorCode::ORT_FAIL,
+        let code = match ErrorCode::of(&error) {
+            ErrorCode::Fail => OrtErrorCode::ORT_FAIL,
+            ErrorCode::InvalidArgument => OrtErrorCode::ORT_INVALID_ARGUMENT,
+            ErrorCode::InvalidGraph => OrtErrorCode::ORT_INVALID_GRAPH,
+            ErrorCode::InvalidProtobuf => OrtErrorCode::ORT_INVALID_PROTOBUF,
+            ErrorCode::NoSuchFile => OrtErrorCode::ORT_NO_SUCHFILE,
+            ErrorCode::NotImplemented => OrtErrorCode::ORT_NOT_IMPLEMENTED,
         };
         Self(code, error.to_string())
     }

@@ -7,11 +7,12 @@ use numpy::{
 };
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
+use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
+use pyo3::types::PyByteArray;
 use tindra::ir::Element;
 use tindra::{DType, Tensor, f16};
 
-use crate::error::{InvalidArgument, Unsupported, raise};
+use crate::error::{Unsupported, raise};
 
 /// The element types that NumPy has, each with its `dtype.kind`.
 const KINDS: &[(DType, u8)] = &[
@@ -77,10 +78,7 @@ pub fn to_tensor(
     match dtype_of(&array.dtype()) {
         Some(dtype) => numbers(&array, dtype, memory),
         None if b"OSTU".contains(&array.dtype().kind()) => strings(&array),
-        None => Err(InvalidArgument::new_err(format!(
-            "no tensor can hold {}",
-            array.dtype()
-        ))),
+        None => extended_numbers(&array),
     }
 }
 
@@ -105,6 +103,18 @@ fn numbers(array: &Bound<'_, PyUntypedArray>, dtype: DType, memory: Memory) -> P
     let bytes =
         unsafe { std::slice::from_raw_parts(start.cast(), array.len() * (dtype.bits() / 8)) };
     Tensor::from_bytes(dtype, shape, bytes).map_err(raise)
+}
+
+/// Takes a type that the package ml_dtypes adds to NumPy.
+fn extended_numbers(array: &Bound<'_, PyUntypedArray>) -> PyResult<Tensor> {
+    let arrays = array.py().import("tindra._arrays")?;
+    let name: PyBackedStr = arrays.call_method1("extended_name", (array,))?.extract()?;
+    let dtype = DType::ALL.iter().find(|dtype| dtype.name() == &*name);
+    let dtype = *dtype.ok_or_else(|| Unsupported::new_err(name.to_string()))?;
+    let bytes: PyBackedBytes = arrays
+        .call_method1("pack", (array, dtype.bits()))?
+        .extract()?;
+    Tensor::from_bytes(dtype, array.shape(), &bytes).map_err(raise)
 }
 
 fn strings(array: &Bound<'_, PyUntypedArray>) -> PyResult<Tensor> {
@@ -135,9 +145,12 @@ pub fn to_array(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
                 .call_method1("array", (strings, "object"))?;
             flat.call_method1("reshape", (tensor.shape(),))
         }
-        other => Err(Unsupported::new_err(format!(
-            "NumPy has no type for an output of {other}"
-        ))),
+        extended => {
+            let bytes = PyByteArray::new(py, tensor.bytes());
+            let arguments = (bytes, extended.name(), extended.bits(), tensor.shape());
+            py.import("tindra._arrays")?
+                .call_method1("unpack", arguments)
+        }
     }
 }
 

@@ -1,10 +1,9 @@
 //! Tindra's errors as the exceptions that ONNX Runtime would raise.
 
-use std::io::ErrorKind;
-
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::{PyErr, import_exception};
-use tindra::{Error, backend, onnx, runtime};
+use tindra::onnxruntime::ErrorCode;
+use tindra::{Error, runtime};
 
 import_exception!(tindra._errors, Fail);
 import_exception!(tindra._errors, InvalidArgument);
@@ -16,25 +15,16 @@ import_exception!(tindra._errors, Unsupported);
 pub fn raise(error: impl Into<Error>) -> PyErr {
     let error = error.into();
     let message = error.to_string();
-    match error {
-        _ if error.is_unsupported() => Unsupported::new_err(message),
-        Error::Onnx(onnx::Error::Read {
-            kind: ErrorKind::NotFound,
-            ..
-        }) => NoSuchFile::new_err(message),
-        Error::Onnx(onnx::Error::NotOnnx(_)) => InvalidProtobuf::new_err(message),
-        Error::Onnx(onnx::Error::Invalid(_)) => InvalidGraph::new_err(message),
-        Error::Runtime(runtime::Error::Timeout) => PyTimeoutError::new_err(message),
-        Error::Runtime(runtime::Error::Device {
-            cause: backend::Error::Ir(_),
-            ..
-        })
-        | Error::Ir(_)
-        | Error::Disagreement { .. }
-        | Error::Runtime(runtime::Error::Ir(_) | runtime::Error::NoOutput { .. }) => {
-            InvalidArgument::new_err(message)
-        }
-        _ => Fail::new_err(message),
+    if error == Error::Runtime(runtime::Error::Timeout) {
+        return PyTimeoutError::new_err(message);
+    }
+    match ErrorCode::of(&error) {
+        ErrorCode::Fail => Fail::new_err(message),
+        ErrorCode::InvalidArgument => InvalidArgument::new_err(message),
+        ErrorCode::InvalidGraph => InvalidGraph::new_err(message),
+        ErrorCode::InvalidProtobuf => InvalidProtobuf::new_err(message),
+        ErrorCode::NoSuchFile => NoSuchFile::new_err(message),
+        ErrorCode::NotImplemented => Unsupported::new_err(message),
     }
 }
 

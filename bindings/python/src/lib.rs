@@ -28,6 +28,11 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pyfunction]
+    fn is_hint(key: &str) -> bool {
+        tindra::onnxruntime::is_hint(key)
+    }
+
+    #[pyfunction]
     fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
         py.detach(|| tindra_cli::main(&arguments))
     }

@@ -1,12 +1,9 @@
 //! What belongs to one process. A forked child has its parent's memory, but none of its threads.
 
-use std::collections::BTreeMap;
-use std::num::NonZero;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
-use tindra::runtime::LocalDevice;
-use tindra::{Cpu, Host};
+use tindra::{Host, onnxruntime};
 
 use crate::error::{Fail, raise};
 
@@ -51,27 +48,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// The host that all models share which ask for this many threads. 0 asks for all that there are.
 ///
-/// Holding the GIL keeps any other thread from forking while the lock is taken.
+/// Holding the GIL keeps any other thread from forking while the list of hosts is locked.
 pub fn host(_: Python<'_>, threads: usize) -> PyResult<Host> {
-    static HOSTS: Mutex<BTreeMap<(u32, usize), Host>> = Mutex::new(BTreeMap::new());
-    let available = std::thread::available_parallelism().map_or(1, NonZero::get);
-    let threads = if threads == 0 {
-        available
-    } else {
-        threads.min(available)
-    };
-    let key = (std::process::id(), threads);
-
-    let mut hosts = lock(&HOSTS);
-    if let Some(host) = hosts.get(&key) {
-        return Ok(host.clone());
-    }
-    let device = LocalDevice::new("cpu0", Arc::new(Cpu::new()));
-    let host = Host::builder()
-        .device(device)
-        .threads(threads)
-        .build()
-        .map_err(raise)?;
-    hosts.insert(key, host.clone());
-    Ok(host)
+    onnxruntime::host(onnxruntime::thread_limit(threads)).map_err(raise)
 }

@@ -66,7 +66,7 @@ impl TextModel {
         }
         let embed = async {
             embedder
-                .run(&embedder.tokenize(&texts, &options)?, &run)
+                .run_async(&embedder.tokenize(&texts, &options)?, &run)
                 .await
         };
         let rows = wait(py, embed)?.map_err(raise_text)?;
@@ -86,7 +86,7 @@ impl TextModel {
         let run = run_options(priority, timeout)?;
         let score = async {
             let pairs = reranker.tokenize(query, &texts, &TextOptions::new())?;
-            reranker.run(&pairs, &run).await
+            reranker.run_async(&pairs, &run).await
         };
         to_array(py, Tensor::vector(wait(py, score)?.map_err(raise_text)?))
     }

@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx.parser
 import pytest
@@ -77,6 +78,26 @@ def test_every_layout_is_read_in_order_and_not_written(kind):
         [y] = session.run(None, {"x": x})
         assert y.dtype == base.dtype and np.array_equal(x, y)
         assert y.flags.writeable and not np.shares_memory(x, y)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "values"),
+    [
+        ("bfloat16", ml_dtypes.bfloat16, [1.5, -2, 256]),
+        ("float8e4m3fn", ml_dtypes.float8_e4m3fn, [1.5, -2, 448]),
+        ("int4", ml_dtypes.int4, [-8, 7, -1]),
+        ("uint4", ml_dtypes.uint4, [1, 15, 2]),
+    ],
+)
+def test_types_that_numpy_lacks_keep_their_values(kind, dtype, values):
+    code = getattr(onnx.TensorProto, kind.upper())
+    widen = load(f"({kind}[n] x) => (float[n] y) {{ y = Cast<to = 1>(x) }}")
+    narrow = load(f"(float[n] x) => ({kind}[n] y) {{ y = Cast<to = {code}>(x) }}")
+    for numbers in (values, []):
+        for x in (numbers, np.array(numbers, dtype), np.array(numbers[::-1], dtype)[::-1]):
+            assert widen.run(None, {"x": x})[0].tolist() == numbers
+        [y] = narrow.run(None, {"x": numbers})
+        assert y.dtype == dtype and y.flags.writeable and y.tolist() == numbers
 
 
 def test_scalars_strings_sequences_and_maps():

@@ -12,7 +12,13 @@ from ._errors import (
 )
 from ._native import VERSION as __version__
 from ._native import State, quantize
-from ._options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
+from ._options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+)
 from ._providers import (
     disable_telemetry_events,
     get_available_providers,
@@ -27,6 +33,7 @@ __all__ = [
     "Embedder",
     "Error",
     "ExecutionMode",
+    "ExecutionOrder",
     "Fail",
     "Generator",
     "GraphOptimizationLevel",

@@ -5,30 +5,7 @@ from enum import IntEnum
 from typing import NoReturn
 
 from ._errors import Fail, Unsupported
-
-# How the configuration keys start that only tune onnxruntime, or allow it to round.
-HINTS = (
-    "mlas.",
-    "optimization.",
-    "session.disable_aot_function_inlining",
-    "session.disable_cpu_ep_fallback",
-    "session.disable_double_qdq_remover",
-    "session.disable_prepacking",
-    "session.disable_quant_qdq",
-    "session.dynamic_block_base",
-    "session.enable_quant_qdq_cleanup",
-    "session.force_spinning_stop",
-    "session.inter_op",
-    "session.intra_op",
-    "session.load_model_format",
-    "session.qdq",
-    "session.set_denormal_as_zero",
-    "session.strict_shape_type_inference",
-    "session.use_device_allocator_for_initializers",
-    "session.use_env_allocators",
-    "session.use_ort_model_bytes",
-    "session.x64quantprecision",
-)
+from ._native import is_hint
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -44,6 +21,12 @@ class ExecutionMode(IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
 @dataclass(slots=True, kw_only=True, eq=False)
 class SessionOptions:
     """Sessions with the same `intra_op_num_threads` share that many threads. 0 means all."""
@@ -54,6 +37,7 @@ class SessionOptions:
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     log_severity_level: int = -1
     log_verbosity_level: int = 0
@@ -67,7 +51,7 @@ class SessionOptions:
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        if not key.startswith(HINTS):
+        if not is_hint(key):
             raise Unsupported(f"Tindra does not support the setting {key!r}")
         self._entries[key] = value
 

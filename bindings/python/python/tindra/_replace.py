@@ -2,17 +2,21 @@
 
 import importlib
 import importlib.machinery
+import importlib.metadata
 import importlib.util
+import os
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
-from . import _errors, _providers
+from . import _errors, _providers, _quantization
 from ._errors import Fail, Unsupported
 
 # The release whose API this follows. Some packages refuse an old one.
 API_VERSION = "1.23.0"
 SHARED_NAMES = (
     "ExecutionMode",
+    "ExecutionOrder",
     "GraphOptimizationLevel",
     "InferenceSession",
     "ModelMetadata",
@@ -27,10 +31,35 @@ SHARED_NAMES = (
 
 
 class IOBinding:
-    """optimum imports this, and uses it only on a GPU."""
+    """optimum makes one for every session, but uses it only on a GPU."""
 
     def __init__(self, session: object) -> None:
+        pass
+
+    def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
         raise Unsupported("Tindra does not support I/O binding; use `run`")
+
+    bind_input = bind_cpu_input = bind_ortvalue_input = _refuse
+    bind_output = bind_ortvalue_output = _refuse
+
+
+class Distribution(importlib.metadata.Distribution):
+    def read_text(self, filename: str) -> str | None:
+        metadata = f"Metadata-Version: 2.1\nName: onnxruntime\nVersion: {API_VERSION}\n"
+        return metadata if filename == "METADATA" else None
+
+    def locate_file(self, path: str | os.PathLike[str]) -> Path:
+        return Path(__file__).parent / path
+
+
+class DistributionFinder(importlib.metadata.DistributionFinder):
+    """Answers packages that ask `importlib.metadata` whether onnxruntime is installed."""
+
+    def find_spec(self, *arguments: object, **keywords: object) -> None:
+        return None
+
+    def find_distributions(self, context: Any = None) -> list[Distribution]:
+        return [Distribution()] if getattr(context, "name", None) == "onnxruntime" else []
 
 
 class TypeHelper:
@@ -67,8 +96,10 @@ def replace_onnxruntime() -> None:
     register("onnxruntime.capi")
     register("onnxruntime.capi.onnxruntime_pybind11_state", **shared, **errors)
     register("onnxruntime.capi.onnxruntime_inference_collection", **shared, IOBinding=IOBinding)
+    register("onnxruntime.quantization", **_quantization.MEMBERS)
     register("onnxruntime.transformers")
     register("onnxruntime.transformers.io_binding_helper", TypeHelper=TypeHelper)
+    sys.meta_path.insert(0, DistributionFinder())
 
 
 def register(name: str, **members: object) -> None:

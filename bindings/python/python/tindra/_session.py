@@ -34,6 +34,12 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
+def names_of(output_names: Sequence[str] | None) -> Sequence[str]:
+    if isinstance(output_names, str):
+        raise TypeError(f"give the outputs as a list, such as [{output_names!r}]")
+    return () if output_names is None else output_names
+
+
 class InferenceSession:
     """A compiled model, which any number of threads can run at once.
 
@@ -84,7 +90,7 @@ class InferenceSession:
             check = run_options._check
             check()
         feeds = input_feed if isinstance(input_feed, dict) else dict(input_feed)
-        names = () if output_names is None else output_names
+        names = names_of(output_names)
         return self._model.run(names, feeds, priority, timeout, state, check)
 
     async def arun(
@@ -99,7 +105,7 @@ class InferenceSession:
         """As `run`, for asyncio. Cancelling the task cancels the run."""
         loop = asyncio.get_running_loop()
         woken = asyncio.Event()
-        names = () if output_names is None else output_names
+        names = names_of(output_names)
         request = self._model.submit(names, dict(input_feed), priority, timeout, state)
         try:
             while (outputs := request.poll(lambda: loop.call_soon_threadsafe(woken.set))) is None:

@@ -22,6 +22,12 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, Path | None]:
     return Path(source), None
 
 
+def several(texts: Sequence[str]) -> Sequence[str]:
+    if isinstance(texts, str):
+        raise TypeError("give the texts as a list, even if there is only one")
+    return texts
+
+
 class Embedder:
     """Give `pooling`, such as "mean" or "cls", if the folder does not say how to pool."""
 
@@ -39,7 +45,7 @@ class Embedder:
         timeout: float | None = None,
     ) -> NDArray[np.float32]:
         """A row for each text."""
-        return self._model.embed(texts, prompt_name, priority, timeout)
+        return self._model.embed(several(texts), prompt_name, priority, timeout)
 
 
 class Reranker:
@@ -52,7 +58,7 @@ class Reranker:
         self, query: str, texts: Sequence[str], *, priority: int = 0, timeout: float | None = None
     ) -> NDArray[np.float32]:
         """How well each text answers the query."""
-        return self._model.score(query, texts, priority, timeout)
+        return self._model.score(query, several(texts), priority, timeout)
 
 
 class Generator:
