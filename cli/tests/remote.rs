@@ -3,18 +3,22 @@
 #[path = "cli/worker/process.rs"]
 mod process;
 
+use std::sync::LazyLock;
+
 use process::Process;
 use tindra::remote::Connector;
 use tindra_testsuite::Suite;
 
 fn main() -> std::process::ExitCode {
-    let workers = [(); 2].map(|()| Process::start(&["--threads", "2", "--peer", "127.0.0.1:*"]));
-    let addresses = workers.each_ref().map(|worker| worker.address.clone());
+    // A usage error exits without dropping anything, so the workers start only with the first test.
+    let workers = LazyLock::new(|| {
+        [(); 2].map(|()| Process::start(&["--threads", "2", "--peer", "127.0.0.1:*"]))
+    });
     // The suite's names alternate between the workers: `device0` and `device1`, or `from` and `to`.
     let suite = Suite::for_device(move |name| {
         let worker = usize::from(name.ends_with(['1', '3', 'm']));
         Connector::new()
-            .device(&addresses[worker])
+            .device(&workers[worker].address)
             .expect("the worker is up")
             .with_name(name)
     });
