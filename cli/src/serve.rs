@@ -134,7 +134,7 @@ fn batching(text: &str) -> Result<ForModel<Batching>, String> {
         "auto" => Ok(Batching::proved()),
         "always" => Ok(Batching::assumed()),
         // Requests then still wait in the queue, where their time is measured.
-        "off" => Ok(Batching::assumed().with_most_rows(1)),
+        "off" => Ok(Batching::assumed().with_max_rows(1)),
         _ => Err("expected auto, off or always".to_owned()),
     })
 }

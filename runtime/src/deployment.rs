@@ -39,7 +39,7 @@ pub(crate) struct Deployment {
     /// See [`most_runs`](crate::batching::most_runs).
     pub(crate) most_runs: Option<usize>,
     /// The most rows in a batch, or why there are no batches.
-    pub(crate) most_rows: Result<usize>,
+    pub(crate) max_rows: Result<usize>,
     pub(crate) idle_slots: Mutex<VecDeque<Slot>>,
     /// Taken on unloading, which must not wait for the last stray reference to the deployment.
     pub(crate) resources: Mutex<Option<DeviceResources>>,

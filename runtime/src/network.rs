@@ -120,8 +120,8 @@ impl Network {
     ///
     /// # Errors
     /// If it does not join requests, with the reason, or if the network is gone.
-    pub fn most_batched_rows(&self) -> Result<usize> {
-        self.current()?.most_rows.clone()
+    pub fn max_batched_rows(&self) -> Result<usize> {
+        self.current()?.max_rows.clone()
     }
 
     /// The partitions of its current version, each after those that it reads from.

@@ -183,7 +183,7 @@ impl State {
             ));
         };
         let length_of = |row: usize| self.streams.get(row).map_or(0, |stream| stream.length);
-        if !caches.allow_mixed_lengths() && (1..batch).any(|row| length_of(row) != length_of(0)) {
+        if !caches.can_mix_lengths() && (1..batch).any(|row| length_of(row) != length_of(0)) {
             let problem = "continues streams of different lengths, which the model does not allow";
             return Err(Error::input(name, problem.to_owned()));
         }

@@ -60,8 +60,8 @@ pub(crate) struct Counts {
     /// By [`Outcome`], from arrival to answer.
     pub(crate) outcomes: [Total; 6],
     /// Of the requests that succeeded: the time before they went to the host, and that after.
-    pub(crate) reading: Total,
-    pub(crate) writing: Total,
+    pub(crate) reading: Duration,
+    pub(crate) writing: Duration,
     pub(crate) rows: u64,
     pub(crate) last_success: Option<SystemTime>,
 }
@@ -136,8 +136,8 @@ impl Drop for Record {
         let mut counts = lock(&self.statistics.counts);
         counts.outcomes[self.outcome as usize].add(duration);
         if self.outcome == Outcome::Succeeded {
-            counts.reading.add(self.run.start - self.arrival);
-            counts.writing.add(now - self.run.end);
+            counts.reading += self.run.start - self.arrival;
+            counts.writing += now - self.run.end;
             counts.rows += self.rows as u64;
             counts.last_success = Some(SystemTime::now());
             self.statistics.durations.observe(duration.as_secs_f64());

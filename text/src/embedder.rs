@@ -48,7 +48,7 @@ impl Embedder {
     /// If a text has more than 1 MiB, or the model fails.
     pub fn embed(&self, texts: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
         let tokenized = self.tokenize(texts, &TextOptions::new())?;
-        self.run_blocking(&tokenized, &RunOptions::new().with_wait_for_room(true))
+        self.run(&tokenized, &RunOptions::new().with_wait_for_room(true))
     }
 
     /// The first half of [`Self::embed`], which computes on this thread.
@@ -94,7 +94,11 @@ impl Embedder {
     ///
     /// # Errors
     /// If the host refuses or fails the request, or more dimensions are asked for than there are.
-    pub async fn run(&self, texts: &Tokenized, options: &RunOptions) -> Result<Vec<Vec<f32>>> {
+    pub async fn run_async(
+        &self,
+        texts: &Tokenized,
+        options: &RunOptions,
+    ) -> Result<Vec<Vec<f32>>> {
         let reduce = |row: &[f32], lengths| {
             let embedding = self.pool(row, lengths, texts.unpooled)?;
             self.finish(embedding, &texts.options)
@@ -102,9 +106,9 @@ impl Embedder {
         self.0.encoder.run(&texts.texts, options, reduce).await
     }
 
-    /// As [`Self::run`], but blocks.
-    pub fn run_blocking(&self, texts: &Tokenized, options: &RunOptions) -> Result<Vec<Vec<f32>>> {
-        pollster::block_on(self.run(texts, options))
+    /// As [`Self::run_async`], but blocks.
+    pub fn run(&self, texts: &Tokenized, options: &RunOptions) -> Result<Vec<Vec<f32>>> {
+        pollster::block_on(self.run_async(texts, options))
     }
 
     fn pool(&self, row: &[f32], lengths: Lengths, unpooled: usize) -> Result<Vec<f32>> {

@@ -108,7 +108,7 @@ impl Encoder {
     ) -> Result<Vec<T>> {
         // Texts share a run only if they cannot affect each other, as dynamic quantization would
         // have them do.
-        let most_rows = self.model.network().most_batched_rows().unwrap_or(1);
+        let most_rows = self.model.network().max_batched_rows().unwrap_or(1);
         let lengths: Vec<usize> = texts.iter().map(|text| text.ids.len()).collect();
         let has_mask = self.features.contains(&Feature::Mask);
         let mut groups = group(&lengths, most_rows, has_mask).into_iter();

@@ -39,7 +39,7 @@ impl Reranker {
     /// If a text has more than 1 MiB, or the model fails.
     pub fn score(&self, query: &str, texts: &[impl AsRef<str>]) -> Result<Vec<f32>> {
         let tokenized = self.tokenize(query, texts, &TextOptions::new())?;
-        self.run_blocking(&tokenized, &RunOptions::new().with_wait_for_room(true))
+        self.run(&tokenized, &RunOptions::new().with_wait_for_room(true))
     }
 
     /// The first half of [`Self::score`], which computes on this thread. Of the options, only
@@ -70,7 +70,7 @@ impl Reranker {
     ///
     /// # Errors
     /// If the host refuses or fails the request.
-    pub async fn run(&self, pairs: &Tokenized, options: &RunOptions) -> Result<Vec<f32>> {
+    pub async fn run_async(&self, pairs: &Tokenized, options: &RunOptions) -> Result<Vec<f32>> {
         let only_score = |row: &[f32], _| match *row {
             [score] => Ok(score),
             _ => Err(Error::Unsuitable(format!("gives {} scores", row.len()))),
@@ -78,9 +78,9 @@ impl Reranker {
         self.0.run(&pairs.texts, options, only_score).await
     }
 
-    /// As [`Self::run`], but blocks.
-    pub fn run_blocking(&self, pairs: &Tokenized, options: &RunOptions) -> Result<Vec<f32>> {
-        pollster::block_on(self.run(pairs, options))
+    /// As [`Self::run_async`], but blocks.
+    pub fn run(&self, pairs: &Tokenized, options: &RunOptions) -> Result<Vec<f32>> {
+        pollster::block_on(self.run_async(pairs, options))
     }
 }
 

@@ -57,9 +57,7 @@ fn assert_close(actual: &[f32], expected: &[f32]) {
 
 fn embed(embedder: &Embedder, texts: &[String], options: TextOptions) -> Result<Vec<f32>, Error> {
     let tokenized = embedder.tokenize(texts, &options)?;
-    Ok(embedder
-        .run_blocking(&tokenized, &RunOptions::new())?
-        .concat())
+    Ok(embedder.run(&tokenized, &RunOptions::new())?.concat())
 }
 
 fn embeddings(case: &Value) -> Vec<f32> {
@@ -184,7 +182,7 @@ fn long_texts_and_foreign_ids_are_handled_as_asked() {
 
     let options = TextOptions::new();
     let own = embedder.adopt_ids(&[[2, 6, 3]], &options).unwrap();
-    let by_ids = embedder.run_blocking(&own, &RunOptions::new());
+    let by_ids = embedder.run(&own, &RunOptions::new());
     assert_eq!(by_ids, embedder.embed(&["cat"]));
     for foreign in [[5, 6, 7], [2, 9999, 3]] {
         assert!(embedder.adopt_ids(&[foreign], &options).is_err());

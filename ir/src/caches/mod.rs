@@ -99,7 +99,7 @@ impl Caches {
 
     /// Whether the streams of one batch may have different lengths. The model's other inputs must
     /// then be as if the shorter streams were padded at their start.
-    pub fn allow_mixed_lengths(&self) -> bool {
+    pub fn can_mix_lengths(&self) -> bool {
         self.caches
             .iter()
             .all(|cache| cache.is_attended || !cache.grows)

@@ -146,7 +146,7 @@ pub struct Ngrams(Arc<Trie>);
 struct Trie {
     grams: Vec<(Vec<i64>, usize)>,
     columns: usize,
-    most_skipped: usize,
+    max_skip_count: usize,
     /// From a node and an item to the next node. The root is 0.
     edges: HashMap<(usize, i64), usize>,
     /// By node, the column of the n-gram that ends there.
@@ -155,7 +155,11 @@ struct Trie {
 
 impl Ngrams {
     /// Fails if an n-gram is empty or is listed twice, or if its column is not among the `columns`.
-    pub fn new(grams: Vec<(Vec<i64>, usize)>, columns: usize, most_skipped: usize) -> Result<Self> {
+    pub fn new(
+        grams: Vec<(Vec<i64>, usize)>,
+        columns: usize,
+        max_skip_count: usize,
+    ) -> Result<Self> {
         ensure!(
             i32::try_from(columns).is_ok(),
             "{columns} columns are too many"
@@ -179,7 +183,7 @@ impl Ngrams {
         Ok(Self(Arc::new(Trie {
             grams,
             columns,
-            most_skipped,
+            max_skip_count,
             edges,
             ends,
         })))
@@ -196,8 +200,8 @@ impl Ngrams {
     }
 
     /// The most items that may lie between two of an n-gram.
-    pub fn most_skipped(&self) -> usize {
-        self.0.most_skipped
+    pub fn max_skip_count(&self) -> usize {
+        self.0.max_skip_count
     }
 
     /// The column of the first item, of the first two, and so on, for as long as some n-gram starts
@@ -217,7 +221,7 @@ impl fmt::Debug for Ngrams {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Ngrams")
             .field("count", &self.grams().len())
-            .field("most_skipped", &self.most_skipped())
+            .field("max_skip_count", &self.max_skip_count())
             .finish_non_exhaustive()
     }
 }

@@ -25,7 +25,7 @@ pub enum TextOp {
         /// What lies between parts. If it is empty, any run of white space does.
         delimiter: String,
         /// The most cuts in one string.
-        most_cuts: usize,
+        max_splits: usize,
     },
     /// `(x)`: the tokens of each string, along a new last axis.
     Tokenize(Tokenizer),

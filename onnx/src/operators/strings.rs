@@ -35,7 +35,7 @@ pub const TABLE: &[Operator] = &[
     many("StringSplit", "delimiter maxsplit", |n| {
         let split = TextOp::Split {
             delimiter: n.text("delimiter").unwrap_or_default(),
-            most_cuts: n
+            max_splits: n
                 .int("maxsplit")
                 .and_then(|most| most.try_into().ok())
                 .unwrap_or(usize::MAX),

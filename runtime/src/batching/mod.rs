@@ -37,7 +37,7 @@ use crate::{Context, Error, Result};
 #[must_use]
 pub struct Batching {
     pub(crate) mode: BatchingMode,
-    most_rows: usize,
+    max_rows: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +52,7 @@ impl Batching {
     pub fn off() -> Self {
         Self {
             mode: BatchingMode::Off,
-            most_rows: usize::MAX,
+            max_rows: usize::MAX,
         }
     }
 
@@ -77,8 +77,8 @@ impl Batching {
     }
 
     /// Joins at most so many rows. A request that has more still runs, alone.
-    pub fn with_most_rows(self, most_rows: usize) -> Self {
-        Self { most_rows, ..self }
+    pub fn with_max_rows(self, max_rows: usize) -> Self {
+        Self { max_rows, ..self }
     }
 }
 
@@ -108,7 +108,7 @@ pub(crate) fn most_runs(
 
 /// The most rows in a batch of a deployment whose rows count as independent. Fails if it still
 /// cannot batch.
-pub(crate) fn most_rows(deployment: &Deployment, batching: Batching) -> Result<usize> {
+pub(crate) fn max_rows(deployment: &Deployment, batching: Batching) -> Result<usize> {
     let signature = &deployment.ports.signature;
     let is_divisible = |port: &&Port| {
         matches!(port.ty(), Type::Tensor(_) | Type::Maps(..)) && port.ty().dtype().bits() >= 8
@@ -119,7 +119,7 @@ pub(crate) fn most_rows(deployment: &Deployment, batching: Batching) -> Result<u
         return Err(Error::invalid(problem));
     }
 
-    let mut most_rows = batching.most_rows;
+    let mut max_rows = batching.max_rows;
     for port in signature.inputs() {
         let first = port.ty().shape().and_then(<[Dim]>::first);
         let symbol = first.and_then(Dim::as_symbol);
@@ -128,12 +128,12 @@ pub(crate) fn most_rows(deployment: &Deployment, batching: Batching) -> Result<u
             let problem = format!("input {:?} does not take any number of rows", port.name());
             return Err(Error::invalid(problem));
         };
-        most_rows = most_rows.min(deployment.sizes.get(symbol).unwrap_or(usize::MAX));
+        max_rows = max_rows.min(deployment.sizes.get(symbol).unwrap_or(usize::MAX));
     }
-    if most_rows < 2 {
+    if max_rows < 2 {
         return Err(Error::invalid("it is limited to one row"));
     }
-    Ok(most_rows)
+    Ok(max_rows)
 }
 
 /// What requests must have in common to be joined.

@@ -28,7 +28,7 @@ impl Directory {
     /// Takes the waiters that should run together with `leader` out of the queue. That has already
     /// left it.
     pub(super) fn take_followers(&mut self, leader: &HostRequest) -> Vec<Arc<HostRequest>> {
-        let (&Ok(most_rows), Some(rows)) = (&leader.deployment.most_rows, leader.joinable_rows())
+        let (&Ok(max_rows), Some(rows)) = (&leader.deployment.max_rows, leader.joinable_rows())
         else {
             return Vec::new();
         };
@@ -46,7 +46,7 @@ impl Directory {
 
         let counts = alike.iter().map(|(_, theirs)| theirs.count);
         let available = counts.fold(rows.count, usize::saturating_add);
-        let available = available.min(most_rows);
+        let available = available.min(max_rows);
         let worthwhile = version.gains.choose(&rows.kind, rows.count, available);
 
         let mut followers = Vec::new();

@@ -84,8 +84,8 @@ pub(crate) fn provision(
         deployment.idle_slots = Mutex::new(slots.collect());
     }
     deployment.most_runs = batching::most_runs(&deployment, options.batching, host.pool.threads());
-    deployment.most_rows =
-        independent_rows.and_then(|()| batching::most_rows(&deployment, options.batching));
+    deployment.max_rows =
+        independent_rows.and_then(|()| batching::max_rows(&deployment, options.batching));
     deployment.resources = Mutex::new(Some(DeviceResources {
         programs,
         _reservation: reservation,
@@ -131,7 +131,7 @@ impl Deployment {
             peer: options.peer,
             max_slots: plan.slots().unwrap_or(usize::MAX),
             most_runs: None,
-            most_rows: Err(Error::invalid("it is not loaded yet")),
+            max_rows: Err(Error::invalid("it is not loaded yet")),
             idle_slots: Mutex::default(),
             resources: Mutex::new(None),
         }

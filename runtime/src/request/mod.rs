@@ -146,7 +146,7 @@ impl HostRequest {
         let span =
             tracing::info_span!("request", network = network.name(), id = id.get(), priority);
         // An observer is told of its own request's steps only.
-        let may_join = deployment.most_rows.is_ok() && options.observer.is_none();
+        let may_join = deployment.max_rows.is_ok() && options.observer.is_none();
         Arc::new(Self {
             rows: may_join.then(|| Rows::of(&context)).flatten(),
             stays_alone: false.into(),

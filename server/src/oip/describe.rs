@@ -72,7 +72,7 @@ pub(crate) fn config(served: &ServedModel) -> ModelConfig {
     config.name = served.name.clone();
     config.platform = PLATFORM.to_owned();
     config.backend = "tindra".to_owned();
-    match served.model.network().most_batched_rows() {
+    match served.model.network().max_batched_rows() {
         Ok(rows) => {
             // Clients cannot make an input that has no dims beside the batch.
             let has_dims = interface.inputs.iter().all(|port| dims(port).len() > 1);
@@ -163,9 +163,9 @@ fn of_model(served: &ServedModel, tally: &Tally) -> ModelStatistics {
             success: of_total(succeeded),
             fail: duration(failed, failures.map(|total| total.time).sum()),
             queue: stage(tally.waiting().sum()),
-            compute_input: stage(counts.reading.time),
+            compute_input: stage(counts.reading),
             compute_infer: stage(tally.running().sum()),
-            compute_output: stage(counts.writing.time),
+            compute_output: stage(counts.writing),
             // There is no cache, but `perf_analyzer` reads these without looking first.
             cache_hit: of_total(Total::default()),
             cache_miss: of_total(Total::default()),

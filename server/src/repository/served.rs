@@ -93,7 +93,7 @@ impl Recipe<'_> {
         let config = self.config.cloned().unwrap_or_default();
         let mut batching = Batching::proved();
         if config.max_batch_size > 0 {
-            batching = batching.with_most_rows(config.max_batch_size as usize);
+            batching = batching.with_max_rows(config.max_batch_size as usize);
         }
         let (model, text) = match self.load_generator(&file)? {
             Some(generator) => (

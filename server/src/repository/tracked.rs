@@ -222,7 +222,7 @@ impl TrackedVersion {
         match loaded {
             Ok(None) => return true,
             Ok(Some(served)) => {
-                let unbatched = served.model.network().most_batched_rows().err();
+                let unbatched = served.model.network().max_batched_rows().err();
                 let unbatched = unbatched.map(|reason| reason.to_string());
                 let seconds = start.elapsed().as_secs_f64();
                 tracing::info!(model = name, version, seconds, unbatched, "loaded");

@@ -148,7 +148,7 @@ impl Embedding {
             let tokens = tokenized.token_count();
             arrival.charge.add(tokens * BYTES_PER_TOKEN)?;
 
-            let running = embedder.run(&tokenized, &admitted.options);
+            let running = embedder.run_async(&tokenized, &admitted.options);
             let vectors = record.run(count, running).await?;
             check_finite(vectors.iter().flatten())?;
             let numbers: usize = vectors.iter().map(Vec::len).sum();

@@ -130,7 +130,7 @@ async fn rank(shared: &Shared, request: RerankRequest, arrival: &Arrival) -> Ans
         arrival.charge.add(pairs.token_count() * BYTES_PER_TOKEN)?;
 
         let logits = record
-            .run(count, reranker.run(&pairs, &admitted.options))
+            .run(count, reranker.run_async(&pairs, &admitted.options))
             .await?;
         check_finite(logits.iter())?;
         let returns_text = request.return_text.unwrap_or(false);

@@ -101,7 +101,7 @@ fn strings(subject: &Subject) -> Checked {
         TextOp::Matches(Pattern::new("[a-c,]*")?),
         TextOp::Split {
             delimiter: ",".to_owned(),
-            most_cuts: 2,
+            max_splits: 2,
         },
         TextOp::Tokenize(marking),
         TextOp::Tokenize(Tokenizer::new(TokenRule::Matching(Pattern::new(".")?))),

@@ -197,7 +197,7 @@ fn only_what_is_proved_and_allowed_is_joined() {
         (1, LoadOptions::new(), "batching is off"),
     ] {
         let busy = Busy::with(graph(axis), options);
-        let refusal = busy.network.most_batched_rows().unwrap_err().to_string();
+        let refusal = busy.network.max_batched_rows().unwrap_err().to_string();
         assert!(refusal.contains(reason), "{refusal}");
         let _both = [1, 2].map(|x| busy.submit(&[x]));
         assert_eq!(busy.finish(), 2);

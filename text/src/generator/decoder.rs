@@ -70,7 +70,7 @@ impl Decoder {
         let needs_lengths = uses_mask(&graph) || input(&cached, Caches::PAST).is_some();
         let sharing = if !can_split_prompts || batch.is_some() {
             Sharing::None
-        } else if caches.allow_mixed_lengths() && (can_be_padded || !needs_lengths) {
+        } else if caches.can_mix_lengths() && (can_be_padded || !needs_lengths) {
             Sharing::Any
         } else {
             Sharing::EqualLengths

@@ -46,7 +46,7 @@ fn count_ngrams(ngrams: &Ngrams, x: Input<'_>, y: &mut Output<'_>) -> Result<()>
     for (row, items) in rows.enumerate() {
         for start in 0..items.len() {
             let rest = &items[start..];
-            for skipped in 0..=ngrams.most_skipped().min(rest.len().saturating_sub(2)) {
+            for skipped in 0..=ngrams.max_skip_count().min(rest.len().saturating_sub(2)) {
                 let spaced = rest.iter().copied().step_by(skipped + 1);
                 y.cx.tick(2)?;
                 // A single item is the same whatever is skipped.

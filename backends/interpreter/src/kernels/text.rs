@@ -29,10 +29,10 @@ pub fn run(call: &KernelCall<'_>, op: &TextOp) -> Result<Vec<Tensor>> {
         }),
         TextOp::Split {
             delimiter,
-            most_cuts,
+            max_splits,
         } => {
             let parts = Parts::of(cx, x, |text, parts| {
-                split(cx, text, delimiter, *most_cuts, parts)
+                split(cx, text, delimiter, *max_splits, parts)
             })?;
             let mut counts = cx.zeros(DType::I64, x.shape())?;
             for (index, count) in counts.as_mut_slice::<i64>()?.iter_mut().enumerate() {
@@ -131,7 +131,7 @@ fn split<'a>(
     cx: &NodeContext<'_>,
     text: &'a str,
     delimiter: &str,
-    most_cuts: usize,
+    max_splits: usize,
     parts: &mut Vec<&'a str>,
 ) -> Result<()> {
     let mut rest = if delimiter.is_empty() {
@@ -142,7 +142,7 @@ fn split<'a>(
     if rest.is_empty() {
         return Ok(());
     }
-    for _ in 0..most_cuts {
+    for _ in 0..max_splits {
         let halves = match delimiter {
             "" => rest
                 .split_once(char::is_whitespace)

@@ -61,7 +61,7 @@ fn count_ngrams<'a>(n: &IrNode<'a>, ngrams: &Ngrams) -> Draft<'a> {
         .text("mode", "TF")
         .count("min_gram_length", 1)
         .count("max_gram_length", longest)
-        .count("max_skip_count", ngrams.most_skipped())
+        .count("max_skip_count", ngrams.max_skip_count())
         .ints("pool_int64s", &pool)
         .counts("ngram_counts", &starts)
         .counts(

@@ -18,12 +18,12 @@ pub fn spell<'a>(n: &IrNode<'a>, op: &TextOp) -> Result<Draft<'a>> {
             .since(20),
         TextOp::Split {
             delimiter,
-            most_cuts,
+            max_splits,
         } => n
             .pass("StringSplit")
             .text("delimiter", delimiter)
-            .when(*most_cuts < usize::MAX, |draft| {
-                draft.count("maxsplit", *most_cuts)
+            .when(*max_splits < usize::MAX, |draft| {
+                draft.count("maxsplit", *max_splits)
             })
             .since(20),
         TextOp::Tokenize(tokenizer) => {
