@@ -43,43 +43,58 @@ fn overall(errors: &[f64]) -> f64 {
         .sqrt()
 }
 
+/// Cancels each layer's mean error through its bias.
+fn with_corrected_biases<'r>(
+    config: QuantConfig<'r>,
+    meters: &[LayerErrorMeter],
+) -> QuantConfig<'r> {
+    let mut mean_errors = HashMap::new();
+    for (layer, meter) in meters.iter().enumerate() {
+        if let Some(mean_error) = meter.mean_error() {
+            mean_errors.insert(layer, mean_error);
+        }
+    }
+    QuantConfig {
+        mean_errors: Rc::new(mean_errors),
+        ..config
+    }
+}
+
 impl ConfigSearch<'_> {
     /// Improves `config` on the samples, and notes each layer's own error in `layers`. Returns the
     /// best config, with the error of each output.
     pub fn tune<'r>(
         &mut self,
-        mut config: QuantConfig<'r>,
+        config: QuantConfig<'r>,
         layers: &mut [LayerReport],
     ) -> Result<(QuantConfig<'r>, Vec<f64>)> {
         let options = config.options;
+        let mut methods = vec![config.method];
         if options.method.is_none() {
-            let clipped = [Method::LeastSquares, Method::Kl].map(|method| QuantConfig {
+            methods.extend([Method::LeastSquares, Method::Kl]);
+        }
+
+        // Correcting the biases can change which method is best, so both are chosen together.
+        let mut candidates = Vec::new();
+        let mut layer_errors = HashMap::new();
+        for method in methods {
+            let plain = QuantConfig {
                 method,
                 ..config.clone()
-            });
-            config = self.best("Comparing calibrations", config, clipped.into())?;
-        }
-
-        // Measure each layer on its float input.
-        let meters = self.meters(&config)?;
-        let own_errors: Vec<_> = meters.iter().map(LayerErrorMeter::error).collect();
-        for (layer, &error) in layers.iter_mut().zip(&own_errors) {
-            layer.error = error;
-        }
-
-        // Cancel the layers' mean errors through their biases, if that clearly helps.
-        if !options.keeps_biases {
-            let mut mean_errors = HashMap::new();
-            for (layer, meter) in meters.iter().enumerate() {
-                if let Some(mean_error) = meter.mean_error() {
-                    mean_errors.insert(layer, mean_error);
-                }
-            }
-            let corrected = QuantConfig {
-                mean_errors: Rc::new(mean_errors),
-                ..config.clone()
             };
-            config = self.best("Correcting biases", config, vec![corrected])?;
+            let meters = self.meters(&plain)?;
+            let errors: Vec<_> = meters.iter().map(LayerErrorMeter::error).collect();
+            layer_errors.insert(method, errors);
+            candidates.push(plain.clone());
+            if !options.keeps_biases {
+                candidates.push(with_corrected_biases(plain, &meters));
+            }
+        }
+        let mut config = self.best(candidates)?;
+
+        let own_errors = &layer_errors[&config.method];
+        for (layer, &error) in layers.iter_mut().zip(own_errors) {
+            layer.error = error;
         }
 
         // Keep layers in float until the error is within the limit.
@@ -87,7 +102,7 @@ impl ConfigSearch<'_> {
         if let Some(limit) = options.max_error
             && errors.iter().any(|&error| error > limit)
         {
-            errors = self.limit_error(&mut config, &own_errors, limit)?;
+            errors = self.limit_error(&mut config, own_errors, limit)?;
         }
         Ok((config, errors))
     }
@@ -115,19 +130,16 @@ impl ConfigSearch<'_> {
     }
 
     /// The config with the least error. One that comes later must be clearly better.
-    fn best<'r>(
-        &mut self,
-        stage: &'static str,
-        first: QuantConfig<'r>,
-        others: Vec<QuantConfig<'r>>,
-    ) -> Result<QuantConfig<'r>> {
+    fn best<'r>(&mut self, mut candidates: Vec<QuantConfig<'r>>) -> Result<QuantConfig<'r>> {
+        let mut best = candidates.remove(0);
+        if candidates.is_empty() {
+            return Ok(best);
+        }
         let indices = spread(self.samples, SAMPLES_FOR_CHOICES);
-        let mut tick = self
-            .progress
-            .stage(stage, (1 + others.len()) * indices.len());
-        let mut least_error = overall(&self.errors_on(&first, &indices, &mut tick)?);
-        let mut best = first;
-        for config in others {
+        let trials = (1 + candidates.len()) * indices.len();
+        let mut tick = self.progress.stage("Comparing calibrations", trials);
+        let mut least_error = overall(&self.errors_on(&best, &indices, &mut tick)?);
+        for config in candidates {
             let error = overall(&self.errors_on(&config, &indices, &mut tick)?);
             if error < CLEAR_GAIN * least_error {
                 least_error = error;

@@ -82,6 +82,38 @@ fn outliers_are_clipped_only_if_that_helps() {
 }
 
 #[test]
+fn the_default_is_nearly_as_good_as_any_method_with_corrected_biases() {
+    for seed in 0..4 {
+        // Input 0 has an outlier that is harmless to clip. Input 1 is 0, and its large weights
+        // coarsen the others, whose drift hides the gain from clipping until it is corrected.
+        let weights = edited(random(seed, &[32, 4]), |w| {
+            w[..4].fill(0.0);
+            w[4..8].fill(20.0);
+        });
+        let sample = |number: u64| {
+            edited(random(100 + number, &[100, 32]), |x| {
+                x.iter_mut().for_each(|x| *x = 3.0 + 0.1 * *x);
+                x.iter_mut().skip(1).step_by(32).for_each(|x| *x = 0.0);
+                x[0] = 12.0;
+            })
+        };
+        let mut net = Net::new(&[32]);
+        let weights = net.constant(weights);
+        let product = net.product("product", net.x, weights);
+        let bias = net.constant(random(9, &[4]));
+        let y = net.binary("y", BinaryOp::Add, product, bias);
+        let graph = net.finish(y);
+        let samples = Vec::from_iter((0..4).map(|number| vec![("x", sample(number))]));
+        let error = |options| quantize(&graph, &samples, &options).error;
+        let chosen = error(QuantizeOptions::new());
+        for method in [Method::MinMax, Method::LeastSquares, Method::Kl] {
+            let other = error(QuantizeOptions::new().with_method(method));
+            assert!(0.95 * chosen <= other, "seed {seed}, {method}");
+        }
+    }
+}
+
+#[test]
 fn biases_cancel_the_drift_of_rounded_weights() {
     let mut net = Net::new(&[16, 4, 4]);
     let y = net.conv("y", net.x, 4);
