@@ -1,3 +1,8 @@
+use std::collections::BTreeMap;
+
+use tindra_ir::Dim;
+
+use crate::import::declared_size;
 use crate::proto::{ModelProto, ValueInfo, standard_as};
 
 /// What a model's file says about it. All of it is the author's text.
@@ -12,21 +17,22 @@ pub struct Metadata {
     ir_version: i64,
     opsets: Vec<(String, i64)>,
     properties: Vec<(String, String)>,
-    output_ranks: Vec<(String, usize)>,
+    output_shapes: BTreeMap<String, Vec<Dim>>,
 }
 
 impl Metadata {
     pub(crate) fn of(model: &ModelProto) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        let rank = |port: &ValueInfo| {
+        let shape = |port: &ValueInfo| {
             let tensor = port.ty.as_ref()?.tensor_type.as_ref()?;
-            let shape = tensor.shape.as_ref()?;
-            Some((port.name.clone(), shape.dim.len()))
+            let sizes = tensor.shape.as_ref()?.dim.iter();
+            let sizes = sizes.map(|size| declared_size(size, false));
+            Some((port.name.clone(), sizes.collect()))
         };
         let graph = model.graph.as_ref();
         let outputs = graph.iter().flat_map(|graph| &graph.output);
         Self {
-            output_ranks: outputs.filter_map(rank).collect(),
+            output_shapes: outputs.filter_map(shape).collect(),
             name: graph.map(|graph| text(&graph.name)).unwrap_or_default(),
             description: text(&model.doc_string),
             producer: text(&model.producer_name),
@@ -103,10 +109,9 @@ impl Metadata {
             .map(|(_, value)| value)
     }
 
-    /// The rank that each output is declared with, where it has one.
-    pub(crate) fn output_ranks(&self) -> impl Iterator<Item = (&str, usize)> {
-        self.output_ranks
-            .iter()
-            .map(|(name, rank)| (name.as_str(), *rank))
+    /// The shape that the file declares for an output. Exporters often get it wrong, so it is never
+    /// checked, and nothing that is computed depends on it.
+    pub fn output_shape(&self, name: &str) -> Option<&[Dim]> {
+        self.output_shapes.get(name).map(Vec::as_slice)
     }
 }

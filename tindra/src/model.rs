@@ -90,6 +90,10 @@ impl Model {
         }))
     }
 
+    pub(crate) fn has_effects(&self) -> bool {
+        self.0.base.has_effects
+    }
+
     /// The inputs that have no default.
     pub fn inputs(&self) -> &[Port] {
         self.0.base.signature.inputs()

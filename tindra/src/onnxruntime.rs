@@ -6,7 +6,8 @@ use std::num::NonZero;
 use std::sync::{Mutex, PoisonError};
 
 use crate::builder::start_host;
-use crate::{Error, Host, Result, backend, onnx, runtime};
+use crate::ir::{Dim, Port, TensorType, Type};
+use crate::{Error, Host, Model, Result, backend, onnx, runtime};
 
 /// How the configuration keys start that only tune ONNX Runtime, or allow it to round.
 const HINTS: &[&str] = &[
@@ -56,6 +57,35 @@ pub fn host(thread_limit: Option<usize>) -> Result<Host> {
     let host = start_host(thread_limit, Vec::new())?;
     hosts.insert(key, host.clone());
     Ok(host)
+}
+
+/// Whether a run can be stopped and started again without a trace.
+pub fn can_repeat_runs(model: &Model) -> bool {
+    !model.has_effects()
+}
+
+/// An output's inferred type, with the file's declaration for all but the sizes that are certain.
+pub fn output_type(model: &Model, output: &Port) -> Type {
+    let inferred = output.ty();
+    let declared = model.metadata().output_shape(output.name());
+    let (Type::Tensor(_), Some(declared)) = (inferred, declared) else {
+        return inferred.clone();
+    };
+    let merge = |(inferred, declared): (&Dim, &Dim)| {
+        if inferred.size().is_some() || declared.is_unknown() {
+            inferred.clone()
+        } else {
+            declared.clone()
+        }
+    };
+    let shape = match inferred.shape() {
+        None => declared.to_vec(),
+        Some(shape) if shape.len() == declared.len() => {
+            shape.iter().zip(declared).map(merge).collect()
+        }
+        Some(shape) => shape.to_vec(),
+    };
+    TensorType::new(inferred.dtype(), shape).into()
 }
 
 /// The status codes that Tindra's errors have a counterpart among.

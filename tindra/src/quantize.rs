@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fs, iter};
 
 use tindra_ir::{Graph, Value};
@@ -217,12 +216,9 @@ struct HostEngine(Host);
 
 impl Engine for HostEngine {
     fn load(&self, graph: Graph) -> Result<Session<'_>, Failure> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let name = format!("quantizer#trial{}", NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        let signature = graph.signature().clone();
         let options = LoadOptions::new().with_optimize(true);
-        let network = self.0.add(&name, crate::optimize(graph), &options)?;
-        let compiled = CompiledNetwork { network, signature };
+        let graph = crate::optimize(graph);
+        let compiled = CompiledNetwork::add(&self.0, "quantizer", graph, &options)?;
         Ok(Box::new(move |inputs: &[Value]| {
             run_in_order(&compiled, inputs)
         }))

@@ -27,6 +27,8 @@ pub struct ModelSource {
 pub struct CompiledNetwork {
     pub network: Network,
     pub signature: Signature,
+    /// Whether a run changes more than its outputs, as drawing random numbers does.
+    pub has_effects: bool,
 }
 
 impl CompiledNetwork {
@@ -35,8 +37,13 @@ impl CompiledNetwork {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let signature = graph.signature().clone();
+        let has_effects = graph.nodes().any(|node| graph.op(node).has_effect());
         let network = host.add(&format!("{name}#{id}"), graph, options)?;
-        Ok(Self { network, signature })
+        Ok(Self {
+            network,
+            signature,
+            has_effects,
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! The environment, which holds nothing here: Tindra neither logs through it nor has providers.
+//! The environment, which only limits threads: Tindra neither logs through it nor has providers.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
@@ -7,8 +7,28 @@ use ort_sys::{
     OrtApi, OrtEnv, OrtEpDevice, OrtLoggingFunction, OrtLoggingLevel, OrtStatusPtr,
     OrtThreadingOptions, os_char,
 };
+use tindra::onnxruntime;
 
+use crate::handle::{Handle, release};
 use crate::status::{Failure, give};
+
+#[derive(Default)]
+pub struct Environment {
+    pub thread_limit: Option<usize>,
+}
+
+impl Handle for Environment {
+    type Opaque = OrtEnv;
+}
+
+#[derive(Default)]
+struct ThreadingOptions {
+    thread_limit: Option<usize>,
+}
+
+impl Handle for ThreadingOptions {
+    type Opaque = OrtThreadingOptions;
+}
 
 pub fn install(api: &mut OrtApi) {
     api.CreateEnv = CreateEnv;
@@ -17,6 +37,9 @@ pub fn install(api: &mut OrtApi) {
     api.CreateEnvWithGlobalThreadPools = CreateEnvWithGlobalThreadPools;
     api.CreateEnvWithCustomLoggerAndGlobalThreadPools =
         CreateEnvWithCustomLoggerAndGlobalThreadPools;
+    api.ReleaseEnv = release::<Environment>;
+    api.SetGlobalIntraOpNumThreads = SetGlobalIntraOpNumThreads;
+    api.ReleaseThreadingOptions = release::<ThreadingOptions>;
     api.GetBuildInfoString = GetBuildInfoString;
     api.GetAvailableProviders = GetAvailableProviders;
     api.ReleaseAvailableProviders = ReleaseAvailableProviders;
@@ -29,7 +52,7 @@ unsafe extern "system" fn CreateEnv(
     _id: *const c_char,
     out: *mut *mut OrtEnv,
 ) -> OrtStatusPtr {
-    give(out, ptr::dangling_mut())
+    give(out, Environment::default().into_handle())
 }
 
 unsafe extern "system" fn CreateEnvWithCustomLogger(
@@ -45,17 +68,26 @@ unsafe extern "system" fn CreateEnvWithCustomLogger(
 unsafe extern "system" fn CreateThreadingOptions(
     out: *mut *mut OrtThreadingOptions,
 ) -> OrtStatusPtr {
-    give(out, ptr::dangling_mut())
+    give(out, ThreadingOptions::default().into_handle())
 }
 
-/// Sessions share their threads in any case.
+unsafe extern "system" fn SetGlobalIntraOpNumThreads(
+    options: *mut OrtThreadingOptions,
+    threads: c_int,
+) -> OrtStatusPtr {
+    let wanted = threads.try_into().unwrap_or(0);
+    ThreadingOptions::get_mut(options).thread_limit = onnxruntime::thread_limit(wanted);
+    OrtStatusPtr::default()
+}
+
 unsafe extern "system" fn CreateEnvWithGlobalThreadPools(
-    level: OrtLoggingLevel,
-    id: *const c_char,
-    _: *const OrtThreadingOptions,
+    _: OrtLoggingLevel,
+    _id: *const c_char,
+    threading: *const OrtThreadingOptions,
     out: *mut *mut OrtEnv,
 ) -> OrtStatusPtr {
-    CreateEnv(level, id, out)
+    let thread_limit = ThreadingOptions::get(threading).thread_limit;
+    give(out, Environment { thread_limit }.into_handle())
 }
 
 unsafe extern "system" fn CreateEnvWithCustomLoggerAndGlobalThreadPools(
@@ -63,10 +95,10 @@ unsafe extern "system" fn CreateEnvWithCustomLoggerAndGlobalThreadPools(
     _logger: *mut c_void,
     level: OrtLoggingLevel,
     id: *const c_char,
-    _: *const OrtThreadingOptions,
+    threading: *const OrtThreadingOptions,
     out: *mut *mut OrtEnv,
 ) -> OrtStatusPtr {
-    CreateEnv(level, id, out)
+    CreateEnvWithGlobalThreadPools(level, id, threading, out)
 }
 
 unsafe extern "system" fn GetBuildInfoString() -> *const c_char {

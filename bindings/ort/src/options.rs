@@ -5,12 +5,14 @@ use std::ffi::{c_char, c_int};
 use ort_sys::{OrtApi, OrtSessionOptions, OrtStatusPtr, os_char};
 use tindra::{Model, ModelBuilder, onnxruntime};
 
+use crate::environment::Environment;
 use crate::handle::{Handle, release, text};
 use crate::status::{Failure, Result, give, status};
 
 #[derive(Clone, Default)]
 pub struct SessionOptions {
     thread_limit: Option<usize>,
+    uses_global_threads: bool,
 }
 
 impl Handle for SessionOptions {
@@ -18,9 +20,14 @@ impl Handle for SessionOptions {
 }
 
 impl SessionOptions {
-    pub fn builder(&self) -> Result<ModelBuilder> {
-        Ok(match self.thread_limit {
-            Some(_) => Model::builder().host(&onnxruntime::host(self.thread_limit)?),
+    pub fn builder(&self, environment: &Environment) -> Result<ModelBuilder> {
+        let thread_limit = if self.uses_global_threads {
+            environment.thread_limit
+        } else {
+            self.thread_limit
+        };
+        Ok(match thread_limit {
+            Some(_) => Model::builder().host(&onnxruntime::host(thread_limit)?),
             // The default host, so that a program which also uses Tindra directly has one pool.
             None => Model::builder(),
         })
@@ -31,6 +38,7 @@ pub fn install(api: &mut OrtApi) {
     api.CreateSessionOptions = CreateSessionOptions;
     api.CloneSessionOptions = CloneSessionOptions;
     api.SetIntraOpNumThreads = SetIntraOpNumThreads;
+    api.DisablePerSessionThreads = DisablePerSessionThreads;
     api.AddFreeDimensionOverrideByName = AddFreeDimensionOverrideByName;
     api.AddFreeDimensionOverride = AddFreeDimensionOverrideByName;
     api.AddSessionConfigEntry = AddSessionConfigEntry;
@@ -56,6 +64,13 @@ unsafe extern "system" fn SetIntraOpNumThreads(
 ) -> OrtStatusPtr {
     let wanted = threads.try_into().unwrap_or(0);
     SessionOptions::get_mut(options).thread_limit = onnxruntime::thread_limit(wanted);
+    OrtStatusPtr::default()
+}
+
+unsafe extern "system" fn DisablePerSessionThreads(
+    options: *mut OrtSessionOptions,
+) -> OrtStatusPtr {
+    SessionOptions::get_mut(options).uses_global_threads = true;
     OrtStatusPtr::default()
 }
 

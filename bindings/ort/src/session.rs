@@ -7,10 +7,11 @@ use ort_sys::{
     OrtAllocator, OrtApi, OrtEnv, OrtMemoryInfo, OrtModelMetadata, OrtPrepackedWeightsContainer,
     OrtSession, OrtSessionOptions, OrtStatusPtr, OrtTypeInfo, os_char,
 };
-use tindra::Model;
 use tindra::ir::Port;
+use tindra::{Model, onnxruntime};
 
 use crate::copier;
+use crate::environment::Environment;
 use crate::handle::{Handle, array, fill, path, release};
 use crate::memory::{MAIN_MEMORY, allocated_text};
 use crate::options::SessionOptions;
@@ -42,26 +43,26 @@ pub fn install(api: &mut OrtApi) {
 }
 
 unsafe extern "system" fn CreateSession(
-    _: *const OrtEnv,
+    environment: *const OrtEnv,
     file: *const os_char,
     options: *const OrtSessionOptions,
     out: *mut *mut OrtSession,
 ) -> OrtStatusPtr {
     try_give(out, || {
-        let builder = SessionOptions::get(options).builder()?;
+        let builder = SessionOptions::get(options).builder(Environment::get(environment))?;
         Ok(builder.load(path(file))?.into_handle())
     })
 }
 
 unsafe extern "system" fn CreateSessionFromArray(
-    _: *const OrtEnv,
+    environment: *const OrtEnv,
     bytes: *const c_void,
     length: usize,
     options: *const OrtSessionOptions,
     out: *mut *mut OrtSession,
 ) -> OrtStatusPtr {
     try_give(out, || {
-        let builder = SessionOptions::get(options).builder()?;
+        let builder = SessionOptions::get(options).builder(Environment::get(environment))?;
         let bytes = array(bytes.cast::<u8>(), length);
         let model = match copier::graph(bytes)? {
             Some(graph) => builder.load_graph(graph)?,
@@ -128,9 +129,10 @@ unsafe extern "system" fn SessionGetOutputTypeInfo(
     index: usize,
     out: *mut *mut OrtTypeInfo,
 ) -> OrtStatusPtr {
-    let ports = Model::get(session).outputs();
+    let model = Model::get(session);
     try_give(out, || {
-        Ok(TypeInfo::of(port(ports, index)?.ty())?.into_handle())
+        let ty = onnxruntime::output_type(model, port(model.outputs(), index)?);
+        Ok(TypeInfo::of(&ty)?.into_handle())
     })
 }
 

@@ -32,9 +32,9 @@ pub fn raise_text(error: tindra_text::Error) -> PyErr {
     match error {
         tindra_text::Error::Model(error) => raise(error),
         tindra_text::Error::Input(message) => InvalidArgument::new_err(message),
-        tindra_text::Error::UnknownPooling => {
-            InvalidArgument::new_err(format!("{error}; give `pooling`"))
-        }
+        tindra_text::Error::UnknownPooling => InvalidArgument::new_err(format!(
+            "{error}; load it as an `Embedder`, and give `pooling`"
+        )),
         error => Fail::new_err(error.to_string()),
     }
 }

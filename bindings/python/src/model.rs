@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use pyo3::types::{IntoPyDict, PyDict};
 use tindra::ir::{Dim, Port, Symbol, Type};
-use tindra::{Batching, Context, DType, Error, RunOptions, runtime};
+use tindra::{Batching, Context, DType, Error, RunOptions, onnxruntime, runtime};
 
 use crate::arrays::Memory;
 use crate::error::raise;
@@ -21,7 +21,8 @@ use crate::waiting::wait_checking;
 /// A run on the calling thread cannot notice Ctrl-C, and handing it to another thread costs more
 /// than a tiny model does. So runs stay on the caller while recent ones took less than this.
 const QUICK_RUN: Duration = Duration::from_millis(10);
-/// One that then takes this long after all is started again, on another thread.
+/// One that then takes this long after all is started again, on another thread. A model that draws
+/// random numbers would skip some that way, and so never runs on the caller.
 const LONGEST_DEAF_RUN: Duration = Duration::from_millis(200);
 
 #[pyclass(frozen)]
@@ -76,11 +77,16 @@ impl Model {
     }
 
     fn inputs(&self) -> PyResult<Vec<Description>> {
-        Ok(self.model.get()?.inputs().iter().map(describe).collect())
+        let inputs = self.model.get()?.inputs().iter();
+        Ok(inputs
+            .map(|port| describe(port.name(), port.ty()))
+            .collect())
     }
 
     fn outputs(&self) -> PyResult<Vec<Description>> {
-        Ok(self.model.get()?.outputs().iter().map(describe).collect())
+        let model = self.model.get()?;
+        let output = |port: &Port| describe(port.name(), &onnxruntime::output_type(model, port));
+        Ok(model.outputs().iter().map(output).collect())
     }
 
     fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -120,7 +126,7 @@ impl Model {
         let (mut context, delivery) = self.prepare(names, feeds, state, memory)?;
 
         let start = Instant::now();
-        let is_quick = *lock(&self.recent_run) < QUICK_RUN;
+        let is_quick = *lock(&self.recent_run) < QUICK_RUN && onnxruntime::can_repeat_runs(model);
         let is_done = is_quick
             && py
                 .detach(|| run_briefly(model, &mut context, &options))
@@ -205,17 +211,13 @@ fn run_briefly(
     }
 }
 
-fn describe(port: &Port) -> Description {
+fn describe(name: &str, ty: &Type) -> Description {
     let axis = |dim: &Dim| match dim.size() {
         Some(size) => Axis::Size(size),
         None => Axis::Name(dim.as_symbol().and_then(Symbol::name).map(str::to_owned)),
     };
-    let shape = port.ty().shape().unwrap_or_default().iter().map(axis);
-    (
-        port.name().to_owned(),
-        type_name(port.ty()),
-        shape.collect(),
-    )
+    let shape = ty.shape().unwrap_or_default().iter().map(axis);
+    (name.to_owned(), type_name(ty), shape.collect())
 }
 
 fn type_name(ty: &Type) -> String {

@@ -100,6 +100,34 @@ def test_types_that_numpy_lacks_keep_their_values(kind, dtype, values):
         assert y.dtype == dtype and y.flags.writeable and y.tolist() == numbers
 
 
+def test_a_number_that_does_not_fit_is_refused():
+    for kind, number in [("int4", 8), ("uint4", -1), ("uint8", 256)]:
+        with pytest.raises(tindra.InvalidArgument):
+            identity(f"{kind}[n]").run(None, {"x": [1, number]})
+
+
+def test_outputs_have_the_shapes_that_are_declared():
+    for length in ("2", "k"):
+        graph = f"(float[n] x, int64[{length}] s) => (float[m, 384] y) {{ y = Reshape(x, s) }}"
+        assert load(graph).get_outputs()[0].shape == ["m", 384]
+
+
+def test_a_slow_run_after_quick_ones_skips_no_random_numbers():
+    graph = """(int64 turns) => (float[1] drawn, float[1] y) {
+        drawn = RandomUniform<seed = 1.0, shape = [1]>()
+        y = Loop(turns, , drawn) <body = turn (int64 i, bool go, a) => (bool on, b) {
+            on = Identity(go)
+            b = Sin(a)
+        }>
+    }"""
+
+    def draws(slow_turns):
+        session = load(graph)
+        return [session.run(None, {"turns": n})[0].item() for n in [1] * 50 + [slow_turns, 1]]
+
+    assert draws(300_000) == draws(1)
+
+
 def test_scalars_strings_sequences_and_maps():
     [y] = identity("int64").run(None, {"x": np.array(16000)})
     assert y.shape == () and y == 16000
@@ -110,9 +138,10 @@ def test_scalars_strings_sequences_and_maps():
     assert [item.tolist() for item in y] == [[0, 1], [5]]
     session = load("""(map(string, float) x) => (seq(map(int64, float)) y) {
         row = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(x)
-        y = ai.onnx.ml.ZipMap<classlabels_int64s = [4, 9]>(row)
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [9, 4]>(row)
     }""")
-    assert session.run(None, {"x": {"b": 2.5}}) == [[{4: 0.0, 9: 2.5}]]
+    [[row]] = session.run(None, {"x": {"b": 2.5}})
+    assert list(row.items()) == [(4, 2.5), (9, 0.0)]
 
 
 @pytest.mark.parametrize(
@@ -224,7 +253,7 @@ def test_the_backend():
     import tindra.backend
 
     outputs = tindra.backend.prepare(onnx.load(DIGITS)).run([SEVEN])
-    assert [7] in [output.tolist() for output in outputs]
+    assert outputs["digit"] == [7] and len(outputs) == 2
 
 
 def test_the_command():

@@ -1,7 +1,6 @@
 //! The walk over one graph: its ports, and which value of the model stands for each of its own.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 
 use tindra_ir::{Dim, Graph, NodeId, Op, TensorType, Type, ValueId};
 
@@ -55,15 +54,14 @@ pub fn main_graph(writer: &Writer, graph: &Graph, metadata: &Metadata) -> Result
     }
 
     let mut scope = Scope::new(writer, graph, &inputs, 0);
-    let ranks: HashMap<_, _> = metadata.output_ranks().collect();
     // A value has one name in ONNX. An output that is a constant, or already has another name, is
     // written as a copy.
     let mut copies = Vec::new();
     for (output, value) in graph.named_outputs() {
         let name = output.name();
-        let ty = match (output.ty(), ranks.get(name)) {
-            (Type::Tensor(ty), Some(&rank)) if ty.shape().is_none() => {
-                TensorType::new(ty.dtype(), vec![Dim::UNKNOWN; rank]).into()
+        let ty = match (output.ty(), metadata.output_shape(name)) {
+            (Type::Tensor(ty), Some(declared)) if ty.shape().is_none() => {
+                TensorType::new(ty.dtype(), vec![Dim::UNKNOWN; declared.len()]).into()
             }
             (ty, _) => ty.clone(),
         };

@@ -29,7 +29,7 @@ pub(crate) use term::list;
 pub use term::{Operand, Term};
 use tindra_ir::op::CustomOperator;
 use tindra_ir::{Caches, Constant, DType, Graph, Type};
-pub use types::declared;
+pub use types::{declared, declared_size};
 
 use crate::error::{Result, ensure, invalid};
 use crate::proto::{Functions, NodeProto, TensorProto};

@@ -8,7 +8,7 @@ use crate::file::element_type;
 use crate::proto::{Dimension, TypeProto};
 
 /// Exporters write a free size as -1, 0, nothing or `?` as well as by name.
-fn declared_size(dim: &Dimension, separate_symbols: bool) -> Dim {
+pub fn declared_size(dim: &Dimension, separate_symbols: bool) -> Dim {
     let is_exact = dim.denotation == EXACT.as_bytes();
     match (dim.dim_value, dim.dim_param.as_str()) {
         (Some(size @ 1..), _) => size.into(),

@@ -32,6 +32,7 @@ EXTENDED_DTYPES = {
     "u4": "uint4",
     "u2": "uint2",
 }
+NARROW_INTEGERS = {"i4", "i2", "u4", "u2"}
 
 
 def numpy_dtype(name: str) -> Any:
@@ -72,6 +73,9 @@ def plain(value: Any, expected: str | None) -> NDArray[Any]:
     """A row-major array in this machine's byte order. Only what has no dtype gets that expected."""
     dtype = None if expected is None or hasattr(value, "__array__") else numpy_dtype(expected)
     array = np.asarray(value, dtype, order="C")
+    if dtype is not None and expected in NARROW_INTEGERS and not np.array_equal(array, value):
+        # ml_dtypes wraps around, where NumPy would refuse.
+        raise OverflowError(f"a number does not fit {array.dtype}")
     if not array.dtype.isnative:
         return array.astype(array.dtype.newbyteorder("="))
     return array
@@ -84,7 +88,10 @@ def strings(array: NDArray[Any]) -> list[str]:
 
 
 def dicts(keys: NDArray[Any], values: NDArray[Any]) -> dict[Any, Any] | list[dict[Any, Any]]:
-    names = keys.tolist()
+    """The keys come sorted, as they do in onnxruntime."""
+    order = np.argsort(keys, kind="stable")
+    names = keys[order].tolist()
+    values = values[..., order]
     if values.ndim == 1:
         return dict(zip(names, values.tolist(), strict=True))
     return [dict(zip(names, row, strict=True)) for row in values.tolist()]

@@ -97,6 +97,7 @@ def replace_onnxruntime() -> None:
     register("onnxruntime.capi.onnxruntime_pybind11_state", **shared, **errors)
     register("onnxruntime.capi.onnxruntime_inference_collection", **shared, IOBinding=IOBinding)
     register("onnxruntime.quantization", **_quantization.MEMBERS)
+    register("onnxruntime.quantization.shape_inference", quant_pre_process=_quantization.refuse)
     register("onnxruntime.transformers")
     register("onnxruntime.transformers.io_binding_helper", TypeHelper=TypeHelper)
     sys.meta_path.insert(0, DistributionFinder())

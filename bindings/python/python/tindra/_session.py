@@ -3,7 +3,7 @@
 import asyncio
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -34,10 +34,10 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def names_of(output_names: Sequence[str] | None) -> Sequence[str]:
+def names_of(output_names: Iterable[str] | None) -> Sequence[str]:
     if isinstance(output_names, str):
         raise TypeError(f"give the outputs as a list, such as [{output_names!r}]")
-    return () if output_names is None else output_names
+    return () if output_names is None else tuple(output_names)
 
 
 class InferenceSession:
@@ -73,7 +73,7 @@ class InferenceSession:
 
     def run(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | None,
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
         *,
@@ -95,7 +95,7 @@ class InferenceSession:
 
     async def arun(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | None,
         input_feed: Mapping[str, Any],
         *,
         priority: int = 0,

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import onnx
-from onnx.backend.base import Backend, BackendRep
+from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from ._errors import InvalidArgument, Unsupported
 from ._session import InferenceSession
 
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
-class TindraRep(BackendRep):
+
+class _Representation(BackendRep):
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
 
@@ -23,21 +25,22 @@ class TindraRep(BackendRep):
             if len(values) != len(names):
                 raise InvalidArgument(f"the model takes {names}, but got {len(values)} inputs")
             inputs = dict(zip(names, values, strict=True))
-        return tuple(self._session.run(None, inputs))
+        outputs = namedtupledict("Outputs", [port.name for port in self._session.get_outputs()])
+        return outputs(*self._session.run(None, inputs))
 
 
-class TindraBackend(Backend):
+class _Backend(Backend):
     @classmethod
     def prepare(
         cls,
         model: onnx.ModelProto | str | bytes | os.PathLike[str],
         device: str = "CPU",
         **kwargs: Any,
-    ) -> TindraRep:
+    ) -> _Representation:
         if not cls.supports_device(device):
             raise Unsupported(f"Tindra has no device {device!r}")
         source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-        return TindraRep(InferenceSession(source))
+        return _Representation(InferenceSession(source))
 
     @classmethod
     def run_node(cls, node: onnx.NodeProto, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,8 +51,8 @@ class TindraBackend(Backend):
         return device == "CPU"
 
 
-is_compatible = TindraBackend.is_compatible
-prepare = TindraBackend.prepare
-run_model = TindraBackend.run_model
-run_node = TindraBackend.run_node
-supports_device = TindraBackend.supports_device
+is_compatible = _Backend.is_compatible
+prepare = _Backend.prepare
+run_model = _Backend.run_model
+run_node = _Backend.run_node
+supports_device = _Backend.supports_device
