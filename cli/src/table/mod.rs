@@ -30,7 +30,8 @@ const FIRST_ROWS: usize = 64;
 #[command(next_help_heading = "Tables")]
 pub struct TableFlags {
     /// Whether the table has a header, where that cannot be told
-    #[arg(long, value_name = "yes|no", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, value_name = "yes|no", hide_possible_values = true)]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     header: Option<bool>,
     /// The table's decimal mark, where that cannot be told
     #[arg(long, value_enum)]
