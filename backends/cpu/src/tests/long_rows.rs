@@ -86,6 +86,14 @@ fn fourier_transforms() {
 }
 
 #[test]
+fn fourier_transforms_with_a_large_prime_factor() {
+    check(24, |case| {
+        let length = case.pick(&[521, 6 * 523, 4099]);
+        transform(case, 2, length);
+    });
+}
+
+#[test]
 fn fourier_transforms_that_take_several_pieces() {
     check(4, |case| {
         let length = case.pick(&[1 << 17, 100_000]);
@@ -93,7 +101,7 @@ fn fourier_transforms_that_take_several_pieces() {
     });
 }
 
-/// The interpreter would take minutes for this one.
+/// Both backends take such a length as a convolution, so this compares with the exact answer.
 #[test]
 fn a_long_transform_of_prime_length_finds_an_impulse() {
     let (length, position) = (131_101, 777);

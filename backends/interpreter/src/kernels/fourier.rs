@@ -12,6 +12,29 @@ use crate::walk::AxisView;
 
 type Complex = (f64, f64);
 
+/// Splitting by a factor takes that many passes, so a prime length would take quadratic time.
+const LARGEST_FACTOR: usize = 512;
+
+fn times((a, b): Complex, (c, d): Complex) -> Complex {
+    (a * c - b * d, a * d + b * c)
+}
+
+fn conjugate((re, im): Complex) -> Complex {
+    (re, -im)
+}
+
+/// The powers of a root of unity of this order. `turn` is a full turn, in either direction.
+fn roots_of_unity<'c>(
+    cx: &NodeContext<'c>,
+    order: usize,
+    turn: f64,
+) -> Result<Scratch<'c, Complex>> {
+    cx.scratch(order, |k| {
+        let angle = turn * k as f64 / order as f64;
+        (angle.cos(), angle.sin())
+    })
+}
+
 /// Cooley and Tukey's algorithm, which splits by the least factor of the length. `roots` are the
 /// powers of a root of unity whose order is a multiple of the length.
 fn transform<'c>(
@@ -26,6 +49,10 @@ fn transform<'c>(
     let factor = (2..=length.isqrt())
         .find(|&factor| length.is_multiple_of(factor))
         .unwrap_or(length);
+    if factor > LARGEST_FACTOR {
+        let turn = TAU.copysign(roots[1].1);
+        return transform_by_convolution(cx, &signal, turn);
+    }
     let mut spectrum = cx.scratch(length, |_| (0.0, 0.0))?;
     for phase in 0..factor {
         cx.tick(8)?;
@@ -39,6 +66,51 @@ fn transform<'c>(
             *sum = (sum.0 + re * cos - im * sin, sum.1 + re * sin + im * cos);
             power = (power + phase) % length;
         }
+    }
+    Ok(spectrum)
+}
+
+/// Bluestein's algorithm. Since `2jk = j² + k² - (k - j)²`, a transform of any length is a
+/// convolution with a chirp, which transforms whose length is a power of two can compute.
+fn transform_by_convolution<'c>(
+    cx: &NodeContext<'c>,
+    signal: &[Complex],
+    turn: f64,
+) -> Result<Scratch<'c, Complex>> {
+    let length = signal.len();
+    let chirp = cx.scratch(length, |k| {
+        // Whole turns are taken off first, so that the angle stays accurate.
+        let half_steps = (k as u128).pow(2) % (2 * length as u128);
+        let angle = turn * half_steps as f64 / (2 * length) as f64;
+        (angle.cos(), angle.sin())
+    })?;
+
+    // The padding keeps the circular convolution from wrapping around.
+    let padded = (2 * length).next_power_of_two();
+    let roots = roots_of_unity(cx, padded, -TAU)?;
+    let weighted = cx.scratch(padded, |k| {
+        signal.get(k).map_or((0.0, 0.0), |&x| times(x, chirp[k]))
+    })?;
+    let filter = cx.scratch(padded, |k| {
+        let distance = k.min(padded - k);
+        chirp.get(distance).copied().map_or((0.0, 0.0), conjugate)
+    })?;
+    let weighted = transform(cx, weighted, &roots)?;
+    let filter = transform(cx, filter, &roots)?;
+
+    // Conjugating before and after a transform inverts it, but for a factor.
+    let product = cx.scratch(padded, |k| conjugate(times(weighted[k], filter[k])))?;
+    let convolution = transform(cx, product, &roots)?;
+    let mut spectrum = cx.scratch(length, |k| {
+        let (re, im) = times(conjugate(convolution[k]), chirp[k]);
+        (re / padded as f64, im / padded as f64)
+    })?;
+
+    // The first bin is a plain sum. That of a real signal must be exactly real.
+    spectrum[0] = (0.0, 0.0);
+    for (re, im) in signal {
+        cx.tick(1)?;
+        spectrum[0] = (spectrum[0].0 + re, spectrum[0].1 + im);
     }
     Ok(spectrum)
 }
@@ -61,8 +133,7 @@ pub fn dft(call: &KernelCall<'_>, inverse: bool, onesided: bool, y: &mut Output<
     };
     let turn = if inverse { TAU } else { -TAU };
     let divisor = if inverse { length as f64 } else { 1.0 };
-    let angles = cx.scratch(length, |k| turn * k as f64 / length as f64)?;
-    let roots = cx.scratch(length, |k| (angles[k].cos(), angles[k].sin()))?;
+    let roots = roots_of_unity(cx, length, turn)?;
     for line in 0..from.lines() {
         let read = |k: usize, part: usize| {
             if k < from.size && part < parts_in {
