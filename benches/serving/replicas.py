@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Restarts two replicas in turn behind nginx, under load. No request may fail."""
+"""Restarts two replicas in turn behind nginx, under load, and fails if any request does."""
 
 import argparse
 import contextlib

@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 
 use crate::builder::start_host;
 use crate::ir::{Dim, Port, TensorType, Type};
-use crate::{Error, Host, Model, Result, backend, onnx, runtime};
+use crate::{Context, Error, Host, Model, Result, backend, onnx, runtime};
 
 /// How the configuration keys start that only tune ONNX Runtime, or allow it to round.
 const HINTS: &[&str] = &[
@@ -60,8 +60,10 @@ pub fn host(thread_limit: Option<usize>) -> Result<Host> {
 }
 
 /// Whether a run can be stopped and started again without a trace.
-pub fn can_repeat_runs(model: &Model) -> bool {
-    !model.has_effects()
+pub fn can_repeat(model: &Model, context: &Context) -> bool {
+    // Feeding a default runs a variant, which may draw random numbers where the model does not.
+    let may_be_fed = |name| context.state().is_some() || context.input(name).is_some();
+    !model.has_effects() && !model.inputs_with_defaults().any(may_be_fed)
 }
 
 /// An output's inferred type, with the file's declaration for all but the sizes that are certain.

@@ -126,7 +126,8 @@ impl Model {
         let (mut context, delivery) = self.prepare(names, feeds, state, memory)?;
 
         let start = Instant::now();
-        let is_quick = *lock(&self.recent_run) < QUICK_RUN && onnxruntime::can_repeat_runs(model);
+        let is_quick =
+            *lock(&self.recent_run) < QUICK_RUN && onnxruntime::can_repeat(model, &context);
         let is_done = is_quick
             && py
                 .detach(|| run_briefly(model, &mut context, &options))

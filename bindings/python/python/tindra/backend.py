@@ -16,6 +16,7 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 class _Representation(BackendRep):
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
+        self._outputs = namedtupledict("Outputs", [port.name for port in session.get_outputs()])
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes the inputs by name, or in the model's order. A lone one needs no list."""
@@ -25,8 +26,7 @@ class _Representation(BackendRep):
             if len(values) != len(names):
                 raise InvalidArgument(f"the model takes {names}, but got {len(values)} inputs")
             inputs = dict(zip(names, values, strict=True))
-        outputs = namedtupledict("Outputs", [port.name for port in self._session.get_outputs()])
-        return outputs(*self._session.run(None, inputs))
+        return self._outputs(*self._session.run(None, inputs))
 
 
 class _Backend(Backend):
