@@ -34,6 +34,25 @@ pub struct ConfigSearch<'a> {
     pub rounded: WeightCache,
 }
 
+/// What one method achieves.
+struct Calibration<'r> {
+    config: QuantConfig<'r>,
+    error: f64,
+    /// The error before the biases are corrected.
+    plain_error: f64,
+    layer_errors: Vec<Option<f64>>,
+}
+
+impl Calibration<'_> {
+    /// Correcting biases can reveal a method's gain, hide it or reverse it. So the gain must be
+    /// clear before or after, and must not be reversed.
+    fn beats(&self, other: &Self) -> bool {
+        let is_clear = self.error < CLEAR_GAIN * other.error
+            || self.plain_error < CLEAR_GAIN * other.plain_error;
+        is_clear && self.error < other.error
+    }
+}
+
 /// One number for all outputs. The cap keeps one whose shape changes from hiding the others.
 fn overall(errors: &[f64]) -> f64 {
     errors
@@ -69,31 +88,21 @@ impl ConfigSearch<'_> {
         layers: &mut [LayerReport],
     ) -> Result<(QuantConfig<'r>, Vec<f64>)> {
         let options = config.options;
-        let mut methods = vec![config.method];
+        let mut best = self.calibrate(config.clone())?;
         if options.method.is_none() {
-            methods.extend([Method::LeastSquares, Method::Kl]);
-        }
-
-        // Correcting the biases can change which method is best, so both are chosen together.
-        let mut candidates = Vec::new();
-        let mut layer_errors = HashMap::new();
-        for method in methods {
-            let plain = QuantConfig {
-                method,
-                ..config.clone()
-            };
-            let meters = self.meters(&plain)?;
-            let errors: Vec<_> = meters.iter().map(LayerErrorMeter::error).collect();
-            layer_errors.insert(method, errors);
-            candidates.push(plain.clone());
-            if !options.keeps_biases {
-                candidates.push(with_corrected_biases(plain, &meters));
+            for method in [Method::LeastSquares, Method::Kl] {
+                let other = self.calibrate(QuantConfig {
+                    method,
+                    ..config.clone()
+                })?;
+                if other.beats(&best) {
+                    best = other;
+                }
             }
         }
-        let mut config = self.best(candidates)?;
-
-        let own_errors = &layer_errors[&config.method];
-        for (layer, &error) in layers.iter_mut().zip(own_errors) {
+        let mut config = best.config;
+        let own_errors = best.layer_errors;
+        for (layer, &error) in layers.iter_mut().zip(&own_errors) {
             layer.error = error;
         }
 
@@ -102,7 +111,7 @@ impl ConfigSearch<'_> {
         if let Some(limit) = options.max_error
             && errors.iter().any(|&error| error > limit)
         {
-            errors = self.limit_error(&mut config, own_errors, limit)?;
+            errors = self.limit_error(&mut config, &own_errors, limit)?;
         }
         Ok((config, errors))
     }
@@ -129,24 +138,32 @@ impl ConfigSearch<'_> {
         self.errors_on(config, &all, tick)
     }
 
-    /// The config with the least error. One that comes later must be clearly better.
-    fn best<'r>(&mut self, mut candidates: Vec<QuantConfig<'r>>) -> Result<QuantConfig<'r>> {
-        let mut best = candidates.remove(0);
-        if candidates.is_empty() {
-            return Ok(best);
-        }
-        let indices = spread(self.samples, SAMPLES_FOR_CHOICES);
-        let trials = (1 + candidates.len()) * indices.len();
-        let mut tick = self.progress.stage("Comparing calibrations", trials);
-        let mut least_error = overall(&self.errors_on(&best, &indices, &mut tick)?);
-        for config in candidates {
-            let error = overall(&self.errors_on(&config, &indices, &mut tick)?);
-            if error < CLEAR_GAIN * least_error {
-                least_error = error;
-                best = config;
+    /// Measures one method, and corrects its biases if that is allowed and clearly helps.
+    fn calibrate<'r>(&mut self, plain: QuantConfig<'r>) -> Result<Calibration<'r>> {
+        let meters = self.meters(&plain)?;
+        let plain_error = self.trial("Trying a calibration", &plain)?;
+        let mut calibration = Calibration {
+            config: plain.clone(),
+            error: plain_error,
+            plain_error,
+            layer_errors: meters.iter().map(LayerErrorMeter::error).collect(),
+        };
+        if !plain.options.keeps_biases {
+            let corrected = with_corrected_biases(plain, &meters);
+            let error = self.trial("Correcting biases", &corrected)?;
+            if error < CLEAR_GAIN * plain_error {
+                calibration.config = corrected;
+                calibration.error = error;
             }
         }
-        Ok(best)
+        Ok(calibration)
+    }
+
+    /// The overall error on the samples that serve to compare configs.
+    fn trial(&mut self, stage: &'static str, config: &QuantConfig<'_>) -> Result<f64> {
+        let indices = spread(self.samples, SAMPLES_FOR_CHOICES);
+        let tick = self.progress.stage(stage, indices.len());
+        Ok(overall(&self.errors_on(config, &indices, tick)?))
     }
 
     /// Each layer's own result, measured if it is chosen and the samples reach it.
