@@ -43,14 +43,23 @@ struct Calibration<'r> {
     layer_errors: Vec<Option<f64>>,
 }
 
-impl Calibration<'_> {
-    /// Correcting biases can reveal a method's gain, hide it or reverse it. So the gain must be
-    /// clear before or after, and must not be reversed.
-    fn beats(&self, other: &Self) -> bool {
-        let is_clear = self.error < CLEAR_GAIN * other.error
-            || self.plain_error < CLEAR_GAIN * other.plain_error;
-        is_clear && self.error < other.error
+/// The position of the best calibration.
+///
+/// Corrected biases are fitted to the samples that judge them, so the errors before that come
+/// first. Those after it overrule them only where they clearly disagree.
+fn choose(calibrations: &[Calibration<'_>]) -> usize {
+    let mut best = 0;
+    for (position, other) in calibrations.iter().enumerate() {
+        if other.plain_error < CLEAR_GAIN * calibrations[best].plain_error {
+            best = position;
+        }
     }
+    for (position, other) in calibrations.iter().enumerate() {
+        if other.error < CLEAR_GAIN * calibrations[best].error {
+            best = position;
+        }
+    }
+    best
 }
 
 /// One number for all outputs. The cap keeps one whose shape changes from hiding the others.
@@ -88,18 +97,16 @@ impl ConfigSearch<'_> {
         layers: &mut [LayerReport],
     ) -> Result<(QuantConfig<'r>, Vec<f64>)> {
         let options = config.options;
-        let mut best = self.calibrate(config.clone())?;
+        let mut calibrations = vec![self.calibrate(config.clone())?];
         if options.method.is_none() {
             for method in [Method::LeastSquares, Method::Kl] {
-                let other = self.calibrate(QuantConfig {
+                calibrations.push(self.calibrate(QuantConfig {
                     method,
                     ..config.clone()
-                })?;
-                if other.beats(&best) {
-                    best = other;
-                }
+                })?);
             }
         }
+        let best = calibrations.swap_remove(choose(&calibrations));
         let mut config = best.config;
         let own_errors = best.layer_errors;
         for (layer, &error) in layers.iter_mut().zip(&own_errors) {
