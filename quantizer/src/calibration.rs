@@ -17,7 +17,7 @@ const NEXT_TO_NONE: f64 = 1e-3;
 const LEAST_MASK: f32 = 1e4;
 
 /// How the range of each activation is chosen from its profile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Method {
     /// From the least number seen to the greatest.
