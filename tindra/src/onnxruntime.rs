@@ -39,7 +39,9 @@ pub fn is_hint(key: &str) -> bool {
 }
 
 /// How many threads a session gets that asks for `wanted`, or `None` for all that there are.
-pub fn thread_limit(wanted: usize) -> Option<usize> {
+pub fn thread_limit(wanted: impl TryInto<usize>) -> Option<usize> {
+    // A negative number asks for all, as 0 does.
+    let wanted = wanted.try_into().ok()?;
     let available = std::thread::available_parallelism().map_or(1, NonZero::get);
     (1..available).contains(&wanted).then_some(wanted)
 }

@@ -75,8 +75,7 @@ unsafe extern "system" fn SetGlobalIntraOpNumThreads(
     options: *mut OrtThreadingOptions,
     threads: c_int,
 ) -> OrtStatusPtr {
-    let wanted = threads.try_into().unwrap_or(0);
-    ThreadingOptions::get_mut(options).thread_limit = onnxruntime::thread_limit(wanted);
+    ThreadingOptions::get_mut(options).thread_limit = onnxruntime::thread_limit(threads);
     OrtStatusPtr::default()
 }
 

@@ -62,8 +62,7 @@ unsafe extern "system" fn SetIntraOpNumThreads(
     options: *mut OrtSessionOptions,
     threads: c_int,
 ) -> OrtStatusPtr {
-    let wanted = threads.try_into().unwrap_or(0);
-    SessionOptions::get_mut(options).thread_limit = onnxruntime::thread_limit(wanted);
+    SessionOptions::get_mut(options).thread_limit = onnxruntime::thread_limit(threads);
     OrtStatusPtr::default()
 }
 
